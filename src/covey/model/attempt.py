@@ -1,0 +1,78 @@
+"""What one try of a task leaves behind. The store keeps these as they are encoded here."""
+
+import zlib
+
+from msgspec import Struct, msgpack
+
+from covey.model.verdict import Verdict
+
+Contents = dict[str, bytes]
+"""Bytes by their SHA-256."""
+
+
+def add_content(contents: Contents, data: bytes) -> str:
+    import hashlib  # a run of silent tasks never loads OpenSSL
+
+    digest = hashlib.sha256(data).hexdigest()
+    contents[digest] = data
+    return digest
+
+
+class Case(Struct, array_like=True, omit_defaults=True, gc=False):
+    name: str
+    verdict: Verdict
+    reason: str = ""
+    seconds: float | None = None
+    output: str = ""
+
+
+class Output(Struct, omit_defaults=True):
+    digest: str
+    size: int
+    """What the task wrote, which is more than was kept if `cut`."""
+    cut: bool = False
+
+
+class KeptFile(Struct, omit_defaults=True):
+    """A file, folder or symbolic link below {out}."""
+
+    path: bytes
+    mode: int
+    size: int = 0
+    digest: str = ""
+    link: bytes = b""
+
+
+class Attempt(Struct, omit_defaults=True):
+    number: int
+    verdict: Verdict
+    reason: str = ""
+    worker: str = ""
+    slot: int = 0
+    started: float = 0.0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_memory: int | None = None
+    exit_status: int | None = None
+    signal: int | None = None
+    stdout: Output | None = None
+    stderr: Output | None = None
+    diff: str = ""
+    """The digest of the difference from the expected file."""
+    cases: str = ""
+    """The digest of the packed cases."""
+    case_counts: dict[Verdict, int] = {}
+    files: list[KeptFile] = []
+    late: dict[str, bytes] = {}
+    """What {scratch} and its like stood for."""
+    notes: list[str] = []
+    matched_rules: list[str] = []
+    """The origins of the rules that matched a case."""
+
+
+def pack_cases(cases: list[Case]) -> bytes:
+    return zlib.compress(msgpack.encode(cases), 1)
+
+
+def unpack_cases(data: bytes) -> list[Case]:
+    return msgpack.decode(zlib.decompress(data), type=list[Case])

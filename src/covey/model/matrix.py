@@ -1,0 +1,144 @@
+"""Which tasks a run has, held as sums and products so that no task exists before it is due."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from msgspec import Struct
+
+from covey.model.ids import task_id
+
+Point = dict[str, str]
+"""One escaped value for each axis of a task."""
+
+
+class Column(Struct, tag="column"):
+    """The values of one axis."""
+
+    axis: str
+    values: list[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def fill(self, index: int, point: Point) -> None:
+        point[self.axis] = self.values[index]
+
+    def axes(self) -> list[str]:
+        return [self.axis]
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        return zip(self.values)
+
+
+class Span(Struct, tag="span"):
+    """An axis of consecutive integers."""
+
+    axis: str
+    first: int
+    size: int
+
+    def fill(self, index: int, point: Point) -> None:
+        point[self.axis] = str(self.first + index)
+
+    def axes(self) -> list[str]:
+        return [self.axis]
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        return zip(map(str, range(self.first, self.first + self.size)))
+
+
+class Product(Struct, tag="product", dict=True):
+    """Every combination of the parts; the last one changes fastest."""
+
+    parts: list[Space]
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(part.size for part in self.parts)
+
+    def fill(self, index: int, point: Point) -> None:
+        for part in reversed(self.parts):
+            index, within = divmod(index, part.size)
+            part.fill(within, point)
+
+    def axes(self) -> list[str]:
+        return [axis for part in self.parts for axis in part.axes()]
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        # Not itertools.product, which would first copy every part into memory.
+        def combine(parts: list[Space]) -> Iterator[tuple[str, ...]]:
+            if len(parts) == 1:
+                return parts[0].rows()
+            return (head + tail for head in combine(parts[:-1]) for tail in parts[-1].rows())
+
+        return combine(self.parts) if self.parts else iter([()])
+
+
+class Sum(Struct, tag="sum", dict=True):
+    """The parts one after another, such as each interpreter with its own modules. None is empty."""
+
+    parts: list[Space]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return list(itertools.accumulate((part.size for part in self.parts), initial=0))
+
+    @property
+    def size(self) -> int:
+        return self.starts[-1]
+
+    def fill(self, index: int, point: Point) -> None:
+        which = bisect.bisect_right(self.starts, index) - 1
+        self.parts[which].fill(index - self.starts[which], point)
+
+    def axes(self) -> list[str]:
+        return self.parts[0].axes() if self.parts else []
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        return itertools.chain.from_iterable(part.rows() for part in self.parts)
+
+
+Space = Column | Span | Product | Sum
+
+
+class Matrix(Struct, dict=True):
+    """A selection of tasks. A task's position is its index in the spaces, taken in order."""
+
+    spaces: dict[str, Space]
+    picked: bytes | None = None
+    """Ascending positions as native 32-bit integers, if not all are selected."""
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate((space.size for space in self.spaces.values()), initial=0))
+
+    @cached_property
+    def _named_spaces(self) -> list[tuple[str, Space]]:
+        return list(self.spaces.items())
+
+    def positions(self) -> Sequence[int]:
+        return range(self._starts[-1]) if self.picked is None else memoryview(self.picked).cast("I")
+
+    def at(self, position: int) -> tuple[str, Point]:
+        which = bisect.bisect_right(self._starts, position) - 1
+        name, space = self._named_spaces[which]
+        point: Point = {}
+        space.fill(position - self._starts[which], point)
+        return name, point
+
+    def ids(self) -> Iterator[str]:
+        """The ids at `positions()`."""
+        if self.picked is not None:
+            return (task_id(*self.at(position)) for position in self.positions())
+        return itertools.chain.from_iterable(itertools.starmap(_ids, self.spaces.items()))
+
+
+def _ids(name: str, space: Space) -> Iterator[str]:
+    form = task_id(name, {axis: f"{{{column}}}" for column, axis in enumerate(space.axes())})
+    return itertools.starmap(form.format, space.rows())

@@ -1,0 +1,172 @@
+"""The result of a task or a case, as the API and the reports see it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from covey.model.attempt import Attempt, Output, unpack_cases
+from covey.model.ids import parse_task_id, unescape, unicode
+from covey.model.task import Command
+from covey.model.verdict import Verdict
+
+
+class Record(Struct):
+    """All that is known of a task that has ended."""
+
+    position: int
+    id: str
+    verdict: Verdict
+    reason: str = ""
+    command: Command | None = None
+    attempts: list[Attempt] = []
+
+
+class CaseResult(Struct, frozen=True, gc=False):
+    """A sub-result that a task reported."""
+
+    id: str
+    name: str
+    verdict: Verdict
+    reason: str
+    seconds: float | None
+    output: str
+
+
+_NO_ATTEMPT = Attempt(0, Verdict.CANCELLED)
+
+
+class Result:
+    """How a task ended. Figures and output are those of its last attempt."""
+
+    __slots__ = ("_last", "_read", "_record")
+
+    def __init__(self, record: Record, read: Callable[[str], bytes]) -> None:
+        self._record = record
+        self._read = read
+        self._last = record.attempts[-1] if record.attempts else _NO_ATTEMPT
+
+    def __repr__(self) -> str:
+        return f"<Result {self.id} {self.verdict}>"
+
+    @property
+    def id(self) -> str:
+        return self._record.id
+
+    @property
+    def task(self) -> str:
+        """The task's name in the suite."""
+        return self.id.partition("[")[0]
+
+    @property
+    def axes(self) -> dict[str, str]:
+        return {axis: unicode(unescape(value)) for axis, value in parse_task_id(self.id)[1].items()}
+
+    @property
+    def verdict(self) -> Verdict:
+        return self._record.verdict
+
+    @property
+    def reason(self) -> str:
+        return self._record.reason
+
+    @property
+    def attempts(self) -> int:
+        return len(self._record.attempts)
+
+    @property
+    def worker(self) -> str | None:
+        return self._last.worker or None
+
+    @property
+    def seconds(self) -> float:
+        return self._last.seconds
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self._last.cpu_seconds
+
+    @property
+    def peak_memory(self) -> int | None:
+        """Bytes resident in its largest process, or None if that is too little to measure."""
+        return self._last.peak_memory
+
+    @property
+    def exit_status(self) -> int | None:
+        return self._last.exit_status
+
+    @property
+    def signal(self) -> int | None:
+        return self._last.signal
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self._last.notes)
+
+    @property
+    def stdout(self) -> bytes:
+        return self._output(self._last.stdout)
+
+    @property
+    def stderr(self) -> bytes:
+        return self._output(self._last.stderr)
+
+    @property
+    def diff(self) -> bytes:
+        """A unified diff from the expected file to the output; empty unless they differ."""
+        return self._read(self._last.diff) if self._last.diff else b""
+
+    def files(self) -> dict[str, int]:
+        """The sizes of the plain files kept from {out}, by their paths within it."""
+        return {file.path.decode(errors="surrogateescape"): file.size for file in self._last.files if file.digest}
+
+    def read_file(self, path: str) -> bytes:
+        """The content of one of `files()`."""
+        digests = {file.path: file.digest for file in self._last.files if file.digest}
+        return self._read(digests[path.encode(errors="surrogateescape")])
+
+    def cases(self) -> list[CaseResult]:
+        """The last attempt's cases. One that passed only after a retry is flaky."""
+        if not self._last.cases:
+            return []
+        red_before = {
+            case.name
+            for attempt in self._record.attempts[:-1]
+            if attempt.cases
+            for case in unpack_cases(self._read(attempt.cases))
+            if case.verdict.red
+        }
+        prefix = f"{self.id}::"
+        return [
+            CaseResult(
+                prefix + case.name,
+                case.name,
+                Verdict.FLAKY if case.name in red_before and case.verdict is Verdict.PASS else case.verdict,
+                case.reason,
+                case.seconds,
+                case.output,
+            )
+            for case in unpack_cases(self._read(self._last.cases))
+        ]
+
+    def case_counts(self) -> Mapping[Verdict, int]:
+        return self._last.case_counts if self.attempts < 2 else Counter(case.verdict for case in self.cases())
+
+    def attempt(self, number: int) -> Result:
+        """The result as it stood after one attempt, counted from 1."""
+        if not 1 <= number <= self.attempts:
+            raise IndexError(f"{self.id} has no attempt {number}")
+        whole = self._record
+        last = whole.attempts[number - 1]
+        record = Record(whole.position, whole.id, last.verdict, last.reason, whole.command, whole.attempts[:number])
+        return Result(record, self._read)
+
+    def _output(self, output: Output | None) -> bytes:
+        return self._read(output.digest) if output else b""
+
+
+def record_of(result: Result) -> Record:
+    """For covey's own reports; the record is no part of the API."""
+    return result._record

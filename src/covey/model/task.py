@@ -1,0 +1,102 @@
+"""A task as a worker gets it: every axis is filled in. Whatever the system sees is bytes."""
+
+import enum
+
+from msgspec import Struct
+
+from covey.model.verdict import Verdict
+
+LATE_NAMES = ("scratch", "out", "shared", "slot")
+"""Placeholders that only the worker can fill."""
+
+DEFAULT_GRACE = 2.0
+
+
+def late_mark(name: str) -> bytes:
+    """Stands for a late placeholder. No argument, path or variable can hold a NUL of its own."""
+    return b"\0" + name.encode() + b"\0"
+
+
+class Quoting(enum.IntEnum):
+    """Where in a shell script a placeholder stands."""
+
+    BARE = 0
+    DOUBLE = 1
+    SINGLE = 2
+    ARITHMETIC = 3
+    EXPANSION = 4  # within ${...}
+    COMMENT = 5
+
+
+class Hole(Struct, array_like=True):
+    quoting: Quoting
+    words: list[bytes]
+
+
+class Script(Struct, array_like=True):
+    """A shell script, with its values kept apart: a hole stands between each two texts."""
+
+    texts: list[bytes]
+    holes: list[Hole]
+
+
+class Command(Struct, omit_defaults=True):
+    """What to start: an argv or a script."""
+
+    cwd: bytes
+    argv: list[bytes] = []
+    script: Script | None = None
+    env: dict[bytes, bytes] = {}
+    stdin: list[bytes] = []
+    merged: bool = False
+    late: list[str] = []
+
+
+class Expected(Struct, array_like=True):
+    path: bytes
+    known_wrong: bool = False
+
+
+class CaseSource(Struct, omit_defaults=True):
+    """Where a task's cases come from."""
+
+    format: str
+    file: bytes | None = None
+    pattern: str = ""
+    ignore: str | None = None
+    verdicts: dict[str, Verdict] = {}
+
+
+class CaseRule(Struct, omit_defaults=True):
+    """Marks the cases that match. An empty reason takes back the mark of an earlier rule."""
+
+    origin: str
+    names: list[str] | None = None
+    id: str | None = None
+    skip: str | None = None
+    xfail: str | None = None
+
+
+class Check(Struct, omit_defaults=True):
+    """How a task is judged."""
+
+    exit: dict[int, Verdict] | None = None
+    """Without a map, only 0 passes."""
+    any_exit: bool = False
+    expect: list[Expected] = []
+    exact: bool = False
+    scrub: list[tuple[str, str]] = []
+    loose: list[str] = []
+    results: CaseSource | None = None
+    case_rules: list[CaseRule] = []
+    xfail: str = ""
+
+
+class Task(Struct, omit_defaults=True):
+    id: str
+    command: Command
+    check: Check
+    timeout: float | None = None
+    grace: float = DEFAULT_GRACE
+    retries: int = 0
+    skip: str = ""
