@@ -1,0 +1,99 @@
+"""Output as a stream of blocks or lines, so that memory stays flat however long it is."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO
+
+from covey.model.ids import to_bytes, to_text
+
+BLOCK = 4 << 20
+LONGEST_LINE = 1 << 20
+
+Blocks = Iterator[bytes]
+
+
+def blocks(stream: IO[bytes]) -> Blocks:
+    """Pieces that end where a line does, unless the line is longer than a block."""
+    stream.seek(0)
+    while block := stream.read(BLOCK):
+        if not block.endswith(b"\n"):
+            block += stream.readline(BLOCK)
+        if block.endswith(b"\r"):
+            block += stream.read(1)
+        yield block
+
+
+def lines(stream: IO[bytes]) -> Iterator[str]:
+    """Lines without their ends (LF, CRLF or CR). An overlong one loses its middle."""
+    stream.seek(0)
+    text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    try:
+        while line := text.readline(LONGEST_LINE):
+            if line[-1] == "\n":
+                yield line[:-1]
+                continue
+            tail = ""
+            while not tail.endswith("\n") and (more := text.readline(LONGEST_LINE)):
+                tail = (tail + more)[-LONGEST_LINE:]
+            yield line + tail.removesuffix("\n")
+    finally:
+        if not stream.closed:
+            text.detach()
+
+
+def replaced(source: Blocks, pairs: Sequence[tuple[bytes, bytes]]) -> Blocks:
+    for block in source:
+        for old, new in pairs:
+            block = block.replace(old, new)
+        yield block
+
+
+def scrubbed(source: Blocks, scrub: Sequence[tuple[str, str]]) -> Blocks:
+    for block in source:
+        text = to_text(block)
+        for pattern, replacement in scrub:
+            text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
+        yield to_bytes(text)
+
+
+def without_lines(source: Blocks, patterns: Iterable[str]) -> Blocks:
+    searches = [re.compile(pattern).search for pattern in patterns]
+    for block in source:
+        kept = io.BytesIO()
+        for line in io.BytesIO(block):
+            text = to_text(line.rstrip(b"\r\n"))
+            if not any(search(text) for search in searches):
+                kept.write(line)
+        yield kept.getvalue()
+
+
+def with_final_newline(source: Blocks) -> Blocks:
+    last = b"\n"
+    for block in source:
+        last = block or last
+        yield block
+    if not last.endswith(b"\n"):
+        yield b"\n"
+
+
+def first_difference(left: Blocks, right: Blocks) -> int | None:
+    """The offset of the first byte that differs, or None if the two are equal."""
+    left, right = filter(None, left), filter(None, right)
+    offset, a, b = 0, b"", b""
+    while True:
+        a, b = a or next(left, b""), b or next(right, b"")
+        if not a or not b:
+            return offset if a or b else None
+        shared = min(len(a), len(b))
+        if a[:shared] != b[:shared]:
+            return offset + _common_length(a[:shared], b[:shared])
+        offset, a, b = offset + shared, a[shared:], b[shared:]
+
+
+def _common_length(a: bytes, b: bytes) -> int:
+    low, high = 0, len(a)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
+    return low
