@@ -1,0 +1,1 @@
+"""One host: starts a task, captures its output, stops it and leaves nothing behind."""

@@ -1,0 +1,156 @@
+"""One attempt from end to end: workspace, processes, verdict, what is kept."""
+
+import os
+import time
+from collections import Counter
+from typing import IO
+
+from covey.judge.evidence import Ending, Evidence, Finding, Judgement
+from covey.judge.verdict import judge, judge_status
+from covey.model.attempt import Attempt, Contents, add_content, pack_cases
+from covey.model.errors import RunError
+from covey.model.ids import to_text, unicode
+from covey.model.task import Task
+from covey.model.units import duration
+from covey.model.verdict import Verdict
+from covey.runner.capture import Capture
+from covey.runner.files import keep_folder
+from covey.runner.inbox import Inbox, Interrupted
+from covey.runner.messages import Ended, Settings
+from covey.runner.results_file import ResultsFile
+from covey.runner.spawn import CannotStart, is_shell, spawn
+from covey.runner.watch import Watch
+from covey.runner.workspace import Workspace
+
+JUDGING_SECONDS = 60
+JUDGING_SECONDS_PER_MIB = 1
+
+
+def run_attempt(task: Task, number: int, settings: Settings, inbox: Inbox) -> Ended:
+    return _Attempt(task, number, settings, inbox).run()
+
+
+class _Attempt:
+    __slots__ = ("contents", "inbox", "record", "results_file", "settings", "stdout", "task", "workspace")
+
+    def __init__(self, task: Task, number: int, settings: Settings, inbox: Inbox) -> None:
+        self.task, self.settings, self.inbox = task, settings, inbox
+        self.record = Attempt(number, Verdict.ERROR, "", settings.worker, settings.slot, time.time())
+        self.contents: Contents = {}
+        self.workspace = Workspace()
+        self.results_file: ResultsFile | None = None
+        results = task.check.results
+        is_judged = task.check.expect or (results and results.file is None)
+        self.stdout = Capture(settings.state if is_judged else None)
+
+    def run(self) -> Ended:
+        record, workspace = self.record, self.workspace
+        try:
+            self.prepare()
+            finding = self.judge(self.execute())
+            record.verdict, record.reason = finding.verdict, finding.reason
+            if "out" in workspace.values:
+                self.keep_files(workspace.values["out"])
+        except CannotStart as error:
+            record.reason = unicode(str(error))
+        finally:
+            self.stdout.close()
+            if self.results_file:
+                self.results_file.close()
+            if workspace.values:
+                os.chdir("/")
+                record.late = workspace.values
+                record.notes += workspace.remove()
+        return Ended(record, self.contents)
+
+    def prepare(self) -> None:
+        if self.task.command.late:
+            self.task = self.workspace.prepare(self.task, self.settings)
+        if (results := self.task.check.results) and results.file:
+            private = tuple(folder + b"/" for folder, _ in self.workspace.private_folders())
+            if not os.path.normpath(results.file).startswith(private):
+                self.results_file = ResultsFile(results.file, self.settings.state, self.inbox)
+
+    def execute(self) -> Ending:
+        task, record, stderr = self.task, self.record, Capture()
+        if self.inbox.cancel:
+            return Ending(None, None, False, Finding(Verdict.CANCELLED, self.inbox.cancel.reason))
+        out_reader, out_writer = os.pipe()
+        pipes, err_writer = {out_reader: self.stdout}, out_writer
+        if not task.command.merged:
+            err_reader, err_writer = os.pipe()
+            pipes[err_reader] = stderr
+        started = self.inbox.clock()
+        try:
+            pid = spawn(task.command, self.settings, out_writer, err_writer)
+        except CannotStart:
+            for fd in pipes:
+                os.close(fd)
+            raise
+        finally:
+            os.close(out_writer)
+            if err_writer != out_writer:
+                os.close(err_writer)
+
+        watch = Watch(task, pid, pipes, self.inbox)
+        record.seconds = watch.run(started)
+        record.cpu_seconds, record.peak_memory = watch.tree.cpu_seconds, watch.tree.peak_memory()
+        record.notes = watch.notes
+        record.stdout, record.stderr = self.stdout.keep(self.contents), stderr.keep(self.contents)
+        if watch.tree.wait_status is not None:
+            code = os.waitstatus_to_exitcode(watch.tree.wait_status)
+            record.exit_status, record.signal = (code, None) if code >= 0 else (None, -code)
+        return Ending(record.exit_status, record.signal, is_shell(task.command), watch.interrupted)
+
+    def judge(self, ending: Ending) -> Finding:
+        check = self.task.check
+        if not (check.expect or check.results or check.xfail) or (self.stdout.problem and ending.interrupted):
+            return judge_status(check, ending)
+        stale = self.results_file is not None and self.results_file.is_stale()
+        evidence = Evidence(self.stdout.whole(), _open, self.label, self.workspace.private_folders(), stale)
+        limit = JUDGING_SECONDS + JUDGING_SECONDS_PER_MIB * (self.stdout.size >> 20)
+        try:
+            with self.inbox.interruptible(limit):
+                judgement = judge(self.task.id, check, ending, evidence)
+        except Interrupted:
+            if self.inbox.cancel:
+                return ending.interrupted or Finding(Verdict.CANCELLED, self.inbox.cancel.reason)
+            reason = f"judging took more than {duration(limit)}; look for a regex that backtracks"
+        except OSError as error:
+            name = self.label(error.filename) if error.filename else "a file"
+            reason = unicode(f"cannot read {name}: {error.strerror or 'it is no plain file'}")
+        else:
+            self.keep_judgement(judgement)
+            return judgement
+        return ending.interrupted or Finding(Verdict.ERROR, reason)
+
+    def label(self, path: bytes) -> str:
+        for folder, placeholder in self.workspace.private_folders():
+            path = path.replace(folder, placeholder)
+        return to_text(path.removeprefix(self.settings.start_folder + b"/"))
+
+    def keep_judgement(self, judgement: Judgement) -> None:
+        record = self.record
+        record.matched_rules = judgement.matched_rules
+        if judgement.diff:
+            record.diff = add_content(self.contents, judgement.diff)
+        if judgement.cases:
+            record.cases = add_content(self.contents, pack_cases(judgement.cases))
+            record.case_counts = dict(Counter(case.verdict for case in judgement.cases))
+
+    def keep_files(self, folder: bytes) -> None:
+        try:
+            self.record.files = keep_folder(folder, self.settings.state, self.record.notes)
+        except OSError as error:
+            reason = unicode(f"cannot keep {{out}} in {to_text(self.settings.state)}: {error.strerror}")
+            if (error.filename or b"").startswith(folder):  # the task's doing, not the store's
+                self.record.verdict, self.record.reason = Verdict.ERROR, reason
+            else:
+                raise RunError(f"{self.task.id}: {reason}") from None
+
+
+def _open(path: bytes) -> IO[bytes] | None:
+    try:
+        return open(path, "rb")
+    except (FileNotFoundError, NotADirectoryError):
+        return None

@@ -1,0 +1,104 @@
+"""A slot's ears: orders from the coordinator, signals, and a clock that stands still in a pause."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from msgspec import msgpack
+
+from covey.model.units import signal_name
+from covey.runner.messages import Cancel, Channel, Configure, Order, Pause, Start, Unpause
+
+_GLANCE = 0.05
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Interrupted(BaseException):
+    """Raised within `Inbox.interruptible`: the attempt was cancelled, or its time is up."""
+
+
+class Inbox:
+    def __init__(self, connection: socket.socket) -> None:
+        self.channel: Channel[Order] = Channel(connection, msgpack.Decoder(Order))
+        self.poller = select.poll()
+        self.cancel: Cancel | None = None
+        self.paused_at: float | None = None
+        self._paused_for = 0.0
+        self._orders: deque[Order] = deque()
+        self._deadline: float | None = None
+
+        self._wake, wake_writer = os.pipe()
+        os.set_blocking(wake_writer, False)
+        signal.set_wakeup_fd(wake_writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGALRM, self._glance)
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_stop_signal)
+        self.poller.register(self._wake, select.POLLIN)
+        self.poller.register(self.channel.fd, select.POLLIN)
+
+    def clock(self) -> float:
+        return (self.paused_at or time.monotonic()) - self._paused_for
+
+    def next_job(self) -> Start | Configure | None:
+        """Waits for work; None once the coordinator is gone. Orders about an ended attempt are dropped."""
+        while not self.channel.closed:
+            if not self._orders:
+                self._orders += self.channel.receive()
+            elif isinstance(order := self._orders.popleft(), Start | Configure):
+                self.cancel = self.paused_at = None
+                self._obey()
+                return order
+        return None
+
+    def attend(self, fd: int) -> None:
+        """Takes in what has come on one of the inbox's own descriptors."""
+        if fd == self._wake:
+            os.read(fd, 4096)
+            return
+        self._orders += self.channel.receive()
+        if self.channel.closed:
+            self.poller.unregister(fd)
+            self._orders.append(Cancel("covey is gone", at_once=True))
+        self._obey()
+
+    def _obey(self) -> None:
+        while self._orders and not isinstance(self._orders[0], Start | Configure):
+            order = self._orders.popleft()
+            if isinstance(order, Cancel):
+                self.cancel = order
+            if isinstance(order, Pause):
+                self.paused_at = self.paused_at or time.monotonic()
+            elif isinstance(order, Unpause | Cancel) and self.paused_at:
+                self._paused_for += time.monotonic() - self.paused_at
+                self.paused_at = None
+
+    def _on_stop_signal(self, number: int, _frame: object) -> None:
+        # A batch system signals every process at once; what the task does then is no result.
+        self.cancel = self.cancel or Cancel(f"stopped by {signal_name(number)}")
+
+    @contextlib.contextmanager
+    def interruptible(self, seconds: float) -> Iterator[None]:
+        """Goes on listening during work that never returns to the poll, such as a backtracking regex."""
+        self._deadline = self.clock() + seconds
+        signal.setitimer(signal.ITIMER_REAL, _GLANCE)
+        try:
+            yield
+        finally:
+            self._deadline = None
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _glance(self, _number: int, _frame: object) -> None:
+        if self._deadline is None:
+            return
+        while ready := self.poller.poll(None if self.paused_at else 0):
+            for fd, _ in ready:
+                self.attend(fd)
+        if self.cancel or self.clock() > self._deadline:
+            raise Interrupted
+        signal.setitimer(signal.ITIMER_REAL, _GLANCE)

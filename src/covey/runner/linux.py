@@ -1,0 +1,102 @@
+"""What only Linux can do. `portable.py` has the same functions for every other system."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+
+MAXRSS_UNIT = 1024
+ORPHANS_COME_HOME = True
+"""Whether a process without children has no descendants either."""
+
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+
+def claim_descendants(name: str) -> dict[bytes, bytes]:
+    """Makes every process that this one starts findable for good. Returns variables that they need."""
+    if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    return {}
+
+
+def descendants(session: int | None) -> list[int]:
+    """This process's living descendants, parents before their children."""
+    children: dict[int, list[int]] = {}
+    zombies = set()
+    for pid, state, parent in _all_processes():
+        children.setdefault(parent, []).append(pid)
+        if state == b"Z" and not _has_other_threads(pid):
+            zombies.add(pid)
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return [pid for pid in found if pid not in zombies]
+
+
+def orphans(dead_slot: int, living_slots: set[int]) -> list[int]:
+    """In a slot's parent: the topmost processes that a killed slot left."""
+    me = os.getpid()
+    return [pid for pid, _, parent in _all_processes() if parent == me and pid not in living_slots]
+
+
+def is_stopped(pid: int) -> bool:
+    fields = _stat(pid)
+    return bool(fields) and fields[0] in (b"T", b"t")
+
+
+def name_of(pid: int) -> str:
+    return _read(f"/proc/{pid}/comm").strip().decode(errors="replace")
+
+
+def starting_environment() -> set[bytes]:
+    """The names of the variables that this process had before Python ran."""
+    return {entry.partition(b"=")[0] for entry in _read("/proc/self/environ").split(b"\0")}
+
+
+def usable_cpus() -> int:
+    return min([len(os.sched_getaffinity(0)), *cpu_quotas()])
+
+
+def cpu_quotas(membership: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") -> Iterator[int]:
+    """The limits, in whole cores, of this process's control group and those above it."""
+    for line in os.fsdecode(_read(membership)).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container sees only the lower end of the path, at the mount point; so try every level.
+        parts = [part for part in group.split("/") if part]
+        for depth in range(len(parts) + 1):
+            folder = os.path.join(mount, controllers and "cpu", *parts[:depth])
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            limit = [word for file in files for word in _read(f"{folder}/{file}").split()]
+            if len(limit) == 2 and limit[0].isdigit():
+                yield max(1, -(-int(limit[0]) // int(limit[1])))
+
+
+def _all_processes() -> Iterator[tuple[int, bytes, int]]:
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (fields := _stat(int(name))):
+            yield int(name), fields[0], int(fields[1])
+
+
+def _stat(pid: int) -> list[bytes]:
+    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 2)
+
+
+def _has_other_threads(pid: int) -> bool:
+    """A process whose main thread has left shows as a zombie while the others run on."""
+    with contextlib.suppress(OSError):
+        return len(os.listdir(f"/proc/{pid}/task")) > 1
+    return False
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""

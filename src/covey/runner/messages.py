@@ -1,0 +1,100 @@
+"""What a slot is told and what it answers, and the socket that carries both."""
+
+import os
+import socket
+from typing import Generic, TypeVar
+
+from msgspec import Struct, msgpack
+
+from covey.model.attempt import Attempt, Contents
+from covey.model.task import Task
+
+
+class Settings(Struct):
+    """What a slot needs to know before its first task."""
+
+    worker: str
+    slot: int
+    environment: dict[bytes, bytes]
+    start_folder: bytes
+    """Where the environment's PWD is true."""
+    scratch_root: bytes
+    state: bytes
+
+
+class Start(Struct, tag=0, array_like=True):
+    task: Task
+    attempt: int
+
+
+class Cancel(Struct, tag=1, array_like=True):
+    reason: str
+    at_once: bool = False
+
+
+class Pause(Struct, tag=2, array_like=True):
+    pass
+
+
+class Unpause(Struct, tag=3, array_like=True):
+    pass
+
+
+class Configure(Struct, tag=4, array_like=True):
+    settings: Settings
+
+
+Order = Start | Cancel | Pause | Unpause | Configure
+
+
+class Ended(Struct, tag=0, array_like=True):
+    attempt: Attempt
+    contents: Contents
+
+
+class Broken(Struct, tag=1, array_like=True):
+    """The slot cannot keep a result, so the run cannot go on."""
+
+    reason: str
+
+
+Answer = Ended | Broken
+
+Incoming = TypeVar("Incoming")
+_LENGTH_BYTES = 4
+
+
+class Channel(Generic[Incoming]):
+    """Messages over a stream socket, each behind its length."""
+
+    def __init__(self, connection: socket.socket, incoming: "msgpack.Decoder[Incoming]") -> None:
+        self.connection = connection
+        self.fd = connection.fileno()
+        self.closed = False
+        """Whether the other end is gone."""
+        self._decode = incoming.decode
+        self._encode = msgpack.Encoder().encode
+        self._buffer = bytearray()
+
+    def send(self, message: Order | Answer) -> None:
+        """A peer that is gone shows in `receive`."""
+        data = self._encode(message)
+        try:
+            self.connection.sendall(len(data).to_bytes(_LENGTH_BYTES) + data)
+        except ConnectionError:
+            return
+
+    def receive(self) -> list[Incoming]:
+        """Reads once, and returns the messages which that completes."""
+        try:
+            data = os.read(self.fd, 65536)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self.closed = True
+        buffer, messages = self._buffer, []
+        buffer += data
+        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
+            messages.append(self._decode(buffer[_LENGTH_BYTES:end]))
+            del buffer[:end]
+        return messages

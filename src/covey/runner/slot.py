@@ -1,0 +1,24 @@
+"""A process that runs one task at a time, for as long as its coordinator lives."""
+
+import socket
+
+from covey.model.errors import RunError
+from covey.runner.attempt import run_attempt
+from covey.runner.inbox import Inbox
+from covey.runner.messages import Broken, Configure, Start
+from covey.runner.system import system
+
+
+def serve(connection: socket.socket) -> None:
+    # The name lacks "covey", so that `pkill -9 covey` leaves the slots to end their tasks.
+    marks = system.claim_descendants("task-slot")
+    inbox = Inbox(connection)
+    if not isinstance(first := inbox.next_job(), Configure):
+        return
+    settings = first.settings
+    settings.environment.update(marks)
+    while isinstance(start := inbox.next_job(), Start):
+        try:
+            inbox.channel.send(run_attempt(start.task, start.attempt, settings, inbox))
+        except RunError as error:
+            inbox.channel.send(Broken(str(error)))

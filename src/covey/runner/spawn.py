@@ -1,0 +1,85 @@
+"""Starts a task's first process."""
+
+import errno
+import os
+import signal
+
+from covey.model.ids import to_text
+from covey.model.script import shell_argv
+from covey.model.task import Command
+from covey.runner.messages import Settings
+
+_SHELLS = frozenset({b"sh", b"bash", b"dash", b"ash", b"ksh", b"zsh"})
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_HINTS = {
+    errno.ENOEXEC: " (a script needs a #! line)",
+    errno.E2BIG: " (put long values in a file)",
+}
+
+
+class CannotStart(Exception):
+    pass
+
+
+def is_shell(command: Command) -> bool:
+    return command.script is not None or command.argv[0].rpartition(b"/")[2] in _SHELLS
+
+
+def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int:
+    """The process leads a new session, so it has no terminal to disturb or to wait for."""
+    argv = shell_argv(command.script) if command.script else command.argv
+    environment = settings.environment
+    if command.cwd != settings.start_folder and b"PWD" in environment:
+        environment = {**environment, b"PWD": command.cwd}
+    if command.env:
+        environment = {**environment, **command.env}
+    try:
+        os.chdir(command.cwd)  # a slot has one thread and one task
+    except OSError as error:
+        raise CannotStart(f"cannot enter {to_text(command.cwd)}: {error.strerror}") from None
+
+    actions = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)]
+    stdin = _open_stdin(command.stdin) if command.stdin else None
+    if stdin is not None:
+        actions.append((os.POSIX_SPAWN_DUP2, stdin, 0))
+    try:
+        program = argv[0] if b"/" in argv[0] else _find(argv[0], environment)
+        return os.posix_spawn(
+            program, argv, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+        )
+    except OSError as error:
+        hint = _HINTS.get(error.errno or 0, "")
+        if error.errno == errno.ENOENT and os.path.isfile(argv[0]):
+            exists_here = b"/" not in argv[0]
+            hint = " (it is not on PATH; put ./ before it)" if exists_here else " (check its #! line, and for CRLF)"
+        raise CannotStart(f"cannot start {to_text(argv[0])}: {error.strerror}{hint}") from None
+    finally:
+        if stdin is not None:
+            os.close(stdin)
+
+
+def _find(name: bytes, environment: dict[bytes, bytes]) -> bytes:
+    """posix_spawnp would search our PATH, not the task's."""
+    for folder in environment.get(b"PATH", os.defpath.encode()).split(b":"):
+        path = (folder or b".") + b"/" + name
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+
+def _open_stdin(candidates: list[bytes]) -> int:
+    for path in candidates:
+        try:
+            # Opening a FIFO would otherwise wait for a writer, deaf to timeouts and Ctrl-C.
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise CannotStart(f"cannot read stdin from {to_text(path)}: {error.strerror}") from None
+        if os.path.isdir(fd):
+            os.close(fd)
+            raise CannotStart(f"cannot read stdin from {to_text(path)}: it is a folder")
+        os.set_blocking(fd, True)
+        return fd
+    names = ", ".join(map(to_text, candidates))
+    raise CannotStart(f"no file for stdin: {names} (end the list with /dev/null to make it optional)")

@@ -1,0 +1,24 @@
+"""This host: its way of tracking processes, and the environment that tasks get."""
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+# COVEY_PORTABLE lets the same tests run both twins on Linux.
+if TYPE_CHECKING or (sys.platform == "linux" and not os.environ.get("COVEY_PORTABLE")):
+    from covey.runner import linux as system
+else:
+    from covey.runner import portable as system
+
+__all__ = ["system", "task_environment"]
+
+_COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
+
+
+def task_environment() -> dict[bytes, bytes]:
+    environment = dict(os.environb)
+    environment.pop(b"COVEY_TOKEN", None)
+    # In the C locale Python sets LC_CTYPE for itself, which would change what `wc -m` or gcc print.
+    if environment.get(b"LC_CTYPE") in _COERCED_LOCALES and b"LC_CTYPE" not in system.starting_environment():
+        del environment[b"LC_CTYPE"]
+    return environment

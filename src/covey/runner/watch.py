@@ -1,0 +1,142 @@
+"""Follows a task's processes from their start until the last is gone."""
+
+import math
+import os
+import select
+
+from covey.judge.evidence import Finding
+from covey.model.task import Task
+from covey.model.units import count, duration
+from covey.model.verdict import Verdict
+from covey.runner.capture import Capture
+from covey.runner.inbox import Inbox
+from covey.runner.system import system
+from covey.runner.tree import Tree
+
+LINGER = 0.1
+"""How long a process that outlives the task's first may take to end by itself, as a filter does."""
+KILL_WAIT = 5.0
+_STEP = 0.02
+_LONGEST_POLL = 3600.0
+_CHUNK = 65536
+_MOST_IN_A_PIPE = 1 << 20
+
+
+class Watch:
+    """Owns the reading ends of the pipes until `run` returns."""
+
+    __slots__ = ("_frozen", "_inbox", "_pipes", "_recording", "_task", "interrupted", "notes", "tree")
+
+    def __init__(self, task: Task, pid: int, pipes: dict[int, Capture], inbox: Inbox) -> None:
+        self.tree = Tree(pid)
+        self.interrupted: Finding | None = None
+        self.notes: list[str] = []
+        self._task, self._pipes, self._inbox = task, pipes, inbox
+        self._frozen = False
+        self._recording = True
+
+    def run(self, started: float) -> float:
+        """Returns the seconds until the first process ended or, if it was stopped, until all had."""
+        inbox, tree = self._inbox, self.tree
+        for fd in self._pipes:
+            inbox.poller.register(fd, select.POLLIN)
+        deadline = started + (self._task.timeout or math.inf)
+        while tree.wait_status is None and not self.interrupted:
+            if not inbox.cancel:
+                self._listen(deadline)
+            if inbox.cancel:
+                self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
+            elif tree.wait_status is None and inbox.clock() >= deadline:
+                self.interrupted = Finding(Verdict.TIMEOUT, f"still running after {duration(deadline - started)}")
+        if self.interrupted:
+            self._stop()
+        seconds = inbox.clock() - started
+        if not self.interrupted and not tree.is_gone():
+            self._stop_leftovers()
+        if self._pipes:
+            self._drain()
+        return seconds
+
+    def _listen(self, deadline: float) -> None:
+        inbox = self._inbox
+        if self._frozen != (inbox.paused_at is not None):
+            self._frozen = not self._frozen
+            self.tree.freeze() if self._frozen else self.tree.thaw()
+        wait = None
+        if deadline != math.inf and not self._frozen:
+            wait = min(max(deadline - inbox.clock(), 0), _LONGEST_POLL) * 1000
+        for fd, events in inbox.poller.poll(wait):
+            if fd not in self._pipes:
+                inbox.attend(fd)
+                self.tree.reap()
+            elif events & select.POLLIN:
+                self._read(fd)
+            else:
+                self._close(fd)
+
+    def _read(self, fd: int) -> None:
+        chunk, capture = os.read(fd, _CHUNK), self._pipes[fd]
+        if not chunk:
+            self._close(fd)
+        elif self._recording:
+            capture.add(chunk)
+            if capture.problem and not self.interrupted:
+                self.interrupted = Finding(Verdict.ERROR, capture.problem)
+
+    def _close(self, fd: int) -> None:
+        self._inbox.poller.unregister(fd)
+        del self._pipes[fd]
+        os.close(fd)
+
+    def _drain(self) -> None:
+        """Takes what the pipes hold now. It cannot wait for their end: a stranger may hold one open."""
+        self._read_what_is_there()
+        for fd in list(self._pipes):
+            self._close(fd)
+
+    def _read_what_is_there(self) -> None:
+        for _ in range(_MOST_IN_A_PIPE // _CHUNK + 1):
+            ready = [fd for fd, _ in self._inbox.poller.poll(0) if fd in self._pipes]
+            if not ready:
+                return
+            for fd in ready:
+                self._read(fd)
+
+    def _wait_until_gone(self, seconds: float) -> bool:
+        inbox = self._inbox
+        deadline = inbox.clock() + seconds
+        while not self.tree.is_gone():
+            if inbox.clock() >= deadline or (inbox.cancel and inbox.cancel.at_once):
+                return False
+            self._listen(min(deadline, inbox.clock() + _STEP))
+        return True
+
+    def _stop(self) -> None:
+        """TERM to all, the grace for all, then KILL until none is left."""
+        inbox = self._inbox
+        if not (inbox.cancel and inbox.cancel.at_once):
+            self.tree.terminate()
+            self._frozen = False
+            if self._wait_until_gone(self._task.grace):
+                return
+        deadline = inbox.clock() + KILL_WAIT
+        while not self.tree.is_gone():
+            if inbox.clock() > deadline:
+                self.notes.append(f"could not kill {_describe(self.tree.abandon())}")
+                return
+            self.tree.kill()
+            self._listen(inbox.clock() + _STEP)
+
+    def _stop_leftovers(self) -> None:
+        if self._wait_until_gone(LINGER):
+            return
+        if leftovers := self.tree.members():
+            self.notes.append(f"killed {_describe(leftovers)} that it left running")
+        self._read_what_is_there()
+        self._recording = False  # what they say about being killed is not the task's output
+        self._stop()
+
+
+def _describe(pids: list[int]) -> str:
+    names = sorted({system.name_of(pid) or "?" for pid in pids})
+    return f"{count(len(pids), 'process', 'processes')} ({', '.join(names[:5])})"
