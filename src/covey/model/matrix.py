@@ -142,3 +142,8 @@ class Matrix(Struct, dict=True):
 def _ids(name: str, space: Space) -> Iterator[str]:
     form = task_id(name, {axis: f"{{{column}}}" for column, axis in enumerate(space.axes())})
     return itertools.starmap(form.format, space.rows())
+
+
+def points(space: Space) -> Iterator[Point]:
+    axes = space.axes()
+    return (dict(zip(axes, row, strict=True)) for row in space.rows())

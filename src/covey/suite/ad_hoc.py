@@ -1,0 +1,68 @@
+"""A suite of one task, made from `-a AXIS=VALUES ... -- COMMAND`."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+from covey.model.errors import InputError
+from covey.model.ids import is_pattern, unescape
+from covey.suite.axes import Axes
+from covey.suite.files import read_lines
+from covey.suite.place import Place
+from covey.suite.suite import Suite, assembled
+
+TASK_NAME = "cmd"
+
+_ESCAPE = re.compile(r"\\([\\,*?@.])")
+_ITEM = re.compile(r"((?:\\[\\,*?@.]|[^,])*)(,?)", re.DOTALL)
+
+
+class _Argument(Place):
+    hint_for_empty_axis = "correct it, or put \\ before a *, ? or @ that is part of a value"
+
+    def __str__(self) -> str:
+        return f"-a {self.path[1]}" if self.path[:1] == ("axes",) and self.path[1:] else "the command"
+
+
+def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool) -> Suite:
+    """`sort` gives values from standard input an order that does not vary between hosts."""
+    place, definitions = _Argument(), {}
+    for argument in axes:
+        name, equals, values = argument.partition("=")
+        if not equals or not values:
+            raise InputError(f"-a {argument}: write AXIS=VALUES, such as n=1..10, cc=gcc,clang or f=@list.txt")
+        if name in definitions:
+            raise InputError(f"-a {name} is given twice; join its values with commas")
+        definitions[name] = _definition(name, values, place / "axes", sort)
+    task = {"run": command[0] if len(command) == 1 else list(command), "over": list(definitions)}
+    return assembled(".", {"axes": definitions, "tasks": {TASK_NAME: task}}, place)
+
+
+def _definition(name: str, values: str, place: Place, sort: bool) -> object:
+    items, at = [], 0
+    while match := _ITEM.match(values, at):
+        items.append(_source(match[1], place / name, sort))
+        if not match[2]:
+            break
+        at = match.end()
+    if len(items) == 1:
+        return items[0]
+    joined: list[str] = []
+    for item in items:
+        joined += item if isinstance(item, list) else map(unescape, Axes({name: item}, place, ".").listing(name, {}))
+    return joined
+
+
+def _source(item: str, place: Place, sort: bool) -> object:
+    if item == "@-":
+        if sys.stdin is None:
+            raise place.error("standard input is closed")
+        lines = [line for line in read_lines(sys.stdin.buffer, place.error) if line]
+        return sorted(lines) if sort else lines
+    if item.startswith("@"):
+        return {"lines": _ESCAPE.sub(r"\1", item[1:])}
+    if ends := re.fullmatch(r"(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})", item):
+        return {"range": [int(ends[1]), int(ends[2])]}
+    if is_pattern(_ESCAPE.sub("", item)):
+        return {"glob": _ESCAPE.sub(lambda match: f"[{match[1]}]", item)}
+    return [_ESCAPE.sub(r"\1", item)]

@@ -1,0 +1,138 @@
+"""Checks the fields of a task, a rule or the defaults."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from covey.model.ids import to_bytes
+from covey.model.task import CaseSource
+from covey.model.verdict import Verdict
+from covey.suite import scalars
+from covey.suite.place import Place
+from covey.suite.template import Names, Template
+
+Fields = dict[str, Any]
+"""What the parsers below made of the fields that were given."""
+
+_OF_STATUS = ("pass", "skip", "xfail", "fail", "error")
+_OF_CASES = ("pass", "flaky", "xfail", "skip", "xpass", "new", "near", "fail", "timeout", "error")
+_RESULTS_KEYS = {
+    "tap": ("format", "file"),
+    "junit": ("format", "file", "verdicts"),
+    "lines": ("format", "file", "pattern", "ignore", "verdicts"),
+}
+
+
+def parse_fields(table: Mapping[str, Any], place: Place, names: Names) -> Fields:
+    return {key: PARSERS[key](value, place / key, names) for key, value in table.items() if key in PARSERS}
+
+
+def merged(base: Fields, overrides: Fields) -> Fields:
+    """Variables are merged by name; every other field is replaced whole."""
+    return {**base, **overrides, "env": {**base.get("env", {}), **overrides.get("env", {})}}
+
+
+def _env(value: object, place: Place, names: Names) -> dict[bytes, Template]:
+    table = place.table(value)
+    for name in table:
+        if not scalars.string(name, place) or "=" in name:
+            raise place.error(f"{name!r} cannot name a variable")
+    return {to_bytes(name): names.template(text, place / name) for name, text in table.items()}
+
+
+def _timeout(value: object, place: Place, _names: Names) -> float | None:
+    return None if value is False else scalars.seconds(value, place)
+
+
+def _exit(value: object, place: Place, _names: Names) -> dict[int, Verdict] | str:
+    if value == "any":
+        return "any"
+    if isinstance(value, str) or not (value or value == 0):
+        raise place.wrong(value, 'statuses such as [0, 1], a table such as { 0 = "pass", 77 = "skip" }, or "any"')
+    if not isinstance(value, Mapping):
+        return {scalars.integer(status, at, 0, 255): Verdict.PASS for status, at in place.each(value)}
+    verdicts = {}
+    for key, word in value.items():
+        status = scalars.integer(int(key) if re.fullmatch("[0-9]{1,9}", str(key)) else key, place / str(key), 0, 255)
+        verdicts[status] = Verdict(scalars.choice(word, place / str(key), _OF_STATUS))
+    return verdicts
+
+
+def _expect(value: object, place: Place, names: Names) -> list[tuple[Template, bool]]:
+    entries = []
+    for entry, at in place.each([] if value is False else value):
+        if isinstance(entry, Mapping):
+            entries.append((names.path(at.table(entry, ["xfail"]).get("xfail", ""), at / "xfail"), True))
+        else:
+            entries.append((names.path(entry, at), False))
+    if not entries and value is not False:
+        raise place.error("name a file, or write false to leave the output unjudged")
+    return entries
+
+
+def _scrub(value: object, place: Place, _names: Names) -> list[tuple[str, str]]:
+    pairs = []
+    for pair, at in place.each(value):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise place.error("expected a list of pairs, such as [['0x[0-9a-f]+', 'ADDRESS']]")
+        pattern, replacement = scalars.regex(pair[0], at), scalars.text(pair[1], at)
+        try:
+            pattern.sub(replacement, "")
+        except (re.error, IndexError) as error:
+            raise at.error(f"not a valid replacement: {error}") from None
+        pairs.append((pattern.pattern, replacement))
+    return pairs
+
+
+def _results(value: object, place: Place, names: Names) -> tuple[CaseSource, Template | None] | None:
+    if value is False:
+        return None
+    if not isinstance(value, Mapping) or "format" not in place.table(value, _RESULTS_KEYS["lines"]):
+        raise place.error('expected a table with a format, such as { format = "tap" }')
+    source = CaseSource(scalars.choice(value["format"], place / "format", _RESULTS_KEYS))
+    table = place.table(value, _RESULTS_KEYS[source.format])
+    words = ("failure", "error", "skipped") if source.format == "junit" else None
+    source.verdicts = {
+        str(word): Verdict(scalars.choice(verdict, place / "verdicts" / word, _OF_CASES))
+        for word, verdict in (place / "verdicts").table(table.get("verdicts", {}), words).items()
+    }
+    if source.format == "lines":
+        pattern = scalars.regex(table.get("pattern", ""), place / "pattern")
+        if not {"name", "verdict"} <= pattern.groupindex.keys():
+            raise (place / "pattern").error("it needs the groups (?P<name>...) and (?P<verdict>...)")
+        source.pattern = pattern.pattern
+        source.verdicts = source.verdicts or {word: Verdict(word) for word in _OF_CASES}
+        if "ignore" in table:
+            source.ignore = scalars.regex(table["ignore"], place / "ignore").pattern
+    return source, names.path(table["file"], place / "file") if "file" in table else None
+
+
+def _reason(value: object, place: Place, names: Names) -> Template | None:
+    """None takes back an earlier mark."""
+    if value is False:
+        return None
+    if value is True:
+        return Template([b"marked in the suite"], [])
+    if not scalars.string(value, place, "a reason").strip():
+        raise place.error("give a reason, or false to take the mark back")
+    return names.early().template(value, place)
+
+
+PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
+    "run": lambda value, place, names: names.runnable(value, place),
+    "env": _env,
+    "cwd": lambda value, place, names: names.path(value, place),
+    "stdin": lambda value, place, names: [names.path(*item) for item in place.each(value)],
+    "timeout": _timeout,
+    "grace": lambda value, place, _: scalars.seconds(value, place, zero=True),
+    "exit": _exit,
+    "expect": _expect,
+    "output": lambda value, place, _: scalars.choice(value, place, ("stdout", "merged")),
+    "exact": lambda value, place, _: scalars.boolean(value, place),
+    "scrub": _scrub,
+    "loose": lambda value, place, _: [scalars.regex(*item).pattern for item in place.each(value)],
+    "results": _results,
+    "skip": _reason,
+    "xfail": _reason,
+    "retries": lambda value, place, _: scalars.integer(value, place, 0, 1000),
+}

@@ -1,0 +1,97 @@
+"""Rules: fields that hold for some of a task's combinations or cases."""
+
+import os
+from collections.abc import Collection
+
+from covey.model.errors import suggest
+from covey.model.ids import to_text, unicode, value_matcher
+from covey.model.matrix import Point
+from covey.model.task import CaseRule
+from covey.suite import scalars
+from covey.suite.axes import Axes
+from covey.suite.fields import PARSERS, Fields, parse_fields
+from covey.suite.files import read_list
+from covey.suite.listed import Listed
+from covey.suite.place import Place
+from covey.suite.template import Template, axes_in
+
+MARKS = ("skip", "xfail")
+
+
+class Rule:
+    def __init__(self, definition: object, place: Place, axes: Axes) -> None:
+        table = place.table(definition, ["when", *PARSERS])
+        if not table.get("when"):
+            raise place.error('a rule needs a condition, such as when = { cc = "tcc" }')
+        self.place, self._axes = place, axes
+        self.fields = parse_fields(table, place, axes.names)
+        if not self.fields:
+            raise place.error('the rule changes nothing; add a field such as xfail = "reason"')
+        self.patterns: dict[str, list[str]] = {}
+        self.listed: Template | None = None
+        for key, value in (place / "when").table(table["when"]).items():
+            at = place / "when" / key
+            if key == "listed":
+                self.listed = axes.names.early().path(value, at)
+            elif key == "case" or key in axes.sources:
+                self.patterns[key] = [scalars.text(*item) for item in at.each(value)]
+            else:
+                raise at.error(f"there is no axis {key!r}; {suggest(key, [*axes.sources, 'case', 'listed'])}")
+        self.cases = self.patterns.pop("case", None)
+        if self.cases is not None and (others := [key for key in self.fields if key not in MARKS]):
+            raise (place / others[0]).error("a rule on cases can set only skip and xfail")
+        self.condition_axes = {*self.patterns, *axes_in(self.listed)}
+        self._matchers = [(axis, value_matcher(patterns)) for axis, patterns in self.patterns.items()]
+        self._files: dict[bytes, Listed] = {}
+
+    def concerns(self, axes: Collection[str]) -> bool:
+        return self.condition_axes.issubset(axes)
+
+    def matches(self, point: Point) -> bool:
+        return all(matches(point[axis]) for axis, matches in self._matchers if axis in point)
+
+    def file(self, point: Point) -> Listed:
+        assert self.listed
+        path = self.listed.join(self._axes.lookup(point))
+        if path not in self._files:
+            label, place = unicode(to_text(path)), self.place / "when" / "listed"
+            lines = read_list(os.path.join(self._axes.root, to_text(path)), label, place.error)
+            # With known/{cc}.txt, a compiler without known failures needs no file.
+            if lines is None and not axes_in(self.listed):
+                raise place.error(f"there is no file {label}")
+            self._files[path] = Listed(lines or [], label)
+        return self._files[path]
+
+    def overrides(self, id: str, point: Point) -> Fields | None:
+        """What it changes in a task that `matches`."""
+        if self.cases is not None:
+            return None
+        if not self.listed:
+            return self.fields
+        if not (entry := self.file(point).for_task(id)):
+            return None
+        reason = Template([unicode(entry.reason).encode()], [])
+        return self.fields | {mark: reason for mark in MARKS if entry.reason and self.fields.get(mark)}
+
+    def case_rules(self, id: str, point: Point) -> list[CaseRule]:
+        """What it says about the cases of a task that `matches`."""
+        if not any(mark in self.fields for mark in MARKS) or (self.cases is None and not self.listed):
+            return []
+
+        def reasons(given: str) -> list[str | None]:
+            return [self._reason(mark, given, point) for mark in MARKS]
+
+        if not self.listed:
+            return [CaseRule(self.place.key_path, self.cases, None, *reasons(""))]
+        file = self.file(point)
+        rules = [CaseRule(e.origin, self.cases, unicode(e.id), *reasons(e.reason)) for e in file.for_cases(id)]
+        if self.cases is not None and (entry := file.for_task(id)):
+            rules.insert(0, CaseRule(entry.origin, self.cases, None, *reasons(entry.reason)))
+        return rules
+
+    def _reason(self, mark: str, given: str, point: Point) -> str | None:
+        if mark not in self.fields:
+            return None
+        if not self.fields[mark]:
+            return ""
+        return unicode(given or to_text(self.fields[mark].join(self._axes.lookup(point))) or mark)

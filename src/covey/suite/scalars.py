@@ -1,0 +1,80 @@
+"""Checks the single values of a suite."""
+
+import datetime
+import math
+import os
+import re
+from collections.abc import Collection
+from typing import Any
+
+from covey.model.errors import suggest
+from covey.suite.files import Number
+from covey.suite.place import Place
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(ms|s|m|h|d) *"
+
+
+def text(value: object, place: Place) -> str:
+    """Any scalar, as it was spelled."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    if not isinstance(value, str | int | float | datetime.date | datetime.time):
+        raise place.wrong(value, "a string or a number")
+    if "\0" in (spelled := str(value)):
+        raise place.error("a NUL character cannot reach a command; remove it")
+    return spelled
+
+
+def string(value: object, place: Place, wanted: str = "a string") -> str:
+    if not isinstance(value, str | os.PathLike) or isinstance(value, Number):
+        raise place.wrong(value, wanted)
+    return text(value, place)
+
+
+def boolean(value: object, place: Place) -> bool:
+    if not isinstance(value, bool):
+        raise place.wrong(value, "true or false")
+    return value
+
+
+def integer(value: Any, place: Place, least: float = -math.inf, most: float = math.inf) -> int:
+    wanted = "a whole number"
+    if least != -math.inf:
+        wanted += f" from {least}" + (" up" if most == math.inf else f" to {most}")
+    try:
+        number = int(value, 0) if isinstance(value, Number) else value
+    except ValueError:
+        raise place.wrong(value, wanted) from None
+    if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
+        raise place.wrong(value, wanted)
+    return number
+
+
+def seconds(value: Any, place: Place, zero: bool = False) -> float:
+    """From a number, or from text such as 90s or 1m30s."""
+    try:
+        if isinstance(value, str) and re.fullmatch(f"(?:{_AMOUNT})+", value):
+            number = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, value))
+        else:
+            number = math.nan if isinstance(value, bool) else float(value)
+    except (ValueError, TypeError, OverflowError):
+        number = math.nan
+    if not (0 < number < math.inf or (zero and number == 0)):
+        raise place.wrong(value, f"seconds{'' if zero else ' above 0'}, or a time such as 90s, 5m or 1h30m")
+    return number
+
+
+def choice(value: object, place: Place, valid: Collection[str]) -> str:
+    if (word := string(value, place, f"one of {', '.join(valid)}")) not in valid:
+        raise place.error(f"unknown word {word!r}; {suggest(word, valid)}")
+    return word
+
+
+def regex(value: object, place: Place) -> re.Pattern[str]:
+    try:
+        return re.compile(string(value, place, "a regex"))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise place.error(f"not a valid regex: {error}") from None

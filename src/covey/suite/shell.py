@@ -1,0 +1,136 @@
+"""Finds how each placeholder in a shell script is quoted.
+
+Values never enter a script, only references to them do. So a mistake here could split a value into
+words, but could not make the shell run it.
+"""
+
+import re
+
+from covey.model.task import Quoting
+
+_HOLE = b"\0"
+_HERE_DOCUMENT = re.compile(rb"""<<(-?)[ \t]*((?:[^\s;&|<>()'"\\`]|\\.|'[^']*'|"[^"]*")+)""")
+_KEYWORD = re.compile(rb"(case|esac)(?=[\s;)&|]|\Z)")
+_BEFORE_COMMAND = re.compile(rb"(?:\A|[;&|(){!\n]|\b(?:then|do|else|elif|if|while|until|in))[ \t]*\Z")
+_DEEPEST = 100
+
+
+class Misplaced(Exception):
+    def __init__(self, hole: int, reason: str) -> None:
+        self.hole, self.reason = hole, reason
+
+
+def quotings(texts: list[bytes]) -> list[Quoting]:
+    """One for the hole between each two texts."""
+    found: list[Quoting] = []
+    _Scanner(_HOLE.join(texts), found).commands(b"")
+    return found
+
+
+class _Scanner:
+    def __init__(self, script: bytes, found: list[Quoting], depth: int = 0) -> None:
+        self.script, self.found, self.depth = script, found, depth
+        self.at = 0
+        self.documents: list[tuple[bytes, bytes]] = []
+
+    def take(self) -> bytes:
+        self.at += 1
+        return self.script[self.at - 1 : self.at]
+
+    def refuse(self, reason: str) -> Misplaced:
+        return Misplaced(len(self.found), reason)
+
+    def skip_to(self, end: bytes, quoting: Quoting) -> None:
+        stop = self.script.find(end, self.at)
+        stop = len(self.script) if stop < 0 else stop
+        self.found += [quoting] * self.script.count(_HOLE, self.at, stop)
+        self.at = stop
+
+    def commands(self, end: bytes) -> None:
+        parentheses, cases, word_starts = 0, [], True
+        while char := self.take():
+            start = self.at - 1
+            in_case_pattern = cases[-1:] == [parentheses]
+            if char == end and (char == b"`" or not (parentheses or in_case_pattern)):
+                return
+            if char == b"(":
+                parentheses += 1
+            elif char == b")" and not in_case_pattern:
+                parentheses = max(0, parentheses - 1)
+            elif char == b"#" and word_starts:
+                self.skip_to(b"\n", Quoting.COMMENT)
+            elif char == b"\n":
+                self.here_documents()
+            elif self.script.startswith(b"<<<", start):
+                self.at += 2
+            elif redirection := _HERE_DOCUMENT.match(self.script, start):
+                if _HOLE in redirection[2]:
+                    raise self.refuse("cannot name the end of a here-document")
+                self.documents.append((redirection[1], redirection[2]))
+                self.at = redirection.end()
+            elif word_starts and (keyword := self.keyword(start)):
+                cases = [*cases, parentheses] if keyword == b"case" else cases[:-1]
+            else:
+                self.word_part(char, Quoting.BARE, quoted=False)
+            word_starts = char in b" \t\n;&|()<>"
+
+    def keyword(self, start: int) -> bytes | None:
+        keyword = _KEYWORD.match(self.script, start)
+        return keyword[1] if keyword and _BEFORE_COMMAND.search(self.script[max(0, start - 80) : start]) else None
+
+    def word_part(self, char: bytes, quoting: Quoting, quoted: bool) -> None:
+        if char == _HOLE:
+            self.found.append(quoting)
+        elif char == b"\\":
+            if self.take() == _HOLE:
+                raise self.refuse("follows a backslash; double the backslash, or the braces to mean the text")
+        elif char == b"'" and not quoted:
+            self.skip_to(b"'", Quoting.SINGLE)
+            self.at += 1
+        elif char in b'"`$':
+            if self.depth > _DEEPEST and _HOLE in self.script[self.at :]:
+                raise self.refuse("is nested too deeply")
+            if self.depth <= _DEEPEST:
+                self.depth += 1
+                self.nested(char, quoting, quoted)
+                self.depth -= 1
+
+    def nested(self, char: bytes, quoting: Quoting, quoted: bool) -> None:
+        in_arithmetic = quoting is Quoting.ARITHMETIC
+        if char == b"`":
+            self.commands(b"`")
+        elif char == b'"':
+            if quoting is not Quoting.DOUBLE:  # in a here-document it is plain text
+                self.until(b'"', quoting if in_arithmetic else Quoting.DOUBLE, quoted=True)
+        elif self.script.startswith(b"((", self.at):
+            self.arithmetic()
+        elif self.script.startswith(b"(", self.at):
+            self.at += 1
+            self.commands(b")")
+        elif self.script.startswith(b"{", self.at):
+            self.until(b"}", quoting if in_arithmetic else Quoting.EXPANSION, quoted)
+
+    def until(self, end: bytes, quoting: Quoting, quoted: bool) -> None:
+        while (char := self.take()) and char != end:
+            self.word_part(char, quoting, quoted)
+
+    def arithmetic(self) -> None:
+        parentheses = 0
+        while char := self.take():
+            parentheses += (char == b"(") - (char == b")")
+            if not parentheses:
+                return
+            self.word_part(char, Quoting.ARITHMETIC, quoted=True)
+
+    def here_documents(self) -> None:
+        documents, self.documents = self.documents, []
+        for dash, word in documents:
+            delimiter = re.sub(rb"""['"\\]""", b"", word)
+            last_line = re.compile(rb"^%s%s$" % (rb"\t*" if dash else b"", re.escape(delimiter)), re.MULTILINE)
+            end = last_line.search(self.script, self.at)
+            body = self.script[self.at : end.start() if end else None]
+            if delimiter == word:
+                _Scanner(body, self.found, self.depth).until(b"", Quoting.DOUBLE, quoted=True)
+            elif _HOLE in body:
+                raise self.refuse("stands in a quoted here-document, where nothing is filled in; drop the quotes")
+            self.at = end.end() + 1 if end else len(self.script)

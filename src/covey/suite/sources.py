@@ -1,0 +1,139 @@
+"""Where an axis gets its values."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from covey.model.ids import to_bytes, to_text, value_matcher
+from covey.model.script import shell_argv
+from covey.suite import scalars
+from covey.suite.files import Number, read_list
+from covey.suite.listing import Listing, listing_of, range_listing
+from covey.suite.place import Place
+from covey.suite.template import Lookup, Names, Runnable, Template, axes_in
+
+KINDS = ("values", "glob", "range", "lines", "command")
+KEYS = (*KINDS, "exclude", "json", "optional", "default")
+
+
+class Source:
+    def __init__(self, definition: object, place: Place, names: Names, root: str) -> None:
+        self.root = root
+        is_table = isinstance(definition, Mapping)
+        if not is_table and not isinstance(definition, list | tuple | range):
+            raise place.wrong(definition, 'a list of values, or a table such as { glob = "tests/*.c" }')
+        table = place.table(definition, KEYS) if is_table else {"values": definition}
+        kinds = [kind for kind in KINDS if kind in table]
+        if len(kinds) != 1:
+            raise place.error(f"an axis needs exactly one of {', '.join(KINDS)}")
+        self.kind = kinds[0]
+        self.place = place / self.kind if is_table else place
+        self.given = self._parse(table[self.kind], names) if is_table else definition
+        self.exclude = [names.template(*item) for item in (place / "exclude").each(table.get("exclude", []))]
+        self.optional = scalars.boolean(table.get("optional", False), place / "optional")
+        self.json = scalars.boolean(table.get("json", False), place / "json")
+        if self.json and self.kind not in ("lines", "command"):
+            raise (place / "json").error("only `lines` and `command` can be JSON")
+        self.default: list[str] | None = None
+        self.default_place = place / "default"
+        if "default" in table:
+            self.default = [scalars.text(*item) for item in self.default_place.each(table["default"])]
+        self.parents = axes_in([self.given if is_table else None, self.exclude])
+
+    def _parse(self, value: Any, names: Names) -> Any:
+        place = self.place
+        match self.kind:
+            case "command":
+                return names.runnable(value, place)
+            case "lines":
+                return names.path(value, place)
+            case "glob":
+                return [names.path(*item) for item in place.each(value)]
+            case "range" if not isinstance(value, list | tuple) or len(value) != 2:
+                raise place.wrong(value, "[first, last]")
+        if isinstance(value, range):
+            return value
+        return [names.template(item, at) if _has_braces(item) else item for item, at in place.each(value)]
+
+    def read(self, lookup: Lookup, context: str) -> Listing:
+        """`context` names the values of the axes that this one depends on."""
+        listing, emptiness = self._read(lookup, context)
+        if self.exclude and listing.values:
+            patterns = [to_text(word) for template in self.exclude for word in template.words(lookup)]
+            excluded = value_matcher(patterns)
+            also = set(listing_of(self._glob(patterns), self.place)) if self.kind == "glob" else set()
+            listing = Listing([v for v in listing if not excluded(v) and v not in also], listing.fields)
+            emptiness = "`exclude` removes every value"
+        if not listing.values and not self.optional:
+            raise self.place.error(f"{emptiness}{context}; {self.place.hint_for_empty_axis}")
+        return listing
+
+    def _read(self, lookup: Lookup, context: str) -> tuple[Listing, str]:
+        """The values, and what to say if there are none."""
+        place, given = self.place, self.given
+        if isinstance(given, range) and given.step == 1:
+            return range_listing(given.start, given.stop - 1, place), "the range is empty"
+        match self.kind:
+            case "range":
+                ends = [Number(to_text(end.join(lookup))) if isinstance(end, Template) else end for end in given]
+                first, last = (scalars.integer(end, place) for end in ends)
+                return range_listing(first, last, place), f"the range from {first} to {last} is empty"
+            case "glob":
+                # A value that stands in a glob is text, not a further pattern.
+                quoted = [to_text(glob.join(lambda ref: [*map(_glob_escape, lookup(ref))])) for glob in given]
+                return listing_of(self._glob(quoted), place), f"no file matches {', '.join(quoted)} in {self.root}"
+            case "lines":
+                path = to_text(given.join(lookup))
+                lines = read_list(os.path.join(self.root, path), path, place.error)
+                emptiness = f"there is no file {path}" if lines is None else f"{path} has no values"
+                return self._of_lines(lines or [], path), emptiness
+            case "command":
+                return self._of_lines(self._run(given, lookup, context), "its output"), "it printed no values"
+        return listing_of(_expanded(given, lookup), place), "there are no values"
+
+    def _glob(self, patterns: list[str]) -> list[str]:
+        import glob
+
+        return sorted({path for each in patterns for path in glob.glob(each, root_dir=self.root, recursive=True)})
+
+    def _run(self, command: Runnable, lookup: Lookup, context: str) -> list[str]:
+        from covey.suite.source_command import output_lines
+
+        argv, script = command.fill(lookup)
+        argv = shell_argv(script) if script else argv
+        return output_lines(argv, to_bytes(self.root), lambda message: self.place.error(message + context))
+
+    def _of_lines(self, lines: list[str], label: str) -> Listing:
+        if not self.json:
+            return listing_of((line for line in lines if line.strip()), self.place)
+        import json
+
+        tables = []
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                tables.append(json.loads(line, parse_int=Number, parse_float=Number))
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                raise self.place.error(f"line {number} of {label} is not JSON: {cause}") from None
+            if not isinstance(tables[-1], dict) or "name" not in tables[-1]:
+                raise self.place.error(f'line {number} of {label} must be an object with a "name"')
+        return listing_of(tables, self.place)
+
+
+def _has_braces(item: object) -> bool:
+    return isinstance(item, str) and "{" in item
+
+
+def _glob_escape(word: bytes) -> bytes:
+    return re.sub(rb"[*?[]", rb"[\g<0>]", word)
+
+
+def _expanded(items: list[object], lookup: Lookup) -> Iterator[object]:
+    for item in items:
+        if isinstance(item, Template):
+            yield from map(to_text, item.words(lookup))
+        else:
+            yield item

@@ -1,0 +1,84 @@
+"""Finds rules and listed entries that match nothing in the whole suite, whatever was selected."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+
+from covey.model.errors import InputError
+from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
+from covey.model.matrix import Matrix, Point, points
+from covey.suite.axes import Axes, Narrowing, Unread
+from covey.suite.definition import Definition
+from covey.suite.listed import Entry
+from covey.suite.rules import Rule
+from covey.suite.template import axes_in
+
+_MOST_SEARCHED = 2_000_000
+
+
+class StaleRules:
+    """A rule on cases is stale only if every task that it concerns has reported its cases."""
+
+    def __init__(self, axes: Axes, reported: Collection[str], matched: Collection[str]) -> None:
+        self._axes, self._reported, self._matched = axes, reported, matched
+
+    def warnings(self, rule: Rule, definitions: Collection[Definition]) -> list[str]:
+        users = [definition for definition in definitions if rule in definition.rules]
+        # What cannot be known without running a further command, or reading a broken source, goes unsaid.
+        with contextlib.suppress(Unread, InputError):
+            return list(self._warnings(rule, users))
+        return []
+
+    def _warnings(self, rule: Rule, users: list[Definition]) -> Iterator[str]:
+        if not any(self._axes.space(user.axes, rule.patterns).size for user in users):
+            yield f"{rule.place}: the rule matches no task"
+            return
+        for axis, patterns in rule.patterns.items():
+            for pattern in patterns:
+                if not self._axes.space(self._axes.closure([axis]), {axis: [pattern]}).size:
+                    yield f"{rule.place}: {axis} has no value that matches {pattern!r}"
+        if rule.listed:
+            yield from self._entries(rule, users)
+        elif rule.cases is not None and rule.place.key_path not in self._matched:
+            with_cases = [user for user in users if user.has_cases]
+            if all(id in self._reported for id in self._ids(with_cases, rule.patterns)):
+                yield f"{rule.place}: the rule matches no case"
+
+    def _entries(self, rule: Rule, users: list[Definition]) -> Iterator[str]:
+        unmatched: dict[str, Entry] = {}
+        live: set[str] = set()
+        for point in points(self._axes.space(self._axes.closure(axes_in(rule.listed)), rule.patterns)):
+            for entry in rule.file(point).entries:
+                if entry.origin in live or entry.origin in self._matched:
+                    continue
+                unmatched[entry.origin] = entry
+                if self._is_live(entry, rule, users, point):
+                    live.add(entry.origin)
+        for origin, entry in unmatched.items():
+            if origin not in live:
+                yield f"{origin}: {entry.id} matches nothing"
+
+    def _is_live(self, entry: Entry, rule: Rule, users: list[Definition], point: Point) -> bool:
+        if not is_pattern(entry.id):
+            id, case = split_id(entry.id)
+            name, values = parse_task_id(id)
+            user = next((user for user in users if user.name == name), None)
+            if not user or sorted(user.axes) != sorted(values) or task_id(name, values) != id:
+                return False
+            fixed = {axis: [value] for axis, value in values.items()}
+            exists = point.items() <= values.items() and self._axes.space(user.axes, fixed).size
+            return bool(exists and rule.matches(values)) and (
+                case is None or (user.has_cases and id not in self._reported)
+            )
+        matches = id_matcher([entry.id])
+        narrowing = {**rule.patterns, **{axis: [value] for axis, value in point.items()}}
+        return any(
+            matches(id) or (user.has_cases and id not in self._reported and entry.could_name_a_case_of(id))
+            for user in users
+            for id in self._ids([user], narrowing)
+        )
+
+    def _ids(self, users: list[Definition], narrowing: Narrowing) -> Iterator[str]:
+        spaces = {user.name: self._axes.space(user.axes, narrowing) for user in users}
+        if sum(space.size for space in spaces.values()) > _MOST_SEARCHED:
+            raise Unread
+        return Matrix(spaces).ids()

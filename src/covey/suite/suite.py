@@ -1,0 +1,70 @@
+"""A suite as it was written, in a file or in Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from covey.model.errors import InputError
+from covey.suite.files import read_toml
+from covey.suite.place import Place
+
+if TYPE_CHECKING:
+    from covey.suite.typed import AxisSource, TaskFields
+
+SUITE_FILE = "covey.toml"
+
+
+class Suite:
+    """Axes, defaults and tasks. They are checked when the suite is run or listed."""
+
+    def __init__(self, root: str | os.PathLike[str] = ".") -> None:
+        """Paths in the suite are relative to `root`."""
+        self.root = os.path.abspath(root)
+        self._document: dict[str, Any] = {}
+        self._place = Place()
+
+    def axis(self, name: str, values: Iterable[object] | None = None, **source: Unpack[AxisSource]) -> Suite:
+        """Adds an axis with the given values, or with a source such as glob="tests/*.c"."""
+        if isinstance(values, str | bytes | Mapping):
+            raise (self._place / "axes" / name).wrong(values, "a list of values")
+        if values is None:
+            return self._add("axes", name, source)
+        listed: Sequence[object] = values if isinstance(values, range) else list(values)
+        return self._add("axes", name, {"values": listed, **source} if source else listed)
+
+    def task(self, name: str, **fields: Unpack[TaskFields]) -> Suite:
+        """Adds a task, with the fields of a suite file."""
+        return self._add("tasks", name, fields)
+
+    def defaults(self, **fields: Unpack[TaskFields]) -> Suite:
+        """Sets fields for all tasks."""
+        self._document["defaults"] = {**self._section("defaults"), **fields}
+        return self
+
+    def _add(self, section: str, name: str, definition: object) -> Suite:
+        if name in (table := self._section(section)):
+            raise InputError(f"{section}.{name} is defined twice; give one of them another name")
+        self._document[section] = {**table, name: definition}
+        return self
+
+    def _section(self, name: str) -> Mapping[str, Any]:
+        return (self._place / name).table(self._document.get(name, {}))
+
+
+def load(path: str | os.PathLike[str] = SUITE_FILE) -> Suite:
+    """Reads a suite file, or the covey.toml in a folder."""
+    file = os.path.join(path, SUITE_FILE) if os.path.isdir(path) else os.fspath(path)
+    document, text = read_toml(file)
+    return assembled(os.path.dirname(file), document, Place(file, text))
+
+
+def assembled(root: str, document: dict[str, Any], place: Place) -> Suite:
+    suite = Suite(root)
+    suite._document, suite._place = document, place
+    return suite
+
+
+def parts_of(suite: Suite) -> tuple[Mapping[str, Any], Place]:
+    return suite._document, suite._place

@@ -1,0 +1,159 @@
+"""Text with placeholders."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator
+
+from msgspec import Struct
+
+from covey.model.errors import suggest
+from covey.model.ids import to_bytes, to_text
+from covey.model.task import LATE_NAMES, Hole, Quoting, Script
+from covey.suite import scalars
+from covey.suite.place import Place
+
+NAME = r"[^\W\d][\w-]*"
+BUILT_IN = ("root", *LATE_NAMES)
+RESERVED = (*BUILT_IN, "needs", "gang", "device", "children", "metrics", "cpus", "repeat", "case", "listed")
+
+_DOTTED = rf"{NAME}(?:\.{NAME})*"
+_PLACEHOLDER = re.compile(rf"\{{(\{{{_DOTTED}\}})\}}|(?<!\$)\{{({_DOTTED})\}}")
+_INTEGER = re.compile(rb"[+-]?(?:0[xX][0-9a-fA-F]+|[0-9]+)")
+
+
+class Ref(Struct):
+    """One placeholder."""
+
+    name: str
+    path: tuple[str, ...]
+    place: Place
+    is_axis: bool
+    quoting: Quoting = Quoting.BARE
+
+    def __str__(self) -> str:
+        return "{" + ".".join((self.name, *self.path)) + "}"
+
+    @property
+    def is_number(self) -> bool:
+        return self.quoting is Quoting.ARITHMETIC
+
+    def check(self, words: list[bytes]) -> list[bytes]:
+        if self.is_number and not (len(words) == 1 and _INTEGER.fullmatch(words[0])):
+            value = to_text(b" ".join(words))
+            raise self.place.error(f"{self} stands in $((...)), so it must be an integer, not {value!r}")
+        return words
+
+
+Lookup = Callable[[Ref], list[bytes]]
+"""The words that a placeholder stands for."""
+
+
+class Template(Struct):
+    """A placeholder stands between each two texts."""
+
+    texts: list[bytes]
+    refs: list[Ref]
+
+    def join(self, lookup: Lookup) -> bytes:
+        joined = self.texts[0]
+        for ref, text in zip(self.refs, self.texts[1:], strict=True):
+            joined += b" ".join(lookup(ref)) + text
+        return joined
+
+    def words(self, lookup: Lookup) -> list[bytes]:
+        """Several, if the whole text is one placeholder for a list."""
+        if not self.refs:
+            return self.texts
+        return lookup(self.refs[0]) if self.texts == [b"", b""] else [self.join(lookup)]
+
+
+class Runnable(Struct):
+    """A shell script if there is one template and `is_script`, or else an argv."""
+
+    templates: list[Template]
+    is_script: bool
+    place: Place
+
+    def fill(self, lookup: Lookup) -> tuple[list[bytes], Script | None]:
+        if self.is_script:
+            (script,) = self.templates
+            return [], Script(script.texts, [Hole(ref.quoting, lookup(ref)) for ref in script.refs])
+        argv = [word for template in self.templates for word in template.words(lookup)]
+        if not argv or not argv[0]:
+            raise self.place.error("the command is empty")
+        return argv, None
+
+
+class Names:
+    """Parses text in which the given axes and built-in placeholders may stand."""
+
+    def __init__(self, axes: Collection[str], built_in: Collection[str] = BUILT_IN) -> None:
+        self.axes, self.built_in = axes, built_in
+
+    def early(self) -> Names:
+        """For text that is needed before a task starts."""
+        return Names(self.axes, ("root",))
+
+    def template(self, value: object, place: Place) -> Template:
+        pieces = _PLACEHOLDER.split(scalars.text(value, place))
+        texts, refs = [pieces[0]], []
+        for literal, dotted, following in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+            if literal:
+                texts[-1] += literal + following
+            else:
+                refs.append(self._ref(dotted, place))
+                texts.append(following)
+        return Template([*map(to_bytes, texts)], refs)
+
+    def path(self, value: object, place: Place) -> Template:
+        if not scalars.string(value, place, "a path"):
+            raise place.error("the path is empty")
+        return self.template(value, place)
+
+    def runnable(self, value: object, place: Place) -> Runnable:
+        if isinstance(value, list | tuple) and value:
+            return Runnable([self.template(*item) for item in place.each(value)], False, place)
+        if not scalars.string(value, place, "a shell string or a list of words").strip():
+            raise place.error("the command is empty")
+        script = self.template(value, place)
+        if script.refs:
+            from covey.suite.shell import Misplaced, quotings
+
+            try:
+                for ref, quoting in zip(script.refs, quotings(script.texts), strict=True):
+                    ref.quoting = quoting
+                    if ref.is_number and not ref.is_axis and ref.name != "slot":
+                        raise place.error(f"{ref} stands in $((...)), but is no integer")
+            except Misplaced as error:
+                raise place.error(f"{script.refs[error.hole]} {error.reason}") from None
+        return Runnable([script], True, place)
+
+    def _ref(self, dotted: str, place: Place) -> Ref:
+        name, *path = dotted.split(".")
+        ref = Ref(name, tuple(path), place, name in self.axes)
+        if ref.is_axis:
+            return ref
+        if name in BUILT_IN and name not in self.built_in:
+            raise place.error(f"{ref} exists only while a task runs, so it cannot stand here")
+        if name not in self.built_in:
+            nearest = suggest(name, [*self.axes, *self.built_in])
+            raise place.error(f"unknown placeholder {ref}; {nearest} (for the text itself, write {{{ref}}})")
+        if path:
+            raise place.error(f"{{{name}}} has no fields; write {{{name}}} alone")
+        return ref
+
+
+def refs_in(value: object) -> Iterator[Ref]:
+    """Every placeholder in a template, or in a collection that holds templates."""
+    if isinstance(value, Template):
+        yield from value.refs
+    elif isinstance(value, Runnable):
+        yield from refs_in(value.templates)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from refs_in(item)
+
+
+def axes_in(value: object) -> set[str]:
+    return {ref.name for ref in refs_in(value) if ref.is_axis}

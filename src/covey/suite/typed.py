@@ -1,0 +1,41 @@
+"""The keys of a suite, for type checkers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+Path = str | os.PathLike[str]
+Word = Path | int | float
+Time = float | str
+
+
+class AxisSource(TypedDict, total=False):
+    glob: Path | Sequence[Path]
+    range: Sequence[int | str]
+    lines: Path
+    command: str | Sequence[Word]
+    exclude: Word | Sequence[Word]
+    json: bool
+    optional: bool
+    default: Word | Sequence[Word]
+
+
+class TaskFields(TypedDict, total=False):
+    run: str | Sequence[Word]
+    env: Mapping[str, Word]
+    cwd: Path
+    over: str | Sequence[str]
+    stdin: Path | Sequence[Path]
+    timeout: Time | Literal[False]
+    grace: Time
+    exit: int | Sequence[int] | Mapping[int, str] | Literal["any"]
+    expect: Path | Sequence[Path | Mapping[str, Path]] | Literal[False]
+    output: Literal["stdout", "merged"]
+    exact: bool
+    scrub: Sequence[Sequence[str]]
+    loose: str | Sequence[str]
+    results: Mapping[str, Any] | Literal[False]
+    skip: str | bool
+    xfail: str | bool
+    rules: Sequence[Mapping[str, Any]]
+    retries: int
