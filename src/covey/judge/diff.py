@@ -47,7 +47,7 @@ def _window(source: Blocks, offset: int) -> tuple[int, list[bytes], bool]:
             break
     first = max(0, data.count(b"\n", 0, lead) - CONTEXT_LINES)
     lines = io.BytesIO(data[:BYTES_AFTER]).readlines()[first:]
-    return skipped_lines + first, lines[:LINES_COMPARED], len(data) > BYTES_AFTER or len(lines) > LINES_COMPARED
+    return (skipped_lines + first, lines[:LINES_COMPARED], len(data) > BYTES_AFTER or len(lines) > LINES_COMPARED)
 
 
 def _range(skipped: int, start: int, end: int) -> bytes:

@@ -27,7 +27,6 @@ def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Jud
 
     if ending.interrupted:
         findings = [ending.interrupted]
-    # A bad status has its own cause: a missing expected file adds nothing to it.
     worst = max(findings, key=lambda finding: GRAVITY[finding.verdict])
     told = [worst, *(f for f in findings if f is not worst and GRAVITY[f.verdict] >= GRAVITY[Verdict.NEAR])]
     result.verdict, result.reason = worst.verdict, unicode("; ".join(f.reason for f in told if f.reason))

@@ -147,3 +147,12 @@ def _ids(name: str, space: Space) -> Iterator[str]:
 def points(space: Space) -> Iterator[Point]:
     axes = space.axes()
     return (dict(zip(axes, row, strict=True)) for row in space.rows())
+
+
+def samples(space: Space, most: int) -> Iterator[tuple[str, list[str]]]:
+    """The first values of each column in the space, with its axis."""
+    if isinstance(space, Column | Span):
+        yield space.axis, [value for (value,) in itertools.islice(space.rows(), most)]
+    else:
+        for part in space.parts:
+            yield from samples(part, most)

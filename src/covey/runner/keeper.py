@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -33,7 +32,7 @@ def _run_and_exit(work: Callable[[], None]) -> NoReturn:
     try:
         work()
     except BaseException:
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
         os._exit(1)
     os._exit(0)
 
@@ -41,7 +40,8 @@ def _run_and_exit(work: Callable[[], None]) -> NoReturn:
 def _isolate(fd: int) -> socket.socket:
     """Leaves the terminal, and all that tasks should not inherit: descriptors, ignored and blocked signals."""
     gc.freeze()  # a collection would copy the shared pages, and close descriptors by their old numbers
-    os.setsid()
+    if os.getsid(0) != os.getpid():
+        os.setsid()
     os.chdir("/")
     if fd != 3:
         os.dup2(fd, 3)
@@ -121,7 +121,3 @@ class _Keeper:
                     killed.append(pid)
                 self.slots.discard(pid)
         return killed
-
-
-if __name__ == "__main__":
-    keep(int(sys.argv[1]))

@@ -11,10 +11,7 @@ from covey.runner.messages import Settings
 
 _SHELLS = frozenset({b"sh", b"bash", b"dash", b"ash", b"ksh", b"zsh"})
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_HINTS = {
-    errno.ENOEXEC: " (a script needs a #! line)",
-    errno.E2BIG: " (put long values in a file)",
-}
+_HINTS = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long values in a file)"}
 
 
 class CannotStart(Exception):

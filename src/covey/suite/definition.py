@@ -81,9 +81,11 @@ class Definition:
 
         if skip := reason("skip"):
             return Task(id, Command(self._root), Check(), skip=skip)
+        argv, script = fields["run"].fill(lookup)
         command = Command(
             path(fields["cwd"]).removesuffix(b"/.") or b"/" if "cwd" in fields else self._root,
-            *fields["run"].fill(lookup),
+            argv,
+            script,
             env={name: value.join(lookup) for name, value in fields["env"].items()},
             stdin=[*map(path, get("stdin", ()))],
             merged=get("output") == "merged",

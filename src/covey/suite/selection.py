@@ -4,10 +4,10 @@ import array
 import itertools
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from covey.model.errors import InputError, listing, suggest
-from covey.model.ids import id_matcher, is_pattern
+from covey.model.ids import id_matcher, is_pattern, unicode
 from covey.model.matrix import Matrix
 from covey.suite.axes import Axes, Narrowing, too_many_tasks
 from covey.suite.definition import Definition
@@ -20,6 +20,10 @@ class Selection(Struct, omit_defaults=True):
     tasks: list[str] = []
     ids: list[str] = []
     shard: tuple[int, int] | None = None
+
+    def packed(self) -> bytes:
+        values = {axis: [*map(unicode, patterns)] for axis, patterns in self.values.items()}
+        return msgpack.encode(Selection(values, self.tasks, [*map(unicode, self.ids)], self.shard))
 
 
 def select(selection: Selection, definitions: Mapping[str, Definition], axes: Axes) -> tuple[Matrix, Narrowing]:

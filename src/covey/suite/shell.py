@@ -47,7 +47,8 @@ class _Scanner:
         self.at = stop
 
     def commands(self, end: bytes) -> None:
-        parentheses, cases, word_starts = 0, [], True
+        parentheses, word_starts = 0, True
+        cases: list[int] = []  # the depth of parentheses at each open `case`
         while char := self.take():
             start = self.at - 1
             in_case_pattern = cases[-1:] == [parentheses]

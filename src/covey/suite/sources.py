@@ -29,7 +29,7 @@ class Source:
             raise place.error(f"an axis needs exactly one of {', '.join(KINDS)}")
         self.kind = kinds[0]
         self.place = place / self.kind if is_table else place
-        self.given = self._parse(table[self.kind], names) if is_table else definition
+        self.given: Any = self._parse(table[self.kind], names) if is_table else definition
         self.exclude = [names.template(*item) for item in (place / "exclude").each(table.get("exclude", []))]
         self.optional = scalars.boolean(table.get("optional", False), place / "optional")
         self.json = scalars.boolean(table.get("json", False), place / "json")

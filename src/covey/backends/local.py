@@ -1,0 +1,141 @@
+"""Runs tasks on this host, in one process for each slot."""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from covey.model.attempt import Attempt
+from covey.model.errors import InputError, RunError
+from covey.model.ids import to_bytes, unicode
+from covey.model.verdict import Verdict
+from covey.runner.keeper import keep
+from covey.runner.messages import Answer, Broken, Channel, Configure, Ended, Order, Settings, Start
+from covey.runner.system import task_environment
+
+_SPARE_FILES = 64
+_KEEPER = "import sys; sys.path[:] = sys.argv[2:]; from covey.runner.keeper import keep; keep(int(sys.argv[1]))"
+
+_Keeper = tuple[socket.socket, Callable[[], object]]
+"""The line to a keeper, and a function that waits for its end."""
+_preforked: list[_Keeper] = []
+
+
+def prefork() -> None:
+    """Starts the next run's keeper by a fork, which is quick but safe only while there is one thread."""
+    ours, theirs = socket.socketpair()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if not (pid := os.fork()):
+            keep(theirs.fileno())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        theirs.close()
+    _preforked.append((ours, lambda: os.waitpid(pid, 0)))
+
+
+def _start_keeper() -> _Keeper:
+    import subprocess
+
+    ours, theirs = socket.socketpair()
+    with theirs:
+        path = [os.path.abspath(folder) for folder in sys.path]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _KEEPER, str(theirs.fileno()), *path],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return ours, process.wait
+
+
+def check_room(slots: int) -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit != resource.RLIM_INFINITY and slots > limit - _SPARE_FILES:
+        needed = slots + _SPARE_FILES
+        raise InputError(f"{slots:,} slots need more open files than {limit:,}; lower -j, or run: ulimit -n {needed}")
+
+
+class LocalBackend:
+    """A slot's process starts when it gets its first task."""
+
+    def __init__(self, state: str, scratch_root: str) -> None:
+        self._keeper, self._wait_for_keeper = _preforked.pop() if _preforked else _start_keeper()
+        self._settings = Settings(
+            unicode(os.uname().nodename), 0, task_environment(), os.getcwdb(), to_bytes(scratch_root), to_bytes(state)
+        )
+        self._decoder: msgpack.Decoder[Answer] = msgpack.Decoder(Answer)
+        self._channels: dict[int, Channel[Answer]] = {}
+        self._slot_of_fd: dict[int, int] = {}
+        self._attempts: dict[int, tuple[int, float]] = {}
+        self._poller = select.poll()
+
+    def send(self, slot: int, order: Order) -> None:
+        if isinstance(order, Start):
+            self._attempts[slot] = order.attempt, time.time()
+            if slot not in self._channels:
+                self._open(slot)
+        if channel := self._channels.get(slot):
+            channel.send(order)
+
+    def wait(self, seconds: float) -> list[tuple[int, Ended]]:
+        ended = []
+        for fd, _ in self._poller.poll(seconds * 1000):
+            slot = self._slot_of_fd[fd]
+            channel = self._channels[slot]
+            for answer in channel.receive():
+                if isinstance(answer, Broken):
+                    raise RunError(answer.reason)
+                del self._attempts[slot]
+                ended.append((slot, answer))
+            if channel.closed:
+                self._drop(slot)
+                if slot in self._attempts:
+                    ended.append((slot, self._lost(slot)))
+        return ended
+
+    def close(self) -> None:
+        """Returns once no process of the run is left: a slot that loses its line kills its task."""
+        for slot in list(self._channels):
+            self._drop(slot)
+        _hang_up(self._keeper)
+        with contextlib.suppress(ChildProcessError):
+            self._wait_for_keeper()
+
+    def _open(self, slot: int) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._keeper, [b"+"], [theirs.fileno()])
+        except OSError as error:
+            cause = "covey's task-keeper process was killed" if isinstance(error, ConnectionError) else error.strerror
+            raise RunError(f"cannot start slot {slot}: {cause}") from None
+        channel = self._channels[slot] = Channel(ours, self._decoder)
+        self._slot_of_fd[channel.fd] = slot
+        self._poller.register(channel.fd, select.POLLIN)
+        self._settings.slot = slot
+        channel.send(Configure(self._settings))
+
+    def _drop(self, slot: int) -> None:
+        channel = self._channels.pop(slot)
+        self._poller.unregister(channel.fd)
+        del self._slot_of_fd[channel.fd]
+        _hang_up(channel.connection)
+
+    def _lost(self, slot: int) -> Ended:
+        number, started = self._attempts.pop(slot)
+        reason = "the process that watched it was killed, or could not start"
+        attempt = Attempt(number, Verdict.ERROR, reason, self._settings.worker, slot, started, time.time() - started)
+        return Ended(attempt, {})
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with connection, contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)  # a fork of the calling program may hold a copy

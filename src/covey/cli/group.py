@@ -1,0 +1,79 @@
+"""Finds the command, and turns its outcome into an exit status."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+
+import click
+
+from covey import __version__
+from covey.cli.signals import Stopped, stop_on_signals
+from covey.model.errors import CoveyError, InputError, suggest
+from covey.reports.text import printable
+
+_MODULES = {"run": "run", "list": "run", "show": "results", "report": "results", "runs": "results", "init": "init"}
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is called."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"there is no command {cmd_name!r}; {suggest(cmd_name, _MODULES)}")
+        command: click.Command = getattr(import_module(f"covey.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command")
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="covey %(version)s")
+def covey() -> None:
+    """Run a matrix of commands and judge every result.
+
+    \b
+    Examples:
+      covey init && covey run
+      covey run -a cc=gcc,clang -a src='*.c' -- {cc} -c {src} -o /dev/null
+
+    Exit status: 0 all green, 1 some red, 2 bad usage or suite, 3 covey could not go on, 128+N after signal N.
+    """
+
+
+def execute(arguments: list[str]) -> int:
+    try:
+        stop_on_signals()
+        _check_working_folder()
+        return int(covey.main(arguments, "covey", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "covey"
+        return _complain(f"{error.format_message().rstrip('.')} (see `{command} --help`)", 2)
+    except CoveyError as error:
+        return _complain(str(error), 2 if isinstance(error, InputError) else 3)
+    except Stopped as stop:
+        return 128 + stop.number
+    except SystemExit as error:  # click's answer to a reader that has left
+        if isinstance(error.__context__, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        raise
+    except OSError as error:
+        return _complain(f"{error.strerror or error}" + (f": {error.filename!r}" if error.filename else ""), 3)
+
+
+def _check_working_folder() -> None:
+    try:
+        os.getcwd()
+    except OSError:
+        raise InputError("the current folder is gone; change to one that exists") from None
+
+
+def _complain(message: str, status: int) -> int:
+    print(f"covey: {printable(message)}", file=sys.stderr)
+    return status

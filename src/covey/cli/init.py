@@ -1,0 +1,32 @@
+"""`covey init`."""
+
+import os
+import shlex
+from importlib import resources
+
+import click
+
+from covey.model.errors import InputError
+from covey.reports.text import printable
+from covey.suite.suite import SUITE_FILE
+
+
+@click.command("init")
+@click.argument("folder", default=".", type=click.Path(readable=False))
+def init_command(folder: str) -> None:
+    """Write a small covey.toml to start from.
+
+    \b
+    Example:
+      covey init && covey run
+    """
+    path = os.path.normpath(os.path.join(folder, SUITE_FILE))
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists already and is left as it is; name another folder")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(path, "xb") as file:
+            file.write(resources.files("covey.cli").joinpath("starter.toml").read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    print(printable(f"Wrote {path}. Try: covey run" + ("" if folder == "." else f" {shlex.quote(folder)}")))

@@ -1,0 +1,76 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from covey.model.errors import InputError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _values(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
+    for argument in given:
+        axis, equals, listed = argument.partition("=")
+        if not equals:
+            raise InputError(f"-s {argument}: write AXIS=VALUE, AXIS=V1,V2 or AXIS=all")
+        values.setdefault(axis, []).extend(value.replace("\\,", ",") for value in re.split(r"(?<!\\),", listed))
+    return values
+
+
+def _names(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[str]:
+    return [name.strip() for argument in given for name in argument.split(",")]
+
+
+def _shard(_context: click.Context, _option: click.Parameter, given: str | None) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    if not (match := re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", given)):
+        raise InputError(f"--shard {given}: write I/N with I from 1 to N, such as 2/4")
+    return int(match[1]), int(match[2])
+
+
+selection = _all_of(
+    click.argument("suite", required=False, type=click.Path(readable=False)),
+    click.option("-a", "--axis", "axes", multiple=True, metavar="AXIS=VALUES",
+                 help="An axis for the command after --: a,b or '*.c' or 1..100 or @file or @-."),
+    click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_values,
+                 help="Only these values of an axis."),
+    click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=_names, help="Only this task."),
+    click.option("-k", "--match", multiple=True, metavar="GLOB", help="Only tasks whose whole id matches."),
+    click.option("--shard", metavar="I/N", callback=_shard, help="Only every Nth task, from the Ith."),
+)  # fmt: skip
+
+state = click.option("--state", metavar="DIR", help="Where runs are stored. [default: $COVEY_STATE, or .covey]")
+
+reports = _all_of(
+    click.option("--junit", metavar="FILE", help="Write JUnit XML."),
+    click.option("--json", metavar="FILE", help="Write JSON Lines; - is standard output."),
+    click.option("-q", "--quiet", is_flag=True, help="Show only failures and the last line."),
+    click.option("-v", "--verbose", count=True, help="Show a line for every task; twice, its output too."),
+)
+
+
+class WithCommand(click.Command):
+    """Passes what follows `--` as `command`; None if there is no `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else None
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["command"] = None if split is None else args[split + 1 :]
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "[SUITE | -- COMMAND...]"]

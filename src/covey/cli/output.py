@@ -1,0 +1,64 @@
+"""The reports that `run` and `report` end with."""
+
+import contextlib
+import os
+import shlex
+import sys
+from typing import TextIO
+
+import covey
+from covey.api import state_folder
+from covey.model.errors import InputError, RunError
+from covey.reports.screen import wants_colour
+from covey.reports.summary import Summary
+from covey.reports.target import check_target, writing
+from covey.reports.text import Palette, printable
+from covey.store.run import Run, folder_of
+
+
+class Output:
+    def __init__(self, quiet: bool, verbose: int, **files: str | None) -> None:
+        if quiet and verbose:
+            raise InputError("-q and -v contradict each other; give one")
+        self.verbosity = -1 if quiet else verbose
+        self._files = {kind: path for kind, path in files.items() if path is not None}
+        places = [os.path.realpath("/dev/stdout" if path == "-" else path) for path in self._files.values()]
+        if len(set(places)) < len(places):
+            raise InputError("two reports would go to the same file; give each its own")
+        for kind, path in self._files.items():
+            check_target(path, f"--{kind}")
+        self.stream: TextIO = sys.stderr if {"-", "/dev/stdout"} & {*self._files.values()} else sys.stdout
+        self.paint = Palette(wants_colour(self.stream))
+
+    def clear_files(self) -> None:
+        """If this run is killed, an earlier run's report must not pass for its own."""
+        for path in self._files.values():
+            if path != "-" and os.path.isfile(path):
+                with writing(path):
+                    pass
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # a reader that has left changes no verdict
+            print(text, file=self.stream)
+
+    def finish(self, run: Run, spaced: bool, is_latest: bool = True) -> None:
+        """One report's failure keeps none of the others from being written."""
+        failures = []
+        for kind, path in self._files.items():
+            try:
+                getattr(covey, f"write_{kind}")(run, path)
+            except RunError as error:
+                failures.append(str(error))
+        summary = Summary(run, self.paint)
+        paragraphs = [] if self.verbosity < 0 else [*summary.paragraphs(_show_command(run, is_latest))]
+        lead = "\n" if spaced or (paragraphs and is_latest) else ""
+        self.say(lead + "\n\n".join([*paragraphs, "\n".join(summary.last_lines())]))
+        if failures:
+            raise RunError("; ".join(failures))
+
+
+def _show_command(run: Run, is_latest: bool) -> str:
+    words = ["covey", "show", *([] if is_latest else ["--run", str(run.number)])]
+    if folder_of(run) != os.path.abspath(state_folder(None)):
+        words += ["--state", folder_of(run).removeprefix(os.path.join(os.getcwd(), ""))]
+    return printable(shlex.join(words))

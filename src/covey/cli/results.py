@@ -1,0 +1,117 @@
+"""`covey show`, `covey report` and `covey runs`."""
+
+import itertools
+import sys
+import time
+
+import click
+
+from covey import api
+from covey.cli import options
+from covey.cli.output import Output
+from covey.model.errors import InputError, listing, suggest
+from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
+from covey.model.result import Result
+from covey.model.units import duration
+from covey.reports.live import Teller
+from covey.reports.screen import wants_colour
+from covey.reports.show import show_case, show_task
+from covey.reports.text import Palette
+from covey.store.run import Run, matrix_of, notable_results
+
+_MOST_COMPARED = 5000
+
+
+@click.command("show")
+@click.argument("id")
+@click.option("--run", "number", type=int, metavar="RUN", help="From this run. [default: the latest that has it]")
+@click.option("--attempt", type=int, metavar="N", help="This attempt. [default: the last]")
+@click.option("--stdout", "raw", flag_value="stdout", help="Print just the bytes of its standard output.")
+@click.option("--stderr", "raw", flag_value="stderr", help="Print just the bytes of its standard error.")
+@options.state
+def show_command(id: str, number: int | None, attempt: int | None, raw: str | None, state: str | None) -> None:
+    """Print all about a task or a case, and a line that reproduces it.
+
+    \b
+    Example:
+      covey show 'exec[cc=tcc,prog=tests/a.c]'
+    """
+    runs = api.list_runs(state=state)[::-1] if number is None else []
+    task, case_name = split_id(id)
+    run, result = _find(task, runs or [api.open_run(number, state=state)])
+    if attempt is not None:
+        try:
+            result = result.attempt(attempt)
+        except IndexError as error:
+            raise InputError(f"{error}; it has {result.attempts}") from None
+    paint = Palette(wants_colour(sys.stdout))
+    if raw:
+        sys.stdout.buffer.write(getattr(result, raw))
+    elif case_name is None:
+        print("\n".join(show_task(run, result, paint)))
+    else:
+        cases = {case.name: case for case in result.cases()}
+        if case_name not in cases:
+            nearest = suggest(case_name, itertools.islice(cases, _MOST_COMPARED))
+            raise InputError(f"{result.id} has no case {case_name!r}; {nearest}")
+        print("\n".join(show_case(result, cases[case_name], paint)))
+
+
+def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
+    """Axes may come in any order, and a pattern will do if it matches one task of the latest run."""
+    for run, spelling in itertools.product(runs, dict.fromkeys([id, task_id(*parse_task_id(id))])):
+        try:
+            return run, run.result(spelling)
+        except KeyError:
+            continue
+    latest = runs[0]
+    matches = id_matcher([id if is_pattern(id) else f"*{id}*"])
+    similar = list(itertools.islice(filter(matches, matrix_of(latest).ids()), _MOST_COMPARED))
+    if id in similar:
+        raise InputError(f"{id} has no result yet; run {latest.number} is still running")
+    if len(similar) == 1 and is_pattern(id):
+        return _find(similar[0], [latest])
+    if similar:
+        raise InputError(f"{id} is not one task's id; in run {latest.number} it could mean {listing(similar, 5)}")
+    nearest = suggest(id, itertools.islice(matrix_of(latest).ids(), _MOST_COMPARED))
+    raise InputError(f"there is no task {id} in run {latest.number}; {nearest}")
+
+
+@click.command("report")
+@click.argument("number", metavar="[RUN]", type=int, required=False)
+@options.state
+@options.reports
+def report_command(
+    number: int | None, state: str | None, quiet: bool, verbose: int, junit: str | None, json: str | None
+) -> int:
+    """Report on a stored run, by default the latest. The exit status is 0 only if all of it is green.
+
+    \b
+    Example:
+      covey report 12 --junit report.xml
+    """
+    output = Output(quiet, verbose, junit=junit, json=json)
+    run = api.open_run(number, state=state)
+    teller, has_spoken = Teller(output.paint, output.verbosity), False
+    for text in filter(None, map(teller.tell, run.results() if verbose else notable_results(run))):
+        output.say(text)
+        has_spoken = True
+    output.finish(run, has_spoken, is_latest=number is None)
+    return 0 if run.ok else 1
+
+
+@click.command("runs")
+@options.state
+def runs_command(state: str | None) -> None:
+    """List the stored runs, oldest first.
+
+    \b
+    Example:
+      covey runs
+    """
+    runs, paint = api.list_runs(state=state), Palette(wants_colour(sys.stdout))
+    print(f"{'run':>4}  {'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
+    for run in runs:
+        started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.started))
+        took = "?" if run.seconds is None else duration(run.seconds)
+        print(f"{run.number:>4}  {started}  {run.state:8}  {took:>7}  {run.tasks:>9,}  {paint.counts(run.counts)}")

@@ -1,0 +1,109 @@
+"""`covey run` and `covey list`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from covey import api
+from covey.backends.local import prefork
+from covey.cli import options
+from covey.cli.output import Output
+from covey.cli.signals import Deferred
+from covey.model.errors import InputError, RunError
+from covey.model.events import Event, RunStarted
+from covey.reports.live import Live
+from covey.reports.text import printable
+from covey.suite.plan import Plan
+from covey.suite.suite import SUITE_FILE, Suite, load
+
+
+@click.command("run", cls=options.WithCommand)
+@options.selection
+@click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once. [default: the cores that covey may use]")
+@click.option("--max-failures", type=int, metavar="N", help="Stop after N red tasks.")
+@click.option("--timeout", metavar="TIME", help="The limit for every task, such as 90s or 5m.")
+@click.option("--retries", type=int, metavar="N", help="Further attempts after fail or timeout.")
+@click.option("--scratch", metavar="DIR", help="Where {scratch} folders are made. [default: $TMPDIR]")
+@options.state
+@options.reports
+def run_command(
+    suite: str | None,
+    axes: Sequence[str],
+    command: list[str] | None,
+    quiet: bool,
+    verbose: int,
+    junit: str | None,
+    json: str | None,
+    **arguments: Any,
+) -> int:
+    """Run a suite's tasks, or one command over the axes given with -a.
+
+    \b
+    Examples:
+      covey run -s cc=gcc,tcc --junit report.xml
+      covey run -a n=1..100 -a mode=fast,safe -- ./check --seed {n} --{mode}
+    """
+    prefork()
+    output = Output(quiet, verbose, junit=junit, json=json)
+    loaded = _suite(suite, axes, command, sharded=arguments["shard"] is not None)
+    signals, live = Deferred(), Live(output.stream, output.verbosity)
+    number = None
+
+    def on_event(event: Event) -> None:
+        nonlocal number
+        if type(event) is RunStarted:
+            number, signals.armed = event.run, True
+            output.clear_files()
+        live(event)
+
+    try:
+        with contextlib.closing(live):
+            run = api.run(loaded, on_event=on_event, **arguments)
+    except RunError:
+        if number:  # report what the store still has
+            with contextlib.suppress(RunError):
+                state = api.state_folder(arguments["state"], loaded.root)
+                output.finish(api.open_run(number, state=state), live.has_spoken)
+        raise
+    output.finish(run, live.has_spoken)
+    return 128 + signals.received[0] if signals.received else 0 if run.ok else 1
+
+
+@click.command("list", cls=options.WithCommand)
+@options.selection
+def list_command(suite: str | None, axes: Sequence[str], command: list[str] | None, **arguments: Any) -> None:
+    """Print the id of each task that `run` would run.
+
+    \b
+    Example:
+      covey list -k '*tcc*'
+    """
+    if axes and command is None:
+        command = ["true"]
+    loaded = _suite(suite, axes, command, sharded=arguments["shard"] is not None)
+    plan = Plan(loaded, api.selection_of(**arguments), {})
+    sys.stdout.writelines(f"{id}\n" for id in plan.matrix.ids())
+    sys.stdout.flush()
+    for warning in plan.warnings():
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+
+
+def _suite(path: str | None, axes: Sequence[str], command: list[str] | None, sharded: bool) -> Suite:
+    if command is not None:
+        from covey.suite.ad_hoc import ad_hoc_suite
+
+        if path is not None:
+            hint = "quote a glob in -a, so that the shell leaves it alone" if axes else "give a suite or a command"
+            raise InputError(f"{path} stands before --, where nothing but options may; {hint}")
+        if not command:
+            raise InputError("there is no command after --")
+        return ad_hoc_suite(axes, command, sharded)
+    if axes:
+        raise InputError("-a needs a command after --; to choose values of a suite's axis, use -s")
+    if path is None and not os.path.exists(SUITE_FILE):
+        raise InputError(f"there is no {SUITE_FILE} here; name a suite, make one with `covey init`, or add -- COMMAND")
+    return load(path or SUITE_FILE)

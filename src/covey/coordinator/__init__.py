@@ -1,0 +1,1 @@
+"""The one loop that joins dispatcher, backend, store and listeners."""

@@ -1,0 +1,1 @@
+"""Results for people and programs. All of them read the same store."""

@@ -1,0 +1,96 @@
+"""One result in words: what a failure shows, and all that `covey show` does."""
+
+import sys
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from covey.model.result import CaseResult, Result, record_of
+from covey.model.units import duration
+from covey.model.verdict import Verdict
+from covey.reports.reproduce import reproduce_line
+from covey.reports.text import BOLD, CYAN, DIM, GREEN, RED, Palette, colour_of, output_lines, printable, shortened
+
+
+class Limits(Struct):
+    """How many lines, cases and characters are shown."""
+
+    diff: int
+    output: int
+    cases: int
+    case_output: int
+    line: int
+
+
+BRIEF = Limits(diff=40, output=15, cases=10, case_output=8, line=400)
+LONG = Limits(diff=400, output=200, cases=50, case_output=0, line=2000)
+WHOLE = Limits(*[sys.maxsize] * 5)
+
+_DIFF_COLOURS = {"-": RED, "+": GREEN, "@": CYAN}
+
+
+def headline(result: Result | CaseResult, paint: Palette) -> str:
+    word = paint(f"{result.verdict.upper():<7}", f"{BOLD};{colour_of(result.verdict)}")
+    facts = [duration(result.seconds)] if result.seconds else []
+    if isinstance(result, Result) and result.attempts > 1:
+        facts.append(f"{result.attempts} attempts")
+    line = f"{word} {printable(result.id)}" + (paint(f" ({', '.join(facts)})", DIM) if facts else "")
+    return f"{line}: {one_line(result.reason)}" if result.reason else line
+
+
+def one_line(text: str) -> str:
+    return shortened(" ".join(output_lines(text)), 1000)
+
+
+def detail(result: Result, limits: Limits, paint: Palette, reproduce: bool = True) -> Iterator[str]:
+    record = record_of(result)
+    yield from (f"note: {printable(note)}" for note in result.notes)
+    yield from _cases(result, limits, paint)
+    if diff := result.diff:
+        lines = printable(diff).removesuffix("\n").split("\n")
+        for line in lines[: limits.diff]:
+            line = shortened(line, limits.line)
+            yield paint(line, _DIFF_COLOURS[line[:1]]) if line[:1] in _DIFF_COLOURS else line
+        if len(lines) > limits.diff:
+            yield paint(f"[{len(lines) - limits.diff:,} more lines of diff]", DIM)
+    if not diff or limits is not BRIEF:
+        name = "output" if record.command and record.command.merged else "stdout"
+        yield from _stream(name, result.stdout, limits, paint)
+    yield from _stream("stderr", result.stderr, limits, paint)
+    if reproduce and record.command and record.attempts:
+        line = reproduce_line(record.command, record.attempts[-1])
+        too_long = len(line) > 10 * limits.line
+        yield paint("reproduce: ", DIM) + ("the line is long; `covey show` has it" if too_long else line)
+
+
+def _cases(result: Result, limits: Limits, paint: Palette) -> Iterator[str]:
+    if not (counts := result.case_counts()):
+        return
+    yield paint("cases: ", DIM) + paint.counts(counts)
+    if limits is not WHOLE and not any(verdict.red for verdict in counts):
+        return
+    shown = [c for c in result.cases() if c.verdict.red or (limits is WHOLE and c.verdict is not Verdict.PASS)]
+    for case in shown[: limits.cases]:
+        reason = f": {one_line(case.reason)}" if case.reason else ""
+        word = paint(case.verdict, colour_of(case.verdict))
+        yield f"  {word} {shortened(printable(case.name) + reason, limits.line)}"
+        if case.output and limits.case_output and case.output != case.reason:
+            yield from (
+                f"    {shortened(line, limits.line)}" for line in output_lines(case.output)[-limits.case_output :]
+            )
+    if len(shown) > limits.cases:
+        yield paint(f"  [{len(shown) - limits.cases:,} more red cases]", DIM)
+
+
+def _stream(name: str, data: bytes, limits: Limits, paint: Palette) -> Iterator[str]:
+    if not data:
+        return
+    tail = data[-limits.output * limits.line :]
+    lines = output_lines(tail)
+    is_cut = len(tail) < len(data) or len(lines) > limits.output
+    yield paint(f"{name}, the end of it:" if is_cut else f"{name}:", DIM)
+    yield from (f"  {shortened(line, limits.line)}" for line in lines[-limits.output :])
+
+
+def indented(head: str, lines: Iterator[str]) -> str:
+    return "\n".join([head, *(f"    {line}" for line in lines)])

@@ -1,0 +1,54 @@
+"""A run as JSON Lines: one object for each task, followed by one for each of its cases."""
+
+from collections.abc import Iterator
+
+from msgspec import json
+
+from covey.model.ids import unicode
+from covey.model.result import Result
+from covey.model.units import signal_name
+from covey.reports.target import Path, writing
+from covey.store.run import Run
+
+
+def write_json(run: Run, path: Path) -> None:
+    """Writes what `--json` does. The path `-` is standard output."""
+    encode = json.Encoder().encode
+    with writing(path) as file:
+        for result in run.results():
+            file.writelines(encode(entry) + b"\n" for entry in _entries(result, run.number))
+
+
+def _entries(result: Result, run: int) -> Iterator[dict[str, object]]:
+    common = {
+        "id": result.id,
+        "kind": "task",
+        "verdict": result.verdict,
+        "axes": result.axes,
+        "reason": result.reason,
+        "seconds": round(result.seconds, 6),
+        "attempts": result.attempts,
+        "cached": False,
+        "worker": result.worker,
+        "run": run,
+        "task": result.task,
+    }
+    yield common | {
+        "cpu_seconds": round(result.cpu_seconds, 6),
+        "peak_memory": result.peak_memory,
+        "exit_status": result.exit_status,
+        "signal": result.signal and signal_name(result.signal),
+        "notes": result.notes,
+        "files": {unicode(path): size for path, size in result.files().items()},
+        "cases": result.case_counts(),
+    }
+    for case in result.cases():
+        yield common | {
+            "id": case.id,
+            "kind": "case",
+            "verdict": case.verdict,
+            "reason": case.reason,
+            "seconds": case.seconds,
+            "name": case.name,
+            "parent": result.id,
+        }

@@ -1,0 +1,98 @@
+"""A run as JUnit XML that Jenkins and GitLab read alike."""
+
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from xml.sax.saxutils import escape, quoteattr
+
+from covey.model.result import CaseResult, Result
+from covey.model.verdict import Verdict
+from covey.reports.detail import LONG, detail
+from covey.reports.target import Path, writing
+from covey.reports.text import PLAIN, output_lines, printable
+from covey.store.run import Run
+
+DETAIL_BUDGET = 15 << 20
+"""GitLab refuses a file of 30 MB, so past this many characters a failure keeps only its reason."""
+
+_ELEMENTS = {
+    Verdict.PASS: "",
+    Verdict.FLAKY: "",
+    Verdict.XFAIL: "skipped",
+    Verdict.SKIP: "skipped",
+    Verdict.ERROR: "error",
+    Verdict.BLOCKED: "error",
+    Verdict.CANCELLED: "error",
+}
+
+
+def write_junit(run: Run, path: Path) -> None:
+    """Writes what `--junit` does. The path `-` is standard output."""
+    cases = _Cases()
+    # The totals stand first, and are known last.
+    with writing(path) as file, tempfile.SpooledTemporaryFile(8 << 20) as body:
+        for result in run.results():
+            body.write("".join(cases.of(result)).encode())
+        counts = cases.counts
+        totals = (
+            f'tests="{counts.total()}" failures="{counts["failure"]}" errors="{counts["error"]}" '
+            f'skipped="{counts["skipped"]}" time="{run.seconds or 0:.3f}"'
+        )
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(run.started))
+        file.write(
+            f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites name="covey" {totals}>\n'
+            f'<testsuite name="covey" {totals} timestamp="{stamp}">\n'.encode()
+        )
+        body.seek(0)
+        shutil.copyfileobj(body, file)
+        file.write(b"</testsuite>\n</testsuites>\n")
+
+
+class _Cases:
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+        self._budget = DETAIL_BUDGET
+
+    def of(self, result: Result) -> Iterator[str]:
+        """The task has an entry beside its cases: it can be red although they are all green."""
+        # Jenkins splits a class name at its last dot, so dots in the task's name would scatter it.
+        group = result.task.replace(".", "_")
+        text = self._detail(result) if result.verdict.red else ""
+        flakes = [result.attempt(n) for n in range(1, result.attempts)] if result.verdict is Verdict.FLAKY else []
+        extra = "".join(
+            f"<flakyFailure{_attributes(flake)}><stackTrace>{escape(self._detail(flake))}</stackTrace></flakyFailure>"
+            for flake in flakes
+        )
+        yield self._entry(group, result, text, extra)
+        for case in result.cases():
+            yield self._entry(group, case, self._afford("\n".join(output_lines(case.output))), "")
+
+    def _entry(self, group: str, result: Result | CaseResult, text: str, extra: str) -> str:
+        element = _ELEMENTS.get(result.verdict, "failure")
+        self.counts[element] += 1
+        start = f"<testcase classname={quoteattr(group)} name={quoteattr(printable(result.id))}"
+        start += f' time="{result.seconds or 0:.3f}"'
+        if element:
+            # GitLab shows the text alone, so the reason stands there too.
+            body = escape(f"{_message(result)}\n{text}".strip())
+            extra = f"<{element}{_attributes(result, typed=element != 'skipped')}>{body}</{element}>"
+        return f"{start}>{extra}</testcase>\n" if extra else f"{start}/>\n"
+
+    def _detail(self, result: Result) -> str:
+        return self._afford("\n".join(detail(result, LONG, PLAIN)) if self._budget > 0 else " ")
+
+    def _afford(self, text: str) -> str:
+        if self._budget <= 0:
+            return text and "[left out to keep this file small; see `covey show`]"
+        self._budget -= len(escape(text).encode())
+        return text
+
+
+def _message(result: Result | CaseResult) -> str:
+    return printable(f"{result.verdict}: {result.reason}" if result.reason else result.verdict)
+
+
+def _attributes(result: Result | CaseResult, typed: bool = True) -> str:
+    return (f' type="{result.verdict}"' if typed else "") + f" message={quoteattr(_message(result))}"

@@ -1,0 +1,121 @@
+"""Shows a run while it goes on: a bar on a terminal, plain lines and a heartbeat in a log."""
+
+import time
+from collections import Counter
+from typing import TextIO
+
+from covey.model.events import AttemptStarted, Event, RunPaused, RunStarted, RunStopping, RunUnpaused, TaskEnded
+from covey.model.result import Result
+from covey.model.units import count, duration
+from covey.model.verdict import GREEN as GREEN_VERDICTS
+from covey.model.verdict import Verdict
+from covey.reports.detail import WHOLE, detail, headline, indented
+from covey.reports.failures import Failures
+from covey.reports.screen import Screen, fitted, is_terminal, wants_colour
+from covey.reports.text import DIM, GREEN, PLAIN, RED, YELLOW, Palette, printable
+
+FIRST_HEARTBEAT, HEARTBEAT = 10.0, 30.0
+_LONGEST_SHOWN = 5
+_BAR = 20
+
+
+class Teller:
+    """What is said about each result. Verbosity -1 is -q, 1 is -v and 2 is -vv."""
+
+    def __init__(self, paint: Palette, verbosity: int) -> None:
+        self._paint, self._verbosity = paint, verbosity
+        self._failures = Failures(paint, every_line=verbosity > 0)
+
+    def tell(self, result: Result) -> str | None:
+        if self._verbosity > 1:
+            lines = detail(result, WHOLE, self._paint, reproduce=result.verdict.red)
+            return indented(headline(result, self._paint), lines)
+        if result.verdict not in GREEN_VERDICTS and result.verdict is not Verdict.CANCELLED:
+            return self._failures.tell(result)
+        return headline(result, self._paint) if self._verbosity > 0 else None
+
+
+class Live:
+    def __init__(self, stream: TextIO, verbosity: int, heartbeat: float = HEARTBEAT) -> None:
+        self.has_spoken = False
+        """Whether anything came after the first line."""
+        self._paint = Palette(wants_colour(stream))
+        self._teller = Teller(self._paint, verbosity)
+        self._quiet, self._has_footer = verbosity < 0, is_terminal(stream) and verbosity >= 0
+        self._counts = Counter[Verdict]()
+        self._running: dict[str, float] = {}
+        self._total = 0
+        self._paused_at: float | None = None
+        self._paused_for = 0.0
+        self._started = self._clock()
+        self._heartbeat, self._next_beat = heartbeat, min(heartbeat, FIRST_HEARTBEAT)
+        self._screen = Screen(stream, self._footer if self._has_footer else None, self._beat)
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is AttemptStarted:
+            self._running[event.id] = self._clock()
+        elif type(event) is TaskEnded:
+            result = event.result
+            self._running.pop(result.id, None)
+            self._counts[result.verdict] += 1
+            if text := self._teller.tell(result):
+                self._say(text)
+        elif isinstance(event, RunStarted):
+            self._total, self._started = event.tasks, self._clock()
+            if not self._quiet:
+                self._screen.say(f"Run {event.run}: {count(event.tasks, 'task')} in {count(event.slots, 'slot')}")
+        elif isinstance(event, RunStopping) and self._running and not self._quiet:
+            haste = "; Ctrl-C again kills them at once" if "SIGINT" in event.reason else ""
+            self._say(self._paint(f"Ending {count(len(self._running), 'running task')}{haste}", YELLOW))
+        elif isinstance(event, RunPaused):
+            self._paused_at = time.monotonic()
+            self._screen.settle()
+        elif isinstance(event, RunUnpaused) and self._paused_at:
+            self._paused_for += time.monotonic() - self._paused_at
+            self._paused_at = None
+
+    def close(self) -> None:
+        self._screen.close()
+
+    def _say(self, text: str) -> None:
+        self.has_spoken = True
+        self._screen.say(text)
+
+    def _clock(self) -> float:
+        return (self._paused_at or time.monotonic()) - self._paused_for
+
+    # The rest runs in the screen's thread, and so works on copies.
+
+    def _progress(self, paint: Palette) -> str:
+        counts = dict(self._counts)
+        parts = (f"{sum(counts.values()):,}/{self._total:,}", paint.counts(counts), self._since(self._started))
+        return "  ".join(filter(None, parts))
+
+    def _since(self, moment: float) -> str:
+        return duration(max(1, round(self._clock() - moment)))
+
+    def _longest(self, most: int) -> list[tuple[str, float]]:
+        return sorted(dict(self._running).items(), key=lambda item: item[1])[:most]
+
+    def _footer(self, columns: int, rows: int) -> list[str]:
+        if not self._total or self._paused_at:
+            return []
+        counts, paint = dict(self._counts), self._paint
+        filled = _BAR * sum(counts.values()) // self._total
+        bar, plain = "#" * filled, self._progress(PLAIN)
+        if _BAR + 3 + len(plain) < columns - 1:
+            colour = RED if any(verdict.red for verdict in counts) else GREEN
+            lines = [f"[{paint(bar, colour)}{paint('-' * (_BAR - filled), DIM)}] {self._progress(paint)}"]
+        else:
+            lines = [fitted(plain, columns)]
+        for id, started in self._longest(min(_LONGEST_SHOWN, max(0, rows - 3))):
+            if self._clock() - started >= 0.5:
+                lines.append(paint(fitted(f"  {self._since(started):>6}  {printable(id)}", columns), DIM))
+        return lines
+
+    def _beat(self) -> str | None:
+        if self._has_footer or self._quiet or not self._total or self._clock() - self._started < self._next_beat:
+            return None
+        self._next_beat = self._clock() - self._started + self._heartbeat
+        longest = ", ".join(f"{printable(id)} ({self._since(started)})" for id, started in self._longest(3))
+        return f"... {self._progress(self._paint)}" + (longest and f"  running: {longest}")

@@ -1,0 +1,61 @@
+"""A task's command as text to read, and as one line that runs it again by hand."""
+
+import os
+
+from covey.model.attempt import Attempt
+from covey.model.ids import to_bytes, to_text
+from covey.model.script import SHELL, quote, readable
+from covey.model.task import LATE_NAMES, Command, late_mark
+from covey.reports.text import printable
+
+_NEWLINE = '"${_nl%.}"'
+_DEFINE_NEWLINE = "_nl=$(printf '\\n.') && "
+_BUILT_INS = (b"echo", b"printf", b"test", b"[", b"time", b"kill", b"pwd")
+"""A shell's own versions of these programs behave differently."""
+
+
+def command_text(command: Command) -> str:
+    text = readable(command.script) if command.script else b" ".join(map(quote, command.argv))
+    for name in LATE_NAMES:
+        text = text.replace(quote(late_mark(name)), b"{%s}" % name.encode())
+    return printable(text.strip())
+
+
+def reproduce_line(command: Command, attempt: Attempt) -> str:
+    """For any POSIX shell, from any folder. It holds printable characters only."""
+    steps = [
+        f"export {name}=" + ("$(mktemp -d)" if name in ("scratch", "out") else _word(attempt.late.get(name, b"0")))
+        for name in command.late
+    ]
+    argv = command.argv
+    if command.script:
+        script = readable(command.script).strip(b"\n")
+        argv = [SHELL, b"-ec", *([b"--"] if script.startswith((b"-", b"+")) else []), script]
+    if command.env or argv[0] in _BUILT_INS:
+        argv = [b"env", *(name + b"=" + value for name, value in command.env.items()), *argv]
+    stdin = next((path for path in command.stdin if os.path.exists(path.replace(b"\0", b""))), b"/dev/null")
+    steps += [f"cd {_word(command.cwd)}", " ".join(map(_word, argv)) + f" <{_word(stdin)}"]
+    line = " && ".join(steps) + (" 2>&1" if command.merged else "")
+    return f"({_DEFINE_NEWLINE if _NEWLINE in line else ''}{line})"
+
+
+def _word(word: bytes) -> str:
+    pieces = word.split(b"\0")
+    quoted = (f'"${to_text(piece)}"' if index % 2 else _literal(piece) for index, piece in enumerate(pieces) if piece)
+    return "".join(quoted) or "''"
+
+
+def _literal(text: bytes) -> str:
+    if to_text(text).isprintable():
+        if b"'" in text and not any(char in text for char in b'"$`\\!'):
+            return f'"{to_text(text)}"'
+        return to_text(quote(text))
+    body = text.rstrip(b"\n")  # $(...) would drop these
+    escaped = "".join(map(_escaped, to_text(body)))
+    return f'"$(printf %b {to_text(quote(to_bytes(escaped)))})"' + _NEWLINE * (len(text) - len(body))
+
+
+def _escaped(char: str) -> str:
+    if known := {"\\": "\\\\", "\n": "\\n", "\t": "\\t"}.get(char):
+        return known
+    return char if char.isprintable() else "".join(f"\\0{byte:03o}" for byte in to_bytes(char))

@@ -1,0 +1,76 @@
+"""What is said at the end of a run."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from covey.model.result import Result
+from covey.model.units import count, duration
+from covey.model.verdict import Verdict
+from covey.reports.axis_table import axis_table
+from covey.reports.detail import headline
+from covey.reports.failures import Causes
+from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, printable, shortened
+from covey.store.run import Run, notable_results
+
+_CAUSES_SHOWN = 10
+_REMARKS_SHOWN = 5
+_WARNINGS_SHOWN = 20
+
+
+class Summary:
+    def __init__(self, run: Run, paint: Palette) -> None:
+        self._run, self._paint = run, paint
+        self._causes = Causes()
+        self._cases = Counter[Verdict]()
+        self._remarks: list[str] = []
+        self._more_remarks = 0
+        for result in notable_results(run):
+            self._add(result)
+
+    def _add(self, result: Result) -> None:
+        self._cases.update(result.case_counts())
+        if result.verdict.red:
+            if result.verdict is not Verdict.CANCELLED:
+                self._causes.add(result)
+            return
+        remarks = [f"{self._paint('note', YELLOW)}    {printable(f'{result.id}: {note}')}" for note in result.notes]
+        for remark in [headline(result, self._paint)] * (result.verdict is Verdict.FLAKY) + remarks:
+            if len(self._remarks) < _REMARKS_SHOWN:
+                self._remarks.append(remark)
+            else:
+                self._more_remarks += 1
+
+    def paragraphs(self, show_command: str) -> Iterator[str]:
+        """`show_command` is how to call `covey show` for this run."""
+        more = [self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)] * bool(self._more_remarks)
+        parts = (self._remarks + more, self._red(show_command), axis_table(self._run, self._paint))
+        return filter(None, map("\n".join, parts))
+
+    def _red(self, show_command: str) -> Iterator[str]:
+        paint, causes = self._paint, self._causes.commonest_first()
+        for cause in causes[:_CAUSES_SHOWN]:
+            joint = ", such as: " if cause.count > 1 else ": "
+            yield paint(f"{cause.count:,} {cause.verdict}", RED) + joint + shortened(cause.text, 300)
+            yield from (f"    {printable(id)}" for id in cause.examples)
+            if cause.count > len(cause.examples):
+                yield paint(f"    and {cause.count - len(cause.examples):,} more", DIM)
+        if rest := causes[_CAUSES_SHOWN:]:
+            yield paint(f"and {sum(cause.count for cause in rest):,} more with other causes", RED)
+        if causes:
+            yield paint(f"All about one task: {show_command} ID", DIM)
+
+    def last_lines(self) -> Iterator[str]:
+        run, paint = self._run, self._paint
+        yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in run.warnings[:_WARNINGS_SHOWN])
+        if len(run.warnings) > _WARNINGS_SHOWN:
+            yield paint(f"and {len(run.warnings) - _WARNINGS_SHOWN:,} more rules or entries that match nothing", YELLOW)
+        if self._cases:
+            yield f"{count(self._cases.total(), 'case')}: {paint.counts(self._cases)}"
+        took = "" if run.seconds is None else f" in {duration(run.seconds)}"
+        colour = GREEN if run.ok else RED
+        word = {"running": "is still running", "died": "died", "stopped": "was stopped"}.get(run.state)
+        title = paint(f"Run {run.number} {word or ('passed' if run.ok else 'failed')}", f"{BOLD};{colour}")
+        cause = f" ({printable(run.stop_reason)})" if run.stop_reason else ""
+        yield f"{title}{cause}: {paint.counts(run.counts) or 'no result yet'}; {count(run.tasks, 'task')}{took}"
+        if run.counts.get(Verdict.SKIP) == run.tasks:
+            yield paint("WARNING: ALL TASKS WERE SKIPPED. Nothing was tested.", f"{BOLD};{YELLOW}")

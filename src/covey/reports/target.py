@@ -1,0 +1,47 @@
+"""The file that a report goes to."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import IO
+
+from covey.model.errors import InputError, RunError
+
+Path = str | os.PathLike[str]
+
+
+def check_target(path: str, option: str) -> None:
+    """Finds now what would keep the report from being written after a long run. Changes nothing."""
+    if path == "-":
+        return
+    if path.endswith(".toml"):
+        raise InputError(f"{option} {path} would overwrite a suite; name the report's file right after {option}")
+    existing = os.path.abspath(path)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    is_new = existing != os.path.abspath(path)
+    if not path or path.endswith("/") or os.path.isdir(path):
+        raise InputError(f"{option} {path}: that is a folder; name a file")
+    if is_new and not os.path.isdir(existing):
+        raise InputError(f"{option} {path}: {existing} is not a folder")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"{option} {path}: {existing} is not writable; choose another place")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """`-` is standard output."""
+    try:
+        if path == "-":
+            sys.stdout.flush()
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+            return
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with open(path, "wb") as file:
+            yield file
+    except BrokenPipeError:
+        return
+    except OSError as error:
+        raise RunError(f"cannot write {os.fspath(path)}: {error.strerror}") from None

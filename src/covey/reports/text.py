@@ -1,0 +1,50 @@
+"""Makes a task's bytes safe to show, and colours covey's own words."""
+
+import re
+from collections.abc import Mapping
+
+from covey.model.ids import to_text
+from covey.model.verdict import Verdict
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+
+BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+
+
+def _spelled(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code & 0xFF:02x}" if code < 0x100 or 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
+
+
+def printable(text: str | bytes) -> str:
+    """Fit for a terminal and for XML: control characters and stray bytes are spelled out."""
+    return _UNPRINTABLE.sub(_spelled, to_text(text) if isinstance(text, bytes) else text)
+
+
+def output_lines(output: str | bytes) -> list[str]:
+    """Without the colours that the task asked for, which would only be noise when spelled out."""
+    text = to_text(output) if isinstance(output, bytes) else output
+    return printable(_COLOUR_CODE.sub("", text).replace("\r\n", "\n")).removesuffix("\n").split("\n")
+
+
+def shortened(line: str, longest: int) -> str:
+    return line if len(line) <= longest else line[: longest - 3] + "..."
+
+
+def colour_of(verdict: Verdict) -> str:
+    return RED if verdict.red else GREEN if verdict is Verdict.PASS else YELLOW
+
+
+class Palette:
+    def __init__(self, coloured: bool) -> None:
+        self.coloured = coloured
+
+    def __call__(self, text: str, colour: str) -> str:
+        return f"\x1b[{colour}m{text}\x1b[0m" if self.coloured else text
+
+    def counts(self, counts: Mapping[Verdict, int]) -> str:
+        return ", ".join(self(f"{counts[v]:,} {v}", colour_of(v)) for v in Verdict if counts.get(v))
+
+
+PLAIN = Palette(coloured=False)

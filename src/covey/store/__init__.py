@@ -1,0 +1,1 @@
+"""Runs and results in SQLite, and files by hash."""

@@ -1,0 +1,169 @@
+"""A run as the store has it."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import msgpack
+
+from covey.model.attempt import Attempt
+from covey.model.errors import InputError, RunError
+from covey.model.ids import task_id, to_bytes, unicode
+from covey.model.matrix import Matrix
+from covey.model.result import Record, Result
+from covey.model.task import Command
+from covey.model.verdict import Verdict
+from covey.runner.files import path_of
+from covey.store.database import Database
+from covey.store.liveness import is_alive
+
+_PAGE = 1000
+_COLUMNS = "position, id, verdict, reason, command, attempts"
+_decode_command = msgpack.Decoder(Command | None).decode
+_decode_attempts = msgpack.Decoder(list[Attempt]).decode
+
+
+class Run:
+    """One execution of a selection of tasks. Its own fields are those of the moment it was opened."""
+
+    number: int
+    state: Literal["running", "finished", "stopped", "died"]
+    stop_reason: str
+    started: float
+    """Seconds since the epoch."""
+    seconds: float | None
+    """None for a run that died."""
+    tasks: int
+    slots: int
+    warnings: list[str]
+    """Rules and listed entries that matched nothing."""
+
+    def __init__(self, database: Database, number: int) -> None:
+        self._database, self.number = database, number
+        # In this order, or a run that ends between the two would seem to have died.
+        alive = is_alive(database.folder, number)
+        query = "SELECT started, ended, stop_reason, tasks, slots, warnings FROM runs WHERE number = ?"
+        if not 0 < number < 1 << 62 or not (rows := database.query(query, [number])):
+            raise InputError(f"there is no run {number} in {database.label}; `covey runs` lists them")
+        self.started, ended, self.stop_reason, self.tasks, self.slots, warnings = rows[0]
+        self.warnings = msgpack.decode(warnings) if warnings else []
+        if ended is not None:
+            self.state, self.seconds = "stopped" if self.stop_reason else "finished", ended - self.started
+        elif alive:
+            self.state, self.seconds = "running", time.time() - self.started
+        else:
+            self.state, self.seconds, self.stop_reason = "died", None, "covey was killed, or lost its store"
+
+    def __repr__(self) -> str:
+        return f"<Run {self.number} {self.state}>"
+
+    @cached_property
+    def counts(self) -> Mapping[Verdict, int]:
+        """Tasks by verdict; 0 for a verdict that none has."""
+        counts = Counter[Verdict]()
+        query = """SELECT verdict, count(*), max(position) FROM (
+            SELECT verdict, position FROM results WHERE run = ? AND position > ? ORDER BY position LIMIT 50000
+        ) GROUP BY verdict"""
+        after = -1
+        while rows := self._database.query(query, (self.number, after)):
+            counts.update({Verdict(verdict): number for verdict, number, _ in rows})
+            after = max(row[2] for row in rows)
+        if self.state != "running" and counts.total() < self.tasks:
+            counts[Verdict.CANCELLED] += self.tasks - counts.total()
+        return counts
+
+    @property
+    def ok(self) -> bool:
+        """Whether every task has a result, and all are green."""
+        return sum(number for verdict, number in self.counts.items() if not verdict.red) == self.tasks
+
+    def results(self) -> Iterator[Result]:
+        """In the suite's order. Once the run is over, a task that never started is among them as cancelled."""
+        recorded = recorded_results(self)
+        if self.state in ("running", "finished"):
+            yield from recorded
+            return
+        due = next(recorded, None)
+        for position in self._matrix.positions():
+            if due and due._record.position == position:
+                yield due
+                due = next(recorded, None)
+            else:
+                yield self._never_started(position, task_id(*self._matrix.at(position)))
+
+    def result(self, id: str) -> Result:
+        """Raises KeyError if the run has no result for the task."""
+        query = f"SELECT {_COLUMNS} FROM results WHERE run = ? AND id = ?"
+        for row in self._database.query(query, (self.number, unicode(id))):
+            return self._result(*row)
+        if self.state in ("stopped", "died"):
+            for position, other in zip(self._matrix.positions(), self._matrix.ids(), strict=True):
+                if other == id:
+                    return self._never_started(position, id)
+        raise KeyError(id)
+
+    @cached_property
+    def _matrix(self) -> Matrix:
+        ((packed,),) = self._database.query("SELECT matrix FROM runs WHERE number = ?", [self.number])
+        return msgpack.decode(zlib.decompress(packed), type=Matrix)
+
+    def _rows(self, columns: str, condition: str = "1") -> Iterator[Any]:
+        query = f"SELECT {columns} FROM results WHERE run = ? AND position > ? AND {condition} ORDER BY position"
+        after = -1
+        while rows := self._database.query(f"{query} LIMIT {_PAGE}", (self.number, after)):
+            yield from rows
+            after = rows[-1][0]
+
+    def _result(self, position: int, id: str, verdict: str, reason: str, command: bytes, attempts: bytes) -> Result:
+        record = Record(position, id, Verdict(verdict), reason, _decode_command(command), _decode_attempts(attempts))
+        return Result(record, self._read)
+
+    def _never_started(self, position: int, id: str) -> Result:
+        cause = "has no result" if self.state == "died" else "never started"
+        return Result(Record(position, id, Verdict.CANCELLED, f"{cause}: {self.stop_reason}"), self._read)
+
+    def _read(self, digest: str) -> bytes:
+        return read_content(self._database, digest)
+
+
+def read_content(database: Database, digest: str) -> bytes:
+    for (data,) in database.query("SELECT data FROM contents WHERE digest = ?", [digest]):
+        return bytes(data)
+    try:
+        with open(path_of(to_bytes(database.folder), digest), "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise RunError(f"cannot read a kept file from {database.label}: {error.strerror}") from None
+
+
+def recorded_results(run: Run, condition: str = "1") -> Iterator[Result]:
+    """Those with a row in the store. `condition` is SQL."""
+    return (run._result(*row) for row in run._rows(_COLUMNS, condition))
+
+
+def notable_results(run: Run) -> Iterator[Result]:
+    """All but the plain passes, which have nothing to tell and are by far the most."""
+    has = "instr(attempts, CAST('{}' AS BLOB))".format
+    return recorded_results(run, f"(verdict != 'pass' OR {has('case_counts')} OR {has('notes')})")
+
+
+def recorded_verdicts(run: Run) -> Iterator[tuple[int, str, str]]:
+    """Position, id and verdict."""
+    return run._rows("position, id, verdict")
+
+
+def matrix_of(run: Run) -> Matrix:
+    return run._matrix
+
+
+def folder_of(run: Run) -> str:
+    return run._database.folder
+
+
+def run_numbers(database: Database) -> list[int]:
+    return [number for (number,) in database.query("SELECT number FROM runs ORDER BY number")]

@@ -1,0 +1,68 @@
+"""The store's tables, as the steps that lead from each format to the next.
+
+A released step never changes. To change the format, add a step, and a store of the new format to
+tests/stores.
+"""
+
+import sqlite3
+
+from covey.model.errors import RunError
+
+APPLICATION_ID = int.from_bytes(b"covy")
+
+STEPS: list[list[str]] = [
+    [
+        """CREATE TABLE runs (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            started REAL NOT NULL,
+            ended REAL,                  -- NULL while it runs, and after its death
+            stop_reason TEXT NOT NULL DEFAULT '',
+            tasks INTEGER NOT NULL,
+            slots INTEGER NOT NULL,
+            selection BLOB NOT NULL,     -- MessagePack
+            warnings BLOB,               -- MessagePack
+            matrix BLOB NOT NULL         -- MessagePack in zlib: every selected task, started or not
+        )""",
+        """CREATE TABLE results (
+            run INTEGER NOT NULL,
+            position INTEGER NOT NULL,
+            id TEXT NOT NULL,
+            verdict TEXT NOT NULL,
+            reason TEXT NOT NULL,
+            seconds REAL NOT NULL,
+            command BLOB NOT NULL,       -- MessagePack
+            attempts BLOB NOT NULL,      -- MessagePack
+            PRIMARY KEY (run, position)
+        )""",
+        "CREATE INDEX results_by_id ON results (run, id)",
+        "CREATE TABLE contents (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+    ]
+]
+
+
+def bring_up_to_date(connection: sqlite3.Connection, place: str) -> None:
+    """All steps happen in one transaction, so a store is always whole in some format."""
+    if _format_of(connection, place) == len(STEPS):
+        return
+    connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        for step in STEPS[_format_of(connection, place) :]:  # another process may have been first
+            for statement in step:
+                connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {len(STEPS)}")
+
+
+def _format_of(connection: sqlite3.Connection, place: str) -> int:
+    application, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if version > len(STEPS):
+        raise RunError(
+            f"the store in {place} has format {version}, from a newer covey, and this one reads up to "
+            f"{len(STEPS)}; upgrade covey, or choose another folder with --state"
+        )
+    if tables and application != APPLICATION_ID:
+        raise RunError(f"the database in {place} is not covey's; choose another folder with --state")
+    return int(version)
