@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test test-quick lint wheel bench
+
+demo: $(VENV)/.covey
+	$(BIN)/covey run examples/shells
+
+test: $(VENV)/.tools
+	$(BIN)/python -m pytest -n 4
+
+test-quick: $(VENV)/.tools
+	$(BIN)/python -m pytest -n 4 -m "not slow"
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: $(VENV)/.tools
+	$(BIN)/python -m build --wheel
+
+bench: $(VENV)/.covey
+	$(INSTALL) lit
+	$(BIN)/python benchmarks/speed.py
+
+$(VENV)/.covey: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "covey needs Python 3.11: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.covey
+	$(INSTALL) --editable '.[test,lint]'
+	touch $@

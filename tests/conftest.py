@@ -1,0 +1,35 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Project
+
+settings.register_profile(
+    "covey", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("covey")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty folder to run covey in. The test fails if it leaves a process or a scratch folder."""
+    folder, scratch = tmp_path.resolve() / "project", tmp_path.resolve() / "tmp"
+    folder.mkdir()
+    scratch.mkdir()
+    monkeypatch.chdir(folder)
+    for name in ("COVEY_STATE", "FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
+    project = Project(folder, os.environ["TEST_MARK"])
+    yield project
+    assert not project.kill_leftovers()
+    assert not [name for name in os.listdir(scratch) if name.startswith("covey-")]
+
+
+@pytest.fixture(params=["native", "portable"])
+def either_system(request, monkeypatch):
+    """Runs a test with both ways of tracking processes."""
+    if request.param == "portable":
+        monkeypatch.setenv("COVEY_PORTABLE", "1")

@@ -1,0 +1,111 @@
+"""Exit statuses and expected files."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "verdict", "reason"),
+    [
+        ("exit 3", "", "fail", "exit status 3"),
+        ("exit 3", "exit = [0, 3]", "pass", ""),
+        ("exit 0", "exit = [1]", "fail", "exit status 0, which `exit` does not list"),
+        ("exit 77", "exit = { 0 = 'pass', 77 = 'skip' }", "skip", "exit status 77"),
+        ("exit 9", "exit = 'any'", "pass", ""),
+        ("exit 127", "exit = 'any'", "error", "exit status 127: a command was not found"),
+        ("exit 126", "xfail = 'x'", "error", "exit status 126: a command could not be run"),
+        ("kill -SEGV $$", "exit = 'any'", "fail", "killed by SIGSEGV"),
+        ("sh -c 'kill -ABRT $$'; true", "exit = 'any'", "fail", "killed by SIGABRT (exit status 134)"),
+        ("false", "xfail = 'known'", "xfail", "known"),
+        ("true", "xfail = 'known'", "xpass", "passed, but is marked xfail: known"),
+        ("sleep 99", "xfail = 'known'\ntimeout = '200ms'", "timeout", "still running after 200ms"),
+        ("false", "skip = 'not today'", "skip", "not today"),
+        ("mkdir once && false", "retries = 2", "fail", "exit status 1"),
+        ("! mkdir once || exit 4", "retries = 2", "flaky", "passed on attempt 2, after: exit status 4"),
+        (
+            "! mkdir once || sleep 99",
+            "retries = 1\ntimeout = 2",
+            "flaky",
+            "passed on attempt 2, after: still running after 2s",
+        ),
+        (
+            "mkdir once || exit 77; false",
+            "retries = 1\nexit = { 77 = 'skip' }",
+            "fail",
+            "exit status 1; attempt 2 skipped itself",
+        ),
+    ],
+)
+def test_exit_status(project, script, fields, verdict, reason):
+    task = project.task(f'run = "{script}"\n{fields}').only
+    assert (task["verdict"], task["reason"]) == (verdict, reason)
+
+
+@pytest.mark.parametrize(
+    ("output", "expected", "fields", "verdict"),
+    [
+        (b"a\n", b"a\n", "", "pass"),
+        (b"a\n", b"b\n", "", "fail"),
+        (b"a\n", b"", "", "fail"),
+        (b"", b"a\n", "", "fail"),
+        (b"a\n\n", b"a\n", "", "fail"),
+        (b"a \n", b"a\n", "", "fail"),
+        (b"\xff\n", b"\xfe\n", "scrub = [['x', 'y']]", "fail"),
+        (b"\xc3\xa9\nb\n", b"\xef\xbb\xbf\xc3\xa9\r\nb", "", "pass"),
+        (b"a\n", b"a\r\n", "exact = true", "fail"),
+        (b"a\n", b"a", "exact = true", "fail"),
+        (b"a", b"a", "exact = true", "pass"),
+        (b"at 0x1f\n", b"at 0xaa\n", "scrub = [['0x[0-9a-f]+$', 'P']]", "pass"),
+        (b"warning: x\na\n", b"a\nwarning: y\n", "loose = ['^warning']", "near"),
+        (b"warning: x\nb\n", b"a\n", "loose = ['^warning']", "fail"),
+        (b"warning: x\na\n", b"a\n", "loose = ['^warning']\nxfail = 'x'", "xfail"),
+        (b"a\n", None, "", "new"),
+        (b"a\n", None, "xfail = 'x'", "new"),
+        (b"", None, "", "pass"),
+    ],
+)
+def test_comparison(project, output, expected, fields, verdict):
+    project.write("output", output)
+    if expected is not None:
+        project.write("expected", expected)
+    assert project.task(f"run = ['cat', 'output']\nexpect = 'expected'\n{fields}").only["verdict"] == verdict
+
+
+def test_right_output_does_not_excuse_a_bad_status(project):
+    project.write("expected", "a\n")
+    assert project.task("run = 'echo a; exit 1'\nexpect = 'expected'").only["verdict"] == "fail"
+
+
+def test_an_expected_file_that_cannot_be_read_is_an_error(project):
+    project.write("expected/file")
+    assert project.task("run = 'true'\nexpect = 'expected'").only["verdict"] == "error"
+
+
+def test_merged_output_keeps_its_order_and_scratch_reads_the_same(project):
+    project.write("expected", "1\n2\n{scratch}\n")
+    fields = "run = 'echo 1; echo 2 >&2; pwd'\ncwd = '{scratch}'\nexpect = 'expected'\n"
+    assert project.task(fields + "output = 'merged'").only["verdict"] == "pass"
+    assert project.task(fields).only["verdict"] == "fail"
+
+
+def test_fallbacks_and_known_wrong_output(project):
+    project.write("right", "right\n")
+    project.write("own/special", "special\n")
+    project.write("own/stale", "old\n")
+    for cc in ("buggy", "fixed", "worse"):
+        project.write(f"wrong/{cc}", "wrong\n")
+    project.suite("""
+        [axes]
+        cc = [
+          { name = "plain", says = "right" }, { name = "special", says = "special" }, { name = "stale", says = "right" },
+          { name = "buggy", says = "wrong" }, { name = "fixed", says = "right" }, { name = "worse", says = "other" },
+        ]
+        [tasks.t]
+        run = "echo {cc.says}"
+        expect = [{ xfail = "wrong/{cc}" }, "own/{cc}", "right"]
+    """)
+    assert list(project.run().verdicts.values()) == ["pass", "pass", "fail", "xfail", "xpass", "fail"]
+
+
+def test_known_wrong_output_does_not_excuse_a_crash(project):
+    project.write("wrong", "a\n")
+    assert project.task("run = 'echo a; kill -SEGV $$'\nexpect = [{ xfail = 'wrong' }]").only["verdict"] == "fail"
