@@ -33,6 +33,7 @@ SCRIPTS = [
     "set -- x; printf '<%s>' {v}",
     "IFS=a; x={v}; printf '<%s>' \"$x\"",
     'printf %s "<${unset:-{v}}>"',
+    'x=ab{v}; printf %s "<${x#ab}${x#ab{v}}>"',
     "printf '<%s>' ${unset:-{v}}",
     "# it's a {v} \" comment\nprintf '<%s>' {v}",
     ": a#'b'; printf '<%s>' {v}",

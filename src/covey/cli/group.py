@@ -18,6 +18,12 @@ _MODULES = {"run": "run", "list": "run", "show": "results", "report": "results",
 class _Commands(click.Group):
     """Imports a command only when it is called."""
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would make it exit status 1, which means red
+            raise Stopped(signal.SIGPIPE) from None
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -59,10 +65,6 @@ def execute(arguments: list[str]) -> int:
         return _complain(str(error), 2 if isinstance(error, InputError) else 3)
     except Stopped as stop:
         return 128 + stop.number
-    except SystemExit as error:  # click's answer to a reader that has left
-        if isinstance(error.__context__, BrokenPipeError):
-            return 128 + signal.SIGPIPE
-        raise
     except OSError as error:
         return _complain(f"{error.strerror or error}" + (f": {error.filename!r}" if error.filename else ""), 3)
 

@@ -10,7 +10,6 @@ from covey.model.attempt import Attempt
 from covey.model.events import RunPaused, RunStopping, RunUnpaused
 from covey.model.result import Record
 from covey.model.task import Task
-from covey.model.units import count
 from covey.model.verdict import Verdict
 
 BATCH = 256
@@ -82,7 +81,7 @@ class Dispatcher:
         if verdict.red and not run.stop_reason:
             run.failures += 1
             if run.failures == run.max_failures:
-                self._stop(run, f"stopped after {count(run.failures, 'failure')} (--max-failures)", at_once=False)
+                self._stop(run, f"--max-failures {run.failures} reached", at_once=False)
 
     def _stop(self, run: _Run, reason: str, at_once: bool) -> None:
         if not run.stop_reason:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+DISK_FULL = "the disk is full; make room, or choose another folder with --state"
+
 
 class CoveyError(Exception):
     """The base of covey's errors."""

@@ -68,7 +68,7 @@ class Summary:
             yield f"{count(self._cases.total(), 'case')}: {paint.counts(self._cases)}"
         took = "" if run.seconds is None else f" in {duration(run.seconds)}"
         colour = GREEN if run.ok else RED
-        word = {"running": "is still running", "died": "died", "stopped": "was stopped"}.get(run.state)
+        word = {"running": "is still running", "died": "died", "stopped": "ended early"}.get(run.state)
         title = paint(f"Run {run.number} {word or ('passed' if run.ok else 'failed')}", f"{BOLD};{colour}")
         cause = f" ({printable(run.stop_reason)})" if run.stop_reason else ""
         yield f"{title}{cause}: {paint.counts(run.counts) or 'no result yet'}; {count(run.tasks, 'task')}{took}"

@@ -1,5 +1,6 @@
 """One attempt from end to end: workspace, processes, verdict, what is kept."""
 
+import errno
 import os
 import time
 from collections import Counter
@@ -8,7 +9,7 @@ from typing import IO
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.verdict import judge, judge_status
 from covey.model.attempt import Attempt, Contents, add_content, pack_cases
-from covey.model.errors import RunError
+from covey.model.errors import DISK_FULL, RunError
 from covey.model.ids import to_text, unicode
 from covey.model.task import Task
 from covey.model.units import duration
@@ -142,7 +143,8 @@ class _Attempt:
         try:
             self.record.files = keep_folder(folder, self.settings.state, self.record.notes)
         except OSError as error:
-            reason = unicode(f"cannot keep {{out}} in {to_text(self.settings.state)}: {error.strerror}")
+            cause = DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+            reason = unicode(f"cannot keep {{out}} in {to_text(self.settings.state)}: {cause}")
             if (error.filename or b"").startswith(folder):  # the task's doing, not the store's
                 self.record.verdict, self.record.reason = Verdict.ERROR, reason
             else:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from covey.model.errors import InputError, RunError
+from covey.model.errors import DISK_FULL, InputError, RunError
 from covey.store.schema import bring_up_to_date
 
 FILE_NAME = "store.sqlite"
@@ -56,7 +56,7 @@ class Database:
     def _cause(self, error: Exception) -> str:
         code, number = getattr(error, "sqlite_errorname", ""), getattr(error, "errno", None)
         if code == "SQLITE_FULL" or number in (errno.ENOSPC, errno.EDQUOT) or self._disk_is_full():
-            return "the disk is full; make room, or choose another folder with --state"
+            return DISK_FULL
         if "BUSY" in code or "LOCK" in code or number in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
             return "it stays locked, or its filesystem has no locks; choose a local folder with --state"
         if code in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):

@@ -12,6 +12,7 @@ _HOLE = b"\0"
 _HERE_DOCUMENT = re.compile(rb"""<<(-?)[ \t]*((?:[^\s;&|<>()'"\\`]|\\.|'[^']*'|"[^"]*")+)""")
 _KEYWORD = re.compile(rb"(case|esac)(?=[\s;)&|]|\Z)")
 _BEFORE_COMMAND = re.compile(rb"(?:\A|[;&|(){!\n]|\b(?:then|do|else|elif|if|while|until|in))[ \t]*\Z")
+_WITH_DEFAULT = re.compile(rb"\{\w+:?[-+=?]")
 _DEEPEST = 100
 
 
@@ -109,7 +110,9 @@ class _Scanner:
             self.at += 1
             self.commands(b")")
         elif self.script.startswith(b"{", self.at):
-            self.until(b"}", quoting if in_arithmetic else Quoting.EXPANSION, quoted)
+            # In "${x:-word}" the word is quoted already, and ksh would take further quotes to undo that.
+            inherits = in_arithmetic or (quoting is Quoting.DOUBLE and _WITH_DEFAULT.match(self.script, self.at))
+            self.until(b"}", quoting if inherits else Quoting.EXPANSION, quoted)
 
     def until(self, end: bytes, quoting: Quoting, quoted: bool) -> None:
         while (char := self.take()) and char != end:

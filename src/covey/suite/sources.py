@@ -39,6 +39,8 @@ class Source:
         self.default_place = place / "default"
         if "default" in table:
             self.default = [scalars.text(*item) for item in self.default_place.each(table["default"])]
+            if not self.default:
+                raise self.default_place.error("name at least one value, or remove `default`")
         self.parents = axes_in([self.given if is_table else None, self.exclude])
 
     def _parse(self, value: Any, names: Names) -> Any:

@@ -1,0 +1,56 @@
+"""Times commands side by side, so that each ratio comes from one stretch of the machine's life."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from covey.runner.system import system
+
+BIN = Path(sys.executable).parent
+COVEY = str(BIN / "covey")
+CORES = system.usable_cpus()
+TRUE = "/bin/true" if os.path.exists("/bin/true") else "/usr/bin/true"
+
+
+class Usage(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def measure(command, folder, stdin=os.devnull):
+    with open(Path(folder, stdin)) as source:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, cwd=folder, stdin=source, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{command} ended with {process.returncode}")
+    return Usage(seconds, usage.ru_maxrss * system.MAXRSS_UNIT)
+
+
+def in_turns(contenders, rounds):
+    """Seconds for each contender and round. Each round starts with a different one."""
+    times = {name: [] for name in contenders}
+    names = list(contenders)
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            times[name].append(contenders[name]().seconds)
+    return times
+
+
+def print_ratios(times, peer):
+    for name, seconds in times.items():
+        ratios = [own / theirs for own, theirs in zip(seconds, times[peer], strict=True)]
+        spread = f"({min(ratios):.2f} to {max(ratios):.2f})" if name != peer else ""
+        print(f"  {name:<24}{statistics.median(seconds):9.3f} s {statistics.median(ratios):6.2f} × {peer} {spread}")
+
+
+def xargs(folder, count):
+    """A function that runs `true` so many times."""
+    Path(folder, f"{count}.txt").write_text("".join(f"{n}\n" for n in range(count)))
+    return lambda: measure(["xargs", f"-P{CORES}", "-n1", TRUE], folder, f"{count}.txt")

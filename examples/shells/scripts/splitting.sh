@@ -1,0 +1,5 @@
+IFS=:
+fields='a:b c::d'
+set -- $fields
+echo "$#"
+printf '<%s>\n' "$@"

@@ -1,0 +1,4 @@
+trap 'echo "leaving with $?"' EXIT
+(exit 3) || echo "subshell gave $?"
+echo data >file
+cat <file

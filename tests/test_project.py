@@ -1,0 +1,61 @@
+"""The examples, and covey as it is installed."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support import REPOSITORY, missing, require
+
+EXAMPLES = REPOSITORY / "examples"
+
+
+def test_the_shells_example(project):
+    assert project.run(EXAMPLES / "shells", "--state", "state").status == 0
+
+
+def test_the_compilers_example(project):
+    require("gcc", "clang", "tcc")
+    outcome = project.run(EXAMPLES / "compilers", "--state", "state", "-s", "opt=-O2")
+    assert len(outcome.tasks) == 15
+    assert {id: verdict for id, verdict in outcome.verdicts.items() if verdict != "pass"} == {
+        "exec[cc=tcc,opt=-O2,prog=programs/complex.c]": "xfail"
+    }
+
+
+@pytest.mark.slow
+def test_the_cpython_example_agrees_with_cpythons_runner(project):
+    if not subprocess.check_output([sys.executable, EXAMPLES / "cpython/interpreters.py"]):
+        missing("a Python with its test package")
+    outcome = project.run(EXAMPLES / "cpython", "--state", "state", "-s", "mod=test_bool,test_unpack,test_glob")
+    assert outcome.status == 0 and len(outcome.cases) > 30
+    subprocess.run([sys.executable, EXAMPLES / "cpython/check_counts.py", "state"], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_covey_works_outside_the_checkout(project, route):
+    require("git")
+    source = project / "source"
+    shutil.copytree(REPOSITORY / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(REPOSITORY / name, source)
+    if route == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
+        (package,) = (source / "dist").iterdir()
+        with zipfile.ZipFile(package) as wheel:
+            assert "covey/py.typed" in wheel.namelist()
+    else:
+        commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm copy"
+        subprocess.run(commit, shell=True, cwd=source, check=True)
+        package = f"git+file://{source}"
+    install = ["install", "--no-deps", "--no-build-isolation", "--no-index", "--target", "site", package]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    shutil.rmtree(source)
+    environment = {**os.environ, "PYTHONPATH": str(project / "site")}
+    where = subprocess.check_output([sys.executable, "-c", "import covey; print(covey.__file__)"], env=environment)
+    assert where.decode().startswith(str(project / "site"))
+    for command in ("init", "run"):
+        subprocess.run([project / "site/bin/covey", command], env=environment, check=True)
