@@ -96,8 +96,9 @@ def test_fallbacks_and_known_wrong_output(project):
     project.suite("""
         [axes]
         cc = [
-          { name = "plain", says = "right" }, { name = "special", says = "special" }, { name = "stale", says = "right" },
-          { name = "buggy", says = "wrong" }, { name = "fixed", says = "right" }, { name = "worse", says = "other" },
+          { name = "plain", says = "right" }, { name = "special", says = "special" },
+          { name = "stale", says = "right" }, { name = "buggy", says = "wrong" },
+          { name = "fixed", says = "right" }, { name = "worse", says = "other" },
         ]
         [tasks.t]
         run = "echo {cc.says}"

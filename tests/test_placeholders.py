@@ -132,7 +132,8 @@ def test_fields_of_values(project):
                "={cc.cmd}", "{cc.more.level}", "{cc.more.file.stem}", "{cc.dir}", "{root}"]
     """).run("-s", "p=src/*")
     assert project.stdout("t[cc=gcc,p=src/a.tar.gz]").decode() == (
-        f"<a.tar><a.tar.gz><src><{project / 'src/a.tar.gz'}><1><gcc><gcc><-O2><=gcc -O2><1.50><y><own><{project.folder}>"
+        f"<a.tar><a.tar.gz><src><{project / 'src/a.tar.gz'}><1><gcc>"
+        f"<gcc><-O2><=gcc -O2><1.50><y><own><{project.folder}>"
     )
 
 

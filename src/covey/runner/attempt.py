@@ -83,18 +83,12 @@ class _Attempt:
             pipes[err_reader] = stderr
         started = self.inbox.clock()
         try:
-            pid = spawn(task.command, self.settings, out_writer, err_writer)
-        except CannotStart:
-            for fd in pipes:
-                os.close(fd)
-            raise
+            watch = Watch(task, spawn(task.command, self.settings, out_writer, err_writer), pipes, self.inbox)
+            record.seconds = watch.run(started)
         finally:
-            os.close(out_writer)
-            if err_writer != out_writer:
-                os.close(err_writer)
-
-        watch = Watch(task, pid, pipes, self.inbox)
-        record.seconds = watch.run(started)
+            # The writing ends stay open until now, or each pipe's end would wake the slot once more.
+            for fd in {*pipes, out_writer, err_writer}:
+                os.close(fd)
         record.cpu_seconds, record.peak_memory = watch.tree.cpu_seconds, watch.tree.peak_memory()
         record.notes = watch.notes
         record.stdout, record.stderr = self.stdout.keep(self.contents), stderr.keep(self.contents)

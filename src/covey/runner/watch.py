@@ -23,8 +23,6 @@ _MOST_IN_A_PIPE = 1 << 20
 
 
 class Watch:
-    """Owns the reading ends of the pipes until `run` returns."""
-
     __slots__ = ("_frozen", "_inbox", "_pipes", "_recording", "_task", "interrupted", "notes", "tree")
 
     def __init__(self, task: Task, pid: int, pipes: dict[int, Capture], inbox: Inbox) -> None:
@@ -53,8 +51,9 @@ class Watch:
         seconds = inbox.clock() - started
         if not self.interrupted and not tree.is_gone():
             self._stop_leftovers()
-        if self._pipes:
-            self._drain()
+        self._read_what_is_there()  # and no more: a stranger may hold a pipe and write for ever
+        for fd in self._pipes:
+            inbox.poller.unregister(fd)
         return seconds
 
     def _listen(self, deadline: float) -> None:
@@ -65,34 +64,19 @@ class Watch:
         wait = None
         if deadline != math.inf and not self._frozen:
             wait = min(max(deadline - inbox.clock(), 0), _LONGEST_POLL) * 1000
-        for fd, events in inbox.poller.poll(wait):
-            if fd not in self._pipes:
-                inbox.attend(fd)
-                self.tree.reap()
-            elif events & select.POLLIN:
+        for fd, _ in inbox.poller.poll(wait):
+            if fd in self._pipes:
                 self._read(fd)
             else:
-                self._close(fd)
+                inbox.attend(fd)
+                self.tree.reap()
 
     def _read(self, fd: int) -> None:
         chunk, capture = os.read(fd, _CHUNK), self._pipes[fd]
-        if not chunk:
-            self._close(fd)
-        elif self._recording:
+        if self._recording:
             capture.add(chunk)
             if capture.problem and not self.interrupted:
                 self.interrupted = Finding(Verdict.ERROR, capture.problem)
-
-    def _close(self, fd: int) -> None:
-        self._inbox.poller.unregister(fd)
-        del self._pipes[fd]
-        os.close(fd)
-
-    def _drain(self) -> None:
-        """Takes what the pipes hold now. It cannot wait for their end: a stranger may hold one open."""
-        self._read_what_is_there()
-        for fd in list(self._pipes):
-            self._close(fd)
 
     def _read_what_is_there(self) -> None:
         for _ in range(_MOST_IN_A_PIPE // _CHUNK + 1):
