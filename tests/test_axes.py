@@ -58,6 +58,13 @@ def test_lists_as_people_save_them(project, saved):
     assert project.ids("-a", "x=@-", "--", "true", input=saved) == ["cmd[x=é]", "cmd[x=b]"]
 
 
+def test_ids_do_not_depend_on_the_locale(project, monkeypatch):
+    project.write("é.txt", "ü")
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert project.ids("-a", "f=*.txt,@é.txt", "--", "true") == ["cmd[f=é.txt]", "cmd[f=ü]"]
+
+
 def test_a_suite_as_windows_saves_it(project):
     text = "\ufeff[tasks.t]\nrun = '''\ncat <<EOF\né {root}\nEOF\n'''"
     project.write("covey.toml", text.replace("\n", "\r\n"))

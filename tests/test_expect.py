@@ -110,3 +110,13 @@ def test_fallbacks_and_known_wrong_output(project):
 def test_known_wrong_output_does_not_excuse_a_crash(project):
     project.write("wrong", "a\n")
     assert project.task("run = 'echo a; kill -SEGV $$'\nexpect = [{ xfail = 'wrong' }]").only["verdict"] == "fail"
+
+
+@pytest.mark.parametrize("expected", ["a \nb\n", "a\nb\n\n", "a\rb\r"])
+def test_a_difference_that_cannot_be_seen_is_named(project, expected):
+    project.write("expected", expected)
+    task = project.task("run = 'echo a; echo b'\nexpect = 'expected'").only
+    assert (task["verdict"], task["reason"]) == (
+        "fail",
+        "output differs from expected only in white space or line ends",
+    )

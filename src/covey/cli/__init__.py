@@ -8,6 +8,8 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
+    if sys.getfilesystemencoding() != "utf-8":  # ids and suites are UTF-8, whatever the locale
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     gc.disable()  # importing makes no garbage, and collecting meanwhile is a tenth of the start-up
     from covey.cli.group import execute
 
@@ -17,7 +19,7 @@ def main() -> NoReturn:
         if getattr(sys, name) is None:  # closed by the caller; the next file opened would take its number
             setattr(sys, name, open(os.devnull, "w" if fd else "r"))  # noqa: SIM115
         elif fd:
-            getattr(sys, name).reconfigure(errors="backslashreplace")
+            getattr(sys, name).reconfigure(encoding="utf-8", errors="backslashreplace")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, every exit status reads 0
     status = execute(sys.argv[1:])
     try:

@@ -47,7 +47,8 @@ def judge_output(check: Check, evidence: Evidence) -> Finding:
             return Finding(Verdict.NEAR, f"output differs from {label} only in loose lines", diff)
         if _start(file).startswith(_UTF16_MARKS) and not _start(evidence.output).startswith(_UTF16_MARKS):
             return Finding(Verdict.FAIL, f"output differs from {label}, which is UTF-16; save it as UTF-8", diff)
-        return Finding(Verdict.FAIL, f"output differs from {label}", diff)
+        cause = " only in white space or line ends" if comparison.differs_only_in_space() else ""
+        return Finding(Verdict.FAIL, f"output differs from {label}{cause}", diff)
 
 
 def _start(stream: IO[bytes]) -> bytes:
@@ -63,6 +64,10 @@ class _Comparison:
 
     def difference(self, loosely: bool = False) -> int | None:
         return text.first_difference(*self._sides(loosely))
+
+    def differs_only_in_space(self) -> bool:
+        expected, output = ((block.translate(None, b" \t\r\n") for block in side) for side in self._sides(False))
+        return text.first_difference(expected, output) is None
 
     def diff(self, offset: int, label: str) -> bytes:
         from covey.judge.diff import unified_diff
