@@ -120,6 +120,12 @@ class Project:
             assert outcome.tasks and outcome.status == is_red, outcome
         return outcome
 
+    def log(self):
+        """The words that tasks have appended to the file `log` since the last look."""
+        words = (self / "log").read_text().split() if (self / "log").exists() else []
+        (self / "log").unlink(missing_ok=True)
+        return words
+
     def task(self, fields, *arguments):
         """Runs a suite of one task, called t."""
         outcome = self.suite("[tasks.t]\n" + textwrap.dedent(fields)).run(*arguments)

@@ -1,5 +1,6 @@
 """The Python API."""
 
+import ast
 import os
 import signal
 import subprocess
@@ -75,7 +76,15 @@ def test_the_callers_own_children_are_left_alone(project):
     assert child.returncode == 7
 
 
-def test_every_public_name_exists():
+@pytest.mark.parametrize("argument", [{"shard": "1/2"}, {"select": ["n=1"]}, {"state": 3}, {"match": "\ud800"}])
+def test_a_wrong_argument_is_an_input_error(project, argument):
+    with pytest.raises(covey.InputError):
+        covey.run(covey.Suite().task("t", run="true"), **argument)
+
+
+def test_type_checkers_and_programs_see_the_same_names():
+    imports = [node for node in ast.walk(ast.parse(Path(covey.__file__).read_text())) if isinstance(node, ast.alias)]
+    assert sorted(node.asname for node in imports if node.asname) == covey.__all__
     assert all(getattr(covey, name) for name in covey.__all__)
 
 

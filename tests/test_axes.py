@@ -1,8 +1,7 @@
 """Sources, dependent axes, ids and selection."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from covey.model.ids import escape, parse_task_id, split_id, task_id, to_text, unescape
 from covey.model.matrix import Column, Matrix, Product, Span, Sum
@@ -160,6 +159,7 @@ def test_shards_agree_although_a_commands_order_varies(project):
     [
         ("a,b", "a|b"),
         ("8..10", "8|9|10"),
+        ("08..10", "08|09|10"),
         ("*.c", "a.c|b.c"),
         ("@list", "one"),
         ("0,2..3,a*.c,@list", "0|2|3|a.c|one"),

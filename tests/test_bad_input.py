@@ -4,8 +4,7 @@ import shlex
 from typing import get_type_hints
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import covey
 from covey.suite import definition, sources, typed

@@ -1,11 +1,11 @@
 """Cases from TAP, JUnit and line patterns."""
 
 import io
+import os
 import shutil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import REPOSITORY, require
 
 from covey.judge.evidence import Ending, Evidence
@@ -35,6 +35,7 @@ def summary(judgement):
         ("1..1\nok a # TODO", "xpass: a=xpass"),
         ("TAP version 14\n1..1\nnot ok a \\# TODO", "fail: a # TODO=fail"),
         ("1..1\nnot ok a#todo", "fail: a#todo=fail"),
+        ("1..2\nnot ok a # todolist\nnot ok b #skipped", "fail: a # todolist=fail b #skipped=fail"),
         ("1..0 # SKIP nothing to do", "skip: "),
         ("", "error: "),
         ("1..2", "error: "),
@@ -87,6 +88,11 @@ def test_tap_passes_only_if_plan_and_points_agree(lines):
         ('<testcase name="a"><flakyFailure/></testcase>', "pass: a=flaky"),
         ('<testcase name="a"/><error message="setup"/>', "error: a=pass s=error"),
         ('<testsuite failures="1"><testcase name="a"/></testsuite>', "fail: a=pass"),
+        (
+            '<testcase name="a" status="notrun"><skipped message="Unable to find executable"/></testcase>',
+            "error: a=error",
+        ),
+        ('<testcase time="0.1"/>', "error: unnamed=error"),
         ("", "error: "),
         ('<testcase name="a"/><testcase', "error: a=pass"),
     ],
@@ -128,7 +134,30 @@ def test_a_results_file_from_before_is_never_read(project):
     project.write("same.xml", GREEN_XML)
     outcome = project.task(JUNIT_FILE + "run = 'true'")
     assert outcome.verdicts == {"t": "error"} and "did not write it" in outcome.only["reason"]
-    assert project.task(JUNIT_FILE + "run = 'cp -p same.xml r.xml'").only["verdict"] == "pass"
+    assert project.task(JUNIT_FILE + "run = 'cp same.xml r.xml'").only["verdict"] == "pass"
+    assert project.task(JUNIT_FILE + "run = 'chmod u+x r.xml'").only["verdict"] == "error"
+
+
+@pytest.mark.parametrize("script", ["ln -s {root}/old.xml r", "ln {root}/old.xml r", "mkfifo r", "ln -s /dev/zero r"])
+def test_a_results_file_that_is_a_link_or_no_file_is_an_error(project, script):
+    os.utime(project.write("old.xml", GREEN_XML), (1e9, 1e9))
+    fields = f"run = '{script}'\ncwd = '{{scratch}}'\nresults = {{ format = 'junit', file = '{{scratch}}/r' }}"
+    assert project.task(fields).verdicts == {"t": "error"}
+
+
+def test_a_status_that_a_todo_excuses_is_noted(project):
+    outcome = project.task("run = 'echo 1..2; echo ok; echo not ok \\# TODO; exit 7'\nresults.format = 'tap'")
+    assert outcome.status == 0 and "exit status 7 is put down to a case that marks itself" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("second", "verdict"), [("1..2\nok a\nok b", "flaky"), ("1..2\nok a\nok b # SKIP", "fail"), ("1..1\nok a", "fail")]
+)
+def test_a_retry_must_run_the_case_that_failed(project, second, verdict):
+    project.write("first", "1..2\nok a\nnot ok b")
+    project.write("second", second)
+    fields = "run = 'cat first; cp second first'\nresults.format = 'tap'\nretries = 1"
+    assert project.task(fields).only["verdict"] == verdict
 
 
 def test_a_results_file_of_another_task_is_never_read(project):

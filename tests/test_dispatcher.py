@@ -1,75 +1,206 @@
 """The dispatcher alone, fed with facts."""
 
-from hypothesis import given
-from hypothesis import strategies as st
+import random
+from collections import Counter
+
+import pytest
 
 from covey.dispatch import messages as m
 from covey.dispatch.dispatcher import BATCH, Dispatcher
 from covey.model.attempt import Attempt
-from covey.model.task import Check, Command, Task
+from covey.model.matrix import Matrix, Span
+from covey.model.task import Check, Child, Command, Demand, Task
 from covey.model.verdict import Verdict
 
 
-def tasks(count, **fields):
-    return ((n, Task(f"t{n}", Command(b"/"), Check(), **fields)) for n in range(count))
+def task(id, group=False, **fields):
+    return Task(id, Command(b"/", [] if group else [b"x"]), Check(), **fields)
 
 
-def ended(start, verdict):
-    return m.AttemptEnded(start.run, start.position, Attempt(start.attempt, verdict))
+class Work:
+    def __init__(self, size, make=lambda position: {}, needs=None):
+        self.matrix, self.make, self.edges, self.made = Matrix({"t": Span("n", 0, size)}), make, needs or {}, 0
+
+    def task(self, position):
+        self.made += 1
+        return task(f"t[n={position}]", **self.make(position))
+
+    def needs(self, position):
+        return self.edges.get(position, ())
+
+
+def submitted(work, run=1):
+    return m.Submitted(run, work, iter(work.matrix.positions()))
+
+
+def ended(start, verdict=Verdict.PASS, children=()):
+    return m.AttemptEnded(start.run, start.position, Attempt(start.attempt, verdict), children)
+
+
+def starts(steps):
+    return [step for step in steps if isinstance(step, m.Start)]
 
 
 def test_late_and_repeated_reports_are_ignored():
-    dispatcher = Dispatcher(1)
-    (first,) = dispatcher.handle(m.Submitted(1, tasks(1, retries=1)))
+    dispatcher = Dispatcher(Demand(1))
+    (first,) = dispatcher.handle(submitted(Work(1, lambda _: {"retries": 1})))
     (second,) = dispatcher.handle(ended(first, Verdict.FAIL))
-    assert dispatcher.handle(ended(first, Verdict.PASS)) == []
-    finish, close = dispatcher.handle(ended(second, Verdict.PASS))
+    assert dispatcher.handle(ended(first)) == []
+    finish, close = dispatcher.handle(ended(second))
     assert (finish.record.verdict, close) == (Verdict.FLAKY, m.Close(1, ""))
-    assert dispatcher.handle(ended(second, Verdict.PASS)) == []
+    assert dispatcher.handle(ended(second)) == []
 
 
 def test_tasks_are_made_only_when_they_are_due():
-    stream = tasks(10**9)
-    assert len(Dispatcher(2).handle(m.Submitted(1, stream))) == 2
-    assert next(stream)[0] == 2
+    work = Work(10**7)
+    assert len(Dispatcher(Demand(2)).handle(submitted(work))) == work.made == 2
 
 
 def test_a_stop_is_heard_amid_skipped_tasks():
-    dispatcher = Dispatcher(1)
-    assert len(dispatcher.handle(m.Submitted(1, tasks(10**9, skip="no")))) == BATCH
+    dispatcher = Dispatcher(Demand(1))
+    assert len(dispatcher.handle(submitted(Work(10**7, lambda _: {"skip": "no"})))) == BATCH
     assert dispatcher.has_more
     assert dispatcher.handle(m.StopAsked(1, "stop"))[-1] == m.Close(1, "stop")
 
 
-@given(st.randoms(use_true_random=False), st.integers(1, 3))
-def test_each_started_task_of_several_runs_gets_one_result(random, slots):
-    dispatcher, busy, started, finished, closed, stopped = Dispatcher(slots), {}, set(), [], {}, set()
+@pytest.mark.parametrize(
+    ("small", "large"), [(Demand(1), Demand(4)), (Demand(1, 1), Demand(1, 4)), (Demand(1, 0, 1), Demand(2, 0, 4))]
+)
+def test_small_tasks_do_not_starve_a_large_one(small, large):
+    dispatcher = Dispatcher(Demand(4, 4, 4))
+    order = starts(dispatcher.handle(submitted(Work(100, lambda n: {"demand": large if n == 2 else small}))))
+    for start in order:
+        order += starts(dispatcher.handle(ended(start)))
+    assert [start.position for start in order[:3]] == [0, 1, 2] and len(order) == 100
 
-    def feed(fact):
-        for step in dispatcher.handle(fact):
-            if isinstance(step, m.Start):
-                assert step.slot < slots and step.slot not in busy and step.run not in stopped
-                busy[step.slot] = step
-                started.add((step.run, step.position))
-            elif isinstance(step, m.Finish):
-                finished.append((step.run, step.record.position))
-            elif isinstance(step, m.Close):
-                closed[step.run] = step.stop_reason
 
-    for run in (1, 2):
-        feed(m.Submitted(run, tasks(5, retries=1), random.choice([None, 2])))
-    while len(closed) < 2:
-        run, dice = random.choice([1, 2]), random.randint(0, 20)
-        if dice == 20:
-            stopped.add(run)
-            feed(m.StopAsked(run, "stop"))
-        elif dice > 17:
-            feed(m.PauseAsked(run))
-        elif busy:
-            start = busy.pop(random.choice(sorted(busy)))
-            feed(ended(start, random.choice([Verdict.PASS, Verdict.FAIL, Verdict.ERROR])))
+def test_tasks_that_wait_for_a_gpu_leave_the_cores_to_others():
+    work = Work(60, lambda n: {"demand": Demand(1, 0, int(n < 50))})
+    assert [start.position for start in Dispatcher(Demand(3, 0, 1)).handle(submitted(work))] == [0, 50, 51]
+
+
+class World:
+    """Plays the workers and the user, and checks every instruction."""
+
+    def __init__(self, dice):
+        self.dice = dice
+        self.capacity = Demand(dice.randint(1, 4), dice.randint(0, 4), dice.randint(0, 2))
+        self.dispatcher = Dispatcher(self.capacity)
+        self.busy, self.frozen, self.verdicts, self.closed = {}, set(), {}, {}
+        self.needs, self.children, self.attempts = {}, {}, Counter()
+        self.paused, self.held, self.stopped, self.sizes = set(), set(), set(), {}
+
+    def fields(self):
+        dice = self.dice
+        demand = Demand(dice.choice([1, 1, 1, 2, 3, 0]), dice.choice([0, 0, 1, 3]), dice.choice([0, 0, 0, 1, 2]))
+        skip = "no" * (dice.random() < 0.05)
+        return {"demand": demand, "retries": dice.randint(0, 2), "skip": skip, "group": dice.random() < 0.1}
+
+    def edges(self, size):
+        return {n: self.dice.sample(range(n), min(n, self.dice.choice([0, 0, 1, 3]))) for n in range(size)}
+
+    def submit(self, run):
+        size = self.sizes[run] = self.dice.randint(1, 25)
+        fields, edges = [self.fields() for _ in range(size)], self.edges(size)
+        self.needs |= {(run, f"t[n={n}]"): [(run, f"t[n={need}]") for need in edges[n]] for n in edges}
+        order = iter(self.dice.sample(range(size), size))
+        self.feed(m.Submitted(run, Work(size, fields.__getitem__, edges), order, self.dice.choice([None, None, 4])))
+
+    def feed(self, fact):
+        for step in self.dispatcher.handle(fact):
+            getattr(self, f"on_{type(step).__name__.lower()}")(step)
+        running = self.busy.values()
+        gpus = [gpu for start in running for gpu in start.gpus]
+        assert sum(start.cpus for start in running) <= self.capacity.cpus
+        assert sum(start.task.demand.memory for start in running) <= self.capacity.memory
+        assert len(set(gpus)) == len(gpus) and set(gpus) <= set(range(self.capacity.gpus))
+
+    def on_start(self, start):
+        key = start.run, start.task.id
+        assert start.slot < self.capacity.cpus and start.slot not in self.busy and key not in self.verdicts
+        assert start.run not in self.stopped | self.paused
+        assert not any(run == start.run and start.task.id.startswith(id) for run, id in self.held)
+        assert all(self.verdicts[need] in (Verdict.PASS, Verdict.FLAKY) for need in self.needs[key])
+        assert (start.cpus, len(start.gpus)) == (start.task.demand.cpus or self.capacity.cpus, start.task.demand.gpus)
+        self.attempts[key] += 1
+        assert start.attempt == self.attempts[key] <= start.task.retries + 1
+        self.busy[start.slot] = start
+
+    def on_finish(self, finish):
+        key, verdict = (finish.run, finish.record.id), finish.record.verdict
+        assert key not in self.verdicts and key not in [(start.run, start.task.id) for start in self.busy.values()]
+        assert verdict.red or not any(self.verdicts[child].red for child in self.children.get(key, ()))
+        assert all(child in self.verdicts for child in self.children.get(key, ()))
+        if verdict in (Verdict.PASS, Verdict.BLOCKED):
+            assert any(self.verdicts[need].red for need in self.needs[key]) == verdict.red
+        self.verdicts[key] = verdict
+
+    def on_cancel(self, step):
+        assert step.slot in self.busy
+        self.frozen.discard(step.slot)
+
+    def on_freeze(self, step):
+        assert step.slot in self.busy and step.slot not in self.frozen
+        self.frozen.add(step.slot)
+
+    def on_thaw(self, step):
+        self.frozen.remove(step.slot)
+
+    def on_announce(self, step):
+        if type(step.event).__name__ == "RunStopping":
+            self.stopped.add(step.run)
+
+    def on_close(self, close):
+        assert close.run not in self.closed and all(start.run != close.run for start in self.busy.values())
+        self.closed[close.run] = close.stop_reason
+
+    def end_one(self):
+        dice = self.dice
+        start = self.busy.pop(dice.choice(sorted(self.busy)))
+        self.frozen.discard(start.slot)  # it may have ended just as it was frozen
+        verdict, children = dice.choice([Verdict.PASS] * 8 + [Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL]), []
+        if verdict is Verdict.PASS and dice.random() < 0.15:
+            keys = self.children[start.run, start.task.id] = [(start.run, f"{start.task.id}/{n}") for n in range(3)]
+            for n, needs in self.edges(3).items():
+                children.append(Child(task(keys[n][1], **self.fields()), needs))
+                self.needs[keys[n]] = [keys[need] for need in needs]
+        self.feed(ended(start, verdict, children))
+
+    def step(self):
+        dice = self.dice
+        run, throw = dice.choice([1, 2]), dice.random()
+        some = [dice.randrange(self.sizes[run])]
+        if throw < 0.01:
+            self.feed(m.StopAsked(run, "stop", dice.random() < 0.5))
+        elif throw < 0.05:
+            self.feed(m.StopAsked(run, "stop", positions=some))
+        elif throw < 0.08:
+            self.paused.add(run)
+            self.feed(m.PauseAsked(run, True))
+        elif throw < 0.13:
+            self.held.add((run, f"t[n={some[0]}]"))
+            self.feed(m.PauseAsked(run, True, some))
+        elif throw < 0.16:
+            self.feed(m.Suspended(run, True))
+            self.feed(m.Suspended(run, False))
+        elif self.busy:
+            self.end_one()
         else:
-            feed(m.UnpauseAsked(1))
-            feed(m.UnpauseAsked(2))
-    assert not busy and sorted(finished) == sorted(started)
-    assert all(reason or sum(number == run for number, _ in finished) == 5 for run, reason in closed.items())
+            self.paused.discard(run)
+            self.held = {pair for pair in self.held if pair[0] != run}
+            self.feed(m.PauseAsked(run, False))
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 500) for first in (0, 500, 1000)])
+def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
+    for seed in seeds:
+        world = World(random.Random(seed))
+        world.submit(1)
+        world.submit(2)
+        for _ in range(2000):
+            if len(world.closed) < 2:
+                world.step()
+        assert len(world.closed) == 2, seed
+        # A stopped run gives no verdict of its own to a task that never began; the store reads that as cancelled.
+        owed = [key for key in world.needs if not world.closed[key[0]] or key in world.attempts or "/" in key[1]]
+        assert all(key in world.verdicts for key in owed), seed

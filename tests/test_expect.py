@@ -80,6 +80,11 @@ def test_an_expected_file_that_cannot_be_read_is_an_error(project):
     assert project.task("run = 'true'\nexpect = 'expected'").only["verdict"] == "error"
 
 
+def test_a_link_to_no_expected_file_is_an_error(project):
+    (project / "expected").symlink_to("gone")
+    assert project.task("run = 'true'\nexpect = 'expected'").only["verdict"] == "error"
+
+
 def test_merged_output_keeps_its_order_and_scratch_reads_the_same(project):
     project.write("expected", "1\n2\n{scratch}\n")
     fields = "run = 'echo 1; echo 2 >&2; pwd'\ncwd = '{scratch}'\nexpect = 'expected'\n"

@@ -5,8 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import require
 
 from covey.model.errors import InputError
@@ -97,6 +96,7 @@ def test_lists_numbers_and_other_braces(script, words, output):
         ("cat <<{v}\nx\n", "cannot name the end"),
         ("echo $(({v} + 1))", "must be an integer"),
         ("echo \\{v}", "follows a backslash"),
+        ('echo "`echo \\"{v}\\"`"', "backquotes with escaped quotes"),
         ("echo {vv}", r"unknown placeholder \{vv\}; did you mean 'v'"),
     ],
 )

@@ -49,7 +49,7 @@ FAIL    exec[cc=tcc,n=1] (T): output differs from expected
       complaint
     reproduce: (cd {mixed.folder} && /bin/sh -ec 'echo line; echo tcc; echo complaint >&2' </dev/null)
 
-1 fail: output differs from expected: complaint
+1 fail: output differs from expected: +tcc
     exec[cc=tcc,n=1]
 All about one task: covey show ID
 
@@ -238,6 +238,16 @@ def test_a_reader_that_leaves_loses_nothing(project):
         assert (process.stderr.read(), process.wait()) == (b"", status)
         process.stderr.close()
     assert covey.open_run().counts == {"fail": 300}
+
+
+def test_a_report_to_dev_stdout_erases_no_log(project):
+    with open(project.write("log", "earlier\n"), "a") as log:
+        project.covey("run", "--json", "/dev/stdout", "--", "true", stdout=log)
+    assert (project / "log").read_text().startswith('earlier\n{"id":"cmd"')
+
+
+def test_wide_characters_keep_the_table_straight(project):
+    assert "\nn=日本語     1\nn=b          1\n" in project.run("-a", "n=日本語,b", "--", "true").out
 
 
 def test_closed_standard_streams_do_no_harm(project):

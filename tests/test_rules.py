@@ -54,7 +54,8 @@ def test_rules_on_cases(project, rule, verdicts):
 
 def test_listed_tasks_and_cases(project):
     project.write("known/tcc.txt", "\ufeff# known\r\n\r\nt[cc=tcc]::b  # bug 1\r\n*::b#2\r\nu[cc=tcc] # crashes é")
-    project.suite(f"""{AXES}
+    project.suite(f"""
+        axes.cc = ["gcc", "tcc"]
         [defaults]
         over = "cc"
         rules = [{{ when.listed = "known/{{cc}}.txt", xfail = "listed" }}]
@@ -83,6 +84,7 @@ def test_what_matches_nothing_is_reported(project):
           {{ when.listed = "known", xfail = "x" }},
         ]""")
     always = [
+        "covey.toml:3: axes.n: no task uses this axis; name it as {n} or in `over`",
         "covey.toml:8: tasks.t.rules[0]: the rule matches no task",
         "covey.toml:8: tasks.t.rules[1]: cc has no value that matches 'pcc'",
         "covey.toml:8: tasks.t.rules[2]: the rule matches no task",
@@ -95,3 +97,24 @@ def test_what_matches_nothing_is_reported(project):
     ]
     assert sorted(warnings(project.run())) == sorted(always + once_cases_are_known)
     assert warnings(project.covey("list")) == warnings(project.run("-s", "cc=gcc")) == always
+
+
+def test_likely_slips_are_reported(project):
+    project.write("a.c")
+    project.suite("""
+        [axes]
+        lr = [1, 2]
+        n = [1]
+        f = { glob = ["*.c", "typo/*.c"] }
+        args = { lines = "{f}.args", optional = true }
+        [tasks]
+        t.run = "echo ${lr} {n:03d}; n={n}; echo ${n}"
+        u.run = "echo {args}"
+    """)
+    assert [text.split(": ", 1)[1] for text in warnings(project.run())] == [
+        "axes.lr: no task uses this axis; name it as {lr} or in `over`",
+        "axes.f.glob: no file matches typo/*.c",
+        "tasks.t: ${lr} is left as it is; the axis's value is {lr}",
+        "tasks.t: {n:03d} is left as it is; the axis's value is {n}",
+        "tasks.u: the task does not run, since one of its axes has no values",
+    ]

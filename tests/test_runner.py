@@ -52,7 +52,11 @@ def test_the_environment_is_the_callers_plus_env(project):
     given = {name: os.environ[name] for name in ("PATH", "TEST_MARK")}
     project.run(env={**given, "COVEY_TOKEN": "secret"})
     seen = dict(line.split("=", 1) for line in project.stdout("t").decode().splitlines())
-    assert {name: value for name, value in seen.items() if "COVEY_SLOT" not in name and "__CF" not in name} == {
+    assert {
+        name: value
+        for name, value in seen.items()
+        if not name.startswith(("COVEY_SLOT", "COVEY_METRICS")) and "__CF" not in name
+    } == {
         **given,
         "A": "own",
         "B": "1",
@@ -97,6 +101,11 @@ def test_scratch_is_empty_for_each_attempt_and_removed(project):
     assert len(first) == len(second) == 1 and first != second
     assert os.path.dirname(first[0]) == str(project / "fast")
     assert os.listdir("fast") == [] and (project / "covey.toml").exists()
+
+
+def test_a_very_deep_scratch_folder_is_removed(project):
+    dig = "import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')"
+    assert project.task(f"run = {json.dumps([sys.executable, '-c', dig])}\ncwd = '{{scratch}}'").only["notes"] == []
 
 
 def test_shared_lasts_across_runs(project):

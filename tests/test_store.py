@@ -90,8 +90,11 @@ def test_a_store_of_each_format_opens_whole(project, version):
     assert run.result("kept").read_file("file") == b"kept\n"
     assert run.result("flaky").attempt(1).stderr == b"first\n"
     assert b"+other" in run.result("differs").diff
+    assert run.result("tree/child").metrics == {"loss": 0.5, "phase.a": 1}
     assert "reproduce: " in project.covey("show", "--state", "state", "differs").out
-    assert project.run("--state", "state", "--", "true").status == 0
+    assert project.covey("report", "--state", "state", "--html", "r.html", "--trace", "r.json").status == 1
+    shutil.copy(STORES / "covey.toml", ".")
+    assert project.run("--state", "state", "--resume").verdicts["never[cc=gcc,seed=1]"] == "pass"
 
 
 def test_a_migration_happens_whole_or_not_at_all(project, monkeypatch):
@@ -126,6 +129,11 @@ def test_a_full_disk_is_exit_3(project, script):
     outcome = subprocess.run(command, capture_output=True, text=True)
     assert outcome.returncode == 3 and "the disk is full" in outcome.stderr
     assert "passed" not in outcome.stdout
+
+
+def test_a_store_that_a_task_removes_is_exit_3(project):
+    outcome = project.covey("run", "--", "rm -r .covey")
+    assert outcome.status == 3 and "removed while in use" in outcome.err
 
 
 def test_state_goes_where_it_is_told(project, monkeypatch):

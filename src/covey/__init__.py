@@ -1,60 +1,94 @@
-"""Runs a matrix of commands, judges every result, and says what is wrong.
+"""Runs a matrix of commands, judges every result, and says what changed.
 
 The names here are the whole public API; the modules below may change in any release.
 """
 
 from importlib import import_module
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from covey.api import list_runs, list_tasks, open_run, run
-    from covey.coordinator.control import Control
-    from covey.model.errors import CoveyError, InputError, RunError
-    from covey.model.events import AttemptStarted, Event, RunPaused, RunStarted, RunStopping, RunUnpaused, TaskEnded
-    from covey.model.result import CaseResult, Result
-    from covey.model.verdict import Verdict
-    from covey.reports.json_lines import write_json
-    from covey.reports.junit import write_junit
-    from covey.store.run import Run
-    from covey.suite.suite import Suite, load
-
 __version__ = "0.1.0"
 
-__all__ = [
-    "AttemptStarted",
-    "CaseResult",
-    "Control",
-    "CoveyError",
-    "Event",
-    "InputError",
-    "Result",
-    "Run",
-    "RunError",
-    "RunPaused",
-    "RunStarted",
-    "RunStopping",
-    "RunUnpaused",
-    "Suite",
-    "TaskEnded",
-    "Verdict",
-    "list_runs",
-    "list_tasks",
-    "load",
-    "open_run",
-    "run",
-    "write_json",
-    "write_junit",
-]
+# Loaded on first use, since every process of covey's imports this file, as do tasks that report metrics.
+_HOMES = {
+    "acceptance.choice": ["Accepted"],
+    "api.accepting": ["accept"],
+    "api.reading": ["diff", "fetch"],
+    "api.running": ["list_tasks", "run"],
+    "api.steering": ["pause", "status", "stop", "unpause"],
+    "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
+    "coordinator.control": ["Control"],
+    "measuring": ["metric", "phase"],
+    "model.errors": ["CoveyError", "InputError", "RunError"],
+    "model.events": [
+        "AttemptStarted",
+        "Event",
+        "RunPaused",
+        "RunStarted",
+        "RunStopping",
+        "RunUnpaused",
+        "TaskEnded",
+        "TasksAdded",
+    ],
+    "model.result": ["CaseResult", "Result"],
+    "model.status": ["Status", "TaskStatus"],
+    "model.verdict": ["Verdict"],
+    "reports.diff": ["Change", "Diff"],
+    "reports.html": ["write_html"],
+    "reports.json_lines": ["write_json"],
+    "reports.junit": ["write_junit"],
+    "reports.metrics": ["MetricRow", "MetricTable", "metric_table"],
+    "reports.timing": ["TimeShare", "Timing", "timing"],
+    "reports.trace": ["write_trace"],
+    "store.run": ["Run"],
+    "store.upkeep": ["Cleaned"],
+    "suite.suite": ["Suite", "load"],
+}
 
-# Loaded on first use, since every process of covey's imports this file.
-_HOMES = ("model.errors", "model.verdict", "model.result", "model.events", "api", "reports.json_lines", "reports.junit")
-
-if not TYPE_CHECKING:
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from covey.acceptance.choice import Accepted as Accepted
+    from covey.api.accepting import accept as accept
+    from covey.api.reading import diff as diff, fetch as fetch
+    from covey.api.running import list_tasks as list_tasks, run as run
+    from covey.api.steering import pause as pause, status as status, stop as stop, unpause as unpause
+    from covey.api.stored import (
+        clean as clean,
+        list_runs as list_runs,
+        open_run as open_run,
+        remove_runs as remove_runs,
+    )
+    from covey.coordinator.control import Control as Control
+    from covey.measuring import metric as metric, phase as phase
+    from covey.model.errors import CoveyError as CoveyError, InputError as InputError, RunError as RunError
+    from covey.model.events import (
+        AttemptStarted as AttemptStarted,
+        Event as Event,
+        RunPaused as RunPaused,
+        RunStarted as RunStarted,
+        RunStopping as RunStopping,
+        RunUnpaused as RunUnpaused,
+        TaskEnded as TaskEnded,
+        TasksAdded as TasksAdded,
+    )
+    from covey.model.result import CaseResult as CaseResult, Result as Result
+    from covey.model.status import Status as Status, TaskStatus as TaskStatus
+    from covey.model.verdict import Verdict as Verdict
+    from covey.reports.diff import Change as Change, Diff as Diff
+    from covey.reports.html import write_html as write_html
+    from covey.reports.json_lines import write_json as write_json
+    from covey.reports.junit import write_junit as write_junit
+    from covey.reports.metrics import MetricRow as MetricRow, MetricTable as MetricTable, metric_table as metric_table
+    from covey.reports.timing import TimeShare as TimeShare, Timing as Timing, timing as timing
+    from covey.reports.trace import write_trace as write_trace
+    from covey.store.run import Run as Run
+    from covey.store.upkeep import Cleaned as Cleaned
+    from covey.suite.suite import Suite as Suite, load as load
+else:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
-        for home in _HOMES if name in __all__ else ():
-            if name in vars(module := import_module(f"covey.{home}")):
-                globals()[name] = vars(module)[name]
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"covey.{home}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'covey' has no attribute {name!r}")
 

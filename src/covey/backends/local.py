@@ -66,10 +66,11 @@ def check_room(slots: int) -> None:
 class LocalBackend:
     """A slot's process starts when it gets its first task."""
 
-    def __init__(self, state: str, scratch_root: str) -> None:
+    def __init__(self, state: str, run_folder: str, scratch_prefix: bytes) -> None:
         self._keeper, self._wait_for_keeper = _preforked.pop() if _preforked else _start_keeper()
+        host, environment = unicode(os.uname().nodename), task_environment()
         self._settings = Settings(
-            unicode(os.uname().nodename), 0, task_environment(), os.getcwdb(), to_bytes(scratch_root), to_bytes(state)
+            host, 0, environment, os.getcwdb(), scratch_prefix, to_bytes(state), to_bytes(run_folder)
         )
         self._decoder: msgpack.Decoder[Answer] = msgpack.Decoder(Answer)
         self._channels: dict[int, Channel[Answer]] = {}

@@ -12,7 +12,15 @@ from covey.cli.signals import Stopped, stop_on_signals
 from covey.model.errors import CoveyError, InputError, suggest
 from covey.reports.text import printable
 
-_MODULES = {"run": "run", "list": "run", "show": "results", "report": "results", "runs": "results", "init": "init"}
+_COMMANDS = {
+    "run": ["run", "list"],
+    "results": ["show", "report", "runs"],
+    "changes": ["diff", "accept"],
+    "steering": ["status", "pause", "unpause", "stop"],
+    "upkeep": ["fetch", "rm", "clean"],
+    "init": ["init"],
+}
+_MODULES = {command: module for module, commands in _COMMANDS.items() for command in commands}
 
 
 class _Commands(click.Group):

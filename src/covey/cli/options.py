@@ -11,7 +11,7 @@ from covey.model.errors import InputError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+def all_of(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -30,34 +30,44 @@ def _values(_context: click.Context, _option: click.Parameter, given: Sequence[s
     return values
 
 
-def _names(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[str]:
+def names(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[str]:
     return [name.strip() for argument in given for name in argument.split(",")]
+
+
+def gpus(_context: click.Context, _option: click.Parameter, given: str | None) -> int | list[str] | None:
+    if given is None:
+        return None
+    return int(given) if re.fullmatch("[0-9]{1,9}", given) else given.removesuffix(",").split(",")
 
 
 def _shard(_context: click.Context, _option: click.Parameter, given: str | None) -> tuple[int, int] | None:
     if given is None:
         return None
-    if not (match := re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", given)):
+    if not (parts := re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", given)):
         raise InputError(f"--shard {given}: write I/N with I from 1 to N, such as 2/4")
-    return int(match[1]), int(match[2])
+    return int(parts[1]), int(parts[2])
 
 
-selection = _all_of(
+match = click.option("-k", "--match", multiple=True, metavar="GLOB", help="Only tasks whose whole id matches.")
+
+selection = all_of(
     click.argument("suite", required=False, type=click.Path(readable=False)),
     click.option("-a", "--axis", "axes", multiple=True, metavar="AXIS=VALUES",
                  help="An axis for the command after --: a,b or '*.c' or 1..100 or @file or @-."),
     click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_values,
                  help="Only these values of an axis."),
-    click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=_names, help="Only this task."),
-    click.option("-k", "--match", multiple=True, metavar="GLOB", help="Only tasks whose whole id matches."),
+    click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=names, help="Only this task."),
+    match,
     click.option("--shard", metavar="I/N", callback=_shard, help="Only every Nth task, from the Ith."),
 )  # fmt: skip
 
 state = click.option("--state", metavar="DIR", help="Where runs are stored. [default: $COVEY_STATE, or .covey]")
 
-reports = _all_of(
+reports = all_of(
     click.option("--junit", metavar="FILE", help="Write JUnit XML."),
     click.option("--json", metavar="FILE", help="Write JSON Lines; - is standard output."),
+    click.option("--html", metavar="FILE", help="Write a page with the matrix, failures, metrics and timeline."),
+    click.option("--trace", metavar="FILE", help="Write a trace for Perfetto."),
     click.option("-q", "--quiet", is_flag=True, help="Show only failures and the last line."),
     click.option("-v", "--verbose", count=True, help="Show a line for every task; twice, its output too."),
 )

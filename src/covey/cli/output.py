@@ -7,11 +7,11 @@ import sys
 from typing import TextIO
 
 import covey
-from covey.api import state_folder
+from covey.api.arguments import state_folder
 from covey.model.errors import InputError, RunError
 from covey.reports.screen import wants_colour
 from covey.reports.summary import Summary
-from covey.reports.target import check_target, writing
+from covey.reports.target import STANDARD_OUTPUT, check_target, writing
 from covey.reports.text import Palette, printable
 from covey.store.run import Run, folder_of
 
@@ -27,13 +27,13 @@ class Output:
             raise InputError("two reports would go to the same file; give each its own")
         for kind, path in self._files.items():
             check_target(path, f"--{kind}")
-        self.stream: TextIO = sys.stderr if {"-", "/dev/stdout"} & {*self._files.values()} else sys.stdout
+        self.stream: TextIO = sys.stderr if {*STANDARD_OUTPUT} & {*self._files.values()} else sys.stdout
         self.paint = Palette(wants_colour(self.stream))
 
     def clear_files(self) -> None:
         """If this run is killed, an earlier run's report must not pass for its own."""
         for path in self._files.values():
-            if path != "-" and os.path.isfile(path):
+            if path not in STANDARD_OUTPUT and os.path.isfile(path):
                 with writing(path):
                     pass
 
@@ -41,7 +41,7 @@ class Output:
         with contextlib.suppress(OSError):  # a reader that has left changes no verdict
             print(text, file=self.stream)
 
-    def finish(self, run: Run, spaced: bool, is_latest: bool = True) -> None:
+    def write_files(self, run: Run) -> None:
         """One report's failure keeps none of the others from being written."""
         failures = []
         for kind, path in self._files.items():
@@ -49,12 +49,20 @@ class Output:
                 getattr(covey, f"write_{kind}")(run, path)
             except RunError as error:
                 failures.append(str(error))
+        if failures:
+            raise RunError("; ".join(failures))
+
+    def finish(self, run: Run, spaced: bool, is_latest: bool = True) -> None:
+        try:
+            self.write_files(run)
+        finally:
+            self._sum_up(run, spaced, is_latest)
+
+    def _sum_up(self, run: Run, spaced: bool, is_latest: bool) -> None:
         summary = Summary(run, self.paint)
         paragraphs = [] if self.verbosity < 0 else [*summary.paragraphs(_show_command(run, is_latest))]
         lead = "\n" if spaced or (paragraphs and is_latest) else ""
         self.say(lead + "\n\n".join([*paragraphs, "\n".join(summary.last_lines())]))
-        if failures:
-            raise RunError("; ".join(failures))
 
 
 def _show_command(run: Run, is_latest: bool) -> str:

@@ -1,12 +1,13 @@
 """`covey show`, `covey report` and `covey runs`."""
 
 import itertools
+import os
 import sys
 import time
 
 import click
 
-from covey import api
+from covey.api import stored
 from covey.cli import options
 from covey.cli.output import Output
 from covey.model.errors import InputError, listing, suggest
@@ -28,24 +29,31 @@ _MOST_COMPARED = 5000
 @click.option("--attempt", type=int, metavar="N", help="This attempt. [default: the last]")
 @click.option("--stdout", "raw", flag_value="stdout", help="Print just the bytes of its standard output.")
 @click.option("--stderr", "raw", flag_value="stderr", help="Print just the bytes of its standard error.")
+@click.option("--out", metavar="DIR", help="Just copy the files of its {out} into a folder.")
 @options.state
-def show_command(id: str, number: int | None, attempt: int | None, raw: str | None, state: str | None) -> None:
+def show_command(
+    id: str, number: int | None, attempt: int | None, raw: str | None, out: str | None, state: str | None
+) -> None:
     """Print all about a task or a case, and a line that reproduces it.
 
     \b
     Example:
       covey show 'exec[cc=tcc,prog=tests/a.c]'
     """
-    runs = api.list_runs(state=state)[::-1] if number is None else []
+    runs = stored.list_runs(state=state)[::-1] if number is None else []
     task, case_name = split_id(id)
-    run, result = _find(task, runs or [api.open_run(number, state=state)])
+    run, result = _find(task, runs or [stored.open_run(number, state=state)])
     if attempt is not None:
         try:
             result = result.attempt(attempt)
         except IndexError as error:
             raise InputError(f"{error}; it has {result.attempts}") from None
     paint = Palette(wants_colour(sys.stdout))
-    if raw:
+    if out:
+        from covey.reports.tree import write_out
+
+        write_out(result, os.fsencode(out))
+    elif raw:
         sys.stdout.buffer.write(getattr(result, raw))
     elif case_name is None:
         print("\n".join(show_task(run, result, paint)))
@@ -54,7 +62,7 @@ def show_command(id: str, number: int | None, attempt: int | None, raw: str | No
         if case_name not in cases:
             nearest = suggest(case_name, itertools.islice(cases, _MOST_COMPARED))
             raise InputError(f"{result.id} has no case {case_name!r}; {nearest}")
-        print("\n".join(show_case(result, cases[case_name], paint)))
+        print("\n".join(show_case(run, result, cases[case_name], paint)))
 
 
 def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
@@ -79,19 +87,47 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
 
 @click.command("report")
 @click.argument("number", metavar="[RUN]", type=int, required=False)
+@click.option("--metric", metavar="NAME", help="Tabulate a metric, and name the best task.")
+@click.option("--by", multiple=True, metavar="AXIS,...", callback=options.names, help="The axes of that table.")
+@click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
+@click.option("--timing", is_flag=True, help="Say where the time went.")
 @options.state
 @options.reports
 def report_command(
-    number: int | None, state: str | None, quiet: bool, verbose: int, junit: str | None, json: str | None
+    number: int | None,
+    state: str | None,
+    metric: str | None,
+    by: list[str],
+    maximize: bool,
+    timing: bool,
+    quiet: bool,
+    verbose: int,
+    **files: str | None,
 ) -> int:
     """Report on a stored run, by default the latest. The exit status is 0 only if all of it is green.
 
     \b
-    Example:
-      covey report 12 --junit report.xml
+    Examples:
+      covey report 12 --html report.html
+      covey report --metric loss --by lr,batch
     """
-    output = Output(quiet, verbose, junit=junit, json=json)
-    run = api.open_run(number, state=state)
+    output = Output(quiet, verbose, **files)
+    if (by or maximize) and not metric:
+        raise InputError("--by and --maximize are about a metric; add --metric NAME")
+    run = stored.open_run(number, state=state)
+    if metric or timing:
+        from covey.reports import metrics, timing as times
+
+        tables = [times.timing_lines(times.timing(run), output.paint)] if timing else []
+        if metric:
+            tables.append(
+                metrics.metric_lines(
+                    metrics.metric_table(run, metric, by=by, maximize=maximize), maximize, output.paint
+                )
+            )
+        output.say("\n\n".join(map("\n".join, tables)))
+        output.write_files(run)
+        return 0 if run.ok else 1
     teller, has_spoken = Teller(output.paint, output.verbosity), False
     for text in filter(None, map(teller.tell, run.results() if verbose else notable_results(run))):
         output.say(text)
@@ -109,7 +145,7 @@ def runs_command(state: str | None) -> None:
     Example:
       covey runs
     """
-    runs, paint = api.list_runs(state=state), Palette(wants_colour(sys.stdout))
+    runs, paint = stored.list_runs(state=state), Palette(wants_colour(sys.stdout))
     print(f"{'run':>4}  {'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
     for run in runs:
         started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.started))

@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
-from covey import api
+from covey.api import running
+from covey.api.arguments import selection_of, state_folder, stored_run
 from covey.backends.local import prefork
 from covey.cli import options
 from covey.cli.output import Output
 from covey.cli.signals import Deferred
-from covey.model.errors import InputError, RunError
+from covey.model.errors import CoveyError, InputError, RunError
 from covey.model.events import Event, RunStarted
 from covey.reports.live import Live
 from covey.reports.text import printable
@@ -24,6 +25,12 @@ from covey.suite.suite import SUITE_FILE, Suite, load
 @click.command("run", cls=options.WithCommand)
 @options.selection
 @click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once. [default: the cores that covey may use]")
+@click.option("--resume", is_flag=True, help="Go on with the last run, after any kind of end.")
+@click.option("--failed", is_flag=True, help="Run what was red in the last run.")
+@click.option("--repeat", type=int, metavar="N", help="Run each task N times, to find flaky ones.")
+@click.option("--no-cache", "cache", flag_value=False, default=True, help="Run tasks even if the cache has them.")
+@click.option("--memory", metavar="SIZE", help="What tasks with `memory` share. [default: all that covey may use]")
+@click.option("--gpus", metavar="N|I,J", callback=options.gpus, help="The GPUs, where they cannot be detected.")
 @click.option("--max-failures", type=int, metavar="N", help="Stop after N red tasks.")
 @click.option("--timeout", metavar="TIME", help="The limit for every task, such as 90s or 5m.")
 @click.option("--retries", type=int, metavar="N", help="Further attempts after fail or timeout.")
@@ -38,6 +45,8 @@ def run_command(
     verbose: int,
     junit: str | None,
     json: str | None,
+    html: str | None,
+    trace: str | None,
     **arguments: Any,
 ) -> int:
     """Run a suite's tasks, or one command over the axes given with -a.
@@ -48,8 +57,9 @@ def run_command(
       covey run -a n=1..100 -a mode=fast,safe -- ./check --seed {n} --{mode}
     """
     prefork()
-    output = Output(quiet, verbose, junit=junit, json=json)
-    loaded = _suite(suite, axes, command, sharded=arguments["shard"] is not None)
+    output = Output(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
+    is_last_runs = (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not axes
+    loaded = None if is_last_runs else _suite(suite, axes, command, sharded=arguments["shard"] is not None)
     signals, live = Deferred(), Live(output.stream, output.verbosity)
     number = None
 
@@ -62,12 +72,12 @@ def run_command(
 
     try:
         with contextlib.closing(live):
-            run = api.run(loaded, on_event=on_event, **arguments)
+            run = running.run(loaded, on_event=on_event, **arguments)
     except RunError:
         if number:  # report what the store still has
-            with contextlib.suppress(RunError):
-                state = api.state_folder(arguments["state"], loaded.root)
-                output.finish(api.open_run(number, state=state), live.has_spoken)
+            with contextlib.suppress(CoveyError):
+                state = state_folder(arguments["state"], loaded.root if loaded else ".")
+                output.finish(stored_run(number, state), live.has_spoken)
         raise
     output.finish(run, live.has_spoken)
     return 128 + signals.received[0] if signals.received else 0 if run.ok else 1
@@ -85,7 +95,7 @@ def list_command(suite: str | None, axes: Sequence[str], command: list[str] | No
     if axes and command is None:
         command = ["true"]
     loaded = _suite(suite, axes, command, sharded=arguments["shard"] is not None)
-    plan = Plan(loaded, api.selection_of(**arguments), {})
+    plan = Plan(loaded, selection_of(**arguments), {})
     sys.stdout.writelines(f"{id}\n" for id in plan.matrix.ids())
     sys.stdout.flush()
     for warning in plan.warnings():

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from covey.dispatch.messages import Fact, PauseAsked, StopAsked, UnpauseAsked
+from covey.dispatch.messages import Fact, PauseAsked, StopAsked, Suspended
 from covey.model.ids import unicode
 from covey.model.units import signal_name
 
@@ -26,10 +26,10 @@ class Control:
 
     def pause(self) -> None:
         """Freezes the tasks and their timeouts."""
-        self._wishes.append(PauseAsked)
+        self._wishes.append(lambda run: PauseAsked(run, True))
 
     def unpause(self) -> None:
-        self._wishes.append(UnpauseAsked)
+        self._wishes.append(lambda run: PauseAsked(run, False))
 
 
 def wishes_of(control: Control) -> deque[Callable[[int], Fact | None]]:
@@ -48,7 +48,7 @@ def steered_by_signals(control: Control) -> Iterator[None]:
         received.append(number)
 
     def on_suspend(_number: int, _frame: object) -> None:
-        control._wishes += (PauseAsked, suspend, UnpauseAsked)
+        control._wishes += (lambda run: Suspended(run, True), suspend, lambda run: Suspended(run, False))
 
     def suspend(_run: int) -> None:
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)

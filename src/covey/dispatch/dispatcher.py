@@ -1,130 +1,238 @@
-"""Gives tasks to slots, retries them, and sees that each gets one result."""
+"""Starts each task when its needs are met and there is room, and sees that it gets one result."""
 
 import heapq
-from collections import deque
+from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from covey.dispatch import messages as m
-from covey.model.attempt import Attempt
-from covey.model.events import RunPaused, RunStopping, RunUnpaused
+from covey.dispatch import messages as m, outcome
+from covey.dispatch.board import Board, Job, position_of
+from covey.dispatch.pool import Pool
+from covey.model.events import RunPaused, RunStopping, RunUnpaused, TasksAdded
 from covey.model.result import Record
-from covey.model.task import Task
-from covey.model.verdict import Verdict
+from covey.model.task import ONE_CPU, Demand
+from covey.model.verdict import RETRIED, Verdict
 
 BATCH = 256
-"""A long stream of skipped tasks is cut into answers of this size, so that a stop is heard."""
-
-_RETRIED = (Verdict.FAIL, Verdict.TIMEOUT)
-
-
-class _Job(Struct):
-    position: int
-    task: Task
-    attempts: list[Attempt]
-    slot: int = -1
-
-
-class _Run:
-    def __init__(self, submitted: m.Submitted) -> None:
-        self.number, self.tasks, self.max_failures = submitted.run, submitted.tasks, submitted.max_failures
-        self.running: dict[int, _Job] = {}
-        self.retries: deque[_Job] = deque()
-        self.failures = 0
-        self.exhausted = self.paused = False
-        self.stop_reason = ""
+"""How many tasks one answer looks at, so that a stop is heard amid a million that are skipped."""
+LOOKAHEAD = 20_000
+"""How many tasks may wait for room before it stops looking for one that fits."""
 
 
 class Dispatcher:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, capacity: Demand) -> None:
         self.has_more = False
         """Whether it wants to be nudged."""
-        self._free = list(range(slots))
-        self._runs: dict[int, _Run] = {}
+        self._pool = Pool(capacity)
+        self._boards: dict[int, Board] = {}
         self._out: list[m.Instruction] = []
 
     def handle(self, fact: m.Fact) -> list[m.Instruction]:
         self._out = []
         if isinstance(fact, m.Submitted):
-            self._runs[fact.run] = _Run(fact)
-        elif not isinstance(fact, m.Nudged) and (run := self._runs.get(fact.run)):
+            self._boards[fact.run] = Board(fact)
+        elif not isinstance(fact, m.Nudged) and (board := self._boards.get(fact.run)):
             if isinstance(fact, m.AttemptEnded):
-                self._on_attempt(run, fact.position, fact.attempt)
+                self._on_attempt(board, fact)
             elif isinstance(fact, m.StopAsked):
-                self._stop(run, fact.reason, fact.at_once)
+                self._on_stop(board, fact)
             else:
-                self._set_paused(run, isinstance(fact, m.PauseAsked))
+                self._on_pause(board, fact)
         self.has_more = False
-        for run in list(self._runs.values()):
-            self._fill(run)
-            if not (run.running or run.retries) and (run.exhausted or run.stop_reason):
-                del self._runs[run.number]
-                self._out.append(m.Close(run.number, run.stop_reason))
+        self._pool.forget_reservations()
+        for board in list(self._boards.values()):
+            if not (board.paused or board.suspended):
+                self._fill(board)
+            if not board.running and (board.stop_reason or not board.unfinished):
+                del self._boards[board.number]
+                self._out.append(m.Close(board.number, board.stop_reason))
         return self._out
 
-    def _on_attempt(self, run: _Run, position: int, attempt: Attempt) -> None:
-        job = run.running.get(position)
-        if job is None or attempt.number != len(job.attempts) + 1:
-            return  # late or repeated
-        del run.running[position]
-        heapq.heappush(self._free, job.slot)
-        job.attempts.append(attempt)
-        if attempt.verdict in _RETRIED and attempt.number <= job.task.retries and not run.stop_reason:
-            run.retries.append(job)
+    def unfinished(self, run: int) -> Iterator[tuple[int, str]]:
+        """The position and id of each task without a result, the running ones first."""
+        board = self._boards[run]
+        yield from ((position, job.task.id) for position, job in board.running.items())
+        added = ((position, child.id) for position, child in board.added.items())
+        for tasks in (added, zip(board.work.matrix.positions(), board.work.matrix.ids(), strict=True)):
+            yield from (task for task in tasks if not board.verdict(task[0]) and task[0] not in board.running)
+
+    def standing(self, run: int, position: int) -> tuple[str, str]:
+        """An unfinished task's state, and why it waits."""
+        board = self._boards[run]
+        job = board.jobs.get(position)
+        if job and job.grant:
+            return "stopping" if job.stop_reason or board.stop_reason else "paused" if job.frozen else "running", ""
+        if job and job.open_children:
+            return "waiting", f"waits for {job.open_children:,} of its children"
+        if board.stop_reason:
+            return "waiting", "the run is stopping"
+        if board.paused or position in board.held:
+            return "paused", ""
+        if needs := [need for need in board.needs(position) if not board.verdict(need)]:
+            return "waiting", f"needs {board.id(needs[0])}" + (f" and {len(needs) - 1:,} more" if needs[1:] else "")
+        demand = (job.task if job else board.work.task(position)).demand
+        return "waiting", self._pool.why_never(demand) or self._pool.why_not_now(demand)
+
+    def count_unfinished(self, run: int) -> int:
+        return self._boards[run].unfinished
+
+    def is_paused(self, run: int) -> bool:
+        return self._boards[run].paused
+
+    # Starting
+
+    def _fill(self, board: Board) -> None:
+        no_room_for: set[Demand] = set()
+        for _ in range(BATCH):
+            if board.stop_reason:
+                return
+            heads = [(queue[0], demand) for demand, queue in board.queues.items() if demand not in no_room_for]
+            if heads and not (board.woken and board.woken[0] < min(heads)[0]):
+                ticket, demand = min(heads)
+                if not self._try_to_start(board, board.job(ticket)):
+                    no_room_for.add(demand)
+                    continue
+                heapq.heappop(board.queues[demand])
+                board.queued -= 1
+                if not board.queues[demand]:
+                    del board.queues[demand]
+            elif (not board.woken and not (self._pool.has_room() and board.queued < LOOKAHEAD)) or (
+                due := board.next_ticket()
+            ) is None:
+                return
+            elif (job := self._admit(board, due)) and (board.queues or not self._try_to_start(board, job)):
+                if not board.queues:
+                    no_room_for.add(job.task.demand)
+                heapq.heappush(board.queues.setdefault(job.task.demand, []), due)
+                board.queued += 1
+        self.has_more = True
+
+    def _admit(self, board: Board, ticket: int) -> Job | None:
+        """The job, if all that it lacks is room."""
+        position = position_of(ticket)
+        if board.verdict(position):
+            return None
+        needs = board.needs(position)
+        for need in reversed(needs):  # the last is likely to end last, which saves looking again
+            if not board.verdict(need):
+                board.parked.setdefault(need, []).append(ticket)
+                return None
+        if position in board.held:
+            board.set_aside.append(ticket)
+            return None
+        job = board.job(ticket)
+        task = job.task
+        if task.skip:
+            self._finish(board, job, Verdict.SKIP, task.skip)
+        elif needs and (unmet := outcome.of_needs(board, needs)):
+            self._finish(board, job, *unmet)
+        elif task.is_group:
+            self._finish(board, job, *((Verdict.PASS, "") if needs else (Verdict.SKIP, "the group is empty")))
+        elif task.demand is not ONE_CPU and (never := self._pool.why_never(task.demand)):
+            self._finish(board, job, Verdict.ERROR, never)
+            self._count_failure(board)
         else:
-            self._finish(run, job)
+            return job
+        return None
 
-    def _finish(self, run: _Run, job: _Job) -> None:
-        verdict, reason = _outcome(job.attempts)
-        record = Record(job.position, job.task.id, verdict, reason, job.task.command, job.attempts)
-        self._out.append(m.Finish(run.number, record))
-        if verdict.red and not run.stop_reason:
-            run.failures += 1
-            if run.failures == run.max_failures:
-                self._stop(run, f"--max-failures {run.failures} reached", at_once=False)
+    def _try_to_start(self, board: Board, job: Job) -> bool:
+        if grant := self._pool.take(job.task.demand):
+            job.grant, board.running[job.position] = grant, job
+            number = len(job.attempts) + 1
+            self._out.append(m.Start(grant.slot, board.number, job.position, job.task, number, grant.cpus, grant.gpus))
+        return grant is not None
 
-    def _stop(self, run: _Run, reason: str, at_once: bool) -> None:
-        if not run.stop_reason:
-            run.stop_reason = reason
-            self._out.append(m.Announce(run.number, RunStopping(reason)))
-        elif not at_once:
+    # Ending
+
+    def _on_attempt(self, board: Board, fact: m.AttemptEnded) -> None:
+        job, attempt = board.running.get(fact.position), fact.attempt
+        if not (job and job.grant) or attempt.number != len(job.attempts) + 1:
+            return  # late or repeated
+        del board.running[job.position]
+        self._pool.give_back(job.grant)
+        job.grant, job.frozen = None, False
+        job.attempts.append(attempt)
+        stop_reason = job.stop_reason or board.stop_reason
+        if attempt.verdict in RETRIED and attempt.number <= job.task.retries and not stop_reason:
+            heapq.heappush(board.woken, job.ticket)
             return
-        self._out += [m.Cancel(job.slot, run.stop_reason, at_once) for job in run.running.values()]
-        while run.retries:
-            self._finish(run, run.retries.popleft())
+        verdict, reason = outcome.of_attempts(job)
+        if not fact.children:
+            self._finish(board, job, verdict, reason)
+        else:
+            board.add_children(job, fact.children)
+            self._out.append(m.Announce(board.number, TasksAdded(job.task.id, len(fact.children))))
+            for position, child in zip(job.children, fact.children, strict=True):
+                if fact.reusable and (record := fact.reusable.get(child.task.id)):
+                    self._keep(board, replace(record, position=position))
+            if stop_reason:
+                self._drop(board, job.children, stop_reason)
+        if verdict.red and verdict is not Verdict.CANCELLED:
+            self._count_failure(board)
 
-    def _set_paused(self, run: _Run, paused: bool) -> None:
-        if paused != run.paused:
-            run.paused = paused
-            self._out += [(m.Freeze if paused else m.Thaw)(job.slot) for job in run.running.values()]
-            self._out.append(m.Announce(run.number, RunPaused() if paused else RunUnpaused()))
+    def _finish(self, board: Board, job: Job, verdict: Verdict, reason: str) -> None:
+        self._keep(board, Record(job.position, job.task.id, verdict, reason, job.task, job.attempts))
 
-    def _fill(self, run: _Run) -> None:
-        while self._free and not (run.paused or run.stop_reason):
-            if len(self._out) >= BATCH:
-                self.has_more = True
+    def _keep(self, board: Board, record: Record) -> None:
+        while True:
+            board.record(record.position, record.verdict)
+            self._out.append(m.Finish(board.number, record))
+            if record.position not in board.added:
                 return
-            if run.retries:
-                job = run.retries.popleft()
-            elif due := next(run.tasks, None):
-                job = _Job(*due, [])
-            else:
-                run.exhausted = True
+            job = board.jobs[board.added[record.position].parent]
+            job.open_children -= 1
+            if job.open_children:
                 return
-            if job.task.skip:
-                self._out.append(m.Finish(run.number, Record(job.position, job.task.id, Verdict.SKIP, job.task.skip)))
-                continue
-            job.slot = heapq.heappop(self._free)
-            run.running[job.position] = job
-            self._out.append(m.Start(job.slot, run.number, job.position, job.task, len(job.attempts) + 1))
+            record = Record(job.position, job.task.id, *outcome.with_children(board, job), job.task, job.attempts)
 
+    def _count_failure(self, board: Board) -> None:
+        board.failures += 1
+        if board.failures == board.max_failures:
+            self._on_stop(board, m.StopAsked(board.number, f"--max-failures {board.failures} reached"))
 
-def _outcome(attempts: list[Attempt]) -> tuple[Verdict, str]:
-    last = attempts[-1]
-    if len(attempts) > 1:
-        before = attempts[-2]
-        if last.verdict is Verdict.PASS:
-            return Verdict.FLAKY, f"passed on attempt {last.number}, after: {before.reason}"
-        if last.verdict is Verdict.SKIP:  # a retry that declines to run clears nothing
-            return before.verdict, f"{before.reason}; attempt {last.number} skipped itself"
-    return last.verdict, last.reason
+    # Steering
+
+    def _on_stop(self, board: Board, fact: m.StopAsked) -> None:
+        if fact.positions is not None:
+            self._drop(board, fact.positions, fact.reason, fact.at_once)
+            return
+        if not board.stop_reason:
+            board.stop_reason = fact.reason
+            self._out.append(m.Announce(board.number, RunStopping(fact.reason)))
+        # The rest need no result of their own to be reported as cancelled.
+        begun = [position for position, job in board.jobs.items() if job.grant or job.attempts]
+        self._drop(board, begun, board.stop_reason, fact.at_once)
+
+    def _drop(self, board: Board, positions: Sequence[int], reason: str, at_once: bool = False) -> None:
+        board.reconsider()
+        for position in list(board.subtree(positions)):
+            job = board.jobs.get(position)
+            if job and job.grant:
+                if at_once or not job.stop_reason:
+                    self._out.append(m.Cancel(job.grant.slot, job.stop_reason or reason, at_once))
+                job.stop_reason, job.frozen = job.stop_reason or reason, False
+            elif job and job.attempts:
+                if not job.children:  # a parent ends with its last child
+                    self._finish(board, job, *outcome.of_attempts(job))
+            elif not board.verdict(position):
+                self._keep(board, Record(position, board.id(position), Verdict.CANCELLED, f"never started: {reason}"))
+
+    def _on_pause(self, board: Board, fact: m.PauseAsked | m.Suspended) -> None:
+        was_paused = board.paused or board.suspended
+        if isinstance(fact, m.Suspended):
+            board.suspended = fact.suspended
+        elif fact.positions is None:
+            board.paused, board.held = fact.paused, board.held if fact.paused else set()
+        elif fact.paused:
+            board.held.update(board.subtree(fact.positions))
+        else:
+            board.held.difference_update(board.subtree(fact.positions))
+        board.reconsider()
+        is_paused = board.paused or board.suspended
+        for job in board.running.values():
+            frozen = board.suspended or (not job.stop_reason and (board.paused or job.position in board.held))
+            if job.grant and frozen != job.frozen:
+                job.frozen = frozen
+                self._out.append((m.Freeze if frozen else m.Thaw)(job.grant.slot))
+        if is_paused != was_paused:
+            self._out.append(m.Announce(board.number, RunPaused() if is_paused else RunUnpaused()))

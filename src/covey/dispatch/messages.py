@@ -1,47 +1,73 @@
 """What the dispatcher is told (facts), and what it answers (orders)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
 from covey.model.attempt import Attempt
 from covey.model.events import Event
+from covey.model.matrix import Matrix
 from covey.model.result import Record
-from covey.model.task import Task
+from covey.model.task import Child, Task
+from covey.model.verdict import Verdict
+
+
+class Work(Protocol):
+    """The tasks of a run, by position. One is made only when it is due."""
+
+    matrix: Matrix
+
+    def task(self, position: int) -> Task: ...
+
+    def needs(self, position: int) -> Sequence[int]: ...
 
 
 class Submitted(Struct):
     run: int
-    tasks: Iterator[tuple[int, Task]]
-    """Each with its position. One is taken only when it can start."""
+    work: Work
+    order: Iterator[int]
+    """Every selected position, the most urgent first."""
     max_failures: int | None = None
+    earlier: dict[int, Verdict] = {}
+    """The results that a resumed run has already."""
 
 
 class AttemptEnded(Struct):
     run: int
     position: int
     attempt: Attempt
+    children: Sequence[Child] = ()
+    reusable: dict[str, Record] | None = None
+    """Results that some of the children had before the run was resumed."""
 
 
 class StopAsked(Struct):
     run: int
     reason: str
     at_once: bool = False
+    positions: Sequence[int] | None = None
+    """None for the whole run. The children of these are meant too."""
 
 
 class PauseAsked(Struct):
     run: int
+    paused: bool
+    positions: Sequence[int] | None = None
 
 
-class UnpauseAsked(Struct):
+class Suspended(Struct):
+    """By Ctrl-Z, and no longer by `fg`; this leaves other pauses as they are."""
+
     run: int
+    suspended: bool
 
 
 class Nudged(Struct):
     """Nothing has happened, but the dispatcher said that it has more to do."""
 
 
-Fact = Submitted | AttemptEnded | StopAsked | PauseAsked | UnpauseAsked | Nudged
+Fact = Submitted | AttemptEnded | StopAsked | PauseAsked | Suspended | Nudged
 
 
 class Start(Struct):
@@ -50,6 +76,8 @@ class Start(Struct):
     position: int
     task: Task
     attempt: int
+    cpus: int
+    gpus: Sequence[int]
 
 
 class Cancel(Struct):

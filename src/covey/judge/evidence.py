@@ -5,7 +5,7 @@ from typing import IO
 
 from msgspec import Struct
 
-from covey.model.attempt import Case
+from covey.model.attempt import Case, Compared, Phase
 from covey.model.verdict import Verdict
 
 
@@ -30,14 +30,21 @@ class Evidence(Struct):
     folders: list[tuple[bytes, bytes]] = []
     """Paths that differ for each attempt, and what they read as."""
     results_stale: bool = False
+    errors: IO[bytes] | None = None
+    """The whole of standard error, if metrics are looked for in it."""
+    metrics_file: bytes | None = None
 
 
 class Finding(Struct):
     verdict: Verdict
     reason: str = ""
     diff: bytes = b""
+    compared: Compared | None = None
 
 
 class Judgement(Finding):
     cases: list[Case] = []
     matched_rules: list[str] = []
+    metrics: dict[str, float] = {}
+    phases: list[Phase] = []
+    note: str = ""

@@ -7,6 +7,7 @@ from typing import IO
 
 from covey.judge import text
 from covey.judge.evidence import Evidence, Finding
+from covey.model.attempt import Compared
 from covey.model.ids import to_bytes
 from covey.model.task import Check
 from covey.model.verdict import Verdict
@@ -17,17 +18,21 @@ _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 def judge_output(check: Check, evidence: Evidence) -> Finding:
     with contextlib.ExitStack() as files:
         existing = (
-            (entry, files.enter_context(file))
-            for entry in check.expect
+            (index, files.enter_context(file))
+            for index, entry in enumerate(check.expect)
             if (file := evidence.open_file(entry.path)) is not None
         )
-        first = next(existing, None)
-        if first is None:
-            if _Comparison(check, evidence, io.BytesIO()).difference() is None:
+        index, file = next(existing, (len(check.expect), None))
+        missing = [entry for entry in check.expect[:index] if entry.from_needed_task]
+        if missing and not (file and check.expect[index].from_needed_task):
+            return Finding(Verdict.ERROR, f"the needed task did not write {evidence.label(missing[-1].path)}")
+        if file is None:
+            if matches(check, evidence, io.BytesIO()):
                 return Finding(Verdict.PASS)
-            return Finding(Verdict.NEW, f"has output, but there is no {evidence.label(check.expect[-1].path)}")
+            reason = f"has output, but there is no {evidence.label(check.expect[-1].path)}"
+            return Finding(Verdict.NEW, reason, compared=Compared(None))
 
-        entry, file = first
+        entry = check.expect[index]
         label = evidence.label(entry.path)
         comparison = _Comparison(check, evidence, file)
         offset = comparison.difference()
@@ -36,19 +41,34 @@ def judge_output(check: Check, evidence: Evidence) -> Finding:
                 return Finding(Verdict.XFAIL, f"known-wrong output, as in {label}")
             return Finding(Verdict.PASS)
         if entry.known_wrong:
-            right = [file for later, file in existing if not later.known_wrong]
+            right = [file for later, file in existing if not check.expect[later].known_wrong]
             if not right and not all(later.known_wrong for later in check.expect):
                 right = [io.BytesIO()]  # with no file, the right output is none
-            if any(_Comparison(check, evidence, file).difference() is None for file in right):
+            if any(matches(check, evidence, file) for file in right):
                 return Finding(Verdict.XPASS, f"the output is right now; remove {label}")
 
-        diff = comparison.diff(offset, label)
+        verdict, cause = Verdict.FAIL, ""
         if check.loose and comparison.difference(loosely=True) is None:
-            return Finding(Verdict.NEAR, f"output differs from {label} only in loose lines", diff)
-        if _start(file).startswith(_UTF16_MARKS) and not _start(evidence.output).startswith(_UTF16_MARKS):
-            return Finding(Verdict.FAIL, f"output differs from {label}, which is UTF-16; save it as UTF-8", diff)
-        cause = " only in white space or line ends" if comparison.differs_only_in_space() else ""
-        return Finding(Verdict.FAIL, f"output differs from {label}{cause}", diff)
+            verdict, cause = Verdict.NEAR, " only in loose lines"
+        elif _start(file).startswith(_UTF16_MARKS) and not _start(evidence.output).startswith(_UTF16_MARKS):
+            cause = ", which is UTF-16; save it as UTF-8"
+        elif comparison.differs_only_in_space():
+            cause = " only in white space or line ends"
+        reason = f"output differs from {label}{cause}"
+        return Finding(verdict, reason, comparison.diff(offset, label), Compared(index, digest_of(file)))
+
+
+def matches(check: Check, evidence: Evidence, expected: IO[bytes]) -> bool:
+    return _Comparison(check, evidence, expected).difference() is None
+
+
+def digest_of(stream: IO[bytes]) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    for block in text.blocks(stream):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def _start(stream: IO[bytes]) -> bytes:

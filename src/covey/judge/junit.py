@@ -31,6 +31,8 @@ _BY_ATTRIBUTE = {
     "failure": Verdict.FAIL,
     "error": Verdict.ERROR,
 }
+_CTEST_COULD_NOT_START = ("Unable to find executable", "Required Files Missing", "Fixture dependency failed")
+"""CTest writes these as <skipped>, although it counts them as failures."""
 
 
 def read_junit(stream: IO[bytes], report: Report, renamed: Mapping[str, Verdict]) -> None:
@@ -93,6 +95,8 @@ class _Reader:
                 _refuse("has a <testcase> within a <testcase>")
             full_name = ".".join(filter(None, (attributes.get("classname"), name))) or "unnamed"
             self.case = _Case(full_name, _seconds(attributes.get("time", "")), depth)
+            if not name and not attributes.get("classname"):  # as pytest writes the test that it was interrupted in
+                self.case.raise_to(Verdict.ERROR, "the case has no name")
             for word in (attributes.get("status"), attributes.get("result")):
                 if word and word.lower() in _BY_ATTRIBUTE:
                     self.case.raise_to(_BY_ATTRIBUTE[word.lower()], "")
@@ -104,6 +108,8 @@ class _Reader:
         if self.case and tag in self.by_child:
             self.saw_failure |= tag != "skipped"
             verdict = Verdict.XFAIL if attributes.get("type") == "pytest.xfail" else self.by_child[tag]
+            if attributes.get("message") in _CTEST_COULD_NOT_START:
+                verdict = Verdict.ERROR
             self.case.raise_to(verdict if tag == "skipped" else self.by_child[tag], attributes.get("message", ""))
         self.names.append(name)
 

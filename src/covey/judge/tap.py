@@ -11,6 +11,8 @@ _POINT = re.compile(r"(not )?ok(?:[ \t]+([0-9]{1,18}))?(?=[ \t#]|$)[ \t]*(?:-(?:
 _PLAN = re.compile(r"1\.\.([0-9]{1,18})[ \t]*(?:#[ \t]*(?:(?i:skip)\S*)?(.*))?")
 _HASH_OR_ESCAPE = re.compile(r"\\[\\#]|(?<!\S)#")
 _DIRECTIVE = re.compile(r"#[ \t]*(skip|todo)\S*(.*)", re.IGNORECASE | re.DOTALL)
+_EXCUSE = re.compile(r"#[ \t]*(skip|todo)(?:\b\S*|(?<=\sskip)ped\b\S*)(.*)", re.IGNORECASE | re.DOTALL)
+"""Stricter, since "# todolist" must not turn a failure green."""
 _ESCAPE = re.compile(r"\\([\\#])")
 _BAIL_OUT = re.compile(r"(?: {4})*bail out!(.*)", re.IGNORECASE)
 _SUBTEST = re.compile(r"(?: {4})?# Subtest(?::(.*))?")
@@ -56,7 +58,7 @@ class _Reader:
             self.flaw(f"TAP point {number} comes twice")
         self.numbers.add(number)
         verdict, reason = (Verdict.FAIL, "not ok") if negated else (Verdict.PASS, "")
-        if "#" in rest and (directive := _directive(rest)):
+        if "#" in rest and (directive := _directive(rest, _EXCUSE if negated else _DIRECTIVE)):
             rest, reason = rest[: directive.start()], directive[2]
             if directive[1].lower() == "skip":
                 verdict = Verdict.SKIP
@@ -120,9 +122,9 @@ class _Reader:
         self.report.incomplete = self.report.incomplete or reason
 
 
-def _directive(description: str) -> re.Match[str] | None:
+def _directive(description: str, form: re.Pattern[str]) -> re.Match[str] | None:
     """Only the first # that is neither escaped nor part of a word can begin one."""
     for found in _HASH_OR_ESCAPE.finditer(description):
         if found[0] == "#":
-            return _DIRECTIVE.match(description, found.start())
+            return form.match(description, found.start())
     return None

@@ -24,6 +24,12 @@ def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Jud
         findings = _with_cases(task_id, check, check.results, ending, evidence, status, result)
     if check.expect and not ending.interrupted and status.verdict in (Verdict.PASS, Verdict.FAIL):
         findings.append(judge_output(check, evidence))
+    if (check.metrics or evidence.metrics_file) and status.verdict is not Verdict.CANCELLED:
+        from covey.judge.metrics import judge_metrics
+
+        of_metrics = judge_metrics(check.metrics, evidence, result)
+        if all(finding.verdict is Verdict.PASS for finding in findings):  # else it is no news that one is missing
+            findings.append(of_metrics)
 
     if ending.interrupted:
         findings = [ending.interrupted]
@@ -31,6 +37,7 @@ def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Jud
     told = [worst, *(f for f in findings if f is not worst and GRAVITY[f.verdict] >= GRAVITY[Verdict.NEAR])]
     result.verdict, result.reason = worst.verdict, unicode("; ".join(f.reason for f in told if f.reason))
     result.diff = next((finding.diff for finding in findings if finding.diff), b"")
+    result.compared = next((finding.compared for finding in findings if finding.compared), None)
     if check.xfail:
         _mark_known_failure(result, check.xfail)
     return result
@@ -106,6 +113,8 @@ def _with_cases(
     explained = red_before_rules or counts[Verdict.XFAIL]
     if status.verdict is Verdict.FAIL and not _fatal_signal(ending):
         if explained:
+            if not red_before_rules and not of_cases.verdict.red:  # drivers seldom exit badly over a TODO of their own
+                result.note = f"{status.reason} is put down to a case that marks itself as a known failure"
             return [of_cases]
         status = Finding(Verdict.FAIL, f"{status.reason}, although no case failed")
     return [of_cases, status]

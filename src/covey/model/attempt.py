@@ -43,6 +43,20 @@ class KeptFile(Struct, omit_defaults=True):
     link: bytes = b""
 
 
+class Compared(Struct, array_like=True):
+    """The expected file that the output did not match."""
+
+    entry: int | None
+    """Its index in `expect`; None if no file existed."""
+    digest: str = ""
+
+
+class Phase(Struct, array_like=True):
+    name: str
+    started: float
+    seconds: float
+
+
 class Attempt(Struct, omit_defaults=True):
     number: int
     verdict: Verdict
@@ -68,6 +82,25 @@ class Attempt(Struct, omit_defaults=True):
     notes: list[str] = []
     matched_rules: list[str] = []
     """The origins of the rules that matched a case."""
+    compared: Compared | None = None
+    metrics: dict[str, float] = {}
+    phases: list[Phase] = []
+    children: str = ""
+    """The digest of what it wrote to {children}."""
+    gpus: str = ""
+    cached: bool = False
+    cache_note: str = ""
+    """Why the cache did not serve it, or did not keep it."""
+
+    def digests(self) -> list[str]:
+        """Of all the contents that it refers to."""
+        outputs = [output.digest for output in (self.stdout, self.stderr) if output]
+        return [*filter(None, (*outputs, self.diff, self.cases, self.children, *(f.digest for f in self.files)))]
+
+
+def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:
+    """The folders that differ for each attempt, with the placeholders that they read as."""
+    return [(path, b"{%s}" % name.encode()) for name, path in late.items() if name in ("scratch", "out") or "." in name]
 
 
 def pack_cases(cases: list[Case]) -> bytes:

@@ -1,14 +1,28 @@
 """What a run tells its listeners. Later releases may add kinds and fields."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from covey.model.result import Result
+from covey.model.verdict import Verdict
 
 
 class RunStarted(Struct, frozen=True):
     run: int
     tasks: int
     slots: int
+    earlier: Mapping[Verdict, int] = {}
+    """In a resumed run, the tasks that have their result already."""
+    expected_seconds: Mapping[str, float] = {}
+    """How long the longer tasks took before, by id."""
+
+
+class TasksAdded(Struct, frozen=True):
+    """A task has added children."""
+
+    parent: str
+    count: int
 
 
 class AttemptStarted(Struct, frozen=True):
@@ -18,7 +32,7 @@ class AttemptStarted(Struct, frozen=True):
 
 
 class TaskEnded(Struct, frozen=True):
-    """Comes once for each task that started or was skipped."""
+    """Comes once for each task that gets a result before the run is stopped, and each that the stop ends."""
 
     result: Result
 
@@ -37,4 +51,4 @@ class RunUnpaused(Struct, frozen=True):
     """The tasks go on."""
 
 
-Event = RunStarted | AttemptStarted | TaskEnded | RunStopping | RunPaused | RunUnpaused
+Event = RunStarted | TasksAdded | AttemptStarted | TaskEnded | RunStopping | RunPaused | RunUnpaused

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 _NEEDS_ESCAPE = re.compile("[%,\\]\x00-\x1f\x7f-\x9f\udc80-\udcff]")
 _ESCAPED = re.compile(rb"%([0-9A-F]{2})")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_REPEAT = re.compile(r"\[repeat=\d+\]|,repeat=\d+(?=[,\]])|(?<=\[)repeat=\d+,")
 
 Matcher = Callable[[str], object]
 
@@ -46,6 +47,20 @@ def task_id(name: str, values: Mapping[str, str]) -> str:
     return f"{name}[{','.join([f'{axis}={values[axis]}' for axis in sorted(values)])}]"
 
 
+def child_id(parent: str, name: str) -> str:
+    return f"{parent}/{escape(name).replace('::', '%3A%3A').replace('[', '%5B')}"
+
+
+def root_id(id: str) -> str:
+    """The task of the suite that `id` is, or descends from."""
+    slash = id.find("/", id.find("]") + 1)
+    return id if slash < 0 else id[:slash]
+
+
+def without_repeat(id: str) -> str:
+    return _REPEAT.sub("", id, 1) if "repeat=" in id else id
+
+
 def split_id(id: str) -> tuple[str, str | None]:
     """The task's id, and the case's name if `id` is that of a case."""
     bracket, colons = id.find("["), id.find("::")
@@ -63,6 +78,15 @@ def parse_task_id(id: str) -> tuple[str, dict[str, str]]:
     for pair in inside.partition("]")[0].split(","):
         axis, _, values[axis] = pair.partition("=")
     return name, values
+
+
+def task_name(id: str) -> str:
+    return id.partition("[")[0].partition("/")[0]
+
+
+def is_integer(value: str) -> bool:
+    """Whether it is spelled as a range would spell it."""
+    return bool(re.fullmatch("0|-?[1-9][0-9]{0,30}", value))
 
 
 def is_pattern(text: str) -> bool:

@@ -10,13 +10,13 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from covey.model.ids import task_id
+from covey.model.ids import is_integer, parse_task_id, task_id
 
 Point = dict[str, str]
 """One escaped value for each axis of a task."""
 
 
-class Column(Struct, tag="column"):
+class Column(Struct, tag="column", dict=True):
     """The values of one axis."""
 
     axis: str
@@ -35,6 +35,16 @@ class Column(Struct, tag="column"):
     def rows(self) -> Iterator[tuple[str, ...]]:
         return zip(self.values)
 
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        return {value: index for index, value in enumerate(self.values)}
+
+    def find(self, fixed: Point) -> Sequence[int]:
+        """The indexes that agree with `fixed` on the axes that it has."""
+        if self.axis not in fixed:
+            return range(self.size)
+        return [] if (index := self._indexes.get(fixed[self.axis])) is None else [index]
+
 
 class Span(Struct, tag="span"):
     """An axis of consecutive integers."""
@@ -51,6 +61,12 @@ class Span(Struct, tag="span"):
 
     def rows(self) -> Iterator[tuple[str, ...]]:
         return zip(map(str, range(self.first, self.first + self.size)))
+
+    def find(self, fixed: Point) -> Sequence[int]:
+        if self.axis not in fixed:
+            return range(self.size)
+        index = int(value) - self.first if is_integer(value := fixed[self.axis]) else -1
+        return [index] if 0 <= index < self.size else []
 
 
 class Product(Struct, tag="product", dict=True):
@@ -79,6 +95,13 @@ class Product(Struct, tag="product", dict=True):
 
         return combine(self.parts) if self.parts else iter([()])
 
+    def find(self, fixed: Point) -> Sequence[int]:
+        found = [0]
+        for part in self.parts:
+            size, within = part.size, part.find(fixed)
+            found = [outer * size + inner for outer in found for inner in within]
+        return found
+
 
 class Sum(Struct, tag="sum", dict=True):
     """The parts one after another, such as each interpreter with its own modules. None is empty."""
@@ -103,6 +126,15 @@ class Sum(Struct, tag="sum", dict=True):
     def rows(self) -> Iterator[tuple[str, ...]]:
         return itertools.chain.from_iterable(part.rows() for part in self.parts)
 
+    @cached_property
+    def _by_first_value(self) -> Column:
+        """Each part has one value of its own for its first axis."""
+        return Column(self.axes()[0], [next(part.rows())[0] for part in self.parts])
+
+    def find(self, fixed: Point) -> Sequence[int]:
+        parts = self._by_first_value.find(fixed) if self.parts else []
+        return [self.starts[which] + index for which in parts for index in self.parts[which].find(fixed)]
+
 
 Space = Column | Span | Product | Sum
 
@@ -121,6 +153,27 @@ class Matrix(Struct, dict=True):
     @cached_property
     def _named_spaces(self) -> list[tuple[str, Space]]:
         return list(self.spaces.items())
+
+    @cached_property
+    def ranges(self) -> dict[str, range]:
+        """The positions of each space, selected or not."""
+        return dict(zip(self.spaces, itertools.starmap(range, itertools.pairwise(self._starts)), strict=True))
+
+    @property
+    def extent(self) -> int:
+        """The first position that is left for children."""
+        return self._starts[-1]
+
+    def position_of(self, id: str) -> int | None:
+        """None unless the id is that of a selected task."""
+        name, point = parse_task_id(id)
+        if name not in self.spaces or sorted(self.spaces[name].axes()) != list(point) or task_id(name, point) != id:
+            return None
+        for index in self.spaces[name].find(point):
+            position, selected = self.ranges[name][index], self.positions()
+            at = bisect.bisect_left(selected, position)
+            return position if at < len(selected) and selected[at] == position else None
+        return None
 
     def positions(self) -> Sequence[int]:
         return range(self._starts[-1]) if self.picked is None else memoryview(self.picked).cast("I")

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from covey.model.attempt import Attempt, Output, unpack_cases
-from covey.model.ids import parse_task_id, unescape, unicode
-from covey.model.task import Command
+from covey.model.ids import parse_task_id, task_name, unescape, unicode
+from covey.model.task import Task
 from covey.model.verdict import Verdict
 
 
@@ -20,8 +20,18 @@ class Record(Struct):
     id: str
     verdict: Verdict
     reason: str = ""
-    command: Command | None = None
+    task: Task | None = None
+    """None if it never started."""
     attempts: list[Attempt] = []
+
+
+class Origin(Struct):
+    """Where a result is stored."""
+
+    folder: str
+    run: int
+    read: Callable[[str], bytes]
+    """Gives a content by its digest."""
 
 
 class CaseResult(Struct, frozen=True, gc=False):
@@ -41,11 +51,11 @@ _NO_ATTEMPT = Attempt(0, Verdict.CANCELLED)
 class Result:
     """How a task ended. Figures and output are those of its last attempt."""
 
-    __slots__ = ("_last", "_read", "_record")
+    __slots__ = ("_last", "_origin", "_read", "_record")
 
-    def __init__(self, record: Record, read: Callable[[str], bytes]) -> None:
+    def __init__(self, record: Record, origin: Origin) -> None:
         self._record = record
-        self._read = read
+        self._origin, self._read = origin, origin.read
         self._last = record.attempts[-1] if record.attempts else _NO_ATTEMPT
 
     def __repr__(self) -> str:
@@ -57,8 +67,8 @@ class Result:
 
     @property
     def task(self) -> str:
-        """The task's name in the suite."""
-        return self.id.partition("[")[0]
+        """The task's name in the suite; for a child, that of the task that it descends from."""
+        return task_name(self.id)
 
     @property
     def axes(self) -> dict[str, str]:
@@ -100,6 +110,15 @@ class Result:
     @property
     def signal(self) -> int | None:
         return self._last.signal
+
+    @property
+    def cached(self) -> bool:
+        """Whether it comes from the cache. Its figures and output are then those of the attempt that ran."""
+        return self._last.cached
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return dict(self._last.metrics)
 
     @property
     def notes(self) -> list[str]:
@@ -160,8 +179,8 @@ class Result:
             raise IndexError(f"{self.id} has no attempt {number}")
         whole = self._record
         last = whole.attempts[number - 1]
-        record = Record(whole.position, whole.id, last.verdict, last.reason, whole.command, whole.attempts[:number])
-        return Result(record, self._read)
+        record = Record(whole.position, whole.id, last.verdict, last.reason, whole.task, whole.attempts[:number])
+        return Result(record, self._origin)
 
     def _output(self, output: Output | None) -> bytes:
         return self._read(output.digest) if output else b""
@@ -170,3 +189,7 @@ class Result:
 def record_of(result: Result) -> Record:
     """For covey's own reports; the record is no part of the API."""
     return result._record
+
+
+def origin_of(result: Result) -> Origin:
+    return result._origin

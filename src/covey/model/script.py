@@ -42,11 +42,16 @@ def quote(word: bytes) -> bytes:
         return word
     pieces = word.split(b"\0")
     quoted = [
-        b'"${%s}"' % piece if index % 2 else quote(piece) if len(pieces) > 1 else _single_quoted(piece)
+        b'"${%s}"' % variable(piece) if index % 2 else quote(piece) if len(pieces) > 1 else _single_quoted(piece)
         for index, piece in enumerate(pieces)
         if piece
     ]
     return b"".join(quoted) or b"''"
+
+
+def variable(late_name: bytes) -> bytes:
+    """What a script for people calls {scratch} and its like."""
+    return re.sub(rb"[^A-Za-z0-9_]", lambda match: b"_" if match[0] == b"." else b"_%x" % match[0][0], late_name)
 
 
 def _single_quoted(text: bytes) -> bytes:

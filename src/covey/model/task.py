@@ -6,8 +6,11 @@ from msgspec import Struct
 
 from covey.model.verdict import Verdict
 
-LATE_NAMES = ("scratch", "out", "shared", "slot")
-"""Placeholders that only the worker can fill."""
+LATE_NAMES = ("scratch", "out", "shared", "slot", "cpus", "children", "metrics")
+"""Placeholders that only the worker can fill. So are those that begin with NEEDS."""
+NEEDS = "needs."
+
+ALL_CPUS = 0
 
 DEFAULT_GRACE = 2.0
 
@@ -50,11 +53,14 @@ class Command(Struct, omit_defaults=True):
     stdin: list[bytes] = []
     merged: bool = False
     late: list[str] = []
+    needs: dict[str, str] = {}
+    """For each {needs.NAME}, the id of the task whose {out} it is."""
 
 
 class Expected(Struct, array_like=True):
     path: bytes
     known_wrong: bool = False
+    from_needed_task: bool = False
 
 
 class CaseSource(Struct, omit_defaults=True):
@@ -90,6 +96,19 @@ class Check(Struct, omit_defaults=True):
     results: CaseSource | None = None
     case_rules: list[CaseRule] = []
     xfail: str = ""
+    metrics: dict[str, str] = {}
+    """Those that it must report, each with its regex or an empty one."""
+
+
+class Demand(Struct, frozen=True, array_like=True, gc=False):
+    """What a task occupies while it runs."""
+
+    cpus: int = 1
+    memory: int = 0
+    gpus: int = 0
+
+
+ONE_CPU = Demand()
 
 
 class Task(Struct, omit_defaults=True):
@@ -100,3 +119,20 @@ class Task(Struct, omit_defaults=True):
     grace: float = DEFAULT_GRACE
     retries: int = 0
     skip: str = ""
+    demand: Demand = ONE_CPU
+    cache: bool = False
+    inputs: list[bytes] = []
+    """Globs of the files that it reads: its `inputs`, and its values from glob axes."""
+    tools: list[bytes] = []
+
+    @property
+    def is_group(self) -> bool:
+        return not (self.command.argv or self.command.script)
+
+
+class Child(Struct):
+    """A task that another has added."""
+
+    task: Task
+    needs: list[int] = []
+    """Indexes among its siblings."""

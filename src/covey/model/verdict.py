@@ -25,4 +25,5 @@ class Verdict(enum.StrEnum):
 
 
 GREEN = frozenset({Verdict.PASS, Verdict.FLAKY, Verdict.XFAIL, Verdict.SKIP})
+RETRIED = (Verdict.FAIL, Verdict.TIMEOUT)
 GRAVITY = {verdict: rank for rank, verdict in enumerate(Verdict)}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from covey.model.matrix import samples
 from covey.model.units import count
 from covey.model.verdict import GREEN, Verdict
+from covey.reports.table import padded, width
 from covey.reports.text import BOLD, DIM, Palette, colour_of, printable, shortened
 from covey.store.run import Run, matrix_of, recorded_verdicts
 
@@ -23,9 +24,9 @@ def axis_table(run: Run, paint: Palette) -> Iterator[str]:
     columns = [verdict for verdict in Verdict if any(counts[verdict] for _, counts in rows)]
     if not columns:
         return
-    width = max(len(label) for label, counts in rows if counts)
+    first = max(width(label) for label, counts in rows if counts)
     widths = [max(len(verdict), *(len(f"{counts[verdict]:,}") for _, counts in rows)) + 2 for verdict in columns]
-    yield paint(" " * width + "".join(map(str.rjust, columns, widths)), BOLD)
+    yield paint(" " * first + "".join(map(str.rjust, columns, widths)), BOLD)
     for label, counts in rows:
         cells = (
             paint(f"{counts[verdict]:>{size},}", colour_of(verdict))
@@ -33,7 +34,7 @@ def axis_table(run: Run, paint: Palette) -> Iterator[str]:
             else paint(f"{'.':>{size}}", DIM)
             for verdict, size in zip(columns, widths, strict=True)
         )
-        yield label.ljust(width) + "".join(cells) if counts else paint(label, DIM)
+        yield padded(label, first) + "".join(cells) if counts else paint(label, DIM)
 
 
 def _rows(run: Run) -> Iterator[_Row]:

@@ -32,8 +32,8 @@ _DIFF_COLOURS = {"-": RED, "+": GREEN, "@": CYAN}
 def headline(result: Result | CaseResult, paint: Palette) -> str:
     word = paint(f"{result.verdict.upper():<7}", f"{BOLD};{colour_of(result.verdict)}")
     facts = [duration(result.seconds)] if result.seconds else []
-    if isinstance(result, Result) and result.attempts > 1:
-        facts.append(f"{result.attempts} attempts")
+    if isinstance(result, Result):
+        facts = ["cached"] if result.cached else facts + [f"{result.attempts} attempts"] * (result.attempts > 1)
     line = f"{word} {printable(result.id)}" + (paint(f" ({', '.join(facts)})", DIM) if facts else "")
     return f"{line}: {one_line(result.reason)}" if result.reason else line
 
@@ -54,11 +54,10 @@ def detail(result: Result, limits: Limits, paint: Palette, reproduce: bool = Tru
         if len(lines) > limits.diff:
             yield paint(f"[{len(lines) - limits.diff:,} more lines of diff]", DIM)
     if not diff or limits is not BRIEF:
-        name = "output" if record.command and record.command.merged else "stdout"
+        name = "output" if record.task and record.task.command.merged else "stdout"
         yield from _stream(name, result.stdout, limits, paint)
     yield from _stream("stderr", result.stderr, limits, paint)
-    if reproduce and record.command and record.attempts:
-        line = reproduce_line(record.command, record.attempts[-1])
+    if reproduce and (line := reproduce_line(result)):
         too_long = len(line) > 10 * limits.line
         yield paint("reproduce: ", DIM) + ("the line is long; `covey show` has it" if too_long else line)
 

@@ -50,9 +50,9 @@ class Causes:
 
 def _clue(result: Result) -> str:
     """The line of output that most likely tells one failure from another."""
-    if result.case_counts():
+    if result.case_counts() or result.verdict is Verdict.NEW:
         return ""
-    if stderr := result.stderr[-2000:].strip():
+    if (result.exit_status != 0 or not result.diff) and (stderr := result.stderr[-2000:].strip()):
         lines = output_lines(stderr)
         return shortened(next((line for line in lines if "error" in line.lower()), lines[-1]).strip(), 200)
     changed = [line for line in output_lines(result.diff[:4000])[2:] if line.startswith(("+", "-"))]

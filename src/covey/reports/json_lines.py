@@ -8,18 +8,19 @@ from covey.model.ids import unicode
 from covey.model.result import Result
 from covey.model.units import signal_name
 from covey.reports.target import Path, writing
-from covey.store.run import Run
+from covey.store.run import Run, request_of
 
 
 def write_json(run: Run, path: Path) -> None:
     """Writes what `--json` does. The path `-` is standard output."""
     encode = json.Encoder().encode
+    of_run = {"selection": request_of(run).scope(), "run_tasks": run.tasks}
     with writing(path) as file:
         for result in run.results():
-            file.writelines(encode(entry) + b"\n" for entry in _entries(result, run.number))
+            file.writelines(encode(entry) + b"\n" for entry in _entries(result, run.number, of_run))
 
 
-def _entries(result: Result, run: int) -> Iterator[dict[str, object]]:
+def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[dict[str, object]]:
     common = {
         "id": result.id,
         "kind": "task",
@@ -28,7 +29,7 @@ def _entries(result: Result, run: int) -> Iterator[dict[str, object]]:
         "reason": result.reason,
         "seconds": round(result.seconds, 6),
         "attempts": result.attempts,
-        "cached": False,
+        "cached": result.cached,
         "worker": result.worker,
         "run": run,
         "task": result.task,
@@ -41,6 +42,8 @@ def _entries(result: Result, run: int) -> Iterator[dict[str, object]]:
         "notes": result.notes,
         "files": {unicode(path): size for path, size in result.files().items()},
         "cases": result.case_counts(),
+        "metrics": result.metrics,
+        **of_run,
     }
     for case in result.cases():
         yield common | {

@@ -4,12 +4,21 @@ import time
 from collections import Counter
 from typing import TextIO
 
-from covey.model.events import AttemptStarted, Event, RunPaused, RunStarted, RunStopping, RunUnpaused, TaskEnded
+from covey.model.events import (
+    AttemptStarted,
+    Event,
+    RunPaused,
+    RunStarted,
+    RunStopping,
+    RunUnpaused,
+    TaskEnded,
+    TasksAdded,
+)
 from covey.model.result import Result
 from covey.model.units import count, duration
-from covey.model.verdict import GREEN as GREEN_VERDICTS
-from covey.model.verdict import Verdict
+from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
 from covey.reports.detail import WHOLE, detail, headline, indented
+from covey.reports.estimate import Estimate
 from covey.reports.failures import Failures
 from covey.reports.screen import Screen, fitted, is_terminal, wants_colour
 from covey.reports.text import DIM, GREEN, PLAIN, RED, YELLOW, Palette, printable
@@ -30,7 +39,7 @@ class Teller:
         if self._verbosity > 1:
             lines = detail(result, WHOLE, self._paint, reproduce=result.verdict.red)
             return indented(headline(result, self._paint), lines)
-        if result.verdict not in GREEN_VERDICTS and result.verdict is not Verdict.CANCELLED:
+        if result.verdict not in GREEN_VERDICTS and result.verdict not in (Verdict.CANCELLED, Verdict.BLOCKED):
             return self._failures.tell(result)
         return headline(result, self._paint) if self._verbosity > 0 else None
 
@@ -44,7 +53,8 @@ class Live:
         self._quiet, self._has_footer = verbosity < 0, is_terminal(stream) and verbosity >= 0
         self._counts = Counter[Verdict]()
         self._running: dict[str, float] = {}
-        self._total = 0
+        self._total = self._earlier = 0
+        self._estimate = Estimate({}, 1)
         self._paused_at: float | None = None
         self._paused_for = 0.0
         self._started = self._clock()
@@ -58,17 +68,27 @@ class Live:
             result = event.result
             self._running.pop(result.id, None)
             self._counts[result.verdict] += 1
+            self._estimate.ended(result.id, 0 if result.cached else result.seconds)
             if text := self._teller.tell(result):
                 self._say(text)
         elif isinstance(event, RunStarted):
+            self._counts.update(event.earlier)
+            self._earlier, self._estimate = self._counts.total(), Estimate(event.expected_seconds, event.slots)
             self._total, self._started = event.tasks, self._clock()
+            tasks = count(event.tasks, "task")
+            work = f"resumed with {event.tasks - self._earlier:,} of {tasks} to go," if self._earlier else tasks
             if not self._quiet:
-                self._screen.say(f"Run {event.run}: {count(event.tasks, 'task')} in {count(event.slots, 'slot')}")
+                self._screen.say(f"Run {event.run}: {work} in {count(event.slots, 'slot')}")
+        elif isinstance(event, TasksAdded):
+            self._total += event.count
+            self._running.pop(event.parent, None)
         elif isinstance(event, RunStopping) and self._running and not self._quiet:
             haste = "; Ctrl-C again kills them at once" if "SIGINT" in event.reason else ""
             self._say(self._paint(f"Ending {count(len(self._running), 'running task')}{haste}", YELLOW))
         elif isinstance(event, RunPaused):
             self._paused_at = time.monotonic()
+            if not self._quiet:
+                self._say(self._paint("Paused", YELLOW))
             self._screen.settle()
         elif isinstance(event, RunUnpaused) and self._paused_at:
             self._paused_for += time.monotonic() - self._paused_at
@@ -88,8 +108,15 @@ class Live:
 
     def _progress(self, paint: Palette) -> str:
         counts = dict(self._counts)
-        parts = (f"{sum(counts.values()):,}/{self._total:,}", paint.counts(counts), self._since(self._started))
-        return "  ".join(filter(None, parts))
+        done, now = sum(counts.values()), self._clock()
+        running = {id: now - started for id, started in dict(self._running).items()}
+        left = self._estimate.seconds_left(
+            self._total - done, running, (done - self._earlier) / max(now - self._started, 0.1)
+        )
+        rest = f", about {duration(round(left))} left" if left and left >= 1 else ""
+        return "  ".join(
+            filter(None, (f"{done:,}/{self._total:,}", paint.counts(counts), self._since(self._started) + rest))
+        )
 
     def _since(self, moment: float) -> str:
         return duration(max(1, round(self._clock() - moment)))

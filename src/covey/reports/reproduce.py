@@ -2,10 +2,10 @@
 
 import os
 
-from covey.model.attempt import Attempt
 from covey.model.ids import to_bytes, to_text
-from covey.model.script import SHELL, quote, readable
-from covey.model.task import LATE_NAMES, Command, late_mark
+from covey.model.result import Result, origin_of, record_of
+from covey.model.script import SHELL, quote, readable, variable
+from covey.model.task import NEEDS, Command, late_mark
 from covey.reports.text import printable
 
 _NEWLINE = '"${_nl%.}"'
@@ -16,17 +16,26 @@ _BUILT_INS = (b"echo", b"printf", b"test", b"[", b"time", b"kill", b"pwd")
 
 def command_text(command: Command) -> str:
     text = readable(command.script) if command.script else b" ".join(map(quote, command.argv))
-    for name in LATE_NAMES:
+    for name in command.late:
         text = text.replace(quote(late_mark(name)), b"{%s}" % name.encode())
     return printable(text.strip())
 
 
-def reproduce_line(command: Command, attempt: Attempt) -> str:
-    """For any POSIX shell, from any folder. It holds printable characters only."""
-    steps = [
-        f"export {name}=" + ("$(mktemp -d)" if name in ("scratch", "out") else _word(attempt.late.get(name, b"0")))
-        for name in command.late
-    ]
+def reproduce_line(result: Result) -> str:
+    """For any POSIX shell, from any folder. It holds printable characters only, and is empty if nothing ran."""
+    record, origin = record_of(result), origin_of(result)
+    if not (record.task and record.attempts):
+        return ""
+    command, steps = record.task.command, []
+    for name in command.late:
+        target = variable(name.encode()).decode()
+        if name in ("shared", "slot", "cpus"):
+            steps.append(f"export {target}={_word(record.attempts[-1].late.get(name, b'1'))}")
+        else:
+            steps.append(f"export {target}=$(mktemp{'' if name in ('children', 'metrics') else ' -d'})")
+        if name.startswith(NEEDS):
+            where = ("--state", origin.folder, "--run", str(origin.run), command.needs[name.removeprefix(NEEDS)])
+            steps.append(f'covey show --out "${target}" ' + " ".join(_word(to_bytes(word)) for word in where))
     argv = command.argv
     if command.script:
         script = readable(command.script).strip(b"\n")
@@ -41,7 +50,11 @@ def reproduce_line(command: Command, attempt: Attempt) -> str:
 
 def _word(word: bytes) -> str:
     pieces = word.split(b"\0")
-    quoted = (f'"${to_text(piece)}"' if index % 2 else _literal(piece) for index, piece in enumerate(pieces) if piece)
+    quoted = (
+        f'"${variable(piece).decode()}"' if index % 2 else _literal(piece)
+        for index, piece in enumerate(pieces)
+        if piece
+    )
     return "".join(quoted) or "''"
 
 

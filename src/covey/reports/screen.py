@@ -5,9 +5,10 @@ import os
 import queue
 import threading
 import time
-import unicodedata
 from collections.abc import Callable
 from typing import TextIO
+
+from covey.reports.table import width
 
 _REDRAW = 0.1
 _MOST_WAITING = 100_000
@@ -24,7 +25,7 @@ def wants_colour(stream: TextIO) -> bool:
 def fitted(text: str, columns: int) -> str:
     """Cut so that it cannot wrap, which would leave lines of an old footer behind."""
     for end, char in enumerate(text):
-        columns -= 2 if unicodedata.east_asian_width(char) in "WF" else 1
+        columns -= width(char)
         if columns < 1:
             return text[:end]
     return text

@@ -1,5 +1,7 @@
 """Everything about one task or case."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 
 from covey.model.ids import to_bytes, to_text
@@ -7,9 +9,11 @@ from covey.model.result import CaseResult, Result, record_of
 from covey.model.units import duration, signal_name, size
 from covey.reports.detail import WHOLE, detail, headline, one_line
 from covey.reports.reproduce import command_text, reproduce_line
-from covey.reports.text import DIM, Palette, output_lines, printable
+from covey.reports.text import DIM, Palette, colour_of, output_lines, printable
 from covey.runner.files import path_of
-from covey.store.run import Run, folder_of
+from covey.store.run import Run, earlier_runs, folder_of
+
+_RECENT = 10
 
 
 def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
@@ -20,8 +24,18 @@ def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
 
     yield headline(result, paint)
     yield fact("run", f"{run.number}" + (f", on {printable(result.worker)}" if result.worker else ""))
-    if record.command and record.attempts:
-        yield fact("command", command_text(record.command))
+    yield fact("recent", _recent(run, result.id, paint))
+    if record.task and record.attempts:
+        yield fact("command", command_text(record.task.command))
+        if (
+            note := "hit; the figures and output are those of the attempt that ran" * result.cached
+            or record.attempts[0].cache_note
+        ):
+            yield fact("cache", printable(note))
+        if gpus := record.attempts[-1].gpus:
+            yield fact("gpus", printable(gpus))
+        if result.metrics:
+            yield fact("metrics", printable(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items())))
         for attempt in record.attempts:
             ending = signal_name(attempt.signal) if attempt.signal else f"exit status {attempt.exit_status}"
             figures = [f"{duration(attempt.seconds)} wall", f"{duration(attempt.cpu_seconds)} CPU"]
@@ -37,11 +51,23 @@ def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
     yield from detail(result, WHOLE, paint)
 
 
-def show_case(result: Result, case: CaseResult, paint: Palette) -> Iterator[str]:
-    record = record_of(result)
+def show_case(run: Run, result: Result, case: CaseResult, paint: Palette) -> Iterator[str]:
     yield headline(case, paint)
     if case.output:
         yield from (f"  {line}" for line in output_lines(case.output))
+    yield paint("recent: ", DIM) + _recent(run, result.id, paint, case)
     yield paint("task: ", DIM) + headline(result, paint)
-    if record.command:
-        yield paint("reproduce: ", DIM) + reproduce_line(record.command, record.attempts[-1])
+    yield paint("reproduce: ", DIM) + reproduce_line(result)
+
+
+def _recent(run: Run, id: str, paint: Palette, case: CaseResult | None = None) -> str:
+    """The latest first, each with its run's number."""
+    found = []
+    for other in itertools.chain([run], earlier_runs(run)):
+        with contextlib.suppress(KeyError):
+            result = other.result(id)
+            verdict = {each.name: each.verdict for each in result.cases()}[case.name] if case else result.verdict
+            found.append(f"{paint(verdict, colour_of(verdict))} ({other.number})")
+        if len(found) == _RECENT:
+            break
+    return ", ".join(found)

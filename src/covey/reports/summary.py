@@ -10,7 +10,7 @@ from covey.reports.axis_table import axis_table
 from covey.reports.detail import headline
 from covey.reports.failures import Causes
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, printable, shortened
-from covey.store.run import Run, notable_results
+from covey.store.run import Run, cached_count, notable_results
 
 _CAUSES_SHOWN = 10
 _REMARKS_SHOWN = 5
@@ -63,14 +63,15 @@ class Summary:
         run, paint = self._run, self._paint
         yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in run.warnings[:_WARNINGS_SHOWN])
         if len(run.warnings) > _WARNINGS_SHOWN:
-            yield paint(f"and {len(run.warnings) - _WARNINGS_SHOWN:,} more rules or entries that match nothing", YELLOW)
+            yield paint(f"and {len(run.warnings) - _WARNINGS_SHOWN:,} more warnings", YELLOW)
         if self._cases:
             yield f"{count(self._cases.total(), 'case')}: {paint.counts(self._cases)}"
+        cached = f" ({number:,} cached)" if (number := cached_count(run)) else ""
         took = "" if run.seconds is None else f" in {duration(run.seconds)}"
         colour = GREEN if run.ok else RED
         word = {"running": "is still running", "died": "died", "stopped": "ended early"}.get(run.state)
         title = paint(f"Run {run.number} {word or ('passed' if run.ok else 'failed')}", f"{BOLD};{colour}")
         cause = f" ({printable(run.stop_reason)})" if run.stop_reason else ""
-        yield f"{title}{cause}: {paint.counts(run.counts) or 'no result yet'}; {count(run.tasks, 'task')}{took}"
+        yield f"{title}{cause}: {paint.counts(run.counts) or 'no result yet'}; {count(run.tasks, 'task')}{cached}{took}"
         if run.counts.get(Verdict.SKIP) == run.tasks:
             yield paint("WARNING: ALL TASKS WERE SKIPPED. Nothing was tested.", f"{BOLD};{YELLOW}")

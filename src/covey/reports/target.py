@@ -9,11 +9,13 @@ from typing import IO
 from covey.model.errors import InputError, RunError
 
 Path = str | os.PathLike[str]
+STANDARD_OUTPUT = ("-", "/dev/stdout")
+"""Opening the second by its name would erase a log that the output goes to."""
 
 
 def check_target(path: str, option: str) -> None:
     """Finds now what would keep the report from being written after a long run. Changes nothing."""
-    if path == "-":
+    if path in STANDARD_OUTPUT:
         return
     if path.endswith(".toml"):
         raise InputError(f"{option} {path} would overwrite a suite; name the report's file right after {option}")
@@ -33,13 +35,13 @@ def check_target(path: str, option: str) -> None:
 def writing(path: Path) -> Iterator[IO[bytes]]:
     """`-` is standard output."""
     try:
-        if path == "-":
+        if path in STANDARD_OUTPUT:
             sys.stdout.flush()
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
             return
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with open(path, "wb") as file:
+        with open(path, "ab" if os.fspath(path).startswith("/dev/std") else "wb") as file:
             yield file
     except BrokenPipeError:
         return

@@ -2,60 +2,67 @@
 
 import errno
 import os
+import stat
 import time
 from collections import Counter
 from typing import IO
 
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.verdict import judge, judge_status
-from covey.model.attempt import Attempt, Contents, add_content, pack_cases
+from covey.model.attempt import Attempt, Contents, add_content, pack_cases, varying_paths
 from covey.model.errors import DISK_FULL, RunError
 from covey.model.ids import to_text, unicode
-from covey.model.task import Task
-from covey.model.units import duration
+from covey.model.units import duration, size
 from covey.model.verdict import Verdict
 from covey.runner.capture import Capture
 from covey.runner.files import keep_folder
+from covey.runner.folders import remove_tree
 from covey.runner.inbox import Inbox, Interrupted
-from covey.runner.messages import Ended, Settings
-from covey.runner.results_file import ResultsFile
+from covey.runner.messages import Ended, Settings, Start
+from covey.runner.needed import NeededFolders
+from covey.runner.results_file import ResultsFile, is_older
 from covey.runner.spawn import CannotStart, is_shell, spawn
 from covey.runner.watch import Watch
 from covey.runner.workspace import Workspace
 
+LARGEST_CHILDREN = 32 << 20
 JUDGING_SECONDS = 60
 JUDGING_SECONDS_PER_MIB = 1
 
 
-def run_attempt(task: Task, number: int, settings: Settings, inbox: Inbox) -> Ended:
-    return _Attempt(task, number, settings, inbox).run()
+def run_attempt(start: Start, settings: Settings, inbox: Inbox, needed: NeededFolders) -> Ended:
+    return _Attempt(start, settings, inbox).run(start, needed)
 
 
 class _Attempt:
-    __slots__ = ("contents", "inbox", "record", "results_file", "settings", "stdout", "task", "workspace")
+    __slots__ = ("contents", "inbox", "record", "results_file", "settings", "stderr", "stdout", "task", "workspace")
 
-    def __init__(self, task: Task, number: int, settings: Settings, inbox: Inbox) -> None:
-        self.task, self.settings, self.inbox = task, settings, inbox
-        self.record = Attempt(number, Verdict.ERROR, "", settings.worker, settings.slot, time.time())
+    def __init__(self, start: Start, settings: Settings, inbox: Inbox) -> None:
+        self.task, self.settings, self.inbox = start.task, settings, inbox
+        self.record = Attempt(start.attempt, Verdict.ERROR, "", settings.worker, settings.slot, time.time())
         self.contents: Contents = {}
         self.workspace = Workspace()
         self.results_file: ResultsFile | None = None
-        results = task.check.results
-        is_judged = task.check.expect or (results and results.file is None)
+        check = start.task.check
+        is_judged = check.expect or check.metrics or (check.results and check.results.file is None)
         self.stdout = Capture(settings.state if is_judged else None)
+        self.stderr = Capture(settings.state if check.metrics else None)
 
-    def run(self) -> Ended:
+    def run(self, start: Start, needed: NeededFolders) -> Ended:
         record, workspace = self.record, self.workspace
         try:
-            self.prepare()
+            self.prepare(start, needed)
             finding = self.judge(self.execute())
             record.verdict, record.reason = finding.verdict, finding.reason
             if "out" in workspace.values:
                 self.keep_files(workspace.values["out"])
+            if "children" in workspace.values:
+                self.keep_children(workspace.values["children"])
         except CannotStart as error:
             record.reason = unicode(str(error))
         finally:
             self.stdout.close()
+            self.stderr.close()
             if self.results_file:
                 self.results_file.close()
             if workspace.values:
@@ -64,16 +71,18 @@ class _Attempt:
                 record.notes += workspace.remove()
         return Ended(record, self.contents)
 
-    def prepare(self) -> None:
+    def prepare(self, start: Start, needed: NeededFolders) -> None:
         if self.task.command.late:
-            self.task = self.workspace.prepare(self.task, self.settings)
+            self.task = self.workspace.prepare(start, self.settings, needed)
+        if start.env:
+            self.task.command.env |= start.env
         if (results := self.task.check.results) and results.file:
-            private = tuple(folder + b"/" for folder, _ in self.workspace.private_folders())
+            private = tuple(folder + b"/" for folder in self.workspace.private_folders())
             if not os.path.normpath(results.file).startswith(private):
                 self.results_file = ResultsFile(results.file, self.settings.state, self.inbox)
 
     def execute(self) -> Ending:
-        task, record, stderr = self.task, self.record, Capture()
+        task, record, stderr = self.task, self.record, self.stderr
         if self.inbox.cancel:
             return Ending(None, None, False, Finding(Verdict.CANCELLED, self.inbox.cancel.reason))
         out_reader, out_writer = os.pipe()
@@ -99,11 +108,26 @@ class _Attempt:
 
     def judge(self, ending: Ending) -> Finding:
         check = self.task.check
-        if not (check.expect or check.results or check.xfail) or (self.stdout.problem and ending.interrupted):
-            return judge_status(check, ending)
-        stale = self.results_file is not None and self.results_file.is_stale()
-        evidence = Evidence(self.stdout.whole(), _open, self.label, self.workspace.private_folders(), stale)
-        limit = JUDGING_SECONDS + JUDGING_SECONDS_PER_MIB * (self.stdout.size >> 20)
+        metrics_file = self.settings.environment[b"COVEY_METRICS"]
+        has_metrics = os.access(metrics_file, os.F_OK)
+        try:
+            needs_judging = check.expect or check.results or check.xfail or check.metrics or has_metrics
+            if not needs_judging or ((self.stdout.problem or self.stderr.problem) and ending.interrupted):
+                return judge_status(check, ending)
+            return self.judge_in_full(ending, metrics_file if has_metrics else None)
+        finally:
+            if has_metrics:
+                remove_tree(metrics_file)
+
+    def judge_in_full(self, ending: Ending, metrics_file: bytes | None) -> Finding:
+        check = self.task.check
+        if self.results_file:
+            stale = self.results_file.is_stale()
+        else:
+            stale = bool(check.results and check.results.file and is_older(check.results.file, self.record.started))
+        folders = varying_paths(self.workspace.values)
+        evidence = Evidence(self.stdout.whole(), _open, self.label, folders, stale, self.stderr.whole(), metrics_file)
+        limit = JUDGING_SECONDS + JUDGING_SECONDS_PER_MIB * ((self.stdout.size + self.stderr.size) >> 20)
         try:
             with self.inbox.interruptible(limit):
                 judgement = judge(self.task.id, check, ending, evidence)
@@ -113,25 +137,42 @@ class _Attempt:
             reason = f"judging took more than {duration(limit)}; look for a regex that backtracks"
         except OSError as error:
             name = self.label(error.filename) if error.filename else "a file"
-            reason = unicode(f"cannot read {name}: {error.strerror or 'it is no plain file'}")
+            reason = unicode(f"cannot read {name}: {error.strerror}")
         else:
             self.keep_judgement(judgement)
             return judgement
         return ending.interrupted or Finding(Verdict.ERROR, reason)
 
     def label(self, path: bytes) -> str:
-        for folder, placeholder in self.workspace.private_folders():
+        for folder, placeholder in varying_paths(self.workspace.values):
             path = path.replace(folder, placeholder)
         return to_text(path.removeprefix(self.settings.start_folder + b"/"))
 
     def keep_judgement(self, judgement: Judgement) -> None:
         record = self.record
-        record.matched_rules = judgement.matched_rules
+        record.matched_rules, record.compared = judgement.matched_rules, judgement.compared
+        record.metrics, record.phases = judgement.metrics, judgement.phases
+        record.notes += [judgement.note] if judgement.note else []
         if judgement.diff:
             record.diff = add_content(self.contents, judgement.diff)
         if judgement.cases:
             record.cases = add_content(self.contents, pack_cases(judgement.cases))
             record.case_counts = dict(Counter(case.verdict for case in judgement.cases))
+
+    def keep_children(self, path: bytes) -> None:
+        record = self.record
+        if record.verdict in (Verdict.TIMEOUT, Verdict.ERROR, Verdict.CANCELLED):
+            return  # the list may be half written
+        try:
+            with open(path, "rb") as file:
+                data = file.read(LARGEST_CHILDREN + 1)
+        except OSError as error:
+            record.verdict, record.reason = Verdict.ERROR, f"cannot read {{children}}: {error.strerror}"
+            return
+        if len(data) > LARGEST_CHILDREN:
+            record.verdict, record.reason = Verdict.ERROR, f"{{children}} has more than {size(LARGEST_CHILDREN)}"
+        elif data:
+            record.children = add_content(self.contents, data)
 
     def keep_files(self, folder: bytes) -> None:
         try:
@@ -147,6 +188,11 @@ class _Attempt:
 
 def _open(path: bytes) -> IO[bytes] | None:
     try:
-        return open(path, "rb")
+        mode = os.stat(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
+        if os.path.islink(path):
+            raise OSError(0, "it is a link that leads nowhere", path) from None
         return None
+    if not stat.S_ISREG(mode) and path != os.devnull.encode():  # a FIFO or a device might never end
+        raise OSError(0, "it is no plain file", path)
+    return open(path, "rb")

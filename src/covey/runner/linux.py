@@ -5,6 +5,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 
+_MEMBERSHIP, _MOUNT = "/proc/self/cgroup", "/sys/fs/cgroup"
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -61,20 +62,34 @@ def usable_cpus() -> int:
     return min([len(os.sched_getaffinity(0)), *cpu_quotas()])
 
 
-def cpu_quotas(membership: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") -> Iterator[int]:
+def usable_memory() -> int:
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *memory_limits()])
+
+
+def cpu_quotas(membership: str = _MEMBERSHIP, mount: str = _MOUNT) -> Iterator[int]:
     """The limits, in whole cores, of this process's control group and those above it."""
+    for limit in _limits("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], membership, mount):
+        if len(limit) == 2:
+            yield max(1, -(-int(limit[0]) // int(limit[1])))
+
+
+def memory_limits(membership: str = _MEMBERSHIP, mount: str = _MOUNT) -> Iterator[int]:
+    return (int(limit[0]) for limit in _limits("memory", ["memory.limit_in_bytes"], membership, mount))
+
+
+def _limits(controller: str, files_of_v1: list[str], membership: str, mount: str) -> Iterator[list[bytes]]:
     for line in os.fsdecode(_read(membership)).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         # A container sees only the lower end of the path, at the mount point; so try every level.
         parts = [part for part in group.split("/") if part]
         for depth in range(len(parts) + 1):
-            folder = os.path.join(mount, controllers and "cpu", *parts[:depth])
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            folder = os.path.join(mount, controllers and controller, *parts[:depth])
+            files = files_of_v1 if controllers else [f"{controller}.max"]
             limit = [word for file in files for word in _read(f"{folder}/{file}").split()]
-            if len(limit) == 2 and limit[0].isdigit():
-                yield max(1, -(-int(limit[0]) // int(limit[1])))
+            if limit and limit[0].isdigit():
+                yield limit
 
 
 def _all_processes() -> Iterator[tuple[int, bytes, int]]:

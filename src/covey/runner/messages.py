@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct, msgpack
 
-from covey.model.attempt import Attempt, Contents
+from covey.model.attempt import Attempt, Contents, KeptFile
 from covey.model.task import Task
 
 
@@ -18,13 +18,21 @@ class Settings(Struct):
     environment: dict[bytes, bytes]
     start_folder: bytes
     """Where the environment's PWD is true."""
-    scratch_root: bytes
+    scratch_prefix: bytes
+    """How the path of each folder that this run makes for its tasks begins."""
     state: bytes
+    run_folder: bytes
+    """Private to this run, and gone after it."""
 
 
 class Start(Struct, tag=0, array_like=True):
     task: Task
     attempt: int
+    cpus: int = 1
+    env: dict[bytes, bytes] = {}
+    """What shows it its GPUs."""
+    needed: dict[str, list[KeptFile]] = {}
+    """The files of each {needs.NAME}."""
 
 
 class Cancel(Struct, tag=1, array_like=True):

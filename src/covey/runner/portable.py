@@ -74,3 +74,7 @@ def starting_environment() -> set[bytes]:
 
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_memory() -> int:
+    return psutil.virtual_memory().total

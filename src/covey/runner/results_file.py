@@ -36,14 +36,25 @@ class ResultsFile:
                     inbox.attend(fd)
 
     def _fingerprint(self) -> tuple[int, ...] | None:
+        """Without the time of its last change of any kind, which a mere chmod moves."""
         try:
             status = os.stat(self._path)
         except OSError:
             return None
-        return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
+        return status.st_mtime_ns, status.st_ino, status.st_size
 
     def is_stale(self) -> bool:
         return self._before is not None and self._before == self._fingerprint()
 
     def close(self) -> None:
         os.close(self._lock)
+
+
+def is_older(path: bytes, started: float) -> bool:
+    """For a file in the attempt's own folder, which can still be a link to an old one."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    is_link = status.st_nlink > 1 or os.path.realpath(path) != os.path.normpath(path)
+    return is_link and status.st_mtime < started - (_COARSEST_TICK if status.st_mtime % 1 == 0 else _CLOCK_TICK)

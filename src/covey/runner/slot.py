@@ -1,12 +1,15 @@
 """A process that runs one task at a time, for as long as its coordinator lives."""
 
+import contextlib
 import socket
 
 from covey.model.errors import RunError
 from covey.runner.attempt import run_attempt
 from covey.runner.inbox import Inbox
 from covey.runner.messages import Broken, Configure, Start
+from covey.runner.needed import NeededFolders
 from covey.runner.system import system
+from covey.runner.workspace import slot_file
 
 
 def serve(connection: socket.socket) -> None:
@@ -17,8 +20,10 @@ def serve(connection: socket.socket) -> None:
         return
     settings = first.settings
     settings.environment.update(marks)
-    while isinstance(start := inbox.next_job(), Start):
-        try:
-            inbox.channel.send(run_attempt(start.task, start.attempt, settings, inbox))
-        except RunError as error:
-            inbox.channel.send(Broken(str(error)))
+    settings.environment[b"COVEY_METRICS"] = slot_file(settings, "metrics")
+    with contextlib.closing(NeededFolders(settings)) as needed:
+        while isinstance(start := inbox.next_job(), Start):
+            try:
+                inbox.channel.send(run_attempt(start, settings, inbox, needed))
+            except RunError as error:
+                inbox.channel.send(Broken(str(error)))

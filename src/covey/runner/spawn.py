@@ -2,7 +2,9 @@
 
 import errno
 import os
+import re
 import signal
+from collections.abc import Mapping
 
 from covey.model.ids import to_text
 from covey.model.script import shell_argv
@@ -20,6 +22,10 @@ class CannotStart(Exception):
 
 def is_shell(command: Command) -> bool:
     return command.script is not None or command.argv[0].rpartition(b"/")[2] in _SHELLS
+
+
+def runs_shell_text(command: Command) -> bool:
+    return is_shell(command) and (not command.argv or any(re.fullmatch(rb"-\w*c\w*", word) for word in command.argv))
 
 
 def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int:
@@ -40,7 +46,7 @@ def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int
     if stdin is not None:
         actions.append((os.POSIX_SPAWN_DUP2, stdin, 0))
     try:
-        program = argv[0] if b"/" in argv[0] else _find(argv[0], environment)
+        program = argv[0] if b"/" in argv[0] else find_program(argv[0], environment)
         return os.posix_spawn(
             program, argv, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
         )
@@ -55,10 +61,10 @@ def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int
             os.close(stdin)
 
 
-def _find(name: bytes, environment: dict[bytes, bytes]) -> bytes:
+def find_program(name: bytes, environment: Mapping[bytes, bytes], cwd: bytes = b".") -> bytes:
     """posix_spawnp would search our PATH, not the task's."""
     for folder in environment.get(b"PATH", os.defpath.encode()).split(b":"):
-        path = (folder or b".") + b"/" + name
+        path = (folder if folder.startswith(b"/") else cwd + b"/" + folder) + b"/" + name
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return path
     raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))

@@ -1,14 +1,14 @@
 """The folders of one attempt, and the task with their paths filled in."""
 
-import contextlib
 import os
-import stat
 
 from msgspec.structs import replace
 
 from covey.model.ids import to_text
-from covey.model.task import Expected, Hole, Script, Task
-from covey.runner.messages import Settings
+from covey.model.task import NEEDS, Hole, Script, Task
+from covey.runner.folders import make_folder, remove_tree
+from covey.runner.messages import Settings, Start
+from covey.runner.needed import NeededFolders
 from covey.runner.spawn import CannotStart
 
 _PRIVATE = ("scratch", "out")
@@ -20,23 +20,27 @@ class Workspace:
     def __init__(self) -> None:
         self.values: dict[str, bytes] = {}
 
-    def prepare(self, task: Task, settings: Settings) -> Task:
+    def prepare(self, start: Start, settings: Settings, needed: NeededFolders) -> Task:
+        name = ""
         try:
-            for name in task.command.late:
-                self.values[name] = _make(name, settings)
+            for name in start.task.command.late:
+                if name.startswith(NEEDS):
+                    self.values[name] = needed.folder(start.needed[name.removeprefix(NEEDS)], self.values.values())
+                else:
+                    self.values[name] = b"%d" % start.cpus if name == "cpus" else _make(name, settings)
         except OSError as error:
-            place = to_text(os.path.dirname(error.filename))
+            place = to_text(settings.state if name == "shared" else os.path.dirname(settings.scratch_prefix))
             raise CannotStart(f"cannot make {{{name}}} in {place}: {error.strerror}") from None
-        return self._fill_task(task)
+        return self._fill_task(start.task)
 
-    def private_folders(self) -> list[tuple[bytes, bytes]]:
-        """Each path that only this attempt has, with its placeholder."""
-        return [(self.values[name], b"{%s}" % name.encode()) for name in _PRIVATE if name in self.values]
+    def private_folders(self) -> list[bytes]:
+        """Those that were made empty for this attempt."""
+        return [self.values[name] for name in _PRIVATE if name in self.values]
 
     def remove(self) -> list[str]:
         """Returns notes on what would not go."""
         notes = []
-        for folder, _ in self.private_folders():
+        for folder in self.private_folders():
             try:
                 remove_tree(folder)
             except (OSError, RecursionError) as error:
@@ -66,7 +70,7 @@ class Workspace:
         results = check.results
         if results and results.file:
             results = replace(results, file=fill(results.file))
-        expect = [Expected(fill(entry.path), entry.known_wrong) for entry in check.expect]
+        expect = [replace(entry, path=fill(entry.path)) for entry in check.expect]
         return replace(task, command=command, check=replace(check, expect=expect, results=results))
 
 
@@ -76,28 +80,11 @@ def _make(name: str, settings: Settings) -> bytes:
     if name == "shared":
         os.makedirs(shared := settings.state + b"/shared", exist_ok=True)
         return shared
-    unique = os.urandom(6).hex().encode()
-    folder = b"%s/covey-%s-%s" % (settings.scratch_root, name.encode(), unique)
-    os.mkdir(folder, 0o700)
-    return folder
+    if name in ("children", "metrics"):
+        with open(slot_file(settings, name), "wb") as file:
+            return os.fsencode(file.name)
+    return make_folder(settings.scratch_prefix, name)
 
 
-def remove_tree(folder: bytes) -> None:
-    """Also removes what a task made read-only. Never follows a link."""
-    with contextlib.suppress(OSError):
-        return os.rmdir(folder)
-    if not os.path.lexists(folder):
-        return None
-    if os.path.islink(folder) or not os.path.isdir(folder):
-        return os.unlink(folder)
-    import shutil
-
-    try:
-        return shutil.rmtree(folder)
-    except PermissionError:
-        os.chmod(folder, stat.S_IRWXU)
-        for parent, children, _ in os.walk(folder):
-            for child in children:
-                if not os.path.islink(path := os.path.join(parent, child)):
-                    os.chmod(path, stat.S_IRWXU)
-        return shutil.rmtree(folder)
+def slot_file(settings: Settings, name: str) -> bytes:
+    return b"%s/%s-%d" % (settings.run_folder, name.encode(), os.getpid())

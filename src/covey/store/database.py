@@ -6,14 +6,18 @@ import os
 import sqlite3
 import threading
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from msgspec import msgpack
 
 from covey.model.errors import DISK_FULL, InputError, RunError
 from covey.store.schema import bring_up_to_date
 
 FILE_NAME = "store.sqlite"
 LOCK_WAIT = 20.0
+_ROWS_AT_ONCE = 100
 
 
 class Database:
@@ -29,12 +33,14 @@ class Database:
         if not create and not os.path.exists(path):
             raise InputError(f"there is no run in {folder}; start one with `covey run`, or name a folder with --state")
         self._turn = threading.Lock()
+        self._is_open = False
         with self.explained():
             if create:
                 _make_folder(self.folder)
             self._connection = sqlite3.connect(path, LOCK_WAIT, isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._connection.close)
             bring_up_to_date(self._connection, folder)
+        self._is_open = True
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         with self._turn, self.explained():
@@ -46,6 +52,10 @@ class Database:
             self._connection.execute("BEGIN IMMEDIATE")
             yield self._connection
 
+    def give_space_back(self) -> None:
+        with self._turn, self.explained():
+            self._connection.executescript("PRAGMA incremental_vacuum")
+
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
         try:
@@ -55,6 +65,8 @@ class Database:
 
     def _cause(self, error: Exception) -> str:
         code, number = getattr(error, "sqlite_errorname", ""), getattr(error, "errno", None)
+        if self._is_open and not os.path.exists(os.path.join(self.folder, FILE_NAME)):
+            return "it was removed while in use, perhaps by a task; choose a folder out of their way with --state"
         if code == "SQLITE_FULL" or number in (errno.ENOSPC, errno.EDQUOT) or self._disk_is_full():
             return DISK_FULL
         if "BUSY" in code or "LOCK" in code or number in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
@@ -75,3 +87,15 @@ def _make_folder(folder: str) -> None:
     if not os.listdir(folder):  # in a folder with the user's files, this would hide them from git
         with open(os.path.join(folder, ".gitignore"), "w") as file:
             file.write("*\n")
+
+
+def for_each_row(connection: sqlite3.Connection, sql: str, rows: Sequence[Sequence[object]]) -> None:
+    """`{}` in the statement stands for many rows, since each statement hands the interpreter's lock over and back."""
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        chunk = rows[first : first + _ROWS_AT_ONCE]
+        marks = ",".join(["(" + ",".join("?" * len(chunk[0])) + ")"] * len(chunk))
+        connection.execute(sql.format(f"VALUES {marks}"), [value for row in chunk for value in row])
+
+
+def packed(value: object) -> bytes:
+    return zlib.compress(msgpack.encode(value), 1)

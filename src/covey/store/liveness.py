@@ -3,29 +3,97 @@
 import contextlib
 import fcntl
 import os
+import time
+from collections.abc import Iterator
+
+from covey.model.errors import InputError
+from covey.runner.folders import remove_tree
+
+_SCRATCH_NAME = b"covey-"
 
 
-def _path(folder: str, number: int) -> str:
-    return os.path.join(folder, "running", str(number))
+def _path(folder: str, name: int | str) -> str:
+    return os.path.join(folder, "running", str(name))
+
+
+def run_folder(folder: str, number: int) -> str:
+    return _path(folder, f"{number}.d")
 
 
 class LifeSign:
-    def __init__(self, folder: str, number: int) -> None:
-        self._path = _path(folder, number)
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o644)
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
+    """Its file says where the run's scratch folders are, for whoever finds the run dead."""
+
+    def __init__(self, folder: str, number: int, scratch_root: str) -> None:
+        self._folder, self._number = folder, number
+        self._fd = os.open(_path(folder, number), os.O_RDWR | os.O_CREAT, 0o644)
+        for _ in range(50):  # a reader may hold it for a moment
+            if _lock(self._fd, fcntl.LOCK_EX):
+                break
+            time.sleep(0.01)
+        else:
+            os.close(self._fd)
+            raise InputError(f"run {number} is still running; see `covey status`, or end it with `covey stop`")
+        _remove_leftovers(folder, number)
+        self.scratch_prefix = os.path.join(
+            os.fsencode(scratch_root), _SCRATCH_NAME + os.urandom(6).hex().encode() + b"-"
+        )
+        os.ftruncate(self._fd, 0)
+        os.write(self._fd, self.scratch_prefix)
+        self.run_folder = run_folder(folder, number)
+        os.mkdir(self.run_folder, 0o700)
 
     def end(self) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(self._path)
+            _remove_leftovers(self._folder, self._number)
+            os.unlink(_path(self._folder, self._number))
         os.close(self._fd)
+
+
+def _lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def is_alive(folder: str, number: int) -> bool:
     try:
         with open(_path(folder, number), "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+            return not _lock(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
+def _remove_leftovers(folder: str, number: int) -> int:
+    """Returns how many scratch folders went."""
+    with open(_path(folder, number), "rb") as file:
+        root, start = os.path.split(file.read())
+    leftovers = []
+    if start.startswith(_SCRATCH_NAME) and len(start) == len(_SCRATCH_NAME) + 13:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            leftovers = [os.path.join(root, name) for name in os.listdir(root) if name.startswith(start)]
+    for path in (*leftovers, os.fsencode(run_folder(folder, number))):
+        remove_tree(path)
+    return len(leftovers)
+
+
+def bury_dead_runs(folder: str) -> int:
+    """Removes what runs left when they were killed, and returns the number of scratch folders."""
+    removed = 0
+    for name in filter(str.isdigit, os.listdir(_path(folder, ""))):
+        with contextlib.suppress(FileNotFoundError), open(_path(folder, name), "r+b") as file:
+            if _lock(file.fileno(), fcntl.LOCK_EX):
+                removed += _remove_leftovers(folder, int(name))
+                os.unlink(file.name)
+    return removed
+
+
+@contextlib.contextmanager
+def using_store(folder: str, alone: bool = False) -> Iterator[bool]:
+    """Runs share this lock. Contents are swept only by one who has it `alone`, which it says."""
+    os.makedirs(_path(folder, ""), exist_ok=True)
+    with open(_path(folder, "store"), "a+b") as file:
+        if not alone:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        yield not alone or _lock(file.fileno(), fcntl.LOCK_EX)

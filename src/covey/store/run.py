@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import os
 import time
 import zlib
 from collections import Counter
@@ -15,16 +18,17 @@ from covey.model.attempt import Attempt
 from covey.model.errors import InputError, RunError
 from covey.model.ids import task_id, to_bytes, unicode
 from covey.model.matrix import Matrix
-from covey.model.result import Record, Result
-from covey.model.task import Command
+from covey.model.request import Request
+from covey.model.result import Origin, Record, Result
+from covey.model.task import Task
 from covey.model.verdict import Verdict
 from covey.runner.files import path_of
 from covey.store.database import Database
 from covey.store.liveness import is_alive
 
 _PAGE = 1000
-_COLUMNS = "position, id, verdict, reason, command, attempts"
-_decode_command = msgpack.Decoder(Command | None).decode
+_COLUMNS = "position, id, verdict, reason, task, attempts"
+_decode_task = msgpack.Decoder(Task | None).decode
 _decode_attempts = msgpack.Decoder(list[Attempt]).decode
 
 
@@ -39,6 +43,7 @@ class Run:
     seconds: float | None
     """None for a run that died."""
     tasks: int
+    """With the children that have a result."""
     slots: int
     warnings: list[str]
     """Rules and listed entries that matched nothing."""
@@ -47,15 +52,18 @@ class Run:
         self._database, self.number = database, number
         # In this order, or a run that ends between the two would seem to have died.
         alive = is_alive(database.folder, number)
-        query = "SELECT started, ended, stop_reason, tasks, slots, warnings FROM runs WHERE number = ?"
+        query = """SELECT started, ifnull(resumed, started) - earlier_seconds, ended, stop_reason, slots,
+            warnings, extent, tasks + (SELECT count(*) FROM results WHERE run = number AND position >= extent)
+            FROM runs WHERE number = ?"""
         if not 0 < number < 1 << 62 or not (rows := database.query(query, [number])):
             raise InputError(f"there is no run {number} in {database.label}; `covey runs` lists them")
-        self.started, ended, self.stop_reason, self.tasks, self.slots, warnings = rows[0]
+        self.started, since, ended, self.stop_reason, self.slots, warnings, self._extent, self.tasks = rows[0]
         self.warnings = msgpack.decode(warnings) if warnings else []
+        self._origin = Origin(database.folder, number, functools.partial(read_content, database))
         if ended is not None:
-            self.state, self.seconds = "stopped" if self.stop_reason else "finished", ended - self.started
-        elif alive:
-            self.state, self.seconds = "running", time.time() - self.started
+            self.state, self.seconds = "stopped" if self.stop_reason else "finished", ended - since
+        elif alive or is_alive(database.folder, number):
+            self.state, self.seconds = "running", time.time() - since
         else:
             self.state, self.seconds, self.stop_reason = "died", None, "covey was killed, or lost its store"
 
@@ -80,10 +88,11 @@ class Run:
     @property
     def ok(self) -> bool:
         """Whether every task has a result, and all are green."""
-        return sum(number for verdict, number in self.counts.items() if not verdict.red) == self.tasks
+        green = sum(number for verdict, number in self.counts.items() if not verdict.red)
+        return green == self.tasks and self.state != "running"
 
     def results(self) -> Iterator[Result]:
-        """In the suite's order. Once the run is over, a task that never started is among them as cancelled."""
+        """In the suite's order, then children. Once it is over, those that never started come as cancelled."""
         recorded = recorded_results(self)
         if self.state in ("running", "finished"):
             yield from recorded
@@ -95,16 +104,15 @@ class Run:
                 due = next(recorded, None)
             else:
                 yield self._never_started(position, task_id(*self._matrix.at(position)))
+        yield from itertools.chain([due] if due else [], recorded)
 
     def result(self, id: str) -> Result:
         """Raises KeyError if the run has no result for the task."""
         query = f"SELECT {_COLUMNS} FROM results WHERE run = ? AND id = ?"
         for row in self._database.query(query, (self.number, unicode(id))):
             return self._result(*row)
-        if self.state in ("stopped", "died"):
-            for position, other in zip(self._matrix.positions(), self._matrix.ids(), strict=True):
-                if other == id:
-                    return self._never_started(position, id)
+        if self.state in ("stopped", "died") and (position := self._matrix.position_of(id)) is not None:
+            return self._never_started(position, id)
         raise KeyError(id)
 
     @cached_property
@@ -119,16 +127,13 @@ class Run:
             yield from rows
             after = rows[-1][0]
 
-    def _result(self, position: int, id: str, verdict: str, reason: str, command: bytes, attempts: bytes) -> Result:
-        record = Record(position, id, Verdict(verdict), reason, _decode_command(command), _decode_attempts(attempts))
-        return Result(record, self._read)
+    def _result(self, position: int, id: str, verdict: str, reason: str, task: bytes, attempts: bytes) -> Result:
+        record = Record(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
+        return Result(record, self._origin)
 
     def _never_started(self, position: int, id: str) -> Result:
         cause = "has no result" if self.state == "died" else "never started"
-        return Result(Record(position, id, Verdict.CANCELLED, f"{cause}: {self.stop_reason}"), self._read)
-
-    def _read(self, digest: str) -> bytes:
-        return read_content(self._database, digest)
+        return Result(Record(position, id, Verdict.CANCELLED, f"{cause}: {self.stop_reason}"), self._origin)
 
 
 def read_content(database: Database, digest: str) -> bytes:
@@ -167,3 +172,22 @@ def folder_of(run: Run) -> str:
 
 def run_numbers(database: Database) -> list[int]:
     return [number for (number,) in database.query("SELECT number FROM runs ORDER BY number")]
+
+
+def request_of(run: Run) -> Request:
+    ((packed,),) = run._database.query("SELECT request FROM runs WHERE number = ?", [run.number])
+    request = msgpack.decode(zlib.decompress(packed), type=Request)
+    folder, recipe = os.fsencode(os.path.realpath(folder_of(run))), request.recipe
+    recipe.path = recipe.path and os.path.normpath(os.path.join(folder, recipe.path))
+    return request
+
+
+def cached_count(run: Run) -> int:
+    query = "SELECT count(*) FROM results WHERE run = ? AND position BETWEEN ? AND ? AND instr(attempts, ?)"
+    mark, steps = msgpack.encode({"cached": True})[1:], range(0, run._extent + run.tasks, 50_000)
+    return sum(run._database.query(query, (run.number, at, at + steps.step - 1, mark))[0][0] for at in steps)
+
+
+def earlier_runs(run: Run) -> Iterator[Run]:
+    """The latest first."""
+    return (Run(run._database, number) for number in run_numbers(run._database)[::-1] if number < run.number)

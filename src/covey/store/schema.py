@@ -15,12 +15,15 @@ STEPS: list[list[str]] = [
         """CREATE TABLE runs (
             number INTEGER PRIMARY KEY AUTOINCREMENT,
             started REAL NOT NULL,
+            resumed REAL,                -- when its latest stretch began, if that is not its first
+            earlier_seconds REAL NOT NULL DEFAULT 0,
             ended REAL,                  -- NULL while it runs, and after its death
             stop_reason TEXT NOT NULL DEFAULT '',
-            tasks INTEGER NOT NULL,
+            tasks INTEGER NOT NULL,      -- without children
+            extent INTEGER NOT NULL,     -- the first position of a child
             slots INTEGER NOT NULL,
-            selection BLOB NOT NULL,     -- MessagePack
             warnings BLOB,               -- MessagePack
+            request BLOB NOT NULL,       -- MessagePack in zlib
             matrix BLOB NOT NULL         -- MessagePack in zlib: every selected task, started or not
         )""",
         """CREATE TABLE results (
@@ -30,12 +33,33 @@ STEPS: list[list[str]] = [
             verdict TEXT NOT NULL,
             reason TEXT NOT NULL,
             seconds REAL NOT NULL,
-            command BLOB NOT NULL,       -- MessagePack
+            task BLOB NOT NULL,          -- MessagePack
             attempts BLOB NOT NULL,      -- MessagePack
             PRIMARY KEY (run, position)
         )""",
         "CREATE INDEX results_by_id ON results (run, id)",
         "CREATE TABLE contents (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+        """CREATE TABLE uses (
+            owner NOT NULL,              -- a run's number, or a cache key
+            digest TEXT NOT NULL,        -- in `contents`, or a file
+            PRIMARY KEY (owner, digest)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE history (        -- only tasks that were slow or red when they last ran
+            id TEXT PRIMARY KEY,
+            run INTEGER NOT NULL,
+            red INTEGER NOT NULL,
+            seconds REAL NOT NULL
+        ) WITHOUT ROWID""",
+        "CREATE INDEX history_by_urgency ON history (red, seconds)",
+        """CREATE TABLE cache (
+            key TEXT PRIMARY KEY,
+            id TEXT NOT NULL,
+            used REAL NOT NULL,
+            size INTEGER NOT NULL,
+            attempt BLOB NOT NULL,       -- MessagePack
+            parts BLOB NOT NULL          -- MessagePack: what the key was made of
+        )""",
+        "CREATE INDEX cache_by_id ON cache (id)",
     ]
 ]
 

@@ -1,13 +1,18 @@
 """A suite of one task, made from `-a AXIS=VALUES ... -- COMMAND`."""
 
+import json
+import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 
 from covey.model.errors import InputError
-from covey.model.ids import is_pattern, unescape
+from covey.model.ids import is_pattern, unescape, unicode
+from covey.model.request import Recipe
 from covey.suite.axes import Axes
 from covey.suite.files import read_lines
+from covey.suite.listing import range_listing
 from covey.suite.place import Place
 from covey.suite.suite import Suite, assembled
 
@@ -35,7 +40,13 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool) -> Sui
             raise InputError(f"-a {name} is given twice; join its values with commas")
         definitions[name] = _definition(name, values, place / "axes", sort)
     task = {"run": command[0] if len(command) == 1 else list(command), "over": list(definitions)}
-    return assembled(".", {"axes": definitions, "tasks": {TASK_NAME: task}}, place)
+    document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
+    label = unicode(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
+    return from_recipe(Recipe("command", os.getcwdb(), document.encode(), label))
+
+
+def from_recipe(recipe: Recipe) -> Suite:
+    return assembled(os.fsdecode(recipe.path), json.loads(recipe.document), _Argument(), recipe)
 
 
 def _definition(name: str, values: str, place: Place, sort: bool) -> object:
@@ -62,7 +73,10 @@ def _source(item: str, place: Place, sort: bool) -> object:
     if item.startswith("@"):
         return {"lines": _ESCAPE.sub(r"\1", item[1:])}
     if ends := re.fullmatch(r"(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})", item):
-        return {"range": [int(ends[1]), int(ends[2])]}
+        first, last = int(ends[1]), int(ends[2])
+        if re.match("0[0-9]", ends[1]):  # 001..100 keeps its width
+            return [value.zfill(len(ends[1])) for value in range_listing(first, last, place)]
+        return {"range": [first, last]}
     if is_pattern(_ESCAPE.sub("", item)):
         return {"glob": _ESCAPE.sub(lambda match: f"[{match[1]}]", item)}
     return [_ESCAPE.sub(r"\1", item)]

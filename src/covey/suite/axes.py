@@ -25,7 +25,7 @@ class Unread(Exception):
 
 
 class Axes:
-    def __init__(self, definitions: object, place: Place, root: str) -> None:
+    def __init__(self, definitions: object, place: Place, root: str, tasks: Collection[str] = ()) -> None:
         table = place.table(definitions)
         for name in table:
             if not isinstance(name, str) or not re.fullmatch(NAME, name):
@@ -33,7 +33,7 @@ class Axes:
             if name in RESERVED:
                 raise (place / name).error(f"{name!r} is reserved for covey's own use; rename the axis")
         self.root = root
-        self.names = Names(list(table))
+        self.names = Names(list(table), tasks=tasks)
         self.sources = {name: Source(table[name], place / name, self.names.early(), root) for name in table}
         self.read: dict[str, dict[tuple[str, ...], Listing]] = {name: {} for name in table}
         self.may_read = True
@@ -111,7 +111,9 @@ class Axes:
 
     def words(self, ref: Ref, point: Point) -> list[bytes]:
         if not ref.is_axis:
-            return [to_bytes(self.root) if ref.name == "root" else late_mark(ref.name)]
+            if ref.is_late:
+                return [late_mark(ref.dotted)]
+            return [to_bytes(self.root if ref.name == "root" else point.get("repeat", "1"))]
         if not ref.path:
             return ref.check([to_bytes(unescape(point[ref.name]))])
         return self.field_words(ref, point[ref.name], self.listing(ref.name, point))

@@ -2,21 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from msgspec.structs import replace
-
-from covey.model.ids import task_id, to_bytes, to_text, unicode
+from covey.model.ids import task_id, to_bytes, unescape, without_repeat
 from covey.model.matrix import Point
-from covey.model.task import DEFAULT_GRACE, CaseRule, Check, Command, Expected, Task
+from covey.model.task import NEEDS, CaseRule, Task
 from covey.suite import scalars
 from covey.suite.axes import Axes
+from covey.suite.build import AMOUNTS, build_task, late_names
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.place import Place
-from covey.suite.rules import Rule
-from covey.suite.template import Ref, Template, axes_in, refs_in
+from covey.suite.rules import Rule, ruled
+from covey.suite.template import Names, Ref, axes_in, glob_escape, needs_in, refs_in
 
-KEYS = (*PARSERS, "over", "rules")
+KEYS = (*PARSERS, "over", "rules", "needs")
 _NEED_EXPECT = ("exact", "scrub", "loose")
 
 
@@ -32,76 +31,84 @@ class Section:
         if "over" in table:
             items = (place / "over").each(table["over"])
             self.over = [axes.check_name(scalars.string(name, at, "an axis's name"), at) for name, at in items]
+        self.needs: list[str] | None = None
+        if "needs" in table:
+            self.needs = parse_needs(table["needs"], place / "needs", axes.names)
+
+
+def parse_needs(value: object, place: Place, names: Names) -> list[str]:
+    return [names.task(scalars.string(name, at, "a task's name"), at) for name, at in place.each(value)]
 
 
 class Definition:
+    """Its `axes` and `rules` are known once it is linked."""
+
     def __init__(self, name: str, own: Section, defaults: Section, forced: Fields, axes: Axes) -> None:
         """`forced` outranks the suite, as --timeout does."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
             raise own.place.error("a task's name is made of letters, digits and _ . + -")
         self.name, self.place, self._axes, self._forced = name, own.place, axes, forced
+        self._own, self._defaults = own, defaults
         self._fields = merged(merged(defaults.fields, own.fields), forced)
-        if "run" not in self._fields:
-            raise own.place.error('the task has no command; add run = "..."')
+        self.is_group = "run" not in self._fields
+        if self.is_group:
+            if not own.needs:
+                raise own.place.error('the task has no command; add run = "...", or `needs` to make it a group')
+            if idle := [key for key in own.fields if key != "skip"]:
+                raise (own.place / idle[0]).error("a group has no command, so this has no effect; add `run`")
+            self._fields = merged({}, own.fields)
+        inherited = [need for need in defaults.needs or () if need != name]
+        rules = own.rules if self.is_group else [*defaults.rules, *own.rules]
+        self.uses_out_of = needs_in([self._fields, [rule.fields for rule in rules]])
+        self.needs = list(dict.fromkeys([*(inherited if own.needs is None else own.needs), *self.uses_out_of]))
+
+    def link(self, others: Mapping[str, "Definition"]) -> None:
+        """Those that it needs must be linked already."""
+        own, defaults, axes = self._own, self._defaults, self._axes
         over = (defaults.over if own.over is None else own.over) or []
-        named = axes.closure({*over, *axes_in([self._fields, [rule.fields for rule in own.rules]])})
-        self.rules = [rule for rule in (*defaults.rules, *own.rules) if rule.concerns(named)]
-        self.axes = axes.closure({*named, *axes_in([rule.fields for rule in self.rules])})
+        borrowed = [axis for name in self.uses_out_of for axis in others[name].axes]
+        named = axes.closure({*over, *borrowed, *axes_in([self._fields, [rule.fields for rule in own.rules]])})
+        rules = own.rules if self.is_group else [*defaults.rules, *own.rules]
+        self.rules = [rule for rule in rules if rule.concerns(named)]
+        self.axes: list[str] = axes.closure({*named, *axes_in([rule.fields for rule in self.rules])})
+        self._axes_of_needs = {name: [*others[name].axes, "repeat"] for name in self.uses_out_of}
+        self._glob_axes = [axis for axis in self.axes if axes.sources[axis].kind == "glob"]
+        self._late = late_names(self._fields)
 
         variants = [self._fields, *(rule.fields for rule in self.rules)]
-        self.has_cases = any(fields.get("results") for fields in variants)
-        if not any(fields.get("expect") for fields in variants):
-            for key in _NEED_EXPECT:  # or the user would believe that the output is judged
-                if own.fields.get(key):
-                    raise (own.place / key).error(f"`{key}` has no effect without `expect`; add it")
-        self._root = to_bytes(axes.root)
-        self._late = _late_names(variants)
+        self.used = {key for fields in variants for key, value in fields.items() if value or key == "cpus"}
+        """The fields that at least some of its tasks set."""
+        self.has_cases = "results" in self.used
+        self.adds_children = any(ref.name == "children" for ref in self.refs())
+        for key in _NEED_EXPECT:  # or the user would believe that the output is judged
+            if own.fields.get(key) and "expect" not in self.used:
+                raise (own.place / key).error(f"`{key}` has no effect without `expect`; add it")
+        self.may_fail_late = any(isinstance(fields.get(key), tuple) for fields in variants for key in AMOUNTS) or (
+            "cache" in self.used and any({"run", "cache"} & rule.fields.keys() for rule in self.rules)
+        )
+        """Whether making its first task does not show that all can be made."""
 
     def refs(self) -> Iterator[Ref]:
         return refs_in([self._fields, [[rule.fields, rule.listed] for rule in self.rules]])
 
+    def command_texts(self) -> list[bytes]:
+        return [] if self.is_group else [text for template in self._fields["run"].templates for text in template.texts]
+
+    def sets_variable(self, name: str) -> bool:
+        assigns = re.compile(rb"\b(?:%s=|(?:for|read) %s\b)" % (to_bytes(name), to_bytes(name))).search
+        return to_bytes(name) in self._fields["env"] or any(map(assigns, self.command_texts()))
+
     def task(self, point: Point) -> Task:
-        id, fields, late = task_id(self.name, point), self._fields, self._late
-        case_rules: list[CaseRule] = []
+        id, fields, late, case_rules = task_id(self.name, point), self._fields, self._late, list[CaseRule]()
         if self.rules:
-            for rule in self.rules:
-                if rule.matches(point):
-                    if overrides := rule.overrides(id, point):
-                        fields = merged(fields, overrides) | self._forced
-                    case_rules += rule.case_rules(id, point) if self.has_cases else ()
-            late = late and _late_names(fields)
-        lookup, get = self._axes.lookup(point), fields.get
-
-        def path(template: Template) -> bytes:
-            filled = template.join(lookup)
-            return filled if filled.startswith(b"\0") else os.path.join(self._root, filled.removeprefix(b"./"))
-
-        def reason(mark: str) -> str:
-            return unicode(to_text(fields[mark].join(lookup)) or mark) if get(mark) else ""
-
-        if skip := reason("skip"):
-            return Task(id, Command(self._root), Check(), skip=skip)
-        argv, script = fields["run"].fill(lookup)
-        command = Command(
-            path(fields["cwd"]).removesuffix(b"/.") or b"/" if "cwd" in fields else self._root,
-            argv,
-            script,
-            env={name: value.join(lookup) for name, value in fields["env"].items()},
-            stdin=[*map(path, get("stdin", ()))],
-            merged=get("output") == "merged",
-            late=late,
-        )
-        check = Check(xfail=reason("xfail"))
-        if statuses := get("exit"):
-            check.exit, check.any_exit = (None, True) if statuses == "any" else (statuses, False)
-        if expect := get("expect"):
-            check.expect = [Expected(path(template), known_wrong) for template, known_wrong in expect]
-            check.exact, check.scrub, check.loose = get("exact", False), get("scrub", []), get("loose", [])
-        if results := get("results"):
-            source, file = results
-            check.results, check.case_rules = replace(source, file=file and path(file)), case_rules
-        return Task(id, command, check, get("timeout"), get("grace", DEFAULT_GRACE), get("retries", 0))
-
-
-def _late_names(fields: object) -> list[str]:
-    return sorted({ref.name for ref in refs_in(fields) if not ref.is_axis and ref.name != "root"})
+            fields, case_rules = ruled(fields, self.rules, without_repeat(id), point, self.has_cases, self._forced)
+            late = late if fields is self._fields else late_names(fields)
+            for rule in case_rules if "repeat" in point else ():
+                rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)
+        task = build_task(id, fields, late, case_rules, self._axes, point, self.place)
+        for name, axes in self._axes_of_needs.items():
+            if NEEDS + name in late:
+                task.command.needs[name] = task_id(name, {axis: point[axis] for axis in axes if axis in point})
+        for axis in self._glob_axes:
+            task.inputs.append(glob_escape(to_bytes(os.path.join(self._axes.root, unescape(point[axis])))))
+        return task

@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from covey.model.ids import to_bytes
-from covey.model.task import CaseSource
+from covey.model.task import ALL_CPUS, CaseSource
 from covey.model.verdict import Verdict
 from covey.suite import scalars
+from covey.suite.files import Number
 from covey.suite.place import Place
 from covey.suite.template import Names, Template
 
 Fields = dict[str, Any]
 """What the parsers below made of the fields that were given."""
+
+PerValue = tuple[Template, Callable[[str], int]]
 
 _OF_STATUS = ("pass", "skip", "xfail", "fail", "error")
 _OF_CASES = ("pass", "flaky", "xfail", "skip", "xpass", "new", "near", "fail", "timeout", "error")
@@ -118,6 +121,36 @@ def _reason(value: object, place: Place, names: Names) -> Template | None:
     return names.early().template(value, place)
 
 
+def _metrics(value: object, place: Place, _names: Names) -> dict[str, str]:
+    patterns = {}
+    for name, given in place.table({} if value is False else value).items():
+        if len(scalars.string(name, place).split()) != 1:
+            raise place.error(f"{name!r} cannot name a metric, which is one word")
+        if given is not True and scalars.regex(given, place / name).groups != 1:
+            raise (place / name).error("it needs exactly one group, as in 'loss=(\\S+)'; write other groups as (?:...)")
+        patterns[name] = "" if given is True else given
+    return patterns
+
+
+def _cpus(value: object, place: Place, _names: Names) -> int:
+    return ALL_CPUS if value == "all" else scalars.integer(value, place, 1, 1 << 20)
+
+
+def _per_value(parse: Callable[[Any, Place, Names], int]) -> Callable[[Any, Place, Names], int | PerValue]:
+    """For an amount that may come from an axis, as in cpus = "{threads}"."""
+
+    def parse_or_defer(value: object, place: Place, names: Names) -> int | PerValue:
+        if isinstance(value, str) and (template := names.early().template(value, place)).refs:
+            return template, lambda text: parse(Number(text), place, names)
+        return parse(value, place, names)
+
+    return parse_or_defer
+
+
+def _paths(value: object, place: Place, names: Names) -> list[Template]:
+    return [names.early().path(*item) for item in place.each(value)]
+
+
 PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
     "run": lambda value, place, names: names.runnable(value, place),
     "env": _env,
@@ -135,4 +168,11 @@ PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
     "skip": _reason,
     "xfail": _reason,
     "retries": lambda value, place, _: scalars.integer(value, place, 0, 1000),
+    "inputs": _paths,
+    "tools": _paths,
+    "cache": lambda value, place, _: scalars.boolean(value, place),
+    "metrics": _metrics,
+    "cpus": _per_value(_cpus),
+    "memory": _per_value(lambda value, place, _: scalars.size(value, place)),
+    "gpus": _per_value(lambda value, place, _: scalars.integer(value, place, 0, 1 << 20)),
 }

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from covey.model.ids import escape, is_pattern, unescape, value_matcher
+from covey.model.ids import escape, is_integer, is_pattern, unescape, value_matcher
 from covey.model.matrix import Column, Span
 from covey.suite import scalars
 from covey.suite.files import MOST_TASKS
@@ -28,7 +27,7 @@ class Listing:
 
     def __contains__(self, value: str) -> bool:
         if isinstance(self.values, range):
-            return bool(re.fullmatch("0|-?[1-9][0-9]{0,30}", value)) and int(value) in self.values
+            return is_integer(value) and int(value) in self.values
         return value in self._indexes
 
     @cached_property
@@ -54,7 +53,7 @@ def listing_of(items: Iterable[object], place: Place) -> Listing:
     """From scalars, or tables with a name."""
     values, fields = [], {}
     for index, item in enumerate(items):
-        if type(item) is str and "\0" not in item:
+        if type(item) is str and item.isascii() and "\0" not in item:
             values.append(escape(item))
         elif isinstance(item, Mapping):
             if "name" not in item:

@@ -1,36 +1,52 @@
 """A checked suite and a selection of its tasks. Nothing in it can fail once it is made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
+from covey.model.ids import unicode, without_repeat
 from covey.model.matrix import points
+from covey.model.request import Selection
 from covey.model.result import Record
-from covey.model.task import Task
+from covey.model.task import Child, Task
 from covey.suite.axes import Axes, Narrowing
 from covey.suite.definition import Definition, Section
+from covey.suite.doubts import doubts
 from covey.suite.fields import Fields
-from covey.suite.selection import Selection, select
+from covey.suite.graph import Graph, in_order_of_needs
+from covey.suite.selection import select
 from covey.suite.suite import Suite, parts_of
 from covey.suite.template import axes_in
 
 
 class Plan:
-    def __init__(self, suite: Suite, selection: Selection, forced: Fields) -> None:
+    def __init__(self, suite: Suite, selection: Selection, forced: Fields, only: Iterable[str] | None = None) -> None:
+        """`forced` outranks the suite's fields. `only` narrows the selection to these ids."""
         document, place = parts_of(suite)
         place.table(document, ("axes", "defaults", "tasks"))
-        self.selection = selection
-        self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root)
-        defaults = Section(document.get("defaults", {}), place / "defaults", axes)
         tasks = (place / "tasks").table(document.get("tasks", {}))
+        self.selection, self._forced = selection, forced
+        self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks)
+        self._defaults = defaults = Section(document.get("defaults", {}), place / "defaults", axes)
         if not tasks:
             raise place.error('the suite has no task; add [tasks.NAME] with run = "..."')
         sections = {name: Section(table, place / "tasks" / name, axes) for name, table in tasks.items()}
-        self._definitions = {name: Definition(name, own, defaults, forced, axes) for name, own in sections.items()}
         self._rules = [rule for section in (defaults, *sections.values()) for rule in section.rules]
+        unlinked = {name: Definition(name, own, defaults, forced, axes) for name, own in sections.items()}
+        self._definitions: dict[str, Definition] = {}
+        for name in in_order_of_needs({name: each.needs for name, each in unlinked.items()}, place / "tasks"):
+            unlinked[name].link(self._definitions)
+            self._definitions[name] = unlinked[name]
 
-        self.matrix, narrowing = select(selection, self._definitions, axes)
-        for name in self.matrix.spaces:
-            self._rehearse(self._definitions[name], narrowing)
+        self.matrix, narrowing = select(selection, self._definitions, axes, only)
+        self.graph = Graph(self.matrix, self._definitions)
+        self.needs = self.graph.needs
+        selected = [self._definitions[name] for name in self.matrix.spaces]
+        for definition in selected:
+            self._rehearse(definition, narrowing)
         axes.may_read = False
+        self.used = {key for definition in selected for key in definition.used}
+        """The fields that some of its tasks set."""
+        self.adds_children = any(definition.adds_children for definition in selected)
+        self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
         self._reported_cases: set[str] = set()
         self._matched_rules: set[str] = set()
 
@@ -49,26 +65,32 @@ class Plan:
                 doubtful.setdefault(ref.name, set()).update(values)
         if space.size:
             definition.task(next(points(space)))
-        for point in points(space) if doubtful else ():
-            if any(point[axis] in values for axis, values in doubtful.items()):
+        for point in points(space) if doubtful or definition.may_fail_late else ():
+            if definition.may_fail_late or any(point[axis] in values for axis, values in doubtful.items()):
                 definition.task(point)
 
-    def tasks(self) -> Iterator[tuple[int, Task]]:
-        for position in self.matrix.positions():
-            name, point = self.matrix.at(position)
-            yield position, self._definitions[name].task(point)
+    def task(self, position: int) -> Task:
+        name, point = self.matrix.at(position)
+        return self._definitions[name].task(point)
+
+    def children(self, parent: Task, data: bytes) -> list[Child]:
+        """Raises InputError for a mistake in the lines."""
+        from covey.suite.children import parse_children
+
+        return parse_children(data, parent, self._defaults, self._forced, self._axes)
 
     def note(self, record: Record) -> None:
         """Learns from a result which rules on cases are in use."""
         if self._rules and record.attempts and (last := record.attempts[-1]).cases:
             self._matched_rules.update(last.matched_rules)
             if last.exit_status is not None:
-                self._reported_cases.add(record.id)
+                self._reported_cases.add(without_repeat(record.id))
 
     def warnings(self) -> list[str]:
-        if not self._rules:
-            return []
-        from covey.suite.stale import StaleRules
+        found = list(doubts(self._axes, self._definitions, self.matrix, self.selection))
+        if self._rules:
+            from covey.suite.stale import StaleRules
 
-        stale = StaleRules(self._axes, self._reported_cases, self._matched_rules)
-        return [text for rule in self._rules for text in stale.warnings(rule, self._definitions.values())]
+            stale = StaleRules(self._axes, self._reported_cases, self._matched_rules)
+            found += [text for rule in self._rules for text in stale.warnings(rule, self._definitions.values())]
+        return [*map(unicode, found)]

@@ -1,7 +1,7 @@
 """Rules: fields that hold for some of a task's combinations or cases."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from covey.model.errors import suggest
 from covey.model.ids import to_text, unicode, value_matcher
@@ -9,7 +9,7 @@ from covey.model.matrix import Point
 from covey.model.task import CaseRule
 from covey.suite import scalars
 from covey.suite.axes import Axes
-from covey.suite.fields import PARSERS, Fields, parse_fields
+from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.files import read_list
 from covey.suite.listed import Listed
 from covey.suite.place import Place
@@ -95,3 +95,16 @@ class Rule:
         if not self.fields[mark]:
             return ""
         return unicode(given or to_text(self.fields[mark].join(self._axes.lookup(point))) or mark)
+
+
+def ruled(
+    fields: Fields, rules: Iterable[Rule], id: str, point: Point, has_cases: bool, forced: Fields
+) -> tuple[Fields, list[CaseRule]]:
+    """A task's fields after the rules, and what they say about its cases."""
+    case_rules: list[CaseRule] = []
+    for rule in rules:
+        if rule.matches(point):
+            if overrides := rule.overrides(id, point):
+                fields = merged(fields, overrides) | forced
+            case_rules += rule.case_rules(id, point) if has_cases else ()
+    return fields, case_rules

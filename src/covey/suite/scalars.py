@@ -25,6 +25,8 @@ def text(value: object, place: Place) -> str:
         raise place.wrong(value, "a string or a number")
     if "\0" in (spelled := str(value)):
         raise place.error("a NUL character cannot reach a command; remove it")
+    if not spelled.isascii() and re.search("[\ud800-\udc7f\udd00-\udfff]", spelled):
+        raise place.error("it holds half of a surrogate pair, which UTF-8 cannot spell; remove it")
     return spelled
 
 
@@ -65,6 +67,14 @@ def seconds(value: Any, place: Place, zero: bool = False) -> float:
     if not (0 < number < math.inf or (zero and number == 0)):
         raise place.wrong(value, f"seconds{'' if zero else ' above 0'}, or a time such as 90s, 5m or 1h30m")
     return number
+
+
+def size(value: object, place: Place) -> int:
+    """Bytes, from text such as 512M or 1.5GiB. Each unit is 1024 of the one before."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])I?)?(B?)", str(value).upper())
+    if not match or not (match[2] or match[3] or float(match[1]) == 0 or float(match[1]) >= 1 << 20):
+        raise place.wrong(value, "a size with its unit, such as 512M or 4G")
+    return min(int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")), 1 << 62)
 
 
 def choice(value: object, place: Place, valid: Collection[str]) -> str:

@@ -2,59 +2,73 @@
 
 import array
 import itertools
-from collections.abc import Mapping, Sequence
-
-from msgspec import Struct, msgpack
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from covey.model.errors import InputError, listing, suggest
-from covey.model.ids import id_matcher, is_pattern, unicode
-from covey.model.matrix import Matrix
+from covey.model.ids import id_matcher, is_pattern, without_repeat
+from covey.model.matrix import Matrix, Product, Span
+from covey.model.request import Selection
 from covey.suite.axes import Axes, Narrowing, too_many_tasks
 from covey.suite.definition import Definition
 from covey.suite.files import MOST_TASKS
+from covey.suite.graph import Graph
 from covey.suite.place import Place
 
 
-class Selection(Struct, omit_defaults=True):
-    values: dict[str, list[str]] = {}
-    tasks: list[str] = []
-    ids: list[str] = []
-    shard: tuple[int, int] | None = None
-
-    def packed(self) -> bytes:
-        values = {axis: [*map(unicode, patterns)] for axis, patterns in self.values.items()}
-        return msgpack.encode(Selection(values, self.tasks, [*map(unicode, self.ids)], self.shard))
-
-
-def select(selection: Selection, definitions: Mapping[str, Definition], axes: Axes) -> tuple[Matrix, Narrowing]:
-    names = _task_names(selection.tasks, list(definitions))
+def select(
+    selection: Selection, definitions: Mapping[str, Definition], axes: Axes, only: Iterable[str] | None
+) -> tuple[Matrix, Narrowing]:
+    """`definitions` has each after those that it needs. `only` narrows the selection to these ids."""
+    chosen = _task_names(selection.tasks, list(definitions))
+    names = list(chosen)
+    for name in names:
+        names += [need for need in definitions[name].needs if need not in names]
     narrowing = _narrowing(selection, axes)
     sort = selection.shard is not None
-    matrix = Matrix({name: axes.space(definitions[name].axes, narrowing, sort) for name in names})
+    matrix = Matrix(
+        {name: axes.space(definitions[name].axes, narrowing, sort) for name in definitions if name in names}
+    )
     for axis, patterns in narrowing.items():
         place = Place(f"-s {axis}") if axis in selection.values else axes.sources[axis].default_place
         _check_values(axis, patterns, place, axes)
 
-    total = sum(space.size for space in matrix.spaces.values())
-    if total > MOST_TASKS:
+    if (total := matrix.extent * (selection.repeat or 1)) > MOST_TASKS:
         raise too_many_tasks(f"this one has {total:,}")
-    if not total:
+    if len(names) > len(chosen):
+        _pick(matrix, itertools.chain.from_iterable(at for name, at in matrix.ranges.items() if name in chosen))
+    if not matrix.positions():
         cause = "the chosen values never occur together" if narrowing else "an optional axis is empty"
         raise InputError(f"no task is selected: {cause}")
-    positions: Sequence[int] = matrix.positions()
+    if only is not None:
+        _pick(matrix, sorted({found for id in only if (found := matrix.position_of(without_repeat(id))) is not None}))
+        if not matrix.positions():
+            raise InputError("no task is selected: none of those to run again is in the suite and the selection")
     if selection.ids:
-        positions = array.array("I", itertools.compress(positions, map(id_matcher(selection.ids), matrix.ids())))
-        _check_ids(selection.ids, Matrix(matrix.spaces, positions.tobytes()), matrix)
+        patterns, whole = [*map(without_repeat, selection.ids)], Matrix(matrix.spaces, matrix.picked)
+        _pick(matrix, itertools.compress(whole.positions(), map(id_matcher(patterns), whole.ids())))
+        _check_ids(patterns, matrix, whole, narrowing.keys() - selection.values.keys())
     if selection.shard:
         number, shards = selection.shard
         if not 1 <= number <= shards:
             raise InputError(f"--shard {number}/{shards}: write I/N with I from 1 to N")
-        if number > len(positions):
-            raise InputError(f"--shard {number}/{shards} is empty: only {len(positions)} selected; use fewer shards")
-        positions = positions[number - 1 :: shards]
-    if len(positions) < total:
-        matrix.picked = array.array("I", positions).tobytes()
-    return matrix, narrowing
+        if number > (selected := len(matrix.positions())):
+            raise InputError(f"--shard {number}/{shards} is empty: only {selected} selected; use fewer shards")
+        _pick(matrix, matrix.positions()[number - 1 :: shards])
+    if matrix.picked is not None and any(definitions[name].needs for name in names):
+        _pick(matrix, Graph(matrix, definitions).with_needs(matrix.positions()))
+    return _repeated(matrix, selection.repeat) if selection.repeat else matrix, narrowing
+
+
+def _pick(matrix: Matrix, positions: Iterable[int]) -> None:
+    picked = array.array("I", positions)
+    matrix.picked = picked.tobytes() if len(picked) < matrix.extent else None
+
+
+def _repeated(matrix: Matrix, times: int) -> Matrix:
+    repeated = Matrix({name: Product([space, Span("repeat", 1, times)]) for name, space in matrix.spaces.items()})
+    if matrix.picked is not None:
+        _pick(repeated, (position * times + turn for position in matrix.positions() for turn in range(times)))
+    return repeated
 
 
 def _task_names(patterns: list[str], names: list[str]) -> list[str]:
@@ -86,10 +100,12 @@ def _check_values(axis: str, patterns: Sequence[str], place: Place, axes: Axes) 
             valid = list(dict.fromkeys(itertools.islice(itertools.chain(*listings), 20_000)))
             nearest = suggest(pattern, valid)
             hint = f"{nearest} " if nearest.endswith("?") else ""
-            raise place.error(f"{axis} has no value {pattern!r}; {hint}valid: {listing(valid)}")
+            parents = ", ".join(sorted(axes.sources[axis].parents))
+            scope = parents and f" for the selected {parents}"
+            raise place.error(f"{axis} has no value {pattern!r}{scope}; {hint}valid: {listing(valid)}")
 
 
-def _check_ids(patterns: list[str], picked: Matrix, whole: Matrix) -> None:
+def _check_ids(patterns: list[str], picked: Matrix, whole: Matrix, at_default: Collection[str]) -> None:
     for pattern in patterns:
         if not any(map(id_matcher([pattern]), picked.ids())):
             wider = f"*{pattern.strip('*')}*"
@@ -98,4 +114,6 @@ def _check_ids(patterns: list[str], picked: Matrix, whole: Matrix) -> None:
             else:
                 kind = "a pattern for ids" if is_pattern(pattern) else "an id"
                 hint = f"it needs {kind} such as {next(whole.ids())}, and `covey list` shows them all"
+            if at_default:
+                hint += f"; values beyond an axis's default need -s {min(at_default)}=all"
             raise InputError(f"-k {pattern} matches no task; {hint}")

@@ -100,7 +100,12 @@ class _Scanner:
     def nested(self, char: bytes, quoting: Quoting, quoted: bool) -> None:
         in_arithmetic = quoting is Quoting.ARITHMETIC
         if char == b"`":
+            start, holes = self.at, len(self.found)
             self.commands(b"`")
+            if len(self.found) > holes and re.search(rb'\\["`]', self.script[start : self.at]):
+                raise Misplaced(
+                    holes, "stands in backquotes with escaped quotes, which shells read differently; use $(...)"
+                )
         elif char == b'"':
             if quoting is not Quoting.DOUBLE:  # in a here-document it is plain text
                 self.until(b'"', quoting if in_arithmetic else Quoting.DOUBLE, quoted=True)

@@ -1,7 +1,6 @@
 """Where an axis gets its values."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ KEYS = (*KINDS, "exclude", "json", "optional", "default")
 class Source:
     def __init__(self, definition: object, place: Place, names: Names, root: str) -> None:
         self.root = root
+        self.warnings: list[str] = []
         is_table = isinstance(definition, Mapping)
         if not is_table and not isinstance(definition, list | tuple | range):
             raise place.wrong(definition, 'a list of values, or a table such as { glob = "tests/*.c" }')
@@ -82,8 +82,10 @@ class Source:
                 first, last = (scalars.integer(end, place) for end in ends)
                 return range_listing(first, last, place), f"the range from {first} to {last} is empty"
             case "glob":
-                # A value that stands in a glob is text, not a further pattern.
-                quoted = [to_text(glob.join(lambda ref: [*map(_glob_escape, lookup(ref))])) for glob in given]
+                quoted = [to_text(template.glob(lookup)) for template in given]
+                for pattern in quoted if quoted[1:] and not (self.parents or self.optional) else ():
+                    if not self._glob([pattern]):
+                        self.warnings.append(f"{place}: no file matches {pattern}")
                 return listing_of(self._glob(quoted), place), f"no file matches {', '.join(quoted)} in {self.root}"
             case "lines":
                 path = to_text(given.join(lookup))
@@ -127,10 +129,6 @@ class Source:
 
 def _has_braces(item: object) -> bool:
     return isinstance(item, str) and "{" in item
-
-
-def _glob_escape(word: bytes) -> bytes:
-    return re.sub(rb"[*?[]", rb"[\g<0>]", word)
 
 
 def _expanded(items: list[object], lookup: Lookup) -> Iterator[object]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from covey.model.errors import InputError
-from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
+from covey.model.ids import id_matcher, is_pattern, parse_task_id, root_id, split_id, task_id
 from covey.model.matrix import Matrix, Point, points
 from covey.suite.axes import Axes, Narrowing, Unread
 from covey.suite.definition import Definition
@@ -39,7 +39,7 @@ class StaleRules:
         if rule.listed:
             yield from self._entries(rule, users)
         elif rule.cases is not None and rule.place.key_path not in self._matched:
-            with_cases = [user for user in users if user.has_cases]
+            with_cases = [user for user in users if user.has_cases or user.adds_children]
             if all(id in self._reported for id in self._ids(with_cases, rule.patterns)):
                 yield f"{rule.place}: the rule matches no case"
 
@@ -58,6 +58,8 @@ class StaleRules:
                 yield f"{origin}: {entry.id} matches nothing"
 
     def _is_live(self, entry: Entry, rule: Rule, users: list[Definition], point: Point) -> bool:
+        if any(user.adds_children for user in users) and ("*" in entry.id or root_id(entry.id) != entry.id):
+            return True  # it may be about a child
         if not is_pattern(entry.id):
             id, case = split_id(entry.id)
             name, values = parse_task_id(id)

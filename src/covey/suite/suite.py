@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, Unpack
 
 from covey.model.errors import InputError
+from covey.model.ids import unicode
+from covey.model.request import Recipe
 from covey.suite.files import read_toml
 from covey.suite.place import Place
 
@@ -24,13 +26,16 @@ class Suite:
         self.root = os.path.abspath(root)
         self._document: dict[str, Any] = {}
         self._place = Place()
+        self._recipe = Recipe("python")
 
     def axis(self, name: str, values: Iterable[object] | None = None, **source: Unpack[AxisSource]) -> Suite:
         """Adds an axis with the given values, or with a source such as glob="tests/*.c"."""
-        if isinstance(values, str | bytes | Mapping):
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable | None):
             raise (self._place / "axes" / name).wrong(values, "a list of values")
         if values is None:
             return self._add("axes", name, source)
+        if isinstance(values, Set):
+            values = sorted(values, key=str)  # or shards would differ between processes
         listed: Sequence[object] = values if isinstance(values, range) else list(values)
         return self._add("axes", name, {"values": listed, **source} if source else listed)
 
@@ -40,12 +45,14 @@ class Suite:
 
     def defaults(self, **fields: Unpack[TaskFields]) -> Suite:
         """Sets fields for all tasks."""
+        self._recipe = Recipe("python")
         self._document["defaults"] = {**self._section("defaults"), **fields}
         return self
 
     def _add(self, section: str, name: str, definition: object) -> Suite:
         if name in (table := self._section(section)):
             raise InputError(f"{section}.{name} is defined twice; give one of them another name")
+        self._recipe = Recipe("python")
         self._document[section] = {**table, name: definition}
         return self
 
@@ -57,14 +64,20 @@ def load(path: str | os.PathLike[str] = SUITE_FILE) -> Suite:
     """Reads a suite file, or the covey.toml in a folder."""
     file = os.path.join(path, SUITE_FILE) if os.path.isdir(path) else os.fspath(path)
     document, text = read_toml(file)
-    return assembled(os.path.dirname(file), document, Place(file, text))
+    name = unicode(os.path.basename(file))
+    recipe = Recipe("file", os.fsencode(os.path.abspath(file)), label="" if name == SUITE_FILE else name)
+    return assembled(os.path.dirname(file), document, Place(file, text), recipe)
 
 
-def assembled(root: str, document: dict[str, Any], place: Place) -> Suite:
+def assembled(root: str, document: dict[str, Any], place: Place, recipe: Recipe) -> Suite:
     suite = Suite(root)
-    suite._document, suite._place = document, place
+    suite._document, suite._place, suite._recipe = document, place, recipe
     return suite
 
 
 def parts_of(suite: Suite) -> tuple[Mapping[str, Any], Place]:
     return suite._document, suite._place
+
+
+def recipe_of(suite: Suite) -> Recipe:
+    return suite._recipe

@@ -14,9 +14,10 @@ from covey.suite import scalars
 from covey.suite.place import Place
 
 NAME = r"[^\W\d][\w-]*"
-BUILT_IN = ("root", *LATE_NAMES)
-RESERVED = (*BUILT_IN, "needs", "gang", "device", "children", "metrics", "cpus", "repeat", "case", "listed")
+BUILT_IN = ("root", "repeat", "needs", *LATE_NAMES)
+RESERVED = (*BUILT_IN, "gang", "device", "case", "listed")
 
+_NUMBERS = ("slot", "cpus", "repeat")
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_DOTTED}\}})\}}|(?<!\$)\{{({_DOTTED})\}}")
 _INTEGER = re.compile(rb"[+-]?(?:0[xX][0-9a-fA-F]+|[0-9]+)")
@@ -32,7 +33,15 @@ class Ref(Struct):
     quoting: Quoting = Quoting.BARE
 
     def __str__(self) -> str:
-        return "{" + ".".join((self.name, *self.path)) + "}"
+        return "{" + self.dotted + "}"
+
+    @property
+    def dotted(self) -> str:
+        return ".".join((self.name, *self.path))
+
+    @property
+    def is_late(self) -> bool:
+        return not self.is_axis and self.name not in ("root", "repeat")
 
     @property
     def is_number(self) -> bool:
@@ -61,6 +70,10 @@ class Template(Struct):
             joined += b" ".join(lookup(ref)) + text
         return joined
 
+    def glob(self, lookup: Lookup) -> bytes:
+        """A value that stands in a glob is text, not a further pattern."""
+        return self.join(lambda ref: [*map(glob_escape, lookup(ref))])
+
     def words(self, lookup: Lookup) -> list[bytes]:
         """Several, if the whole text is one placeholder for a list."""
         if not self.refs:
@@ -88,8 +101,10 @@ class Runnable(Struct):
 class Names:
     """Parses text in which the given axes and built-in placeholders may stand."""
 
-    def __init__(self, axes: Collection[str], built_in: Collection[str] = BUILT_IN) -> None:
-        self.axes, self.built_in = axes, built_in
+    def __init__(
+        self, axes: Collection[str], built_in: Collection[str] = BUILT_IN, tasks: Collection[str] = ()
+    ) -> None:
+        self.axes, self.built_in, self.tasks = axes, built_in, tasks
 
     def early(self) -> Names:
         """For text that is needed before a task starts."""
@@ -123,11 +138,16 @@ class Names:
             try:
                 for ref, quoting in zip(script.refs, quotings(script.texts), strict=True):
                     ref.quoting = quoting
-                    if ref.is_number and not ref.is_axis and ref.name != "slot":
+                    if ref.is_number and not ref.is_axis and ref.name not in _NUMBERS:
                         raise place.error(f"{ref} stands in $((...)), but is no integer")
             except Misplaced as error:
                 raise place.error(f"{script.refs[error.hole]} {error.reason}") from None
         return Runnable([script], True, place)
+
+    def task(self, name: str, place: Place) -> str:
+        if name not in self.tasks:
+            raise place.error(f"it needs {name!r}, but there is no such task; {suggest(name, self.tasks)}")
+        return name
 
     def _ref(self, dotted: str, place: Place) -> Ref:
         name, *path = dotted.split(".")
@@ -139,7 +159,9 @@ class Names:
         if name not in self.built_in:
             nearest = suggest(name, [*self.axes, *self.built_in])
             raise place.error(f"unknown placeholder {ref}; {nearest} (for the text itself, write {{{ref}}})")
-        if path:
+        if name == "needs":
+            self.task(".".join(path), place)
+        elif path:
             raise place.error(f"{{{name}}} has no fields; write {{{name}}} alone")
         return ref
 
@@ -157,3 +179,12 @@ def refs_in(value: object) -> Iterator[Ref]:
 
 def axes_in(value: object) -> set[str]:
     return {ref.name for ref in refs_in(value) if ref.is_axis}
+
+
+def needs_in(value: object) -> list[str]:
+    """The tasks that {needs.NAME} names."""
+    return list(dict.fromkeys(".".join(ref.path) for ref in refs_in(value) if ref.name == "needs"))
+
+
+def glob_escape(word: bytes) -> bytes:
+    return re.sub(rb"[*?[]", rb"[\g<0>]", word)

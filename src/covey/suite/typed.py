@@ -39,3 +39,11 @@ class TaskFields(TypedDict, total=False):
     xfail: str | bool
     rules: Sequence[Mapping[str, Any]]
     retries: int
+    needs: str | Sequence[str]
+    inputs: Path | Sequence[Path]
+    tools: Path | Sequence[Path]
+    cache: bool
+    metrics: Mapping[str, str | Literal[True]] | Literal[False]
+    cpus: int | str
+    memory: int | str
+    gpus: int | str

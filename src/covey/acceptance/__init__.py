@@ -1,0 +1,1 @@
+"""Makes the output of a run the expected output."""

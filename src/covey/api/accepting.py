@@ -1,0 +1,42 @@
+"""`accept`."""
+
+from collections.abc import Mapping
+
+from covey.acceptance.choice import Accepted, Acceptor
+from covey.api.again import suite_of
+from covey.api.arguments import Path, Words, stored_run, words
+from covey.model.errors import InputError
+from covey.model.ids import id_matcher
+from covey.model.request import Selection
+from covey.model.result import record_of
+from covey.model.verdict import Verdict
+from covey.store.run import Run, recorded_results
+from covey.suite.plan import Plan
+from covey.suite.suite import Suite, parts_of
+
+_ABOUT_OUTPUT = (Verdict.NEW, Verdict.FAIL, Verdict.NEAR, Verdict.TIMEOUT)
+
+
+def accept(
+    run: Run | int | None = None, *, match: Words = (), suite: Suite | None = None, state: Path | None = None
+) -> list[Accepted]:
+    """Writes the output of new, fail and near tasks to their expected files, and says what came of each.
+
+    `suite` is needed only if it was built in Python.
+    """
+    run = stored_run(run, state)
+    patterns = words(match, "-k")
+    results = [r for r in recorded_results(run) if (task := record_of(r).task) and task.check.expect]
+    for pattern in patterns:
+        if not any(map(id_matcher([pattern]), (result.id for result in results))):
+            raise InputError(
+                f"-k {pattern} matches no task of run {run.number} that has `expect`; it must match a whole id"
+            )
+    matches = id_matcher(patterns or ["*"])
+    if not (wanted := [result for result in results if result.verdict in _ABOUT_OUTPUT and matches(result.id)]):
+        return []
+    suite = suite or suite_of(run)
+    document, place = parts_of(suite)
+    axes = (place / "axes").table(document.get("axes", {}))
+    everything = {name: ["*"] for name, source in axes.items() if isinstance(source, Mapping) and "default" in source}
+    return Acceptor(Plan(suite, Selection(everything), {}), suite.root, results).accept(wanted)

@@ -1,0 +1,59 @@
+"""Finds the earlier run that --resume or --failed means, and what to ask for now."""
+
+import os
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from covey.model.errors import InputError
+from covey.model.ids import root_id
+from covey.model.request import Recipe, Request, Selection
+from covey.store.database import FILE_NAME, Database
+from covey.store.run import Run, matrix_of, request_of, run_numbers
+from covey.suite.ad_hoc import from_recipe
+from covey.suite.suite import Suite, load
+
+
+def last_run(state: str, recipe: Recipe | None) -> Run | None:
+    """The latest of the suite's runs, or of all."""
+    if not os.path.exists(os.path.join(state, FILE_NAME)):
+        return None
+    database = Database(state)
+    for run in (Run(database, number) for number in reversed(run_numbers(database))):
+        theirs = request_of(run).recipe
+        if recipe is None or _place_of(theirs) == _place_of(recipe):
+            return run
+    return None
+
+
+def _place_of(recipe: Recipe) -> tuple[str, bytes]:
+    return recipe.kind, recipe.path and os.path.realpath(recipe.path)
+
+
+def suite_of(run: Run) -> Suite:
+    recipe = request_of(run).recipe
+    if recipe.kind == "python":
+        raise InputError(f"the suite of run {run.number} was built in Python; pass it to the same call there")
+    if recipe.kind == "command":
+        return from_recipe(recipe)
+    return load(os.fsdecode(recipe.path).removeprefix(os.path.join(os.getcwd(), "")))
+
+
+def to_resume(run: Run, asked: Request) -> tuple[Request, Iterable[str] | None]:
+    """The request, and the ids that it is narrowed to."""
+    before = request_of(run)
+    if run.state == "running":
+        raise InputError(f"run {run.number} is still running; see `covey status`, or end it with `covey stop`")
+    if asked.selection not in (Selection(), before.selection):
+        scope = replace(before, recipe=Recipe("python")).scope() or "the whole suite"
+        raise InputError(f"--resume goes on with the selection of run {run.number} ({scope}); give no other")
+    request = Request(asked.recipe, before.selection, before.forced | asked.forced, before.failed_in)
+    return request, matrix_of(run).ids() if before.failed_in else None
+
+
+def to_rerun_red(run: Run, asked: Request) -> tuple[Request, Iterable[str]]:
+    before = request_of(run)
+    if not (red := {root_id(result.id) for result in run.results() if result.verdict.red}):
+        raise InputError(f"--failed selects nothing: run {run.number} has no red task")
+    selection = replace(asked.selection, values=before.selection.values | asked.selection.values)
+    return Request(asked.recipe, selection, before.forced | asked.forced, run.number), red

@@ -1,0 +1,65 @@
+"""Checks what callers pass. Messages name the command line's options, which the docs pair with the arguments."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from covey.model.errors import InputError
+from covey.model.ids import unicode
+from covey.model.request import Selection
+from covey.store.database import Database
+from covey.store.run import Run, run_numbers
+from covey.suite import scalars
+from covey.suite.place import Place
+
+Path = str | os.PathLike[str]
+Words = str | Iterable[str]
+STATE_FOLDER = ".covey"
+
+
+def state_folder(state: Path | None, root: str = ".") -> str:
+    if state:
+        return scalars.string(state, Place("--state"), "a path")
+    beside_suite = os.path.abspath(os.path.join(root, STATE_FOLDER))
+    return os.environ.get("COVEY_STATE") or beside_suite.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def stored_run(run: Run | int | None, state: Path | None) -> Run:
+    """By default the latest."""
+    if isinstance(run, Run):
+        return run
+    database = Database(state_folder(state))
+    if run is not None:
+        return Run(database, scalars.integer(run, Place("the run's number")))
+    if not (numbers := run_numbers(database)):
+        raise InputError(f"there is no run in {database.label}; start one with `covey run`")
+    return Run(database, numbers[-1])
+
+
+def selection_of(
+    select: Mapping[str, object] | None,
+    tasks: Words,
+    match: Words,
+    shard: tuple[int, int] | None,
+    repeat: int | None = None,
+) -> Selection:
+    values = {axis: words(given, f"-s {axis}") for axis, given in Place("-s").table(select or {}).items()}
+    if shard is not None:
+        if not isinstance(shard, tuple | list) or len(shard) != 2:
+            raise Place("--shard").wrong(shard, "a pair such as (1, 4)")
+        shard = scalars.integer(shard[0], Place("--shard")), scalars.integer(shard[1], Place("--shard"))
+    repeat = None if repeat is None else scalars.integer(repeat, Place("--repeat"), 1)
+    return Selection(values, words(tasks, "-t"), words(match, "-k"), shard, repeat)
+
+
+def words(given: object, option: str) -> list[str]:
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [unicode(scalars.text(item, Place(option))) for item in items]
+
+
+def limit_of_runs() -> int:
+    given = os.environ.get("COVEY_KEEP_RUNS") or "50"
+    return scalars.integer(int(given) if given.isdecimal() else given, Place("COVEY_KEEP_RUNS"), 1)
+
+
+def limit_of_cache() -> int:
+    return scalars.size(os.environ.get("COVEY_CACHE_SIZE") or "5G", Place("COVEY_CACHE_SIZE"))

@@ -1,0 +1,40 @@
+"""Opens and removes stored runs."""
+
+from covey.api.arguments import Path, limit_of_cache, state_folder, stored_run
+from covey.store import upkeep
+from covey.store.database import Database
+from covey.store.run import Run, run_numbers
+from covey.store.upkeep import Cleaned
+from covey.suite import scalars
+from covey.suite.place import Place
+
+RUNS_AFTER_CLEAN = 10
+
+
+def open_run(number: int | None = None, *, state: Path | None = None) -> Run:
+    """A stored run; by default the latest."""
+    return stored_run(number, state)
+
+
+def list_runs(*, state: Path | None = None) -> list[Run]:
+    """The stored runs, oldest first."""
+    database = Database(state_folder(state))
+    return [Run(database, number) for number in run_numbers(database)]
+
+
+def remove_runs(*numbers: int, state: Path | None = None) -> Cleaned:
+    """Removes the runs, and the output and files that only they had."""
+    return upkeep.clean(Database(state_folder(state)), list(dict.fromkeys(numbers)))
+
+
+def clean(
+    *,
+    keep: int = RUNS_AFTER_CLEAN,
+    cache_size: int | str | None = None,
+    shared: bool = False,
+    state: Path | None = None,
+) -> Cleaned:
+    """Removes all but the latest runs, unused files, and the scratch folders that killed runs left."""
+    most = limit_of_cache() if cache_size is None else scalars.size(cache_size, Place("--cache-size"))
+    database = Database(state_folder(state))
+    return upkeep.clean(database, upkeep.old_runs(database, scalars.integer(keep, Place("--keep"), 0)), most, shared)

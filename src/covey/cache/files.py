@@ -1,0 +1,90 @@
+"""A task's files, and digests of their contents."""
+
+import glob
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+
+from covey.model.ids import to_text
+from covey.model.task import Task
+
+Stamp = tuple[int, int, int, int]
+"""Changes whenever a file does, even if it is changed back."""
+
+ABSENT = b""
+_CHUNK = 1 << 16
+_MOST_REMEMBERED = 100_000
+_TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000
+
+
+class Unknowable(Exception):
+    """No key can be made, so the task must run."""
+
+
+def task_files(task: Task, unmatched: list[bytes]) -> Iterator[bytes]:
+    """Its inputs and glob values, stdin and expected files. Some may not exist; a folder stands for all in it."""
+    for pattern in task.inputs:
+        if glob.has_magic(pattern):
+            paths = sorted(glob.glob(pattern, recursive=True))
+        else:
+            paths = [pattern] if os.path.lexists(pattern) else []
+        yield from paths
+        unmatched += [] if paths else [pattern]
+    named = (*task.command.stdin, *(entry.path for entry in task.check.expect))
+    yield from (path for path in named if b"\0" not in path)
+
+
+class Digests:
+    """Reads a file again only if it has changed, or was too fresh to tell."""
+
+    def __init__(self, is_interrupted: Callable[[], object]) -> None:
+        self._is_interrupted = is_interrupted
+        self._known: dict[bytes, tuple[Stamp, bytes]] = {}
+
+    def of(self, path: bytes, stamps: dict[bytes, Stamp], above: tuple[int, ...] = ()) -> bytes:
+        """Notes in `stamps` the state of each file that it covers."""
+        try:
+            status = os.stat(path)
+            if stat.S_ISDIR(status.st_mode):
+                return self._of_folder(path, stamps, above, status.st_ino)
+            if not stat.S_ISREG(status.st_mode):
+                if path == os.devnull.encode():
+                    return b"empty"
+                raise Unknowable(f"{to_text(path)} is no plain file")
+            stamp = stamps[path] = (status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size)
+            if (known := self._known.get(path)) and known[0] == stamp:
+                return known[1]
+            is_settled = time.time_ns() - stamp[0] > (_TICK_NS if stamp[0] % 1_000_000_000 else _COARSE_TICK_NS)
+            digest = self._read(path, b"x" if status.st_mode & stat.S_IXUSR else b"-")
+        except (FileNotFoundError, NotADirectoryError):
+            return ABSENT
+        except OSError as error:
+            raise Unknowable(f"cannot read {to_text(path)}: {error.strerror}") from None
+        if is_settled:
+            if len(self._known) == _MOST_REMEMBERED:
+                self._known.clear()
+            self._known[path] = stamp, digest
+        return digest
+
+    def _of_folder(self, path: bytes, stamps: dict[bytes, Stamp], above: tuple[int, ...], inode: int) -> bytes:
+        if inode in above:
+            return b"loop"
+        digest = hashlib.sha256(b"d")
+        for name in sorted(os.listdir(path)):
+            if name not in (b".git", b".covey"):
+                inner = self.of(os.path.join(path, name), stamps, (*above, inode))
+                digest.update(b"%s\0%s\0" % (name, inner.hex().encode()))
+        return digest.digest()
+
+    def _read(self, path: bytes, kind: bytes) -> bytes:
+        digest, fd = hashlib.sha256(kind), os.open(path, os.O_RDONLY)
+        try:
+            while chunk := os.read(fd, _CHUNK):
+                digest.update(chunk)
+                if len(chunk) == _CHUNK and self._is_interrupted():
+                    raise Unknowable("reading its files was interrupted")
+        finally:
+            os.close(fd)
+        return digest.digest()

@@ -1,0 +1,106 @@
+"""The key under which a task's result is cached."""
+
+import functools
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+
+from msgspec import Struct, msgpack
+
+from covey.cache.files import ABSENT, Digests, Stamp, Unknowable, task_files
+from covey.model.attempt import KeptFile
+from covey.model.errors import listing
+from covey.model.ids import to_text, unicode
+from covey.model.script import SHELL
+from covey.model.task import Task
+from covey.runner.spawn import find_program
+
+_DEFINITION, _PLATFORM = "its definition", "the platform"
+_TELLING_VARIABLE = re.compile(rb"LD_\w+|DYLD_\w+|LANG|LC_\w+|TZ|PYTHONPATH")
+"""Inherited variables that change what almost any program does. Others count if the command names them."""
+_NAMED_VARIABLE = re.compile(rb"\$\{?#?([A-Za-z_]\w*)")
+
+
+class Key(Struct):
+    digest: str
+    parts: dict[str, bytes]
+    stamps: dict[bytes, Stamp]
+    unmatched: list[str]
+
+
+class Keys:
+    def __init__(self, environment: dict[bytes, bytes], is_interrupted: Callable[[], object]) -> None:
+        self._environment = environment
+        self._digests = Digests(is_interrupted)
+        system = os.uname()
+        libc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else system.release
+        self._common = {_PLATFORM: f"{sys.platform} {system.machine} {libc}".encode()}
+        self._common |= self._variables(filter(_TELLING_VARIABLE.fullmatch, sorted(environment)))
+        self._here = os.path.join(os.getcwdb(), b"")
+        self._encode = msgpack.Encoder().encode
+
+    def of(self, task: Task, cpus: int, needed: Mapping[str, list[KeptFile]]) -> Key:
+        """Raises Unknowable."""
+        command, unmatched = task.command, list[bytes]()
+        stamps: dict[bytes, Stamp] = {}
+        parts = {**self._common, _DEFINITION: hashlib.sha256(self._encode((task, cpus))).digest()}
+        for path in task_files(task, unmatched):
+            parts[unicode(to_text(path))] = self._digests.of(path, stamps)
+        for name, files in needed.items():
+            parts[f"{{needs.{name}}}"] = hashlib.sha256(self._encode(files)).digest()
+        for program in (command.argv[0] if command.argv else SHELL, *task.tools):
+            parts[unicode(f"the program {to_text(program)}")] = self._program(program, task, stamps)
+        if b"$" in (text := b" ".join(command.script.texts if command.script else command.argv)):
+            parts |= self._variables(iter(_NAMED_VARIABLE.findall(text)))
+        digest = hashlib.sha256(self._encode(parts)).hexdigest()[:40]
+        return Key(digest, parts, stamps, [self._short(unicode(to_text(pattern))) for pattern in unmatched])
+
+    def differences(self, old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
+        return [self._short(name) for name in {**new, **old} if old.get(name) != new.get(name)]
+
+    def changes(self, before: Key, after: Key) -> str:
+        """What was touched between two keys of one task."""
+        touched = [
+            path for path in {**before.stamps, **after.stamps} if before.stamps.get(path) != after.stamps.get(path)
+        ]
+        names = self.differences(before.parts, after.parts) or [self._short(unicode(to_text(path))) for path in touched]
+        return listing(names, 5)
+
+    def _short(self, name: str) -> str:
+        return name.removeprefix(unicode(to_text(self._here)))
+
+    def _variables(self, names: Iterator[bytes]) -> dict[str, bytes]:
+        values = {name: self._environment.get(name) for name in names}
+        # As digests, since a value may be a secret.
+        return {f"${name.decode()}": hashlib.sha256(repr(value).encode()).digest() for name, value in values.items()}
+
+    def _program(self, name: bytes, task: Task, stamps: dict[bytes, Stamp], depth: int = 0) -> bytes:
+        """Covers a script's interpreter too."""
+        command = task.command
+        if b"\0" in name or (b"\0" in command.cwd and b"/" in name and not name.startswith(b"/")):
+            return b"late"  # it is in a folder of covey's, such as a needed {out}
+        environment = command.env if b"PATH" in command.env else self._environment
+        try:
+            path = os.path.join(command.cwd, name) if b"/" in name else find_program(name, environment, command.cwd)
+        except (OSError, ValueError):
+            path = b""
+        if (digest := self._digests.of(path, stamps)) == ABSENT:
+            raise Unknowable(f"the program {to_text(name)} is not found")
+        for interpreter in _interpreters(path, digest) if depth < 4 else ():
+            digest += self._program(interpreter, task, stamps, depth + 1)
+        return digest
+
+
+@functools.lru_cache(maxsize=1024)
+def _interpreters(path: bytes, _digest: bytes) -> list[bytes]:
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(256)
+    except OSError:
+        return []
+    words = line[2:].split() if line.startswith(b"#!") else []
+    if words and words[0].endswith(b"/env"):
+        return [word for word in words[1:] if not word.startswith(b"-") and b"=" not in word][:1]
+    return words[:1]

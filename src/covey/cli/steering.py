@@ -1,0 +1,81 @@
+"""`covey pause`, `unpause`, `stop` and `status`."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from covey.api import steering
+from covey.api.stored import open_run
+from covey.cli import options
+from covey.model.status import Status
+from covey.model.units import count, duration
+from covey.reports.screen import wants_colour
+from covey.reports.text import DIM, Palette, printable
+
+_SHOWN = 100
+
+_target = options.all_of(click.argument("run", type=int, required=False), options.match, options.state)
+
+
+def _what(status: Status, match: Sequence[str]) -> str:
+    return f"{count(status.unfinished, 'task')} of run {status.run}" if match else f"run {status.run}"
+
+
+@click.command("pause")
+@_target
+def pause_command(run: int | None, match: Sequence[str], state: str | None) -> None:
+    """Freeze a run's tasks and their timeouts, and start no more.
+
+    \b
+    Example:
+      covey pause -k 'train*'
+    """
+    print(f"Paused {_what(steering.pause(run, match=match, state=state), match)}; `covey unpause` goes on")
+
+
+@click.command("unpause")
+@_target
+def unpause_command(run: int | None, match: Sequence[str], state: str | None) -> None:
+    """Let paused tasks go on.
+
+    \b
+    Example:
+      covey unpause
+    """
+    print(f"Unpaused {_what(steering.unpause(run, match=match, state=state), match)}")
+
+
+@click.command("stop")
+@_target
+@click.option("--now", is_flag=True, help="Kill at once, without the grace.")
+def stop_command(run: int | None, match: Sequence[str], state: str | None, now: bool) -> None:
+    """Cancel a run, or with -k some of its tasks. `covey run --resume` runs them later.
+
+    \b
+    Example:
+      covey stop -k '*lr=0.1*'
+    """
+    print(f"Stopped {_what(steering.stop(run, match=match, at_once=now, state=state), match)}")
+
+
+@click.command("status")
+@_target
+@click.option("-v", "--verbose", is_flag=True, help=f"List every task, not only the first {_SHOWN}.")
+def status_command(run: int | None, match: Sequence[str], state: str | None, verbose: bool) -> None:
+    """Say what runs, and why each waiting task waits.
+
+    \b
+    Example:
+      covey status
+    """
+    status = steering.status(run, match=match, most=sys.maxsize if verbose else _SHOWN, state=state)
+    stored, paint = open_run(status.run, state=state), Palette(wants_colour(sys.stdout))
+    for task in status.tasks:
+        since = "" if task.seconds is None else paint(f" ({duration(task.seconds)})", DIM)
+        print(f"{task.state:<8} {printable(task.id)}{since}" + (task.why and f": {printable(task.why)}"))
+    if status.unfinished > len(status.tasks):
+        print(paint(f"and {status.unfinished - len(status.tasks):,} more; -v lists all", DIM))
+    word = "is paused" if status.paused else {"running": "is running", "died": "died"}.get(stored.state, "is over")
+    to_go = f"; {status.unfinished:,} to go" if stored.state == "running" and not match else ""
+    print(f"Run {stored.number} {word}: {paint.counts(stored.counts) or 'no result yet'}{to_go}")

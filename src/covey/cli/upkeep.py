@@ -1,0 +1,64 @@
+"""`covey fetch`, `rm` and `clean`."""
+
+from collections.abc import Sequence
+
+import click
+
+from covey.api.stored import RUNS_AFTER_CLEAN, clean, remove_runs
+from covey.cli import options
+from covey.model.units import count, size
+from covey.reports.text import printable
+from covey.store.upkeep import Cleaned
+
+
+@click.command("fetch")
+@click.argument("run", type=int)
+@click.argument("folder", metavar="DIR")
+@options.match
+@options.state
+def fetch_command(run: int, folder: str, match: Sequence[str], state: str | None) -> None:
+    """Copy a run's verdicts, outputs and kept files into a tree of folders. It overwrites nothing.
+
+    \b
+    Example:
+      covey fetch 12 results -k 'build*'
+    """
+    from covey.api.reading import fetch
+
+    print(f"Wrote {count(len(fetch(run, folder, match=match, state=state)), 'task')} below {printable(folder)}")
+
+
+@click.command("rm")
+@click.argument("runs", metavar="RUN...", type=int, nargs=-1, required=True)
+@options.state
+def rm_command(runs: Sequence[int], state: str | None) -> None:
+    """Remove runs, and the output and files that only they had.
+
+    \b
+    Example:
+      covey rm 3 4
+    """
+    _tell(remove_runs(*runs, state=state))
+
+
+@click.command("clean")
+@click.option("--keep", type=int, default=RUNS_AFTER_CLEAN, show_default=True, metavar="N", help="Runs to keep.")
+@click.option("--cache-size", metavar="SIZE", help="Shrink the cache to this, such as 500M; 0 empties it.")
+@click.option("--shared", is_flag=True, help="Empty {shared} too.")
+@options.state
+def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | None) -> None:
+    """Remove old runs, unused files, and scratch folders that a crash left.
+
+    \b
+    Example:
+      covey clean --keep 2 --cache-size 0
+    """
+    _tell(clean(keep=keep, cache_size=cache_size, shared=shared, state=state))
+
+
+def _tell(cleaned: Cleaned) -> None:
+    parts = [count(len(cleaned.runs), "run")]
+    parts += [count(cleaned.cache_entries, "cached result")] * bool(cleaned.cache_entries)
+    parts += [count(cleaned.scratch_folders, "scratch folder")] * bool(cleaned.scratch_folders)
+    later = "a run is going on, so the space comes back with a later `covey clean`"
+    print(f"Removed {', '.join(parts)}; {later if cleaned.deferred else f'{size(cleaned.freed_bytes)} freed'}")

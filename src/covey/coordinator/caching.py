@@ -1,0 +1,86 @@
+"""Serves tasks from the cache, and decides which results go into it."""
+
+import os
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from covey.cache.files import Unknowable
+from covey.cache.key import Key, Keys
+from covey.model.attempt import Attempt
+from covey.model.errors import listing
+from covey.model.ids import to_bytes, unicode
+from covey.model.result import Record
+from covey.model.verdict import Verdict
+from covey.runner.files import path_of
+from covey.runner.messages import Start
+from covey.runner.system import task_environment
+from covey.store.cache import CacheChange, cached_attempt, latest_parts
+from covey.store.database import Database
+
+_KEPT = (Verdict.PASS, Verdict.XFAIL)
+
+
+class _Miss(Struct):
+    start: Start
+    why: str
+    key: Key | None = None
+
+
+class Caching:
+    def __init__(self, database: Database, may_read: bool, is_interrupted: Callable[[], object]) -> None:
+        self._database, self._may_read = database, may_read
+        self._keys = Keys(task_environment(), is_interrupted)
+        self._misses: dict[int, _Miss] = {}
+        self._changes: dict[int, CacheChange] = {}
+
+    def look_up(self, position: int, start: Start) -> Attempt | None:
+        """Before a task's first attempt."""
+        try:
+            key = self._keys.of(start.task, start.cpus, start.needed)
+        except Unknowable as error:
+            self._misses[position] = _Miss(start, f"not used: {unicode(str(error))}")
+            return None
+        if not self._may_read:
+            why = "not read: --no-cache"
+        elif (attempt := cached_attempt(self._database, key.digest)) is None:
+            earlier = latest_parts(self._database, start.task.id)
+            changed = earlier and listing(self._keys.differences(earlier, key.parts), 5)
+            why = f"missed: {changed} changed" if changed else "missed: it has no green result of this task"
+        elif all(os.path.exists(path_of(to_bytes(self._database.folder), f.digest)) for f in attempt.files if f.digest):
+            attempt.cached, attempt.cache_note, attempt.notes = True, "", _notes(key)
+            self._changes[position] = CacheChange(key.digest)
+            return attempt
+        else:
+            why = "missed: a file of its {out} is gone from the store"
+        self._misses[position] = _Miss(start, why, key)
+        return None
+
+    def after_attempt(self, position: int, attempt: Attempt) -> None:
+        """At once, while the files are as the task left them."""
+        if not (miss := self._misses.get(position)):
+            return
+        attempt.cache_note = miss.why
+        if not miss.key or attempt.verdict is Verdict.CANCELLED or attempt.number > 1:
+            return
+        attempt.notes += _notes(miss.key)
+        if attempt.verdict not in _KEPT:  # an older green result under this key has just been disproved
+            self._changes[position] = CacheChange(miss.key.digest, forget=True)
+            return
+        try:
+            changes = self._keys.changes(miss.key, self._keys.of(miss.start.task, miss.start.cpus, miss.start.needed))
+            obstacle = changes and f"{changes} changed while it ran"
+        except Unknowable as error:
+            obstacle = unicode(str(error))
+        if obstacle:
+            attempt.cache_note += f"; not kept: {obstacle}"
+        else:
+            self._changes[position] = CacheChange(miss.key.digest, miss.start.task.id, attempt, miss.key.parts)
+
+    def change_for(self, record: Record) -> CacheChange | None:
+        self._misses.pop(record.position, None)
+        return self._changes.pop(record.position, None)
+
+
+def _notes(key: Key) -> list[str]:
+    return [f"no file matches {pattern} of its `inputs`" for pattern in key.unmatched]

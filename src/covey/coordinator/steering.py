@@ -1,0 +1,53 @@
+"""Answers what `covey pause`, `unpause`, `stop` and `status` ask."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+
+from msgspec import DecodeError, msgpack
+
+from covey.dispatch import messages as m
+from covey.dispatch.dispatcher import Dispatcher
+from covey.model.ids import id_matcher
+from covey.model.status import Answer, Question, Status, TaskStatus
+from covey.suite.plan import Plan
+
+
+def answer(
+    data: bytes,
+    run: int,
+    plan: Plan,
+    dispatcher: Dispatcher,
+    since: Mapping[int, float],
+    tell: Callable[[m.Fact], None],
+) -> bytes:
+    """`since` has the moment at which each running task started."""
+
+    def refusal(mistake: str) -> bytes:
+        return msgpack.encode(Answer(Status(run), mistake))
+
+    try:
+        question = msgpack.decode(data, type=Question)
+    except DecodeError:
+        return refusal(f"run {run} was started by another version of covey; use that one")
+    tasks, positions, paused = dispatcher.unfinished(run), None, dispatcher.is_paused(run)
+    if question.patterns:
+        matches = id_matcher([*question.patterns, *(f"{pattern}/*" for pattern in question.patterns)])
+        meant = set(plan.graph.with_members(position for position, id in dispatcher.unfinished(run) if matches(id)))
+        if not meant:
+            return refusal(f"-k {question.patterns[0]} matches no unfinished task of run {run}; see `covey status`")
+        chosen = [task for task in tasks if task[0] in meant]
+        tasks, positions = iter(chosen), [position for position, _ in chosen]
+
+    shown = [
+        TaskStatus(id, *dispatcher.standing(run, at), time.monotonic() - since[at] if at in since else None)
+        for at, id in itertools.islice(tasks, question.most)
+    ]
+    status = Status(run, paused, shown, dispatcher.count_unfinished(run) if positions is None else len(positions))
+    if question.action == "stop":
+        tell(m.StopAsked(run, "stopped by `covey stop`", question.at_once, positions))
+    elif question.action == "unpause" and positions and paused:
+        return refusal(f"all of run {run} is paused; unpause it without -k")
+    elif question.action != "status":
+        tell(m.PauseAsked(run, question.action == "pause", positions))
+    return msgpack.encode(Answer(status))

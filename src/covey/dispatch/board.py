@@ -1,0 +1,128 @@
+"""Where each task of one run stands. A task that has not been looked at costs one byte."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from covey.dispatch.messages import Submitted
+from covey.dispatch.pool import Grant
+from covey.model.attempt import Attempt
+from covey.model.ids import task_id
+from covey.model.task import Child, Demand, Task
+from covey.model.verdict import Verdict
+
+_VERDICTS: list[Verdict | None] = [None, *Verdict]
+_CODES = {verdict: code for code, verdict in enumerate(_VERDICTS)}
+_POSITION_BITS = 32
+
+
+def position_of(ticket: int) -> int:
+    """A ticket is a rank and a position in one number, so that the lowest is the most urgent."""
+    return ticket & ((1 << _POSITION_BITS) - 1)
+
+
+class Job(Struct):
+    """A task that has been made and has no result yet."""
+
+    position: int
+    ticket: int
+    task: Task
+    attempts: list[Attempt] = []
+    grant: Grant | None = None
+    frozen: bool = False
+    stop_reason: str = ""
+    children: range = range(0)
+    open_children: int = 0
+
+
+class Added(Struct):
+    id: str
+    parent: int
+    needs: list[int]
+
+
+class Board:
+    def __init__(self, submitted: Submitted) -> None:
+        self.number, self.work, self.max_failures = submitted.run, submitted.work, submitted.max_failures
+        self._order = enumerate(submitted.order)
+        self._verdicts = bytearray(max(self.work.matrix.extent, max(submitted.earlier, default=-1) + 1))
+        for position, verdict in submitted.earlier.items():
+            self._verdicts[position] = _CODES[verdict]
+        self.jobs: dict[int, Job] = {}
+        self.running: dict[int, Job] = {}
+        self.added: dict[int, Added] = {}
+        self.woken: list[int] = []
+        """A heap of tickets to look at again."""
+        self.queues: dict[Demand, list[int]] = {}
+        """Heaps of the tickets that wait for room."""
+        self.queued = 0
+        self.parked: dict[int, list[int]] = {}
+        """Tickets, by the position of a task that they wait for."""
+        self.held: set[int] = set()
+        self.set_aside: list[int] = []
+        """Tickets that came up while their tasks were held."""
+        self.unfinished = len(self.work.matrix.positions()) - sum(
+            at < self.work.matrix.extent for at in submitted.earlier
+        )
+        self.failures = 0
+        self.paused = self.suspended = False
+        self.stop_reason = ""
+
+    def verdict(self, position: int) -> Verdict | None:
+        return _VERDICTS[self._verdicts[position]]
+
+    def id(self, position: int) -> str:
+        return self.added[position].id if position in self.added else task_id(*self.work.matrix.at(position))
+
+    def needs(self, position: int) -> Sequence[int]:
+        return self.added[position].needs if position in self.added else self.work.needs(position)
+
+    def next_ticket(self) -> int | None:
+        if self.woken:
+            return heapq.heappop(self.woken)
+        for rank, position in self._order:
+            return rank << _POSITION_BITS | position
+        return None
+
+    def job(self, ticket: int) -> Job:
+        position = position_of(ticket)
+        if position not in self.jobs:
+            self.jobs[position] = Job(position, ticket, self.work.task(position))
+        return self.jobs[position]
+
+    def record(self, position: int, verdict: Verdict) -> None:
+        self._verdicts[position] = _CODES[verdict]
+        self.unfinished -= 1
+        self.jobs.pop(position, None)
+        for ticket in self.parked.pop(position, ()):
+            heapq.heappush(self.woken, ticket)
+
+    def add_children(self, parent: Job, children: Sequence[Child]) -> None:
+        """They take their parent's rank, so that a started tree is finished first."""
+        first = len(self._verdicts)
+        self._verdicts += bytes(len(children))
+        self.unfinished += len(children)
+        parent.children, parent.open_children = range(first, len(self._verdicts)), len(children)
+        for position, child in zip(parent.children, children, strict=True):
+            ticket = parent.ticket - parent.position + position
+            self.added[position] = Added(child.task.id, parent.position, [first + index for index in child.needs])
+            self.jobs[position] = Job(position, ticket, child.task)
+            heapq.heappush(self.woken, ticket)
+        if parent.position in self.held:
+            self.held.update(parent.children)
+
+    def subtree(self, positions: Sequence[int]) -> Iterator[int]:
+        """The unfinished ones of these and their descendants."""
+        pending, seen = list(positions), set()
+        for position in pending:
+            if position not in seen and not self._verdicts[position]:
+                seen.add(position)
+                pending += self.jobs[position].children if position in self.jobs else ()
+                yield position
+
+    def reconsider(self) -> None:
+        """Has every queued and held task looked at again."""
+        self.woken += [*self.set_aside, *(ticket for queue in self.queues.values() for ticket in queue)]
+        self.set_aside, self.queues, self.queued = [], {}, 0
+        heapq.heapify(self.woken)

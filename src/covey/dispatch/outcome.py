@@ -1,0 +1,41 @@
+"""A task's verdict from its attempts, its needs and its children."""
+
+from collections.abc import Sequence
+
+from covey.dispatch.board import Board, Job
+from covey.model.units import count
+from covey.model.verdict import Verdict
+
+Outcome = tuple[Verdict, str]
+
+
+def of_attempts(job: Job) -> Outcome:
+    last = job.attempts[-1]
+    if len(job.attempts) > 1:
+        before = job.attempts[-2]
+        if last.verdict is Verdict.PASS:
+            return Verdict.FLAKY, f"passed on attempt {last.number}, after: {before.reason}"
+        if last.verdict is Verdict.SKIP:  # a retry that declines to run clears nothing
+            return before.verdict, f"{before.reason}; attempt {last.number} skipped itself"
+    return last.verdict, last.reason
+
+
+def of_needs(board: Board, needs: Sequence[int]) -> Outcome | None:
+    """None if they all passed."""
+    verdicts = [(need, verdict) for need in needs if (verdict := board.verdict(need))]
+    red = [pair for pair in verdicts if pair[1].red]
+    if not (culprits := red or [pair for pair in verdicts if pair[1] in (Verdict.SKIP, Verdict.XFAIL)]):
+        return None
+    others = f" and {len(culprits) - 1:,} more" if culprits[1:] else ""
+    return Verdict.BLOCKED if red else Verdict.SKIP, f"needs {board.id(culprits[0][0])} ({culprits[0][1]}){others}"
+
+
+def with_children(board: Board, job: Job) -> Outcome:
+    own, reason = of_attempts(job)
+    red = [(child, verdict) for child in job.children if (verdict := board.verdict(child)) and verdict.red]
+    if not red:
+        return own, reason
+    share = f"{len(red):,} of {count(len(job.children), 'child', 'children')} red: {board.id(red[0][0])}"
+    is_unfinished = any(verdict is Verdict.CANCELLED for _, verdict in red)
+    verdict = Verdict.CANCELLED if is_unfinished else own if own.red else Verdict.FAIL
+    return verdict, f"{reason}; {share}" if own.red else share

@@ -1,0 +1,67 @@
+"""Reads the numbers that a task reports."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+from covey.judge import text
+from covey.judge.evidence import Evidence, Finding, Judgement
+from covey.model.attempt import Phase
+from covey.model.ids import unicode
+from covey.model.verdict import Verdict
+
+PHASE = "phase."
+MOST_METRICS = 10_000
+MOST_PHASES = 1000
+
+
+def judge_metrics(declared: Mapping[str, str], evidence: Evidence, result: Judgement) -> Finding:
+    """Fills in the result's metrics and phases. The last value of a name counts, but phases add up."""
+    flaw = ""
+    searches = {name: re.compile(pattern).finditer for name, pattern in declared.items() if pattern}
+    found: dict[str, str] = {}
+    for stream in filter(None, (evidence.errors, evidence.output) if searches else ()):
+        for line in text.lines(stream):
+            for name, search in searches.items():
+                for match in search(line):
+                    found[name] = match[1] or ""
+    for name, word in found.items():
+        if (value := _number(word)) is None:
+            flaw = flaw or f"the metric {name} is {word[:50]!r}, which is no number"
+        else:
+            result.metrics[name] = value
+    if evidence.metrics_file and (file := evidence.open_file(evidence.metrics_file)):
+        with file:
+            flaw = _read_file(text.lines(file), result) or flaw
+    if flaw:
+        return Finding(Verdict.ERROR, flaw)
+    if missing := [name for name in declared if name not in result.metrics]:
+        return Finding(Verdict.FAIL, f"did not report the metric {', '.join(missing)}")
+    if undefined := [name for name in declared if math.isnan(result.metrics[name])]:
+        return Finding(Verdict.FAIL, f"the metric {', '.join(undefined)} is NaN")
+    return Finding(Verdict.PASS)
+
+
+def _read_file(lines: Iterable[str], result: Judgement) -> str:
+    """A line is `name value`. A phase's may have the time of its start after that."""
+    metrics = result.metrics
+    for number, line in enumerate(lines, 1):
+        if not (words := line.split()):
+            continue
+        name, numbers = unicode(words[0]), [value for word in words[1:] if (value := _number(word)) is not None]
+        is_phase = name.startswith(PHASE)
+        if not 0 < len(numbers) == len(words) - 1 <= 1 + is_phase:
+            return f"line {number} of {{metrics}} is not `name value`: {line[:100]}"
+        if name not in metrics and len(metrics) == MOST_METRICS:
+            return f"more than {MOST_METRICS:,} metrics, which is the limit for one task"
+        metrics[name] = numbers[0] + (metrics.get(name, 0) if is_phase else 0)
+        if numbers[1:] and all(map(math.isfinite, numbers)) and len(result.phases) < MOST_PHASES:
+            result.phases.append(Phase(name.removeprefix(PHASE), numbers[1], numbers[0]))
+    return ""
+
+
+def _number(word: str) -> float | None:
+    try:
+        return float(word)
+    except ValueError:
+        return None

@@ -1,0 +1,48 @@
+"""What a run was asked to do, kept so that it can be resumed, run again and compared."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Recipe(Struct, omit_defaults=True):
+    """How to get the suite again."""
+
+    kind: Literal["file", "command", "python"]
+    path: bytes = b""
+    """The suite file, or the folder of an ad hoc run. It is stored relative to the state folder."""
+    document: bytes = b""
+    """An ad hoc run's suite, as JSON."""
+    label: str = ""
+    """What tells it from other suites in one store; empty for a covey.toml."""
+
+
+class Selection(Struct, omit_defaults=True):
+    values: dict[str, list[str]] = {}
+    tasks: list[str] = []
+    ids: list[str] = []
+    shard: tuple[int, int] | None = None
+    repeat: int | None = None
+
+
+class Request(Struct, omit_defaults=True):
+    recipe: Recipe
+    selection: Selection
+    forced: dict[str, int | float | None] = {}
+    """Task fields that outrank the suite."""
+    failed_in: int | None = None
+    """The run whose red tasks it was narrowed to."""
+
+    def scope(self) -> str:
+        """Equal for two runs that were meant to have the same tasks."""
+        selection = self.selection
+        words = [
+            self.recipe.label,
+            *(f"-s {axis}={','.join(sorted(selection.values[axis]))}" for axis in sorted(selection.values)),
+            *(f"-t {name}" for name in sorted(selection.tasks)),
+            *(f"-k {pattern}" for pattern in sorted(selection.ids)),
+            "--shard {}/{}".format(*selection.shard) if selection.shard else "",
+            f"--repeat {selection.repeat}" if selection.repeat else "",
+            f"--failed (run {self.failed_in})" if self.failed_in else "",
+        ]
+        return " ".join(filter(None, words))

@@ -1,0 +1,191 @@
+"""What changed between two runs."""
+
+import codecs
+import os
+from collections.abc import Iterator
+
+from msgspec import DecodeError, Struct, json
+
+from covey.model.errors import InputError
+from covey.model.ids import split_id
+from covey.model.units import count, duration
+from covey.model.verdict import Verdict
+from covey.reports.detail import one_line
+from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
+from covey.store.run import Run, request_of
+
+SLOWER_BY_FACTOR, SLOWER_BY_SECONDS = 2.0, 0.5
+_SHOWN = 30
+_UNTRIED = (Verdict.CANCELLED, Verdict.BLOCKED)
+
+
+class Change(Struct, frozen=True, gc=False):
+    id: str
+    before: Verdict | None
+    after: Verdict | None
+    reason: str = ""
+    seconds_before: float | None = None
+    seconds_after: float | None = None
+
+
+class Diff(Struct):
+    """Each list has tasks and cases. The cases of a task that is added or gone are left out, unless they are red."""
+
+    before: str
+    after: str
+    same_selection: bool
+    unfinished: str
+    """Why the later run is not whole; empty if it is."""
+    newly_red: list[Change] = []
+    fixed: list[Change] = []
+    added: list[Change] = []
+    gone: list[Change] = []
+    newly_skipped: list[Change] = []
+    slower: list[Change] = []
+    still_red: int = 0
+
+    @property
+    def ok(self) -> bool:
+        added_red = any(change.after and change.after.red for change in self.added)
+        return not (self.newly_red or added_red or self.unfinished or (self.gone and self.same_selection))
+
+
+class _Entry(Struct, gc=False):
+    id: str
+    verdict: Verdict
+    reason: str = ""
+    seconds: float | None = None
+    cached: bool = False
+    selection: str | None = None
+    run_tasks: int | None = None
+
+
+class Side:
+    """A stored run, or a file that --json wrote."""
+
+    def __init__(self, source: Run | str | os.PathLike[str]) -> None:
+        self._source = source
+        self.label = f"run {source.number}" if isinstance(source, Run) else os.fspath(source)
+        self.selection = request_of(source).scope() if isinstance(source, Run) else None
+        self.unfinished = "is still running" if isinstance(source, Run) and source.state == "running" else ""
+
+    def entries(self) -> Iterator[_Entry]:
+        """`selection` and `unfinished` are known once all have been read."""
+        source, tasks, cancelled = self._source, 0, 0
+        whole = None
+        for entry in self._of_run(source) if isinstance(source, Run) else self._of_file():
+            if split_id(entry.id)[1] is None:
+                tasks, cancelled = tasks + 1, cancelled + (entry.verdict is Verdict.CANCELLED)
+                whole = entry.run_tasks or whole
+                self.selection = self.selection if entry.selection is None else entry.selection
+            yield entry
+        if not tasks and not self.unfinished:
+            raise InputError(f"{self.label} has no results; a run that is killed leaves its --json file empty")
+        if whole and tasks < whole:
+            self.unfinished = f"has only {tasks:,} of its {whole:,} tasks"
+        elif cancelled and not self.unfinished:
+            self.unfinished = f"has {count(cancelled, 'cancelled task')}"
+
+    def _of_run(self, run: Run) -> Iterator[_Entry]:
+        for result in run.results():
+            yield _Entry(result.id, result.verdict, result.reason, result.seconds, result.cached)
+            yield from (
+                _Entry(case.id, case.verdict, case.reason, case.seconds, result.cached) for case in result.cases()
+            )
+
+    def _of_file(self) -> Iterator[_Entry]:
+        decode, number = json.Decoder(_Entry).decode, 0
+        try:
+            with open(self.label, "rb") as file:
+                for number, line in enumerate(file, 1):  # noqa: B007 (for the message)
+                    if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                        yield decode(line)
+        except OSError as error:
+            raise InputError(
+                f"cannot read {self.label}: {error.strerror}; give a run's number or a --json file"
+            ) from None
+        except (DecodeError, UnicodeError, RecursionError) as error:
+            raise InputError(f"{self.label}:{number}: not a line that --json wrote, in UTF-8: {error}") from None
+
+
+def compare(a: Side, b: Side) -> Diff:
+    old = {entry.id: (entry.verdict, entry.seconds) for entry in a.entries()}
+    diff, added, untried = Diff(a.label, b.label, True, ""), set(), set()
+    untried_before = {id for id, (verdict, _) in old.items() if verdict in (*_UNTRIED, Verdict.SKIP)}
+    for entry in b.entries():
+        before, seconds = old.pop(entry.id, (None, None))
+        after, change = entry.verdict, Change(entry.id, before, entry.verdict, entry.reason, seconds, entry.seconds)
+        task = split_id(entry.id)[0]
+        if after in _UNTRIED:
+            untried.add(entry.id)
+        if after is Verdict.CANCELLED:
+            continue
+        if before is None:
+            added.add(entry.id)
+            if task == entry.id or after.red or not (task in added or task in untried_before):
+                diff.added.append(change)
+        elif after.red:
+            # That it never ran before does not show that it was red.
+            if not before.red or (before in _UNTRIED and after is not before):
+                diff.newly_red.append(change)
+            else:
+                diff.still_red += 1
+        elif after is Verdict.SKIP and before is not Verdict.SKIP:
+            diff.newly_skipped.append(change)
+        elif before not in _UNTRIED and (before.red or (before is Verdict.XFAIL and after is Verdict.PASS)):
+            diff.fixed.append(change)
+        elif not entry.cached and _is_much_slower(seconds, entry.seconds):
+            diff.slower.append(change)
+    for id, (verdict, _) in old.items():
+        task = split_id(id)[0]
+        if task not in untried and (task == id or task not in old):
+            diff.gone.append(Change(id, verdict, None))
+    diff.same_selection = None in (a.selection, b.selection) or a.selection == b.selection
+    diff.unfinished = b.unfinished
+    diff.slower.sort(key=lambda change: (change.seconds_before or 0) - (change.seconds_after or 0))
+    diff.added.sort(key=lambda change: not (change.after and change.after.red))
+    return diff
+
+
+def _is_much_slower(before: float | None, after: float | None) -> bool:
+    return bool(before and after and after >= max(before * SLOWER_BY_FACTOR, before + SLOWER_BY_SECONDS))
+
+
+def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
+    sections = {
+        "newly red": (diff.newly_red, RED),
+        "fixed": (diff.fixed, GREEN),
+        "added": (diff.added, YELLOW),
+        "gone": (diff.gone, RED if diff.same_selection else DIM),
+        "newly skipped": (diff.newly_skipped, YELLOW),
+        "much slower": (diff.slower, YELLOW),
+    }
+    for title, (changes, colour) in sections.items():
+        if not changes:
+            continue
+        is_excused = title == "gone" and not diff.same_selection
+        yield (
+            paint(f"{title.capitalize()} ({len(changes):,})", f"{BOLD};{colour}")
+            + is_excused * ", with another selection"
+        )
+        shown = changes if everything else changes[: 3 if is_excused else _SHOWN]
+        yield from (f"  {_describe(change, paint, title == 'much slower')}" for change in shown)
+        if len(shown) < len(changes):
+            yield paint(f"  and {len(changes) - len(shown):,} more; -v lists all", DIM)
+        yield ""
+    if diff.unfinished:
+        yield paint(f"Unfinished: {printable(diff.after)} {diff.unfinished}", f"{BOLD};{RED}")
+    counts = [f"{len(changes):,} {title}" for title, (changes, _) in sections.items() if changes] or ["no change"]
+    counts += [f"{diff.still_red:,} still red"] * bool(diff.still_red)
+    title = paint(printable(f"From {diff.before} to {diff.after}"), f"{BOLD};{GREEN if diff.ok else RED}")
+    yield f"{title}: {', '.join(counts)}"
+
+
+def _describe(change: Change, paint: Palette, by_time: bool) -> str:
+    if by_time:
+        return (
+            f"{duration(change.seconds_before or 0)} -> {duration(change.seconds_after or 0)}  {printable(change.id)}"
+        )
+    verdicts = " -> ".join(paint(verdict, colour_of(verdict)) for verdict in (change.before, change.after) if verdict)
+    reason = f": {shortened(one_line(change.reason), 200)}" if change.reason else ""
+    return f"{verdicts}  {printable(change.id)}{reason}"

@@ -1,0 +1,91 @@
+"""Where a run's time went."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from covey.judge.metrics import PHASE
+from covey.model.result import record_of
+from covey.model.units import count, duration
+from covey.reports.table import table
+from covey.reports.text import BOLD, Palette, shortened
+from covey.store.run import Run, recorded_results
+
+_SLOWEST = 10
+_ROWS_OF_AN_AXIS = 8
+
+
+class TimeShare(Struct):
+    """The sums over all attempts of some tasks."""
+
+    tasks: int = 0
+    seconds: float = 0.0
+    phases: dict[str, float] = {}
+
+
+class Timing(Struct, frozen=True):
+    """Results from the cache took no time, and are left out."""
+
+    by_task: dict[str, TimeShare]
+    by_axis: dict[str, dict[str, TimeShare]]
+    slowest: list[tuple[str, float]]
+    seconds: float
+    slots: int
+    busy_seconds: float
+    """A task that takes several slots counts for each."""
+
+    @property
+    def fullness(self) -> float:
+        return min(1.0, self.busy_seconds / (self.seconds * self.slots)) if self.seconds else 0.0
+
+
+def timing(run: Run) -> Timing:
+    by_task: dict[str, TimeShare] = defaultdict(TimeShare)
+    by_axis: dict[str, dict[str, TimeShare]] = defaultdict(lambda: defaultdict(TimeShare))
+    slowest: list[tuple[float, str]] = []
+    busy, last = 0.0, run.started
+    for result in recorded_results(run):
+        record = record_of(result)
+        if result.cached or not (record.attempts and record.task):
+            continue
+        seconds, phases = sum(attempt.seconds for attempt in record.attempts), Counter[str]()
+        for attempt in record.attempts:
+            phases.update({n.removeprefix(PHASE): s for n, s in attempt.metrics.items() if n.startswith(PHASE)})
+            last = max(last, attempt.started + attempt.seconds)
+        busy += seconds * (record.task.demand.cpus or run.slots)
+        (heapq.heappush if len(slowest) < _SLOWEST else heapq.heappushpop)(slowest, (seconds, result.id))
+        for share in (by_task[result.task], *(by_axis[axis][value] for axis, value in result.axes.items())):
+            share.tasks, share.seconds = share.tasks + 1, share.seconds + seconds
+            for name, spent in phases.items():
+                share.phases[name] = share.phases.get(name, 0) + spent
+    ranked = [(id, seconds) for seconds, id in sorted(slowest, reverse=True)]
+    axes = {axis: dict(shares) for axis, shares in by_axis.items()}
+    return Timing(
+        dict(by_task), axes, ranked, last - run.started if run.seconds is None else run.seconds, run.slots, busy
+    )
+
+
+def timing_lines(found: Timing, paint: Palette) -> Iterator[str]:
+    phases = list({name: None for share in found.by_task.values() for name in share.phases})
+    shares = [(f"task {name}", share) for name, share in found.by_task.items()]
+    for axis, values in found.by_axis.items():
+        ranked = sorted(values.items(), key=lambda item: -item[1].seconds)[:_ROWS_OF_AN_AXIS]
+        shares += [(f"{axis}={value}", share) for value, share in ranked if len(values) > 1]
+    rows = [
+        [
+            shortened(label, 60),
+            f"{share.tasks:,}",
+            duration(share.seconds),
+            duration(share.seconds / share.tasks),
+            *(duration(share.phases[name]) if name in share.phases else "." for name in phases),
+        ]
+        for label, share in shares
+    ]
+    yield from table(["", "tasks", "total", "mean", *phases], rows, 1, paint)
+    yield ""
+    yield from table(["slowest", ""], [[id, duration(seconds)] for id, seconds in found.slowest], 1, paint)
+    yield ""
+    work = f"{duration(found.busy_seconds)} of work in {count(found.slots, 'slot')} over {duration(found.seconds)}"
+    yield paint(f"The slots were {found.fullness:.0%} full", BOLD) + f": {work}"

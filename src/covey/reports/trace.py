@@ -1,0 +1,56 @@
+"""A run in Chrome's trace format, which Perfetto opens: a lane for each slot."""
+
+from collections.abc import Iterator
+
+from msgspec import json
+
+from covey.model.attempt import Attempt
+from covey.model.result import Result, record_of
+from covey.reports.target import Path, writing
+from covey.store.run import Run, recorded_results
+
+
+def write_trace(run: Run, path: Path) -> None:
+    """Writes what `--trace` does. The path `-` is standard output."""
+    encode, slots = json.Encoder().encode, set()
+    with writing(path) as file:
+        file.write(b'{"traceEvents":[\n')
+        for result in recorded_results(run):
+            for attempt in () if result.cached else record_of(result).attempts:
+                slots.add(attempt.slot)
+                file.writelines(encode(event) + b",\n" for event in _events(result, attempt, run.started))
+        file.writelines(encode(_name("thread", slot, f"slot {slot}")) + b",\n" for slot in sorted(slots))
+        file.write(encode(_name("process", 0, f"covey run {run.number}")) + b"\n]}\n")
+
+
+def _name(kind: str, slot: int, name: str) -> dict[str, object]:
+    return {"ph": "M", "name": f"{kind}_name", "pid": 1, "tid": slot + 1, "args": {"name": name}}
+
+
+def _events(result: Result, attempt: Attempt, zero: float) -> Iterator[dict[str, object]]:
+    def span(started: float, seconds: float) -> tuple[int, int]:
+        return round((started - zero) * 1e6), round((started - zero + seconds) * 1e6)
+
+    def event(name: str, category: str, start: int, end: int) -> dict[str, object]:
+        return {
+            "ph": "X",
+            "name": name,
+            "cat": category,
+            "ts": start,
+            "dur": end - start,
+            "pid": 1,
+            "tid": attempt.slot + 1,
+        }
+
+    first, last = span(attempt.started, attempt.seconds)
+    facts = {"verdict": attempt.verdict, "reason": attempt.reason, "attempt": attempt.number, **attempt.metrics}
+    yield event(result.id, attempt.verdict, first, last) | {"args": facts}
+    # Events in one lane must nest, so a phase that outlasts the one that it began in is cut short.
+    ends = [last]
+    for phase in sorted(attempt.phases, key=lambda phase: (phase.started, -phase.seconds)):
+        start, end = span(phase.started, phase.seconds)
+        if first <= start < last:
+            while ends[-1] <= start:
+                ends.pop()
+            ends.append(max(start, min(end, ends[-1])))
+            yield event(phase.name, "phase", start, ends[-1])

@@ -1,0 +1,103 @@
+"""A run's outputs and kept files as a tree of folders."""
+
+import contextlib
+import hashlib
+import io
+import os
+import shutil
+import stat
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from covey.judge.expect import digest_of
+from covey.model.errors import InputError, RunError
+from covey.model.ids import parse_task_id, root_id, to_bytes, to_text
+from covey.model.result import Result, origin_of, record_of
+from covey.runner.files import path_of
+
+_LONGEST_NAME = 200
+
+
+def write_result(result: Result, top: bytes) -> bytes:
+    """Returns its folder: TASK/AXIS=VALUE/..., and children/NAME below that."""
+    root = root_id(result.id)
+    name, values = parse_task_id(root)
+    parts = [name, *(f"{axis}={value}" for axis, value in values.items())]
+    parts += ["children", result.id.removeprefix(f"{root}/")] if root != result.id else []
+    folders = [*map(_folder_name, parts)]
+    verdict = f"{result.id}\n{result.verdict}" + (f": {result.reason}\n" if result.reason else "\n")
+    for file, data in {
+        "verdict": to_bytes(verdict),
+        "stdout": result.stdout,
+        "stderr": result.stderr,
+        "diff": result.diff,
+    }.items():
+        if data or (file != "diff" and result.attempts):
+            _put(top, [*folders, file.encode()], io.BytesIO(data), 0o666)
+    write_out(result, top, [*folders, b"out"])
+    return os.path.join(top, *folders)
+
+
+def write_out(result: Result, top: bytes, below: Sequence[bytes] = ()) -> None:
+    attempts, state = record_of(result).attempts, to_bytes(origin_of(result).folder)
+    for file in attempts[-1].files if attempts else ():
+        parts = [*below, *file.path.split(b"/")]
+        if stat.S_ISDIR(file.mode):
+            with _inside(top, [*parts, b""]):
+                pass
+        elif file.digest:
+            with open(path_of(state, file.digest), "rb") as source:
+                _put(top, parts, source, file.mode & 0o777 | 0o400)
+        else:
+            with _inside(top, parts) as folder:
+                if not (os.path.islink(path := os.path.join(top, *parts)) and os.readlink(path) == file.link):
+                    os.symlink(file.link, parts[-1], dir_fd=folder)
+
+
+def _folder_name(text: str) -> bytes:
+    name = to_bytes(text.replace("/", "%2F"))
+    if len(name) > _LONGEST_NAME:
+        name = (
+            name[:_LONGEST_NAME].decode(errors="ignore").encode()
+            + b"-"
+            + hashlib.sha256(name).hexdigest()[:12].encode()
+        )
+    return name.replace(b".", b"%2E") if name in (b".", b"..") else name
+
+
+@contextlib.contextmanager
+def _inside(top: bytes, parts: Sequence[bytes]) -> Iterator[int]:
+    """Opens the folder of the last part, step by step and through no link."""
+    path = to_text(os.path.join(top, *parts))
+    if b".." in parts:
+        raise RunError(f"the store names a file outside its folder: {path}")
+    with contextlib.ExitStack() as opened:
+        try:
+            os.makedirs(top, exist_ok=True)
+            opened.callback(os.close, folder := os.open(top, os.O_RDONLY | os.O_DIRECTORY))
+            for part in parts[:-1]:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(part, dir_fd=folder)
+                opened.callback(os.close, folder := os.open(part, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder))
+            yield folder
+        except (FileExistsError, NotADirectoryError):
+            raise InputError(
+                f"{path}: a file or link is in the way, and is left as it is; name an empty folder"
+            ) from None
+        except OSError as error:
+            raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _put(top: bytes, parts: Sequence[bytes], source: IO[bytes], mode: int) -> None:
+    """A file that is there already is fine if it is the same."""
+    with _inside(top, parts) as folder:
+        try:
+            fd = os.open(parts[-1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+        except FileExistsError:
+            if stat.S_ISREG(os.stat(parts[-1], dir_fd=folder, follow_symlinks=False).st_mode):
+                with open(os.open(parts[-1], os.O_RDONLY, dir_fd=folder), "rb") as there:
+                    if digest_of(there) == digest_of(source):
+                        return
+            raise
+        with open(fd, "wb") as target:
+            shutil.copyfileobj(source, target)

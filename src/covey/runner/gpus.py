@@ -1,0 +1,83 @@
+"""Which GPUs this host may use, and the variables that show a task only its own."""
+
+import glob
+import itertools
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+
+from covey.model.errors import InputError
+
+CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_MOST = 4096
+
+
+class Gpus:
+    def __init__(self, declared: int | Sequence[str] | None) -> None:
+        """`declared` is how many there are, or their entries for the variable."""
+        environment = os.environ
+        self._is_amd = ROCR in environment or HIP in environment or (os.path.exists("/dev/kfd") and not _nvidia())
+        allowed = self._inherited()
+        if isinstance(declared, int):
+            if not 0 <= declared <= _MOST:
+                raise InputError(f"--gpus {declared}: give a number from 0 to {_MOST}")
+            if allowed is not None and declared > len(allowed):
+                raise InputError(f"--gpus {declared}: this shell's *_VISIBLE_DEVICES allows only {len(allowed)}")
+            self.entries = [*map(str, range(declared))] if allowed is None else allowed[:declared]
+        elif declared is not None:
+            self.entries = list(declared)
+            if len(set(declared)) < len(declared) or not all(re.fullmatch(r"\w[\w/-]*", entry) for entry in declared):
+                raise InputError(f"--gpus {','.join(declared)}: give a count, or distinct indexes or UUIDs such as 0,2")
+        else:
+            self.entries = allowed if allowed is not None else _amd() if self._is_amd else _nvidia()
+
+    def _inherited(self) -> list[str] | None:
+        """A child's list replaces its parent's, so tasks get entries of ours and not numbers from 0."""
+        if not self._is_amd:
+            return _entries(CUDA)
+        outer, inner = _entries(ROCR), _entries(HIP) or _entries(CUDA)
+        if not inner or outer is None:
+            return inner or outer
+        return [outer[int(index)] for index in inner if index.isdigit() and int(index) < len(outer)]
+
+    def variables(self, indexes: Sequence[int]) -> dict[bytes, bytes]:
+        own = ",".join(self.entries[index] for index in indexes)
+        if not self._is_amd:
+            return {CUDA.encode(): os.fsencode(own)}
+        # The inner layers count within what ROCR leaves; the same list in both would hide the GPU.
+        within = ",".join(map(str, range(len(indexes)))).encode()
+        return {
+            ROCR.encode(): os.fsencode(own),
+            **{name.encode(): within for name in (HIP, CUDA) if name in os.environ},
+        }
+
+
+def _entries(name: str) -> list[str] | None:
+    if name not in os.environ:
+        return None
+    entries = (entry.strip() for entry in os.environ[name].split(","))
+    return [*dict.fromkeys(itertools.takewhile(re.compile("[0-9]+$|GPU-|MIG-").match, entries))]
+
+
+def _nvidia() -> list[str]:
+    """By UUID, since CUDA and nvidia-smi may number them differently."""
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, stdin=subprocess.DEVNULL, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    found: list[str] = []
+    for card in re.split("(?m)^(?=GPU )", listed.decode(errors="replace")):
+        found += re.findall(r"UUID: (MIG-[^)\s]+)", card) or re.findall(r"UUID: (GPU-[^)\s]+)", card)
+    return found
+
+
+def _amd() -> list[str]:
+    count = 0
+    for path in glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties"):
+        try:
+            with open(path) as file:
+                count += bool(re.search(r"(?m)^simd_count [1-9]", file.read()))
+        except OSError:  # a node that this container may not use
+            continue
+    return [*map(str, range(count))]

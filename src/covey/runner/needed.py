@@ -1,0 +1,84 @@
+"""The folders behind {needs.NAME}: copies of needed tasks' {out}."""
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Collection
+
+from msgspec import msgpack
+
+from covey.model.attempt import KeptFile
+from covey.runner.files import path_of
+from covey.runner.folders import make_folder, remove_tree
+from covey.runner.messages import Settings
+
+_KEPT = 4
+
+_Fingerprint = list[tuple[bytes, int, int, int]]
+
+
+class NeededFolders:
+    """Each slot has its own copies, and lends one again only if the last task left it as it was."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._folders: dict[bytes, tuple[bytes, _Fingerprint]] = {}
+
+    def folder(self, files: list[KeptFile], in_use: Collection[bytes]) -> bytes:
+        key = msgpack.encode(files)
+        while key in self._folders and self._folders[key][0] in in_use:
+            key += b"+"  # two needs with the same files still get a folder each
+        folder, fingerprint = self._folders.pop(key, (b"", []))
+        if not folder or _fingerprint(folder) != fingerprint:
+            self._discard(folder)
+            idle = [other for other, (path, _) in self._folders.items() if path not in in_use]
+            for other in idle[: max(0, len(idle) + 1 - _KEPT)]:
+                self._discard(self._folders.pop(other)[0])
+            folder = self._copy(files)
+            fingerprint = _fingerprint(folder)
+        self._folders[key] = folder, fingerprint
+        return folder
+
+    def close(self) -> None:
+        for folder, _ in self._folders.values():
+            self._discard(folder)
+
+    def _copy(self, files: list[KeptFile]) -> bytes:
+        import shutil
+
+        folder = make_folder(self._settings.scratch_prefix, "needs")
+        before = time.time() - 10  # so that any later write shows, however coarse the clock
+        try:
+            for file in files:
+                path = folder + b"/" + file.path
+                if stat.S_ISDIR(file.mode):
+                    os.mkdir(path)
+                elif file.digest:
+                    shutil.copyfile(path_of(self._settings.state, file.digest), path)
+                    os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
+                    os.utime(path, (before, before))
+                else:
+                    os.symlink(file.link, path)
+        except OSError:
+            self._discard(folder)
+            raise
+        return folder
+
+    def _discard(self, folder: bytes) -> None:
+        with contextlib.suppress(OSError, RecursionError):
+            if folder:
+                remove_tree(folder)
+
+
+def _fingerprint(folder: bytes) -> _Fingerprint:
+    found, pending = [], [folder]
+    try:
+        for path in pending:
+            status = os.lstat(path)
+            found.append((path, status.st_mode, status.st_mtime_ns, status.st_ctime_ns))
+            if stat.S_ISDIR(status.st_mode):
+                pending += sorted(path + b"/" + name for name in os.listdir(path))
+    except OSError:
+        return []
+    return found

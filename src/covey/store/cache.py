@@ -1,0 +1,56 @@
+"""The stored side of the cache: results by key."""
+
+import sqlite3
+import time
+
+from msgspec import Struct, msgpack
+
+from covey.model.attempt import Attempt
+from covey.store.database import Database, for_each_row
+
+Parts = dict[str, bytes]
+"""What a key is made of: a digest for each thing that could change the result."""
+
+_ROW_BYTES = 300
+_decode_attempt = msgpack.Decoder(Attempt).decode
+
+
+class CacheChange(Struct):
+    """Keeps `attempt` under the key. Without one, the key was just used, or is to be forgotten."""
+
+    key: str
+    id: str = ""
+    attempt: Attempt | None = None
+    parts: Parts | None = None
+    forget: bool = False
+
+
+def cached_attempt(database: Database, key: str) -> Attempt | None:
+    rows = database.query("SELECT attempt FROM cache WHERE key = ?", [key])
+    return _decode_attempt(rows[0][0]) if rows else None
+
+
+def latest_parts(database: Database, id: str) -> Parts | None:
+    rows = database.query("SELECT parts FROM cache WHERE id = ? ORDER BY used DESC LIMIT 1", [id])
+    return msgpack.decode(rows[0][0], type=Parts) if rows else None
+
+
+def update_cache(connection: sqlite3.Connection, changes: list[CacheChange]) -> None:
+    now, entries, uses = time.time(), [], []
+    for change in changes:
+        if attempt := change.attempt:
+            encoded, parts = msgpack.encode(attempt), msgpack.encode(change.parts)
+            outputs = sum(min(output.size, 2 << 20) for output in (attempt.stdout, attempt.stderr) if output)
+            size = _ROW_BYTES + len(encoded) + len(parts) + outputs + sum(file.size for file in attempt.files)
+            entries.append((change.key, change.id, now, size, encoded, parts))
+            uses += [(change.key, digest) for digest in attempt.digests()]
+    forget_keys(connection, [(change.key,) for change in changes if change.forget or change.attempt])
+    for_each_row(connection, "INSERT OR REPLACE INTO cache {}", entries)
+    for_each_row(connection, "INSERT OR IGNORE INTO uses {}", uses)
+    used = [(change.key,) for change in changes if not change.attempt]
+    for_each_row(connection, f"UPDATE cache SET used = {now!r} WHERE key IN ({{}})", used)
+
+
+def forget_keys(connection: sqlite3.Connection, keys: list[tuple[str]]) -> None:
+    for_each_row(connection, "DELETE FROM cache WHERE key IN ({})", keys)
+    for_each_row(connection, "DELETE FROM uses WHERE owner IN ({})", keys)

@@ -1,0 +1,53 @@
+"""Carries requests to a run from other processes, as files in a folder that only its owner can enter.
+
+Unlike a socket, this has no limit on the path's length, and works from another host that shares the folder.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+from covey.model.errors import InputError, RunError
+from covey.store.liveness import is_alive, run_folder
+
+PATIENCE = 30.0
+_REQUEST, _ANSWER = "request-", "answer-"
+
+
+def _put(path: str, data: bytes) -> None:
+    partial = os.path.join(os.path.dirname(path), f"partial-{os.path.basename(path)}")
+    with open(partial, "wb") as file:
+        file.write(data)
+    os.rename(partial, path)
+
+
+def answer_requests(folder: str, answer: Callable[[bytes], bytes]) -> None:
+    with contextlib.suppress(OSError):  # the asker gave up, or the disk is full; it will say so
+        for name in sorted(name for name in os.listdir(folder) if name.startswith(_REQUEST)):
+            with open(os.path.join(folder, name), "rb") as file:
+                os.unlink(file.name)
+                _put(os.path.join(folder, name.replace(_REQUEST, _ANSWER)), answer(file.read()))
+
+
+def ask(state: str, number: int, request: bytes) -> bytes | None:
+    """None if the run ended first."""
+    folder, name = run_folder(state, number), f"{time.time_ns()}-{os.urandom(4).hex()}"
+    question, answer = (os.path.join(folder, kind + name) for kind in (_REQUEST, _ANSWER))
+    deadline = time.monotonic() + PATIENCE
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            _put(question, request)
+        while is_alive(state, number):
+            with contextlib.suppress(FileNotFoundError), open(answer, "rb") as file:
+                return file.read()
+            if time.monotonic() > deadline:
+                raise RunError(f"run {number} does not answer; if Ctrl-Z stopped it, `fg` in its shell goes on")
+            time.sleep(0.01)
+    except PermissionError:
+        raise InputError(f"run {number} is another user's; only its owner can steer it") from None
+    finally:
+        for path in (question, answer):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+    return None

@@ -1,0 +1,60 @@
+"""Enters a run in the store: a new one, or an unfinished one once more."""
+
+import os
+import time
+
+from msgspec.structs import replace
+
+from covey.model.matrix import Matrix
+from covey.model.request import Request
+from covey.store.database import Database, for_each_row, packed
+from covey.store.liveness import LifeSign
+
+
+def _row(database: Database, request: Request, matrix: Matrix, slots: int) -> tuple[object, ...]:
+    """The suite's path is relative, so that a project can be moved with its store."""
+    recipe, folder = request.recipe, os.fsencode(os.path.realpath(database.folder))
+    recipe = replace(recipe, path=recipe.path and os.path.relpath(recipe.path, folder))
+    return (
+        time.time(),
+        len(matrix.positions()),
+        matrix.extent,
+        slots,
+        packed(replace(request, recipe=recipe)),
+        packed(matrix),
+    )
+
+
+def open_new(
+    database: Database, request: Request, matrix: Matrix, slots: int, scratch_root: str
+) -> tuple[int, LifeSign]:
+    row = _row(database, request, matrix, slots)
+    with database.transaction() as connection:
+        insert = "INSERT INTO runs (started, tasks, extent, slots, request, matrix) VALUES (?, ?, ?, ?, ?, ?)"
+        number = connection.execute(insert, row).lastrowid or 0
+        return number, LifeSign(database.folder, number, scratch_root)
+
+
+def open_again(
+    database: Database,
+    number: int,
+    request: Request,
+    matrix: Matrix,
+    slots: int,
+    seconds: float,
+    moves: list[tuple[int, int | None]],
+) -> None:
+    """`moves` has a result's new position, or None to drop it, wherever that is not its old one."""
+    row = _row(database, request, matrix, slots)
+    with database.transaction() as connection:
+        dropped = [(old,) for old, new in moves if new is None]
+        for_each_row(connection, f"DELETE FROM results WHERE run = {number} AND position IN ({{}})", dropped)
+        # By way of negative positions, since a new one may be another result's old one.
+        moved = ((-1 - new, number, old) for old, new in moves if new is not None)
+        connection.executemany("UPDATE results SET position = ? WHERE run = ? AND position = ?", moved)
+        connection.execute("UPDATE results SET position = -1 - position WHERE run = ? AND position < 0", [number])
+        connection.execute(
+            """UPDATE runs SET resumed = ?, tasks = ?, extent = ?, slots = ?, request = ?, matrix = ?,
+            earlier_seconds = ?, ended = NULL, stop_reason = '', warnings = NULL WHERE number = ?""",
+            (*row, seconds, number),
+        )

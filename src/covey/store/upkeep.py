@@ -1,0 +1,118 @@
+"""Keeps the store from growing for ever."""
+
+import contextlib
+import os
+import re
+
+from msgspec import Struct
+
+from covey.model.errors import CoveyError, InputError
+from covey.runner.folders import remove_tree
+from covey.store.cache import forget_keys
+from covey.store.database import FILE_NAME, Database
+from covey.store.liveness import bury_dead_runs, is_alive, using_store
+from covey.store.run import Run, run_numbers
+
+_SLACK = 10
+"""Runs are let go in tens, since a sweep reads the whole index."""
+_ROWS_AT_ONCE = 20_000
+
+
+class Cleaned(Struct, frozen=True):
+    runs: list[int]
+    cache_entries: int
+    scratch_folders: int
+    freed_bytes: int
+    deferred: bool
+    """A run was going on, so the space comes back with a later `clean`."""
+
+
+def after_run(database: Database, number: int, keep: int, cache_size: int, cache_grew: bool) -> None:
+    too_many = len(run_numbers(database)) >= keep + min(keep, _SLACK)
+    if too_many or (cache_grew and _cache_size(database) > cache_size):
+        # Well below the cap, or every later run would sweep again.
+        target = cache_size * 4 // 5 if _cache_size(database) > cache_size else cache_size
+        old = [other for other in old_runs(database, keep) if too_many and other != number]
+        with contextlib.suppress(CoveyError):  # another process was first, or a later run will try again
+            clean(database, old, target)
+
+
+def old_runs(database: Database, keep: int) -> list[int]:
+    numbers = run_numbers(database)
+    return [number for number in numbers[: max(0, len(numbers) - keep)] if not is_alive(database.folder, number)]
+
+
+def clean(database: Database, runs: list[int], cache_size: int | None = None, shared: bool = False) -> Cleaned:
+    folder, file = database.folder, os.path.join(database.folder, FILE_NAME)
+    for number in runs:
+        if Run(database, number).state == "running":
+            raise InputError(f"run {number} is still running; end it with `covey stop {number}` first")
+    with database.explained(), using_store(folder, alone=True) as alone:
+        if shared and not alone:
+            raise InputError("a run is going on and may use {shared}; try again when it has ended")
+        freed = os.path.getsize(file)
+        with database.transaction() as connection:
+            connection.executemany("DELETE FROM runs WHERE number = ?", [(number,) for number in runs])
+        evicted = 0 if cache_size is None else _evict(database, cache_size)
+        if alone:
+            freed += _sweep(database)
+        if shared:
+            remove_tree(os.fsencode(os.path.join(folder, "shared")))
+        return Cleaned(runs, evicted, bury_dead_runs(folder), max(0, freed - os.path.getsize(file)), not alone)
+
+
+def _cache_size(database: Database) -> int:
+    return int(database.query("SELECT total(size) FROM cache")[0][0])
+
+
+def _evict(database: Database, most: int) -> int:
+    """The entries that were used longest ago go first."""
+    with database.transaction() as connection:
+        keys = connection.execute(
+            """SELECT key FROM (SELECT key, sum(size) OVER (ORDER BY used DESC, key) AS so_far FROM cache)
+            WHERE so_far > ?""",
+            [most],
+        ).fetchall()
+        forget_keys(connection, keys)
+    return len(keys)
+
+
+def _sweep(database: Database) -> int:
+    """Removes what no run or cache entry owns, also after a crash midway. Returns the bytes of the files."""
+    kept, run = set(run_numbers(database)), 0
+    while run := database.query("SELECT min(run) FROM results WHERE run > ?", [run])[0][0]:
+        while run not in kept and _delete_some_results(database, run):
+            pass
+    with database.transaction() as connection:
+        connection.execute("DELETE FROM uses WHERE owner < '' AND owner NOT IN (SELECT number FROM runs)")
+        connection.execute("DELETE FROM history WHERE run NOT IN (SELECT number FROM runs)")
+        connection.execute("DELETE FROM contents WHERE digest NOT IN (SELECT digest FROM uses)")
+    database.give_space_back()
+    return _sweep_files(database)
+
+
+def _delete_some_results(database: Database, run: int) -> int:
+    """In steps, so that readers get their turn and a nearly full disk has room for the journal."""
+    with database.transaction() as connection:
+        some = f"SELECT rowid FROM results WHERE run = ? LIMIT {_ROWS_AT_ONCE}"
+        return connection.execute(f"DELETE FROM results WHERE rowid IN ({some})", [run]).rowcount
+
+
+def _sweep_files(database: Database) -> int:
+    top, paths = os.path.join(database.folder, "files"), {}
+    for folder, _, names in os.walk(top):
+        for name in names:
+            within = os.path.relpath(path := os.path.join(folder, name), top)
+            if re.fullmatch("[0-9a-f]{2}/[0-9a-f]{62}|partial-[0-9a-f]{16}", within):  # and nothing of the user's
+                paths[within.replace("/", "")] = path
+    if paths:
+        with database.transaction() as connection:
+            for (digest,) in connection.execute("SELECT digest FROM uses"):
+                paths.pop(digest, None)
+    freed = 0
+    for path in paths.values():
+        freed += os.lstat(path).st_size
+        os.unlink(path)
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(path))
+    return freed

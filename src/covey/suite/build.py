@@ -1,0 +1,69 @@
+"""Makes a task from checked fields and one value for each axis."""
+
+import os
+
+from msgspec.structs import replace
+
+from covey.model.ids import to_bytes, to_text, unicode
+from covey.model.matrix import Point
+from covey.model.task import DEFAULT_GRACE, NEEDS, ONE_CPU, CaseRule, Check, Command, Demand, Expected, Task
+from covey.runner.spawn import runs_shell_text
+from covey.suite.axes import Axes
+from covey.suite.fields import Fields
+from covey.suite.place import Place
+from covey.suite.template import Template, glob_escape, refs_in
+
+AMOUNTS = ("cpus", "memory", "gpus")
+_NEEDS_MARK = b"\0" + NEEDS.encode()
+
+
+def late_names(fields: Fields) -> list[str]:
+    return sorted({ref.dotted for ref in refs_in(fields) if ref.is_late})
+
+
+def build_task(
+    id: str, fields: Fields, late: list[str], case_rules: list[CaseRule], axes: Axes, point: Point, place: Place
+) -> Task:
+    lookup, get, root = axes.lookup(point), fields.get, to_bytes(axes.root)
+
+    def path(template: Template) -> bytes:
+        filled = template.join(lookup)
+        return filled if filled.startswith(b"\0") else os.path.join(root, filled.removeprefix(b"./"))
+
+    def reason(mark: str) -> str:
+        return unicode(to_text(fields[mark].join(lookup)) or mark)
+
+    if get("skip") or "run" not in fields:
+        return Task(id, Command(root), Check(), skip=reason("skip") if get("skip") else "")
+    argv, script = fields["run"].fill(lookup)
+    command, check = Command(root, argv, script, late=late), Check()
+    task = Task(id, command, check, get("timeout"), get("grace", DEFAULT_GRACE), get("retries", 0))
+    if len(fields) == 2 and not fields["env"]:  # `run` alone
+        return task
+
+    if "cwd" in fields:
+        command.cwd = path(fields["cwd"]).removesuffix(b"/.") or b"/"
+    command.env = {name: value.join(lookup) for name, value in fields["env"].items()}
+    command.stdin, command.merged = [*map(path, get("stdin", ()))], get("output") == "merged"
+    check.xfail, check.metrics = reason("xfail") if get("xfail") else "", get("metrics", {})
+    if statuses := get("exit"):
+        check.exit, check.any_exit = (None, True) if statuses == "any" else (statuses, False)
+    if expect := get("expect"):
+        paths = [(path(template), known_wrong) for template, known_wrong in expect]
+        check.expect = [Expected(file, known_wrong, file.startswith(_NEEDS_MARK)) for file, known_wrong in paths]
+        check.exact, check.scrub, check.loose = get("exact", False), get("scrub", []), get("loose", [])
+    if results := get("results"):
+        source, file = results
+        check.results, check.case_rules = replace(source, file=file and path(file)), case_rules
+    if amounts := {key: fields[key] for key in AMOUNTS if key in fields}:
+        for key, amount in amounts.items():
+            if isinstance(amount, tuple):
+                amounts[key] = amount[1](to_text(amount[0].join(lookup)))
+        task.demand = ONE_CPU if Demand(**amounts) == ONE_CPU else Demand(**amounts)
+    task.inputs = [os.path.join(glob_escape(root), template.glob(lookup)) for template in get("inputs", ())]
+    tools = (word for template in get("tools", ()) for word in template.words(lookup)[:1])
+    task.tools = [os.path.join(root, tool) if b"/" in tool else tool for tool in tools]
+    task.cache = get("cache", False)
+    if task.cache and "tools" not in fields and runs_shell_text(command):
+        raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
+    return task

@@ -1,0 +1,156 @@
+"""The cache serves a task only if nothing that it depends on has changed."""
+
+import os
+
+import pytest
+from support import wait_until
+
+import covey
+
+SUITE = """
+    axes.f.glob = "src/*"
+    tasks.build.run = "cat version >{out}/v"
+    [tasks.t]
+    run = "echo ran >>log; mytool; cat {f} {needs.build}/v >{out}/kept; echo hello $FLAVOUR >&2"
+    stdin = ["first.in", "second.in"]
+    expect = ["special.out", "general.out"]
+    inputs = ["include/**/*.h", "data"]
+    tools = ["mytool"]
+    cache = true
+"""
+
+
+@pytest.fixture
+def warm(project, monkeypatch):
+    for name in ("src/a", "version", "second.in", "general.out", "include/a/b.h", "data/deep/x", "unrelated"):
+        project.write(name)
+    project.write("bin/mytool", "#!/usr/bin/env myshell\n", executable=True)
+    project.write("bin/myshell", "#!/bin/sh\n", executable=True)
+    monkeypatch.setenv("PATH", f"{project / 'early'}:{project / 'bin'}:{os.environ['PATH']}")
+    assert project.suite(SUITE).run().status == 0 and project.log() == ["ran"]
+    return project
+
+
+def cache_line(project, id):
+    return next(line for line in project.covey("show", id).out.splitlines() if line.startswith("cache: "))
+
+
+def test_a_hit_brings_output_and_files(warm):
+    warm.write("unrelated", "changed")
+    os.utime(warm / "src/a")
+    outcome = warm.run()
+    assert (warm.log(), [task["cached"] for task in outcome.tasks]) == ([], [False, True])
+    assert "(1 cached)" in outcome.out and cache_line(warm, "t[f=src/a]").startswith("cache: hit")
+    result = covey.open_run().result("t[f=src/a]")
+    assert (result.stderr, result.files()) == (b"hello\n", {"kept": 0})
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "named"),
+    [
+        ("src/a", "x", "src/a"),
+        ("second.in", "x", "second.in"),
+        ("first.in", "", "first.in"),
+        ("general.out", "x", "general.out"),
+        ("special.out", "", "special.out"),
+        ("include/a/b.h", "x", "include/a/b.h"),
+        ("include/new.h", "", "include/new.h"),
+        ("data/deep/y", "", "data"),
+        ("version", "2", "{needs.build}"),
+        ("early/mytool", "#!/bin/sh\n", "the program mytool"),
+        ("bin/myshell", "#!/bin/sh\n:", "the program mytool"),
+        ("covey.toml", SUITE + "timeout = 50", "its definition"),
+    ],
+)
+def test_a_change_misses_and_is_named(warm, file, content, named):
+    warm.write(file, content, executable="my" in file)
+    warm.run()
+    assert warm.log() == ["ran"]
+    assert cache_line(warm, "t[f=src/a]") == f"cache: missed: {named} changed"
+
+
+@pytest.mark.parametrize(("name", "runs"), [("FLAVOUR", ["ran"]), ("LD_LIBRARY_PATH", ["ran"]), ("OTHER", [])])
+def test_variables_count_if_they_are_named_or_telling(warm, monkeypatch, name, runs):
+    monkeypatch.setenv(name, "/x")
+    warm.run()
+    assert warm.log() == runs
+
+
+@pytest.mark.parametrize("options", [["--no-cache"], ["--repeat", "1"]])
+def test_options_that_pass_it_over(warm, options):
+    warm.run(*options)
+    assert warm.log() == ["ran"]
+
+
+def test_the_program_of_an_argv_is_in_the_key(project):
+    project.write("tool", "#!/bin/sh\nexit 0", executable=True)
+    project.task("run = ['./tool']\ncache = true")
+    project.write("tool", "#!/bin/sh\nexit 1", executable=True)
+    assert project.run().status == 1
+
+
+@pytest.mark.parametrize("edits", [["new"], ["new", "old"]])
+def test_nothing_is_cached_if_an_input_changes_meanwhile(project, edits):
+    project.write("in", "old")
+    script = "echo ran >>log; until test -e go; do sleep 0.02; done; cat in"
+    process = project.suite(f"tasks.t = {{ run = '{script}', inputs = 'in', tools = [], cache = true }}").start_run()
+    wait_until((project / "log").exists)
+    for content in edits:
+        project.write("in", content)
+    project.write("go")
+    project.finish(process)
+    assert "not kept: in changed while it ran" in cache_line(project, "t")
+    for content in ("old", "new"):
+        project.write("in", content)
+        assert not project.run().only["cached"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ("run = ['false']\nxfail = 'known'", True),
+        ("run = ['false']", False),
+        ("run = ['false']\nexit = { 1 = 'skip' }", False),
+        ("run = 'if mkdir once; then false; else rmdir once; fi'\nretries = 1\ntools = []", False),
+    ],
+)
+def test_only_pass_and_xfail_are_kept(project, fields, kept):
+    project.task(f"{fields}\ncache = true")
+    assert project.run().only["cached"] is kept
+
+
+def test_a_red_result_takes_the_green_one_out(project):
+    project.task("run = ['test', '!', '-e', 'undeclared']\ncache = true")
+    project.write("undeclared")
+    assert [project.run(*options).status for options in ([], ["--no-cache"], [])] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("run", ["'make'", "['bash', '-ec', 'make']"])
+def test_a_cached_shell_string_must_declare_its_tools(project, run):
+    assert "add tools = " in project.suite(f"tasks.t = {{ run = {run}, cache = true }}").refusal("run")
+
+
+def test_an_input_that_matches_nothing_is_noted(project):
+    assert (
+        "no file matches scr/*.c of its `inputs`"
+        in project.task("run = ['true']\ninputs = 'scr/*.c'\ncache = true").out
+    )
+
+
+def test_a_cached_parent_adds_its_children_again(project):
+    project.write("lines", '{"name": "c", "run": "echo c >>log"}')
+    project.task("run = 'echo t >>log; cat lines >{children}'\ninputs = 'lines'\ntools = []\ncache = true")
+    assert (project.run().verdicts, project.log()) == ({"t": "pass", "t/c": "pass"}, ["t", "c", "c"])
+
+
+def test_the_least_recently_used_go_past_the_cap(project, monkeypatch):
+    monkeypatch.setenv("COVEY_CACHE_SIZE", "290K")
+    project.suite("""
+        axes.n = [1, 2, 3]
+        tasks.t = { run = "head -c 100000 /dev/urandom >{out}/f", over = "n", tools = ["head"], cache = true }
+    """)
+    for n in (1, 2, 1, 3):
+        project.run("-s", f"n={n}")
+    covey.clean(keep=0)
+    assert [task["cached"] for task in project.run().tasks] == [True, False, True]
+    assert all(len(result.read_file("f")) == 100_000 for result in covey.open_run().results())

@@ -1,0 +1,84 @@
+"""What changed between two runs."""
+
+import json
+
+import pytest
+
+import covey
+
+SUITE = """
+    axes.f.glob = "t/*"
+    tasks.t = { run = ["sh", "{f}"], results.format = "tap" }
+"""
+
+
+def tests_are(project, **scripts):
+    for old in (project / "t").glob("*"):
+        old.unlink()
+    for name, points in scripts.items():
+        lines = [f"echo '{point}'" for point in points.split(",")]
+        project.write(f"t/{name}", "\n".join([f"echo 1..{len(lines)}", *lines]))
+    return project.suite(SUITE)
+
+
+tests_are.__test__ = False
+
+
+def test_each_kind_of_change_for_tasks_and_cases(project):
+    tests_are(project, breaks="ok a,ok b,ok c", heals="not ok a", goes="ok a", stays="not ok a", slows="ok a").run()
+    tests_are(project, breaks="not ok a,ok b # SKIP,ok d", heals="ok a", comes="ok a", stays="not ok a", slows="ok a")
+    project.write("t/slows", "sleep 1.5; echo 1..1; echo ok a")
+    project.run()
+    diff = covey.diff()
+    kinds = ("newly_red", "fixed", "added", "gone", "newly_skipped", "slower")
+    assert {kind: [change.id.removeprefix("t[f=t/") for change in getattr(diff, kind)] for kind in kinds} == {
+        "newly_red": ["breaks]", "breaks]::a"],
+        "fixed": ["heals]", "heals]::a"],
+        "added": ["breaks]::d", "comes]"],
+        "gone": ["breaks]::c", "goes]"],
+        "newly_skipped": ["breaks]::b"],
+        "slower": ["slows]"],
+    }
+    outcome = project.covey("diff")
+    assert outcome.status == 1 and "Newly red (2)\n  pass -> fail  t[f=t/breaks]: 1 of 3 cases red" in outcome.out
+    assert outcome.out.endswith("2 newly red, 2 fixed, 2 added, 2 gone, 1 newly skipped, 1 much slower, 2 still red\n")
+
+
+@pytest.mark.parametrize(
+    ("after", "options", "status"),
+    [
+        ({"a": "not ok 1 x,ok 2 y", "b": "ok"}, [], 0),
+        ({"a": "ok 1 x,ok 2 y", "b": "ok", "c": "ok"}, [], 0),
+        ({"a": "not ok 1 x,not ok 2 y", "b": "ok"}, [], 1),
+        ({"a": "not ok 1 x,ok 2 y", "b": "ok", "c": "not ok"}, [], 1),
+        ({"a": "not ok 1 x,ok 2 y"}, [], 1),
+        ({"a": "not ok 1 x", "b": "ok"}, [], 1),
+        ({"a": "not ok 1 x,ok 2 y", "b": "ok"}, ["-s", "f=t/b"], 0),
+        ({"a": "not ok 1 x,ok 2 y", "b": "ok"}, ["-j1", "--max-failures", "1"], 1),
+    ],
+)
+def test_the_exit_status_is_the_same_for_runs_and_files(project, after, options, status):
+    tests_are(project, a="not ok 1 x,ok 2 y", b="ok").covey("run", "--json", "a.jsonl")
+    tests_are(project, **after).covey("run", "--json", "b.jsonl", *options)
+    for sides in ([], ["1", "2"], ["1"], ["a.jsonl"], ["1", "b.jsonl"], ["a.jsonl", "b.jsonl", "--state", "none"]):
+        assert project.covey("diff", *sides).status == status
+
+
+def test_red_after_never_having_run_is_newly_red(project):
+    tests_are(project, a="not ok", b="not ok").run("-j1", "--max-failures", "1")
+    project.run()
+    assert [change.id for change in covey.diff().newly_red] == ["t[f=t/b]"]
+
+
+def test_baselines_as_they_are_saved_or_cut_short(project):
+    project.covey("run", "-a", "n=1,2", "--json", "whole", "--", "true")
+    lines = (project / "whole").read_text().splitlines()
+    project.write("saved", "\ufeff" + "\r\n\r\n".join(lines))
+    project.write("short", lines[0])
+    project.write("minimal", json.dumps({"id": "other", "verdict": "pass"}))
+    assert project.covey("diff", "saved").out == "From saved to run 1: no change\n"
+    assert "short has only 1 of its 2 tasks" in project.covey("diff", "short", "short").out
+    assert project.covey("diff", "minimal").status == 1
+    assert "has no results" in project.refusal("diff", "whole", str(project.write("empty")))
+    assert "broken:2: not a line" in project.refusal("diff", project.write("broken", lines[0] + "\n{").name)
+    assert "no run before run 1" in project.refusal("diff")

@@ -1,0 +1,125 @@
+"""pause, unpause, stop and status from another process."""
+
+import os
+import time
+
+import pytest
+from support import missing, wait_until
+
+import covey
+
+SUITE = """
+    axes.n = [1, 2]
+    [tasks]
+    slow = { run = "touch up{n}; until test -e go; do sleep 0.05; done", timeout = 600 }
+    after = { run = "true", needs = "slow", over = "n" }
+    wide = { run = "true", cpus = 2 }
+    group = { needs = "slow" }
+"""
+
+
+@pytest.fixture
+def running(project):
+    process = project.suite(SUITE).start_run("-j3")
+    wait_until(lambda: (project / "up1").exists() and (project / "up2").exists())
+    return process
+
+
+def states(**options):
+    return {task.id: task.state for task in covey.status(**options).tasks}
+
+
+def frozen(project):
+    return sum(process.status() == "stopped" for process in project.processes("sh"))
+
+
+def test_status_says_what_runs_and_why_the_rest_wait(project, running):
+    lines = project.covey("status").out.splitlines()
+    assert [line.partition(" (")[0] for line in lines] == [
+        "running  slow[n=1]",
+        "running  slow[n=2]",
+        "waiting  after[n=1]: needs slow[n=1]",
+        "waiting  after[n=2]: needs slow[n=2]",
+        "waiting  wide: waits for 2 cpus",
+        "waiting  group: needs slow[n=1] and 1 more",
+        "Run 1 is running: no result yet; 6 to go",
+    ]
+    assert "matches no unfinished task" in project.refusal("pause", "-k", "x")
+    assert project.covey("stop").status == 0
+    assert covey.open_run().counts == {"cancelled": 6}
+    assert project.finish(running).status == 1
+    assert "Run 1 is over" in project.covey("status").out
+    assert "nothing to pause" in project.refusal("pause")
+
+
+def test_pause_freezes_processes_and_timeouts(project):
+    process = project.start_run("--timeout", "3", "-j1", "-a", "n=1,2", "--", "until test -e go; do sleep 0.05; done")
+    project.wait_for("sh")
+    assert project.covey("pause").status == 0
+    wait_until(lambda: frozen(project))
+    project.write("go")
+    time.sleep(3)
+    assert set(states().values()) == {"paused"} and "without -k" in project.refusal("unpause", "-k", "*")
+    project.covey("unpause")
+    assert project.finish(process).status == 0
+
+
+def test_one_task_is_paused_while_the_rest_go_on(project, running):
+    project.covey("pause", "-k", "slow[n=1]")
+    wait_until(lambda: frozen(project))
+    project.write("go")
+    wait_until(lambda: states() == {"slow[n=1]": "paused", "after[n=1]": "waiting", "group": "waiting"})
+    project.covey("unpause", "-k", "slow*")
+    assert project.finish(running).status == 0
+
+
+def test_one_task_is_stopped_and_resumed_later(project, running):
+    project.covey("stop", "-k", "slow[n=1]")
+    project.write("go")
+    verdicts = project.finish(running).verdicts
+    assert list(verdicts.values()) == ["cancelled", "pass", "blocked", "pass", "pass", "blocked"]
+    assert project.run("--resume").status == 0
+
+
+def test_a_group_stands_for_its_members(project, running):
+    assert project.covey("stop", "-k", "group").out == "Stopped 3 tasks of run 1\n"
+    assert list(project.finish(running).verdicts.values()).count("cancelled") == 3
+
+
+def test_a_parent_stands_for_its_children(project):
+    project.write("lines", "\n".join(f'{{"name": "{n}", "run": "sleep 99"}}' for n in range(3)))
+    process = project.suite("tasks.t.run = 'cat lines >{children}'").start_run("-j2")
+    sleeps = project.wait_for("sleep", 2)
+    covey.pause(match="t")
+    wait_until(lambda: all(sleep.status() == "stopped" for sleep in sleeps))
+    assert states() == {"t/0": "paused", "t/1": "paused", "t/2": "paused", "t": "waiting"}
+    covey.stop(match="t")
+    assert project.finish(process).verdicts == dict.fromkeys(["t", "t/0", "t/1", "t/2"], "cancelled")
+
+
+def test_with_several_runs_one_must_be_named(project, running):
+    other = project.start("run", "--", "sleep", "999")
+    wait_until(lambda: len(covey.list_runs()) == 2)
+    assert "name one of 1, 2" in project.refusal("stop")
+    assert "still running" in project.refusal("rm", "1")
+    for number, process in ((2, other), (1, running)):
+        covey.stop(number, at_once=True)
+        assert project.finish(process).status == 1
+
+
+def test_only_the_owner_can_steer(project, running):
+    if os.geteuid():
+        missing("root, to be another user")
+    folders = [project.folder, *project.folder.parents[:3]]
+    modes = [folder.stat().st_mode for folder in folders]
+    assert covey.status().tasks
+    for folder, mode in zip(folders, modes, strict=True):
+        folder.chmod(mode | 0o055)
+    os.seteuid(65534)
+    try:
+        with pytest.raises(covey.InputError, match="only its owner"):
+            covey.stop()
+    finally:
+        os.seteuid(0)
+    project.write("go")
+    assert project.finish(running).status == 0
