@@ -23,9 +23,10 @@ lint: $(VENV)/.tools
 wheel: $(VENV)/.tools
 	$(BIN)/python -m build --wheel
 
-bench: $(VENV)/.covey
+bench: $(VENV)/.tools
 	$(INSTALL) lit
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/second_run.py
 
 $(VENV)/.covey: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "covey needs Python 3.11: make PYTHON=python3.11")'

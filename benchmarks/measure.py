@@ -4,6 +4,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -54,3 +55,11 @@ def xargs(folder, count):
     """A function that runs `true` so many times."""
     Path(folder, f"{count}.txt").write_text("".join(f"{n}\n" for n in range(count)))
     return lambda: measure(["xargs", f"-P{CORES}", "-n1", TRUE], folder, f"{count}.txt")
+
+
+def main(*parts):
+    """Runs the parts named on the command line, or all, each in a new folder."""
+    for part in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                part(Path(folder))

@@ -4,11 +4,10 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from measure import BIN, CORES, COVEY, TRUE, in_turns, measure, print_ratios, xargs
+from measure import BIN, CORES, COVEY, TRUE, in_turns, main, measure, print_ratios, xargs
 
 import covey
 
@@ -91,9 +90,5 @@ def one(folder):
     print_ratios(in_turns(contenders, 40), "python -c pass")
 
 
-PARTS = {part.__name__: part for part in (one, peers, scale, million)}
-
 if __name__ == "__main__":
-    for name in sys.argv[1:] or PARTS:
-        with tempfile.TemporaryDirectory() as folder:
-            PARTS[name](Path(folder))
+    main(one, peers, scale, million)

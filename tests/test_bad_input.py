@@ -113,7 +113,7 @@ def test_mistakes_in_the_file(project, content, message):
         ("run -k '*' -k '*icc*'", "-k *icc* matches no task"),
         ("run --shard 0/2", "I from 1 to N"),
         ("run --shard 3/3", "is empty"),
-        ("run -j 0", "-j: expected a whole number from 1 up, not 0"),
+        ("run -j 0", "-j: expected a whole number from 1 to 1048576, not 0"),
         ("run --timeout 5x", "--timeout: expected seconds"),
         ("run --max-failures 0", "--max-failures: expected"),
         ("run --jobz 1", "--jobs"),

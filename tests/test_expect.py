@@ -112,6 +112,12 @@ def test_fallbacks_and_known_wrong_output(project):
     assert list(project.run().verdicts.values()) == ["pass", "pass", "fail", "xfail", "xpass", "fail"]
 
 
+def test_a_third_output_differs_from_the_known_wrong_one(project):
+    project.write("wrong", "a\n")
+    task = project.task("run = 'echo b'\nexpect = [{ xfail = 'wrong' }, 'missing']").only
+    assert (task["verdict"], task["reason"]) == ("fail", "output differs from wrong")
+
+
 def test_known_wrong_output_does_not_excuse_a_crash(project):
     project.write("wrong", "a\n")
     assert project.task("run = 'echo a; kill -SEGV $$'\nexpect = [{ xfail = 'wrong' }]").only["verdict"] == "fail"

@@ -23,7 +23,8 @@ def test_three_ways_to_report(project):
     project.write("job.py", PHASES)
     task = project.task(rf"""
         run = '''
-        echo loss=9; echo loss=1e-3 done; echo acc: 0.5 >&2; printf 'steps 1\r\n\nsteps 2' >>{{metrics}}; echo >>{{metrics}}
+        echo loss=9; echo loss=1e-3 done; echo acc: 0.5 >&2;
+        printf 'steps 1\r\n\nsteps 2\n' >>{{metrics}}
         {PYTHON} job.py'''
         metrics = {{ loss = 'loss=(\S+)', acc = 'acc: (\S+)', size = true }}
     """).only

@@ -25,6 +25,28 @@ def test_the_compilers_example(project):
     }
 
 
+def test_the_incremental_example_reruns_only_what_an_edit_touched(project):
+    require("gcc", "clang", "tcc")
+    shutil.copytree(EXAMPLES / "incremental", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".covey"))
+
+    def ran():
+        outcome = project.run()
+        assert outcome.status == 0
+        return [task["id"] for task in outcome.tasks if task["attempts"] and not task["cached"]]
+
+    everything = ran()
+    builds = [f"build[cc={cc}]" for cc in ("gcc", "clang", "tcc")]
+    assert everything[:3] == builds and len(everything) == 12
+    assert ran() == []
+    project.write("cases/sum.in", "1 2 +\n3 4 + 5 +  \n")
+    assert ran() == [id for id in everything if "sum.in" in id]
+    source = (project / "src/calc.c").read_text()
+    project.write("src/calc.c", source + "/* The programs come out the same. */\n")
+    assert ran() == builds
+    project.write("src/calc.c", source.replace("DEPTH = 64", "DEPTH = 32"))
+    assert ran() == everything
+
+
 @pytest.mark.slow
 def test_the_cpython_example_agrees_with_cpythons_runner(project):
     if not subprocess.check_output([sys.executable, EXAMPLES / "cpython/interpreters.py"]):

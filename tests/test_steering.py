@@ -1,6 +1,7 @@
 """pause, unpause, stop and status from another process."""
 
 import os
+import tempfile
 import time
 
 import pytest
@@ -107,19 +108,19 @@ def test_with_several_runs_one_must_be_named(project, running):
         assert project.finish(process).status == 1
 
 
-def test_only_the_owner_can_steer(project, running):
+def test_only_the_owner_can_steer(project):
     if os.geteuid():
         missing("root, to be another user")
-    folders = [project.folder, *project.folder.parents[:3]]
-    modes = [folder.stat().st_mode for folder in folders]
-    assert covey.status().tasks
-    for folder, mode in zip(folders, modes, strict=True):
-        folder.chmod(mode | 0o055)
-    os.seteuid(65534)
-    try:
-        with pytest.raises(covey.InputError, match="only its owner"):
-            covey.stop()
-    finally:
-        os.seteuid(0)
-    project.write("go")
-    assert project.finish(running).status == 0
+    with tempfile.TemporaryDirectory(dir="/tmp") as state:
+        os.chmod(state, 0o777)
+        process = project.start("run", "--state", state, "--", "sleep", "99", umask=0)
+        project.wait_for("sleep")
+        assert covey.status(state=state).unfinished == 1
+        os.seteuid(65534)
+        try:
+            with pytest.raises(covey.InputError, match="only its owner"):
+                covey.stop(state=state)
+        finally:
+            os.seteuid(0)
+        assert covey.stop(state=state).unfinished == 1
+        project.finish(process)

@@ -89,7 +89,8 @@ def test_clean_removes_only_what_covey_made(project):
 def test_clean_spares_a_run_that_goes_on(project):
     project.suite("""
         tasks.build.run = "echo data >{out}/f"
-        tasks.wait = { run = "touch up {scratch}/s; until test -e go; do sleep 0.02; done; rm {scratch}/s", needs = "build" }
+        tasks.wait.run = "touch up {scratch}/s; until test -e go; do sleep 0.02; done; rm {scratch}/s"
+        tasks.wait.needs = "build"
         tasks.use = { run = "grep data {needs.build}/f", needs = "wait" }
     """)
     process = project.start_run()

@@ -17,11 +17,8 @@ _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 def judge_output(check: Check, evidence: Evidence) -> Finding:
     with contextlib.ExitStack() as files:
-        existing = (
-            (index, files.enter_context(file))
-            for index, entry in enumerate(check.expect)
-            if (file := evidence.open_file(entry.path)) is not None
-        )
+        opened = ((index, evidence.open_file(entry.path)) for index, entry in enumerate(check.expect))
+        existing = ((index, files.enter_context(file)) for index, file in opened if file is not None)
         index, file = next(existing, (len(check.expect), None))
         missing = [entry for entry in check.expect[:index] if entry.from_needed_task]
         if missing and not (file and check.expect[index].from_needed_task):

@@ -30,13 +30,13 @@ class Database:
         self.folder = os.path.abspath(folder)
         self.label = folder
         path = os.path.join(self.folder, FILE_NAME)
-        if not create and not os.path.exists(path):
-            raise InputError(f"there is no run in {folder}; start one with `covey run`, or name a folder with --state")
         self._turn = threading.Lock()
         self._is_open = False
         with self.explained():
             if create:
                 _make_folder(self.folder)
+            else:
+                _check_exists(path, folder)
             self._connection = sqlite3.connect(path, LOCK_WAIT, isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._connection.close)
             bring_up_to_date(self._connection, folder)
@@ -80,6 +80,15 @@ class Database:
             volume = os.statvfs(self.folder)
             return volume.f_blocks > 0 and volume.f_bavail == 0
         return False
+
+
+def _check_exists(path: str, label: str) -> None:
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(
+            f"there is no run in {label}; start one with `covey run`, or name a folder with --state"
+        ) from None
 
 
 def _make_folder(folder: str) -> None:
