@@ -4,56 +4,20 @@ import contextlib
 import os
 import resource
 import select
-import signal
 import socket
-import sys
 import time
-from collections.abc import Callable
 
 from msgspec import msgpack
 
+from covey.backends.keeper_line import keeper_line
 from covey.model.attempt import Attempt
 from covey.model.errors import InputError, RunError
 from covey.model.ids import to_bytes, unicode
 from covey.model.verdict import Verdict
-from covey.runner.keeper import keep
 from covey.runner.messages import Answer, Broken, Channel, Configure, Ended, Order, Settings, Start
 from covey.runner.system import task_environment
 
 _SPARE_FILES = 64
-_KEEPER = "import sys; sys.path[:] = sys.argv[2:]; from covey.runner.keeper import keep; keep(int(sys.argv[1]))"
-
-_Keeper = tuple[socket.socket, Callable[[], object]]
-"""The line to a keeper, and a function that waits for its end."""
-_preforked: list[_Keeper] = []
-
-
-def prefork() -> None:
-    """Starts the next run's keeper by a fork, which is quick but safe only while there is one thread."""
-    ours, theirs = socket.socketpair()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        if not (pid := os.fork()):
-            keep(theirs.fileno())
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        theirs.close()
-    _preforked.append((ours, lambda: os.waitpid(pid, 0)))
-
-
-def _start_keeper() -> _Keeper:
-    import subprocess
-
-    ours, theirs = socket.socketpair()
-    with theirs:
-        path = [os.path.abspath(folder) for folder in sys.path]
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _KEEPER, str(theirs.fileno()), *path],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    return ours, process.wait
 
 
 def check_room(slots: int) -> None:
@@ -67,7 +31,7 @@ class LocalBackend:
     """A slot's process starts when it gets its first task."""
 
     def __init__(self, state: str, run_folder: str, scratch_prefix: bytes) -> None:
-        self._keeper, self._wait_for_keeper = _preforked.pop() if _preforked else _start_keeper()
+        self._keeper, self._wait_for_keeper = keeper_line()
         host, environment = unicode(os.uname().nodename), task_environment()
         self._settings = Settings(
             host, 0, environment, os.getcwdb(), scratch_prefix, to_bytes(state), to_bytes(run_folder)

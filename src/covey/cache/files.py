@@ -29,7 +29,7 @@ def task_files(task: Task, unmatched: list[bytes]) -> Iterator[bytes]:
         if glob.has_magic(pattern):
             paths = sorted(glob.glob(pattern, recursive=True))
         else:
-            paths = [pattern] if os.path.lexists(pattern) else []
+            paths = [pattern] if os.access(pattern, os.F_OK) else []
         yield from paths
         unmatched += [] if paths else [pattern]
     named = (*task.command.stdin, *(entry.path for entry in task.check.expect))
@@ -57,7 +57,7 @@ class Digests:
             if (known := self._known.get(path)) and known[0] == stamp:
                 return known[1]
             is_settled = time.time_ns() - stamp[0] > (_TICK_NS if stamp[0] % 1_000_000_000 else _COARSE_TICK_NS)
-            digest = self._read(path, b"x" if status.st_mode & stat.S_IXUSR else b"-")
+            digest = self._read(path, b"x" if status.st_mode & stat.S_IXUSR else b"-", status.st_size)
         except (FileNotFoundError, NotADirectoryError):
             return ABSENT
         except OSError as error:
@@ -78,12 +78,14 @@ class Digests:
                 digest.update(b"%s\0%s\0" % (name, inner.hex().encode()))
         return digest.digest()
 
-    def _read(self, path: bytes, kind: bytes) -> bytes:
+    def _read(self, path: bytes, kind: bytes, size: int) -> bytes:
         digest, fd = hashlib.sha256(kind), os.open(path, os.O_RDONLY)
         try:
             while chunk := os.read(fd, _CHUNK):
                 digest.update(chunk)
-                if len(chunk) == _CHUNK and self._is_interrupted():
+                if (size := size - len(chunk)) == 0:
+                    break
+                if self._is_interrupted():
                     raise Unknowable("reading its files was interrupted")
         finally:
             os.close(fd)

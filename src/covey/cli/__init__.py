@@ -1,29 +1,34 @@
 """The command line, which is one caller of the Python API."""
 
+import contextlib
 import gc
 import os
 import signal
 import sys
-from typing import NoReturn
+
+from covey.backends.keeper_line import discard_prefork, prefork
 
 
-def main() -> NoReturn:
+def main() -> None:
+    """Ends the process."""
     if sys.getfilesystemencoding() != "utf-8":  # ids and suites are UTF-8, whatever the locale
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    gc.disable()  # importing makes no garbage, and collecting meanwhile is a tenth of the start-up
-    from covey.cli.group import execute
-
-    gc.freeze()
-    gc.enable()
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:  # closed by the caller; the next file opened would take its number
             setattr(sys, name, open(os.devnull, "w" if fd else "r"))  # noqa: SIM115
         elif fd:
             getattr(sys, name).reconfigure(encoding="utf-8", errors="backslashreplace")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, every exit status reads 0
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C amid the imports
+    gc.disable()  # importing makes no garbage, and collecting meanwhile is a tenth of the start-up
+    if sys.argv[1:2] == ["run"]:
+        prefork()
+    from covey.cli.group import execute
+
     status = execute(sys.argv[1:])
-    try:
-        sys.stdout.flush()
-    except OSError:  # the reader has left; Python would say so once more at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(status)
+    discard_prefork()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # the reader has left
+            stream.flush()
+    os._exit(status)  # nothing is left to tidy, and taking the interpreter down is another tenth

@@ -1,5 +1,7 @@
 """Finds the command, and turns its outcome into an exit status."""
 
+import contextlib
+import gc
 import os
 import signal
 import sys
@@ -41,6 +43,8 @@ class _Commands(click.Group):
                 return None
             ctx.fail(f"there is no command {cmd_name!r}; {suggest(cmd_name, _MODULES)}")
         command: click.Command = getattr(import_module(f"covey.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command")
+        gc.freeze()
+        gc.enable()
         return command
 
 
@@ -62,7 +66,10 @@ def execute(arguments: list[str]) -> int:
     try:
         stop_on_signals()
         _check_working_folder()
-        return int(covey.main(arguments, "covey", standalone_mode=False) or 0)
+        status = covey.main(arguments, "covey", standalone_mode=False)
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.flush()
+        return int(status or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return 2

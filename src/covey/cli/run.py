@@ -10,7 +10,6 @@ import click
 
 from covey.api import running
 from covey.api.arguments import selection_of, state_folder, stored_run
-from covey.backends.local import prefork
 from covey.cli import options
 from covey.cli.output import Output
 from covey.cli.signals import Deferred
@@ -56,7 +55,6 @@ def run_command(
       covey run -s cc=gcc,tcc --junit report.xml
       covey run -a n=1..100 -a mode=fast,safe -- ./check --seed {n} --{mode}
     """
-    prefork()
     output = Output(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
     is_last_runs = (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not axes
     loaded = None if is_last_runs else _suite(suite, axes, command, sharded=arguments["shard"] is not None)

@@ -15,7 +15,7 @@ from covey.model.verdict import Verdict
 from covey.runner.files import path_of
 from covey.runner.messages import Start
 from covey.runner.system import task_environment
-from covey.store.cache import CacheChange, cached_attempt, latest_parts
+from covey.store.cache import CacheChange, CacheReader, latest_parts
 from covey.store.database import Database
 
 _KEPT = (Verdict.PASS, Verdict.XFAIL)
@@ -30,6 +30,7 @@ class _Miss(Struct):
 class Caching:
     def __init__(self, database: Database, may_read: bool, is_interrupted: Callable[[], object]) -> None:
         self._database, self._may_read = database, may_read
+        self._reader = CacheReader(database)
         self._keys = Keys(task_environment(), is_interrupted)
         self._misses: dict[int, _Miss] = {}
         self._changes: dict[int, CacheChange] = {}
@@ -43,7 +44,7 @@ class Caching:
             return None
         if not self._may_read:
             why = "not read: --no-cache"
-        elif (attempt := cached_attempt(self._database, key.digest)) is None:
+        elif (attempt := self._reader.attempt(key.digest)) is None:
             earlier = latest_parts(self._database, start.task.id)
             changed = earlier and listing(self._keys.differences(earlier, key.parts), 5)
             why = f"missed: {changed} changed" if changed else "missed: it has no green result of this task"

@@ -40,6 +40,7 @@ def _run_and_exit(work: Callable[[], None]) -> NoReturn:
 def _isolate(fd: int) -> socket.socket:
     """Leaves the terminal, and all that tasks should not inherit: descriptors, ignored and blocked signals."""
     gc.freeze()  # a collection would copy the shared pages, and close descriptors by their old numbers
+    gc.enable()
     if os.getsid(0) != os.getpid():
         os.setsid()
     os.chdir("/")

@@ -1,7 +1,6 @@
 """What only Linux can do. `portable.py` has the same functions for every other system."""
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Iterator
 
@@ -13,14 +12,15 @@ MAXRSS_UNIT = 1024
 ORPHANS_COME_HOME = True
 """Whether a process without children has no descendants either."""
 
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
-
 
 def claim_descendants(name: str) -> dict[bytes, bytes]:
     """Makes every process that this one starts findable for good. Returns variables that they need."""
-    if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+    import ctypes
+
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    if prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
-    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
     return {}
 
 

@@ -12,6 +12,7 @@ Parts = dict[str, bytes]
 """What a key is made of: a digest for each thing that could change the result."""
 
 _ROW_BYTES = 300
+_PAGE = 64
 _decode_attempt = msgpack.Decoder(Attempt).decode
 
 
@@ -25,9 +26,22 @@ class CacheChange(Struct):
     forget: bool = False
 
 
-def cached_attempt(database: Database, key: str) -> Attempt | None:
-    rows = database.query("SELECT attempt FROM cache WHERE key = ?", [key])
-    return _decode_attempt(rows[0][0]) if rows else None
+class CacheReader:
+    """Reads a page from each entry on, since tasks are mostly looked up in the order in which they were kept."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._near: dict[str, bytes] = {}
+
+    def attempt(self, key: str) -> Attempt | None:
+        if key not in self._near:
+            if len(self._near) > 100 * _PAGE:
+                self._near.clear()
+            query = (
+                f"SELECT key, attempt FROM cache WHERE rowid >= (SELECT rowid FROM cache WHERE key = ?) LIMIT {_PAGE}"
+            )
+            self._near.update(self._database.query(query, [key]))
+        return _decode_attempt(self._near.pop(key)) if key in self._near else None
 
 
 def latest_parts(database: Database, id: str) -> Parts | None:

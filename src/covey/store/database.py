@@ -43,8 +43,11 @@ class Database:
         self._is_open = True
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
-        with self._turn, self.explained():
-            return self._connection.execute(sql, parameters).fetchall()
+        try:
+            with self._turn:
+                return self._connection.execute(sql, parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise self._explain(error) from None
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -61,7 +64,10 @@ class Database:
         try:
             yield
         except (sqlite3.DatabaseError, OSError) as error:
-            raise RunError(f"cannot use the store in {self.label}: {self._cause(error)}") from None
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> RunError:
+        return RunError(f"cannot use the store in {self.label}: {self._cause(error)}")
 
     def _cause(self, error: Exception) -> str:
         code, number = getattr(error, "sqlite_errorname", ""), getattr(error, "errno", None)

@@ -32,7 +32,7 @@ class Axes:
                 raise (place / name).error("an axis's name is a letter, then letters, digits, _ or -")
             if name in RESERVED:
                 raise (place / name).error(f"{name!r} is reserved for covey's own use; rename the axis")
-        self.root = root
+        self.root, self._root_prefix = root, to_bytes(os.path.join(root, ""))
         self.names = Names(list(table), tasks=tasks)
         self.sources = {name: Source(table[name], place / name, self.names.early(), root) for name in table}
         self.read: dict[str, dict[tuple[str, ...], Listing]] = {name: {} for name in table}
@@ -105,6 +105,9 @@ class Axes:
             group = self._ancestors[name].intersection(names)
             groups = [*(g for g in groups if not g & group), group.union(*(g for g in groups if g & group))]
         return sorted(([name for name in names if name in g] for g in groups), key=lambda g: names.index(g[0]))
+
+    def in_root(self, path: bytes) -> bytes:
+        return path if path.startswith((b"/", b"\0")) else self._root_prefix + path.removeprefix(b"./")
 
     def lookup(self, point: Point) -> Lookup:
         return lambda ref: self.words(ref, point)

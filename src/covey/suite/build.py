@@ -27,8 +27,7 @@ def build_task(
     lookup, get, root = axes.lookup(point), fields.get, to_bytes(axes.root)
 
     def path(template: Template) -> bytes:
-        filled = template.join(lookup)
-        return filled if filled.startswith(b"\0") else os.path.join(root, filled.removeprefix(b"./"))
+        return axes.in_root(template.join(lookup))
 
     def reason(mark: str) -> str:
         return unicode(to_text(fields[mark].join(lookup)) or mark)
@@ -43,8 +42,11 @@ def build_task(
 
     if "cwd" in fields:
         command.cwd = path(fields["cwd"]).removesuffix(b"/.") or b"/"
-    command.env = {name: value.join(lookup) for name, value in fields["env"].items()}
-    command.stdin, command.merged = [*map(path, get("stdin", ()))], get("output") == "merged"
+    if env := fields["env"]:
+        command.env = {name: value.join(lookup) for name, value in env.items()}
+    if stdin := get("stdin"):
+        command.stdin = [*map(path, stdin)]
+    command.merged = get("output") == "merged"
     check.xfail, check.metrics = reason("xfail") if get("xfail") else "", get("metrics", {})
     if statuses := get("exit"):
         check.exit, check.any_exit = (None, True) if statuses == "any" else (statuses, False)
@@ -55,14 +57,16 @@ def build_task(
     if results := get("results"):
         source, file = results
         check.results, check.case_rules = replace(source, file=file and path(file)), case_rules
-    if amounts := {key: fields[key] for key in AMOUNTS if key in fields}:
+    if not fields.keys().isdisjoint(AMOUNTS):
+        amounts = {key: fields[key] for key in AMOUNTS if key in fields}
         for key, amount in amounts.items():
             if isinstance(amount, tuple):
                 amounts[key] = amount[1](to_text(amount[0].join(lookup)))
         task.demand = ONE_CPU if Demand(**amounts) == ONE_CPU else Demand(**amounts)
-    task.inputs = [os.path.join(glob_escape(root), template.glob(lookup)) for template in get("inputs", ())]
-    tools = (word for template in get("tools", ()) for word in template.words(lookup)[:1])
-    task.tools = [os.path.join(root, tool) if b"/" in tool else tool for tool in tools]
+    for template in get("inputs", ()):
+        task.inputs.append(os.path.join(glob_escape(root), template.glob(lookup)))
+    for template in get("tools", ()):
+        task.tools += [axes.in_root(tool) if b"/" in tool else tool for tool in template.words(lookup)[:1]]
     task.cache = get("cache", False)
     if task.cache and "tools" not in fields and runs_shell_text(command):
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')

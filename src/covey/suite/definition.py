@@ -1,6 +1,5 @@
 """One entry under [tasks], and how it becomes a task for each combination of values."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 
@@ -110,5 +109,5 @@ class Definition:
             if NEEDS + name in late:
                 task.command.needs[name] = task_id(name, {axis: point[axis] for axis in axes if axis in point})
         for axis in self._glob_axes:
-            task.inputs.append(glob_escape(to_bytes(os.path.join(self._axes.root, unescape(point[axis])))))
+            task.inputs.append(glob_escape(self._axes.in_root(to_bytes(unescape(point[axis])))))
         return task

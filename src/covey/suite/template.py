@@ -187,4 +187,4 @@ def needs_in(value: object) -> list[str]:
 
 
 def glob_escape(word: bytes) -> bytes:
-    return re.sub(rb"[*?[]", rb"[\g<0>]", word)
+    return word.replace(b"[", b"[[]").replace(b"*", b"[*]").replace(b"?", b"[?]")
