@@ -9,7 +9,7 @@ from covey.dispatch import messages as m
 from covey.dispatch.dispatcher import BATCH, Dispatcher
 from covey.model.attempt import Attempt
 from covey.model.matrix import Matrix, Span
-from covey.model.task import Check, Child, Command, Demand, Task
+from covey.model.task import ONE_CPU, Check, Child, Command, Demand, Task
 from covey.model.verdict import Verdict
 
 
@@ -33,8 +33,9 @@ def submitted(work, run=1):
     return m.Submitted(run, work, iter(work.matrix.positions()))
 
 
-def ended(start, verdict=Verdict.PASS, children=()):
-    return m.AttemptEnded(start.run, start.position, Attempt(start.attempt, verdict), children)
+def ended(start, verdict=Verdict.PASS, children=(), seconds=1):
+    attempt = Attempt(start.attempt, verdict, slot=start.slot, seconds=seconds)
+    return m.AttemptEnded(start.run, start.position, attempt, children)
 
 
 def starts(steps):
@@ -83,10 +84,10 @@ class World:
     """Plays the workers and the user, and checks every instruction."""
 
     def __init__(self, dice):
-        self.dice = dice
+        self.dice, self.returned = dice, 0
         self.capacity = Demand(dice.randint(1, 4), dice.randint(0, 4), dice.randint(0, 2))
-        self.dispatcher = Dispatcher(self.capacity)
-        self.busy, self.frozen, self.verdicts, self.closed = {}, set(), {}, {}
+        self.dispatcher, self.usual = Dispatcher(self.capacity), dice.choice([ONE_CPU, None])
+        self.lines, self.frozen, self.verdicts, self.closed = {}, set(), {}, {}
         self.needs, self.children, self.attempts = {}, {}, Counter()
         self.paused, self.held, self.stopped, self.sizes = set(), set(), set(), {}
 
@@ -94,6 +95,7 @@ class World:
         dice = self.dice
         demand = Demand(dice.choice([1, 1, 1, 2, 3, 0]), dice.choice([0, 0, 1, 3]), dice.choice([0, 0, 0, 1, 2]))
         skip = "no" * (dice.random() < 0.05)
+        demand = dice.choice([demand, ONE_CPU, self.usual or demand])
         return {"demand": demand, "retries": dice.randint(0, 2), "skip": skip, "group": dice.random() < 0.1}
 
     def edges(self, size):
@@ -106,10 +108,13 @@ class World:
         order = iter(self.dice.sample(range(size), size))
         self.feed(m.Submitted(run, Work(size, fields.__getitem__, edges), order, self.dice.choice([None, None, 4])))
 
+    def given(self):
+        return [(start.run, start.task.id) for line in self.lines.values() for start in line]
+
     def feed(self, fact):
         for step in self.dispatcher.handle(fact):
             getattr(self, f"on_{type(step).__name__.lower()}")(step)
-        running = self.busy.values()
+        running = [line[0] for line in self.lines.values()]
         gpus = [gpu for start in running for gpu in start.gpus]
         assert sum(start.cpus for start in running) <= self.capacity.cpus
         assert sum(start.task.demand.memory for start in running) <= self.capacity.memory
@@ -117,18 +122,19 @@ class World:
 
     def on_start(self, start):
         key = start.run, start.task.id
-        assert start.slot < self.capacity.cpus and start.slot not in self.busy and key not in self.verdicts
+        assert start.slot < self.capacity.cpus and key not in self.given() and key not in self.verdicts
         assert start.run not in self.stopped | self.paused
         assert not any(run == start.run and start.task.id.startswith(id) for run, id in self.held)
         assert all(self.verdicts[need] in (Verdict.PASS, Verdict.FLAKY) for need in self.needs[key])
         assert (start.cpus, len(start.gpus)) == (start.task.demand.cpus or self.capacity.cpus, start.task.demand.gpus)
         self.attempts[key] += 1
         assert start.attempt == self.attempts[key] <= start.task.retries + 1
-        self.busy[start.slot] = start
+        (line := self.lines.setdefault(start.slot, [])).append(start)
+        assert len(line) == 1 or all(each.task.demand is ONE_CPU for each in line)
 
     def on_finish(self, finish):
         key, verdict = (finish.run, finish.record.id), finish.record.verdict
-        assert key not in self.verdicts and key not in [(start.run, start.task.id) for start in self.busy.values()]
+        assert key not in self.verdicts and key not in self.given()
         assert verdict.red or not any(self.verdicts[child].red for child in self.children.get(key, ()))
         assert all(child in self.verdicts for child in self.children.get(key, ()))
         if verdict in (Verdict.PASS, Verdict.BLOCKED):
@@ -136,35 +142,42 @@ class World:
         self.verdicts[key] = verdict
 
     def on_cancel(self, step):
-        assert step.slot in self.busy
-        self.frozen.discard(step.slot)
+        assert step.id in [start.task.id for start in self.lines[step.slot]]
+        self.frozen.discard((step.slot, step.id))
 
     def on_freeze(self, step):
-        assert step.slot in self.busy and step.slot not in self.frozen
-        self.frozen.add(step.slot)
-
-    def on_thaw(self, step):
-        self.frozen.remove(step.slot)
+        assert step.id in [start.task.id for start in self.lines[step.slot]]
+        assert ((step.slot, step.id) in self.frozen) != step.frozen
+        self.frozen ^= {(step.slot, step.id)}
 
     def on_announce(self, step):
         if type(step.event).__name__ == "RunStopping":
             self.stopped.add(step.run)
 
     def on_close(self, close):
-        assert close.run not in self.closed and all(start.run != close.run for start in self.busy.values())
+        assert close.run not in self.closed and all(run != close.run for run, _ in self.given())
         self.closed[close.run] = close.stop_reason
 
     def end_one(self):
         dice = self.dice
-        start = self.busy.pop(dice.choice(sorted(self.busy)))
-        self.frozen.discard(start.slot)  # it may have ended just as it was frozen
+        line = self.lines[dice.choice(sorted(self.lines))]
+        is_returned = len(line) > 1 and dice.random() < 0.3
+        start = line.pop(-1 if is_returned else 0)
+        if not line:
+            del self.lines[start.slot]
+        self.frozen.discard((start.slot, start.task.id))  # it may have ended just as it was frozen
+        if is_returned:
+            self.attempts[start.run, start.task.id] -= 1
+            self.returned += 1
+            self.feed(m.Returned(start.run, start.position))
+            return
         verdict, children = dice.choice([Verdict.PASS] * 8 + [Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL]), []
         if verdict is Verdict.PASS and dice.random() < 0.15:
             keys = self.children[start.run, start.task.id] = [(start.run, f"{start.task.id}/{n}") for n in range(3)]
             for n, needs in self.edges(3).items():
                 children.append(Child(task(keys[n][1], **self.fields()), needs))
                 self.needs[keys[n]] = [keys[need] for need in needs]
-        self.feed(ended(start, verdict, children))
+        self.feed(ended(start, verdict, children, dice.choice([0, 1])))
 
     def step(self):
         dice = self.dice
@@ -183,7 +196,7 @@ class World:
         elif throw < 0.16:
             self.feed(m.Suspended(run, True))
             self.feed(m.Suspended(run, False))
-        elif self.busy:
+        elif self.lines:
             self.end_one()
         else:
             self.paused.discard(run)
@@ -193,6 +206,7 @@ class World:
 
 @pytest.mark.parametrize("seeds", [range(first, first + 500) for first in (0, 500, 1000)])
 def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
+    returned = 0
     for seed in seeds:
         world = World(random.Random(seed))
         world.submit(1)
@@ -202,5 +216,7 @@ def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
                 world.step()
         assert len(world.closed) == 2, seed
         # A stopped run gives no verdict of its own to a task that never began; the store reads that as cancelled.
-        owed = [key for key in world.needs if not world.closed[key[0]] or key in world.attempts or "/" in key[1]]
+        owed = [key for key in world.needs if not world.closed[key[0]] or world.attempts[key] or "/" in key[1]]
         assert all(key in world.verdicts for key in owed), seed
+        returned += world.returned
+    assert returned > 20

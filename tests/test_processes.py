@@ -11,6 +11,8 @@ import psutil
 import pytest
 from support import COVEY, Terminal, require, wait_until
 
+import covey
+
 pytestmark = pytest.mark.usefixtures("either_system")
 
 NEW_SESSION = f'{shlex.quote(sys.executable)} -c \'import os; os.setsid(); os.execvp("sleep", ["sleep", "99"])\''
@@ -36,10 +38,10 @@ def is_stopped(process):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_ends_every_descendant(project, escape, number):
-    covey = project.start_run("--", escape)
+    process = project.start_run("--", escape)
     project.wait_for("sleep")
-    covey.send_signal(number)
-    outcome = project.finish(covey)
+    process.send_signal(number)
+    outcome = project.finish(process)
     assert (outcome.status, outcome.only["verdict"]) == (128 + number, "cancelled")
     assert not project.processes()
 
@@ -50,22 +52,22 @@ def test_a_timeout_ends_every_descendant(project, escape):
 
 
 def test_a_pause_reaches_every_descendant(project, escape):
-    covey = project.start_run("--", escape, process_group=0)
+    process = project.start_run("--", escape, process_group=0)
     (sleep,) = project.wait_for("sleep")
-    covey.send_signal(signal.SIGTSTP)
-    wait_until(lambda: is_stopped(sleep) and is_stopped(psutil.Process(covey.pid)))
-    covey.send_signal(signal.SIGCONT)
+    process.send_signal(signal.SIGTSTP)
+    wait_until(lambda: is_stopped(sleep) and is_stopped(psutil.Process(process.pid)))
+    process.send_signal(signal.SIGCONT)
     wait_until(lambda: not is_stopped(sleep))
-    covey.terminate()
-    assert project.finish(covey).only["verdict"] == "cancelled"
+    process.terminate()
+    assert project.finish(process).only["verdict"] == "cancelled"
 
 
 def test_tasks_end_when_covey_is_killed(project, escape):
-    covey = project.start_run("--", f"trap '' TERM; {escape}", process_group=0)
+    process = project.start_run("--", f"trap '' TERM; {escape}", process_group=0)
     project.wait_for("sleep")
-    os.killpg(covey.pid, signal.SIGKILL)
+    os.killpg(process.pid, signal.SIGKILL)
     wait_until(lambda: not project.processes(), seconds=10)
-    project.finish(covey)
+    project.finish(process)
 
 
 def test_a_leftover_is_killed_and_noted(project):
@@ -112,10 +114,12 @@ def test_output_before_a_timeout_is_in_the_junit_file(project):
 
 
 def test_ctrl_c_starts_no_retry_and_writes_reports(project):
-    covey = project.start_run("--retries", "5", "-j1", "-a", "n=1..3", "--junit", "r.xml", "--", "echo >>log; sleep 99")
+    process = project.start_run(
+        "--retries", "5", "-j1", "-a", "n=1..3", "--junit", "r.xml", "--", "echo >>log; sleep 99"
+    )
     project.wait_for("sleep")
-    covey.send_signal(signal.SIGINT)
-    outcome = project.finish(covey)
+    process.send_signal(signal.SIGINT)
+    outcome = project.finish(process)
     assert outcome.status == 130
     assert [(task["verdict"], task["attempts"]) for task in outcome.tasks] == [("cancelled", n) for n in (1, 0, 0)]
     assert (project / "log").read_text() == "\n"
@@ -128,12 +132,12 @@ def test_a_second_ctrl_c_skips_the_grace(project):
         run = "trap 'touch asked' TERM; while :; do sleep 9 || :; done"
         grace = "1h"
     """)
-    covey = project.start_run()
+    process = project.start_run()
     project.wait_for("sleep")
-    covey.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGINT)
     wait_until((project / "asked").exists)
-    covey.send_signal(signal.SIGINT)
-    outcome = project.finish(covey)
+    process.send_signal(signal.SIGINT)
+    outcome = project.finish(process)
     assert (outcome.status, outcome.only["verdict"]) == (130, "cancelled")
 
 
@@ -162,8 +166,27 @@ def test_tasks_cannot_reach_the_terminal(project, script):
 
 
 def test_a_task_that_kills_its_slot_is_an_error_and_the_rest_go_on(project):
-    outcome = project.run("-j1", "-a", "n=1..3", "--", "if [ {n} = 2 ]; then sleep 99 & kill -9 $PPID; wait; fi")
-    assert list(outcome.verdicts.values()) == ["pass", "error", "pass"]
+    script = "echo {n} >>log; if [ {n} = 50 ]; then sleep 99 & kill -9 $PPID; wait; fi"
+    outcome = project.run("-j1", "-a", "n=1..99", "--", script)
+    assert list(outcome.verdicts.values()) == ["pass"] * 49 + ["error"] + ["pass"] * 49
+    assert sorted(map(int, project.log())) == list(range(1, 100))
+
+
+def test_a_stop_or_pause_amid_short_tasks_starts_no_more(project):
+    process = project.start("run", "-a", "n=1..1000000", "--", "echo {n} >>log")
+    wait_until(lambda: (project / "log").exists() and (project / "log").stat().st_size > 1000)
+    covey.pause()
+    wait_until(lambda: sum(task.seconds is not None for task in covey.status(most=200).tasks) <= covey.open_run().slots)
+    time.sleep(0.5)
+    size = (project / "log").stat().st_size
+    time.sleep(0.3)
+    assert (project / "log").stat().st_size == size
+    covey.unpause()
+    wait_until(lambda: (project / "log").stat().st_size > size + 1000)
+    process.terminate()
+    project.finish(process)
+    log, run = project.log(), covey.open_run()
+    assert len(set(log)) == len(log) and 0 <= len(log) - run.counts["pass"] <= run.slots
 
 
 def test_a_task_that_signals_its_group_harms_no_other(project):
@@ -180,16 +203,16 @@ def test_a_backtracking_regex_stalls_neither_timeouts_nor_ctrl_c(project):
         run = "trap 'touch timed-out' TERM; sleep 99 & wait"
         timeout = 1
     """)
-    covey = project.start_run("-j2")
+    process = project.start_run("-j2")
     wait_until((project / "timed-out").exists)
-    covey.send_signal(signal.SIGINT)
-    assert project.finish(covey).verdicts == {"regex": "cancelled", "hang": "timeout"}
+    process.send_signal(signal.SIGINT)
+    assert project.finish(process).verdicts == {"regex": "cancelled", "hang": "timeout"}
 
 
 def test_a_stop_while_an_axis_is_listed_leaves_nothing(project):
     project.suite('axes.n = { command = "sleep 99 & wait" }\ntasks.t.run = "echo {n}"')
-    covey = project.start_run()
+    process = project.start_run()
     project.wait_for("sleep")
-    covey.terminate()
-    assert project.finish(covey).status == 143
+    process.terminate()
+    assert project.finish(process).status == 143
     wait_until(lambda: not project.processes(), seconds=10)

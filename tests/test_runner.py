@@ -124,6 +124,20 @@ def test_as_many_tasks_run_at_once_as_there_are_slots(project):
     assert project.run("-j6", "-a", "n=1..6", "--timeout", "30", "--", script).status == 0
 
 
+def test_a_long_task_amid_short_ones_holds_none_of_them_up(project):
+    script = "test {n} != 100 || until test $(wc -l <log) = 299; do sleep 0.02; done; echo {n} >>log"
+    assert project.run("-j2", "-a", "n=1..300", "--timeout", "50", "--", script).status == 0
+    assert sorted(map(int, project.log())) == list(range(1, 301))
+
+
+def test_large_commands_and_outputs_cross_in_one_slot(project):
+    project.suite(f"""
+        axes.n.range = [1, 200]
+        tasks.t = {{ run = "head -c 400000 /dev/zero; echo {{n}}", env.LARGE = "{"x" * 100_000}" }}
+    """)
+    assert project.run("-j1").status == 0
+
+
 def test_out_is_kept_by_hash(project):
     script = "cd {out}; mkdir d; echo same >d/a; echo same >b; ln -s /etc/passwd link; mkfifo pipe"
     task = project.run("-a", "n=1,2", "--", script).tasks[0]

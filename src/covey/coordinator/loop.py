@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -50,8 +50,8 @@ class Coordinator:
         self._origin, self._trees, self._caching, self._gpus = origin, trees, caching, gpus
         self._control, self._listener = control, listener
         self.listener_error: BaseException | None = None
-        self._starts: dict[int, m.Start] = {}
-        """By slot."""
+        self._lines: dict[int, deque[m.Start]] = defaultdict(deque)
+        """For each slot, the task that it runs and those lined up behind it."""
         self._since: dict[int, float] = {}
         self._contents: dict[int, Contents] = {}
         self._failed: dict[int, list[Attempt]] = {}
@@ -63,13 +63,16 @@ class Coordinator:
         run, wishes, hits, next_glance = submitted.run, wishes_of(self._control), self._hits, 0.0
         self._handle(submitted)
         while not self._closed:
-            ended = self._backend.wait(0 if self._dispatcher.has_more or wishes or hits else _GLANCE)
+            answers = self._backend.wait(0 if self._dispatcher.has_more or wishes or hits else _GLANCE)
             # Wishes first, so that no retry or further task starts after Ctrl-C.
             while wishes:
                 if fact := wishes.popleft()(run):
                     self._handle(fact)
-            for slot, answer in ended:
-                self._on_ended(slot, answer)
+            for slot, answer in answers:
+                if isinstance(answer, orders.Ended):
+                    self._on_ended(slot, answer)
+                else:
+                    self._on_returned(slot, answer.ids)
             for _ in range(BATCH if hits else 0):
                 if hits and not wishes:
                     self._on_ended(*hits.popleft())
@@ -99,9 +102,9 @@ class Coordinator:
             elif type(step) is m.Finish:
                 self._finish(step)
             elif isinstance(step, m.Cancel):
-                send(step.slot, orders.Cancel(step.reason, step.at_once))
-            elif isinstance(step, m.Freeze | m.Thaw):
-                send(step.slot, orders.Pause() if isinstance(step, m.Freeze) else orders.Unpause())
+                send(step.slot, orders.Cancel(step.id, step.reason, step.at_once))
+            elif isinstance(step, m.Freeze):
+                send(step.slot, orders.Pause(step.id, step.frozen))
             elif isinstance(step, m.Announce):
                 self.tell(step.event)
             elif isinstance(step, m.Close):
@@ -109,7 +112,7 @@ class Coordinator:
 
     def _start(self, step: m.Start) -> None:
         task = step.task
-        self._starts[step.slot] = step
+        (line := self._lines[step.slot]).append(step)
         order = orders.Start(task, step.attempt, step.cpus)
         if task.command.needs:
             order.needed = self._trees.needed_files(task)
@@ -119,11 +122,25 @@ class Coordinator:
             self._hits.append((step.slot, orders.Ended(hit, {})))
             return
         self._backend.send(step.slot, order)
-        self._since[step.position] = time.monotonic()
-        self.tell(AttemptStarted(task.id, step.attempt, step.slot))
+        if len(line) == 1:
+            self._note_start(line)
+
+    def _note_start(self, line: deque[m.Start]) -> None:
+        if line and (step := line[0]).position not in self._since:
+            self._since[step.position] = time.monotonic()
+            self.tell(AttemptStarted(step.task.id, step.attempt, step.slot))
+
+    def _on_returned(self, slot: int, ids: list[str]) -> None:
+        line = self._lines[slot]
+        returned = [start for start in line if start.task.id in ids]
+        self._lines[slot] = deque(start for start in line if start.task.id not in ids)
+        for start in returned:
+            self._since.pop(start.position, None)
+            self._handle(m.Returned(start.run, start.position))
 
     def _on_ended(self, slot: int, answer: orders.Ended) -> None:
-        start, attempt = self._starts.pop(slot), answer.attempt
+        line = self._lines[slot]
+        start, attempt, has_followers = line.popleft(), answer.attempt, bool(line)
         position, fact = start.position, m.AttemptEnded(start.run, start.position, attempt)
         self._since.pop(position, None)
         if answer.contents:
@@ -140,6 +157,8 @@ class Coordinator:
         if start.task.cache and self._caching:
             self._caching.after_attempt(position, attempt)
         self._handle(fact)
+        if has_followers:
+            self._note_start(line)
 
     def _finish(self, step: m.Finish) -> None:
         record, origin = step.record, self._origin

@@ -7,16 +7,18 @@ from msgspec.structs import replace
 
 from covey.dispatch import messages as m, outcome
 from covey.dispatch.board import Board, Job, position_of
-from covey.dispatch.pool import Pool
+from covey.dispatch.pool import Grant, Pool
 from covey.model.events import RunPaused, RunStopping, RunUnpaused, TasksAdded
 from covey.model.result import Record
-from covey.model.task import ONE_CPU, Demand
+from covey.model.task import ONE_CPU, Demand, Task
 from covey.model.verdict import RETRIED, Verdict
 
 BATCH = 256
 """How many tasks one answer looks at, so that a stop is heard amid a million that are skipped."""
 LOOKAHEAD = 20_000
 """How many tasks may wait for room before it stops looking for one that fits."""
+SHORT, LINE = 0.01, 32
+"""After a task of fewer seconds than this, a slot gets so many lined up, and need not wait for each."""
 
 
 class Dispatcher:
@@ -26,14 +28,19 @@ class Dispatcher:
         self._pool = Pool(capacity)
         self._boards: dict[int, Board] = {}
         self._out: list[m.Instruction] = []
+        self._lines: dict[int, Grant] = {}
+        """The slots whose tasks others may be lined up behind."""
 
     def handle(self, fact: m.Fact) -> list[m.Instruction]:
-        self._out = []
+        self._out, brisk_slot = [], None
         if isinstance(fact, m.Submitted):
             self._boards[fact.run] = Board(fact)
         elif not isinstance(fact, m.Nudged) and (board := self._boards.get(fact.run)):
             if isinstance(fact, m.AttemptEnded):
+                brisk_slot = fact.attempt.slot if fact.attempt.seconds < SHORT and not fact.attempt.cached else None
                 self._on_attempt(board, fact)
+            elif isinstance(fact, m.Returned):
+                self._on_returned(board, fact.position)
             elif isinstance(fact, m.StopAsked):
                 self._on_stop(board, fact)
             else:
@@ -43,6 +50,8 @@ class Dispatcher:
         for board in list(self._boards.values()):
             if not (board.paused or board.suspended):
                 self._fill(board)
+                if brisk_slot is not None and (grant := self._lines.get(brisk_slot)) and grant.users < LINE:
+                    self._line_up(board, grant)
             if not board.running and (board.stop_reason or not board.unfinished):
                 del self._boards[board.number]
                 self._out.append(m.Close(board.number, board.stop_reason))
@@ -137,10 +146,30 @@ class Dispatcher:
 
     def _try_to_start(self, board: Board, job: Job) -> bool:
         if grant := self._pool.take(job.task.demand):
-            job.grant, board.running[job.position] = grant, job
-            number = len(job.attempts) + 1
-            self._out.append(m.Start(grant.slot, board.number, job.position, job.task, number, grant.cpus, grant.gpus))
+            self._start(board, job, grant)
+            if _is_plain(job.task):
+                self._lines[grant.slot] = grant
         return grant is not None
+
+    def _line_up(self, board: Board, grant: Grant) -> None:
+        """Not where the moment at which a task starts matters: for another run, a large task or a limit."""
+        if len(self._boards) > 1 or board.queues or board.max_failures or self._pool.has_room():
+            return
+        for _ in range(LINE - grant.users):
+            # A task that waits for its needs may soon be ready, and is more urgent than any that come after it.
+            if board.stop_reason or board.parked or (due := board.next_ticket()) is None:
+                return
+            if job := self._admit(board, due):
+                if not _is_plain(job.task):
+                    heapq.heappush(board.woken, due)
+                    return
+                grant.users += 1
+                self._start(board, job, grant)
+
+    def _start(self, board: Board, job: Job, grant: Grant) -> None:
+        job.grant, board.running[job.position] = grant, job
+        number = len(job.attempts) + 1
+        self._out.append(m.Start(grant.slot, board.number, job.position, job.task, number, grant.cpus, grant.gpus))
 
     # Ending
 
@@ -148,9 +177,7 @@ class Dispatcher:
         job, attempt = board.running.get(fact.position), fact.attempt
         if not (job and job.grant) or attempt.number != len(job.attempts) + 1:
             return  # late or repeated
-        del board.running[job.position]
-        self._pool.give_back(job.grant)
-        job.grant, job.frozen = None, False
+        self._release(board, job, job.grant)
         job.attempts.append(attempt)
         stop_reason = job.stop_reason or board.stop_reason
         if attempt.verdict in RETRIED and attempt.number <= job.task.retries and not stop_reason:
@@ -169,6 +196,23 @@ class Dispatcher:
                 self._drop(board, job.children, stop_reason)
         if verdict.red and verdict is not Verdict.CANCELLED:
             self._count_failure(board)
+
+    def _on_returned(self, board: Board, position: int) -> None:
+        if not ((job := board.running.get(position)) and job.grant):
+            return
+        self._release(board, job, job.grant)
+        if job.stop_reason:
+            self._drop(board, [position], job.stop_reason)
+        else:
+            heapq.heappush(board.woken, job.ticket)
+
+    def _release(self, board: Board, job: Job, grant: Grant) -> None:
+        del board.running[job.position]
+        job.grant, job.frozen = None, False
+        grant.users -= 1
+        if not grant.users:
+            self._lines.pop(grant.slot, None)
+            self._pool.give_back(grant)
 
     def _finish(self, board: Board, job: Job, verdict: Verdict, reason: str) -> None:
         self._keep(board, Record(job.position, job.task.id, verdict, reason, job.task, job.attempts))
@@ -209,7 +253,7 @@ class Dispatcher:
             job = board.jobs.get(position)
             if job and job.grant:
                 if at_once or not job.stop_reason:
-                    self._out.append(m.Cancel(job.grant.slot, job.stop_reason or reason, at_once))
+                    self._out.append(m.Cancel(job.grant.slot, job.task.id, job.stop_reason or reason, at_once))
                 job.stop_reason, job.frozen = job.stop_reason or reason, False
             elif job and job.attempts:
                 if not job.children:  # a parent ends with its last child
@@ -233,6 +277,11 @@ class Dispatcher:
             frozen = board.suspended or (not job.stop_reason and (board.paused or job.position in board.held))
             if job.grant and frozen != job.frozen:
                 job.frozen = frozen
-                self._out.append((m.Freeze if frozen else m.Thaw)(job.grant.slot))
+                self._out.append(m.Freeze(job.grant.slot, job.task.id, frozen))
         if is_paused != was_paused:
             self._out.append(m.Announce(board.number, RunPaused() if is_paused else RunUnpaused()))
+
+
+def _is_plain(task: Task) -> bool:
+    """The cache reads a task's files just before it starts, so such a task cannot wait in a line."""
+    return task.demand is ONE_CPU and not task.cache

@@ -42,6 +42,13 @@ class AttemptEnded(Struct):
     """Results that some of the children had before the run was resumed."""
 
 
+class Returned(Struct):
+    """A task that was lined up in a slot has not started there, and will not."""
+
+    run: int
+    position: int
+
+
 class StopAsked(Struct):
     run: int
     reason: str
@@ -67,10 +74,12 @@ class Nudged(Struct):
     """Nothing has happened, but the dispatcher said that it has more to do."""
 
 
-Fact = Submitted | AttemptEnded | StopAsked | PauseAsked | Suspended | Nudged
+Fact = Submitted | AttemptEnded | Returned | StopAsked | PauseAsked | Suspended | Nudged
 
 
 class Start(Struct):
+    """In a busy slot, it starts when those before it have ended."""
+
     slot: int
     run: int
     position: int
@@ -82,16 +91,15 @@ class Start(Struct):
 
 class Cancel(Struct):
     slot: int
+    id: str
     reason: str
     at_once: bool
 
 
 class Freeze(Struct):
     slot: int
-
-
-class Thaw(Struct):
-    slot: int
+    id: str
+    frozen: bool
 
 
 class Finish(Struct):
@@ -112,4 +120,4 @@ class Close(Struct):
     """Empty if every task has its result."""
 
 
-Instruction = Start | Cancel | Freeze | Thaw | Finish | Announce | Close
+Instruction = Start | Cancel | Freeze | Finish | Announce | Close

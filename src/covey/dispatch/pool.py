@@ -14,6 +14,8 @@ class Grant(Struct, gc=False):
     cpus: int
     memory: int
     gpus: Sequence[int]
+    users: int = 1
+    """The task that runs, and those lined up behind it."""
 
 
 class Pool:

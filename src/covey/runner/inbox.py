@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from covey.model.units import signal_name
-from covey.runner.messages import Cancel, Channel, Configure, Order, Pause, Start, Unpause
+from covey.runner.messages import Cancel, Channel, Configure, Order, Returned, Start
 
 _GLANCE = 0.05
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -29,7 +29,8 @@ class Inbox:
         self.cancel: Cancel | None = None
         self.paused_at: float | None = None
         self._paused_for = 0.0
-        self._orders: deque[Order] = deque()
+        self.lined_up: deque[Start | Configure] = deque()
+        self._current: Start | Configure | None = None
         self._deadline: float | None = None
 
         self._wake, wake_writer = os.pipe()
@@ -46,41 +47,59 @@ class Inbox:
         return (self.paused_at or time.monotonic()) - self._paused_for
 
     def next_job(self) -> Start | Configure | None:
-        """Waits for work; None once the coordinator is gone. Orders about an ended attempt are dropped."""
-        while not self.channel.closed:
-            if not self._orders:
-                self._orders += self.channel.receive()
-            elif isinstance(order := self._orders.popleft(), Start | Configure):
-                self.cancel = self.paused_at = None
-                self._obey()
-                return order
-        return None
+        """Waits for work; None once the coordinator is gone."""
+        self.cancel = self.paused_at = None
+        self._current = self.lined_up.popleft() if self.lined_up else None
+        while not (self._current or self.channel.closed):
+            self._take_orders()
+        return None if self.channel.closed else self._current
 
     def attend(self, fd: int) -> None:
         """Takes in what has come on one of the inbox's own descriptors."""
         if fd == self._wake:
             os.read(fd, 4096)
             return
-        self._orders += self.channel.receive()
+        self._take_orders()
         if self.channel.closed:
             self.poller.unregister(fd)
-            self._orders.append(Cancel("covey is gone", at_once=True))
-        self._obey()
+            self._cancel(Cancel("", "covey is gone", at_once=True))
 
-    def _obey(self) -> None:
-        while self._orders and not isinstance(self._orders[0], Start | Configure):
-            order = self._orders.popleft()
+    def give_back(self) -> None:
+        """Lets other slots have the tasks that are lined up here."""
+        if ids := [job.task.id for job in self.lined_up if isinstance(job, Start)]:
+            self.lined_up.clear()
+            self.channel.send(Returned(ids))
+
+    def _take_orders(self) -> None:
+        for order in self.channel.receive():
+            if isinstance(order, Start | Configure):
+                if self._current:
+                    self.lined_up.append(order)
+                else:
+                    self._current, self.cancel = order, None
+                continue
+            self.give_back()
+            if not isinstance(self._current, Start) or self._current.task.id != order.id:
+                continue  # it has ended, or was just given back
             if isinstance(order, Cancel):
-                self.cancel = order
-            if isinstance(order, Pause):
-                self.paused_at = self.paused_at or time.monotonic()
-            elif isinstance(order, Unpause | Cancel) and self.paused_at:
-                self._paused_for += time.monotonic() - self.paused_at
-                self.paused_at = None
+                self._cancel(order)
+            else:
+                self._set_paused(order.paused)
+
+    def _cancel(self, order: Cancel) -> None:
+        self.cancel = order
+        self._set_paused(False)
+
+    def _set_paused(self, paused: bool) -> None:
+        if paused:
+            self.paused_at = self.paused_at or time.monotonic()
+        elif self.paused_at:
+            self._paused_for += time.monotonic() - self.paused_at
+            self.paused_at = None
 
     def _on_stop_signal(self, number: int, _frame: object) -> None:
         # A batch system signals every process at once; what the task does then is no result.
-        self.cancel = self.cancel or Cancel(f"stopped by {signal_name(number)}")
+        self.cancel = self.cancel or Cancel("", f"stopped by {signal_name(number)}")
 
     @contextlib.contextmanager
     def interruptible(self, seconds: float) -> Iterator[None]:
@@ -99,6 +118,7 @@ class Inbox:
         while ready := self.poller.poll(None if self.paused_at else 0):
             for fd, _ in ready:
                 self.attend(fd)
+        self.give_back()
         if self.cancel or self.clock() > self._deadline:
             raise Interrupted
         signal.setitimer(signal.ITIMER_REAL, _GLANCE)

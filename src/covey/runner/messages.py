@@ -26,6 +26,8 @@ class Settings(Struct):
 
 
 class Start(Struct, tag=0, array_like=True):
+    """A busy slot lines it up."""
+
     task: Task
     attempt: int
     cpus: int = 1
@@ -36,23 +38,21 @@ class Start(Struct, tag=0, array_like=True):
 
 
 class Cancel(Struct, tag=1, array_like=True):
+    id: str
     reason: str
     at_once: bool = False
 
 
 class Pause(Struct, tag=2, array_like=True):
-    pass
-
-
-class Unpause(Struct, tag=3, array_like=True):
-    pass
+    id: str
+    paused: bool
 
 
 class Configure(Struct, tag=4, array_like=True):
     settings: Settings
 
 
-Order = Start | Cancel | Pause | Unpause | Configure
+Order = Start | Cancel | Pause | Configure
 
 
 class Ended(Struct, tag=0, array_like=True):
@@ -66,7 +66,13 @@ class Broken(Struct, tag=1, array_like=True):
     reason: str
 
 
-Answer = Ended | Broken
+class Returned(Struct, tag=2, array_like=True):
+    """These were lined up, and have not started."""
+
+    ids: list[str]
+
+
+Answer = Ended | Broken | Returned
 
 Incoming = TypeVar("Incoming")
 _LENGTH_BYTES = 4
@@ -83,14 +89,25 @@ class Channel(Generic[Incoming]):
         self._decode = incoming.decode
         self._encode = msgpack.Encoder().encode
         self._buffer = bytearray()
+        self.unsent = bytearray()
 
     def send(self, message: Order | Answer) -> None:
-        """A peer that is gone shows in `receive`."""
+        self.put(message)
+        self.flush(wait=True)
+
+    def put(self, message: Order | Answer) -> None:
         data = self._encode(message)
+        self.unsent += len(data).to_bytes(_LENGTH_BYTES) + data
+
+    def flush(self, wait: bool = False) -> None:
+        """Only one end may wait, or each could wait for the other. A peer that is gone shows in `receive`."""
         try:
-            self.connection.sendall(len(data).to_bytes(_LENGTH_BYTES) + data)
-        except ConnectionError:
+            while self.unsent:
+                del self.unsent[: self.connection.send(self.unsent, 0 if wait else socket.MSG_DONTWAIT)]
+        except BlockingIOError:
             return
+        except ConnectionError:
+            self.unsent.clear()
 
     def receive(self) -> list[Incoming]:
         """Reads once, and returns the messages which that completes."""

@@ -32,6 +32,7 @@ class ResultsFile:
                 fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
                 return
             except (BlockingIOError, PermissionError):
+                inbox.give_back()
                 for fd, _ in inbox.poller.poll(10):
                     inbox.attend(fd)
 
