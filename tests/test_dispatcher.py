@@ -57,6 +57,15 @@ def test_tasks_are_made_only_when_they_are_due():
     assert len(Dispatcher(Demand(2)).handle(submitted(work))) == work.made == 2
 
 
+def test_tasks_that_one_need_sets_free_are_made_one_by_one():
+    work, dispatcher = Work(5000, needs={n: [0] for n in range(1, 5000)}), Dispatcher(Demand(2))
+    (build,) = dispatcher.handle(submitted(work))
+    while dispatcher.has_more:
+        assert dispatcher.handle(m.Nudged()) == []
+    assert len(starts(dispatcher.handle(ended(build)))) == 2
+    assert (work.made, dispatcher.has_more) == (3, False)
+
+
 def test_a_stop_is_heard_amid_skipped_tasks():
     dispatcher = Dispatcher(Demand(1))
     assert len(dispatcher.handle(submitted(Work(10**7, lambda _: {"skip": "no"})))) == BATCH
@@ -84,7 +93,7 @@ class World:
     """Plays the workers and the user, and checks every instruction."""
 
     def __init__(self, dice):
-        self.dice, self.returned = dice, 0
+        self.dice, self.returned, self.fan_ins = dice, 0, dice.choice([[0], [0, 0, 1, 3], [0, 0, 1, 3]])
         self.capacity = Demand(dice.randint(1, 4), dice.randint(0, 4), dice.randint(0, 2))
         self.dispatcher, self.usual = Dispatcher(self.capacity), dice.choice([ONE_CPU, None])
         self.lines, self.frozen, self.verdicts, self.closed = {}, set(), {}, {}
@@ -99,7 +108,7 @@ class World:
         return {"demand": demand, "retries": dice.randint(0, 2), "skip": skip, "group": dice.random() < 0.1}
 
     def edges(self, size):
-        return {n: self.dice.sample(range(n), min(n, self.dice.choice([0, 0, 1, 3]))) for n in range(size)}
+        return {n: self.dice.sample(range(n), min(n, self.dice.choice(self.fan_ins))) for n in range(size)}
 
     def submit(self, run):
         size = self.sizes[run] = self.dice.randint(1, 25)
@@ -181,7 +190,7 @@ class World:
 
     def step(self):
         dice = self.dice
-        run, throw = dice.choice([1, 2]), dice.random()
+        run, throw = dice.choice([*self.sizes]), dice.random()
         some = [dice.randrange(self.sizes[run])]
         if throw < 0.01:
             self.feed(m.StopAsked(run, "stop", dice.random() < 0.5))
@@ -209,12 +218,12 @@ def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
     returned = 0
     for seed in seeds:
         world = World(random.Random(seed))
-        world.submit(1)
-        world.submit(2)
+        for run in (1, 2)[: 1 + seed % 2]:
+            world.submit(run)
         for _ in range(2000):
-            if len(world.closed) < 2:
+            if len(world.closed) < len(world.sizes):
                 world.step()
-        assert len(world.closed) == 2, seed
+        assert len(world.closed) == len(world.sizes), seed
         # A stopped run gives no verdict of its own to a task that never began; the store reads that as cancelled.
         owed = [key for key in world.needs if not world.closed[key[0]] or world.attempts[key] or "/" in key[1]]
         assert all(key in world.verdicts for key in owed), seed

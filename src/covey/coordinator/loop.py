@@ -177,4 +177,5 @@ class Coordinator:
 
         if self._closed:
             return b""
-        return answer(question, self._origin.run, self._plan, self._dispatcher, self._since, self._handle)
+        run = self._origin.run
+        return answer(question, run, self._plan, self._dispatcher.view(run), self._since, self._handle)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from msgspec import DecodeError, msgpack
 
 from covey.dispatch import messages as m
-from covey.dispatch.dispatcher import Dispatcher
+from covey.dispatch.view import View
 from covey.model.ids import id_matcher
 from covey.model.status import Answer, Question, Status, TaskStatus
 from covey.suite.plan import Plan
@@ -17,7 +17,7 @@ def answer(
     data: bytes,
     run: int,
     plan: Plan,
-    dispatcher: Dispatcher,
+    view: View,
     since: Mapping[int, float],
     tell: Callable[[m.Fact], None],
 ) -> bytes:
@@ -30,20 +30,20 @@ def answer(
         question = msgpack.decode(data, type=Question)
     except DecodeError:
         return refusal(f"run {run} was started by another version of covey; use that one")
-    tasks, positions, paused = dispatcher.unfinished(run), None, dispatcher.is_paused(run)
+    tasks, positions, paused = view.unfinished(), None, view.paused
     if question.patterns:
         matches = id_matcher([*question.patterns, *(f"{pattern}/*" for pattern in question.patterns)])
-        meant = set(plan.graph.with_members(position for position, id in dispatcher.unfinished(run) if matches(id)))
+        meant = set(plan.graph.with_members(position for position, id in view.unfinished() if matches(id)))
         if not meant:
             return refusal(f"-k {question.patterns[0]} matches no unfinished task of run {run}; see `covey status`")
         chosen = [task for task in tasks if task[0] in meant]
         tasks, positions = iter(chosen), [position for position, _ in chosen]
 
     shown = [
-        TaskStatus(id, *dispatcher.standing(run, at), time.monotonic() - since[at] if at in since else None)
+        TaskStatus(id, *view.standing(at, at in since), time.monotonic() - since[at] if at in since else None)
         for at, id in itertools.islice(tasks, question.most)
     ]
-    status = Status(run, paused, shown, dispatcher.count_unfinished(run) if positions is None else len(positions))
+    status = Status(run, paused, shown, view.count if positions is None else len(positions))
     if question.action == "stop":
         tell(m.StopAsked(run, "stopped by `covey stop`", question.at_once, positions))
     elif question.action == "unpause" and positions and paused:

@@ -1,7 +1,7 @@
 """Where each task of one run stands. A task that has not been looked at costs one byte."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -90,6 +90,20 @@ class Board:
         if position not in self.jobs:
             self.jobs[position] = Job(position, ticket, self.work.task(position))
         return self.jobs[position]
+
+    def enqueue(self, job: Job) -> None:
+        heapq.heappush(self.queues.setdefault(job.task.demand, []), job.ticket)
+        self.queued += 1
+
+    def first_queued(self, passed_over: Container[Demand]) -> Job | None:
+        tickets = [queue[0] for demand, queue in self.queues.items() if demand not in passed_over]
+        return self.job(min(tickets)) if tickets else None
+
+    def dequeue(self, first: Job) -> None:
+        heapq.heappop(queue := self.queues[first.task.demand])
+        self.queued -= 1
+        if not queue:
+            del self.queues[first.task.demand]
 
     def record(self, position: int, verdict: Verdict) -> None:
         self._verdicts[position] = _CODES[verdict]

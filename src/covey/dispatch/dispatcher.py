@@ -1,13 +1,14 @@
 """Starts each task when its needs are met and there is room, and sees that it gets one result."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from covey.dispatch import messages as m, outcome
 from covey.dispatch.board import Board, Job, position_of
 from covey.dispatch.pool import Grant, Pool
+from covey.dispatch.view import View
 from covey.model.events import RunPaused, RunStopping, RunUnpaused, TasksAdded
 from covey.model.result import Record
 from covey.model.task import ONE_CPU, Demand, Task
@@ -57,63 +58,32 @@ class Dispatcher:
                 self._out.append(m.Close(board.number, board.stop_reason))
         return self._out
 
-    def unfinished(self, run: int) -> Iterator[tuple[int, str]]:
-        """The position and id of each task without a result, the running ones first."""
-        board = self._boards[run]
-        yield from ((position, job.task.id) for position, job in board.running.items())
-        added = ((position, child.id) for position, child in board.added.items())
-        for tasks in (added, zip(board.work.matrix.positions(), board.work.matrix.ids(), strict=True)):
-            yield from (task for task in tasks if not board.verdict(task[0]) and task[0] not in board.running)
-
-    def standing(self, run: int, position: int) -> tuple[str, str]:
-        """An unfinished task's state, and why it waits."""
-        board = self._boards[run]
-        job = board.jobs.get(position)
-        if job and job.grant:
-            return "stopping" if job.stop_reason or board.stop_reason else "paused" if job.frozen else "running", ""
-        if job and job.open_children:
-            return "waiting", f"waits for {job.open_children:,} of its children"
-        if board.stop_reason:
-            return "waiting", "the run is stopping"
-        if board.paused or position in board.held:
-            return "paused", ""
-        if needs := [need for need in board.needs(position) if not board.verdict(need)]:
-            return "waiting", f"needs {board.id(needs[0])}" + (f" and {len(needs) - 1:,} more" if needs[1:] else "")
-        demand = (job.task if job else board.work.task(position)).demand
-        return "waiting", self._pool.why_never(demand) or self._pool.why_not_now(demand)
-
-    def count_unfinished(self, run: int) -> int:
-        return self._boards[run].unfinished
-
-    def is_paused(self, run: int) -> bool:
-        return self._boards[run].paused
+    def view(self, run: int) -> View:
+        return View(self._boards[run], self._pool)
 
     # Starting
 
     def _fill(self, board: Board) -> None:
         no_room_for: set[Demand] = set()
         for _ in range(BATCH):
-            if board.stop_reason:
+            if board.stop_reason or not self._pool.has_room():
                 return
-            heads = [(queue[0], demand) for demand, queue in board.queues.items() if demand not in no_room_for]
-            if heads and not (board.woken and board.woken[0] < min(heads)[0]):
-                ticket, demand = min(heads)
-                if not self._try_to_start(board, board.job(ticket)):
-                    no_room_for.add(demand)
-                    continue
-                heapq.heappop(board.queues[demand])
-                board.queued -= 1
-                if not board.queues[demand]:
-                    del board.queues[demand]
-            elif (not board.woken and not (self._pool.has_room() and board.queued < LOOKAHEAD)) or (
-                due := board.next_ticket()
-            ) is None:
+            queued = board.first_queued(no_room_for) if board.queues else None
+            if queued and not (board.woken and board.woken[0] < queued.ticket):
+                if self._try_to_start(board, queued):
+                    board.dequeue(queued)
+                else:
+                    no_room_for.add(queued.task.demand)
+                continue
+            if (board.queued >= LOOKAHEAD and not queued) or (due := board.next_ticket()) is None:
                 return
-            elif (job := self._admit(board, due)) and (board.queues or not self._try_to_start(board, job)):
-                if not board.queues:
-                    no_room_for.add(job.task.demand)
-                heapq.heappush(board.queues.setdefault(job.task.demand, []), due)
-                board.queued += 1
+            if not (job := self._admit(board, due)):
+                continue
+            if board.queues:
+                board.enqueue(job)
+            elif not self._try_to_start(board, job):
+                board.enqueue(job)
+                no_room_for.add(job.task.demand)
         self.has_more = True
 
     def _admit(self, board: Board, ticket: int) -> Job | None:

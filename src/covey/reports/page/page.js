@@ -2,7 +2,7 @@
 // A task's text reaches the page only through append() and attributes, never as markup.
 const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (id) => document.getElementById(id);
-const SIGNS = { pass: "✓", flaky: "≈", xfail: "x", skip: "–", xpass: "↑", new: "+", near: "~", fail: "✗", timeout: "T", error: "!", blocked: "■", cancelled: "∅" };
+const SIGNS = { pass: "✓", flaky: "≈", xfail: "○", skip: "–", xpass: "↑", new: "+", near: "~", fail: "✗", timeout: "T", error: "!", blocked: "■", cancelled: "∅" };
 const PAGE = { list: 100, rows: 60, columns: 30 };
 const TASK = "(task)";
 const NOTHING = "(none)";
@@ -58,7 +58,7 @@ function groupBy(items, keyOf) {
 }
 
 const number = (n) => n.toLocaleString("en");
-const figure = (n) => String(Number(n.toPrecision(4)));
+const figure = (n, digits = 4) => String(Number(n.toPrecision(digits)));
 const duration = (s) => (s < 1 ? `${Math.round(s * 1000)}ms` : s < 120 ? `${s.toFixed(1)}s` : `${(s / 60).toFixed(1)}m`);
 const label = (verdict) => `${SIGNS[verdict.name]} ${verdict.name}`;
 
@@ -84,6 +84,7 @@ function drawGrid() {
     return paged(ordered, kind, $("grid-pages"), drawGrid);
   };
   const rows = lines(rowAxis, "rows"), columns = lines(columnAxis, "columns").map(([value]) => value);
+  $("grid").className = rows.length <= 8 && columns.length <= 4 ? "roomy" : "";
   const head = element("tr", {}, element("td"), ...columns.map((value) => element("th", { scope: "col", title: value }, value)));
   $("grid").replaceChildren(head, ...rows.map(([row, members]) => {
     const cells = groupBy(members, (task) => valueOf(task, columnAxis));
@@ -156,7 +157,7 @@ function drawPlot() {
   const parts = [0, 1, 2, 3, 4].flatMap((step) => {
     const y = low + (span * step) / 4;
     return [element("line", { class: "rule", x1: 70, x2: right + 10, y1: py(y), y2: py(y) }),
-      element("text", { x: 64, y: py(y) + 4, "text-anchor": "end" }, figure(isLog ? 10 ** y : y))];
+      element("text", { x: 64, y: py(y) + 4, "text-anchor": "end" }, figure(isLog ? 10 ** y : y, span > Math.abs(low) / 10 || isLog ? 3 : 6))];
   });
   xs.forEach((x, at) => at % Math.ceil(xs.length / 6) || parts.push(element("text", { x: px(at), y: 250, "text-anchor": "middle" }, short(x))));
   series.forEach(({ name, means }, n) => {
