@@ -89,6 +89,8 @@ def test_a_suite_that_changed_since_is_refused(project):
     [
         ("run = 'echo a; exit 2'", "it ended badly: exit status 2"),
         ("run = 'echo a; sleep 99'\ntimeout = 0.5", "it timed out"),
+        ("run = 'echo 1..1; echo not ok'\nresults.format = 'tap'", "some of its cases are red"),
+        ("run = 'echo x=nan'\nmetrics.x = 'x=(.*)'", "the metric x is missing or NaN"),
         ("run = 'seq 1000000'", "too long to keep whole"),
     ],
 )
@@ -99,7 +101,7 @@ def test_output_that_cannot_be_trusted_is_refused(project, fields, reason):
 
 def test_a_flaky_output_under_repeat_is_refused(project):
     project.task("run = 'echo {repeat}'\nexpect = 'want/out'", "--repeat", "2")
-    assert "refused" in refusals(project)
+    assert "also judges t[repeat=2], and its output is another" in refusals(project)
 
 
 def test_known_wrong_files_are_left_to_a_person(project):

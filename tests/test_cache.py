@@ -119,10 +119,17 @@ def test_only_pass_and_xfail_are_kept(project, fields, kept):
     assert project.run().only["cached"] is kept
 
 
-def test_a_red_result_takes_the_green_one_out(project):
+def test_a_variable_in_arithmetic_is_in_the_key(project, monkeypatch):
+    assert project.task("run = 'test $((NUMBER + 0)) = 0'\ncache = true\ntools = []").status == 0
+    monkeypatch.setenv("NUMBER", "3")
+    assert project.run().status == 1
+
+
+@pytest.mark.parametrize("check", [["--no-cache"], ["--no-cache", "--timeout", "50"], ["--repeat", "2"]])
+def test_a_red_result_takes_the_green_one_out(project, check):
     project.task("run = ['test', '!', '-e', 'undeclared']\ncache = true")
     project.write("undeclared")
-    assert [project.run(*options).status for options in ([], ["--no-cache"], [])] == [0, 1, 1]
+    assert [project.run(*options).status for options in ([], check, [])] == [0, 1, 1]
 
 
 @pytest.mark.parametrize("run", ["'make'", "['bash', '-ec', 'make']"])

@@ -82,3 +82,19 @@ def test_baselines_as_they_are_saved_or_cut_short(project):
     assert "has no results" in project.refusal("diff", "whole", str(project.write("empty")))
     assert "broken:2: not a line" in project.refusal("diff", project.write("broken", lines[0] + "\n{").name)
     assert "no run before run 1" in project.refusal("diff")
+
+
+def test_joined_shards_count_as_the_whole_run(project):
+    tests_are(project, a="ok", b="ok", c="ok", d="ok").covey("run", "--json", "base")
+    tests_are(project, a="ok", b="ok", c="ok")
+    shards = [project.covey("run", "--json", "-", "--shard", f"{n}/3").out for n in (1, 2, 3)]
+    outcome = project.covey("diff", "base", project.write("all", "".join(shards)).name)
+    assert outcome.status == 1 and outcome.out.endswith(": 1 gone\n")
+    assert "only 2 of 3 shards" in project.covey("diff", "all", project.write("two", "".join(shards[:2])).name).out
+    assert "more than one run" in project.refusal("diff", project.write("twice", shards[0] * 2).name)
+
+
+def test_a_new_xfail_mark_is_no_fix(project):
+    project.task("run = 'false'")
+    project.task("run = 'false'\nxfail = 'known'")
+    assert project.covey("diff").out.endswith(": 1 newly xfail\n")

@@ -120,6 +120,14 @@ def test_resume_keeps_finished_children(project):
     assert (len(project.run("--resume").tasks), project.log()) == (3, [])
 
 
+def test_resume_reruns_a_child_whose_definition_changed(project):
+    project.write("lines", '{"name": "a", "run": "test {cc.flag} = ok"}\n{"name": "b", "run": "echo b >>log"}')
+    suite = "axes.cc = [{ name = 'g', flag = 'ok' }]\ntasks.t = { run = 'cp lines {children}', over = 'cc' }"
+    assert project.suite(suite).run().status == 0
+    verdicts = project.suite(suite.replace("'ok'", "'bad'")).run("--resume").verdicts
+    assert (list(verdicts.values()), project.log()) == (["fail", "fail", "pass"], ["b"])
+
+
 def test_a_running_run_is_not_resumed(project):
     process = project.start("run", "--", "sleep", "99")
     project.wait_for("sleep")

@@ -53,6 +53,11 @@ def test_one_tasks_numbers_never_reach_the_next(project):
         ("echo loss=1; echo loss=nan", "fail", "the metric loss is NaN"),
         ("echo loss=high", "error", "the metric loss is 'high', which is no number"),
         ("echo loss=1; echo a=1 >{metrics}", "error", "line 1 of {metrics} is not `name value`: a=1"),
+        (
+            "echo loss=1; echo phase.a inf >{metrics}",
+            "error",
+            "line 1 of {metrics} gives a phase no possible length: phase.a inf",
+        ),
         ("exit 3", "fail", "exit status 3"),
         ("seq 1000000 >&2; echo loss=1 >&2; seq 1000000 >&2", "pass", ""),
     ],
@@ -73,7 +78,7 @@ def test_the_table_names_the_best_green_task(project):
         "1   20            22   20   24      2\n"
         "2   10            22   20   24      2\n"
         "2   20            42   40   44      2\n"
-        "Left out as red or NaN: 1\n"
+        "Left out as red or not finite: 1\n"
         "Best (lowest): t[batch=10,lr=1,seed=4] with loss 14\n"
     )
     assert covey.metric_table(covey.open_run(), "loss", maximize=True).best.id == "t[batch=20,lr=2,seed=4]"

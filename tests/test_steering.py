@@ -83,7 +83,7 @@ def test_one_task_is_stopped_and_resumed_later(project, running):
 
 
 def test_a_group_stands_for_its_members(project, running):
-    assert project.covey("stop", "-k", "group").out == "Stopped 3 tasks of run 1\n"
+    assert project.covey("stop", "-k", "group").out == "Stopping 3 tasks of run 1\n"
     assert list(project.finish(running).verdicts.values()).count("cancelled") == 3
 
 

@@ -122,6 +122,7 @@ def test_children_run_and_their_parent_ends_with_them(project):
     ("line", "reason"),
     [
         ("{", "line 2 of {children}: not JSON"),
+        ('{"name": "b", "run": "false", "run": "true"}', "a key comes twice"),
         ("[]", "expected a table"),
         ('{"run": "true"}', 'has no "name"'),
         ('{"name": "a", "run": "true"}', "comes twice"),
@@ -133,6 +134,12 @@ def test_children_run_and_their_parent_ends_with_them(project):
 def test_a_bad_line_is_an_error_and_adds_nothing(project, line, reason):
     task = with_children(project, {"name": "a", "run": "true"}, line).only
     assert task["verdict"] == "error" and reason in task["reason"]
+
+
+@pytest.mark.parametrize("spoil", ["mkfifo", "mkdir", "true"])
+def test_a_children_file_that_is_no_file_is_an_error(project, spoil):
+    outcome = project.run("-j1", "-a", "n=1,2", "--", f"test {{n}} = 2 || {{ rm {{children}}; {spoil} {{children}}; }}")
+    assert list(outcome.verdicts.values()) == ["error", "pass"]
 
 
 def test_only_the_last_attempt_adds_children(project):

@@ -60,6 +60,14 @@ def test_rm_gives_the_space_back_and_keeps_what_others_use(project):
     assert covey.run(covey.Suite().task("t", run="true")).number == 3
 
 
+def test_a_removed_run_does_not_read_as_green(project):
+    run = covey.run(covey.Suite().task("t", run="false"))
+    covey.remove_runs(1)
+    for read in (lambda: run.counts, lambda: covey.write_junit(run, "r.xml"), lambda: covey.write_json(run, "r")):
+        with pytest.raises(covey.InputError, match="has been removed"):
+            read()
+
+
 def test_the_store_keeps_a_bounded_number_of_runs(project, monkeypatch):
     monkeypatch.setenv("COVEY_KEEP_RUNS", "2")
     for _ in range(7):

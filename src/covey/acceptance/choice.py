@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from covey.acceptance.evidence import content_for, gave, objection
+from covey.acceptance.evidence import content_for, gave, objection, other_trouble
 from covey.judge.expect import digest_of
-from covey.model.ids import root_id, to_text, without_repeat
+from covey.model.ids import root_id, to_text
 from covey.model.result import Result, record_of
 from covey.model.task import Expected, Task
 from covey.suite.plan import Plan
@@ -34,9 +34,7 @@ class Acceptor:
 
     def __init__(self, whole_suite: Plan, root: str, results: Iterable[Result]) -> None:
         self._plan, self._root = whole_suite, os.fsencode(os.path.realpath(root))
-        self._results: dict[str, list[Result]] = defaultdict(list)
-        for result in results:
-            self._results[without_repeat(result.id)].append(result)
+        self._results = {result.id: result for result in results}
         self._real = functools.cache(os.path.realpath)
         self._exists = functools.cache(os.path.lexists)
         self._readers: dict[bytes, list[Task]] = defaultdict(list)
@@ -71,8 +69,8 @@ class Acceptor:
 
     def _all_tasks(self) -> Iterator[Task]:
         yield from map(self._plan.task, self._plan.matrix.positions())
-        for id, results in self._results.items():
-            if id != root_id(id) and (child := record_of(results[0]).task):
+        for id, result in self._results.items():
+            if id != root_id(id) and (child := record_of(result).task):
                 yield child
 
     def _reach(self, entries: list[Expected]) -> list[Expected]:
@@ -83,7 +81,7 @@ class Acceptor:
     def _now(self, result: Result) -> Task | None:
         if result.id != root_id(result.id):
             return record_of(result).task
-        position = self._plan.matrix.position_of(without_repeat(result.id))
+        position = self._plan.matrix.position_of(result.id)
         return None if position is None else self._plan.task(position)
 
     def _choose(self, result: Result) -> tuple[bytes, bytes, str] | None:
@@ -92,6 +90,8 @@ class Acceptor:
             raise _Refused(why)
         if not (compared := record_of(result).attempts[-1].compared):
             return None
+        if why := other_trouble(result):
+            raise _Refused(why)
         entries = _entries(result)
         reach, content = self._reach(entries), content_for(result)
         if b"\0" in (deciding := reach[-1].path):
@@ -119,12 +119,11 @@ class Acceptor:
 
     def _find_dissent(self, path: bytes, content: bytes) -> str:
         for task in self._readers[path]:
-            results = self._results.get(without_repeat(task.id), [])
-            whys = (
-                objection(result, task) or ("" if gave(result, content) else "its output is another")
-                for result in results
-            )
-            if why := next(filter(None, whys), "") if results else "it was not in the run":
+            result = self._results.get(task.id)
+            why = objection(result, task) if result else "it was not in the run"
+            if result and not why and not gave(result, content):
+                why = "its output is another"
+            if why:
                 return f"{self._label(path)} also judges {task.id}, and {why}"
         return ""
 

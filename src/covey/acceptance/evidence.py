@@ -1,6 +1,7 @@
 """What a stored result says about a task's output, and whether that can be trusted."""
 
 import io
+import math
 
 from covey.judge import text
 from covey.judge.evidence import Ending, Evidence
@@ -29,6 +30,15 @@ def objection(result: Result, now: Task | None) -> str:
     if now is None or _essence(now) != _essence(then):
         return "the suite has changed since it ran; run it again"
     return ""
+
+
+def other_trouble(result: Result) -> str:
+    """Why its output is no model, although it is whole."""
+    task = record_of(result).task
+    if any(verdict.red for verdict in result.case_counts()):
+        return "some of its cases are red"
+    lacking = [name for name in (task.check.metrics if task else ()) if math.isnan(result.metrics.get(name, math.nan))]
+    return f"the metric {lacking[0]} is missing or NaN" if lacking else ""
 
 
 def _essence(task: Task) -> object:

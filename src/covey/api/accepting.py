@@ -10,7 +10,7 @@ from covey.model.ids import id_matcher
 from covey.model.request import Selection
 from covey.model.result import record_of
 from covey.model.verdict import Verdict
-from covey.store.run import Run, recorded_results
+from covey.store.run import Run, recorded_results, request_of
 from covey.suite.plan import Plan
 from covey.suite.suite import Suite, parts_of
 
@@ -39,4 +39,5 @@ def accept(
     document, place = parts_of(suite)
     axes = (place / "axes").table(document.get("axes", {}))
     everything = {name: ["*"] for name, source in axes.items() if isinstance(source, Mapping) and "default" in source}
-    return Acceptor(Plan(suite, Selection(everything), {}), suite.root, results).accept(wanted)
+    whole = Selection(everything, repeat=request_of(run).selection.repeat)
+    return Acceptor(Plan(suite, whole, {}), suite.root, results).accept(wanted)

@@ -5,7 +5,8 @@ import os
 from covey.api.arguments import Path, Words, stored_run, words
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
-from covey.reports.diff import Diff, Side, compare
+from covey.reports.diff import Diff, compare
+from covey.reports.sides import Side
 from covey.reports.tree import write_result
 from covey.store.run import Run, earlier_runs, recorded_results
 

@@ -53,7 +53,7 @@ class Keys:
         for program in (command.argv[0] if command.argv else SHELL, *task.tools):
             parts[unicode(f"the program {to_text(program)}")] = self._program(program, task, stamps)
         if b"$" in (text := b" ".join(command.script.texts if command.script else command.argv)):
-            parts |= self._variables(iter(_NAMED_VARIABLE.findall(text)))
+            parts |= self._variables(iter([*_NAMED_VARIABLE.findall(text), *_in_arithmetic(text)]))
         digest = hashlib.sha256(self._encode(parts)).hexdigest()[:40]
         return Key(digest, parts, stamps, [self._short(unicode(to_text(pattern))) for pattern in unmatched])
 
@@ -91,6 +91,11 @@ class Keys:
         for interpreter in _interpreters(path, digest) if depth < 4 else ():
             digest += self._program(interpreter, task, stamps, depth + 1)
         return digest
+
+
+def _in_arithmetic(text: bytes) -> list[bytes]:
+    """There a variable needs no $ of its own."""
+    return re.findall(rb"\b[A-Za-z_]\w*", b" ".join(re.findall(rb"\$\(\(.*\)\)", text)))
 
 
 @functools.lru_cache(maxsize=1024)

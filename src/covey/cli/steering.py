@@ -56,7 +56,8 @@ def stop_command(run: int | None, match: Sequence[str], state: str | None, now: 
     Example:
       covey stop -k '*lr=0.1*'
     """
-    print(f"Stopped {_what(steering.stop(run, match=match, at_once=now, state=state), match)}")
+    status = steering.stop(run, match=match, at_once=now, state=state)
+    print(f"{'Stopping' if match else 'Stopped'} {_what(status, match)}")
 
 
 @click.command("status")

@@ -9,7 +9,7 @@ from covey.cache.files import Unknowable
 from covey.cache.key import Key, Keys
 from covey.model.attempt import Attempt
 from covey.model.errors import listing
-from covey.model.ids import to_bytes, unicode
+from covey.model.ids import to_bytes, unicode, without_repeat
 from covey.model.result import Record
 from covey.model.verdict import Verdict
 from covey.runner.files import path_of
@@ -28,8 +28,8 @@ class _Miss(Struct):
 
 
 class Caching:
-    def __init__(self, database: Database, may_read: bool, is_interrupted: Callable[[], object]) -> None:
-        self._database, self._may_read = database, may_read
+    def __init__(self, database: Database, may_read: bool, repeats: bool, is_interrupted: Callable[[], object]) -> None:
+        self._database, self._may_read, self._repeats = database, may_read, repeats
         self._reader = CacheReader(database)
         self._keys = Keys(task_environment(), is_interrupted)
         self._misses: dict[int, _Miss] = {}
@@ -37,6 +37,9 @@ class Caching:
 
     def look_up(self, position: int, start: Start) -> Attempt | None:
         """Before a task's first attempt."""
+        if self._repeats:
+            self._misses[position] = _Miss(start, "not used: --repeat")
+            return None
         try:
             key = self._keys.of(start.task, start.cpus, start.needed)
         except Unknowable as error:
@@ -79,7 +82,10 @@ class Caching:
             self._changes[position] = CacheChange(miss.key.digest, miss.start.task.id, attempt, miss.key.parts)
 
     def change_for(self, record: Record) -> CacheChange | None:
-        self._misses.pop(record.position, None)
+        miss = self._misses.pop(record.position, None)
+        # A run that checks the cache's word takes back all that the cache has of a task that it finds wanting.
+        if miss and (self._repeats or not self._may_read) and record.verdict not in (*_KEPT, Verdict.CANCELLED):
+            self._changes[record.position] = CacheChange("", without_repeat(record.id), forget=True)
         return self._changes.pop(record.position, None)
 
 

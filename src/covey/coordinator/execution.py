@@ -60,10 +60,10 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         history = load_history(database)
         order, expected = urgent_first(plan, history)
         caching = None
-        if ("cache" in plan.used or plan.adds_children) and not plan.selection.repeat:
+        if "cache" in plan.used or plan.adds_children:
             from covey.coordinator.caching import Caching
 
-            caching = Caching(database, setup.read_cache, wishes_of(setup.control).__len__)
+            caching = Caching(database, setup.read_cache, bool(plan.selection.repeat), wishes_of(setup.control).__len__)
 
         backend = stack.enter_context(
             contextlib.closing(LocalBackend(database.folder, life.run_folder, life.scratch_prefix))

@@ -1,14 +1,18 @@
 """Decides which results of an unfinished run still hold for the suite as it is now."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
+from covey.model.errors import InputError
 from covey.model.ids import root_id
-from covey.model.result import Record, record_of
+from covey.model.result import Record, origin_of, record_of
 from covey.model.verdict import RETRIED, Verdict
 from covey.store.run import Run, matrix_of, recorded_results
 from covey.suite.plan import Plan
+
+_FROM_NEEDS = (Verdict.BLOCKED, Verdict.SKIP)
 
 
 class Carried(Struct):
@@ -25,44 +29,84 @@ class Carried(Struct):
 
 def carry_over(run: Run, plan: Plan) -> Carried:
     """Tasks are matched by id. One runs again if its definition changed, or if something that it needs does."""
-    matrix, carried = plan.matrix, Carried()
-    old_extent, kept, old_positions, children = matrix_of(run).extent, carried.verdicts, {}, []
+    matrix, carried, old_extent = plan.matrix, Carried(), matrix_of(run).extent
+    kept, old_positions = carried.verdicts, dict[int, int]()
+    children: dict[str, Record] = {}
+    parents: list[tuple[Record, Callable[[str], bytes]]] = []
+    outdated: set[int | None] = set()
     first, last = float("inf"), 0.0
-    for record in map(record_of, recorded_results(run)):
-        for attempt in record.attempts:
-            if not attempt.cached:
-                first, last = min(first, attempt.started), max(last, attempt.started + attempt.seconds)
+
+    def drop(position: int) -> None:
+        if kept.pop(position, None):
+            carried.moves.append((old_positions.pop(position, position), None))
+
+    for result in recorded_results(run):
+        record = record_of(result)
+        for attempt in () if result.cached else record.attempts:
+            first, last = min(first, attempt.started), max(last, attempt.started + attempt.seconds)
+        if record.attempts and record.attempts[-1].children:
+            parents.append((record, origin_of(result).read))
         if record.position >= old_extent:
-            children.append(record)
-        elif (new := matrix.position_of(record.id)) is not None and _is_final(record) and record.task == plan.task(new):
+            children[record.id] = record
+            continue
+        new = matrix.position_of(record.id)
+        if new is not None and record.task and record.task != plan.task(new):
+            outdated.add(new)
+        if new is None or new in outdated or not _is_final(record):
+            carried.moves.append((record.position, None))
+        else:
             kept[new] = record.verdict
             if new != record.position:
                 old_positions[new] = record.position
-        else:
-            carried.moves.append((record.position, None))
     carried.seconds = max(0.0, last - first) if run.seconds is None else run.seconds
 
+    for parent, read in parents:
+        root = matrix.position_of(root_id(parent.id))
+        if root is not None and root in kept and not all(_children_hold(plan, parent, read, children)):
+            drop(root)
     for position in sorted(kept):
         # A result that came from its needs alone is worked out again, since the needs may be others now.
-        if (needs := plan.needs(position)) and (
-            kept[position] in (Verdict.BLOCKED, Verdict.SKIP)
-            or not all(kept.get(need) in (Verdict.PASS, Verdict.FLAKY) for need in needs)
-        ):
-            del kept[position]
-            carried.moves.append((old_positions.pop(position, position), None))
+        if plan.needs(position) and (kept[position] in _FROM_NEEDS or not _needs_hold(plan, position, kept)):
+            drop(position)
     carried.moves += [(old, new) for new, old in old_positions.items()]
 
     free = matrix.extent
-    for record in children:
-        if matrix.position_of(root_id(record.id)) in kept:
+    for record in children.values():
+        if (root := matrix.position_of(root_id(record.id))) in kept:
             kept[free] = record.verdict
             carried.moves.append((record.position, free))
             free += 1
-        else:
-            carried.moves.append((record.position, None))
-            if _is_final(record) and record.attempts and not record.attempts[-1].children:
-                carried.children[record.id] = record
+            continue
+        carried.moves.append((record.position, None))
+        is_leaf = record.attempts and not record.attempts[-1].children
+        if (
+            is_leaf
+            and _is_final(record)
+            and root is not None
+            and root not in outdated
+            and _needs_hold(plan, root, kept)
+        ):
+            carried.children[record.id] = record
     return carried
+
+
+def _needs_hold(plan: Plan, position: int, kept: dict[int, Verdict]) -> bool:
+    return all(kept.get(need) in (Verdict.PASS, Verdict.FLAKY) for need in plan.needs(position))
+
+
+def _children_hold(
+    plan: Plan, parent: Record, read: Callable[[str], bytes], stored: dict[str, Record]
+) -> Iterator[bool]:
+    """The same lines make other children once the defaults or an axis's fields have changed."""
+    attempt = parent.attempts[-1]
+    try:
+        children = plan.children(parent.task, read(attempt.children)) if parent.task else []
+    except InputError:
+        yield attempt.verdict is Verdict.ERROR
+        return
+    for child in children:
+        record = stored.get(child.task.id)
+        yield record is not None and record.task == child.task and _is_final(record)
 
 
 def _is_final(record: Record) -> bool:

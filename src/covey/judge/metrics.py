@@ -13,6 +13,7 @@ from covey.model.verdict import Verdict
 PHASE = "phase."
 MOST_METRICS = 10_000
 MOST_PHASES = 1000
+_LONGEST_PHASE = 1e12
 
 
 def judge_metrics(declared: Mapping[str, str], evidence: Evidence, result: Judgement) -> Finding:
@@ -52,10 +53,12 @@ def _read_file(lines: Iterable[str], result: Judgement) -> str:
         is_phase = name.startswith(PHASE)
         if not 0 < len(numbers) == len(words) - 1 <= 1 + is_phase:
             return f"line {number} of {{metrics}} is not `name value`: {line[:100]}"
+        if is_phase and not 0 <= numbers[0] < _LONGEST_PHASE:
+            return f"line {number} of {{metrics}} gives a phase no possible length: {line[:100]}"
         if name not in metrics and len(metrics) == MOST_METRICS:
             return f"more than {MOST_METRICS:,} metrics, which is the limit for one task"
         metrics[name] = numbers[0] + (metrics.get(name, 0) if is_phase else 0)
-        if numbers[1:] and all(map(math.isfinite, numbers)) and len(result.phases) < MOST_PHASES:
+        if numbers[1:] and abs(numbers[1]) < _LONGEST_PHASE and len(result.phases) < MOST_PHASES:
             result.phases.append(Phase(name.removeprefix(PHASE), numbers[1], numbers[0]))
     return ""
 

@@ -1,18 +1,15 @@
 """What changed between two runs."""
 
-import codecs
-import os
 from collections.abc import Iterator
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct
 
-from covey.model.errors import InputError
 from covey.model.ids import split_id
-from covey.model.units import count, duration
+from covey.model.units import duration
 from covey.model.verdict import Verdict
 from covey.reports.detail import one_line
+from covey.reports.sides import Side
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
-from covey.store.run import Run, request_of
 
 SLOWER_BY_FACTOR, SLOWER_BY_SECONDS = 2.0, 0.5
 _SHOWN = 30
@@ -41,6 +38,7 @@ class Diff(Struct):
     added: list[Change] = []
     gone: list[Change] = []
     newly_skipped: list[Change] = []
+    newly_xfail: list[Change] = []
     slower: list[Change] = []
     still_red: int = 0
 
@@ -48,64 +46,6 @@ class Diff(Struct):
     def ok(self) -> bool:
         added_red = any(change.after and change.after.red for change in self.added)
         return not (self.newly_red or added_red or self.unfinished or (self.gone and self.same_selection))
-
-
-class _Entry(Struct, gc=False):
-    id: str
-    verdict: Verdict
-    reason: str = ""
-    seconds: float | None = None
-    cached: bool = False
-    selection: str | None = None
-    run_tasks: int | None = None
-
-
-class Side:
-    """A stored run, or a file that --json wrote."""
-
-    def __init__(self, source: Run | str | os.PathLike[str]) -> None:
-        self._source = source
-        self.label = f"run {source.number}" if isinstance(source, Run) else os.fspath(source)
-        self.selection = request_of(source).scope() if isinstance(source, Run) else None
-        self.unfinished = "is still running" if isinstance(source, Run) and source.state == "running" else ""
-
-    def entries(self) -> Iterator[_Entry]:
-        """`selection` and `unfinished` are known once all have been read."""
-        source, tasks, cancelled = self._source, 0, 0
-        whole = None
-        for entry in self._of_run(source) if isinstance(source, Run) else self._of_file():
-            if split_id(entry.id)[1] is None:
-                tasks, cancelled = tasks + 1, cancelled + (entry.verdict is Verdict.CANCELLED)
-                whole = entry.run_tasks or whole
-                self.selection = self.selection if entry.selection is None else entry.selection
-            yield entry
-        if not tasks and not self.unfinished:
-            raise InputError(f"{self.label} has no results; a run that is killed leaves its --json file empty")
-        if whole and tasks < whole:
-            self.unfinished = f"has only {tasks:,} of its {whole:,} tasks"
-        elif cancelled and not self.unfinished:
-            self.unfinished = f"has {count(cancelled, 'cancelled task')}"
-
-    def _of_run(self, run: Run) -> Iterator[_Entry]:
-        for result in run.results():
-            yield _Entry(result.id, result.verdict, result.reason, result.seconds, result.cached)
-            yield from (
-                _Entry(case.id, case.verdict, case.reason, case.seconds, result.cached) for case in result.cases()
-            )
-
-    def _of_file(self) -> Iterator[_Entry]:
-        decode, number = json.Decoder(_Entry).decode, 0
-        try:
-            with open(self.label, "rb") as file:
-                for number, line in enumerate(file, 1):  # noqa: B007 (for the message)
-                    if line := line.removeprefix(codecs.BOM_UTF8).strip():
-                        yield decode(line)
-        except OSError as error:
-            raise InputError(
-                f"cannot read {self.label}: {error.strerror}; give a run's number or a --json file"
-            ) from None
-        except (DecodeError, UnicodeError, RecursionError) as error:
-            raise InputError(f"{self.label}:{number}: not a line that --json wrote, in UTF-8: {error}") from None
 
 
 def compare(a: Side, b: Side) -> Diff:
@@ -132,6 +72,8 @@ def compare(a: Side, b: Side) -> Diff:
                 diff.still_red += 1
         elif after is Verdict.SKIP and before is not Verdict.SKIP:
             diff.newly_skipped.append(change)
+        elif after is Verdict.XFAIL and before is not Verdict.XFAIL:
+            diff.newly_xfail.append(change)
         elif before not in _UNTRIED and (before.red or (before is Verdict.XFAIL and after is Verdict.PASS)):
             diff.fixed.append(change)
         elif not entry.cached and _is_much_slower(seconds, entry.seconds):
@@ -158,6 +100,7 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
         "added": (diff.added, YELLOW),
         "gone": (diff.gone, RED if diff.same_selection else DIM),
         "newly skipped": (diff.newly_skipped, YELLOW),
+        "newly xfail": (diff.newly_xfail, YELLOW),
         "much slower": (diff.slower, YELLOW),
     }
     for title, (changes, colour) in sections.items():

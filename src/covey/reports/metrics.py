@@ -26,7 +26,7 @@ class MetricTable(Struct, frozen=True):
     rows: list[MetricRow]
     best: Result | None
     left_out: int
-    """Tasks that have the metric, but are red or have NaN."""
+    """Tasks that have the metric, but are red or have no finite value."""
 
 
 def metric_table(run: Run, metric: str, *, by: Sequence[str] = (), maximize: bool = False) -> MetricTable:
@@ -41,7 +41,7 @@ def metric_table(run: Run, metric: str, *, by: Sequence[str] = (), maximize: boo
         if (value := metrics.get(metric)) is None:
             continue
         axes |= dict.fromkeys(values := result.axes)
-        if result.verdict.red or math.isnan(value):
+        if result.verdict.red or not math.isfinite(value):
             left_out += 1
             continue
         key = tuple((axis, values.get(axis, "-")) for axis in by or values)
@@ -53,15 +53,11 @@ def metric_table(run: Run, metric: str, *, by: Sequence[str] = (), maximize: boo
     for axis in by:
         if axis not in axes:
             raise InputError(f"--by {axis}: no task with {metric} has this axis; {suggest(axis, axes)}")
-    rows = [MetricRow(dict(key), _mean(found), min(found), max(found), len(found)) for key, found in groups.items()]
+    rows = [
+        MetricRow(dict(key), statistics.mean(found), min(found), max(found), len(found))
+        for key, found in groups.items()
+    ]
     return MetricTable(metric, rows, best and best[1], left_out)
-
-
-def _mean(values: list[float]) -> float:
-    try:
-        return statistics.fmean(values)
-    except (ValueError, OverflowError):  # infinities of both signs, or a sum past the largest float
-        return sum(value / len(values) for value in values)
 
 
 def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator[str]:
@@ -74,7 +70,7 @@ def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator
         rows.append([*(row.axes.get(axis, "-") for axis in axes), f"{row.mean:.6g}", *figures])
     yield from table(heads, rows, len(axes), paint)
     if found.left_out:
-        yield paint(f"Left out as red or NaN: {found.left_out:,}", DIM)
+        yield paint(f"Left out as red or not finite: {found.left_out:,}", DIM)
     if best := found.best:
         value = best.metrics.get(found.metric, best.seconds)
         yield f"Best ({'highest' if maximize else 'lowest'}): {printable(f'{best.id} with {found.metric}')} {value:.6g}"

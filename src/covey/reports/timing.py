@@ -1,6 +1,7 @@
 """Where a run's time went."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -52,7 +53,13 @@ def timing(run: Run) -> Timing:
             continue
         seconds, phases = sum(attempt.seconds for attempt in record.attempts), Counter[str]()
         for attempt in record.attempts:
-            phases.update({n.removeprefix(PHASE): s for n, s in attempt.metrics.items() if n.startswith(PHASE)})
+            phases.update(
+                {
+                    n.removeprefix(PHASE): s
+                    for n, s in attempt.metrics.items()
+                    if n.startswith(PHASE) and math.isfinite(s)
+                }
+            )
             last = max(last, attempt.started + attempt.seconds)
         busy += seconds * (record.task.demand.cpus or run.slots)
         (heapq.heappush if len(slowest) < _SLOWEST else heapq.heappushpop)(slowest, (seconds, result.id))

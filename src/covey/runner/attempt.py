@@ -164,7 +164,9 @@ class _Attempt:
         if record.verdict in (Verdict.TIMEOUT, Verdict.ERROR, Verdict.CANCELLED):
             return  # the list may be half written
         try:
-            with open(path, "rb") as file:
+            if not (file := _open(path)):
+                raise OSError(0, "the task removed it")
+            with file:
                 data = file.read(LARGEST_CHILDREN + 1)
         except OSError as error:
             record.verdict, record.reason = Verdict.ERROR, f"cannot read {{children}}: {error.strerror}"

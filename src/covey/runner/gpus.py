@@ -27,7 +27,9 @@ class Gpus:
             self.entries = [*map(str, range(declared))] if allowed is None else allowed[:declared]
         elif declared is not None:
             self.entries = list(declared)
-            if len(set(declared)) < len(declared) or not all(re.fullmatch(r"\w[\w/-]*", entry) for entry in declared):
+            if len(set(declared)) < len(declared) or not all(
+                re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", entry) for entry in declared
+            ):
                 raise InputError(f"--gpus {','.join(declared)}: give a count, or distinct indexes or UUIDs such as 0,2")
         else:
             self.entries = allowed if allowed is not None else _amd() if self._is_amd else _nvidia()

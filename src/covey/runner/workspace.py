@@ -81,8 +81,9 @@ def _make(name: str, settings: Settings) -> bytes:
         os.makedirs(shared := settings.state + b"/shared", exist_ok=True)
         return shared
     if name in ("children", "metrics"):
-        with open(slot_file(settings, name), "wb") as file:
-            return os.fsencode(file.name)
+        remove_tree(path := slot_file(settings, name))  # whatever the last task made of it
+        with open(path, "xb"):
+            return path
     return make_folder(settings.scratch_prefix, name)
 
 

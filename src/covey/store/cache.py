@@ -17,7 +17,10 @@ _decode_attempt = msgpack.Decoder(Attempt).decode
 
 
 class CacheChange(Struct):
-    """Keeps `attempt` under the key. Without one, the key was just used, or is to be forgotten."""
+    """Keeps `attempt` under the key. Without one, the key was just used, or is to be forgotten.
+
+    An empty key stands for every key of the id.
+    """
 
     key: str
     id: str = ""
@@ -58,6 +61,8 @@ def update_cache(connection: sqlite3.Connection, changes: list[CacheChange]) -> 
             size = _ROW_BYTES + len(encoded) + len(parts) + outputs + sum(file.size for file in attempt.files)
             entries.append((change.key, change.id, now, size, encoded, parts))
             uses += [(change.key, digest) for digest in attempt.digests()]
+    for id in [change.id for change in changes if not change.key]:
+        forget_keys(connection, connection.execute("SELECT key FROM cache WHERE id = ?", [id]).fetchall())
     forget_keys(connection, [(change.key,) for change in changes if change.forget or change.attempt])
     for_each_row(connection, "INSERT OR REPLACE INTO cache {}", entries)
     for_each_row(connection, "INSERT OR IGNORE INTO uses {}", uses)

@@ -81,6 +81,7 @@ class Run:
         while rows := self._database.query(query, (self.number, after)):
             counts.update({Verdict(verdict): number for verdict, number, _ in rows})
             after = max(row[2] for row in rows)
+        self._check_not_removed()
         if self.state != "running" and counts.total() < self.tasks:
             counts[Verdict.CANCELLED] += self.tasks - counts.total()
         return counts
@@ -117,6 +118,7 @@ class Run:
 
     @cached_property
     def _matrix(self) -> Matrix:
+        self._check_not_removed()
         ((packed,),) = self._database.query("SELECT matrix FROM runs WHERE number = ?", [self.number])
         return msgpack.decode(zlib.decompress(packed), type=Matrix)
 
@@ -126,6 +128,12 @@ class Run:
         while rows := self._database.query(f"{query} LIMIT {_PAGE}", (self.number, after)):
             yield from rows
             after = rows[-1][0]
+        self._check_not_removed()
+
+    def _check_not_removed(self) -> None:
+        """Or it would read as a run without failures."""
+        if not self._database.query("SELECT 1 FROM runs WHERE number = ?", [self.number]):
+            raise InputError(f"run {self.number} has been removed from {self._database.label}")
 
     def _result(self, position: int, id: str, verdict: str, reason: str, task: bytes, attempts: bytes) -> Result:
         record = Record(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
@@ -175,6 +183,7 @@ def run_numbers(database: Database) -> list[int]:
 
 
 def request_of(run: Run) -> Request:
+    run._check_not_removed()
     ((packed,),) = run._database.query("SELECT request FROM runs WHERE number = ?", [run.number])
     request = msgpack.decode(zlib.decompress(packed), type=Request)
     folder, recipe = os.fsencode(os.path.realpath(folder_of(run))), request.recipe

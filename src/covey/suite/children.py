@@ -64,7 +64,11 @@ def _read(data: bytes, whole: Place) -> dict[str, tuple[Fields, Place]]:
     for number, line in lines:
         place = Place(f"line {number} of {{children}}")
         try:
-            table = dict(place.table(json.loads(line, parse_float=Number), ["name", "needs", *PARSERS]))
+            table = dict(
+                place.table(
+                    json.loads(line, parse_float=Number, object_pairs_hook=_without_twins), ["name", "needs", *PARSERS]
+                )
+            )
         except (ValueError, RecursionError) as error:
             raise place.error(f"not JSON: {getattr(error, 'msg', error)}") from None
         name = scalars.text(table.get("name", ""), place / "name")
@@ -72,3 +76,9 @@ def _read(data: bytes, whole: Place) -> dict[str, tuple[Fields, Place]]:
             raise place.error(f"the name {name!r} comes twice" if name else 'the child has no "name"')
         found[name] = table, place
     return found
+
+
+def _without_twins(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(table := dict(pairs)) < len(pairs):
+        raise ValueError("a key comes twice")
+    return table

@@ -22,8 +22,10 @@ function changeOf(task, before) {
   if (!task.before || task.verdict.name === "cancelled") return null;
   const untried = ["cancelled", "blocked"].includes(task.before.name);
   if (task.verdict.red) return !task.before.red || (untried && task.before !== task.verdict) ? "newly red" : null;
-  if (task.verdict.name === "skip") return task.before === task.verdict ? null : "newly skipped";
-  return task.before.red && !untried ? "fixed" : null;
+  if (task.before === task.verdict) return null;
+  if (task.verdict.name === "skip") return "newly skipped";
+  if (task.verdict.name === "xfail") return "newly xfail";
+  return (task.before.red && !untried) || task.before.name === "xfail" ? "fixed" : null;
 }
 
 function valueOf(task, axis) {

@@ -1,0 +1,93 @@
+"""One side of a comparison: a stored run, or a file that --json wrote."""
+
+import codecs
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec import DecodeError, Struct, json
+
+from covey.model.errors import InputError
+from covey.model.ids import split_id
+from covey.model.units import count
+from covey.model.verdict import GRAVITY, Verdict
+from covey.store.run import Run, request_of
+
+_SHARD = re.compile(r"(?:^| )--shard ([0-9]+)/([0-9]+)")
+
+
+class Entry(Struct, gc=False):
+    id: str
+    verdict: Verdict
+    reason: str = ""
+    seconds: float | None = None
+    cached: bool = False
+    selection: str | None = None
+    run_tasks: int | None = None
+
+
+class Side:
+    def __init__(self, source: Run | str | os.PathLike[str]) -> None:
+        self._source = source
+        self.label = f"run {source.number}" if isinstance(source, Run) else os.fspath(source)
+        self.selection: str | None = None
+        self.unfinished = ""
+
+    def entries(self) -> Iterator[Entry]:
+        """`selection` and `unfinished` are known once all have been read."""
+        source, cancelled = self._source, 0
+        for entry in self._of_run(source) if isinstance(source, Run) else self._of_file():
+            cancelled += entry.verdict is Verdict.CANCELLED
+            yield entry
+        if cancelled and not self.unfinished:
+            self.unfinished = f"has {count(cancelled, 'cancelled task')}"
+
+    def _of_run(self, run: Run) -> Iterator[Entry]:
+        self.selection, self.unfinished = request_of(run).scope(), "is still running" * (run.state == "running")
+        for result in run.results():
+            yield Entry(result.id, result.verdict, result.reason, result.seconds, result.cached)
+            yield from (Entry(c.id, c.verdict, c.reason, c.seconds, result.cached) for c in result.cases())
+
+    def _of_file(self) -> Iterator[Entry]:
+        """It may be the files of a run's shards, joined. A task that several of them needed counts at its worst."""
+        entries: dict[str, Entry] = {}
+        found, promised = Counter[str | None](), dict[str | None, int | None]()
+        for entry in self._lines():
+            if split_id(entry.id)[1] is None:
+                found[entry.selection] += 1
+                promised[entry.selection] = entry.run_tasks
+            if entry.id not in entries or GRAVITY[entry.verdict] > GRAVITY[entries[entry.id].verdict]:
+                entries[entry.id] = entry
+        if not found:
+            raise InputError(f"{self.label} has no results; a run that is killed leaves its --json file empty")
+        for selection, whole in promised.items():
+            if whole and found[selection] > whole:
+                raise InputError(f"{self.label} holds more than one run of the same tasks; join only different shards")
+            if whole and found[selection] < whole:
+                self.unfinished = f"has only {found[selection]:,} of its {whole:,} tasks"
+        self.selection = next(iter(found)) if len(found) == 1 else self._join([*map(str, found)])
+        return iter(entries.values())
+
+    def _join(self, selections: list[str]) -> str:
+        shards = [shard for selection in selections if (shard := _SHARD.search(selection))]
+        wholes = {(_SHARD.sub("", shard.string).strip(), int(shard[2])) for shard in shards}
+        if len(shards) < len(selections) or len(wholes) > 1:
+            return " and ".join(sorted(selections))
+        ((selection, number),) = wholes
+        if len(shards) < number:
+            self.unfinished = f"has only {len(shards)} of {number} shards"
+        return selection
+
+    def _lines(self) -> Iterator[Entry]:
+        decode, number = json.Decoder(Entry).decode, 0
+        try:
+            with open(self.label, "rb") as file:
+                for number, line in enumerate(file, 1):  # noqa: B007 (for the message)
+                    if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                        yield decode(line)
+        except OSError as error:
+            hint = "give a run's number or a --json file"
+            raise InputError(f"cannot read {self.label}: {error.strerror}; {hint}") from None
+        except (DecodeError, UnicodeError, RecursionError) as error:
+            raise InputError(f"{self.label}:{number}: not a line that --json wrote, in UTF-8: {error}") from None
