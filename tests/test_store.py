@@ -43,10 +43,10 @@ def test_a_kill_keeps_what_ended_before_it(project):
 
 @pytest.mark.slow
 def test_kills_at_any_moment_never_damage_the_store(project):
-    project.run("--", "true")
     for moment in range(12):
         process = project.start("run", "-a", "n=1..100000", "--", "echo", "{n}")
-        time.sleep(0.05 + moment * 0.083)
+        assert process.stdout.readline().startswith(b"Run ")
+        time.sleep(moment * 0.083)
         process.kill()
         project.finish(process)
         assert sql("PRAGMA integrity_check") == [("ok",)]
