@@ -80,7 +80,8 @@ def million(folder):
 
 
 def one(folder):
-    print("a run of one task")
+    print("a run of one task, in a store whose history has 5,000 others")
+    covey.run(covey.Suite(folder).axis("n", range(5000)).task("red", run="false {n}"), state=folder / ".covey")
     (folder / "covey.toml").write_text(f'tasks.t.run = ["{TRUE}"]')
     subprocess.run([sys.executable, "-m", "compileall", "-q", Path(covey.__file__).parent], check=True)
     contenders = {

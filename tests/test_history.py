@@ -40,6 +40,12 @@ def test_red_tasks_come_first_and_then_the_critical_path(project):
     assert [id for id, _ in started(".", jobs=1)] == ["build", "slow", "middle", "red"]
 
 
+def test_history_leads_in_a_large_suite_too(project):
+    suite = covey.Suite().axis("n", range(1500)).task("t", run="test {n} != 1400")
+    covey.run(suite)
+    assert started(suite, jobs=1, max_failures=1) == [("t[n=1400]", 0)]
+
+
 def test_the_estimate_follows_history_and_progress():
     estimate = Estimate({"long": 100, "a": 30, "b": 30}, slots=2)
     assert estimate.seconds_left(3, {"long": 10, "a": 10}, rate=0) == 90

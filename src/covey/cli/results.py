@@ -116,15 +116,12 @@ def report_command(
         raise InputError("--by and --maximize are about a metric; add --metric NAME")
     run = stored.open_run(number, state=state)
     if metric or timing:
-        from covey.reports import metrics, timing as times
+        from covey.reports.metrics import metric_lines, metric_table
+        from covey.reports.timing import timing as timing_of, timing_lines
 
-        tables = [times.timing_lines(times.timing(run), output.paint)] if timing else []
+        tables = [timing_lines(timing_of(run), output.paint)] if timing else []
         if metric:
-            tables.append(
-                metrics.metric_lines(
-                    metrics.metric_table(run, metric, by=by, maximize=maximize), maximize, output.paint
-                )
-            )
+            tables.append(metric_lines(metric_table(run, metric, by=by, maximize=maximize), maximize, output.paint))
         output.say("\n\n".join(map("\n".join, tables)))
         output.write_files(run)
         return 0 if run.ok else 1

@@ -58,7 +58,9 @@ def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | 
 
 def _tell(cleaned: Cleaned) -> None:
     parts = [count(len(cleaned.runs), "run")]
-    parts += [count(cleaned.cache_entries, "cached result")] * bool(cleaned.cache_entries)
-    parts += [count(cleaned.scratch_folders, "scratch folder")] * bool(cleaned.scratch_folders)
+    if cleaned.cache_entries:
+        parts.append(count(cleaned.cache_entries, "cached result"))
+    if cleaned.scratch_folders:
+        parts.append(count(cleaned.scratch_folders, "scratch folder"))
     later = "a run is going on, so the space comes back with a later `covey clean`"
     print(f"Removed {', '.join(parts)}; {later if cleaned.deferred else f'{size(cleaned.freed_bytes)} freed'}")

@@ -17,11 +17,12 @@ from covey.coordinator.trees import Trees
 from covey.dispatch.dispatcher import Dispatcher
 from covey.dispatch.messages import Submitted
 from covey.model.events import RunStarted
+from covey.model.ids import without_repeat
 from covey.model.request import Request
 from covey.model.result import Origin
 from covey.model.task import Demand
 from covey.store.database import Database
-from covey.store.history import load_history
+from covey.store.history import FEW, load_history
 from covey.store.liveness import LifeSign, using_store
 from covey.store.opening import open_again, open_new
 from covey.store.run import Run, read_content
@@ -57,7 +58,8 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             carried = carry_over(resumed, plan)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)
             resumed = Run(database, number)
-        history = load_history(database)
+        is_small = len(plan.matrix.positions()) <= FEW and not plan.adds_children
+        history = load_history(database, {*map(without_repeat, plan.matrix.ids())} if is_small else None)
         order, expected = urgent_first(plan, history)
         caching = None
         if "cache" in plan.used or plan.adds_children:

@@ -32,8 +32,10 @@ _DIFF_COLOURS = {"-": RED, "+": GREEN, "@": CYAN}
 def headline(result: Result | CaseResult, paint: Palette) -> str:
     word = paint(f"{result.verdict.upper():<7}", f"{BOLD};{colour_of(result.verdict)}")
     facts = [duration(result.seconds)] if result.seconds else []
-    if isinstance(result, Result):
-        facts = ["cached"] if result.cached else facts + [f"{result.attempts} attempts"] * (result.attempts > 1)
+    if isinstance(result, Result) and result.cached:
+        facts = ["cached"]
+    elif isinstance(result, Result) and result.attempts > 1:
+        facts.append(f"{result.attempts} attempts")
     line = f"{word} {printable(result.id)}" + (paint(f" ({', '.join(facts)})", DIM) if facts else "")
     return f"{line}: {one_line(result.reason)}" if result.reason else line
 

@@ -107,10 +107,8 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
         if not changes:
             continue
         is_excused = title == "gone" and not diff.same_selection
-        yield (
-            paint(f"{title.capitalize()} ({len(changes):,})", f"{BOLD};{colour}")
-            + is_excused * ", with another selection"
-        )
+        head = paint(f"{title.capitalize()} ({len(changes):,})", f"{BOLD};{colour}")
+        yield f"{head}, with another selection" if is_excused else head
         shown = changes if everything else changes[: 3 if is_excused else _SHOWN]
         yield from (f"  {_describe(change, paint, title == 'much slower')}" for change in shown)
         if len(shown) < len(changes):
@@ -119,7 +117,8 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
     if diff.unfinished:
         yield paint(f"Unfinished: {printable(diff.after)} {diff.unfinished}", f"{BOLD};{RED}")
     counts = [f"{len(changes):,} {title}" for title, (changes, _) in sections.items() if changes] or ["no change"]
-    counts += [f"{diff.still_red:,} still red"] * bool(diff.still_red)
+    if diff.still_red:
+        counts.append(f"{diff.still_red:,} still red")
     title = paint(printable(f"From {diff.before} to {diff.after}"), f"{BOLD};{GREEN if diff.ok else RED}")
     yield f"{title}: {', '.join(counts)}"
 

@@ -27,10 +27,9 @@ def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
     yield fact("recent", _recent(run, result.id, paint))
     if record.task and record.attempts:
         yield fact("command", command_text(record.task.command))
-        if (
-            note := "hit; the figures and output are those of the attempt that ran" * result.cached
-            or record.attempts[0].cache_note
-        ):
+        if result.cached:
+            yield fact("cache", "hit; the figures and output are those of the attempt that ran")
+        elif note := record.attempts[0].cache_note:
             yield fact("cache", printable(note))
         if gpus := record.attempts[-1].gpus:
             yield fact("gpus", printable(gpus))

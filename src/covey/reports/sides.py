@@ -44,7 +44,8 @@ class Side:
             self.unfinished = f"has {count(cancelled, 'cancelled task')}"
 
     def _of_run(self, run: Run) -> Iterator[Entry]:
-        self.selection, self.unfinished = request_of(run).scope(), "is still running" * (run.state == "running")
+        self.selection = request_of(run).scope()
+        self.unfinished = "is still running" if run.state == "running" else ""
         for result in run.results():
             yield Entry(result.id, result.verdict, result.reason, result.seconds, result.cached)
             yield from (Entry(c.id, c.verdict, c.reason, c.seconds, result.cached) for c in result.cases())

@@ -34,7 +34,9 @@ class Summary:
                 self._causes.add(result)
             return
         remarks = [f"{self._paint('note', YELLOW)}    {printable(f'{result.id}: {note}')}" for note in result.notes]
-        for remark in [headline(result, self._paint)] * (result.verdict is Verdict.FLAKY) + remarks:
+        if result.verdict is Verdict.FLAKY:
+            remarks.insert(0, headline(result, self._paint))
+        for remark in remarks:
             if len(self._remarks) < _REMARKS_SHOWN:
                 self._remarks.append(remark)
             else:
@@ -42,7 +44,7 @@ class Summary:
 
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """`show_command` is how to call `covey show` for this run."""
-        more = [self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)] * bool(self._more_remarks)
+        more = [self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)] if self._more_remarks else []
         parts = (self._remarks + more, self._red(show_command), axis_table(self._run, self._paint))
         return filter(None, map("\n".join, parts))
 

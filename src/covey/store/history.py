@@ -1,7 +1,7 @@
 """What earlier runs say about how long tasks take, and which were red."""
 
 import sqlite3
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 
 from covey.model.ids import without_repeat
 from covey.model.result import Record
@@ -10,16 +10,23 @@ from covey.store.database import Database, for_each_row
 
 SLOW = 0.02
 """Below this many seconds, a task's place in the order makes no difference."""
+FEW = 900
+"""So many ids fit one query in any SQLite."""
 _MOST = 5000
 
 History = dict[str, tuple[bool, float]]
 """By id: whether it was red, and its seconds."""
 
 
-def load_history(database: Database) -> History:
-    """The few thousand longest red ones, and as many green ones."""
-    query = f"SELECT id, red, seconds FROM history WHERE red = ? ORDER BY seconds DESC LIMIT {_MOST}"
-    return {id: (bool(red), seconds) for kind in (0, 1) for id, red, seconds in database.query(query, [kind])}
+def load_history(database: Database, few_ids: Collection[str] | None) -> History:
+    """Of these tasks; without any, of the few thousand longest red ones and as many green ones."""
+    query = "SELECT id, red, seconds FROM history WHERE "
+    if few_ids is not None:
+        rows = database.query(query + f"id IN ({','.join('?' * len(few_ids))})", [*few_ids])
+    else:
+        query += f"red = ? ORDER BY seconds DESC LIMIT {_MOST}"
+        rows = [*database.query(query, [False]), *database.query(query, [True])]
+    return {id: (bool(red), seconds) for id, red, seconds in rows}
 
 
 def update_history(connection: sqlite3.Connection, run: int, records: Iterable[Record], known: Container[str]) -> None:
