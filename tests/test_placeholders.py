@@ -138,6 +138,7 @@ def test_fields_of_values(project):
 
 
 @pytest.mark.parametrize("shell", ["sh", "bash", "zsh"])
+@pytest.mark.slow
 def test_the_reproduce_line_does_what_the_task_did(project, shell):
     require(shell)
     project.write("in put", "input")

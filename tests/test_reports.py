@@ -78,6 +78,7 @@ def test_thousands_of_failures_with_one_cause_take_a_screen(project):
     assert "      rare\n" in out
 
 
+@pytest.mark.slow
 def test_thousands_of_causes_are_bounded_too(project):
     out = project.run("-a", "n=1..1500", "--", "echo {n} | tr 0-9 a-j >&2; false").out
     assert len(out.splitlines()) < 250 and "1,500 fail" in out

@@ -130,6 +130,7 @@ def test_a_long_task_amid_short_ones_holds_none_of_them_up(project):
     assert sorted(map(int, project.log())) == list(range(1, 301))
 
 
+@pytest.mark.slow
 def test_large_commands_and_outputs_cross_in_one_slot(project):
     project.suite(f"""
         axes.n.range = [1, 200]
@@ -179,6 +180,7 @@ def test_huge_output_is_cut_with_flat_memory(project):
     assert f"[covey: {(2 << 30) + 11 - 2 * KEPT_AT_EACH_END:,} bytes cut here]".encode() in kept
 
 
+@pytest.mark.slow
 def test_judging_sees_the_part_that_is_cut(project):
     project.write("expected", "".join(f"{n}\n" for n in range(1, 1_000_001)))
     project.suite("""

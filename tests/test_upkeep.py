@@ -43,6 +43,7 @@ def test_fetch_follows_no_link(project, link, target):
     assert tree(outside) == {"old"} and (outside / "old").read_text() == "old"
 
 
+@pytest.mark.slow
 def test_rm_gives_the_space_back_and_keeps_what_others_use(project):
     project.run("--", "echo same; echo same >{out}/f")
     before = disk_use(project)
