@@ -37,7 +37,7 @@ class Database:
                 _make_folder(self.folder)
             else:
                 _check_exists(path, folder)
-            self._connection = sqlite3.connect(path, LOCK_WAIT, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._connection.close)
             bring_up_to_date(self._connection, folder)
         self._is_open = True
