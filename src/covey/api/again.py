@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from covey.api.arguments import from_here
 from covey.model.errors import InputError
 from covey.model.ids import root_id
 from covey.model.request import Recipe, Request, Selection
@@ -36,7 +37,7 @@ def suite_of(run: Run) -> Suite:
         raise InputError(f"the suite of run {run.number} was built in Python; pass it to the same call there")
     if recipe.kind == "command":
         return from_recipe(recipe)
-    return load(os.fsdecode(recipe.path).removeprefix(os.path.join(os.getcwd(), "")))
+    return load(from_here(os.fsdecode(recipe.path)))
 
 
 def to_resume(run: Run, asked: Request) -> tuple[Request, Iterable[str] | None]:

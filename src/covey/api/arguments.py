@@ -20,7 +20,12 @@ def state_folder(state: Path | None, root: str = ".") -> str:
     if state:
         return scalars.string(state, Place("--state"), "a path")
     beside_suite = os.path.abspath(os.path.join(root, STATE_FOLDER))
-    return os.environ.get("COVEY_STATE") or beside_suite.removeprefix(os.path.join(os.getcwd(), ""))
+    return os.environ.get("COVEY_STATE") or from_here(beside_suite)
+
+
+def from_here(path: str) -> str:
+    """An absolute path as messages give it: relative if it is below the current folder."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def stored_run(run: Run | int | None, state: Path | None) -> Run:

@@ -91,7 +91,7 @@ def run(
     with steered_by_signals(setup.control):
         number = execute(plan, request, database, setup, earlier if resume else None)
         finished = Run(database, number)
-    after_run(database, number, keep, cache_size, "cache" in plan.used or plan.adds_children)
+    after_run(database, number, keep, cache_size, plan.may_cache)
     return finished
 
 

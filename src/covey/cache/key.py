@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct, msgpack
 
@@ -53,7 +53,7 @@ class Keys:
         for program in (command.argv[0] if command.argv else SHELL, *task.tools):
             parts[unicode(f"the program {to_text(program)}")] = self._program(program, task, stamps)
         if b"$" in (text := b" ".join(command.script.texts if command.script else command.argv)):
-            parts |= self._variables(iter([*_NAMED_VARIABLE.findall(text), *_in_arithmetic(text)]))
+            parts |= self._variables([*_NAMED_VARIABLE.findall(text), *_in_arithmetic(text)])
         digest = hashlib.sha256(self._encode(parts)).hexdigest()[:40]
         return Key(digest, parts, stamps, [self._short(unicode(to_text(pattern))) for pattern in unmatched])
 
@@ -71,7 +71,7 @@ class Keys:
     def _short(self, name: str) -> str:
         return name.removeprefix(unicode(to_text(self._here)))
 
-    def _variables(self, names: Iterator[bytes]) -> dict[str, bytes]:
+    def _variables(self, names: Iterable[bytes]) -> dict[str, bytes]:
         values = {name: self._environment.get(name) for name in names}
         # As digests, since a value may be a secret.
         return {f"${name.decode()}": hashlib.sha256(repr(value).encode()).digest() for name, value in values.items()}

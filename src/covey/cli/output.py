@@ -7,7 +7,7 @@ import sys
 from typing import TextIO
 
 import covey
-from covey.api.arguments import state_folder
+from covey.api.arguments import from_here, state_folder
 from covey.model.errors import InputError, RunError
 from covey.reports.screen import wants_colour
 from covey.reports.summary import Summary
@@ -68,5 +68,5 @@ class Output:
 def _show_command(run: Run, is_latest: bool) -> str:
     words = ["covey", "show", *([] if is_latest else ["--run", str(run.number)])]
     if folder_of(run) != os.path.abspath(state_folder(None)):
-        words += ["--state", folder_of(run).removeprefix(os.path.join(os.getcwd(), ""))]
+        words += ["--state", from_here(folder_of(run))]
     return printable(shlex.join(words))

@@ -3,7 +3,8 @@
 import signal
 from collections.abc import Callable
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+from covey.model.signals import STOP_SIGNALS
+
 _PATIENCE = 3
 
 
@@ -36,6 +37,6 @@ class Deferred:
 
 
 def _handle(handler: Callable[[int], None]) -> None:
-    for number in _SIGNALS:
+    for number in STOP_SIGNALS:
         if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: handler(number))

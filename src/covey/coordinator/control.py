@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 
 from covey.dispatch.messages import Fact, PauseAsked, StopAsked, Suspended
 from covey.model.ids import unicode
+from covey.model.signals import STOP_SIGNALS
 from covey.model.units import signal_name
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Control:

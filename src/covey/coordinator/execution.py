@@ -62,7 +62,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         history = load_history(database, {*map(without_repeat, plan.matrix.ids())} if is_small else None)
         order, expected = urgent_first(plan, history)
         caching = None
-        if "cache" in plan.used or plan.adds_children:
+        if plan.may_cache:
             from covey.coordinator.caching import Caching
 
             caching = Caching(database, setup.read_cache, bool(plan.selection.repeat), wishes_of(setup.control).__len__)

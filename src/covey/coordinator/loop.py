@@ -17,7 +17,6 @@ from covey.dispatch.dispatcher import BATCH, Dispatcher
 from covey.model.attempt import Attempt, Contents
 from covey.model.events import AttemptStarted, Event, TaskEnded
 from covey.model.result import Origin, Result
-from covey.model.verdict import RETRIED
 from covey.runner import messages as orders
 from covey.store.mailbox import answer_requests
 from covey.store.writer import RunWriter
@@ -148,7 +147,7 @@ class Coordinator:
         if start.task.retries:
             for earlier in self._failed.get(position, ()):
                 check_retry(attempt, earlier, self._contents.get(position, {}))
-            if attempt.verdict in RETRIED:
+            if start.task.is_retried_after(attempt):
                 self._failed.setdefault(position, []).append(attempt)
         if start.gpus and self._gpus:
             attempt.gpus = ",".join(self._gpus.entries[index] for index in start.gpus)

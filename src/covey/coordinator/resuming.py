@@ -1,14 +1,14 @@
 """Decides which results of an unfinished run still hold for the suite as it is now."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msgspec import Struct
 
 from covey.model.errors import InputError
 from covey.model.ids import root_id
 from covey.model.result import Record, origin_of, record_of
-from covey.model.verdict import RETRIED, Verdict
+from covey.model.verdict import Verdict
 from covey.store.run import Run, matrix_of, recorded_results
 from covey.suite.plan import Plan
 
@@ -62,7 +62,7 @@ def carry_over(run: Run, plan: Plan) -> Carried:
 
     for parent, read in parents:
         root = matrix.position_of(root_id(parent.id))
-        if root is not None and root in kept and not all(_children_hold(plan, parent, read, children)):
+        if root is not None and root in kept and not _children_hold(plan, parent, read, children):
             drop(root)
     for position in sorted(kept):
         # A result that came from its needs alone is worked out again, since the needs may be others now.
@@ -94,19 +94,17 @@ def _needs_hold(plan: Plan, position: int, kept: dict[int, Verdict]) -> bool:
     return all(kept.get(need) in (Verdict.PASS, Verdict.FLAKY) for need in plan.needs(position))
 
 
-def _children_hold(
-    plan: Plan, parent: Record, read: Callable[[str], bytes], stored: dict[str, Record]
-) -> Iterator[bool]:
+def _children_hold(plan: Plan, parent: Record, read: Callable[[str], bytes], stored: dict[str, Record]) -> bool:
     """The same lines make other children once the defaults or an axis's fields have changed."""
     attempt = parent.attempts[-1]
     try:
         children = plan.children(parent.task, read(attempt.children)) if parent.task else []
     except InputError:
-        yield attempt.verdict is Verdict.ERROR
-        return
-    for child in children:
-        record = stored.get(child.task.id)
-        yield record is not None and record.task == child.task and _is_final(record)
+        return attempt.verdict is Verdict.ERROR
+    return all(
+        (record := stored.get(child.task.id)) is not None and record.task == child.task and _is_final(record)
+        for child in children
+    )
 
 
 def _is_final(record: Record) -> bool:
@@ -114,4 +112,4 @@ def _is_final(record: Record) -> bool:
         return False
     if not record.attempts:
         return record.verdict is not Verdict.ERROR  # it did not fit, and -j may be another now
-    return not (record.attempts[-1].verdict in RETRIED and len(record.attempts) <= record.task.retries)
+    return not record.task.is_retried_after(record.attempts[-1])

@@ -8,7 +8,7 @@ from covey.model.errors import InputError
 from covey.model.ids import root_id, task_name, unicode
 from covey.model.result import Record, record_of
 from covey.model.task import Task
-from covey.model.verdict import RETRIED, Verdict
+from covey.model.verdict import Verdict
 from covey.store.run import Run
 from covey.suite.files import MOST_TASKS
 from covey.suite.plan import Plan
@@ -35,7 +35,7 @@ class Trees:
     def after_attempt(self, task: Task, fact: AttemptEnded, read: Callable[[str], bytes]) -> None:
         """Adds the children to the fact; a mistake in them makes the attempt an error."""
         attempt = fact.attempt
-        if attempt.verdict in RETRIED and attempt.number <= task.retries:
+        if task.is_retried_after(attempt):
             return
         if attempt.children or task.id != root_id(task.id) or task_name(task.id) in self._plan.outs_in_use:
             self._outs[task.id] = attempt.files

@@ -12,7 +12,7 @@ from covey.dispatch.view import View
 from covey.model.events import RunPaused, RunStopping, RunUnpaused, TasksAdded
 from covey.model.result import Record
 from covey.model.task import ONE_CPU, Demand, Task
-from covey.model.verdict import RETRIED, Verdict
+from covey.model.verdict import Verdict
 
 BATCH = 256
 """How many tasks one answer looks at, so that a stop is heard amid a million that are skipped."""
@@ -150,7 +150,7 @@ class Dispatcher:
         self._release(board, job, job.grant)
         job.attempts.append(attempt)
         stop_reason = job.stop_reason or board.stop_reason
-        if attempt.verdict in RETRIED and attempt.number <= job.task.retries and not stop_reason:
+        if job.task.is_retried_after(attempt) and not stop_reason:
             heapq.heappush(board.woken, job.ticket)
             return
         verdict, reason = outcome.of_attempts(job)

@@ -4,6 +4,7 @@ import enum
 
 from msgspec import Struct
 
+from covey.model.attempt import Attempt
 from covey.model.verdict import Verdict
 
 LATE_NAMES = ("scratch", "out", "shared", "slot", "cpus", "children", "metrics")
@@ -124,6 +125,9 @@ class Task(Struct, omit_defaults=True):
     inputs: list[bytes] = []
     """Globs of the files that it reads: its `inputs`, and its values from glob axes."""
     tools: list[bytes] = []
+
+    def is_retried_after(self, attempt: Attempt) -> bool:
+        return attempt.verdict in (Verdict.FAIL, Verdict.TIMEOUT) and attempt.number <= self.retries
 
     @property
     def is_group(self) -> bool:

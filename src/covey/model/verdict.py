@@ -25,5 +25,4 @@ class Verdict(enum.StrEnum):
 
 
 GREEN = frozenset({Verdict.PASS, Verdict.FLAKY, Verdict.XFAIL, Verdict.SKIP})
-RETRIED = (Verdict.FAIL, Verdict.TIMEOUT)
 GRAVITY = {verdict: rank for rank, verdict in enumerate(Verdict)}

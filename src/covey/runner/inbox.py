@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 from msgspec import msgpack
 
+from covey.model.signals import STOP_SIGNALS
 from covey.model.units import signal_name
 from covey.runner.messages import Cancel, Channel, Configure, Order, Returned, Start
 
 _GLANCE = 0.05
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Interrupted(BaseException):

@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from covey.model.signals import STOP_SIGNALS
 from covey.runner import slot
-from covey.runner.inbox import STOP_SIGNALS
 from covey.runner.system import system
 from covey.runner.tree import send
 from covey.runner.watch import KILL_WAIT

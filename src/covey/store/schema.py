@@ -32,7 +32,6 @@ STEPS: list[list[str]] = [
             id TEXT NOT NULL,
             verdict TEXT NOT NULL,
             reason TEXT NOT NULL,
-            seconds REAL NOT NULL,
             task BLOB NOT NULL,          -- MessagePack
             attempts BLOB NOT NULL,      -- MessagePack
             PRIMARY KEY (run, position)

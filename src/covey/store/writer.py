@@ -80,10 +80,7 @@ class RunWriter:
     def _write(self, batch: _Batch, ending: tuple[object, ...] = ()) -> None:
         number, encode, rows, digests = self.number, msgpack.Encoder().encode, [], set()
         for r in batch.records:
-            seconds = r.attempts[-1].seconds if r.attempts else 0
-            rows.append(
-                (number, r.position, r.id, str(r.verdict), r.reason, seconds, encode(r.task), encode(r.attempts))
-            )
+            rows.append((number, r.position, r.id, str(r.verdict), r.reason, encode(r.task), encode(r.attempts)))
             for attempt in r.attempts:
                 digests.update(attempt.digests())
         with self._database.transaction() as connection:

@@ -66,8 +66,6 @@ def _definition(name: str, values: str, place: Place, sort: bool) -> object:
 
 def _source(item: str, place: Place, sort: bool) -> object:
     if item == "@-":
-        if sys.stdin is None:
-            raise place.error("standard input is closed")
         lines = [line for line in read_lines(sys.stdin.buffer, place.error) if line]
         return sorted(lines) if sort else lines
     if item.startswith("@"):

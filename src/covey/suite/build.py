@@ -62,7 +62,8 @@ def build_task(
         for key, amount in amounts.items():
             if isinstance(amount, tuple):
                 amounts[key] = amount[1](to_text(amount[0].join(lookup)))
-        task.demand = ONE_CPU if Demand(**amounts) == ONE_CPU else Demand(**amounts)
+        if (demand := Demand(**amounts)) != ONE_CPU:  # the dispatcher knows the default by its identity
+            task.demand = demand
     for template in get("inputs", ()):
         task.inputs.append(os.path.join(glob_escape(root), template.glob(lookup)))
     for template in get("tools", ()):

@@ -57,8 +57,8 @@ class Definition:
                 raise (own.place / idle[0]).error("a group has no command, so this has no effect; add `run`")
             self._fields = merged({}, own.fields)
         inherited = [need for need in defaults.needs or () if need != name]
-        rules = own.rules if self.is_group else [*defaults.rules, *own.rules]
-        self.uses_out_of = needs_in([self._fields, [rule.fields for rule in rules]])
+        self._offered_rules = own.rules if self.is_group else [*defaults.rules, *own.rules]
+        self.uses_out_of = needs_in([self._fields, [rule.fields for rule in self._offered_rules]])
         self.needs = list(dict.fromkeys([*(inherited if own.needs is None else own.needs), *self.uses_out_of]))
 
     def link(self, others: Mapping[str, "Definition"]) -> None:
@@ -67,8 +67,7 @@ class Definition:
         over = (defaults.over if own.over is None else own.over) or []
         borrowed = [axis for name in self.uses_out_of for axis in others[name].axes]
         named = axes.closure({*over, *borrowed, *axes_in([self._fields, [rule.fields for rule in own.rules]])})
-        rules = own.rules if self.is_group else [*defaults.rules, *own.rules]
-        self.rules = [rule for rule in rules if rule.concerns(named)]
+        self.rules = [rule for rule in self._offered_rules if rule.concerns(named)]
         self.axes: list[str] = axes.closure({*named, *axes_in([rule.fields for rule in self.rules])})
         self._axes_of_needs = {name: [*others[name].axes, "repeat"] for name in self.uses_out_of}
         self._glob_axes = [axis for axis in self.axes if axes.sources[axis].kind == "glob"]

@@ -46,6 +46,7 @@ class Plan:
         self.used = {key for definition in selected for key in definition.used}
         """The fields that some of its tasks set."""
         self.adds_children = any(definition.adds_children for definition in selected)
+        self.may_cache = "cache" in self.used or self.adds_children
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
         self._reported_cases: set[str] = set()
         self._matched_rules: set[str] = set()
