@@ -142,6 +142,12 @@ def test_a_children_file_that_is_no_file_is_an_error(project, spoil):
     assert list(outcome.verdicts.values()) == ["error", "pass"]
 
 
+def test_children_count_in_their_parents_row_of_the_table(project):
+    project.write("lines", "\n".join(json.dumps({"name": str(n), "run": "true"}) for n in range(3)))
+    out = project.suite("tasks.u.run = 'true'\ntasks.t.run = 'cat lines >{children}'").run().out
+    assert "\n        pass\ntask u     1\ntask t     4\n\n" in out
+
+
 def test_only_the_last_attempt_adds_children(project):
     script = """echo '{"name": "c", "run": "echo c >>log"}' >>{children}; ! mkdir once"""
     assert project.task(f"run = '''{script}'''\nretries = 1").verdicts == {"t": "flaky", "t/c": "pass"}

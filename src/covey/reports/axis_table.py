@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from covey.model.ids import task_name
 from covey.model.matrix import samples
 from covey.model.units import count
 from covey.model.verdict import GREEN, Verdict
@@ -84,7 +85,7 @@ def _axes(run: Run) -> tuple[list[str], list[str]]:
 def _verdicts(run: Run) -> Iterator[tuple[list[str], str]]:
     for _, id, verdict in recorded_verdicts(run):
         if verdict != Verdict.CANCELLED:
-            name, _, inside = id.partition("[")
+            name, inside = task_name(id), id.partition("[")[2]
             yield [f"={name}", *inside.partition("]")[0].split(",")] if inside else [f"={name}"], verdict
 
 
