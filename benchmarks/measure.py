@@ -51,10 +51,10 @@ def print_ratios(times, peer):
         print(f"  {name:<24}{statistics.median(seconds):9.3f} s {statistics.median(ratios):6.2f} × {peer} {spread}")
 
 
-def xargs(folder, count):
+def xargs(folder, count, slots=CORES):
     """A function that runs `true` so many times."""
     Path(folder, f"{count}.txt").write_text("".join(f"{n}\n" for n in range(count)))
-    return lambda: measure(["xargs", f"-P{CORES}", "-n1", TRUE], folder, f"{count}.txt")
+    return lambda: measure(["xargs", f"-P{slots}", "-n1", TRUE], folder, f"{count}.txt")
 
 
 def main(*parts):

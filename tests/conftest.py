@@ -2,6 +2,7 @@ import os
 import uuid
 
 import pytest
+from clusters import Cluster
 from hypothesis import HealthCheck, settings
 from support import Project
 
@@ -18,9 +19,10 @@ def project(tmp_path, monkeypatch):
     folder.mkdir()
     scratch.mkdir()
     monkeypatch.chdir(folder)
-    for name in ("COVEY_STATE", "FORCE_COLOR", "NO_COLOR"):
+    for name in ("COVEY_STATE", "COVEY_LABELS", "COVEY_WORKER_DIR", "FORCE_COLOR", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
     project = Project(folder, os.environ["TEST_MARK"])
     yield project
@@ -33,3 +35,10 @@ def either_system(request, monkeypatch):
     """Runs a test with both ways of tracking processes."""
     if request.param == "portable":
         monkeypatch.setenv("COVEY_PORTABLE", "1")
+
+
+@pytest.fixture
+def cluster(project):
+    """A scheduler from `covey scheduler`, to which the test adds workers."""
+    with Cluster(project) as cluster:
+        yield cluster

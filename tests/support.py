@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import importlib.util
 import json
 import os
 import pty
@@ -31,6 +32,19 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program):
             missing(f"the program {program}")
+
+
+def require_modules(*modules):
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            missing(f"the package {module}")
+
+
+def mpiexec(ranks):
+    """That of the mpich package, beside this Python, or else the system's."""
+    require_modules("mpi4py")
+    program = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    return [program or missing("the program mpiexec"), "-n", str(ranks)]
 
 
 def wait_until(condition, seconds=PATIENCE):
@@ -78,6 +92,7 @@ def read_entries(path):
 class Project:
     def __init__(self, folder, mark):
         self.folder, self.mark = folder, mark
+        self.launcher, self.run_options = [], []
         self.report = folder.parent / "report.jsonl"
 
     def __truediv__(self, name):
@@ -97,11 +112,14 @@ class Project:
 
     def start(self, *arguments, **options):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*COVEY, *arguments], **streams | options)
+        launcher = options.pop("launcher", [])
+        return subprocess.Popen([*launcher, *COVEY, *arguments], **streams | options)
 
     def start_run(self, *arguments, **options):
         self.report.unlink(missing_ok=True)
-        return self.start("run", "--json", self.report, *arguments, **options)
+        return self.start(
+            "run", "--json", self.report, *self.run_options, *arguments, launcher=self.launcher, **options
+        )
 
     def finish(self, process, input=None):
         stdout, stderr = process.communicate(input, timeout=PATIENCE * 3)

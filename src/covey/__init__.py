@@ -15,19 +15,25 @@ _HOMES = {
     "api.running": ["list_tasks", "run"],
     "api.steering": ["pause", "status", "stop", "unpause"],
     "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
+    "api.workers": ["check"],
     "coordinator.control": ["Control"],
     "measuring": ["metric", "phase"],
     "model.errors": ["CoveyError", "InputError", "RunError"],
     "model.events": [
         "AttemptStarted",
         "Event",
+        "FilesMoved",
         "RunPaused",
         "RunStarted",
         "RunStopping",
         "RunUnpaused",
         "TaskEnded",
         "TasksAdded",
+        "TasksWaiting",
+        "WorkerJoined",
+        "WorkerLeft",
     ],
+    "model.inspection": ["Inspection"],
     "model.result": ["CaseResult", "Result"],
     "model.status": ["Status", "TaskStatus"],
     "model.verdict": ["Verdict"],
@@ -56,19 +62,25 @@ if TYPE_CHECKING:
         open_run as open_run,
         remove_runs as remove_runs,
     )
+    from covey.api.workers import check as check
     from covey.coordinator.control import Control as Control
     from covey.measuring import metric as metric, phase as phase
     from covey.model.errors import CoveyError as CoveyError, InputError as InputError, RunError as RunError
     from covey.model.events import (
         AttemptStarted as AttemptStarted,
         Event as Event,
+        FilesMoved as FilesMoved,
         RunPaused as RunPaused,
         RunStarted as RunStarted,
         RunStopping as RunStopping,
         RunUnpaused as RunUnpaused,
         TaskEnded as TaskEnded,
         TasksAdded as TasksAdded,
+        TasksWaiting as TasksWaiting,
+        WorkerJoined as WorkerJoined,
+        WorkerLeft as WorkerLeft,
     )
+    from covey.model.inspection import Inspection as Inspection
     from covey.model.result import CaseResult as CaseResult, Result as Result
     from covey.model.status import Status as Status, TaskStatus as TaskStatus
     from covey.model.verdict import Verdict as Verdict

@@ -1,17 +1,18 @@
 """Runs and lists suites."""
 
-import os
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from covey.api.arguments import Path, Words, limit_of_cache, limit_of_runs, selection_of, state_folder
-from covey.backends.local import check_room
+from covey.api.sites import Sites, offer_of
+from covey.backends.where import Where
+from covey.coordinator.audience import Listener
 from covey.coordinator.control import Control, steered_by_signals
 from covey.coordinator.execution import Setup, execute
-from covey.coordinator.loop import Listener
 from covey.model.errors import InputError
 from covey.model.request import Request
-from covey.model.task import Demand
-from covey.runner.system import system
 from covey.store.database import Database
 from covey.store.run import Run
 from covey.store.upkeep import after_run
@@ -21,6 +22,11 @@ from covey.suite.place import Place
 from covey.suite.plan import Plan
 from covey.suite.suite import Suite, load, recipe_of
 from covey.suite.template import Names
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+On: TypeAlias = "Path | Client"
 
 
 def run(
@@ -42,6 +48,10 @@ def run(
     gpus: int | Sequence[str] | None = None,
     state: Path | None = None,
     scratch: Path | None = None,
+    on: On = "local",
+    only: Words | Mapping[str, object] = (),
+    ship: bool = False,
+    wait: float | str | None = None,
     on_event: Listener | None = None,
     control: Control | None = None,
 ) -> Run:
@@ -50,18 +60,18 @@ def run(
     The arguments are those of `covey run`: `select` is -s, `tasks` is -t and `match` is -k. Without a
     suite it runs the covey.toml here, or with `resume` or `failed` that of the last run.
     """
+    where = Where(on)
     if resume and failed:
         raise InputError("--resume and --failed do not go together; resume first, then run what failed")
     selection = selection_of(select, tasks, match, shard, repeat)
     given = {key: value for key, value in {"timeout": timeout, "retries": retries}.items() if value is not None}
     forced = parse_fields(given, _Options(), Names(()))
-    cpus = system.usable_cpus() if jobs is None else scalars.integer(jobs, Place("-j"), 1, 1 << 20)
-    most_memory = 0 if memory is None else scalars.size(memory, Place("--memory"))
+    sites = Sites(where, offer_of(jobs, memory, gpus, scratch), ship, only, wait)
     max_failures = None if max_failures is None else scalars.integer(max_failures, Place("--max-failures"), 1)
     keep, cache_size = limit_of_runs(), limit_of_cache()
 
     loaded = suite if isinstance(suite, Suite | None) else load(suite)
-    folder, earlier, only = state_folder(state, loaded.root if loaded else "."), None, None
+    folder, earlier, ids = state_folder(state, loaded.root if loaded else "."), None, None
     if resume or failed:
         from covey.api import again
 
@@ -72,25 +82,15 @@ def run(
     loaded = loaded or load()
     request = Request(recipe_of(loaded), selection, forced)
     if earlier:
-        request, only = (again.to_resume if resume else again.to_rerun_red)(earlier, request)
-    plan = Plan(loaded, request.selection, request.forced, only)
-
-    if not (plan.adds_children or "cpus" in plan.used):
-        cpus = min(cpus, len(plan.matrix.positions()))
-    check_room(cpus)
-    if memory is None and (plan.adds_children or "memory" in plan.used):
-        most_memory = system.usable_memory()
-    cards = None
-    if gpus is not None or "gpus" in plan.used:
-        from covey.runner.gpus import Gpus
-
-        cards = Gpus(gpus)
-    capacity = Demand(cpus, most_memory, len(cards.entries) if cards else 0)
-    setup = Setup(capacity, cards, _scratch_root(scratch), max_failures, cache, control or Control(), on_event)
-    database = Database(folder, create=True)
-    with steered_by_signals(setup.control):
-        number = execute(plan, request, database, setup, earlier if resume else None)
-        finished = Run(database, number)
+        request, ids = (again.to_resume if resume else again.to_rerun_red)(earlier, request)
+    control = control or Control()
+    with where.environment():
+        plan = Plan(loaded, request.selection, request.forced, ids)
+        with sites.open(plan, folder) as site:
+            setup, database = Setup(site, max_failures, cache, control, on_event), Database(folder, create=True)
+            with steered_by_signals(control):
+                number = execute(plan, request, database, setup, earlier if resume else None)
+                finished = Run(database, number)
     after_run(database, number, keep, cache_size, plan.may_cache)
     return finished
 
@@ -111,15 +111,3 @@ def list_tasks(
 class _Options(Place):
     def __str__(self) -> str:
         return f"--{self.key_path}"
-
-
-def _scratch_root(scratch: Path | None) -> str:
-    # The real path, because that is what `pwd` prints and what must read {scratch} in the output.
-    if scratch is None:
-        usual = os.environ.get("TMPDIR", "")
-        return os.path.realpath(usual if os.path.isdir(usual) else "/tmp")
-    try:
-        os.makedirs(scratch, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--scratch {os.fspath(scratch)}: cannot make the folder: {error.strerror}") from None
-    return os.path.realpath(scratch)

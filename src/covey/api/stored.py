@@ -1,5 +1,9 @@
 """Opens and removes stored runs."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from covey.api.arguments import Path, limit_of_cache, state_folder, stored_run
 from covey.store import upkeep
 from covey.store.database import Database
@@ -7,6 +11,9 @@ from covey.store.run import Run, run_numbers
 from covey.store.upkeep import Cleaned
 from covey.suite import scalars
 from covey.suite.place import Place
+
+if TYPE_CHECKING:
+    from covey.api.running import On
 
 RUNS_AFTER_CLEAN = 10
 
@@ -33,8 +40,17 @@ def clean(
     cache_size: int | str | None = None,
     shared: bool = False,
     state: Path | None = None,
+    on: On = "local",
 ) -> Cleaned:
-    """Removes all but the latest runs, unused files, and the scratch folders that killed runs left."""
+    """Removes all but the latest runs, unused files, and the scratch folders that killed runs left.
+
+    With `on`, it leaves the store alone, and removes shipped files and such folders from every worker.
+    """
+    if on != "local":
+        from covey.api.workers import clean_workers
+        from covey.backends.where import Where
+
+        return clean_workers(Where(on), shared, state)
     most = limit_of_cache() if cache_size is None else scalars.size(cache_size, Place("--cache-size"))
     database = Database(state_folder(state))
     return upkeep.clean(database, upkeep.old_runs(database, scalars.integer(keep, Place("--keep"), 0)), most, shared)

@@ -14,6 +14,7 @@ Stamp = tuple[int, int, int, int]
 """Changes whenever a file does, even if it is changed back."""
 
 ABSENT = b""
+NEVER_INPUTS = (b".git", b".covey")
 _CHUNK = 1 << 16
 _MOST_REMEMBERED = 100_000
 _TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000
@@ -53,15 +54,20 @@ class Digests:
                 if path == os.devnull.encode():
                     return b"empty"
                 raise Unknowable(f"{to_text(path)} is no plain file")
-            stamp = stamps[path] = (status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size)
-            if (known := self._known.get(path)) and known[0] == stamp:
-                return known[1]
-            is_settled = time.time_ns() - stamp[0] > (_TICK_NS if stamp[0] % 1_000_000_000 else _COARSE_TICK_NS)
-            digest = self._read(path, b"x" if status.st_mode & stat.S_IXUSR else b"-", status.st_size)
+            stamps[path] = _stamp(status)
+            return (b"x" if status.st_mode & stat.S_IXUSR else b"-") + self.of_file(path, status)
         except (FileNotFoundError, NotADirectoryError):
             return ABSENT
         except OSError as error:
             raise Unknowable(f"cannot read {to_text(path)}: {error.strerror}") from None
+
+    def of_file(self, path: bytes, status: os.stat_result) -> bytes:
+        """The SHA-256 of a plain file."""
+        stamp = _stamp(status)
+        if (known := self._known.get(path)) and known[0] == stamp:
+            return known[1]
+        is_settled = time.time_ns() - stamp[0] > (_TICK_NS if stamp[0] % 1_000_000_000 else _COARSE_TICK_NS)
+        digest = self._read(path, status.st_size)
         if is_settled:
             if len(self._known) == _MOST_REMEMBERED:
                 self._known.clear()
@@ -73,13 +79,13 @@ class Digests:
             return b"loop"
         digest = hashlib.sha256(b"d")
         for name in sorted(os.listdir(path)):
-            if name not in (b".git", b".covey"):
+            if name not in NEVER_INPUTS:
                 inner = self.of(os.path.join(path, name), stamps, (*above, inode))
                 digest.update(b"%s\0%s\0" % (name, inner.hex().encode()))
         return digest.digest()
 
-    def _read(self, path: bytes, kind: bytes, size: int) -> bytes:
-        digest, fd = hashlib.sha256(kind), os.open(path, os.O_RDONLY)
+    def _read(self, path: bytes, size: int) -> bytes:
+        digest, fd = hashlib.sha256(), os.open(path, os.O_RDONLY)
         try:
             while chunk := os.read(fd, _CHUNK):
                 digest.update(chunk)
@@ -90,3 +96,7 @@ class Digests:
         finally:
             os.close(fd)
         return digest.digest()
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from covey.cache.files import ABSENT, Digests, Stamp, Unknowable, task_files
-from covey.model.attempt import KeptFile
+from covey.model.attempt import KeptFile, Parts
 from covey.model.errors import listing
 from covey.model.ids import to_text, unicode
 from covey.model.script import SHELL
-from covey.model.task import Task
+from covey.model.task import Calls, Task
 from covey.runner.spawn import find_program
 
 _DEFINITION, _PLATFORM = "its definition", "the platform"
@@ -25,9 +26,17 @@ _NAMED_VARIABLE = re.compile(rb"\$\{?#?([A-Za-z_]\w*)")
 
 class Key(Struct):
     digest: str
-    parts: dict[str, bytes]
+    parts: Parts
     stamps: dict[bytes, Stamp]
     unmatched: list[str]
+
+
+def calls_of(task: Task) -> Calls:
+    command = task.command
+    text = b" ".join(command.script.texts if command.script else command.argv)
+    variables = (*_NAMED_VARIABLE.findall(text), *_in_arithmetic(text)) if b"$" in text else ()
+    programs = (command.argv[0] if command.argv else SHELL, *task.tools)
+    return Calls(programs, command.cwd, command.env.get(b"PATH"), variables)
 
 
 class Keys:
@@ -41,21 +50,37 @@ class Keys:
         self._here = os.path.join(os.getcwdb(), b"")
         self._encode = msgpack.Encoder().encode
 
-    def of(self, task: Task, cpus: int, needed: Mapping[str, list[KeptFile]]) -> Key:
-        """Raises Unknowable."""
-        command, unmatched = task.command, list[bytes]()
+    def of(
+        self, task: Task, cpus: int, needed: Mapping[str, list[KeptFile]], remote: tuple[bytes, Parts] | None = None
+    ) -> Key:
+        """`remote` has the suite's folder, and what a worker made of `calls_beyond` it. Raises Unknowable."""
+        unmatched = list[bytes]()
         stamps: dict[bytes, Stamp] = {}
-        parts = {**self._common, _DEFINITION: hashlib.sha256(self._encode((task, cpus))).digest()}
+        parts = {_DEFINITION: hashlib.sha256(self._encode((task, cpus))).digest()}
         for path in task_files(task, unmatched):
             parts[unicode(to_text(path))] = self._digests.of(path, stamps)
         for name, files in needed.items():
             parts[f"{{needs.{name}}}"] = hashlib.sha256(self._encode(files)).digest()
-        for program in (command.argv[0] if command.argv else SHELL, *task.tools):
-            parts[unicode(f"the program {to_text(program)}")] = self._program(program, task, stamps)
-        if b"$" in (text := b" ".join(command.script.texts if command.script else command.argv)):
-            parts |= self._variables([*_NAMED_VARIABLE.findall(text), *_in_arithmetic(text)])
+        if remote:
+            for path in programs_within(calls_of(task), remote[0]).values():
+                parts[unicode(to_text(path))] = self._digests.of(path, stamps)
+        parts |= remote[1] if remote else self.of_host(calls_of(task), stamps)
         digest = hashlib.sha256(self._encode(parts)).hexdigest()[:40]
         return Key(digest, parts, stamps, [self._short(unicode(to_text(pattern))) for pattern in unmatched])
+
+    def of_host(self, calls: Calls, stamps: dict[bytes, Stamp]) -> Parts:
+        """What depends on the host that runs the task. Raises Unknowable."""
+        parts = dict(self._common)
+        for program in calls.programs:
+            parts[unicode(f"the program {to_text(program)}")] = self._program(program, calls, stamps)
+        return parts | self._variables(calls.variables) if calls.variables else parts
+
+    def calls_beyond(self, task: Task, root: bytes) -> Calls:
+        """A worker may not have the suite's own programs yet, so it is asked about their interpreters instead."""
+        calls = calls_of(task)
+        own = programs_within(calls, root)
+        interpreters = [name for path in own.values() for name in _interpreters(path, self._digests.of(path, {}))]
+        return replace(calls, programs=(*(name for name in calls.programs if name not in own), *interpreters))
 
     def differences(self, old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
         return [self._short(name) for name in {**new, **old} if old.get(name) != new.get(name)]
@@ -71,26 +96,31 @@ class Keys:
     def _short(self, name: str) -> str:
         return name.removeprefix(unicode(to_text(self._here)))
 
-    def _variables(self, names: Iterable[bytes]) -> dict[str, bytes]:
+    def _variables(self, names: Iterable[bytes]) -> Parts:
         values = {name: self._environment.get(name) for name in names}
         # As digests, since a value may be a secret.
         return {f"${name.decode()}": hashlib.sha256(repr(value).encode()).digest() for name, value in values.items()}
 
-    def _program(self, name: bytes, task: Task, stamps: dict[bytes, Stamp], depth: int = 0) -> bytes:
+    def _program(self, name: bytes, calls: Calls, stamps: dict[bytes, Stamp], depth: int = 0) -> bytes:
         """Covers a script's interpreter too."""
-        command = task.command
-        if b"\0" in name or (b"\0" in command.cwd and b"/" in name and not name.startswith(b"/")):
+        if b"\0" in name or (b"\0" in calls.cwd and b"/" in name and not name.startswith(b"/")):
             return b"late"  # it is in a folder of covey's, such as a needed {out}
-        environment = command.env if b"PATH" in command.env else self._environment
+        environment = self._environment if calls.path is None else {b"PATH": calls.path}
         try:
-            path = os.path.join(command.cwd, name) if b"/" in name else find_program(name, environment, command.cwd)
+            path = os.path.join(calls.cwd, name) if b"/" in name else find_program(name, environment, calls.cwd)
         except (OSError, ValueError):
             path = b""
         if (digest := self._digests.of(path, stamps)) == ABSENT:
             raise Unknowable(f"the program {to_text(name)} is not found")
         for interpreter in _interpreters(path, digest) if depth < 4 else ():
-            digest += self._program(interpreter, task, stamps, depth + 1)
+            digest += self._program(interpreter, calls, stamps, depth + 1)
         return digest
+
+
+def programs_within(calls: Calls, root: bytes) -> dict[bytes, bytes]:
+    """The paths of those that are named by a path that begins in the suite's folder."""
+    paths = {name: os.path.join(calls.cwd, name) for name in calls.programs if b"/" in name}
+    return {name: path for name, path in paths.items() if path.startswith(root + b"/") and b"\0" not in path}
 
 
 def _in_arithmetic(text: bytes) -> list[bytes]:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from covey.backends.keeper_line import discard_prefork, prefork
+from covey.runner.keeper_line import discard_prefork, prefork
 
 
 def main() -> None:
@@ -31,4 +31,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):  # the reader has left
             stream.flush()
+    if job := sys.modules.get("covey.backends.mpi"):
+        job.leave_job()
+        sys.exit(status)  # MPICH takes its leave in an exit handler, without which mpiexec may report 0 for any status
     os._exit(status)  # nothing is left to tidy, and taking the interpreter down is another tenth

@@ -20,6 +20,7 @@ _COMMANDS = {
     "changes": ["diff", "accept"],
     "steering": ["status", "pause", "unpause", "stop"],
     "upkeep": ["fetch", "rm", "clean"],
+    "cluster": ["check", "scheduler", "worker"],
     "init": ["init"],
 }
 _MODULES = {command: module for module, commands in _COMMANDS.items() for command in commands}
@@ -78,6 +79,8 @@ def execute(arguments: list[str]) -> int:
         return _complain(f"{error.format_message().rstrip('.')} (see `{command} --help`)", 2)
     except CoveyError as error:
         return _complain(str(error), 2 if isinstance(error, InputError) else 3)
+    except SystemExit as end:  # a rank that has served
+        return int(end.code or 0)
     except Stopped as stop:
         return 128 + stop.number
     except OSError as error:

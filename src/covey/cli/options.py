@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -48,15 +49,52 @@ def _shard(_context: click.Context, _option: click.Parameter, given: str | None)
     return int(parts[1]), int(parts[2])
 
 
+def _on(_context: click.Context, _option: click.Parameter, given: str) -> str:
+    if given != "local":
+        silence_libraries()
+    if given == "mpi":  # here, so that only rank 0 reads the suite or complains
+        from covey.backends.mpi import join_job
+
+        join_job()
+    return given
+
+
+def silence_libraries() -> None:
+    """Dask logs each loss at length; covey says what matters of it."""
+    import logging
+
+    if not os.environ.get("COVEY_DEBUG"):
+        logging.disable(logging.CRITICAL)
+
+
+on = click.option("--on", default="local", metavar="WHERE", callback=_on, is_eager=True,
+                  help="local, dask, mpi, a Dask scheduler's address, or its join file.")  # fmt: skip
+
+cluster = all_of(
+    on,
+    click.option("--only", multiple=True, metavar="LABEL=VALUE|GROUP", help="Only the workers with this label."),
+    click.option("--ship", is_flag=True, help="Send tasks their files even where workers see the suite's folder."),
+)
+
+resources = all_of(
+    click.option("--memory", metavar="SIZE", help="What tasks with `memory` share. [default: all that covey may use]"),
+    click.option("--gpus", metavar="N|I,J", callback=gpus, help="The GPUs, where they cannot be detected."),
+    click.option("--scratch", metavar="DIR", help="Where {scratch} folders are made. [default: $TMPDIR]"),
+)
+
 match = click.option("-k", "--match", multiple=True, metavar="GLOB", help="Only tasks whose whole id matches.")
+
+values_and_tasks = all_of(
+    click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_values,
+                 help="Only these values of an axis."),
+    click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=names, help="Only this task."),
+)  # fmt: skip
 
 selection = all_of(
     click.argument("suite", required=False, type=click.Path(readable=False)),
     click.option("-a", "--axis", "axes", multiple=True, metavar="AXIS=VALUES",
                  help="An axis for the command after --: a,b or '*.c' or 1..100 or @file or @-."),
-    click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_values,
-                 help="Only these values of an axis."),
-    click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=names, help="Only this task."),
+    values_and_tasks,
     match,
     click.option("--shard", metavar="I/N", callback=_shard, help="Only every Nth task, from the Ith."),
 )  # fmt: skip

@@ -23,17 +23,17 @@ from covey.suite.suite import SUITE_FILE, Suite, load
 
 @click.command("run", cls=options.WithCommand)
 @options.selection
-@click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once. [default: the cores that covey may use]")
+@click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once on a worker. [default: its cores]")
 @click.option("--resume", is_flag=True, help="Go on with the last run, after any kind of end.")
 @click.option("--failed", is_flag=True, help="Run what was red in the last run.")
 @click.option("--repeat", type=int, metavar="N", help="Run each task N times, to find flaky ones.")
 @click.option("--no-cache", "cache", flag_value=False, default=True, help="Run tasks even if the cache has them.")
-@click.option("--memory", metavar="SIZE", help="What tasks with `memory` share. [default: all that covey may use]")
-@click.option("--gpus", metavar="N|I,J", callback=options.gpus, help="The GPUs, where they cannot be detected.")
 @click.option("--max-failures", type=int, metavar="N", help="Stop after N red tasks.")
 @click.option("--timeout", metavar="TIME", help="The limit for every task, such as 90s or 5m.")
 @click.option("--retries", type=int, metavar="N", help="Further attempts after fail or timeout.")
-@click.option("--scratch", metavar="DIR", help="Where {scratch} folders are made. [default: $TMPDIR]")
+@options.resources
+@options.cluster
+@click.option("--wait", metavar="TIME", help="How long a task waits for a worker that can take it. [default: 60s]")
 @options.state
 @options.reports
 def run_command(

@@ -12,6 +12,7 @@ from covey.model.status import Status
 from covey.model.units import count, duration
 from covey.reports.screen import wants_colour
 from covey.reports.text import DIM, Palette, printable
+from covey.worker.host import host_name
 
 _SHOWN = 100
 
@@ -73,7 +74,8 @@ def status_command(run: int | None, match: Sequence[str], state: str | None, ver
     status = steering.status(run, match=match, most=sys.maxsize if verbose else _SHOWN, state=state)
     stored, paint = open_run(status.run, state=state), Palette(wants_colour(sys.stdout))
     for task in status.tasks:
-        since = "" if task.seconds is None else paint(f" ({duration(task.seconds)})", DIM)
+        where = f" on {printable(task.worker)}" if task.worker and task.worker != host_name() else ""
+        since = "" if task.seconds is None else paint(f" ({duration(task.seconds)}{where})", DIM)
         print(f"{task.state:<8} {printable(task.id)}{since}" + (task.why and f": {printable(task.why)}"))
     if status.unfinished > len(status.tasks):
         print(paint(f"and {status.unfinished - len(status.tasks):,} more; -v lists all", DIM))

@@ -6,6 +6,7 @@ import click
 
 from covey.api.stored import RUNS_AFTER_CLEAN, clean, remove_runs
 from covey.cli import options
+from covey.model.errors import InputError
 from covey.model.units import count, size
 from covey.reports.text import printable
 from covey.store.upkeep import Cleaned
@@ -45,19 +46,28 @@ def rm_command(runs: Sequence[int], state: str | None) -> None:
 @click.option("--keep", type=int, default=RUNS_AFTER_CLEAN, show_default=True, metavar="N", help="Runs to keep.")
 @click.option("--cache-size", metavar="SIZE", help="Shrink the cache to this, such as 500M; 0 empties it.")
 @click.option("--shared", is_flag=True, help="Empty {shared} too.")
+@options.on
 @options.state
-def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | None) -> None:
-    """Remove old runs, unused files, and scratch folders that a crash left.
+def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | None, on: str) -> None:
+    """Remove old runs, unused files, and scratch folders that a crash left. With --on, clean every worker instead.
 
     \b
     Example:
       covey clean --keep 2 --cache-size 0
     """
-    _tell(clean(keep=keep, cache_size=cache_size, shared=shared, state=state))
+    if on != "local" and (keep != RUNS_AFTER_CLEAN or cache_size is not None):
+        raise InputError("--keep and --cache-size are about the store, which --on leaves alone; clean it without --on")
+    _tell(clean(keep=keep, cache_size=cache_size, shared=shared, state=state, on=on))
 
 
 def _tell(cleaned: Cleaned) -> None:
-    parts = [count(len(cleaned.runs), "run")]
+    for name, freed in cleaned.workers.items():
+        print(f"{printable(name)}: {size(freed)} freed")
+    parts = [
+        f"shipped files from {count(len(cleaned.workers), 'worker')}"
+        if cleaned.workers
+        else count(len(cleaned.runs), "run")
+    ]
     if cleaned.cache_entries:
         parts.append(count(cleaned.cache_entries, "cached result"))
     if cleaned.scratch_folders:

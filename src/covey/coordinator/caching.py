@@ -7,13 +7,15 @@ from msgspec import Struct
 
 from covey.cache.files import Unknowable
 from covey.cache.key import Key, Keys
-from covey.model.attempt import Attempt
+from covey.model.attempt import Attempt, Parts
 from covey.model.errors import listing
 from covey.model.ids import to_bytes, unicode, without_repeat
 from covey.model.result import Record
+from covey.model.task import Calls
 from covey.model.verdict import Verdict
+from covey.model.worker import Worker
 from covey.runner.files import path_of
-from covey.runner.messages import Start
+from covey.runner.messages import Probe, Probed, Start
 from covey.runner.system import task_environment
 from covey.store.cache import CacheChange, CacheReader, latest_parts
 from covey.store.database import Database
@@ -25,23 +27,39 @@ class _Miss(Struct):
     start: Start
     why: str
     key: Key | None = None
+    worker: str = ""
+    remote: tuple[bytes, Parts] | None = None
 
 
 class Caching:
-    def __init__(self, database: Database, may_read: bool, repeats: bool, is_interrupted: Callable[[], object]) -> None:
-        self._database, self._may_read, self._repeats = database, may_read, repeats
+    def __init__(
+        self, database: Database, root: bytes, may_read: bool, repeats: bool, is_interrupted: Callable[[], object]
+    ) -> None:
+        self._database, self._root, self._may_read, self._repeats = database, root, may_read, repeats
         self._reader = CacheReader(database)
         self._keys = Keys(task_environment(), is_interrupted)
         self._misses: dict[int, _Miss] = {}
         self._changes: dict[int, CacheChange] = {}
+        self._probed: dict[tuple[str, Calls], Probed] = {}
 
-    def look_up(self, position: int, start: Start) -> Attempt | None:
-        """Before a task's first attempt."""
+    def learn(self, worker: Worker, probed: Probed) -> None:
+        self._probed[worker.name, probed.calls] = probed
+
+    def look_up(self, position: int, start: Start, worker: Worker, slot: int) -> Attempt | Probe | None:
+        """Before a task's first attempt. A Probe is what the worker must be asked first."""
         if self._repeats:
             self._misses[position] = _Miss(start, "not used: --repeat")
             return None
         try:
-            key = self._keys.of(start.task, start.cpus, start.needed)
+            remote = None
+            if worker.is_remote:
+                calls = self._keys.calls_beyond(start.task, self._root)
+                if not (probed := self._probed.get((worker.name, calls))):
+                    return Probe(slot, calls)
+                if probed.problem:
+                    raise Unknowable(probed.problem)
+                start.calls, remote = calls, (self._root, probed.parts)
+            key = self._keys.of(start.task, start.cpus, start.needed, remote)
         except Unknowable as error:
             self._misses[position] = _Miss(start, f"not used: {unicode(str(error))}")
             return None
@@ -52,27 +70,31 @@ class Caching:
             changed = earlier and listing(self._keys.differences(earlier, key.parts), 5)
             why = f"missed: {changed} changed" if changed else "missed: it has no green result of this task"
         elif all(os.path.exists(path_of(to_bytes(self._database.folder), f.digest)) for f in attempt.files if f.digest):
-            attempt.cached, attempt.cache_note, attempt.notes = True, "", _notes(key)
+            attempt.cached, attempt.cache_note, attempt.notes, attempt.slot = True, "", _notes(key), slot
             self._changes[position] = CacheChange(key.digest)
             return attempt
         else:
             why = "missed: a file of its {out} is gone from the store"
-        self._misses[position] = _Miss(start, why, key)
+        self._misses[position] = _Miss(start, why, key, worker.name, remote)
         return None
 
-    def after_attempt(self, position: int, attempt: Attempt) -> None:
+    def after_attempt(self, position: int, attempt: Attempt, host_parts: Parts | None) -> None:
         """At once, while the files are as the task left them."""
         if not (miss := self._misses.get(position)):
             return
         attempt.cache_note = miss.why
-        if not miss.key or attempt.verdict is Verdict.CANCELLED or attempt.number > 1:
+        if not miss.key or attempt.verdict is Verdict.CANCELLED or attempt.lost or attempt.number > 1:
             return
         attempt.notes += _notes(miss.key)
         if attempt.verdict not in _KEPT:  # an older green result under this key has just been disproved
             self._changes[position] = CacheChange(miss.key.digest, forget=True)
             return
+        start = miss.start
         try:
-            changes = self._keys.changes(miss.key, self._keys.of(miss.start.task, miss.start.cpus, miss.start.needed))
+            if miss.remote and start.calls and host_parts != miss.remote[1]:
+                self._probed.pop((miss.worker, start.calls), None)
+                raise Unknowable(f"its programs changed on {miss.worker}")
+            changes = self._keys.changes(miss.key, self._keys.of(start.task, start.cpus, start.needed, miss.remote))
             obstacle = changes and f"{changes} changed while it ran"
         except Unknowable as error:
             obstacle = unicode(str(error))

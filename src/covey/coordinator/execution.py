@@ -1,26 +1,25 @@
 """One run from its entry in the store to its last result: sets up the parts, and takes them down."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from msgspec import Struct
 
-from covey.backends.local import LocalBackend
+from covey.backends.backend import Backend
+from covey.coordinator.audience import Audience, Listener
 from covey.coordinator.control import Control, wishes_of
-from covey.coordinator.loop import Coordinator, Listener
+from covey.coordinator.loop import Coordinator
 from covey.coordinator.order import urgent_first
 from covey.coordinator.resuming import Carried, carry_over
+from covey.coordinator.roster import Roster
 from covey.coordinator.trees import Trees
-from covey.dispatch.dispatcher import Dispatcher
 from covey.dispatch.messages import Submitted
 from covey.model.events import RunStarted
 from covey.model.ids import without_repeat
 from covey.model.request import Request
 from covey.model.result import Origin
-from covey.model.task import Demand
+from covey.model.task import Labels
 from covey.store.database import Database
 from covey.store.history import FEW, load_history
 from covey.store.liveness import LifeSign, using_store
@@ -29,14 +28,24 @@ from covey.store.run import Run, read_content
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
 
-if TYPE_CHECKING:
-    from covey.runner.gpus import Gpus
+
+class Site(Struct):
+    """Where a run's tasks go."""
+
+    backend: Callable[[str, str, bytes], Backend]
+    """Takes the store's folder, the run's own, and the prefix of its scratch folders."""
+    slots: int
+    """0 until the workers tell."""
+    scratch_root: str
+    is_cluster: bool
+    only: Labels
+    patience: float
+    muster: float
+    """How long the start waits for workers that are there, but not ready."""
 
 
 class Setup(Struct):
-    capacity: Demand
-    gpus: Gpus | None
-    scratch_root: str
+    site: Site
     max_failures: int | None
     read_cache: bool
     control: Control
@@ -45,14 +54,15 @@ class Setup(Struct):
 
 def execute(plan: Plan, request: Request, database: Database, setup: Setup, resumed: Run | None) -> int:
     """Returns the run's number once no process of it is left."""
-    slots, carried = setup.capacity.cpus, Carried()
+    site, control, carried = setup.site, setup.control, Carried()
+    slots, audience = site.slots, Audience(setup.listener, control)
     with contextlib.ExitStack() as stack:
         with database.explained():
             stack.enter_context(using_store(database.folder))
             if resumed:
-                number, life = resumed.number, LifeSign(database.folder, resumed.number, setup.scratch_root)
+                number, life = resumed.number, LifeSign(database.folder, resumed.number, site.scratch_root)
             else:
-                number, life = open_new(database, request, plan.matrix, slots, setup.scratch_root)
+                number, life = open_new(database, request, plan.matrix, slots, site.scratch_root)
         stack.callback(life.end)
         if resumed:
             carried = carry_over(resumed, plan)
@@ -65,28 +75,30 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         if plan.may_cache:
             from covey.coordinator.caching import Caching
 
-            caching = Caching(database, setup.read_cache, bool(plan.selection.repeat), wishes_of(setup.control).__len__)
+            caching = Caching(
+                database, plan.root, setup.read_cache, bool(plan.selection.repeat), wishes_of(control).__len__
+            )
 
-        backend = stack.enter_context(
-            contextlib.closing(LocalBackend(database.folder, life.run_folder, life.scratch_prefix))
-        )
+        backend = site.backend(database.folder, life.run_folder, life.scratch_prefix)
+        stack.callback(backend.close)
+        roster = Roster(backend, plan.checks, plan.tools() if site.is_cluster else [], site.only)
         writer = RunWriter(database, number, history)
         origin = Origin(database.folder, number, functools.partial(read_content, database))
-        trees, dispatcher = Trees(plan, resumed, carried.children), Dispatcher(setup.capacity)
-        coordinator = Coordinator(
-            plan, dispatcher, backend, writer, origin, trees, caching, setup.gpus, setup.control, setup.listener
-        )
+        trees = Trees(plan, resumed, carried.children)
+        coordinator = Coordinator(plan, backend, roster, writer, origin, trees, caching, control, audience)
         stop_reason, warnings = "covey could not go on", []
         try:
             tasks = resumed.tasks if resumed else len(plan.matrix.positions())
             if resumed:
                 expected = {id: s for id, s in expected.items() if plan.matrix.position_of(id) not in carried.verdicts}
-            coordinator.tell(RunStarted(number, tasks, slots, carried.counts(), expected))
-            submitted = Submitted(number, plan, order, setup.max_failures, carried.verdicts)
+            coordinator.muster(site.muster)
+            audience.begin(RunStarted(number, tasks, slots or audience.most_slots, carried.counts(), expected))
+            submitted = Submitted(number, plan, order, setup.max_failures, carried.verdicts, expected, site.patience)
             stop_reason = coordinator.run(submitted, life.run_folder)
             warnings = plan.warnings()
         finally:
-            writer.close(stop_reason, warnings)
-    if coordinator.listener_error:
-        raise coordinator.listener_error
+            warnings += [*audience.warnings, *roster.differing_tools()]
+            writer.close(stop_reason, warnings, slots or audience.most_slots)
+    if audience.error:
+        raise audience.error
     return number

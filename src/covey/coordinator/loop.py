@@ -5,18 +5,23 @@ from __future__ import annotations
 import functools
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from covey.backends.local import LocalBackend
+from covey.backends.backend import Arrived, Backend, Departed, News
+from covey.coordinator.audience import Audience
 from covey.coordinator.control import Control, wishes_of
 from covey.coordinator.retrying import check_retry
+from covey.coordinator.roster import Roster
 from covey.coordinator.trees import Trees
 from covey.dispatch import messages as m
-from covey.dispatch.dispatcher import BATCH, Dispatcher
+from covey.dispatch.dispatcher import Dispatcher
+from covey.dispatch.starter import BATCH
 from covey.model.attempt import Attempt, Contents
-from covey.model.events import AttemptStarted, Event, TaskEnded
+from covey.model.events import AttemptStarted, FilesMoved, TaskEnded, WorkerJoined, WorkerLeft
+from covey.model.ids import to_text, unicode
 from covey.model.result import Origin, Result
+from covey.model.verdict import Verdict
+from covey.model.worker import Worker
 from covey.runner import messages as orders
 from covey.store.mailbox import answer_requests
 from covey.store.writer import RunWriter
@@ -24,140 +29,117 @@ from covey.suite.plan import Plan
 
 if TYPE_CHECKING:
     from covey.coordinator.caching import Caching
-    from covey.runner.gpus import Gpus
 
 _GLANCE = 0.05
-
-Listener = Callable[[Event], object]
 
 
 class Coordinator:
     def __init__(
         self,
         plan: Plan,
-        dispatcher: Dispatcher,
-        backend: LocalBackend,
+        backend: Backend,
+        roster: Roster,
         writer: RunWriter,
         origin: Origin,
         trees: Trees,
         caching: Caching | None,
-        gpus: Gpus | None,
         control: Control,
-        listener: Listener | None,
+        audience: Audience,
     ) -> None:
-        self._plan, self._dispatcher, self._backend, self._writer = plan, dispatcher, backend, writer
-        self._origin, self._trees, self._caching, self._gpus = origin, trees, caching, gpus
-        self._control, self._listener = control, listener
-        self.listener_error: BaseException | None = None
-        self._lines: dict[int, deque[m.Start]] = defaultdict(deque)
+        self._plan, self._backend, self._roster, self._writer = plan, backend, roster, writer
+        self._origin, self._trees, self._caching, self._control = origin, trees, caching, control
+        self._dispatcher, self._tell = Dispatcher(), audience.tell
+        self._lines: dict[int, dict[str, m.Start]] = defaultdict(dict)
         """For each slot, the task that it runs and those lined up behind it."""
         self._since: dict[int, float] = {}
         self._contents: dict[int, Contents] = {}
         self._failed: dict[int, list[Attempt]] = {}
-        self._hits: deque[tuple[int, orders.Ended]] = deque()
+        self._own_news: deque[orders.Ended | orders.Returned] = deque()
+        """What comes of orders that never reached a slot."""
+        self._probing: dict[int, m.Start] = {}
         self._closed: m.Close | None = None
+
+    def muster(self, seconds: float) -> None:
+        """Waits for the workers that are there, so that the first to answer does not get all the long tasks."""
+        deadline = time.monotonic() + seconds
+        while self._roster.is_busy() and time.monotonic() < deadline and not wishes_of(self._control):
+            for news in self._backend.wait(_GLANCE):
+                self._on_news(news)
 
     def run(self, submitted: m.Submitted, run_folder: str) -> str:
         """Returns why the run was stopped, if it was."""
-        run, wishes, hits, next_glance = submitted.run, wishes_of(self._control), self._hits, 0.0
+        run, wishes, own, glanced = submitted.run, wishes_of(self._control), self._own_news, time.monotonic()
         self._handle(submitted)
         while not self._closed:
-            answers = self._backend.wait(0 if self._dispatcher.has_more or wishes or hits else _GLANCE)
+            answers = self._backend.wait(0 if self._dispatcher.has_more or wishes or own else _GLANCE)
             # Wishes first, so that no retry or further task starts after Ctrl-C.
             while wishes:
                 if fact := wishes.popleft()(run):
                     self._handle(fact)
-            for slot, answer in answers:
-                if isinstance(answer, orders.Ended):
-                    self._on_ended(slot, answer)
-                else:
-                    self._on_returned(slot, answer.ids)
-            for _ in range(BATCH if hits else 0):
-                if hits and not wishes:
-                    self._on_ended(*hits.popleft())
+                    if isinstance(fact, m.Suspended):
+                        self._backend.rest(fact.suspended)
+            for news in answers:
+                self._on_news(news)
+            for _ in range(BATCH if own else 0):
+                if own and not wishes:
+                    self._on_news(own.popleft())
             if self._dispatcher.has_more:
                 self._handle(m.Nudged())
-            if (now := time.monotonic()) > next_glance:
-                next_glance = now + _GLANCE
+            if (now := time.monotonic()) > glanced + _GLANCE:
+                self._handle(m.Ticked(min(now - glanced, 1.0), self._roster.is_busy()))
+                glanced = now
                 answer_requests(run_folder, self._answer)
             if self._writer.failure:
                 raise self._writer.failure
         return self._closed.stop_reason
 
-    def tell(self, event: Event) -> None:
-        if not self._listener:
-            return
-        try:
-            self._listener(event)
-        except BaseException as error:  # raised again once the tasks are stopped and their results kept
-            self._listener, self.listener_error = None, error
-            self._control.stop(f"the event listener raised {type(error).__name__}")
+    # Instructions
 
     def _handle(self, fact: m.Fact) -> None:
-        send = self._backend.send
         for step in self._dispatcher.handle(fact):
             if type(step) is m.Start:
+                self._lines[step.slot][step.task.id] = step
                 self._start(step)
             elif type(step) is m.Finish:
                 self._finish(step)
+            elif isinstance(step, m.Recall):
+                self._backend.send(step.slot, orders.Recall())
             elif isinstance(step, m.Cancel):
-                send(step.slot, orders.Cancel(step.id, step.reason, step.at_once))
+                self._steer(step.slot, orders.Cancel(step.id, step.reason, step.at_once))
             elif isinstance(step, m.Freeze):
-                send(step.slot, orders.Pause(step.id, step.frozen))
+                self._steer(step.slot, orders.Pause(step.id, step.frozen))
             elif isinstance(step, m.Announce):
-                self.tell(step.event)
+                self._tell(step.event)
             elif isinstance(step, m.Close):
                 self._closed = step
 
+    def _steer(self, slot: int, order: orders.Cancel | orders.Pause) -> None:
+        if self._probing.pop(slot, None):
+            self._own_news.append(orders.Returned(slot, [order.id]))
+        else:
+            self._backend.send(slot, order)
+
     def _start(self, step: m.Start) -> None:
-        task = step.task
-        (line := self._lines[step.slot]).append(step)
-        order = orders.Start(task, step.attempt, step.cpus)
+        task, order = step.task, orders.Start(step.task, step.attempt, step.cpus, step.gpus)
         if task.command.needs:
             order.needed = self._trees.needed_files(task)
-        if self._gpus:
-            order.env = self._gpus.variables(step.gpus)
-        if task.cache and self._caching and step.attempt == 1 and (hit := self._caching.look_up(step.position, order)):
-            self._hits.append((step.slot, orders.Ended(hit, {})))
-            return
+        if task.cache and self._caching and step.attempt == 1:
+            found = self._caching.look_up(step.position, order, self._roster.worker_of(step.slot), step.slot)
+            if isinstance(found, Attempt):
+                self._own_news.append(orders.Ended(task.id, found))
+                return
+            if found:
+                self._probing[step.slot] = step
+                self._backend.send(step.slot, found)
+                return
         self._backend.send(step.slot, order)
-        if len(line) == 1:
-            self._note_start(line)
+        if len(self._lines[step.slot]) == 1:
+            self._note_start(step)
 
-    def _note_start(self, line: deque[m.Start]) -> None:
-        if line and (step := line[0]).position not in self._since:
+    def _note_start(self, step: m.Start) -> None:
+        if step.position not in self._since:
             self._since[step.position] = time.monotonic()
-            self.tell(AttemptStarted(step.task.id, step.attempt, step.slot))
-
-    def _on_returned(self, slot: int, ids: list[str]) -> None:
-        line = self._lines[slot]
-        returned = [start for start in line if start.task.id in ids]
-        self._lines[slot] = deque(start for start in line if start.task.id not in ids)
-        for start in returned:
-            self._since.pop(start.position, None)
-            self._handle(m.Returned(start.run, start.position))
-
-    def _on_ended(self, slot: int, answer: orders.Ended) -> None:
-        line = self._lines[slot]
-        start, attempt, has_followers = line.popleft(), answer.attempt, bool(line)
-        position, fact = start.position, m.AttemptEnded(start.run, start.position, attempt)
-        self._since.pop(position, None)
-        if answer.contents:
-            self._contents.setdefault(position, {}).update(answer.contents)
-        if start.task.retries:
-            for earlier in self._failed.get(position, ()):
-                check_retry(attempt, earlier, self._contents.get(position, {}))
-            if start.task.is_retried_after(attempt):
-                self._failed.setdefault(position, []).append(attempt)
-        if start.gpus and self._gpus:
-            attempt.gpus = ",".join(self._gpus.entries[index] for index in start.gpus)
-        if attempt.children or attempt.files:
-            self._trees.after_attempt(start.task, fact, functools.partial(self._read, answer.contents))
-        if start.task.cache and self._caching:
-            self._caching.after_attempt(position, attempt)
-        self._handle(fact)
-        if has_followers:
-            self._note_start(line)
+            self._tell(AttemptStarted(step.task.id, step.attempt, step.slot))
 
     def _finish(self, step: m.Finish) -> None:
         record, origin = step.record, self._origin
@@ -166,7 +148,84 @@ class Coordinator:
         self._failed.pop(record.position, None)
         self._writer.add(record, contents, self._caching.change_for(record) if self._caching else None)
         self._plan.note(record)
-        self.tell(TaskEnded(Result(record, origin)))
+        self._tell(TaskEnded(Result(record, origin)))
+
+    # News
+
+    def _on_news(self, news: News) -> None:
+        if type(news) is orders.Ended:
+            if start := self._lines[news.attempt.slot].pop(news.id, None):
+                self._on_ended(start, news)
+                return
+            self._roster.on_ended(news)
+        elif isinstance(news, orders.Returned):
+            self._on_returned(news)
+        elif isinstance(news, orders.Probed) and self._caching:
+            self._caching.learn(self._roster.worker_of(news.slot), news)
+            if step := self._probing.pop(news.slot, None):
+                self._start(step)
+        elif isinstance(news, Arrived):
+            self._roster.on_arrived(news)
+        elif isinstance(news, Departed):
+            self._roster.on_departed(news)
+        elif isinstance(news, FilesMoved):
+            self._tell(news)
+        while self._roster.ready:
+            self._on_worker(self._roster.ready.pop(0))
+
+    def _on_ended(self, start: m.Start, answer: orders.Ended) -> None:
+        attempt, position, line = answer.attempt, start.position, self._lines[start.slot]
+        fact, has_followers = m.AttemptEnded(start.run, position, attempt), bool(line)
+        attempt.losses = start.losses
+        self._since.pop(position, None)
+        if answer.contents:
+            self._contents.setdefault(position, {}).update(answer.contents)
+        if start.task.retries:
+            for earlier in self._failed.get(position, ()):
+                check_retry(attempt, earlier, self._contents.get(position, {}))
+            if start.task.is_retried_after(attempt):
+                self._failed.setdefault(position, []).append(attempt)
+        if attempt.children or attempt.files:
+            self._trees.after_attempt(start.task, fact, functools.partial(self._read, answer.contents))
+        if start.task.cache and self._caching:
+            self._caching.after_attempt(position, attempt, answer.host_parts)
+        self._handle(fact)
+        if has_followers and line:
+            self._note_start(next(iter(line.values())))
+
+    def _on_returned(self, returned: orders.Returned) -> None:
+        line = self._lines[returned.slot]
+        for start in [line.pop(id) for id in returned.ids if id in line]:
+            self._since.pop(start.position, None)
+            self._handle(m.Returned(start.run, start.position))
+
+    def _on_worker(self, change: Worker | Departed) -> None:
+        if isinstance(change, Worker):
+            if change.is_remote:
+                lacks = sorted(unicode(to_text(tool)) for tool in change.lacks)
+                self._tell(WorkerJoined(change.name, change.capacity.cpus, lacks))
+            self._handle(m.Joined(change))
+            return
+        if not self._roster.is_passed_over(change.name):
+            self._tell(WorkerLeft(change.name, change.reason))
+        self._handle(m.Left(change.name, change.reason))
+        if change.is_gone and (worker := self._roster.workers.pop(change.name, None)):
+            self._write_off(worker, change.reason)
+
+    def _write_off(self, worker: Worker, cause: str) -> None:
+        """Any task of a line may have run, with its result still on the way."""
+        for _ in range(len(self._own_news)):
+            self._on_news(self._own_news.popleft())
+        for slot in worker.slots:
+            if step := self._probing.pop(slot, None):
+                self._on_returned(orders.Returned(slot, [step.task.id]))
+            for start in self._lines.pop(slot, {}).values():
+                since = self._since.get(start.position)
+                seconds = 0.0 if since is None else time.monotonic() - since
+                reason = f"the worker {worker.name} {cause}" + (", and may have run it" if since is None else "")
+                started = time.time() - seconds
+                attempt = Attempt(start.attempt, Verdict.ERROR, reason, worker.name, slot, started, seconds, lost=True)
+                self._on_ended(start, orders.Ended(start.task.id, attempt))
 
     def _read(self, contents: Contents, digest: str) -> bytes:
         return contents.get(digest) or self._origin.read(digest)

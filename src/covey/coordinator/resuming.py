@@ -112,4 +112,6 @@ def _is_final(record: Record) -> bool:
         return False
     if not record.attempts:
         return record.verdict is not Verdict.ERROR  # it did not fit, and -j may be another now
+    if record.attempts[-1].lost:
+        return not record.task.rerun
     return not record.task.is_retried_after(record.attempts[-1])

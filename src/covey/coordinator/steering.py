@@ -39,8 +39,9 @@ def answer(
         chosen = [task for task in tasks if task[0] in meant]
         tasks, positions = iter(chosen), [position for position, _ in chosen]
 
+    now = time.monotonic()
     shown = [
-        TaskStatus(id, *view.standing(at, at in since), time.monotonic() - since[at] if at in since else None)
+        TaskStatus(id, *view.standing(at, at in since), now - since[at] if at in since else None, view.worker(at))
         for at, id in itertools.islice(tasks, question.most)
     ]
     status = Status(run, paused, shown, view.count if positions is None else len(positions))

@@ -1,15 +1,15 @@
 """Where each task of one run stands. A task that has not been looked at costs one byte."""
 
 import heapq
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
 from covey.dispatch.messages import Submitted
-from covey.dispatch.pool import Grant
+from covey.dispatch.pool import ANYWHERE, Grant, Want
 from covey.model.attempt import Attempt
 from covey.model.ids import task_id
-from covey.model.task import Child, Demand, Task
+from covey.model.task import Child, Task
 from covey.model.verdict import Verdict
 
 _VERDICTS: list[Verdict | None] = [None, *Verdict]
@@ -34,6 +34,18 @@ class Job(Struct):
     stop_reason: str = ""
     children: range = range(0)
     open_children: int = 0
+    want: Want = ANYWHERE
+    load: float = 0.0
+    """Its share of its line's."""
+    losses: int = 0
+    not_on: frozenset[str] = frozenset()
+
+
+class Stranded(Struct):
+    """Tasks that no worker can take."""
+
+    tickets: list[int] = []
+    seconds: float = 0.0
 
 
 class Added(Struct):
@@ -45,6 +57,7 @@ class Added(Struct):
 class Board:
     def __init__(self, submitted: Submitted) -> None:
         self.number, self.work, self.max_failures = submitted.run, submitted.work, submitted.max_failures
+        self.expected, self.patience = submitted.expected, submitted.patience
         self._order = enumerate(submitted.order)
         self._verdicts = bytearray(max(self.work.matrix.extent, max(submitted.earlier, default=-1) + 1))
         for position, verdict in submitted.earlier.items():
@@ -54,9 +67,11 @@ class Board:
         self.added: dict[int, Added] = {}
         self.woken: list[int] = []
         """A heap of tickets to look at again."""
-        self.queues: dict[Demand, list[int]] = {}
+        self.queues: dict[Want, list[int]] = {}
         """Heaps of the tickets that wait for room."""
         self.queued = 0
+        self.stranded: dict[Want, Stranded] = {}
+        self.given_up: set[Want] = set()
         self.parked: dict[int, list[int]] = {}
         """Tickets, by the position of a task that they wait for."""
         self.held: set[int] = set()
@@ -92,18 +107,47 @@ class Board:
         return self.jobs[position]
 
     def enqueue(self, job: Job) -> None:
-        heapq.heappush(self.queues.setdefault(job.task.demand, []), job.ticket)
+        heapq.heappush(self.queues.setdefault(job.want, []), job.ticket)
         self.queued += 1
 
-    def first_queued(self, passed_over: Container[Demand]) -> Job | None:
-        tickets = [queue[0] for demand, queue in self.queues.items() if demand not in passed_over]
+    def first_queued(self, is_of_interest: Callable[[Want], bool]) -> Job | None:
+        tickets = [queue[0] for want, queue in self.queues.items() if is_of_interest(want)]
         return self.job(min(tickets)) if tickets else None
 
     def dequeue(self, first: Job) -> None:
-        heapq.heappop(queue := self.queues[first.task.demand])
+        heapq.heappop(queue := self.queues[first.want])
         self.queued -= 1
         if not queue:
-            del self.queues[first.task.demand]
+            del self.queues[first.want]
+
+    def run_again(self, job: Job) -> None:
+        """Its last attempt does not count."""
+        last = job.attempts[-1]
+        if not last.lost:
+            last.lost, last.reason = True, f"on {last.worker}: {last.reason}"
+        job.losses += 1
+        heapq.heappush(self.woken, job.ticket)
+
+    def strand(self, job: Job) -> None:
+        self.stranded.setdefault(job.want, Stranded()).tickets.append(job.ticket)
+        if not job.attempts and job.position not in self.added:
+            del self.jobs[job.position]  # there may be a million
+
+    def unstrand(self, has_hope: Callable[[Want], bool]) -> None:
+        self.given_up -= {*filter(has_hope, self.given_up)}
+        for want in [*filter(has_hope, self.stranded)]:
+            self._wake(self.stranded.pop(want).tickets)
+
+    def wait_for_workers(self, seconds: float) -> None:
+        for want, stranded in [] if self.paused or self.suspended else [*self.stranded.items()]:
+            stranded.seconds += seconds
+            if stranded.seconds >= self.patience:
+                self.given_up.add(want)
+                self._wake(self.stranded.pop(want).tickets)
+
+    def _wake(self, tickets: list[int]) -> None:
+        self.woken += tickets
+        heapq.heapify(self.woken)
 
     def record(self, position: int, verdict: Verdict) -> None:
         self._verdicts[position] = _CODES[verdict]
@@ -137,6 +181,5 @@ class Board:
 
     def reconsider(self) -> None:
         """Has every queued and held task looked at again."""
-        self.woken += [*self.set_aside, *(ticket for queue in self.queues.values() for ticket in queue)]
+        self._wake([*self.set_aside, *(ticket for queue in self.queues.values() for ticket in queue)])
         self.set_aside, self.queues, self.queued = [], {}, 0
-        heapq.heapify(self.woken)

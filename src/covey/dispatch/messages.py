@@ -1,6 +1,6 @@
 """What the dispatcher is told (facts), and what it answers (orders)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from covey.model.matrix import Matrix
 from covey.model.result import Record
 from covey.model.task import Child, Task
 from covey.model.verdict import Verdict
+from covey.model.worker import Worker
 
 
 class Work(Protocol):
@@ -31,6 +32,27 @@ class Submitted(Struct):
     max_failures: int | None = None
     earlier: dict[int, Verdict] = {}
     """The results that a resumed run has already."""
+    expected: Mapping[str, float] = {}
+    """How long the longer tasks took before, by id."""
+    patience: float = 0.0
+    """How long a task that no worker can take waits for one to join."""
+
+
+class Joined(Struct):
+    worker: Worker
+
+
+class Left(Struct):
+    """It takes no further task. Those that it has are reported one by one, as ended, lost or returned."""
+
+    name: str
+    reason: str
+
+
+class Ticked(Struct):
+    seconds: float
+    awaits_workers: bool = False
+    """Some are about to join."""
 
 
 class AttemptEnded(Struct):
@@ -74,7 +96,7 @@ class Nudged(Struct):
     """Nothing has happened, but the dispatcher said that it has more to do."""
 
 
-Fact = Submitted | AttemptEnded | Returned | StopAsked | PauseAsked | Suspended | Nudged
+Fact = Submitted | Joined | Left | Ticked | AttemptEnded | Returned | StopAsked | PauseAsked | Suspended | Nudged
 
 
 class Start(Struct):
@@ -87,6 +109,13 @@ class Start(Struct):
     attempt: int
     cpus: int
     gpus: Sequence[int]
+    losses: int
+
+
+class Recall(Struct):
+    """Have the slot return the tasks that are lined up in it."""
+
+    slot: int
 
 
 class Cancel(Struct):
@@ -120,4 +149,4 @@ class Close(Struct):
     """Empty if every task has its result."""
 
 
-Instruction = Start | Cancel | Freeze | Finish | Announce | Close
+Instruction = Start | Recall | Cancel | Freeze | Finish | Announce | Close

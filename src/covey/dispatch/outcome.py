@@ -9,10 +9,15 @@ from covey.model.verdict import Verdict
 Outcome = tuple[Verdict, str]
 
 
-def of_attempts(job: Job) -> Outcome:
+def of_attempts(job: Job, stop_reason: str = "") -> Outcome:
     last = job.attempts[-1]
-    if len(job.attempts) > 1:
-        before = job.attempts[-2]
+    if last.lost:
+        if stop_reason:
+            return Verdict.CANCELLED, stop_reason
+        cause = f"it has now been lost {job.losses + 1} times" if job.task.rerun else "it has rerun = false"
+        return Verdict.ERROR, f"{last.reason}; {cause}"
+    if len(job.attempts) > job.losses + 1:
+        before = next(attempt for attempt in job.attempts[-2::-1] if not attempt.lost)
         if last.verdict is Verdict.PASS:
             return Verdict.FLAKY, f"passed on attempt {last.number}, after: {before.reason}"
         if last.verdict is Verdict.SKIP:  # a retry that declines to run clears nothing

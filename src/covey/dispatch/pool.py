@@ -1,31 +1,56 @@
-"""Slots, cores, memory and GPUs, and who waits for them."""
+"""One worker's slots, cores, memory and GPUs, and who waits for them."""
+
+from __future__ import annotations
 
 import heapq
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from covey.model.task import Demand
+from covey.model.task import ONE_CPU, Demand, Labels
 from covey.model.units import count, size
+from covey.model.worker import FAR, NEAR, Worker
+
+
+class Want(Struct, frozen=True, cache_hash=True):
+    """All that decides where a task may run."""
+
+    demand: Demand
+    tools: frozenset[bytes] = frozenset()
+    """Those of its tools that some worker lacks."""
+    not_on: frozenset[str] = frozenset()
+    alone: bool = False
+
+
+ANYWHERE = Want(ONE_CPU)
 
 
 class Grant(Struct, gc=False):
+    pool: Pool
     slot: int
     cpus: int
     memory: int
     gpus: Sequence[int]
     users: int = 1
     """The task that runs, and those lined up behind it."""
+    load: float = 0.0
+    """The seconds that the lined-up ones are expected to take."""
 
 
 class Pool:
     """A task that does not fit reserves what it wants, so that later, smaller ones cannot starve it."""
 
-    def __init__(self, capacity: Demand) -> None:
-        self.capacity = capacity
-        self.cpus, self.memory, self.gpus = capacity.cpus, capacity.memory, list(range(capacity.gpus))
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.capacity = worker, worker.capacity
+        self.packing = FAR if worker.is_remote else NEAR
+        self.cpus, self.memory, self.gpus = self.capacity.cpus, self.capacity.memory, list(range(self.capacity.gpus))
+        self.is_open = True
+        """Whether it takes new tasks."""
+        self.listed_in: dict[Labels, OrderedDict[Pool, None]] = {}
+        """The fleet's lists of pools with a free core, for each set of labels that this one has."""
         self._free_slots: list[int] = []
-        self._slots = 0
+        self._next_slot = worker.first_slot
         self.forget_reservations()
 
     def forget_reservations(self) -> None:
@@ -34,28 +59,41 @@ class Pool:
     def has_room(self) -> bool:
         return self.cpus > self._reserved_cpus
 
-    def cpus_for(self, demand: Demand) -> int:
-        return demand.cpus or self.capacity.cpus
-
-    def take(self, demand: Demand) -> Grant | None:
-        """Grants the demand, or reserves for it."""
-        cpus = self.cpus_for(demand)
-        lacks_more_than_cpus = (demand.memory and demand.memory > self.memory - self._reserved_memory) or (
-            demand.gpus and demand.gpus > len(self.gpus) - self._reserved_gpus
+    def suits(self, want: Want) -> bool:
+        """Whether it could take the task once all is free. The fleet must have seen the labels."""
+        if want is ANYWHERE:
+            return True
+        demand, most = want.demand, self.capacity
+        return (
+            demand.labels in self.listed_in
+            and demand.cpus <= most.cpus
+            and demand.memory <= most.memory
+            and demand.gpus <= most.gpus
+            and self.worker.name not in want.not_on
+            and want.tools.isdisjoint(self.worker.lacks)
         )
-        if lacks_more_than_cpus or cpus > self.cpus - self._reserved_cpus:
-            self._reserved_memory += demand.memory
-            self._reserved_gpus += demand.gpus
-            # While it waits for a GPU, others may as well use the cores.
-            self._reserved_cpus += 0 if lacks_more_than_cpus else cpus
-            return None
+
+    def fits(self, want: Want) -> bool:
+        if want is ANYWHERE:
+            return self.cpus > self._reserved_cpus
+        has_cpus = self._cpus_for(want) <= self.cpus - self._reserved_cpus
+        return has_cpus and not self._lacks_more_than_cpus(want.demand) and self.suits(want)
+
+    def reserve(self, want: Want) -> None:
+        # While it waits for a GPU, others may as well use the cores.
+        self._reserved_cpus += 0 if self._lacks_more_than_cpus(want.demand) else self._cpus_for(want)
+        self._reserved_memory += want.demand.memory
+        self._reserved_gpus += want.demand.gpus
+
+    def take(self, want: Want) -> Grant:
+        demand, cpus = want.demand, self._cpus_for(want)
         self.cpus -= cpus
         self.memory -= demand.memory
         gpus = [heapq.heappop(self.gpus) for _ in range(demand.gpus)] if demand.gpus else ()
         if self._free_slots:
-            return Grant(heapq.heappop(self._free_slots), cpus, demand.memory, gpus)
-        self._slots += 1
-        return Grant(self._slots - 1, cpus, demand.memory, gpus)
+            return Grant(self, heapq.heappop(self._free_slots), cpus, demand.memory, gpus)
+        self._next_slot += 1
+        return Grant(self, self._next_slot - 1, cpus, demand.memory, gpus)
 
     def give_back(self, grant: Grant) -> None:
         heapq.heappush(self._free_slots, grant.slot)
@@ -64,22 +102,21 @@ class Pool:
         for gpu in grant.gpus:
             heapq.heappush(self.gpus, gpu)
 
-    def why_never(self, demand: Demand) -> str:
-        """Empty if the demand fits once all is free."""
-        most = self.capacity
-        if demand.cpus > most.cpus:
-            return f"needs {demand.cpus} cpus, but the run has {most.cpus}; raise -j"
-        if demand.memory > most.memory:
-            return f"needs {size(demand.memory)} of memory, but the run has {size(most.memory)}; see --memory"
-        if demand.gpus > most.gpus:
-            return f"needs {count(demand.gpus, 'GPU')}, but the run has {most.gpus}; --gpus declares them"
-        return ""
-
-    def why_not_now(self, demand: Demand) -> str:
+    def why_not_now(self, want: Want) -> str:
+        demand = want.demand
         if demand.gpus > len(self.gpus):
             return f"waits for {count(demand.gpus, 'GPU')} ({len(self.gpus)} free)"
         if demand.memory > self.memory:
             return f"waits for {size(demand.memory)} of memory ({size(self.memory)} free)"
-        if (cpus := self.cpus_for(demand)) > self.cpus:
+        if (cpus := self._cpus_for(want)) > self.cpus:
             return f"waits for {count(cpus, 'cpu')} ({self.cpus} free)"
         return "waits behind an earlier task, for which room is being kept"
+
+    def _cpus_for(self, want: Want) -> int:
+        return self.capacity.cpus if want.alone else want.demand.cpus or self.capacity.cpus
+
+    def _lacks_more_than_cpus(self, demand: Demand) -> bool:
+        return bool(
+            (demand.memory and demand.memory > self.memory - self._reserved_memory)
+            or (demand.gpus and demand.gpus > len(self.gpus) - self._reserved_gpus)
+        )

@@ -1,14 +1,15 @@
 """Says where a run's unfinished tasks stand, and changes nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from covey.dispatch.board import Board
-from covey.dispatch.pool import Pool
+from covey.dispatch.board import Board, Job
+from covey.dispatch.fleet import Fleet
+from covey.dispatch.pool import Want
 
 
 class View:
-    def __init__(self, board: Board, pool: Pool) -> None:
-        self._board, self._pool = board, pool
+    def __init__(self, board: Board, fleet: Fleet, want_of: Callable[[Job], Want]) -> None:
+        self._board, self._fleet, self._want_of = board, fleet, want_of
         self.paused, self.count = board.paused, board.unfinished
 
     def unfinished(self) -> Iterator[tuple[int, str]]:
@@ -35,5 +36,9 @@ class View:
             return "paused", ""
         if needs := [need for need in board.needs(position) if not board.verdict(need)]:
             return "waiting", f"needs {board.id(needs[0])}" + (f" and {len(needs) - 1:,} more" if needs[1:] else "")
-        demand = (job.task if job else board.work.task(position)).demand
-        return "waiting", self._pool.why_never(demand) or self._pool.why_not_now(demand)
+        want = self._want_of(job or Job(position, 0, board.work.task(position)))
+        return "waiting", self._fleet.why_never(want) or self._fleet.why_not_now(want)
+
+    def worker(self, position: int) -> str | None:
+        job = self._board.running.get(position)
+        return job.grant.pool.worker.name if job and job.grant else None

@@ -8,6 +8,12 @@ from covey.model.verdict import Verdict
 
 Contents = dict[str, bytes]
 """Bytes by their SHA-256."""
+Parts = dict[str, bytes]
+"""What a cache key is made of: a digest for each thing that could change the result."""
+
+MOST_LOSSES = 3
+WORKSPACE = "workspace"
+"""The late value that stands before the coordinator's paths in a task whose files were shipped."""
 
 
 def add_content(contents: Contents, data: bytes) -> str:
@@ -91,6 +97,10 @@ class Attempt(Struct, omit_defaults=True):
     cached: bool = False
     cache_note: str = ""
     """Why the cache did not serve it, or did not keep it."""
+    lost: bool = False
+    """Its worker was lost or at fault, so it does not count as a try."""
+    losses: int = 0
+    """How many earlier attempts were lost."""
 
     def digests(self) -> list[str]:
         """Of all the contents that it refers to."""
@@ -100,7 +110,8 @@ class Attempt(Struct, omit_defaults=True):
 
 def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:
     """The folders that differ for each attempt, with the placeholders that they read as."""
-    return [(path, b"{%s}" % name.encode()) for name, path in late.items() if name in ("scratch", "out") or "." in name]
+    names = [name for name in late if name in ("scratch", "out", WORKSPACE) or "." in name]
+    return [(late[name], b"" if name == WORKSPACE else b"{%s}" % name.encode()) for name in names]
 
 
 def pack_cases(cases: list[Case]) -> bytes:

@@ -1,6 +1,6 @@
 """What a run tells its listeners. Later releases may add kinds and fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -51,4 +51,48 @@ class RunUnpaused(Struct, frozen=True):
     """The tasks go on."""
 
 
-Event = RunStarted | TasksAdded | AttemptStarted | TaskEnded | RunStopping | RunPaused | RunUnpaused
+class WorkerJoined(Struct, frozen=True):
+    """A worker of a cluster has passed its checks, and takes tasks."""
+
+    name: str
+    slots: int
+    lacks: Sequence[str] = ()
+    """Tools that it does not have; it gets no task that names one."""
+
+
+class WorkerLeft(Struct, frozen=True):
+    """A worker was lost, left out or set aside."""
+
+    name: str
+    reason: str
+    """Goes on from its name, as in "is lost: ..."."""
+
+
+class TasksWaiting(Struct, frozen=True):
+    """No worker can take this task, nor others like it. They are errors unless one joins within `seconds`."""
+
+    id: str
+    reason: str
+    seconds: float
+
+
+class FilesMoved(Struct, frozen=True):
+    """The bytes that have gone to and from workers in this run, and those that are known to be due."""
+
+    done: int
+    due: int
+
+
+Event = (
+    RunStarted
+    | TasksAdded
+    | AttemptStarted
+    | TaskEnded
+    | RunStopping
+    | RunPaused
+    | RunUnpaused
+    | WorkerJoined
+    | WorkerLeft
+    | TasksWaiting
+    | FilesMoved
+)

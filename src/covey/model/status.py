@@ -19,6 +19,7 @@ class TaskStatus(Struct, frozen=True):
     why: str = ""
     seconds: float | None = None
     """Since it started, if it has."""
+    worker: str | None = None
 
 
 class Status(Struct, frozen=True):

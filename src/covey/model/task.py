@@ -101,12 +101,17 @@ class Check(Struct, omit_defaults=True):
     """Those that it must report, each with its regex or an empty one."""
 
 
+Labels = tuple[tuple[str, tuple[str, ...]], ...]
+"""Names, each with patterns of which a worker must match one."""
+
+
 class Demand(Struct, frozen=True, array_like=True, gc=False):
-    """What a task occupies while it runs."""
+    """What a task occupies while it runs, and on which workers."""
 
     cpus: int = 1
     memory: int = 0
     gpus: int = 0
+    labels: Labels = ()
 
 
 ONE_CPU = Demand()
@@ -125,13 +130,24 @@ class Task(Struct, omit_defaults=True):
     inputs: list[bytes] = []
     """Globs of the files that it reads: its `inputs`, and its values from glob axes."""
     tools: list[bytes] = []
+    rerun: bool = True
 
     def is_retried_after(self, attempt: Attempt) -> bool:
-        return attempt.verdict in (Verdict.FAIL, Verdict.TIMEOUT) and attempt.number <= self.retries
+        return attempt.verdict in (Verdict.FAIL, Verdict.TIMEOUT) and attempt.number - attempt.losses <= self.retries
 
     @property
     def is_group(self) -> bool:
         return not (self.command.argv or self.command.script)
+
+
+class Calls(Struct, frozen=True, array_like=True):
+    """What a task takes from its host."""
+
+    programs: tuple[bytes, ...]
+    cwd: bytes
+    path: bytes | None
+    """Its own PATH, if it has one."""
+    variables: tuple[bytes, ...]
 
 
 class Child(Struct):

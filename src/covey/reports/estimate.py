@@ -7,7 +7,7 @@ class Estimate:
     """Tasks that history knows count with their earlier time; the others with the mean of their like so far."""
 
     def __init__(self, expected: Mapping[str, float], slots: int) -> None:
-        self._pending, self._slots = dict(expected), slots
+        self._pending, self.slots = dict(expected), max(1, slots)
         self._others = 0
         self._seconds_of_others = 0.0
 
@@ -23,4 +23,4 @@ class Estimate:
             return unfinished / rate if rate and self._others >= 10 else None
         left = [max(0.0, seconds - running.get(id, 0.0)) for id, seconds in pending.items()]
         mean = self._seconds_of_others / self._others if self._others else 0.0
-        return max(*left, (sum(left) + mean * max(0, unfinished - len(left))) / self._slots)
+        return max(*left, (sum(left) + mean * max(0, unfinished - len(left))) / self.slots)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import json
 
 from covey.model.ids import unicode
-from covey.model.result import Result
+from covey.model.result import Result, record_of
 from covey.model.units import signal_name
 from covey.reports.target import Path, writing
 from covey.store.run import Run, request_of
@@ -40,6 +40,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "exit_status": result.exit_status,
         "signal": result.signal and signal_name(result.signal),
         "notes": result.notes,
+        "lost_attempts": sum(attempt.lost for attempt in record_of(result).attempts),
         "files": {unicode(path): size for path, size in result.files().items()},
         "cases": result.case_counts(),
         "metrics": result.metrics,

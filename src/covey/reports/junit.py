@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from xml.sax.saxutils import escape, quoteattr
 
-from covey.model.result import CaseResult, Result
+from covey.model.result import CaseResult, Result, record_of
 from covey.model.verdict import Verdict
 from covey.reports.detail import LONG, detail
 from covey.reports.target import Path, writing
@@ -61,6 +61,7 @@ class _Cases:
         group = result.task.replace(".", "_")
         text = self._detail(result) if result.verdict.red else ""
         flakes = [result.attempt(n) for n in range(1, result.attempts)] if result.verdict is Verdict.FLAKY else []
+        flakes = [flake for flake in flakes if not record_of(flake).attempts[-1].lost]
         extra = "".join(
             f"<flakyFailure{_attributes(flake)}><stackTrace>{escape(self._detail(flake))}</stackTrace></flakyFailure>"
             for flake in flakes

@@ -4,18 +4,23 @@ import time
 from collections import Counter
 from typing import TextIO
 
+from covey.model.errors import listing
 from covey.model.events import (
     AttemptStarted,
     Event,
+    FilesMoved,
     RunPaused,
     RunStarted,
     RunStopping,
     RunUnpaused,
     TaskEnded,
     TasksAdded,
+    TasksWaiting,
+    WorkerJoined,
+    WorkerLeft,
 )
 from covey.model.result import Result
-from covey.model.units import count, duration
+from covey.model.units import count, duration, size
 from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
 from covey.reports.detail import WHOLE, detail, headline, indented
 from covey.reports.estimate import Estimate
@@ -53,7 +58,9 @@ class Live:
         self._quiet, self._has_footer = verbosity < 0, is_terminal(stream) and verbosity >= 0
         self._counts = Counter[Verdict]()
         self._running: dict[str, float] = {}
-        self._total = self._earlier = 0
+        self._total = self._earlier = self._first_slots = 0
+        self._slots: dict[str, int] = {}
+        self._moved, self._verbosity = FilesMoved(0, 0), verbosity
         self._estimate = Estimate({}, 1)
         self._paused_at: float | None = None
         self._paused_for = 0.0
@@ -74,7 +81,7 @@ class Live:
         elif isinstance(event, RunStarted):
             self._counts.update(event.earlier)
             self._earlier, self._estimate = self._counts.total(), Estimate(event.expected_seconds, event.slots)
-            self._total, self._started = event.tasks, self._clock()
+            self._total, self._started, self._first_slots = event.tasks, self._clock(), event.slots
             tasks = count(event.tasks, "task")
             work = f"resumed with {event.tasks - self._earlier:,} of {tasks} to go," if self._earlier else tasks
             if not self._quiet:
@@ -93,6 +100,27 @@ class Live:
         elif isinstance(event, RunUnpaused) and self._paused_at:
             self._paused_for += time.monotonic() - self._paused_at
             self._paused_at = None
+        elif isinstance(event, FilesMoved):
+            self._moved = event
+        elif isinstance(event, WorkerJoined | WorkerLeft | TasksWaiting):
+            self._on_worker_news(event)
+
+    def _on_worker_news(self, event: WorkerJoined | WorkerLeft | TasksWaiting) -> None:
+        if isinstance(event, WorkerJoined):
+            self._slots[event.name] = event.slots
+            is_late = sum(self._slots.values()) > self._first_slots
+            if (is_late or event.lacks or self._verbosity > 0) and not self._quiet:
+                lacks = f", but lacks {listing(event.lacks)}" if event.lacks else ""
+                self._screen.say(printable(f"{event.name} joins with {count(event.slots, 'slot')}{lacks}"))
+        elif isinstance(event, WorkerLeft):
+            self._slots.pop(event.name, None)
+            self._first_slots = 0
+            if not self._quiet:
+                self._say(self._paint(printable(f"{event.name} {event.reason}"), YELLOW))
+        else:
+            text = f"{event.id} waits up to {duration(event.seconds)} (--wait): {event.reason}"
+            self._say(self._paint(printable(text), YELLOW))
+        self._estimate.slots = max(1, sum(self._slots.values()))
 
     def close(self) -> None:
         self._screen.close()
@@ -118,6 +146,10 @@ class Live:
             filter(None, (f"{done:,}/{self._total:,}", paint.counts(counts), self._since(self._started) + rest))
         )
 
+    def _files(self) -> str:
+        moved = self._moved
+        return f"files: {size(moved.done)} of {size(moved.done + moved.due)}"
+
     def _since(self, moment: float) -> str:
         return duration(max(1, round(self._clock() - moment)))
 
@@ -135,7 +167,10 @@ class Live:
             lines = [f"[{paint(bar, colour)}{paint('-' * (_BAR - filled), DIM)}] {self._progress(paint)}"]
         else:
             lines = [fitted(plain, columns)]
-        for id, started in self._longest(min(_LONGEST_SHOWN, max(0, rows - 3))):
+        if (moved := self._moved).due:
+            filled = _BAR * moved.done // (moved.done + moved.due)
+            lines.append(fitted(f"[{'=' * filled:-<{_BAR}}] {self._files()}", columns))
+        for id, started in self._longest(min(_LONGEST_SHOWN, max(0, rows - 4))):
             if self._clock() - started >= 0.5:
                 lines.append(paint(fitted(f"  {self._since(started):>6}  {printable(id)}", columns), DIM))
         return lines
@@ -145,4 +180,5 @@ class Live:
             return None
         self._next_beat = self._clock() - self._started + self._heartbeat
         longest = ", ".join(f"{printable(id)} ({self._since(started)})" for id, started in self._longest(3))
-        return f"... {self._progress(self._paint)}" + (longest and f"  running: {longest}")
+        files = f"  {self._files()}" if self._moved.due else ""
+        return f"... {self._progress(self._paint)}{files}" + (longest and f"  running: {longest}")

@@ -41,6 +41,7 @@ def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
             figures += [f"{size(attempt.peak_memory)} peak memory"] if attempt.peak_memory else []
             ran = attempt.signal or attempt.exit_status is not None
             text = ", ".join([attempt.verdict, ending, *figures] if ran else [attempt.verdict])
+            text += f", on {printable(attempt.worker)}" if attempt.worker != result.worker else ""
             earlier = attempt is not record.attempts[-1]
             yield fact(f"attempt {attempt.number}", text + (f": {one_line(attempt.reason)}" if earlier else ""))
         for file in record.attempts[-1].files:

@@ -39,7 +39,7 @@ class Timing(Struct, frozen=True):
 
     @property
     def fullness(self) -> float:
-        return min(1.0, self.busy_seconds / (self.seconds * self.slots)) if self.seconds else 0.0
+        return min(1.0, self.busy_seconds / (self.seconds * self.slots)) if self.seconds * self.slots else 0.0
 
 
 def timing(run: Run) -> Timing:

@@ -9,7 +9,7 @@ from typing import IO
 
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.verdict import judge, judge_status
-from covey.model.attempt import Attempt, Contents, add_content, pack_cases, varying_paths
+from covey.model.attempt import WORKSPACE, Attempt, Contents, add_content, pack_cases, varying_paths
 from covey.model.errors import DISK_FULL, RunError
 from covey.model.ids import to_text, unicode
 from covey.model.units import duration, size
@@ -19,7 +19,6 @@ from covey.runner.files import keep_folder
 from covey.runner.folders import remove_tree
 from covey.runner.inbox import Inbox, Interrupted
 from covey.runner.messages import Ended, Settings, Start
-from covey.runner.needed import NeededFolders
 from covey.runner.results_file import ResultsFile, is_older
 from covey.runner.spawn import CannotStart, is_shell, spawn
 from covey.runner.watch import Watch
@@ -30,28 +29,28 @@ JUDGING_SECONDS = 60
 JUDGING_SECONDS_PER_MIB = 1
 
 
-def run_attempt(start: Start, settings: Settings, inbox: Inbox, needed: NeededFolders) -> Ended:
-    return _Attempt(start, settings, inbox).run(start, needed)
+def run_attempt(start: Start, settings: Settings, inbox: Inbox, workspace: Workspace) -> Ended:
+    return _Attempt(start, settings, inbox, workspace).run(start)
 
 
 class _Attempt:
     __slots__ = ("contents", "inbox", "record", "results_file", "settings", "stderr", "stdout", "task", "workspace")
 
-    def __init__(self, start: Start, settings: Settings, inbox: Inbox) -> None:
+    def __init__(self, start: Start, settings: Settings, inbox: Inbox, workspace: Workspace) -> None:
         self.task, self.settings, self.inbox = start.task, settings, inbox
         self.record = Attempt(start.attempt, Verdict.ERROR, "", settings.worker, settings.slot, time.time())
         self.contents: Contents = {}
-        self.workspace = Workspace()
+        self.workspace = workspace
         self.results_file: ResultsFile | None = None
         check = start.task.check
         is_judged = check.expect or check.metrics or (check.results and check.results.file is None)
-        self.stdout = Capture(settings.state if is_judged else None)
-        self.stderr = Capture(settings.state if check.metrics else None)
+        self.stdout = Capture(settings.spool if is_judged else None)
+        self.stderr = Capture(settings.spool if check.metrics else None)
 
-    def run(self, start: Start, needed: NeededFolders) -> Ended:
+    def run(self, start: Start) -> Ended:
         record, workspace = self.record, self.workspace
         try:
-            self.prepare(start, needed)
+            self.prepare(start)
             finding = self.judge(self.execute())
             record.verdict, record.reason = finding.verdict, finding.reason
             if "out" in workspace.values:
@@ -59,7 +58,7 @@ class _Attempt:
             if "children" in workspace.values:
                 self.keep_children(workspace.values["children"])
         except CannotStart as error:
-            record.reason = unicode(str(error))
+            record.reason = unicode(str(error).replace(to_text(workspace.values.get(WORKSPACE, b"")), ""))
         finally:
             self.stdout.close()
             self.stderr.close()
@@ -69,11 +68,11 @@ class _Attempt:
                 os.chdir("/")
                 record.late = workspace.values
                 record.notes += workspace.remove()
-        return Ended(record, self.contents)
+        return Ended(self.task.id, record, self.contents)
 
-    def prepare(self, start: Start, needed: NeededFolders) -> None:
+    def prepare(self, start: Start) -> None:
         if self.task.command.late:
-            self.task = self.workspace.prepare(start, self.settings, needed)
+            self.task = self.workspace.prepare(start, self.settings)
         if start.env:
             self.task.command.env |= start.env
         if (results := self.task.check.results) and results.file:
@@ -146,7 +145,7 @@ class _Attempt:
     def label(self, path: bytes) -> str:
         for folder, placeholder in varying_paths(self.workspace.values):
             path = path.replace(folder, placeholder)
-        return to_text(path.removeprefix(self.settings.start_folder + b"/"))
+        return to_text(path.removeprefix(self.settings.users_folder + b"/"))
 
     def keep_judgement(self, judgement: Judgement) -> None:
         record = self.record
@@ -174,6 +173,8 @@ class _Attempt:
         if len(data) > LARGEST_CHILDREN:
             record.verdict, record.reason = Verdict.ERROR, f"{{children}} has more than {size(LARGEST_CHILDREN)}"
         elif data:
+            if shipped_to := self.workspace.values.get(WORKSPACE):
+                data = data.replace(shipped_to, b"")
             record.children = add_content(self.contents, data)
 
     def keep_files(self, folder: bytes) -> None:

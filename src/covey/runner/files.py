@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import stat
+import time
 
 from covey.model.attempt import KeptFile
 from covey.model.ids import to_text, unicode
@@ -43,24 +45,74 @@ def _make_readable(path: bytes, rights: int) -> None:
 
 def _store(source: bytes, state: bytes) -> tuple[int, str]:
     """A copy, since the task may have linked a file that changes later."""
-    import hashlib
+    with open(source, "rb") as reader, contextlib.closing(Partial(state)) as copy:
+        while chunk := reader.read(_CHUNK):
+            copy.write(chunk)
+        copy.keep()
+        return copy.size, copy.digest()
 
-    os.makedirs(state + b"/files", exist_ok=True)
-    partial = b"%s/files/partial-%s" % (state, os.urandom(8).hex().encode())
-    digest = hashlib.sha256()
-    try:
-        with open(source, "rb") as reader, open(partial, "xb") as writer:
-            while chunk := reader.read(_CHUNK):
-                digest.update(chunk)
-                writer.write(chunk)
-            writer.flush()
-            target = path_of(state, digest.hexdigest())
-            if not os.path.exists(target):
-                os.fchmod(writer.fileno(), 0o444 & os.stat(partial).st_mode)
-                os.fsync(writer.fileno())
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.rename(partial, target)
-            return writer.tell(), digest.hexdigest()
-    finally:
+
+class Partial:
+    """A file on its way in. It gets its name only when it is whole and on the disk."""
+
+    def __init__(self, state: bytes) -> None:
+        import hashlib
+
+        os.makedirs(state + b"/files", exist_ok=True)
+        self._state, self._hash, self.size = state, hashlib.sha256(), 0
+        self._path = b"%s/files/partial-%s" % (state, os.urandom(8).hex().encode())
+        self._file = open(self._path, "xb")  # noqa: SIM115
+
+    def write(self, data: bytes) -> None:
+        self._hash.update(data)
+        self.size += self._file.write(data)
+
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def keep(self) -> None:
+        self._file.flush()
+        if not is_kept(self._state, self.digest(), self.size):
+            target, fd = path_of(self._state, self.digest()), self._file.fileno()
+            os.fchmod(fd, 0o444 & os.fstat(fd).st_mode)
+            os.fsync(fd)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.rename(self._path, target)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+            os.unlink(self._path)
+
+
+def is_kept(state: bytes, digest: str, size: int) -> bool:
+    try:
+        return os.stat(path_of(state, digest)).st_size == size
+    except OSError:
+        return False
+
+
+def restore(file: KeptFile, path: bytes, state: bytes) -> None:
+    import shutil
+
+    if stat.S_ISDIR(file.mode):
+        os.mkdir(path)
+    elif file.digest:
+        shutil.copyfile(path_of(state, file.digest), path)
+        os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
+        before = time.time() - 10  # so that any later write shows, however coarse the clock
+        os.utime(path, (before, before))
+    else:
+        os.symlink(file.link, path)
+
+
+def stored_files(state: str) -> dict[str, str]:
+    """Paths by digest, with the partial files that a crash left, and nothing of the user's."""
+    top, paths = os.path.join(state, "files"), {}
+    for folder, _, names in os.walk(top):
+        for name in names:
+            within = os.path.relpath(path := os.path.join(folder, name), top)
+            if re.fullmatch("[0-9a-f]{2}/[0-9a-f]{62}|partial-[0-9a-f]{16}", within):
+                paths[within.replace("/", "")] = path
+    return paths

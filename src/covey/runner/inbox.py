@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from covey.model.signals import STOP_SIGNALS
 from covey.model.units import signal_name
-from covey.runner.messages import Cancel, Channel, Configure, Order, Returned, Start
+from covey.runner.messages import Cancel, Channel, Configure, Order, Recall, Returned, Start
 
 _GLANCE = 0.05
 
@@ -26,6 +26,7 @@ class Inbox:
     def __init__(self, connection: socket.socket) -> None:
         self.channel: Channel[Order] = Channel(connection, msgpack.Decoder(Order))
         self.poller = select.poll()
+        self.slot, self.patience = 0, 0.0
         self.cancel: Cancel | None = None
         self.paused_at: float | None = None
         self._paused_for = 0.0
@@ -68,7 +69,7 @@ class Inbox:
         """Lets other slots have the tasks that are lined up here."""
         if ids := [job.task.id for job in self.lined_up if isinstance(job, Start)]:
             self.lined_up.clear()
-            self.channel.send(Returned(ids))
+            self.channel.send(Returned(self.slot, ids))
 
     def _take_orders(self) -> None:
         for order in self.channel.receive():
@@ -79,7 +80,7 @@ class Inbox:
                     self._current, self.cancel = order, None
                 continue
             self.give_back()
-            if not isinstance(self._current, Start) or self._current.task.id != order.id:
+            if isinstance(order, Recall) or not isinstance(self._current, Start) or self._current.task.id != order.id:
                 continue  # it has ended, or was just given back
             if isinstance(order, Cancel):
                 self._cancel(order)

@@ -2,27 +2,35 @@
 
 import os
 import socket
+from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
 from msgspec import Struct, msgpack
 
 from covey.model.attempt import Attempt, Contents, KeptFile
-from covey.model.task import Task
+from covey.model.task import Calls, Task
 
 
 class Settings(Struct):
     """What a slot needs to know before its first task."""
 
     worker: str
-    slot: int
     environment: dict[bytes, bytes]
     start_folder: bytes
     """Where the environment's PWD is true."""
+    users_folder: bytes
+    """What paths in messages are relative to."""
     scratch_prefix: bytes
     """How the path of each folder that this run makes for its tasks begins."""
     state: bytes
+    """Where files are kept by hash."""
+    spool: bytes
+    shared: bytes
     run_folder: bytes
     """Private to this run, and gone after it."""
+    patience: float
+    """How long a task may keep those waiting that are lined up behind it."""
+    slot: int = 0
 
 
 class Start(Struct, tag=0, array_like=True):
@@ -31,10 +39,15 @@ class Start(Struct, tag=0, array_like=True):
     task: Task
     attempt: int
     cpus: int = 1
+    gpus: Sequence[int] = ()
     env: dict[bytes, bytes] = {}
     """What shows it its GPUs."""
     needed: dict[str, list[KeptFile]] = {}
     """The files of each {needs.NAME}."""
+    files: list[KeptFile] | None = None
+    """Its own files, if they are shipped."""
+    calls: Calls | None = None
+    """For a remote worker to watch, since the result may be cached."""
 
 
 class Cancel(Struct, tag=1, array_like=True):
@@ -48,16 +61,23 @@ class Pause(Struct, tag=2, array_like=True):
     paused: bool
 
 
+class Recall(Struct, tag=3, array_like=True):
+    """Asks for nothing but what every order does: that the lined-up tasks be returned."""
+
+
 class Configure(Struct, tag=4, array_like=True):
     settings: Settings
 
 
-Order = Start | Cancel | Pause | Configure
+Order = Start | Cancel | Pause | Recall | Configure
 
 
 class Ended(Struct, tag=0, array_like=True):
+    id: str
     attempt: Attempt
-    contents: Contents
+    contents: Contents = {}
+    host_parts: dict[str, bytes] | None = None
+    """The cache key's parts for the task's `calls`, if they were the same before and after."""
 
 
 class Broken(Struct, tag=1, array_like=True):
@@ -69,35 +89,69 @@ class Broken(Struct, tag=1, array_like=True):
 class Returned(Struct, tag=2, array_like=True):
     """These were lined up, and have not started."""
 
+    slot: int
     ids: list[str]
 
 
 Answer = Ended | Broken | Returned
 
+
+class Probe(Struct, tag=109, array_like=True):
+    """Asks for the worker's part of a cache key."""
+
+    slot: int
+    calls: Calls
+
+
+class Probed(Struct, tag=110, array_like=True):
+    slot: int
+    calls: Calls
+    parts: dict[str, bytes]
+    problem: str = ""
+
+
 Incoming = TypeVar("Incoming")
 _LENGTH_BYTES = 4
 
 
+def frame(message: Struct) -> bytes:
+    data = msgpack.encode(message)
+    return len(data).to_bytes(_LENGTH_BYTES) + data
+
+
+class Frames(Generic[Incoming]):
+    """Cuts a stream of bytes into the messages that `frame` made."""
+
+    def __init__(self, incoming: "msgpack.Decoder[Incoming]") -> None:
+        self._decode = incoming.decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Incoming]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
+            message = self._decode(buffer[_LENGTH_BYTES:end])
+            del buffer[:end]
+            yield message
+
+
 class Channel(Generic[Incoming]):
-    """Messages over a stream socket, each behind its length."""
+    """Messages over a stream socket."""
 
     def __init__(self, connection: socket.socket, incoming: "msgpack.Decoder[Incoming]") -> None:
         self.connection = connection
         self.fd = connection.fileno()
         self.closed = False
         """Whether the other end is gone."""
-        self._decode = incoming.decode
-        self._encode = msgpack.Encoder().encode
-        self._buffer = bytearray()
+        self._frames = Frames(incoming)
         self.unsent = bytearray()
 
-    def send(self, message: Order | Answer) -> None:
+    def send(self, message: Struct) -> None:
         self.put(message)
         self.flush(wait=True)
 
-    def put(self, message: Order | Answer) -> None:
-        data = self._encode(message)
-        self.unsent += len(data).to_bytes(_LENGTH_BYTES) + data
+    def put(self, message: Struct) -> None:
+        self.unsent += frame(message)
 
     def flush(self, wait: bool = False) -> None:
         """Only one end may wait, or each could wait for the other. A peer that is gone shows in `receive`."""
@@ -117,9 +171,4 @@ class Channel(Generic[Incoming]):
             data = b""
         if not data:
             self.closed = True
-        buffer, messages = self._buffer, []
-        buffer += data
-        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
-            messages.append(self._decode(buffer[_LENGTH_BYTES:end]))
-            del buffer[:end]
-        return messages
+        return list(self._frames.feed(data))

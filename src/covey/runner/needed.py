@@ -3,13 +3,12 @@
 import contextlib
 import os
 import stat
-import time
 from collections.abc import Collection
 
 from msgspec import msgpack
 
 from covey.model.attempt import KeptFile
-from covey.runner.files import path_of
+from covey.runner.files import restore
 from covey.runner.folders import make_folder, remove_tree
 from covey.runner.messages import Settings
 
@@ -45,21 +44,10 @@ class NeededFolders:
             self._discard(folder)
 
     def _copy(self, files: list[KeptFile]) -> bytes:
-        import shutil
-
         folder = make_folder(self._settings.scratch_prefix, "needs")
-        before = time.time() - 10  # so that any later write shows, however coarse the clock
         try:
             for file in files:
-                path = folder + b"/" + file.path
-                if stat.S_ISDIR(file.mode):
-                    os.mkdir(path)
-                elif file.digest:
-                    shutil.copyfile(path_of(self._settings.state, file.digest), path)
-                    os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
-                    os.utime(path, (before, before))
-                else:
-                    os.symlink(file.link, path)
+                restore(file, folder + b"/" + file.path, self._settings.state)
         except OSError:
             self._discard(folder)
             raise

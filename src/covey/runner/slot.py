@@ -7,9 +7,10 @@ from covey.model.errors import RunError
 from covey.runner.attempt import run_attempt
 from covey.runner.inbox import Inbox
 from covey.runner.messages import Broken, Configure, Start
+from covey.runner.mirror import Mirror
 from covey.runner.needed import NeededFolders
 from covey.runner.system import system
-from covey.runner.workspace import slot_file
+from covey.runner.workspace import Workspace, slot_file
 
 
 def serve(connection: socket.socket) -> None:
@@ -19,11 +20,12 @@ def serve(connection: socket.socket) -> None:
     if not isinstance(first := inbox.next_job(), Configure):
         return
     settings = first.settings
+    inbox.slot, inbox.patience = settings.slot, settings.patience
     settings.environment.update(marks)
     settings.environment[b"COVEY_METRICS"] = slot_file(settings, "metrics")
-    with contextlib.closing(NeededFolders(settings)) as needed:
+    with contextlib.closing(NeededFolders(settings)) as needed, contextlib.closing(Mirror(settings)) as mirror:
         while isinstance(start := inbox.next_job(), Start):
             try:
-                inbox.channel.send(run_attempt(start, settings, inbox, needed))
+                inbox.channel.send(run_attempt(start, settings, inbox, Workspace(needed, mirror)))
             except RunError as error:
                 inbox.channel.send(Broken(str(error)))

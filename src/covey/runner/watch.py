@@ -15,8 +15,6 @@ from covey.runner.tree import Tree
 
 LINGER = 0.1
 """How long a process that outlives the task's first may take to end by itself, as a filter does."""
-PATIENCE_OF_A_LINE = 0.02
-"""How long a task may keep those waiting that are lined up behind it."""
 KILL_WAIT = 5.0
 _STEP = 0.02
 _LONGEST_POLL = 3600.0
@@ -42,10 +40,10 @@ class Watch:
             inbox.poller.register(fd, select.POLLIN)
         deadline = started + (self._task.timeout or math.inf)
         while tree.wait_status is None and not self.interrupted:
-            if inbox.lined_up and inbox.clock() >= started + PATIENCE_OF_A_LINE:
+            if inbox.lined_up and inbox.clock() >= started + inbox.patience:
                 inbox.give_back()
             if not inbox.cancel:
-                self._listen(min(deadline, started + PATIENCE_OF_A_LINE) if inbox.lined_up else deadline)
+                self._listen(min(deadline, started + inbox.patience) if inbox.lined_up else deadline)
             if inbox.cancel:
                 self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
             elif tree.wait_status is None and inbox.clock() >= deadline:

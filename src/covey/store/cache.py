@@ -5,11 +5,8 @@ import time
 
 from msgspec import Struct, msgpack
 
-from covey.model.attempt import Attempt
+from covey.model.attempt import Attempt, Parts
 from covey.store.database import Database, for_each_row
-
-Parts = dict[str, bytes]
-"""What a key is made of: a digest for each thing that could change the result."""
 
 _ROW_BYTES = 300
 _PAGE = 64

@@ -40,7 +40,7 @@ class LifeSign:
         os.ftruncate(self._fd, 0)
         os.write(self._fd, self.scratch_prefix)
         self.run_folder = run_folder(folder, number)
-        os.mkdir(self.run_folder, 0o700)
+        os.mkdir(self.run_folder, 0o711)  # a worker of another account looks for one name in it
 
     def end(self) -> None:
         with contextlib.suppress(OSError):

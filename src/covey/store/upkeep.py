@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import re
 
 from msgspec import Struct
 
 from covey.model.errors import CoveyError, InputError
+from covey.runner.files import stored_files
 from covey.runner.folders import remove_tree
 from covey.store.cache import forget_keys
 from covey.store.database import FILE_NAME, Database
@@ -25,6 +25,8 @@ class Cleaned(Struct, frozen=True):
     freed_bytes: int
     deferred: bool
     """A run was going on, so the space comes back with a later `clean`."""
+    workers: dict[str, int] = {}
+    """The bytes freed on each worker, if workers were cleaned."""
 
 
 def after_run(database: Database, number: int, keep: int, cache_size: int, cache_grew: bool) -> None:
@@ -99,13 +101,7 @@ def _delete_some_results(database: Database, run: int) -> int:
 
 
 def _sweep_files(database: Database) -> int:
-    top, paths = os.path.join(database.folder, "files"), {}
-    for folder, _, names in os.walk(top):
-        for name in names:
-            within = os.path.relpath(path := os.path.join(folder, name), top)
-            if re.fullmatch("[0-9a-f]{2}/[0-9a-f]{62}|partial-[0-9a-f]{16}", within):  # and nothing of the user's
-                paths[within.replace("/", "")] = path
-    if paths:
+    if paths := stored_files(database.folder):
         with database.transaction() as connection:
             for (digest,) in connection.execute("SELECT digest FROM uses"):
                 paths.pop(digest, None)

@@ -51,14 +51,14 @@ class RunWriter:
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._batch is not batch or self.failure)
 
-    def close(self, stop_reason: str, warnings: list[str]) -> None:
+    def close(self, stop_reason: str, warnings: list[str], slots: int) -> None:
         with self._lock:
             self._closing = True
             self._changed.notify_all()
         self._thread.join()
         if self.failure:
             raise self.failure
-        self._write(self._batch, (time.time(), stop_reason, msgpack.encode(warnings)))
+        self._write(self._batch, (time.time(), stop_reason, msgpack.encode(warnings), slots))
 
     def _write_batches(self) -> None:
         while True:
@@ -90,5 +90,5 @@ class RunWriter:
             update_history(connection, number, batch.records, self._in_history)
             update_cache(connection, batch.cache)
             if ending:
-                update = "UPDATE runs SET ended = ?, stop_reason = ?, warnings = ? WHERE number = ?"
+                update = "UPDATE runs SET ended = ?, stop_reason = ?, warnings = ?, slots = ? WHERE number = ?"
                 connection.execute(update, (*ending, number))

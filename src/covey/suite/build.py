@@ -57,18 +57,22 @@ def build_task(
     if results := get("results"):
         source, file = results
         check.results, check.case_rules = replace(source, file=file and path(file)), case_rules
-    if not fields.keys().isdisjoint(AMOUNTS):
+    if "labels" in fields or not fields.keys().isdisjoint(AMOUNTS):
         amounts = {key: fields[key] for key in AMOUNTS if key in fields}
         for key, amount in amounts.items():
             if isinstance(amount, tuple):
                 amounts[key] = amount[1](to_text(amount[0].join(lookup)))
+        amounts["labels"] = tuple(
+            (name, tuple(unicode(to_text(word)) for template in templates for word in template.words(lookup)))
+            for name, templates in get("labels", ())
+        )
         if (demand := Demand(**amounts)) != ONE_CPU:  # the dispatcher knows the default by its identity
             task.demand = demand
     for template in get("inputs", ()):
         task.inputs.append(os.path.join(glob_escape(root), template.glob(lookup)))
     for template in get("tools", ()):
         task.tools += [axes.in_root(tool) if b"/" in tool else tool for tool in template.words(lookup)[:1]]
-    task.cache = get("cache", False)
+    task.cache, task.rerun = get("cache", False), get("rerun", True)
     if task.cache and "tools" not in fields and runs_shell_text(command):
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
     return task

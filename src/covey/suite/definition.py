@@ -12,7 +12,7 @@ from covey.suite.build import AMOUNTS, build_task, late_names
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.place import Place
 from covey.suite.rules import Rule, ruled
-from covey.suite.template import Names, Ref, axes_in, glob_escape, needs_in, refs_in
+from covey.suite.template import Names, Ref, Template, axes_in, glob_escape, needs_in, refs_in
 
 KEYS = (*PARSERS, "over", "rules", "needs")
 _NEED_EXPECT = ("exact", "scrub", "loose")
@@ -88,6 +88,9 @@ class Definition:
 
     def refs(self) -> Iterator[Ref]:
         return refs_in([self._fields, [[rule.fields, rule.listed] for rule in self.rules]])
+
+    def tool_templates(self) -> list[Template]:
+        return [tool for fields in (self._fields, *(r.fields for r in self.rules)) for tool in fields.get("tools", ())]
 
     def command_texts(self) -> list[bytes]:
         return [] if self.is_group else [text for template in self._fields["run"].templates for text in template.texts]

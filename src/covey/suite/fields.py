@@ -7,6 +7,7 @@ from typing import Any
 from covey.model.ids import to_bytes
 from covey.model.task import ALL_CPUS, CaseSource
 from covey.model.verdict import Verdict
+from covey.model.worker import is_label_name, parse_labels
 from covey.suite import scalars
 from covey.suite.files import Number
 from covey.suite.place import Place
@@ -147,6 +148,21 @@ def _per_value(parse: Callable[[Any, Place, Names], int]) -> Callable[[Any, Plac
     return parse_or_defer
 
 
+def _labels(value: object, place: Place, names: Names) -> list[tuple[str, list[Template]]]:
+    """A table, or the words that --only takes."""
+    if not isinstance(value, Mapping):
+        words = [scalars.string(*item, "a table such as { os = 'linux' }") for item in place.each(value)]
+        value = parse_labels(words, f"{place}:")
+    labels = []
+    for name, values in place.table(value).items():
+        if not is_label_name(name):
+            raise place.error(f"{name!r} cannot name a label, which is made of letters, digits and _ . -")
+        if not (templates := [names.early().template(*item) for item in (place / name).each(values)]):
+            raise (place / name).error("no worker can match an empty list; give a value")
+        labels.append((name, templates))
+    return sorted(labels, key=lambda label: label[0])
+
+
 def _paths(value: object, place: Place, names: Names) -> list[Template]:
     return [names.early().path(*item) for item in place.each(value)]
 
@@ -175,4 +191,6 @@ PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
     "cpus": _per_value(_cpus),
     "memory": _per_value(lambda value, place, _: scalars.size(value, place)),
     "gpus": _per_value(lambda value, place, _: scalars.integer(value, place, 0, 1 << 20)),
+    "labels": _labels,
+    "rerun": lambda value, place, _: scalars.boolean(value, place),
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from covey.model.ids import unicode, without_repeat
+from covey.model.ids import to_bytes, unicode, without_repeat
 from covey.model.matrix import points
 from covey.model.request import Selection
 from covey.model.result import Record
@@ -21,7 +21,7 @@ class Plan:
     def __init__(self, suite: Suite, selection: Selection, forced: Fields, only: Iterable[str] | None = None) -> None:
         """`forced` outranks the suite's fields. `only` narrows the selection to these ids."""
         document, place = parts_of(suite)
-        place.table(document, ("axes", "defaults", "tasks"))
+        place.table(document, ("axes", "defaults", "tasks", "checks"))
         tasks = (place / "tasks").table(document.get("tasks", {}))
         self.selection, self._forced = selection, forced
         self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks)
@@ -42,6 +42,12 @@ class Plan:
         selected = [self._definitions[name] for name in self.matrix.spaces]
         for definition in selected:
             self._rehearse(definition, narrowing)
+        self.root, self._narrowing = to_bytes(suite.root), narrowing
+        self.checks: list[Task] = []
+        if "checks" in document:
+            from covey.suite.checks import parse_checks
+
+            self.checks = parse_checks(document["checks"], place / "checks", axes)
         axes.may_read = False
         self.used = {key for definition in selected for key in definition.used}
         """The fields that some of its tasks set."""
@@ -73,6 +79,15 @@ class Plan:
     def task(self, position: int) -> Task:
         name, point = self.matrix.at(position)
         return self._definitions[name].task(point)
+
+    def tools(self) -> list[bytes]:
+        """Those of the selected tasks that a worker must have of its own."""
+        from covey.suite.checks import tools_of
+
+        selected = [self._definitions[name] for name in self.matrix.spaces]
+        return [
+            tool for tool in tools_of(selected, self._axes, self._narrowing) if not tool.startswith(self.root + b"/")
+        ]
 
     def children(self, parent: Task, data: bytes) -> list[Child]:
         """Raises InputError for a mistake in the lines."""

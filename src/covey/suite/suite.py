@@ -13,7 +13,7 @@ from covey.suite.files import read_toml
 from covey.suite.place import Place
 
 if TYPE_CHECKING:
-    from covey.suite.typed import AxisSource, TaskFields
+    from covey.suite.typed import AxisSource, CheckFields, TaskFields, Word
 
 SUITE_FILE = "covey.toml"
 
@@ -42,6 +42,10 @@ class Suite:
     def task(self, name: str, **fields: Unpack[TaskFields]) -> Suite:
         """Adds a task, with the fields of a suite file."""
         return self._add("tasks", name, fields)
+
+    def check(self, name: str, run: str | Sequence[Word], **fields: Unpack[CheckFields]) -> Suite:
+        """Adds a command that must pass on a worker before it gets tasks."""
+        return self._add("checks", name, {"run": run, **fields})
 
     def defaults(self, **fields: Unpack[TaskFields]) -> Suite:
         """Sets fields for all tasks."""

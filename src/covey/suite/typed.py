@@ -20,6 +20,14 @@ class AxisSource(TypedDict, total=False):
     default: Word | Sequence[Word]
 
 
+class CheckFields(TypedDict, total=False):
+    env: Mapping[str, Word]
+    cwd: Path
+    timeout: Time
+    inputs: Path | Sequence[Path]
+    labels: Mapping[str, Word | Sequence[Word]] | str | Sequence[str]
+
+
 class TaskFields(TypedDict, total=False):
     run: str | Sequence[Word]
     env: Mapping[str, Word]
@@ -47,3 +55,5 @@ class TaskFields(TypedDict, total=False):
     cpus: int | str
     memory: int | str
     gpus: int | str
+    labels: Mapping[str, Word | Sequence[Word]] | str | Sequence[str]
+    rerun: bool

@@ -1,0 +1,97 @@
+"""Where the work is to run, from the arguments that `run`, `check` and `clean` share."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from covey.api.arguments import Path, Words, words
+from covey.backends.local import LocalBackend
+from covey.backends.where import Where
+from covey.coordinator.execution import Site
+from covey.model.ids import to_bytes
+from covey.model.task import Demand
+from covey.model.worker import parse_labels, wanted_labels
+from covey.runner.slots import check_room
+from covey.suite import scalars
+from covey.suite.place import Place
+from covey.suite.plan import Plan
+from covey.worker import host
+
+if TYPE_CHECKING:
+    from covey.backends.backend import Backend
+    from covey.worker.protocol import Clean
+
+_PATIENCE = {"cluster": 60.0, "mpi": 3.0, "dask": 3.0, "local": 3.0}
+"""Where no worker can join, it is only for one that starts again."""
+_MUSTER = 3.0
+
+
+def offer_of(
+    jobs: int | None, memory: int | str | None, gpus: int | Sequence[str] | None, scratch: Path | None
+) -> host.Offer:
+    return host.Offer(
+        None if jobs is None else scalars.integer(jobs, Place("-j"), 1, 1 << 20),
+        None if memory is None else scalars.size(memory, Place("--memory")),
+        gpus if isinstance(gpus, int | None) else list(gpus),
+        None if scratch is None else to_bytes(os.path.abspath(scratch)),
+    )
+
+
+class Sites:
+    def __init__(
+        self,
+        where: Where,
+        offer: host.Offer,
+        ship: bool = False,
+        only: Words | Mapping[str, object] = (),
+        wait: float | str | None = None,
+    ) -> None:
+        self._where, self._offer, self._ship = where, offer, ship
+        if isinstance(only, Mapping):
+            self._only = wanted_labels({name: words(values, "--only") for name, values in only.items()})
+        else:
+            self._only = wanted_labels(parse_labels(words(only, "--only"), "--only"))
+        self._wait = _PATIENCE[where.kind] if wait is None else scalars.seconds(wait, Place("--wait"), zero=True)
+
+    @contextlib.contextmanager
+    def open(self, plan: Plan | None, state: str, clean: Clean | None = None) -> Iterator[Site]:
+        """Without a plan, it takes all that the workers have."""
+        if self._where.is_alone and not (self._ship or clean):
+            yield self._local(plan)
+            return
+        from covey.backends.cluster import ClusterBackend
+        from covey.backends.switchboard import Terms
+        from covey.worker.protocol import SILENCE
+
+        offer, where = self._offer, self._where
+        silence = scalars.seconds(os.environ.get("COVEY_SILENCE") or SILENCE, Place("COVEY_SILENCE"))
+        if where.is_alone or where.kind == "dask":
+            offer.folder = to_bytes(os.path.abspath(os.path.join(state, "worker")))
+            host.check_offer(offer)
+        with where.carrier(silence) as carrier:
+
+            def backend(state: str, run_folder: str, _scratch_prefix: bytes) -> Backend:
+                folders = plan.root if plan else to_bytes(state), to_bytes(state), to_bytes(run_folder), os.getcwdb()
+                wants_gpus = not plan or "gpus" in plan.used
+                return ClusterBackend(carrier, Terms(*folders, offer, wants_gpus, self._ship, silence, clean))
+
+            muster = _MUSTER if where.kind == "cluster" else math.inf
+            yield Site(backend, 0, host.scratch_of(host.Offer()), True, self._only, self._wait, muster)
+
+    def _local(self, plan: Plan | None) -> Site:
+        offer, cpus = self._offer, host.slots_of(self._offer)
+        if plan and not (plan.adds_children or "cpus" in plan.used):
+            cpus = min(cpus, len(plan.matrix.positions()))
+        check_room(cpus)
+        counts_memory = not plan or plan.adds_children or "memory" in plan.used
+        gpus = host.gpus_of(offer, not plan or "gpus" in plan.used)
+        capacity = Demand(cpus, host.memory_of(offer) if counts_memory else 0, len(gpus.entries) if gpus else 0)
+
+        def backend(state: str, run_folder: str, scratch_prefix: bytes) -> Backend:
+            return LocalBackend(capacity, gpus, state, run_folder, scratch_prefix)
+
+        return Site(backend, cpus, host.scratch_of(offer), False, self._only, 0.0, math.inf)

@@ -1,0 +1,104 @@
+"""Looks at workers, and cleans them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from covey.api.arguments import Path, Words, selection_of, state_folder
+from covey.api.sites import Sites, offer_of
+from covey.backends.backend import Arrived, Backend, Departed
+from covey.backends.cluster import ClusterBackend
+from covey.backends.where import Where
+from covey.coordinator.execution import Site
+from covey.coordinator.roster import Roster
+from covey.model.errors import RunError, listing
+from covey.model.ids import to_bytes
+from covey.model.inspection import Inspection
+from covey.runner.messages import Ended
+from covey.store.upkeep import Cleaned
+from covey.suite.plan import Plan
+from covey.suite.suite import SUITE_FILE, Suite, load
+from covey.worker.host import Offer
+from covey.worker.protocol import Clean
+
+if TYPE_CHECKING:
+    from covey.api.running import On
+
+_GLANCE = 0.05
+
+
+def check(
+    suite: Suite | Path | None = None,
+    *,
+    on: On = "local",
+    only: Words | Mapping[str, object] = (),
+    select: Mapping[str, object] | None = None,
+    tasks: Words = (),
+    jobs: int | None = None,
+    ship: bool = False,
+    wait: float | str = 0,
+) -> list[Inspection]:
+    """Looks at this host, and then at every worker. Without a suite it takes the covey.toml here, if there is one."""
+    where = Where(on)
+    with where.environment(), tempfile.TemporaryDirectory(prefix="covey-check-") as state:
+        if suite is None and not os.path.exists(SUITE_FILE):
+            suite = Suite().task("none", run="true")
+        plan = Plan(
+            suite if isinstance(suite, Suite) else load(suite or SUITE_FILE), selection_of(select, tasks, (), None), {}
+        )
+        plan.used |= {"cpus", "memory", "gpus"}  # so that all are counted
+        is_alone, offer = where.is_alone and not ship, offer_of(jobs, None, None, None)
+        own = Sites(Where("local"), offer if is_alone else Offer(), only=only if is_alone else ())
+        found = _inspect(own, plan, state)
+        return found if is_alone else found + _inspect(Sites(where, offer, ship, only, wait), plan, state)
+
+
+def _inspect(sites: Sites, plan: Plan, state: str) -> list[Inspection]:
+    with sites.open(plan, state) as site, _backend(site, state) as backend:
+        roster, deadline = Roster(backend, plan.checks, plan.tools(), site.only), time.monotonic() + site.patience
+        while roster.is_busy() or (not roster.inspections and time.monotonic() < deadline):
+            for news in backend.wait(_GLANCE):
+                if isinstance(news, Arrived):
+                    roster.on_arrived(news)
+                elif isinstance(news, Departed):
+                    roster.on_departed(news)
+                elif isinstance(news, Ended):
+                    roster.on_ended(news)
+    if not roster.inspections:
+        raise RunError("no worker matches --only" if roster.ready else "no worker has joined; --wait gives them time")
+    return sorted(roster.inspections.values(), key=lambda inspection: inspection.name)
+
+
+def clean_workers(where: Where, shared: bool, state: Path | None) -> Cleaned:
+    waiting, failed = set[str](), list[str]()
+    with (
+        where.environment(),
+        Sites(where, Offer()).open(None, state_folder(state), Clean(shared)) as site,
+        tempfile.TemporaryDirectory(prefix="covey-clean-") as folder,
+        _backend(site, folder) as backend,
+    ):
+        assert isinstance(backend, ClusterBackend)
+        while backend.awaited() or waiting - backend.swept.keys():
+            for news in backend.wait(_GLANCE):
+                if isinstance(news, Arrived):
+                    waiting.add(news.worker.name)
+                elif isinstance(news, Departed) and news.name not in backend.swept:
+                    waiting.discard(news.name)
+                    failed.append(f"{news.name} {news.reason}")
+    if failed or not backend.swept:
+        raise RunError(f"could not clean every worker: {listing(failed, 5) or 'none has joined'}")
+    freed, each = {name: swept.freed_bytes for name, swept in sorted(backend.swept.items())}, backend.swept.values()
+    folders, deferred = sum(swept.scratch_folders for swept in each), any(swept.deferred for swept in each)
+    return Cleaned([], 0, folders, sum(freed.values()), deferred, freed)
+
+
+@contextlib.contextmanager
+def _backend(site: Site, state: str) -> Iterator[Backend]:
+    folder = tempfile.mkdtemp(dir=state)
+    with contextlib.closing(site.backend(state, folder, to_bytes(os.path.join(folder, "")))) as backend:
+        yield backend

@@ -1,0 +1,1 @@
+"""Dask as a carrier, and a safe cluster of covey's own making."""

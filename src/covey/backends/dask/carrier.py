@@ -1,0 +1,187 @@
+"""The coordinator's side of Dask: a client of its own, in a thread of its own."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from distributed import Client, Security
+
+from covey.backends.carrier import Closed, Data, Members, Signal
+from covey.backends.dask import relay
+from covey.backends.nearby import drain
+from covey.model.errors import RunError
+
+CONNECT_WITHIN = 10
+_LIST_EVERY = 1.0
+_RETRY_AFTER = 0.2
+
+
+class _Line:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.unsent: list[bytes] = []
+        self.has_mail = asyncio.Event()
+        self.task: asyncio.Task[None] | None = None
+
+
+class DaskCarrier:
+    def __init__(self, address: str, security: Security | None, silence: float) -> None:
+        self._address, self._security, self._silence = address, security, silence
+        self._signals: queue.SimpleQueue[Signal] = queue.SimpleQueue()
+        self._lines: dict[int, _Line] = {}
+        self._members: list[str] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loss = ""
+        self._connected: Future[None] = Future()
+        self._loop = asyncio.new_event_loop()
+        self._changed = asyncio.Event()
+        self._life = self._loop.create_task(self._live())
+        self._thread = threading.Thread(target=self._run_loop, name="covey-dask", daemon=True)
+        self._thread.start()
+
+    def wait_until_connected(self) -> None:
+        self._connected.result()
+
+    def open(self, line: int, address: str) -> None:
+        self._later(self._open, line, address)
+
+    def send(self, line: int, data: bytes) -> None:
+        self._later(self._send, line, data)
+
+    def hang_up(self, line: int) -> None:
+        self._later(self._hang_up, line)
+
+    def receive(self, seconds: float) -> list[Signal]:
+        if not (signals := drain(self._signals, seconds)) and self._loss:
+            raise RunError(f"lost the Dask scheduler at {self._address}: {self._loss}; `covey run --resume` goes on")
+        return signals
+
+    def close(self) -> None:
+        self._later(self._life.cancel)
+        self._thread.join(5)
+
+    def _later(self, function: Any, *arguments: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    # The rest runs in the loop.
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.suppress(asyncio.CancelledError):
+            runner.get_loop().run_until_complete(self._life)
+
+    async def _live(self) -> None:
+        try:
+            options = {"security": self._security, "timeout": CONNECT_WITHIN, "set_as_default": False}
+            self._client: Any = await Client(self._address, asynchronous=True, name="covey", **options)
+        except Exception as error:
+            self._connected.set_exception(RunError(_explain(self._address, error)))
+            return
+        try:
+            self._client.subscribe_topic("all", lambda _: self._changed.set())
+            self._client.subscribe_topic(self._client.id, self._on_ring)
+            self._connected.set_result(None)
+            self._spawn(self._follow_members())
+            while self._client.status == "running" and not self._loss:
+                await asyncio.sleep(0.1)
+            self._loss = self._loss or "it has closed the connection"
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self._client._close(fast=True) if self._loss else self._client.close(), 2)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _follow_members(self) -> None:
+        misses = 0  # counted and not timed, since this process may have been suspended
+        while misses < 3:
+            self._changed.clear()
+            try:
+                members = sorted(await asyncio.wait_for(self._client.scheduler.ncores(), self._silence / 4))
+                misses = 0
+            except OSError:
+                misses += 1
+                continue
+            if members != self._members:
+                self._members = members
+                self._signals.put(Members(members))
+            await asyncio.sleep(0.02)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _LIST_EVERY)
+        self._loss = "it does not answer"
+
+    def _on_ring(self, event: tuple[float, object]) -> None:
+        if isinstance(event[1], int) and (line := self._lines.get(event[1])):
+            line.has_mail.set()
+
+    def _open(self, number: int, address: str) -> None:
+        line = self._lines[number] = _Line(address)
+        line.task = self._spawn(self._carry(number, line))
+
+    def _send(self, number: int, data: bytes) -> None:
+        if line := self._lines.get(number):
+            line.unsent.append(data)
+            line.has_mail.set()
+
+    def _hang_up(self, number: int) -> None:
+        if (line := self._lines.pop(number, None)) and line.task:
+            line.task.cancel()
+            self._spawn(self._say_goodbye(number, line))
+
+    async def _say_goodbye(self, number: int, line: _Line) -> None:
+        with contextlib.suppress(Exception):
+            if line.address in (self._members or ()):
+                await asyncio.wait_for(self._exchange(number, line, 0, b"", hang_up=True), self._silence)
+
+    async def _carry(self, number: int, line: _Line) -> None:
+        try:
+            await self._insisting(
+                lambda: self._client.run(relay.open_line, self._client.id, number, workers=[line.address])
+            )
+            turn, answer = 0, {"more": True, "ended": False}
+            while not answer["ended"]:
+                if not answer["more"]:
+                    await line.has_mail.wait()
+                line.has_mail.clear()
+                turn, data, line.unsent = turn + 1, b"".join(line.unsent), []
+                answer = await self._insisting(functools.partial(self._exchange, number, line, turn, data))
+                if answer["data"]:
+                    self._signals.put(Data(number, bytes(answer["data"])))
+            reason = "its agent ended"
+        except ImportError as error:
+            reason = f"it has no covey that works ({error}); install the same version there"
+        except Exception as error:
+            reason = f"Dask says {error!r}"
+        self._signals.put(Closed(number, reason))
+
+    async def _insisting(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """Until the line is hung up, which the switchboard does to a silent one."""
+        while True:
+            try:
+                return await call()
+            except (OSError, KeyError):
+                await asyncio.sleep(_RETRY_AFTER)
+
+    async def _exchange(self, number: int, line: _Line, turn: int, data: bytes, hang_up: bool = False) -> Any:
+        call = {"client": self._client.id, "line": number, "number": turn, "data": data, "hang_up": hang_up}
+        message = {"op": relay.EXCHANGE, **call}
+        answers = await self._client.scheduler.broadcast(msg=message, workers=[line.address], on_error="ignore")
+        return answers[line.address]
+
+
+def _explain(address: str, error: Exception) -> str:
+    cause = str(error.__cause__ or error)
+    if address.startswith("tls://"):
+        advice = "is it running, and is the join file or certificate the one that it has?"
+    else:
+        advice = "is it running? One from `covey scheduler` needs --on DIR/join.json"
+    return f"cannot reach the Dask scheduler at {address} ({cause.rpartition('>: ')[2]}); {advice}"

@@ -1,0 +1,157 @@
+"""A Dask scheduler and worker that open one port each, behind mutual TLS."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from distributed import Scheduler, Worker
+from distributed.comm.addressing import get_address_host_port, unparse_host_port
+from distributed.http.routing import RoutingApplication
+
+from covey.backends.dask.join_file import JOIN_FILE, Join, new_join, read_join, write_join
+from covey.model.errors import InputError, RunError
+from covey.model.signals import STOP_SIGNALS
+from covey.worker.host import Offer
+
+LOOPBACK = "127.0.0.1"
+_EVERYWHERE = ("0.0.0.0", "::")
+_WORKER_TTL = "60s"
+
+Say = Callable[[str], object]
+
+
+class _WithoutHttp:
+    """Even with no dashboard, Dask would serve HTTP to anyone."""
+
+    def start_http_server(self, routes: Any, *_: object, **__: object) -> None:
+        self.http_application = RoutingApplication(routes)
+
+
+class _Scheduler(_WithoutHttp, Scheduler):  # type: ignore[misc]
+    pass
+
+
+class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
+    covey_offer: Offer
+    is_dismissed = False
+
+    async def close(self, *arguments: Any, **options: Any) -> Any:
+        self.is_dismissed |= str(options.get("reason")).startswith("scheduler-close")
+        return await super().close(*arguments, **options)
+
+
+def run_until_signalled(work: Awaitable[None]) -> int:
+    """Returns the signal that ended it, or 0."""
+    received = []
+
+    async def main() -> None:
+        task = asyncio.ensure_future(work)
+
+        def stop(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        for number in STOP_SIGNALS:
+            if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    return received[0] if received else 0
+
+
+@contextlib.asynccontextmanager
+async def scheduler_for(join: Join, folder: str, host: str, port: int) -> AsyncIterator[Any]:
+    """Sets the join's address."""
+    options = {"security": join.security(), "worker_ttl": _WORKER_TTL, "local_directory": folder}
+    scheduler = _Scheduler(host=_bracketed(host), port=port, protocol="tls", **options)
+    try:
+        try:
+            await scheduler
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(f"cannot listen on {host} port {port}: {_cause(error)}; see --host and --port") from None
+        join.address = "tls://" + unparse_host_port(
+            socket.gethostname() if host in _EVERYWHERE else host, scheduler.port
+        )
+        yield scheduler
+    finally:
+        await scheduler.close()
+
+
+async def serve_scheduler(folder: str, host: str, port: int | None, say: Say) -> None:
+    """A folder keeps its certificate and port, so that copies of the join file stay good."""
+    path = os.path.join(folder, JOIN_FILE)
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        lock = open(os.path.join(folder, "scheduler.lock"), "ab")  # noqa: SIM115
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"a scheduler is running for {folder} already; use it, or choose another --dir") from None
+    except OSError as error:
+        raise InputError(f"--dir {folder}: cannot use the folder: {error.strerror}") from None
+    if not (join := read_join(path) if os.path.exists(path) else new_join()).certificate:
+        raise InputError(f"{path} is not from `covey scheduler`; move it away, or choose another --dir")
+    if port is None:
+        port = get_address_host_port(join.address)[1] if join.address else 0
+    with lock:
+        async with scheduler_for(join, folder, host, port) as scheduler:
+            write_join(join, path)
+            say(f"Scheduler at {join.address}" + ("; for other hosts, give --host" if host == LOOPBACK else ""))
+            say(f"Whoever has {path} can run any command on every worker")
+            await scheduler.finished()
+
+
+async def serve_worker(
+    join: Callable[[], Join], offer: Offer, folder: str, host: str | None, port: int | None, wait: float, say: Say
+) -> None:
+    """Until the scheduler dismisses it. It joins again after a lost connection, for `wait` seconds."""
+    while True:
+        current = join()
+        options = {"local_directory": folder, "death_timeout": wait, "memory_limit": 0, "nthreads": 1, "port": port}
+        own = _bracketed(host or _address_towards(current.address))
+        worker = _Worker(current.address, security=current.security(), host=own, protocol="tls", **options)
+        worker.covey_offer = offer
+        try:
+            try:
+                await worker
+            except Exception as error:
+                advice = "is it running, with this join file?" if worker.listeners else "see --host and --port"
+                raise RunError(f"cannot join the scheduler at {current.address}: {_cause(error)}; {advice}") from None
+            say(f"Joined {current.address}")
+            await worker.finished()
+        finally:
+            await worker.close()
+        if worker.is_dismissed:
+            say("The scheduler has closed")
+            return
+        say("Lost the scheduler")
+
+
+def _address_towards(scheduler: str) -> str:
+    """Left to itself, a worker would listen on every interface."""
+    try:
+        host, port = get_address_host_port(scheduler)
+        family, *_, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # this sends nothing
+            return str(probe.getsockname()[0])
+    except (OSError, ValueError) as error:
+        advice = "start it with --host and an address that this host can reach"
+        raise RunError(f"cannot find the scheduler at {scheduler}: {_cause(error)}; {advice}") from None
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    inner = error.__cause__ or error
+    return getattr(inner, "strerror", None) or str(inner).rpartition(">: ")[2]

@@ -1,0 +1,65 @@
+"""The cluster of `--on dask`: a scheduler and a worker in one process, which lives as long as its standard input."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+
+from msgspec import json
+
+from covey.model.errors import RunError
+from covey.runner.system import task_environment
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from covey.backends.dask.solo import serve; serve()"
+
+
+@contextlib.contextmanager
+def solo_cluster() -> Iterator[Callable[[], bytes]]:
+    """Yields a function that waits for the cluster's join data, so that the caller can load Dask meanwhile."""
+    command = [sys.executable, "-X", "utf8", "-P", "-c", _START, *map(os.path.abspath, sys.path)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=task_environment(), start_new_session=True, **pipes) as process:  # type: ignore[call-overload]
+
+        def join() -> bytes:
+            if not (line := process.stdout.readline()):
+                raise RunError("the local Dask cluster did not start")
+            return bytes(line)
+
+        yield join
+
+
+def serve() -> None:
+    import logging
+
+    logging.disable(logging.CRITICAL)
+    from covey.backends.dask import nodes
+
+    with tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
+        nodes.run_until_signalled(_serve(folder))
+    os._exit(0)
+
+
+async def _serve(folder: str) -> None:
+    from covey.backends.dask import nodes
+    from covey.backends.dask.join_file import new_join
+    from covey.worker.host import Offer
+
+    join, is_over = new_join(), asyncio.Event()
+    asyncio.get_running_loop().add_reader(0, is_over.set)
+
+    def announce(_text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(1, json.encode(join) + b"\n")
+
+    async with nodes.scheduler_for(join, folder, nodes.LOOPBACK, 0):
+        worker = asyncio.create_task(nodes.serve_worker(lambda: join, Offer(), folder, None, None, 30, announce))
+        worker.add_done_callback(lambda _: is_over.set())
+        try:
+            await is_over.wait()
+        finally:
+            asyncio.get_running_loop().remove_reader(0)
+            worker.cancel()
+            await asyncio.wait([worker])

@@ -1,0 +1,97 @@
+"""From the value of --on to a carrier."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from covey.backends.extras import require_extra
+from covey.model.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from covey.backends.carrier import Carrier
+
+NAMED = ("local", "dask", "mpi")
+
+
+class Where:
+    """Checks the value. On a rank of an MPI job other than the first, it serves and then raises SystemExit."""
+
+    def __init__(self, on: object) -> None:
+        self._on: Any = os.fspath(on) if isinstance(on, os.PathLike) else on
+        self.kind: str = on if isinstance(on, str) and on in NAMED else "cluster"
+        self.is_alone = self.kind == "local"
+        """Whether this process is the only worker."""
+        if self.kind == "mpi":
+            from covey.backends.mpi import join_job
+
+            self.is_alone = not join_job()
+        elif self.kind == "cluster":
+            self._check_cluster()
+
+    def _check_cluster(self) -> None:
+        on = self._on
+        if not isinstance(on, str):
+            if not (hasattr(on, "security") and getattr(on, "scheduler", None)):
+                raise InputError(
+                    f"--on: expected {', '.join(NAMED)}, an address, a file or an open Dask Client, not {on!r}"
+                )
+        elif re.match(r"\w+://", on):
+            if not re.fullmatch(r"(tcp|tls)://(\[[\w:.%]+\]|[\w.-]+):[0-9]{1,5}/?", on):
+                raise InputError(f"--on {on}: write a Dask scheduler's address as tcp://HOST:PORT or tls://HOST:PORT")
+        elif not os.path.exists(on):
+            is_address = re.fullmatch(r"[\w.-]+:[0-9]+", on)
+            advice = f"write tcp://{on}" if is_address else "is the scheduler up?" if "." in on else suggest(on, NAMED)
+            raise InputError(f"--on {on}: there is no such backend or file; {advice}")
+
+    @contextlib.contextmanager
+    def environment(self) -> Iterator[None]:
+        """Within it, what this process starts is no rank of its job."""
+        with contextlib.ExitStack() as stack:
+            if self.kind == "mpi":
+                from covey.backends.mpi import without_rank_variables
+
+                stack.enter_context(without_rank_variables())
+            yield
+
+    @contextlib.contextmanager
+    def carrier(self, silence: float) -> Iterator[Carrier]:
+        with contextlib.ExitStack() as stack:
+            if self.is_alone:
+                from covey.backends.nearby import NearbyCarrier
+                from covey.worker.host import Offer
+
+                yield stack.enter_context(contextlib.closing(NearbyCarrier(Offer())))
+            elif self.kind == "mpi":
+                from covey.backends.mpi import MpiCarrier
+
+                yield stack.enter_context(contextlib.closing(MpiCarrier()))
+            else:
+                yield self._dask(stack, silence)
+
+    def _dask(self, stack: contextlib.ExitStack, silence: float) -> Carrier:
+        require_extra("dask", "distributed", *(["cryptography"] if self.kind == "dask" else []))
+        from covey.backends.dask.solo import solo_cluster
+
+        on, solo = self._on, stack.enter_context(solo_cluster()) if self.kind == "dask" else None
+        from msgspec import json
+
+        from covey.backends.dask.carrier import DaskCarrier
+        from covey.backends.dask.join_file import JOIN_FILE, Join, read_join
+
+        if not isinstance(on, str):
+            address, security = on.scheduler.address, on.security
+        else:
+            if solo:
+                join = json.decode(solo(), type=Join)
+            elif "://" in on:
+                join = Join(on.rstrip("/"))
+            else:
+                join = read_join(os.path.join(on, JOIN_FILE) if os.path.isdir(on) else on)
+            address, security = join.address, join.security()
+        carrier = stack.enter_context(contextlib.closing(DaskCarrier(address, security, silence)))
+        carrier.wait_until_connected()
+        return carrier

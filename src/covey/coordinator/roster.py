@@ -1,0 +1,78 @@
+"""Which workers are in a run: sees each through its preflight, and remembers what became of it."""
+
+import bisect
+
+from covey.backends.backend import Arrived, Backend, Departed
+from covey.coordinator.preflight import Preflight
+from covey.model.errors import listing
+from covey.model.inspection import Inspection
+from covey.model.task import Labels, Task
+from covey.model.worker import Worker, labels_text
+from covey.runner.messages import Ended
+
+
+class Roster:
+    def __init__(self, backend: Backend, checks: list[Task], tools: list[bytes], only: Labels) -> None:
+        self._backend, self._checks, self._tools, self._only = backend, checks, tools, only
+        self.ready: list[Worker | Departed] = []
+        """Those whose preflight is over, for the caller to take."""
+        self.inspections: dict[str, Inspection] = {}
+        self.workers: dict[str, Worker] = {}
+        self._by_slot: list[Worker] = []
+        self._trying: dict[str, Preflight] = {}
+        self._passed_over: set[str] = set()
+
+    def is_busy(self) -> bool:
+        return bool(self._trying or self._backend.awaited())
+
+    def worker_of(self, slot: int) -> Worker:
+        return self._by_slot[bisect.bisect(self._by_slot, slot, key=lambda worker: worker.first_slot) - 1]
+
+    def on_arrived(self, arrived: Arrived) -> None:
+        worker = arrived.worker
+        self._by_slot.append(worker)
+        if not worker.has(self._only):
+            self._passed_over.add(worker.name)
+            found = labels_text(tuple((name, tuple(worker.labels.get(name, ["?"]))) for name, _ in self._only))
+            self.ready.append(Departed(worker.name, f"has {found}, and --only asks for {labels_text(self._only)}"))
+            return
+        self.workers[worker.name] = worker
+        self._trying[worker.name] = preflight = Preflight(self._backend, arrived, self._checks, self._tools)
+        self._conclude(preflight)
+
+    def on_ended(self, ended: Ended) -> None:
+        if preflight := self._trying.get(self.worker_of(ended.attempt.slot).name):
+            preflight.on_ended(ended)
+            self._conclude(preflight)
+
+    def on_departed(self, departed: Departed) -> None:
+        self._trying.pop(departed.name, None)
+        if departed.name not in self._passed_over:
+            inspection = self.inspections.setdefault(departed.name, Inspection(departed.name))
+            inspection.problem = inspection.problem or departed.reason
+        self.ready.append(departed)
+
+    def is_passed_over(self, name: str) -> bool:
+        """Because of --only, which is worth no word."""
+        return name in self._passed_over
+
+    def _conclude(self, preflight: Preflight) -> None:
+        if preflight.open:
+            return
+        del self._trying[name := preflight.worker.name]
+        self.inspections[name] = inspection = preflight.inspection
+        if failed := [f"{check} failed: {cause}" for check, cause in inspection.checks.items() if cause]:
+            inspection.problem = f"is left out: the check {listing(failed, 2)}"
+        self.ready.append(Departed(name, inspection.problem) if failed else preflight.worker)
+
+    def differing_tools(self) -> list[str]:
+        versions: dict[str, dict[str, str]] = {}
+        for inspection in self.inspections.values():
+            for tool, version in inspection.tools.items() if not inspection.problem else ():
+                if version:
+                    versions.setdefault(tool, {}).setdefault(version, inspection.name)
+        return [
+            f"{tool} differs between workers: " + "; ".join(f"{host} has {text}" for text, host in [*found.items()][:3])
+            for tool, found in versions.items()
+            if len(found) > 1
+        ]

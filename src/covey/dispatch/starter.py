@@ -1,0 +1,173 @@
+"""Starts each task when its needs are met and there is room, or lines it up behind a short one."""
+
+from covey.dispatch import messages as m, outcome
+from covey.dispatch.board import Board, Job, position_of
+from covey.dispatch.fleet import Fleet
+from covey.dispatch.ledger import Ledger
+from covey.dispatch.pool import ANYWHERE, Grant, Pool, Want
+from covey.model.events import TasksWaiting
+from covey.model.task import ONE_CPU
+from covey.model.verdict import Verdict
+
+BATCH = 256
+"""How many tasks one answer looks at, so that a stop is heard amid a million that are skipped."""
+LOOKAHEAD = 20_000
+"""How many tasks may wait for room before it stops looking for one that fits."""
+_ALONE_AFTER = 2
+"""Lost so often, a task gets a worker to itself, so that one that kills workers takes no other with it."""
+_START_COST = 0.001
+
+
+class Starter:
+    def __init__(self, fleet: Fleet, ledger: Ledger) -> None:
+        self._fleet, self._ledger = fleet, ledger
+        self.leaders: dict[int, Grant] = {}
+        """The slots whose tasks others may be lined up behind."""
+        self.lines: dict[Want, dict[int, Grant]] = {}
+        """The slots in which tasks wait, by what the last of them wants."""
+
+    def fill(self, board: Board) -> bool:
+        """Returns whether there is more to do."""
+        fleet, no_room_for = self._fleet, set[Want]()
+        for _ in range(BATCH):
+            # With no worker at all, one task is looked at, so that the run says what it waits for.
+            if board.stop_reason or not (fleet.has_room() or not (fleet.pools or board.stranded)):
+                return False
+            queued = board.first_queued(lambda want: want not in no_room_for) if board.queues else None
+            if queued and not (board.woken and board.woken[0] < queued.ticket):
+                if self._try_to_start(board, queued):
+                    board.dequeue(queued)
+                else:
+                    no_room_for.add(queued.want)
+                continue
+            if (board.queued >= LOOKAHEAD and not queued) or (due := board.next_ticket()) is None:
+                return False
+            if not (job := self._admit(board, due)):
+                continue
+            if board.queues:
+                board.enqueue(job)
+            elif not self._try_to_start(board, job):
+                board.enqueue(job)
+                no_room_for.add(job.want)
+        return True
+
+    def line_up(self, board: Board, slot: int, pace: float) -> None:
+        """`pace` is the seconds of the slot's last task. Lines shrink towards the end, so that slots end together."""
+        if not ((grant := self.leaders.get(slot)) and grant.pool.is_open):
+            return
+        pool, packing = grant.pool, grant.pool.packing
+        most = min(packing.tasks, 1 + board.unfinished // (2 * self._fleet.cpus))
+        for _ in range(BATCH):
+            if grant.users >= most or grant.load >= packing.seconds or board.stop_reason:
+                return
+            if not (job := self._next_for(board, pool)):
+                return
+            seconds = board.expected.get(job.task.id, pace)
+            if seconds >= packing.short or not _may_wait_in_line(job):
+                board.enqueue(job)
+                return
+            job.load = seconds + _START_COST
+            grant.users += 1
+            grant.load += job.load
+            self.lines.setdefault(job.want, {})[grant.slot] = grant
+            self._start(board, job, grant)
+
+    def recall_for_idle_slots(self) -> None:
+        for want, lines in list(self.lines.items()):
+            while lines and self._fleet.has_room_for(want):
+                if (grant := lines.pop(next(iter(lines)))).users > 1:
+                    self._ledger.out.append(m.Recall(grant.slot))
+                    break
+            if not lines:
+                del self.lines[want]
+
+    def recall_from(self, pool: Pool) -> None:
+        for lines in self.lines.values():
+            for slot in pool.worker.slots:
+                if (grant := lines.pop(slot, None)) and grant.users > 1:
+                    self._ledger.out.append(m.Recall(slot))
+
+    def want_of(self, job: Job) -> Want:
+        task, lacked = job.task, self._fleet.lacked
+        if task.demand is ONE_CPU and not (lacked or job.losses):
+            return ANYWHERE
+        tools = frozenset(() if b"PATH" in task.command.env else task.tools) & lacked
+        return Want(task.demand, tools, job.not_on, job.losses >= _ALONE_AFTER)
+
+    def _next_for(self, board: Board, pool: Pool) -> Job | None:
+        """The most urgent job that the pool could take and that has no room anywhere."""
+        for _ in range(BATCH):
+            queued = board.first_queued(pool.suits) if board.queues else None
+            if queued and not (board.woken and board.woken[0] < queued.ticket):
+                board.dequeue(queued)
+                return queued
+            # A task that waits for its needs may soon be ready, and is more urgent than any that come after it.
+            if board.parked or board.queued >= LOOKAHEAD or board.stop_reason or self._fleet.has_room():
+                return None
+            if (due := board.next_ticket()) is None:
+                return None
+            if job := self._admit(board, due):
+                if pool.suits(job.want):
+                    return job
+                board.enqueue(job)
+        return None
+
+    def _admit(self, board: Board, ticket: int) -> Job | None:
+        """The job, if all that it lacks is room."""
+        position = position_of(ticket)
+        if board.verdict(position):
+            return None
+        needs = board.needs(position)
+        for need in reversed(needs):  # the last is likely to end last, which saves looking again
+            if not board.verdict(need):
+                board.parked.setdefault(need, []).append(ticket)
+                return None
+        if position in board.held:
+            board.set_aside.append(ticket)
+            return None
+        job, finish = board.job(ticket), self._ledger.finish
+        task = job.task
+        if task.skip:
+            finish(board, job, Verdict.SKIP, task.skip)
+        elif needs and (unmet := outcome.of_needs(board, needs)):
+            finish(board, job, *unmet)
+        elif task.is_group:
+            finish(board, job, *((Verdict.PASS, "") if needs else (Verdict.SKIP, "the group is empty")))
+        else:
+            job.want = self.want_of(job)
+            if not (never := self._fleet.why_never(job.want)):
+                return job
+            self._strand(board, job, never)
+        return None
+
+    def _strand(self, board: Board, job: Job, reason: str) -> None:
+        if job.not_on:  # a witness, which probation will soon let run anywhere
+            board.enqueue(job)
+        elif not board.patience or job.want in board.given_up:
+            self._ledger.finish(board, job, Verdict.ERROR, reason)
+            self._ledger.count_failure(board)
+        else:
+            if job.want not in board.stranded:
+                self._ledger.out.append(m.Announce(board.number, TasksWaiting(job.task.id, reason, board.patience)))
+            board.strand(job)
+
+    def _try_to_start(self, board: Board, job: Job) -> bool:
+        if grant := self._fleet.take(job.want):
+            if _may_wait_in_line(job):
+                self.leaders[grant.slot] = grant
+            self._start(board, job, grant)
+        return grant is not None
+
+    def _start(self, board: Board, job: Job, grant: Grant) -> None:
+        job.grant, board.running[job.position] = grant, job
+        task, number = job.task, len(job.attempts) + 1
+        cpus = task.demand.cpus or grant.cpus
+        start = m.Start(grant.slot, board.number, job.position, task, number, cpus, grant.gpus, job.losses)
+        self._ledger.out.append(start)
+
+
+def _may_wait_in_line(job: Job) -> bool:
+    """The cache reads a task's files just before it starts; and when a worker is lost, all of a line may have run."""
+    task, demand = job.task, job.task.demand
+    is_small = demand is ONE_CPU or (demand.cpus, demand.memory, demand.gpus) == (1, 0, 0)
+    return is_small and task.rerun and not (task.cache or job.losses)

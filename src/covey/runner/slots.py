@@ -1,0 +1,144 @@
+"""Runs tasks on this host, in one process for each slot."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import select
+import socket
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+
+from covey.model.attempt import Attempt
+from covey.model.errors import InputError, RunError
+from covey.model.verdict import Verdict
+from covey.runner.keeper_line import keeper_line
+from covey.runner.messages import Answer, Broken, Channel, Configure, Ended, Order, Returned, Settings, Start
+
+if TYPE_CHECKING:
+    from covey.runner.gpus import Gpus
+
+_SPARE_FILES = 64
+_WELL_STOCKED, _DOZE = 20, 0.006
+
+
+def check_room(slots: int) -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit != resource.RLIM_INFINITY and slots > limit - _SPARE_FILES:
+        needed = slots + _SPARE_FILES
+        raise InputError(f"{slots:,} slots need more open files than {limit:,}; lower -j, or run: ulimit -n {needed}")
+
+
+class Slots:
+    """A slot's process starts when it gets its first task."""
+
+    def __init__(self, settings: Settings, gpus: Gpus | None) -> None:
+        self._keeper, self._wait_for_keeper = keeper_line()
+        self._settings, self._gpus = settings, gpus
+        self._decoder: msgpack.Decoder[Answer] = msgpack.Decoder(Answer)
+        self._channels: dict[int, Channel[Answer]] = {}
+        self._slot_of_fd: dict[int, int] = {}
+        self.lines: dict[int, deque[Start]] = {}
+        """For each slot, the task that it runs and those lined up behind it."""
+        self._since: dict[int, float] = {}
+        self._unflushed: set[int] = set()
+        self.poller = select.poll()
+        """A further descriptor in it ends a `wait`, and is left to its owner."""
+
+    def send(self, slot: int, order: Order) -> None:
+        is_urgent = True
+        if isinstance(order, Start):
+            if slot not in self._channels:
+                self._open(slot)
+            if is_urgent := not self.lines[slot]:
+                self._since[slot] = time.time()
+            self.lines[slot].append(order)
+            if self._gpus:
+                order.env = self._gpus.variables(order.gpus)
+        if channel := self._channels.get(slot):
+            channel.put(order)
+            if is_urgent:
+                channel.flush()
+            if channel.unsent:
+                self._unflushed.add(slot)
+
+    def flush(self) -> None:
+        for slot in list(self._unflushed):
+            self._channels[slot].flush()
+            if not self._channels[slot].unsent:
+                self._unflushed.remove(slot)
+
+    def wait(self, seconds: float) -> list[Ended | Returned]:
+        self.flush()
+        if self._unflushed:
+            seconds = min(seconds, 0.001)
+        elif seconds and self.lines and all(len(line) > _WELL_STOCKED for line in self.lines.values()):
+            time.sleep(_DOZE)  # waking for each result would cost more than dealing with it
+        answers: list[Ended | Returned] = []
+        for fd, _ in self.poller.poll(seconds * 1000):
+            if fd not in self._slot_of_fd:
+                continue
+            slot = self._slot_of_fd[fd]
+            channel = self._channels[slot]
+            for answer in channel.receive():
+                if isinstance(answer, Broken):
+                    raise RunError(answer.reason)
+                if isinstance(answer, Ended):
+                    if (start := self.lines[slot].popleft()).gpus and self._gpus:
+                        answer.attempt.gpus = ",".join(self._gpus.entries[index] for index in start.gpus)
+                    self._since[slot] = answer.attempt.started + answer.attempt.seconds
+                else:
+                    returned = set(answer.ids)
+                    self.lines[slot] = deque(start for start in self.lines[slot] if start.task.id not in returned)
+                answers.append(answer)
+            if channel.closed:
+                answers += self._lost(slot)
+        return answers
+
+    def close(self) -> None:
+        """Returns once no process of the run is left: a slot that loses its line kills its task."""
+        for slot in list(self._channels):
+            self._drop(slot)
+        _hang_up(self._keeper)
+        with contextlib.suppress(ChildProcessError):
+            self._wait_for_keeper()
+
+    def _open(self, slot: int) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._keeper, [b"+"], [theirs.fileno()])
+        except OSError as error:
+            cause = "covey's task-keeper process was killed" if isinstance(error, ConnectionError) else error.strerror
+            raise RunError(f"cannot start slot {slot}: {cause}") from None
+        channel = self._channels[slot] = Channel(ours, self._decoder)
+        self._slot_of_fd[channel.fd] = slot
+        self.poller.register(channel.fd, select.POLLIN)
+        self._settings.slot = slot
+        self.lines[slot] = deque()
+        channel.put(Configure(self._settings))
+
+    def _drop(self, slot: int) -> None:
+        channel = self._channels.pop(slot)
+        self.poller.unregister(channel.fd)
+        del self._slot_of_fd[channel.fd], self.lines[slot]
+        self._unflushed.discard(slot)
+        _hang_up(channel.connection)
+
+    def _lost(self, slot: int) -> list[Ended | Returned]:
+        line, started = self.lines[slot], self._since[slot]
+        self._drop(slot)
+        if not line:
+            return []
+        reason = "the process that watched it was killed, or could not start"
+        first, seconds = line.popleft(), time.time() - started
+        attempt = Attempt(first.attempt, Verdict.ERROR, reason, self._settings.worker, slot, started, seconds)
+        return [Returned(slot, [start.task.id for start in line]), Ended(first.task.id, attempt)]
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with connection, contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)  # a fork of the calling program may hold a copy

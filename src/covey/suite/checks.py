@@ -1,0 +1,45 @@
+"""What a suite asks of each worker: its [checks], and the tools that its tasks name."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+
+from covey.model.errors import InputError
+from covey.model.matrix import points
+from covey.model.task import Task
+from covey.suite.axes import Axes, Narrowing
+from covey.suite.build import build_task, late_names
+from covey.suite.definition import Definition
+from covey.suite.fields import merged, parse_fields
+from covey.suite.place import Place
+from covey.suite.template import Names, axes_in
+
+TIMEOUT = 30.0
+MOST_TOOLS = 200
+_KEYS = ("run", "env", "cwd", "timeout", "inputs", "labels")
+_NAMES = Names((), ("root", "scratch"))
+
+
+def parse_checks(table: object, place: Place, axes: Axes) -> list[Task]:
+    """Each is a task with the check's name for its id."""
+    checks = []
+    for name, given in place.table(table).items():
+        at = place / name
+        if not isinstance(given, Mapping):
+            fields = {"run": _NAMES.runnable(given, at)}
+        elif "run" not in (fields := parse_fields(at.table(given, _KEYS), at, _NAMES)):
+            raise at.error('the check has no command; add run = "..."')
+        fields = merged({"timeout": TIMEOUT, "output": "merged"}, fields)
+        checks.append(build_task(name, fields, late_names(fields), [], axes, {}, at))
+    return checks
+
+
+def tools_of(definitions: Iterable[Definition], axes: Axes, narrowing: Narrowing) -> list[bytes]:
+    tools: dict[bytes, None] = {}
+    for template in (tool for each in definitions if not each.sets_variable("PATH") for tool in each.tool_templates()):
+        for point in points(axes.space(axes.closure(axes_in(template)), narrowing)):
+            with contextlib.suppress(InputError):  # a rule spares the values that lack the field
+                for tool in filter(None, template.words(axes.lookup(point))[:1]):
+                    tools[axes.in_root(tool) if b"/" in tool else tool] = None
+            if len(tools) >= MOST_TOOLS:
+                return list(tools)
+    return list(tools)

@@ -1,0 +1,207 @@
+"""Runs one coordinator's tasks on a worker, for as long as it hears from it."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+from typing import NoReturn
+
+from msgspec import json, msgpack
+
+from covey.cache.files import Stamp, Unknowable
+from covey.cache.key import Keys
+from covey.model.errors import CoveyError
+from covey.model.ids import to_bytes, unicode
+from covey.model.signals import STOP_SIGNALS
+from covey.model.task import Calls, Demand
+from covey.model.units import signal_name
+from covey.model.verdict import Verdict
+from covey.model.worker import FAR
+from covey.runner.keeper_line import discard_prefork
+from covey.runner.messages import Cancel, Channel, Ended, Probe, Probed, Returned, Settings, Start
+from covey.runner.slots import Slots, check_room
+from covey.runner.system import task_environment
+from covey.store.liveness import LifeSign, using_store
+from covey.worker import home, host, protocol as p
+from covey.worker.staging import Staging
+
+_HOLD, _WELL_STOCKED = 0.06, 0.15
+"""Results wait for each other so long, if their slot has work for at least so long."""
+_AFTER_TERM = 0.3
+
+
+def serve(fd: int, offer: str) -> NoReturn:
+    os.set_inheritable(fd, False)
+    agent = _Agent(socket.socket(fileno=fd), json.decode(offer, type=host.Offer))
+    try:
+        with agent.stack:
+            agent.run()
+    except (CoveyError, OSError) as error:
+        agent.channel.send(p.Unfit(agent.name, f"is left out: {unicode(str(error))}"))
+    discard_prefork()
+    os._exit(0)
+
+
+class _Agent:
+    def __init__(self, connection: socket.socket, offer: host.Offer) -> None:
+        self.channel: Channel[p.ToAgent] = Channel(connection, msgpack.Decoder(p.ToAgent))
+        self.stack = contextlib.ExitStack()
+        self._offer, self._environment = offer, task_environment()
+        self.name = offer.name or host.host_name()
+        self._keys = Keys(self._environment, bool)
+        self._slots: Slots | None = None
+        self._outbox: list[p.FromAgent] = []
+        self._send_at = self._not_before = self._ping_at = 0.0
+        self._silence, self._lease_ends = p.SILENCE, float("inf")
+        self._cancelled: set[tuple[int, str]] = set()
+        self._probed: dict[int, tuple[Probed, dict[bytes, Stamp]]] = {}
+        self._signal = self._signal_told = 0
+        self._is_resting = False
+
+    def run(self) -> None:
+        for number in STOP_SIGNALS:  # a batch system signals every process; the slots end their tasks themselves
+            signal.signal(number, lambda number, _: setattr(self, "_signal", number))
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        channel, poller = self.channel, select.poll()
+        poller.register(channel.fd, select.POLLIN)
+        self._say(p.Version(p.VERSION))
+        while not channel.closed and (now := time.monotonic()) < self._lease_ends:
+            self._speak(now)
+            seconds = 0.002 if channel.unsent else max(self._send_at, self._not_before) - now if self._outbox else 0.1
+            for answer in self._slots.wait(max(0.0, seconds)) if self._slots else ():
+                self._pass_on(answer)
+            while not channel.closed and poller.poll(0 if self._slots else 20):
+                for message in channel.receive():
+                    self._on_message(message)
+                if not self._slots:
+                    break
+
+    def _say(self, message: p.FromAgent, within: float = 0.0) -> None:
+        due = time.monotonic() + within
+        self._send_at = min(self._send_at, due) if self._outbox else due
+        self._outbox.append(message)
+
+    def _speak(self, now: float) -> None:
+        if self._signal and not self._signal_told:
+            self._signal_told = self._signal
+            self._outbox.insert(0, p.Unfit(self.name, f"is leaving: it got {signal_name(self._signal)}"))
+        if now >= self._ping_at:
+            self._ping_at = now + self._silence * p.PING_EVERY
+            self.channel.put(p.Ping(now))
+        if self._outbox and now >= max(self._send_at, self._not_before):
+            for message in self._outbox:
+                if self._signal and isinstance(message, Ended) and message.attempt.verdict is not Verdict.PASS:
+                    self._disown(message, f"stopped by {signal_name(self._signal)}")
+                self.channel.put(message)
+            self._outbox.clear()
+        self.channel.flush()
+
+    def _pass_on(self, answer: Ended | Returned) -> None:
+        if isinstance(answer, Returned):
+            return self._say(answer)
+        attempt = answer.attempt
+        if attempt.verdict is Verdict.CANCELLED:
+            self._disown(answer, attempt.reason)
+        elif signal.SIGTERM in (attempt.signal, (attempt.exit_status or 0) - 128):
+            self._not_before = time.monotonic() + _AFTER_TERM  # ours may be on its way
+        if (before := self._probed.pop(attempt.slot, None)) and self._probe(attempt.slot, before[0].calls) == before:
+            answer.host_parts = before[0].parts
+        line = self._slots.lines.get(attempt.slot, ()) if self._slots else ()
+        return self._say(answer, _HOLD if len(line) * attempt.seconds > _WELL_STOCKED or len(line) > 100 else 0.0)
+
+    def _disown(self, ended: Ended, cause: str) -> None:
+        """What a signal to the worker did to a task is no result."""
+        attempt = ended.attempt
+        if attempt.verdict is not Verdict.CANCELLED or (attempt.slot, ended.id) not in self._cancelled:
+            attempt.verdict, attempt.lost, attempt.reason = Verdict.ERROR, True, f"{attempt.worker} was {cause}"
+
+    def _on_message(self, message: p.ToAgent) -> None:
+        if type(message) is p.ToSlot:
+            slot, order = message.slot, message.order
+            if isinstance(order, Start) and order.calls:
+                self._probed[slot] = self._probe(slot, order.calls)
+            elif isinstance(order, Cancel):
+                self._cancelled.add((slot, order.id))
+            self._staging.send(slot, order)
+        elif isinstance(message, p.Ping):
+            self._renew(message.sent)
+        elif isinstance(message, p.Chunk):
+            self._staging.transfers.on_chunk(message)
+        elif isinstance(message, p.Fetch):
+            self._staging.transfers.on_fetch(message)
+        elif isinstance(message, Probe):
+            self._say(self._probe(message.slot, message.calls)[0])
+        elif isinstance(message, p.Rest):
+            self._is_resting = message.resting
+            self._renew(time.monotonic())
+            self._say(message)
+        elif isinstance(message, p.Greeting):
+            self._greet(message)
+        elif isinstance(message, p.Open):
+            self._open(message)
+        elif isinstance(message, p.Clean):
+            signal.alarm(0)
+            self._say(home.sweep(self._home, 0, message.shared))
+            self._renew(time.monotonic())
+        else:
+            self.channel.closed = True
+
+    def _renew(self, since: float) -> None:
+        """Should this process hang, the system kills it, and the slots then kill their tasks."""
+        if self._is_resting:
+            self._lease_ends = float("inf")
+            signal.alarm(0)
+        elif since + self._silence * p.LEASE > self._lease_ends or self._lease_ends == float("inf"):
+            self._lease_ends = since + self._silence * p.LEASE
+            signal.setitimer(signal.ITIMER_REAL, max(0.01, since + self._silence * p.LAST_MOMENT - time.monotonic()))
+
+    def _probe(self, slot: int, calls: Calls) -> tuple[Probed, dict[bytes, Stamp]]:
+        stamps: dict[bytes, Stamp] = {}
+        try:
+            return Probed(slot, calls, self._keys.of_host(calls, stamps)), stamps
+        except Unknowable as error:
+            return Probed(slot, calls, {}, unicode(str(error))), stamps
+
+    def _greet(self, greeting: p.Greeting) -> None:
+        offer = self._offer = self._offer.with_defaults(greeting.defaults)
+        self._silence, self._lease_ends, self._ping_at = greeting.silence, float("inf"), 0.0
+        self._gpus, self._scratch = host.gpus_of(offer, greeting.wants_gpus), host.scratch_of(offer)
+        self._home = home.home_of(offer)
+        check_room(slots := host.slots_of(offer))
+        capacity = Demand(slots, host.memory_of(offer), len(self._gpus.entries) if self._gpus else 0)
+        sees = [
+            bool(identity and identity == host.identity_of(folder)) or os.path.exists(token)
+            for folder, identity, token in greeting.folders
+        ]
+        sees[1] = sees[1] and os.stat(greeting.folders[1][0]).st_uid == os.geteuid()  # or it could not write there
+        facts = host.facts_of(capacity, self._scratch)
+        self._say(p.Hello(self.name, facts, host.labels_of(offer), sees, time.time()))
+        self._renew(time.monotonic())
+
+    def _open(self, order: p.Open) -> None:
+        own, enter = self._home, self.stack
+        enter.callback(home.sweep, own, home.MOST_KEPT)
+        enter.callback(signal.alarm, 0)
+        enter.enter_context(using_store(own))
+        life = LifeSign(own, int.from_bytes(os.urandom(7)), self._scratch)
+        enter.callback(life.end)
+        settings = Settings(
+            order.name,
+            self._environment,
+            self._environment.get(b"PWD", b""),
+            order.start_folder,
+            life.scratch_prefix,
+            order.state if order.shares_state else to_bytes(own),
+            to_bytes(own),
+            home.shared_folder(own, order.state),
+            to_bytes(life.run_folder),
+            FAR.patience,
+        )
+        self._slots = enter.enter_context(contextlib.closing(Slots(settings, self._gpus)))
+        self._slots.poller.register(self.channel.fd, select.POLLIN)
+        self._staging = Staging(self._slots, settings, self._say)
+        enter.callback(self._staging.transfers.keep_only, set())

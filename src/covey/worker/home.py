@@ -1,0 +1,52 @@
+"""A worker's own folder: shipped files by hash, {shared}, and the marks of the runs that go on."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+
+from covey.model.errors import InputError
+from covey.runner.files import stored_files
+from covey.runner.folders import remove_tree
+from covey.store.liveness import bury_dead_runs, using_store
+from covey.worker.host import Offer, host_name
+from covey.worker.protocol import Swept
+
+MOST_KEPT = 10 << 30
+
+
+def home_of(offer: Offer) -> str:
+    """By default each host has its own, since hosts may share the user's home."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.fsdecode(offer.folder or os.environ.get("COVEY_WORKER_DIR") or f"{cache}/covey/{host_name()}")
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        with using_store(folder):
+            return os.path.realpath(folder)
+    except OSError as error:
+        fix = "choose another with --dir or COVEY_WORKER_DIR"
+        raise InputError(f"cannot use {folder} as the worker's folder: {error.strerror}; {fix}") from None
+
+
+def shared_folder(home: str, state: bytes) -> bytes:
+    """One for each of the coordinators' stores, as in a local run."""
+    return os.fsencode(f"{home}/shared-{hashlib.sha256(state).hexdigest()[:16]}")
+
+
+def sweep(home: str, keep: int, shared: bool = False) -> Swept:
+    """Removes what killed runs left and, unless a run goes on, the oldest files beyond `keep` bytes."""
+    with open(os.path.join(home, "running", "sweep"), "ab") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # or two workers on one host would take each other for a run
+        with using_store(home, alone=True) as alone:
+            swept = Swept(bury_dead_runs(home), 0, not alone)
+            files = [(os.lstat(path), path) for path in stored_files(home).values()] if alone else []
+            for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+                if (keep := keep - status.st_size) <= 0:
+                    swept.freed_bytes += status.st_size
+                    os.unlink(path)
+                    with contextlib.suppress(OSError):
+                        os.rmdir(os.path.dirname(path))
+            for name in os.listdir(home) if shared and alone else ():
+                if name.startswith("shared-") and len(name) == len("shared-") + 16:
+                    remove_tree(os.fsencode(os.path.join(home, name)))
+            return swept

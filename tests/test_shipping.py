@@ -1,0 +1,158 @@
+"""Files that travel to a worker, and the placement and checks that need no cluster to be seen."""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import wait_until
+
+import covey
+from covey.model.attempt import KeptFile
+from covey.runner.files import path_of
+from covey.worker.protocol import Chunk
+from covey.worker.transfers import PIECE, Transfers
+
+
+def test_a_task_gets_its_own_files_and_no_others(project):
+    project.write("../common/h.h", "header\n")
+    project.write("data/deep/x", "x\n").chmod(0o640)
+    project.write(os.fsdecode(b"data/\xff n"), "odd\n")
+    (project / "data/empty").mkdir()
+    (project / "data/link").symlink_to("../secret")
+    (project / "data/loop").symlink_to(".")
+    project.write("secret", "linked\n")
+    outside = project.write("../elsewhere/in", "outside\n")
+    project.suite(f"""
+        [tasks.first]
+        inputs = ["data", "../common/*.h"]
+        stdin = "{outside}"
+        env.WORDS = "-I{{root}}/x /usr{{root}} {{root}}x"
+        run = '''cat - ../common/h.h {{root}}/../common/h.h data/link data/?\\ n; ls -l data/deep/x | cut -c-10
+        ls -d data/empty; echo $WORDS; echo changed >data/deep/x; touch litter'''
+        [tasks.second]
+        inputs = "data/deep/x"
+        needs = "first"
+        run = "find . -type f; cat data/deep/x"
+    """)
+    assert project.run("--ship", "-j1").status == 0
+    *lines, paths = project.stdout("first").decode().splitlines()
+    assert lines == ["outside", "header", "header", "linked", "odd", "-rw-r-----", "data/empty"]
+    moved, *others = paths.split()
+    assert others == [f"/usr{project.folder}", f"{project.folder}x"]
+    assert moved.startswith(f"-I{os.environ['TMPDIR']}/covey-") and moved.endswith(f"{project.folder}/x")
+    assert project.stdout("second") == b"./data/deep/x\nx\n"
+    assert not (project / "litter").exists() and (project / "data/deep/x").read_text() == "x\n"
+
+
+def test_a_missed_file_gets_a_hint_even_if_the_task_passes(project):
+    project.write("src/a.c", '#include "util.h"')
+    project.write("src/util.h")
+    project.write("helper.py")
+    notes = {
+        task["id"]: "".join(task["notes"])
+        for task in project.suite(f"""
+            [tasks]
+            header = {{ run = "cd src; cat util.h", inputs = "src/a.c" }}
+            module = {{ run = ["{sys.executable}", "-c", "import helper"] }}
+            silent = {{ run = "test -e helper.py" }}
+            vacuous = {{ run = "! grep -r TODO src" }}
+            unrelated = {{ run = "false" }}
+        """)
+        .run("--ship")
+        .tasks
+    }
+    assert "`inputs`" in notes["header"] and notes.pop("unrelated") == ""
+    missed = [note.removeprefix("it may have missed ").partition(":")[0] for note in notes.values()]
+    assert missed == ["src/util.h", "helper.py", "helper.py", "src"]
+
+
+def test_what_cannot_be_shipped_is_an_error_and_never_an_absent_file(project):
+    os.mkfifo("pipe")
+    os.symlink("nowhere", "dangling")
+    project.write("r.xml", '<testsuite><testcase name="old"/></testsuite>')
+    outcome = project.suite("""
+        tasks.pipe = { run = "true", stdin = "pipe" }
+        tasks.link = { run = "true", expect = "dangling" }
+        tasks.stale = { run = "true", inputs = "r.xml", results = { format = "junit", file = "r.xml" } }
+    """).run("--ship")
+    assert {*outcome.verdicts.values()} == {"error"}
+    assert outcome.entries["pipe"]["reason"] == f"cannot ship {project / 'pipe'}: it is no plain file"
+
+
+def test_a_stop_cancels_a_transfer_and_leaves_no_part(project):
+    with open("large", "wb") as file:
+        file.truncate(1 << 30)
+    process = project.suite('tasks.t = { run = "true", inputs = "large" }').start_run("--ship")
+    files = project / ".covey/worker/files"
+    wait_until(lambda: files.exists() and os.listdir(files))
+    process.send_signal(signal.SIGINT)
+    assert project.finish(process).only["verdict"] == "cancelled" and os.listdir(files) == []
+
+
+@pytest.mark.parametrize("faults", [0, 2, 3])
+def test_a_damaged_transfer_is_tried_again(tmp_path, faults):
+    contents = [os.urandom(3 * PIECE + 1), b"small", b""]
+    files = [KeptFile(b"", 0, len(data), hashlib.sha256(data).hexdigest()) for data in contents]
+    for file, data in zip(files, contents, strict=True):
+        (tmp_path / file.digest).write_bytes(data)
+    wire, ended, state = [], {}, bytes(tmp_path / "state")
+    here = Transfers(state, wire.append, None, ended.__setitem__)
+    there = Transfers(b"", wire.append, lambda digest: bytes(tmp_path / digest), None)
+    assert len(here.fetch(files * 2)) == 3
+    for message in wire:
+        if isinstance(message, Chunk) and len(message.data) == 1 and (faults := faults - 1) >= 0:
+            message.data = bytes([message.data[0] ^ 1])
+        here.on_chunk(message) if isinstance(message, Chunk) else there.on_fetch(message)
+    assert [*ended] == [file.digest for file in (*files[1:], files[0])], "the small ones come first"
+    assert bool(ended[files[0].digest]) == (faults == 0) != os.path.exists(path_of(state, files[0].digest))
+    assert not [name for name in os.listdir(tmp_path / "state/files") if "partial" in name] and not here.due_here
+
+
+def test_check_shows_this_host_alone_and_needs_no_suite(project):
+    assert project.covey("check").out.splitlines()[-1].startswith("1 of 1 worker ready")
+    project.write("probe.sh", "#!/bin/sh\nexit 0\n", executable=True)
+    suite = (
+        covey.Suite().check("own", ["./probe.sh"]).task("t", run="true", tools=["absent", "./probe.sh", sys.executable])
+    )
+    for host in covey.check(suite, ship=True):
+        assert host.tools == {"absent": None, sys.executable: f"Python {host.python}"} and not host.ok
+        assert host.checks == {"own": ""}
+    assert sorted(os.listdir()) == ["probe.sh"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--on", "dsak"], "--on dsak: there is no such backend or file; did you mean 'dask'?"),
+        (["--on", "head:8786"], "--on head:8786: there is no such backend or file; write tcp://head:8786"),
+        (["--on", "tcp://head"], "--on tcp://head: write a Dask scheduler's address as"),
+        (["--only", "=x"], "--only =x: write NAME=VALUE"),
+        (["--wait", "soon"], "--wait: expected seconds"),
+    ],
+)
+def test_mistakes_in_where_to_run(project, arguments, message):
+    assert project.refusal("run", *arguments, "--", "true").startswith(message)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("checks.a = 3", "covey.toml:1: checks.a: expected a shell string or a list of words, not 3"),
+        ("checks.a.timeout = 3", "covey.toml:1: checks.a: the check has no command"),
+        ("defaults.labels = { os = [] }", "covey.toml:1: defaults.labels.os: no worker can match an empty list"),
+        ("defaults.labels = 'os='", "covey.toml:1: defaults.labels: os=: write NAME=VALUE"),
+    ],
+)
+def test_mistakes_in_checks_and_labels(project, text, message):
+    assert project.suite(f'{text}\ntasks.t.run = "true"').refusal("run").startswith(message)
+
+
+@pytest.mark.parametrize(("module", "on"), [("distributed", "dask"), ("mpi4py", "mpi")])
+def test_a_missing_extra_is_one_line(project, module, on):
+    script = f"import sys; sys.modules['{module}'] = None; from covey.cli import main; main()"
+    outcome = subprocess.run([sys.executable, "-c", script, "run", "--on", on, "--", "true"], capture_output=True)
+    assert outcome.returncode == 2
+    assert outcome.stderr.decode() == f"covey: this needs {module}; in covey's clone, run: pip install '.[{on}]'\n"
