@@ -24,9 +24,10 @@ wheel: $(VENV)/.tools
 	$(BIN)/python -m build --wheel
 
 bench: $(VENV)/.tools
-	$(INSTALL) lit
+	$(INSTALL) hyperqueue lit
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/second_run.py
+	$(BIN)/python benchmarks/clusters.py
 
 $(VENV)/.covey: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "covey needs Python 3.11: make PYTHON=python3.11")'

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -27,6 +28,9 @@ from covey.store.opening import open_again, open_new
 from covey.store.run import Run, read_content
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
+
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+"""With a large fleet's tasks alive, Python's usual 700 would spend half of the time finding no garbage."""
 
 
 class Site(Struct):
@@ -64,6 +68,9 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             else:
                 number, life = open_new(database, request, plan.matrix, slots, site.scratch_root)
         stack.callback(life.end)
+        if site.is_cluster:
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         if resumed:
             carried = carry_over(resumed, plan)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)

@@ -15,6 +15,7 @@ LOOKAHEAD = 20_000
 """How many tasks may wait for room before it stops looking for one that fits."""
 _ALONE_AFTER = 2
 """Lost so often, a task gets a worker to itself, so that one that kills workers takes no other with it."""
+_MOST_LINED_UP = 100_000
 _START_COST = 0.001
 
 
@@ -56,7 +57,7 @@ class Starter:
         if not ((grant := self.leaders.get(slot)) and grant.pool.is_open):
             return
         pool, packing = grant.pool, grant.pool.packing
-        most = min(packing.tasks, 1 + board.unfinished // (2 * self._fleet.cpus))
+        most = min(packing.tasks, 1 + min(board.unfinished // 2, _MOST_LINED_UP) // self._fleet.cpus)
         for _ in range(BATCH):
             if grant.users >= most or grant.load >= packing.seconds or board.stop_reason:
                 return

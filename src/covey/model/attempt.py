@@ -104,6 +104,8 @@ class Attempt(Struct, omit_defaults=True):
 
     def digests(self) -> list[str]:
         """Of all the contents that it refers to."""
+        if not (self.stdout or self.stderr or self.diff or self.cases or self.children or self.files):
+            return []
         outputs = [output.digest for output in (self.stdout, self.stderr) if output]
         return [*filter(None, (*outputs, self.diff, self.cases, self.children, *(f.digest for f in self.files)))]
 

@@ -17,7 +17,7 @@ from covey.store.schema import bring_up_to_date
 
 FILE_NAME = "store.sqlite"
 LOCK_WAIT = 20.0
-_ROWS_AT_ONCE = 100
+_ROWS_AT_ONCE = 1000
 
 
 class Database:
@@ -106,8 +106,11 @@ def _make_folder(folder: str) -> None:
 
 def for_each_row(connection: sqlite3.Connection, sql: str, rows: Sequence[Sequence[object]]) -> None:
     """`{}` in the statement stands for many rows, since each statement hands the interpreter's lock over and back."""
-    for first in range(0, len(rows), _ROWS_AT_ONCE):
-        chunk = rows[first : first + _ROWS_AT_ONCE]
+    if not rows:
+        return
+    most = min(_ROWS_AT_ONCE, connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]))
+    for first in range(0, len(rows), most):
+        chunk = rows[first : first + most]
         marks = ",".join(["(" + ",".join("?" * len(chunk[0])) + ")"] * len(chunk))
         connection.execute(sql.format(f"VALUES {marks}"), [value for row in chunk for value in row])
 

@@ -33,6 +33,7 @@ class Axes:
             if name in RESERVED:
                 raise (place / name).error(f"{name!r} is reserved for covey's own use; rename the axis")
         self.root, self._root_prefix = root, to_bytes(os.path.join(root, ""))
+        self.root_path = to_bytes(root)
         self.names = Names(list(table), tasks=tasks)
         self.sources = {name: Source(table[name], place / name, self.names.early(), root) for name in table}
         self.read: dict[str, dict[tuple[str, ...], Listing]] = {name: {} for name in table}
@@ -118,7 +119,8 @@ class Axes:
                 return [late_mark(ref.dotted)]
             return [to_bytes(self.root if ref.name == "root" else point.get("repeat", "1"))]
         if not ref.path:
-            return ref.check([to_bytes(unescape(point[ref.name]))])
+            words = [to_bytes(unescape(point[ref.name]))]
+            return ref.check(words) if ref.quoting else words
         return self.field_words(ref, point[ref.name], self.listing(ref.name, point))
 
     def field_words(self, ref: Ref, value: str, listing: Listing) -> list[bytes]:

@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from covey.model.ids import to_bytes, to_text, unicode
+from covey.model.ids import to_text, unicode
 from covey.model.matrix import Point
 from covey.model.task import DEFAULT_GRACE, NEEDS, ONE_CPU, CaseRule, Check, Command, Demand, Expected, Task
 from covey.runner.spawn import runs_shell_text
@@ -14,6 +14,7 @@ from covey.suite.place import Place
 from covey.suite.template import Template, glob_escape, refs_in
 
 AMOUNTS = ("cpus", "memory", "gpus")
+_STATUS_ALONE = Check()
 _NEEDS_MARK = b"\0" + NEEDS.encode()
 
 
@@ -24,7 +25,9 @@ def late_names(fields: Fields) -> list[str]:
 def build_task(
     id: str, fields: Fields, late: list[str], case_rules: list[CaseRule], axes: Axes, point: Point, place: Place
 ) -> Task:
-    lookup, get, root = axes.lookup(point), fields.get, to_bytes(axes.root)
+    lookup, get, root = axes.lookup(point), fields.get, axes.root_path
+    if len(fields) == 2 and "run" in fields and not fields["env"]:  # `run` alone
+        return Task(id, Command(root, *fields["run"].fill(lookup), late=late), _STATUS_ALONE)
 
     def path(template: Template) -> bytes:
         return axes.in_root(template.join(lookup))
@@ -34,12 +37,8 @@ def build_task(
 
     if get("skip") or "run" not in fields:
         return Task(id, Command(root), Check(), skip=reason("skip") if get("skip") else "")
-    argv, script = fields["run"].fill(lookup)
-    command, check = Command(root, argv, script, late=late), Check()
+    command, check = Command(root, *fields["run"].fill(lookup), late=late), Check()
     task = Task(id, command, check, get("timeout"), get("grace", DEFAULT_GRACE), get("retries", 0))
-    if len(fields) == 2 and not fields["env"]:  # `run` alone
-        return task
-
     if "cwd" in fields:
         command.cwd = path(fields["cwd"]).removesuffix(b"/.") or b"/"
     if env := fields["env"]:

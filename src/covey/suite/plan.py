@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from covey.model.ids import to_bytes, unicode, without_repeat
+from covey.model.ids import unicode, without_repeat
 from covey.model.matrix import points
 from covey.model.request import Selection
 from covey.model.result import Record
@@ -42,7 +42,7 @@ class Plan:
         selected = [self._definitions[name] for name in self.matrix.spaces]
         for definition in selected:
             self._rehearse(definition, narrowing)
-        self.root, self._narrowing = to_bytes(suite.root), narrowing
+        self.root, self._narrowing = axes.root_path, narrowing
         self.checks: list[Task] = []
         if "checks" in document:
             from covey.suite.checks import parse_checks
