@@ -28,6 +28,7 @@ bench: $(VENV)/.tools
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/second_run.py
 	$(BIN)/python benchmarks/clusters.py
+	$(BIN)/python benchmarks/devices.py
 
 $(VENV)/.covey: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "covey needs Python 3.11: make PYTHON=python3.11")'

@@ -134,7 +134,7 @@ def test_a_stopped_worker_ends_its_tasks_before_they_move_and_comes_back(project
     a.send_signal(signal.SIGSTOP)
     wait_until(lambda: (project / "log").read_text() == "a\nb\n")
     a.send_signal(signal.SIGCONT)
-    while b"is lost: it has not answered for 5s" not in process.stdout.readline():
+    while b"is lost: nothing was heard of it for 5s" not in process.stdout.readline():
         assert process.poll() is None
     assert process.stdout.readline() == b"a joins with 1 slot\n"
     project.write("go")
@@ -150,6 +150,7 @@ def test_a_dead_scheduler_leaves_a_run_that_resumes(project, cluster):
     outcome = project.finish(process)
     assert outcome.status == 3 and "lost the Dask scheduler" in outcome.err, outcome
     assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3
+    assert [task["lost_attempts"] for task in outcome.tasks] == [0, 0, 0, 1, 1, 0]
     wait_until(lambda: not project.processes("sleep"), 8)
     project.log(), project.write("go")
     cluster.start_scheduler()  # with the same certificate and port, so the workers find it again

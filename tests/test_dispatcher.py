@@ -6,8 +6,9 @@ from covey.dispatch import messages as m
 from covey.dispatch.dispatcher import Dispatcher
 from covey.dispatch.starter import BATCH
 from covey.model.attempt import Attempt
+from covey.model.command import Command
 from covey.model.matrix import Matrix, Span
-from covey.model.task import ONE_CPU, Check, Command, Demand, Task
+from covey.model.task import ONE_CPU, Check, Demand, Task
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 

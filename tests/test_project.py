@@ -25,6 +25,13 @@ def test_the_compilers_example(project):
     }
 
 
+@pytest.mark.slow
+def test_the_devices_example(project):
+    require("gcc", "aarch64-linux-gnu-gcc", "qemu-aarch64")
+    outcome = project.run(EXAMPLES / "devices", "--state", "state")
+    assert outcome.status == 0 and sum(bool(task["device"]) for task in outcome.tasks) == 5
+
+
 def test_the_incremental_example_reruns_only_what_an_edit_touched(project):
     require("gcc", "clang", "tcc")
     shutil.copytree(EXAMPLES / "incremental", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".covey"))

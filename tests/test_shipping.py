@@ -156,3 +156,37 @@ def test_a_missing_extra_is_one_line(project, module, on):
     outcome = subprocess.run([sys.executable, "-c", script, "run", "--on", on, "--", "true"], capture_output=True)
     assert outcome.returncode == 2
     assert outcome.stderr.decode() == f"covey: this needs {module}; in covey's clone, run: pip install '.[{on}]'\n"
+
+
+def test_a_result_that_lacked_a_file_is_not_cached_accepted_or_excused(project):
+    project.write("tests/a.t", "false")
+    project.write("expected", "false")
+    outcome = project.suite("""
+        defaults = { cache = true, tools = [] }
+        [tasks]
+        globbed = { run = 'for f in tests/*.t; do [ ! -e "$f" ] || sh $f; done' }
+        hidden = { run = 'f=tests; [ ! -e $f ]' }
+        empty = { run = "cat tests/a.t 2>/dev/null || :", expect = "expected" }
+        known = { run = "cat tests/a.t", xfail = "known" }
+    """).run("--ship")
+    assert outcome.verdicts == {"globbed": "pass", "hidden": "pass", "empty": "fail", "known": "error"}
+    assert outcome.entries["globbed"]["notes"][0].startswith("it may have missed tests/a.t")
+    assert "add that to `inputs`" in project.covey("accept").out and (project / "expected").read_text() == "false"
+    assert [task["id"] for task in project.run("--ship").tasks if task["cached"]] == ["hidden"]
+    assert project.run().verdicts == {"globbed": "fail", "hidden": "fail", "empty": "pass", "known": "xpass"}
+
+
+def test_a_kept_file_that_was_damaged_is_fetched_again(project):
+    project.write("t.sh", "false")
+    project.suite('tasks.t = { run = "sh t.sh", inputs = "t.sh" }').run("--ship")
+    (kept,) = (project / ".covey/worker/files").glob("*/*")
+    kept.chmod(0o644)
+    kept.write_text("true ")
+    assert project.run("--ship").only["verdict"] == "fail"
+
+
+@pytest.mark.parametrize("ship", [False, True])
+def test_a_stop_may_come_before_the_slots_have_started(project, ship):
+    control = covey.Control()
+    suite = covey.Suite().axis("n", range(4)).task("t", run="sleep 99; : {n}")
+    assert covey.run(suite, jobs=4, ship=ship, control=control, on_event=lambda _: control.stop()).state == "stopped"

@@ -11,16 +11,20 @@ __version__ = "0.1.0"
 _HOMES = {
     "acceptance.choice": ["Accepted"],
     "api.accepting": ["accept"],
+    "api.devices": ["Lease", "lease", "list_devices", "revoke", "service"],
     "api.reading": ["diff", "fetch"],
     "api.running": ["list_tasks", "run"],
     "api.steering": ["pause", "status", "stop", "unpause"],
     "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
     "api.workers": ["check"],
     "coordinator.control": ["Control"],
+    "devices.driver": ["Driver", "ShellDriver"],
     "measuring": ["metric", "phase"],
+    "model.device": ["DeviceStatus"],
     "model.errors": ["CoveyError", "InputError", "RunError"],
     "model.events": [
         "AttemptStarted",
+        "DeviceChanged",
         "Event",
         "FilesMoved",
         "RunPaused",
@@ -53,6 +57,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from covey.acceptance.choice import Accepted as Accepted
     from covey.api.accepting import accept as accept
+    from covey.api.devices import (
+        Lease as Lease,
+        lease as lease,
+        list_devices as list_devices,
+        revoke as revoke,
+        service as service,
+    )
     from covey.api.reading import diff as diff, fetch as fetch
     from covey.api.running import list_tasks as list_tasks, run as run
     from covey.api.steering import pause as pause, status as status, stop as stop, unpause as unpause
@@ -64,10 +75,13 @@ if TYPE_CHECKING:
     )
     from covey.api.workers import check as check
     from covey.coordinator.control import Control as Control
+    from covey.devices.driver import Driver as Driver, ShellDriver as ShellDriver
     from covey.measuring import metric as metric, phase as phase
+    from covey.model.device import DeviceStatus as DeviceStatus
     from covey.model.errors import CoveyError as CoveyError, InputError as InputError, RunError as RunError
     from covey.model.events import (
         AttemptStarted as AttemptStarted,
+        DeviceChanged as DeviceChanged,
         Event as Event,
         FilesMoved as FilesMoved,
         RunPaused as RunPaused,
@@ -98,6 +112,8 @@ else:
     __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
+        if name == "tvm":
+            return import_module("covey.tvm")
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(import_module(f"covey.{home}"), name)

@@ -60,6 +60,8 @@ class Sites:
     @contextlib.contextmanager
     def open(self, plan: Plan | None, state: str, clean: Clean | None = None) -> Iterator[Site]:
         """Without a plan, it takes all that the workers have."""
+        if plan and plan.is_equipped:
+            self._offer.devices, self._offer.device_keys = plan.devices, plan.device_keys()
         if self._where.is_alone and not (self._ship or clean):
             yield self._local(plan)
             return
@@ -87,11 +89,15 @@ class Sites:
         if plan and not (plan.adds_children or "cpus" in plan.used):
             cpus = min(cpus, len(plan.matrix.positions()))
         check_room(cpus)
+        equipment = (offer, plan.root) if plan and plan.is_equipped else None
+        if equipment:
+            host.declared_devices(offer)  # to refuse a mistake in COVEY_DEVICES before there is a run
+        host.put_devices_back()
         counts_memory = not plan or plan.adds_children or "memory" in plan.used
         gpus = host.gpus_of(offer, not plan or "gpus" in plan.used)
         capacity = Demand(cpus, host.memory_of(offer) if counts_memory else 0, len(gpus.entries) if gpus else 0)
 
         def backend(state: str, run_folder: str, scratch_prefix: bytes) -> Backend:
-            return LocalBackend(capacity, gpus, state, run_folder, scratch_prefix)
+            return LocalBackend(capacity, gpus, equipment, state, run_folder, scratch_prefix)
 
         return Site(backend, cpus, host.scratch_of(offer), False, self._only, 0.0, math.inf)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from covey.api.arguments import Path, limit_of_cache, state_folder, stored_run
 from covey.store import upkeep
@@ -11,6 +14,7 @@ from covey.store.run import Run, run_numbers
 from covey.store.upkeep import Cleaned
 from covey.suite import scalars
 from covey.suite.place import Place
+from covey.worker.host import put_devices_back
 
 if TYPE_CHECKING:
     from covey.api.running import On
@@ -52,5 +56,8 @@ def clean(
 
         return clean_workers(Where(on), shared, state)
     most = limit_of_cache() if cache_size is None else scalars.size(cache_size, Place("--cache-size"))
-    database = Database(state_folder(state))
-    return upkeep.clean(database, upkeep.old_runs(database, scalars.integer(keep, Place("--keep"), 0)), most, shared)
+    keep, folder, devices = scalars.integer(keep, Place("--keep"), 0), state_folder(state), put_devices_back(True)
+    if devices and not os.path.exists(folder):
+        return Cleaned([], 0, 0, 0, False, devices=devices)
+    database = Database(folder)
+    return replace(upkeep.clean(database, upkeep.old_runs(database, keep), most, shared), devices=devices)

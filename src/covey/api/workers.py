@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from covey.api.arguments import Path, Words, selection_of, state_folder
 from covey.api.sites import Sites, offer_of
 from covey.backends.backend import Arrived, Backend, Departed
@@ -16,6 +18,7 @@ from covey.backends.cluster import ClusterBackend
 from covey.backends.where import Where
 from covey.coordinator.execution import Site
 from covey.coordinator.roster import Roster
+from covey.model.device import DeviceStatus
 from covey.model.errors import RunError, listing
 from covey.model.ids import to_bytes
 from covey.model.inspection import Inspection
@@ -74,6 +77,21 @@ def _inspect(sites: Sites, plan: Plan, state: str) -> list[Inspection]:
     return sorted(roster.inspections.values(), key=lambda inspection: inspection.name)
 
 
+def devices_of_workers(on: On, offer: Offer) -> list[DeviceStatus]:
+    where, found = Where(on), list[DeviceStatus]()
+    with (
+        where.environment(),
+        tempfile.TemporaryDirectory(prefix="covey-devices-") as state,
+        Sites(where, offer, ship=True).open(None, state) as site,
+        _backend(site, state) as backend,
+    ):
+        while backend.awaited():
+            for news in backend.wait(_GLANCE):
+                if isinstance(news, Arrived):
+                    found += [replace(each.status, worker=news.worker.name) for each in news.worker.devices]
+    return sorted(found, key=lambda status: status.worker)
+
+
 def clean_workers(where: Where, shared: bool, state: Path | None) -> Cleaned:
     waiting, failed = set[str](), list[str]()
     with (
@@ -94,7 +112,9 @@ def clean_workers(where: Where, shared: bool, state: Path | None) -> Cleaned:
         raise RunError(f"could not clean every worker: {listing(failed, 5) or 'none has joined'}")
     freed, each = {name: swept.freed_bytes for name, swept in sorted(backend.swept.items())}, backend.swept.values()
     folders, deferred = sum(swept.scratch_folders for swept in each), any(swept.deferred for swept in each)
-    return Cleaned([], 0, folders, sum(freed.values()), deferred, freed)
+    return Cleaned(
+        [], 0, folders, sum(freed.values()), deferred, freed, [name for swept in each for name in swept.devices]
+    )
 
 
 @contextlib.contextmanager

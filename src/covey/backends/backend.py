@@ -5,17 +5,20 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from covey.model.errors import RunError
 from covey.model.events import FilesMoved
 from covey.model.worker import Worker
-from covey.runner.messages import Ended, Order, Probe, Probed, Returned
+from covey.runner.messages import DeviceNews, Ended, Lend, Order, Probe, Probed, Returned
 from covey.worker.host import Facts
+
+
+class ClusterLost(RunError):
+    pass
 
 
 class Arrived(Struct):
     worker: Worker
     facts: Facts
-    gets_files: bool = False
-    """It does not see the suite's folder."""
 
 
 class Departed(Struct):
@@ -27,14 +30,14 @@ class Departed(Struct):
     """Nothing more will come of its slots, and their tasks have stopped."""
 
 
-News = Ended | Returned | Probed | Arrived | Departed | FilesMoved
+News = Ended | Returned | Probed | DeviceNews | Arrived | Departed | FilesMoved
 
 
 class Backend(Protocol):
     def awaited(self) -> int:
         """How many workers are known to be there, and have yet to arrive."""
 
-    def send(self, slot: int, order: Order | Probe) -> None: ...
+    def send(self, slot: int, order: Order | Probe | Lend) -> None: ...
 
     def wait(self, seconds: float) -> Sequence[News]: ...
 

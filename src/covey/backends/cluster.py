@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 from covey.backends.backend import Arrived, Departed, News
 from covey.backends.carrier import Carrier
-from covey.backends.hints import missing_file_hint
+from covey.backends.hints import Hints
 from covey.backends.peer import Peer
-from covey.backends.shipping import CannotShip, Shipper
+from covey.backends.shipping import Shipper
 from covey.backends.switchboard import Switchboard, Terms
+from covey.cache.manifest import CannotShip
 from covey.model.attempt import Attempt
 from covey.model.errors import RunError
 from covey.model.verdict import Verdict
 from covey.runner.files import path_of
-from covey.runner.messages import Cancel, Ended, Order, Probe, Returned, Start, frame
+from covey.runner.messages import Cancel, Ended, Lend, Order, Probe, Returned, Start, frame
 from covey.worker import protocol as p
 
 _FAREWELL = 8.0
@@ -25,6 +26,7 @@ class ClusterBackend:
         self._terms, self._board = terms, Switchboard(carrier, terms)
         self.swept = self._board.swept
         self._shipper = Shipper(terms.root, self._board.sources)
+        self._hints = Hints(terms.root)
         self._peers: dict[int, Peer] = {}
         self._unsent: dict[Peer, list[bytes]] = {}
         self._shipped: dict[tuple[int, str], Start] = {}
@@ -33,14 +35,16 @@ class ClusterBackend:
     def awaited(self) -> int:
         return self._awaited
 
-    def send(self, slot: int, order: Order | Probe) -> None:
+    def send(self, slot: int, order: Order | Probe | Lend) -> None:
         """Orders gather until the next `wait`, and travel as one packet."""
         if not (peer := self._peers.get(slot)):
             return
         if isinstance(order, Start):
             for file in (file for files in order.needed.values() for file in files if file.digest):
                 self._board.sources[file.digest] = path_of(self._terms.state, file.digest)
-            if not (shipped := self._shipped_order(slot, order, peer) if peer.gets_files else order):
+            if not (
+                shipped := self._shipped_order(slot, order, peer) if peer.worker and peer.worker.gets_files else order
+            ):
                 return
             order = shipped
         elif isinstance(order, Cancel):
@@ -112,7 +116,7 @@ class ClusterBackend:
 
     def _follow_shipment(self, item: News) -> None:
         if isinstance(item, Ended) and (start := self._shipped.pop((item.attempt.slot, item.id), None)):
-            item.attempt.notes += missing_file_hint(start, item, self._terms.root)
+            self._hints.add_to(item, start)
         elif isinstance(item, Returned):
             for id in item.ids:
                 self._shipped.pop((item.slot, id), None)

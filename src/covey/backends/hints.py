@@ -1,5 +1,7 @@
 """Guesses which undeclared file a shipped task has missed."""
 
+import functools
+import glob
 import os
 import re
 
@@ -10,30 +12,58 @@ from covey.model.verdict import Verdict
 from covey.runner.messages import Ended, Start
 
 _COMPLAINT = re.compile(rb"(?i)no such file|not found|can(?:no|')t (?:open|find|access|stat)|no module named|not exist")
-_WORD = re.compile(rb"[\w./+@\x80-\xff-]+")
+_WORD = re.compile(rb"[\w./*+@\x80-\xff-]+")
+_WRITTEN = re.compile(rb">\s*\S+")
 _MOST_READ, _MOST_WORDS = 1 << 16, 300
 _ADVICE = "this worker does not see the suite's folder, and gets only the files that `inputs` names"
 
 
-def missing_file_hint(start: Start, ended: Ended, root: bytes) -> list[str]:
-    """Also for a green task that complains, since `! grep -r TODO src` passes where there is no src."""
-    attempt, command = ended.attempt, start.task.command
-    streams = [ended.contents.get(output.digest, b"") for output in (attempt.stderr, attempt.stdout) if output]
-    lines = b"\n".join([to_bytes(attempt.reason), *(stream[-_MOST_READ:] for stream in streams)]).split(b"\n")
-    complaints = [*filter(_COMPLAINT.search, lines)]
-    has_failed = attempt.verdict in (Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL) and not attempt.lost
-    if not (complaints or has_failed):
-        return []
-    script = command.script
-    own = [*script.texts, *(word for hole in script.holes for word in hole.words)] if script else command.argv
-    text = b" ".join(complaints or own).replace(attempt.late.get(WORKSPACE, b"\0"), b"")
-    shipped = {file.path for file in start.files or ()}
-    folders = [*dict.fromkeys([command.cwd, root, *(os.path.dirname(f.path) for f in start.files or () if f.digest)])]
-    missed: dict[str, None] = {}
-    for word in [*dict.fromkeys(_WORD.findall(text))][:_MOST_WORDS]:
-        for path in (os.path.normpath(os.path.join(f, name)) for f in folders[:10] for name in (word, word + b".py")):
-            if path.startswith(root + b"/") and path not in shipped and b"\0" not in path and os.path.exists(path):
-                missed[unicode(to_text(path[len(root) + 1 :]))] = None
-    if missed:
-        return [f"it may have missed {listing([*missed], 3)}: {_ADVICE}"]
-    return [f"it may have missed a file: {_ADVICE}"] if complaints and has_failed else []
+class Hints:
+    def __init__(self, root: bytes) -> None:
+        self._root = root
+        self._matches = functools.lru_cache(10_000)(self._look_for)
+
+    def add_to(self, ended: Ended, start: Start) -> None:
+        """Also for a green task, since `! grep -r TODO src` passes where there is no src."""
+        attempt, command = ended.attempt, start.task.command
+        if attempt.lost or attempt.verdict is Verdict.CANCELLED or attempt.reason.startswith("cannot enter"):
+            return
+        streams = [ended.contents.get(output.digest, b"") for output in (attempt.stderr, attempt.stdout) if output]
+        lines = b"\n".join([to_bytes(attempt.reason), *(stream[-_MOST_READ:] for stream in streams)]).split(b"\n")
+        complaints = b" ".join(filter(_COMPLAINT.search, lines)).replace(attempt.late.get(WORKSPACE, b"\0"), b"")
+        has_failed = attempt.verdict in (Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL)
+        script = command.script
+        own = [*script.texts, *(word for hole in script.holes for word in hole.words)] if script else command.argv
+        # What stands after > is written, and in a task that passes only a glob is likely to be a file at all.
+        words = [word for word in _WORD.findall(_WRITTEN.sub(b"", b" ".join(own))) if has_failed or b"*" in word]
+        named = self._missed(_WORD.findall(complaints), start)
+        if missed := named or self._missed(words, start):
+            attempt.may_lack_files = True
+            attempt.notes.append(f"it may have missed {listing(missed, 3)}: {_ADVICE}")
+            if named and attempt.verdict is Verdict.XFAIL:
+                attempt.verdict, attempt.reason = Verdict.ERROR, f"it missed {named[0]}, which is not its known failure"
+        elif complaints and has_failed:
+            attempt.notes.append(f"it may have missed a file: {_ADVICE}")
+
+    def _missed(self, words: list[bytes], start: Start) -> list[str]:
+        if not words:
+            return []
+        task, files = start.task, start.files or []
+        there = {file.path for file in files} | {task.check.results and task.check.results.file}
+        folders = [
+            *dict.fromkeys([task.command.cwd, self._root, *(os.path.dirname(f.path) for f in files if f.digest)])
+        ]
+        paths = (
+            path
+            for word in [*dict.fromkeys(words)][:_MOST_WORDS]
+            for f in folders[:10]
+            for path in self._matches(f, word)
+        )
+        return [*dict.fromkeys(unicode(to_text(path[len(self._root) + 1 :])) for path in paths if path not in there)]
+
+    def _look_for(self, folder: bytes, word: bytes) -> list[bytes]:
+        path = os.path.normpath(os.path.join(folder, word))
+        if not path.startswith(self._root + b"/") or b"\0" in path or not word.strip(b"*/."):
+            return []
+        found = glob.glob(glob.escape(path).replace(b"[*]", b"*")) if b"*" in word else [path, path + b".py"]
+        return [path for path in found[:100] if os.path.isfile(path) or os.path.isdir(path)]

@@ -10,7 +10,7 @@ from covey.backends.backend import Arrived, News
 from covey.model.ids import to_bytes
 from covey.model.task import Demand
 from covey.model.worker import NEAR, Worker
-from covey.runner.messages import Order, Probe, Settings
+from covey.runner.messages import Lend, Order, Probe, Settings
 from covey.runner.slots import Slots
 from covey.runner.system import task_environment
 from covey.worker import host
@@ -20,17 +20,31 @@ if TYPE_CHECKING:
 
 
 class LocalBackend:
-    def __init__(self, capacity: Demand, gpus: Gpus | None, state: str, run_folder: str, scratch_prefix: bytes) -> None:
+    def __init__(
+        self,
+        capacity: Demand,
+        gpus: Gpus | None,
+        equipment: tuple[host.Offer, bytes] | None,
+        state: str,
+        run_folder: str,
+        scratch_prefix: bytes,
+    ) -> None:
+        """A run with devices or services has `equipment`: the offer that names them, and the suite's folder."""
         worker = Worker(host.host_name(), capacity, host.labels_of(host.Offer()))
         self._news = [Arrived(worker, host.facts_of(capacity, os.fsdecode(os.path.dirname(scratch_prefix))))]
         here, own = os.getcwdb(), to_bytes(state)
         folders = here, here, scratch_prefix, own, own, own + b"/shared", to_bytes(run_folder)
-        self._slots = Slots(Settings(worker.name, task_environment(), *folders, NEAR.patience), gpus)
+        settings = Settings(worker.name, task_environment(), *folders, NEAR.patience)
+        if equipment:
+            from covey.devices.rack import Rack
+
+            devices, worker.devices = host.devices_of(equipment[0])
+        self._slots = Rack(settings, gpus, devices, equipment[1]) if equipment else Slots(settings, gpus)
 
     def awaited(self) -> int:
         return len(self._news)
 
-    def send(self, slot: int, order: Order | Probe) -> None:
+    def send(self, slot: int, order: Order | Probe | Lend) -> None:
         assert not isinstance(order, Probe), "the coordinator knows its own host"
         self._slots.send(slot, order)
 

@@ -29,7 +29,7 @@ class Peer:
         self.unsent: list[bytes] = []
         self.heard = time.monotonic()
         self.worker: Worker | None = None
-        self.gets_files = self.is_resting = self.is_unfit = False
+        self.is_resting = self.is_unfit = False
         self.clock_offset = 0.0
         self.deadline: float | None = None
         """When it is to be given up, and `cause` says why."""

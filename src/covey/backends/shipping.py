@@ -1,103 +1,27 @@
-"""Prepares a task for a worker that does not see the suite's folder.
-
-The worker lays the task's files out below a workspace, each at its full path on the coordinator. So a path is
-translated by putting the workspace before it, and `..` between the files keeps its meaning.
-"""
-
-import os
-import re
-import stat
-from collections.abc import Callable
+"""Prepares a task for a worker that does not see the suite's folder."""
 
 from msgspec.structs import replace
 
-from covey.cache.files import NEVER_INPUTS, Digests, task_files
-from covey.cache.key import calls_of, programs_within
-from covey.model.attempt import WORKSPACE, KeptFile
-from covey.model.ids import to_text, unicode
-from covey.model.task import Task, late_mark
+from covey.cache.manifest import Manifests, relocation
+from covey.model.attempt import WORKSPACE
+from covey.model.command import late_mark, with_words
 from covey.runner.messages import Start
 from covey.runner.workspace import with_texts
-
-MOST_FILES = 100_000
-_MARK = late_mark(WORKSPACE)
-_FOLDER = stat.S_IFDIR | 0o755
-
-
-class CannotShip(Exception):
-    pass
 
 
 class Shipper:
     def __init__(self, root: bytes, sources: dict[str, bytes]) -> None:
         """It notes in `sources` where each content is."""
-        self._root, self._sources = root, sources
-        self._digests = Digests(bool)
+        self._root, self._manifests = root, Manifests(sources)
 
     def ship(self, start: Start) -> Start:
-        task, files, root = start.task, dict[bytes, KeptFile](), self._root
-        paths = [*task_files(task, []), *programs_within(calls_of(task), root).values()]
-        paths = [path for path in paths if not path.startswith((b"/dev/", b"/proc/", b"/sys/"))]
-        results = task.check.results
-        for folder in (root, task.command.cwd, os.path.dirname(results.file or b"") if results else b""):
-            if _is_within(folder, root) and b"\0" not in folder and os.path.isdir(folder):
-                _add_folders(folder + b"/", files)
-        for path in paths:
-            try:
-                self._add(path, files, ())
-            except OSError as error:
-                name = to_text(os.fsencode(error.filename or path))
-                raise CannotShip(unicode(f"cannot ship {name}: {error.strerror}")) from None
-        outside = {path for path in paths if not _is_within(path, root)}
-        return replace(start, task=_relocated(task, _relocation([root, *outside])), files=list(files.values()))
-
-    def _add(self, path: bytes, files: dict[bytes, KeptFile], above: tuple[int, ...]) -> None:
-        """Links are followed, since what they lead to may be no file of the task's."""
-        if not os.path.lexists(path):
-            return
-        if len(files) > MOST_FILES:
-            raise CannotShip(f"it has more than {MOST_FILES:,} files to ship; narrow its `inputs`")
-        place = _place(path)
-        _add_folders(path, files)
-        if not os.path.exists(path):
-            files[place] = KeptFile(place, stat.S_IFLNK, link=b"nothing/that/was/shipped")
-        elif stat.S_ISDIR((status := os.stat(path)).st_mode):
-            _add_folders(path + b"/", files)
-            for name in sorted(os.listdir(path)) if status.st_ino not in above else ():
-                if name not in NEVER_INPUTS and not name.startswith(b".covey-probe-"):
-                    self._add(os.path.join(path, name), files, (*above, status.st_ino))
-        elif stat.S_ISREG(status.st_mode):
-            digest = self._digests.of_file(path, status).hex()
-            files[place], self._sources[digest] = KeptFile(place, status.st_mode, status.st_size, digest), path
-        elif not above:
-            raise OSError(0, "it is no plain file", path)
-
-
-def _place(path: bytes) -> bytes:
-    return b"/" + os.path.normpath(path).lstrip(b"/")
-
-
-def _is_within(path: bytes, root: bytes) -> bool:
-    return (path + b"/").startswith(root.rstrip(b"/") + b"/")
-
-
-def _add_folders(path: bytes, files: dict[bytes, KeptFile]) -> None:
-    """Each that is passed on the way to it, so also one that `..` leaves again."""
-    parent = path.rpartition(b"/")[0]
-    if parent and (parent not in files or b".." in parent):
-        _add_folders(parent, files)
-        if (place := _place(parent)) != b"/":
-            files.setdefault(place, KeptFile(place, _FOLDER))
-
-
-def _relocation(paths: list[bytes]) -> Callable[[bytes], bytes]:
-    """Finds the paths where one begins in a word, also after an option such as -I, but not within a longer one."""
-    alternatives = b"|".join(map(re.escape, paths))
-    pattern = re.compile(rb"((?<![\w./\0-])(?:-\w+)?|://)(?=(?:%s)(?![\w.-]))" % alternatives)
-    return lambda text: pattern.sub(lambda match: match[0] + _MARK, text) if b"/" in text else text
-
-
-def _relocated(task: Task, relocate: Callable[[bytes], bytes]) -> Task:
-    moved = with_texts(task, relocate)
-    moved.command.late = [*task.command.late, WORKSPACE]
-    return moved
+        """Raises CannotShip."""
+        files, roots = self._manifests.of(start.task, [self._root])
+        relocate = relocation(roots, late_mark(WORKSPACE))
+        task = with_texts(start.task, relocate)
+        task.command.late = [*task.command.late, WORKSPACE]
+        task.services = [
+            replace(service, command=with_words(service.command, relocate), bundle=relocate(service.bundle))
+            for service in task.services
+        ]
+        return replace(start, task=task, files=files)

@@ -14,7 +14,7 @@ from covey.backends.sharing import Tokens
 from covey.model.events import FilesMoved
 from covey.model.units import duration
 from covey.model.worker import Worker
-from covey.runner.messages import Ended, Probed, Returned
+from covey.runner.messages import DeviceNews, Ended, Probed, Returned
 from covey.worker import protocol as p
 from covey.worker.host import Offer
 
@@ -115,7 +115,7 @@ class Switchboard:
             if peer.deadline and now >= peer.deadline:
                 self._drop(peer, f"is lost: {peer.cause}" if peer.worker else f"is left out: {peer.cause}")
             elif now - peer.heard > self._terms.silence and not self.is_resting:
-                silent = f"it has not answered for {duration(self._terms.silence)}"
+                silent = f"nothing was heard of it for {duration(self._terms.silence)}"
                 self._drop(peer, f"is lost: {silent}" if peer.worker else f"is left out: {silent}; is its port open?")
         if all(peer.worker for peer in self.peers.values()):
             self._tokens.withdraw()
@@ -158,7 +158,7 @@ class Switchboard:
 
     def _on_message(self, peer: Peer, message: p.FromAgent) -> None:
         terms = self._terms
-        if isinstance(message, Returned | Probed):
+        if isinstance(message, Returned | Probed | DeviceNews):
             self.news.append(message)
         elif isinstance(message, p.Ping):
             peer.say(message)
@@ -187,12 +187,13 @@ class Switchboard:
     def _on_hello(self, peer: Peer, hello: p.Hello) -> None:
         terms, capacity = self._terms, hello.facts.capacity
         peer.worker = Worker(self._name(peer, hello.name), capacity, hello.labels, self._slots, is_remote=True)
+        peer.worker.devices = hello.devices
         self._slots += capacity.cpus  # never used again, so that no order can reach a worker that has come back
-        peer.gets_files, shares_state = terms.ship or not hello.sees[0], hello.sees[1] and not terms.ship
+        peer.worker.gets_files, shares_state = terms.ship or not hello.sees[0], hello.sees[1] and not terms.ship
         if abs(offset := time.time() - hello.time) > _SKEW:
             peer.clock_offset = offset
-        peer.say(terms.clean or p.Open(peer.worker.name, terms.state, shares_state, terms.users_folder))
-        self.news.append(Arrived(peer.worker, hello.facts, peer.gets_files))
+        peer.say(terms.clean or p.Open(peer.worker.name, terms.state, shares_state, terms.users_folder, terms.root))
+        self.news.append(Arrived(peer.worker, hello.facts))
         self.awaited.discard(peer.address)
 
     def _name(self, peer: Peer, wanted: str) -> str:

@@ -36,6 +36,7 @@ def calls_of(task: Task) -> Calls:
     text = b" ".join(command.script.texts if command.script else command.argv)
     variables = (*_NAMED_VARIABLE.findall(text), *_in_arithmetic(text)) if b"$" in text else ()
     programs = (command.argv[0] if command.argv else SHELL, *task.tools)
+    programs += tuple(each.command.argv[0] for each in task.services if each.command.argv)
     return Calls(programs, command.cwd, command.env.get(b"PATH"), variables)
 
 

@@ -16,7 +16,9 @@ from covey.model.errors import InputError
 from covey.model.worker import parse_labels
 from covey.reports.screen import wants_colour
 from covey.reports.text import Palette, printable
+from covey.runner.serving import run_until_signalled
 from covey.suite import scalars
+from covey.suite.devices import read_devices
 from covey.suite.place import Place
 from covey.worker import home, host
 
@@ -62,7 +64,7 @@ def scheduler_command(folder: str, host: str, port: int | None) -> int:
       covey scheduler --dir cluster --host 0.0.0.0
     """
     nodes = _nodes()
-    return _status(nodes.run_until_signalled(nodes.serve_scheduler(folder, host, port, _say)))
+    return run_until_signalled(nodes.serve_scheduler(folder, host, port, _say))
 
 
 @click.command("worker")
@@ -71,6 +73,7 @@ def scheduler_command(folder: str, host: str, port: int | None) -> int:
 @click.option("--label", "labels", multiple=True, metavar="NAME=VALUE|GROUP", help="For tasks to choose it by.")
 @click.option("--name", default="", help="What reports call it. [default: the host's name]")
 @options.resources
+@click.option("--devices", metavar="FILE", help="A file with the [devices] of this host. [default: $COVEY_DEVICES]")
 @click.option("--dir", "folder", metavar="DIR", help="For shipped files and {shared}. [default: ~/.cache/covey/HOST]")
 @click.option("--host", "address", metavar="ADDRESS", help="Where to listen. [default: towards the scheduler]")
 @_port(help="[default: a free one]")
@@ -81,6 +84,7 @@ def worker_command(
     join_file: str,
     labels: Sequence[str],
     name: str,
+    devices: str | None,
     folder: str | None,
     address: str | None,
     port: int | None,
@@ -96,6 +100,10 @@ def worker_command(
     offer, seconds = offer_of(**resources), scalars.seconds(wait, Place("--wait"))
     offer.name, offer.labels, offer.slots = name, parse_labels(labels, "--label"), host.slots_of(offer)
     offer.folder = None if folder is None else os.fsencode(os.path.abspath(folder))
+    if devices is not None:
+        os.environ.pop("COVEY_DEVICES", None)
+        offer.devices = read_devices(devices)
+    host.declared_devices(offer)
     host.check_offer(offer)
     own = home.home_of(offer)
     nodes, deadline = _nodes(), time.monotonic() + _JOIN_FILE_WITHIN
@@ -108,7 +116,7 @@ def worker_command(
             raise InputError(f"{join_file} has no certificate; for a cluster of Dask's own making, use `dask worker`")
         return found
 
-    return _status(nodes.run_until_signalled(nodes.serve_worker(join, offer, own, address, port, seconds, _say)))
+    return run_until_signalled(nodes.serve_worker(join, offer, own, address, port, seconds, _say))
 
 
 def _nodes() -> Any:
@@ -121,7 +129,3 @@ def _nodes() -> Any:
 
 def _say(text: str) -> None:
     print(printable(text), flush=True)
-
-
-def _status(signal: int) -> int:
-    return 128 + signal if signal else 0

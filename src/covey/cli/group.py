@@ -21,6 +21,8 @@ _COMMANDS = {
     "steering": ["status", "pause", "unpause", "stop"],
     "upkeep": ["fetch", "rm", "clean"],
     "cluster": ["check", "scheduler", "worker"],
+    "devices": ["devices", "lease"],
+    "tvm": ["tvm"],
     "init": ["init"],
 }
 _MODULES = {command: module for module, commands in _COMMANDS.items() for command in commands}

@@ -61,6 +61,8 @@ def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | 
 
 
 def _tell(cleaned: Cleaned) -> None:
+    for name in cleaned.devices:
+        print(f"Put the device {printable(name)} back as it was found")
     for name, freed in cleaned.workers.items():
         print(f"{printable(name)}: {size(freed)} freed")
     parts = [
@@ -72,5 +74,8 @@ def _tell(cleaned: Cleaned) -> None:
         parts.append(count(cleaned.cache_entries, "cached result"))
     if cleaned.scratch_folders:
         parts.append(count(cleaned.scratch_folders, "scratch folder"))
+    if cleaned.workers and cleaned.deferred:
+        print("A run is going on, so its workers keep their files; clean again when it has ended")
+        return
     later = "a run is going on, so the space comes back with a later `covey clean`"
     print(f"Removed {', '.join(parts)}; {later if cleaned.deferred else f'{size(cleaned.freed_bytes)} freed'}")

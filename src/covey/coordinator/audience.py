@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from covey.coordinator.control import Control
 from covey.model.errors import listing
-from covey.model.events import Event, RunStarted, WorkerJoined, WorkerLeft
+from covey.model.events import DeviceChanged, Event, RunStarted, WorkerJoined, WorkerLeft
 
 Listener = Callable[[Event], object]
 
@@ -33,6 +33,8 @@ class Audience:
         elif type(event) is WorkerLeft:
             self._slots.pop(event.name, None)
             self.warnings[f"{event.name} {event.reason}"] = None
+        elif type(event) is DeviceChanged and event.state == "set aside":
+            self.warnings[f"the device {event.name} is set aside: {event.note}"] = None
         if self._early is None:
             self._deliver(event)
         else:

@@ -21,6 +21,8 @@ from covey.store.cache import CacheChange, CacheReader, latest_parts
 from covey.store.database import Database
 
 _KEPT = (Verdict.PASS, Verdict.XFAIL)
+_SHIPPED = {"whether its files are shipped": b"yes"}
+"""A task that sees only its own files may end otherwise than one that sees all."""
 
 
 class _Miss(Struct):
@@ -47,8 +49,9 @@ class Caching:
 
     def look_up(self, position: int, start: Start, worker: Worker, slot: int) -> Attempt | Probe | None:
         """Before a task's first attempt. A Probe is what the worker must be asked first."""
-        if self._repeats:
-            self._misses[position] = _Miss(start, "not used: --repeat")
+        if self._repeats or start.device:
+            why = "covey cannot see what has changed on a device" if start.device else "--repeat"
+            self._misses[position] = _Miss(start, f"not used: {why}")
             return None
         try:
             remote = None
@@ -58,7 +61,7 @@ class Caching:
                     return Probe(slot, calls)
                 if probed.problem:
                     raise Unknowable(probed.problem)
-                start.calls, remote = calls, (self._root, probed.parts)
+                start.calls, remote = calls, (self._root, probed.parts | (_SHIPPED if worker.gets_files else {}))
             key = self._keys.of(start.task, start.cpus, start.needed, remote)
         except Unknowable as error:
             self._misses[position] = _Miss(start, f"not used: {unicode(str(error))}")
@@ -91,7 +94,9 @@ class Caching:
             return
         start = miss.start
         try:
-            if miss.remote and start.calls and host_parts != miss.remote[1]:
+            if attempt.may_lack_files:
+                raise Unknowable("it may have missed a file")
+            if miss.remote and start.calls and (host_parts or {}) | _SHIPPED != miss.remote[1] | _SHIPPED:
                 self._probed.pop((miss.worker, start.calls), None)
                 raise Unknowable(f"its programs changed on {miss.worker}")
             changes = self._keys.changes(miss.key, self._keys.of(start.task, start.cpus, start.needed, miss.remote))

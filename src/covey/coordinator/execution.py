@@ -29,6 +29,7 @@ from covey.store.run import Run, read_content
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
 
+_BROKEN = "covey could not go on"
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 """With a large fleet's tasks alive, Python's usual 700 would spend half of the time finding no garbage."""
 
@@ -71,6 +72,8 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         if site.is_cluster:
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        if resumed and (resumed.state == "died" or resumed.stop_reason == _BROKEN):
+            audience.warnings["it was resumed after a crash, so tasks that were running then have run twice"] = None
         if resumed:
             carried = carry_over(resumed, plan)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)
@@ -93,7 +96,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         origin = Origin(database.folder, number, functools.partial(read_content, database))
         trees = Trees(plan, resumed, carried.children)
         coordinator = Coordinator(plan, backend, roster, writer, origin, trees, caching, control, audience)
-        stop_reason, warnings = "covey could not go on", []
+        stop_reason, warnings = _BROKEN, []
         try:
             tasks = resumed.tasks if resumed else len(plan.matrix.positions())
             if resumed:
@@ -104,7 +107,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             stop_reason = coordinator.run(submitted, life.run_folder)
             warnings = plan.warnings()
         finally:
-            warnings += [*audience.warnings, *roster.differing_tools()]
+            warnings += [*audience.warnings, *roster.warnings()]
             writer.close(stop_reason, warnings, slots or audience.most_slots)
     if audience.error:
         raise audience.error

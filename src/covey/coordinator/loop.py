@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING
 
-from covey.backends.backend import Arrived, Backend, Departed, News
+from covey.backends.backend import Arrived, Backend, ClusterLost, Departed, News
 from covey.coordinator.audience import Audience
 from covey.coordinator.control import Control, wishes_of
 from covey.coordinator.retrying import check_retry
@@ -17,7 +17,7 @@ from covey.dispatch import messages as m
 from covey.dispatch.dispatcher import Dispatcher
 from covey.dispatch.starter import BATCH
 from covey.model.attempt import Attempt, Contents
-from covey.model.events import AttemptStarted, FilesMoved, TaskEnded, WorkerJoined, WorkerLeft
+from covey.model.events import AttemptStarted, DeviceChanged, FilesMoved, TaskEnded, WorkerJoined, WorkerLeft
 from covey.model.ids import to_text, unicode
 from covey.model.result import Origin, Result
 from covey.model.verdict import Verdict
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from covey.coordinator.caching import Caching
 
 _GLANCE = 0.05
+_DEVICE_STATES = {"queued": "queued", "coming": "booting", "ready": "ready", "out": "set aside"}
 
 
 class Coordinator:
@@ -71,7 +72,11 @@ class Coordinator:
         run, wishes, own, glanced = submitted.run, wishes_of(self._control), self._own_news, time.monotonic()
         self._handle(submitted)
         while not self._closed:
-            answers = self._backend.wait(0 if self._dispatcher.has_more or wishes or own else _GLANCE)
+            try:
+                answers = self._backend.wait(0 if self._dispatcher.has_more or wishes or own else _GLANCE)
+            except ClusterLost:
+                self._abandon(run)
+                raise
             # Wishes first, so that no retry or further task starts after Ctrl-C.
             while wishes:
                 if fact := wishes.popleft()(run):
@@ -104,6 +109,8 @@ class Coordinator:
                 self._finish(step)
             elif isinstance(step, m.Recall):
                 self._backend.send(step.slot, orders.Recall())
+            elif isinstance(step, m.Lend):
+                self._backend.send(step.slot, orders.Lend(step.device, step.is_wanted))
             elif isinstance(step, m.Cancel):
                 self._steer(step.slot, orders.Cancel(step.id, step.reason, step.at_once))
             elif isinstance(step, m.Freeze):
@@ -120,7 +127,7 @@ class Coordinator:
             self._backend.send(slot, order)
 
     def _start(self, step: m.Start) -> None:
-        task, order = step.task, orders.Start(step.task, step.attempt, step.cpus, step.gpus)
+        task, order = step.task, orders.Start(step.task, step.attempt, step.cpus, step.gpus, device=step.device)
         if task.command.needs:
             order.needed = self._trees.needed_files(task)
         if task.cache and self._caching and step.attempt == 1:
@@ -164,6 +171,11 @@ class Coordinator:
             self._caching.learn(self._roster.worker_of(news.slot), news)
             if step := self._probing.pop(news.slot, None):
                 self._start(step)
+        elif isinstance(news, orders.DeviceNews):
+            worker = self._roster.worker_of(news.slot).name
+            if state := _DEVICE_STATES.get(news.standing):
+                self._tell(DeviceChanged(news.device, worker, state, news.note))
+            self._handle(m.DeviceChanged(worker, news.device, news.standing, news.note))
         elif isinstance(news, Arrived):
             self._roster.on_arrived(news)
         elif isinstance(news, Departed):
@@ -211,6 +223,14 @@ class Coordinator:
         self._handle(m.Left(change.name, change.reason))
         if change.is_gone and (worker := self._roster.workers.pop(change.name, None)):
             self._write_off(worker, change.reason)
+
+    def _abandon(self, run: int) -> None:
+        """So that the record has the attempts that were under way."""
+        for name in self._roster.workers:
+            self._handle(m.Left(name, "is lost with its scheduler"))
+        for worker in self._roster.workers.values():
+            self._write_off(worker, "is lost with its scheduler")
+        self._handle(m.StopAsked(run, "the scheduler was lost"))
 
     def _write_off(self, worker: Worker, cause: str) -> None:
         """Any task of a line may have run, with its result still on the way."""

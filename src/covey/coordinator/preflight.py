@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Callable
 
 from covey.backends.backend import Arrived, Backend
+from covey.model.command import Command, late_mark
 from covey.model.ids import to_text, unicode
 from covey.model.inspection import Inspection
-from covey.model.task import Check, Command, Task, late_mark
+from covey.model.task import Check, Task
 from covey.model.verdict import Verdict
 from covey.runner.messages import Ended, Start
 
@@ -27,7 +28,7 @@ class Preflight:
             memory=capacity.memory,
             gpus=capacity.gpus,
             scratch_free=facts.scratch_free,
-            sees_suite=not arrived.gets_files,
+            sees_suite=not self.worker.gets_files,
             labels=self.worker.labels,
         )
         self._send: Callable[[int, Start], None] = backend.send

@@ -33,7 +33,7 @@ class Roster:
         self._by_slot.append(worker)
         if not worker.has(self._only):
             self._passed_over.add(worker.name)
-            found = labels_text(tuple((name, tuple(worker.labels.get(name, ["?"]))) for name, _ in self._only))
+            found = labels_text(tuple((name, tuple(worker.labels.get(name, ["(none)"]))) for name, _ in self._only))
             self.ready.append(Departed(worker.name, f"has {found}, and --only asks for {labels_text(self._only)}"))
             return
         self.workers[worker.name] = worker
@@ -65,7 +65,12 @@ class Roster:
             inspection.problem = f"is left out: the check {listing(failed, 2)}"
         self.ready.append(Departed(name, inspection.problem) if failed else preflight.worker)
 
-    def differing_tools(self) -> list[str]:
+    def warnings(self) -> list[str]:
+        tried = {name for inspection in self.inspections.values() for name in inspection.checks}
+        idle = [check.id for check in self._checks if check.id not in tried and self.workers]
+        return [f"the check {name} ran on no worker; see its `labels`" for name in idle] + self._differing_tools()
+
+    def _differing_tools(self) -> list[str]:
         versions: dict[str, dict[str, str]] = {}
         for inspection in self.inspections.values():
             for tool, version in inspection.tools.items() if not inspection.problem else ():

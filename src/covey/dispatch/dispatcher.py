@@ -6,6 +6,7 @@ from covey.dispatch import messages as m
 from covey.dispatch.board import Board, Job
 from covey.dispatch.fleet import Fleet
 from covey.dispatch.ledger import Ledger
+from covey.dispatch.lending import lend
 from covey.dispatch.pool import Grant
 from covey.dispatch.probation import Probation
 from covey.dispatch.starter import Starter
@@ -44,6 +45,8 @@ class Dispatcher:
             if not board.running and (board.stop_reason or not board.unfinished):
                 del self._boards[board.number]
                 out.append(m.Close(board.number, board.stop_reason))
+        if fleet.berths:
+            out += lend(fleet, list(self._boards.values()))
         if starter.lines and not self.has_more and fleet.has_room():
             starter.recall_for_idle_slots()
         return out
@@ -58,6 +61,9 @@ class Dispatcher:
             self._on_joined(fact)
         elif isinstance(fact, m.Left):
             self._on_left(fact)
+        elif isinstance(fact, m.DeviceChanged):
+            self._fleet.note_device(fact.worker, fact.device, fact.standing, fact.note)
+            self._reconsider_the_hopeless()
         elif isinstance(fact, m.Ticked):
             self._probation.tick(fact.seconds)
             for each in self._boards.values() if not fact.awaits_workers else ():
@@ -125,6 +131,9 @@ class Dispatcher:
     def _on_left(self, fact: m.Left) -> None:
         if pool := self._fleet.remove(fact.name, fact.reason):
             self._starter.recall_from(pool)
+        self._reconsider_the_hopeless()
+
+    def _reconsider_the_hopeless(self) -> None:
         for board in self._boards.values():
             if any(map(self._fleet.why_never, board.queues)):
                 board.reconsider()

@@ -3,7 +3,8 @@
 from collections import OrderedDict
 
 from covey.dispatch.misfit import misfit
-from covey.dispatch.pool import Grant, Pool, Want
+from covey.dispatch.pool import Berth, Grant, Pool, Want
+from covey.model.device import Standing
 from covey.model.task import Labels
 from covey.model.worker import Worker
 
@@ -14,6 +15,7 @@ class Fleet:
     def __init__(self) -> None:
         self.pools: dict[str, Pool] = {}
         self.cpus = 0
+        self.berths: list[tuple[Pool, Berth]] = []
         self.lacked: set[bytes] = set()
         """The tools that some worker lacks."""
         self._absent: dict[str, str] = {}
@@ -26,6 +28,7 @@ class Fleet:
         pool = self.pools[worker.name] = Pool(worker)
         pool.listed_in = {labels: free for labels, free in self._free.items() if worker.has(labels)}
         self.cpus += worker.capacity.cpus
+        self.berths += [(pool, berth) for berth in pool.berths]
         self.lacked |= worker.lacks
         self._absent.pop(worker.name, None)
         self._never.clear()
@@ -34,11 +37,19 @@ class Fleet:
     def remove(self, name: str, reason: str) -> Pool | None:
         """Its running tasks keep their grants."""
         if pool := self.pools.pop(name, None):
+            self.berths = [pair for pair in self.berths if pair[0] is not pool]
             self.cpus -= pool.capacity.cpus
             self.set_open(pool, False)
         self._absent.setdefault(name, reason)
         self._never.clear()
         return pool
+
+    def note_device(self, worker: str, name: str, standing: Standing, note: str) -> None:
+        for pool, berth in self.berths:
+            # One that was let go may still be heard of.
+            if (pool.worker.name, berth.name) == (worker, name) and berth.standing not in ("idle", "out"):
+                berth.standing, berth.note = standing, note
+                self._never.clear()
 
     def set_open(self, pool: Pool, is_open: bool) -> None:
         pool.is_open = is_open and self.pools.get(pool.worker.name) is pool
@@ -90,7 +101,7 @@ class Fleet:
             self._free_with(want.demand.labels)
             pools = self.pools.values()
             is_possible = any(pool.suits(want) for pool in pools)
-            reason = self._never[want] = "" if is_possible else misfit(want, [p.worker for p in pools], self._absent)
+            reason = self._never[want] = "" if is_possible else misfit(want, list(pools), self._absent)
         return reason
 
     def why_not_now(self, want: Want) -> str:
@@ -114,6 +125,13 @@ def _nearest(pools: list[Pool], want: Want) -> Pool | None:
 
     def nearness(pool: Pool) -> tuple[int, ...]:
         cpus = pool.cpus if demand.cpus and not want.alone else pool.cpus - pool.capacity.cpus
-        return min(len(pool.gpus), demand.gpus), min(pool.memory, demand.memory), cpus, -pool.worker.first_slot
+        has_device = any(b.key == demand.device and b.standing == "ready" and not b.is_in_use for b in pool.berths)
+        return (
+            has_device,
+            min(len(pool.gpus), demand.gpus),
+            min(pool.memory, demand.memory),
+            cpus,
+            -pool.worker.first_slot,
+        )
 
     return max(pools, key=nearness, default=None)

@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from covey.model.attempt import Attempt
+from covey.model.device import Standing
 from covey.model.events import Event
 from covey.model.matrix import Matrix
 from covey.model.result import Record
@@ -47,6 +48,13 @@ class Left(Struct):
 
     name: str
     reason: str
+
+
+class DeviceChanged(Struct):
+    worker: str
+    device: str
+    standing: Standing
+    note: str = ""
 
 
 class Ticked(Struct):
@@ -96,7 +104,19 @@ class Nudged(Struct):
     """Nothing has happened, but the dispatcher said that it has more to do."""
 
 
-Fact = Submitted | Joined | Left | Ticked | AttemptEnded | Returned | StopAsked | PauseAsked | Suspended | Nudged
+Fact = (
+    Submitted
+    | Joined
+    | Left
+    | DeviceChanged
+    | Ticked
+    | AttemptEnded
+    | Returned
+    | StopAsked
+    | PauseAsked
+    | Suspended
+    | Nudged
+)
 
 
 class Start(Struct):
@@ -110,6 +130,14 @@ class Start(Struct):
     cpus: int
     gpus: Sequence[int]
     losses: int
+    device: str = ""
+
+
+class Lend(Struct):
+    slot: int
+    """Any of the worker's."""
+    device: str
+    is_wanted: bool
 
 
 class Recall(Struct):
@@ -149,4 +177,4 @@ class Close(Struct):
     """Empty if every task has its result."""
 
 
-Instruction = Start | Recall | Cancel | Freeze | Finish | Announce | Close
+Instruction = Start | Lend | Recall | Cancel | Freeze | Finish | Announce | Close

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from covey.model.device import Standing
+from covey.model.errors import listing
 from covey.model.task import ONE_CPU, Demand, Labels
 from covey.model.units import count, size
 from covey.model.worker import FAR, NEAR, Worker
@@ -25,6 +27,19 @@ class Want(Struct, frozen=True, cache_hash=True):
 
 ANYWHERE = Want(ONE_CPU)
 
+_WORDS = {"idle": "free", "queued": "held by {}", "coming": "booting", "wanted": "passed on", "out": "set aside"}
+
+
+class Berth(Struct):
+    """One of a worker's devices."""
+
+    name: str
+    key: str
+    identity: str
+    standing: Standing = "idle"
+    note: str = ""
+    is_in_use: bool = False
+
 
 class Grant(Struct, gc=False):
     pool: Pool
@@ -36,6 +51,7 @@ class Grant(Struct, gc=False):
     """The task that runs, and those lined up behind it."""
     load: float = 0.0
     """The seconds that the lined-up ones are expected to take."""
+    berth: Berth | None = None
 
 
 class Pool:
@@ -45,6 +61,11 @@ class Pool:
         self.worker, self.capacity = worker, worker.capacity
         self.packing = FAR if worker.is_remote else NEAR
         self.cpus, self.memory, self.gpus = self.capacity.cpus, self.capacity.memory, list(range(self.capacity.gpus))
+        self.berths = [
+            Berth(status.name, status.key, each.identity, "out" if status.state == "missing" else "idle", status.note)
+            for each in worker.devices
+            if (status := each.status)
+        ]
         self.is_open = True
         """Whether it takes new tasks."""
         self.listed_in: dict[Labels, OrderedDict[Pool, None]] = {}
@@ -71,6 +92,7 @@ class Pool:
             and demand.gpus <= most.gpus
             and self.worker.name not in want.not_on
             and want.tools.isdisjoint(self.worker.lacks)
+            and (not demand.device or any(b.key == demand.device and b.standing != "out" for b in self.berths))
         )
 
     def fits(self, want: Want) -> bool:
@@ -80,6 +102,8 @@ class Pool:
         return has_cpus and not self._lacks_more_than_cpus(want.demand) and self.suits(want)
 
     def reserve(self, want: Want) -> None:
+        if want.demand.device and not self._free_berth(want.demand.device):
+            return
         # While it waits for a GPU, others may as well use the cores.
         self._reserved_cpus += 0 if self._lacks_more_than_cpus(want.demand) else self._cpus_for(want)
         self._reserved_memory += want.demand.memory
@@ -91,12 +115,18 @@ class Pool:
         self.memory -= demand.memory
         gpus = [heapq.heappop(self.gpus) for _ in range(demand.gpus)] if demand.gpus else ()
         if self._free_slots:
-            return Grant(self, heapq.heappop(self._free_slots), cpus, demand.memory, gpus)
-        self._next_slot += 1
-        return Grant(self, self._next_slot - 1, cpus, demand.memory, gpus)
+            slot = heapq.heappop(self._free_slots)
+        else:
+            slot, self._next_slot = self._next_slot, self._next_slot + 1
+        grant = Grant(self, slot, cpus, demand.memory, gpus)
+        if demand.device and (berth := self._free_berth(demand.device)):
+            grant.berth, berth.is_in_use = berth, True
+        return grant
 
     def give_back(self, grant: Grant) -> None:
         heapq.heappush(self._free_slots, grant.slot)
+        if grant.berth:
+            grant.berth.is_in_use = False
         self.cpus += grant.cpus
         self.memory += grant.memory
         for gpu in grant.gpus:
@@ -104,6 +134,13 @@ class Pool:
 
     def why_not_now(self, want: Want) -> str:
         demand = want.demand
+        if demand.device and not self._free_berth(demand.device):
+            states = [
+                f"{berth.name} is {'in use' if berth.is_in_use else _WORDS[berth.standing].format(berth.note)}"
+                for berth in self.berths
+                if berth.key == demand.device
+            ]
+            return f"waits for a device with the key {demand.device} ({listing(states, 3)})"
         if demand.gpus > len(self.gpus):
             return f"waits for {count(demand.gpus, 'GPU')} ({len(self.gpus)} free)"
         if demand.memory > self.memory:
@@ -112,6 +149,9 @@ class Pool:
             return f"waits for {count(cpus, 'cpu')} ({self.cpus} free)"
         return "waits behind an earlier task, for which room is being kept"
 
+    def _free_berth(self, key: str) -> Berth | None:
+        return next((b for b in self.berths if b.key == key and b.standing == "ready" and not b.is_in_use), None)
+
     def _cpus_for(self, want: Want) -> int:
         return self.capacity.cpus if want.alone else want.demand.cpus or self.capacity.cpus
 
@@ -119,4 +159,5 @@ class Pool:
         return bool(
             (demand.memory and demand.memory > self.memory - self._reserved_memory)
             or (demand.gpus and demand.gpus > len(self.gpus) - self._reserved_gpus)
+            or (demand.device and not self._free_berth(demand.device))
         )

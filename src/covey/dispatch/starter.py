@@ -164,11 +164,13 @@ class Starter:
         task, number = job.task, len(job.attempts) + 1
         cpus = task.demand.cpus or grant.cpus
         start = m.Start(grant.slot, board.number, job.position, task, number, cpus, grant.gpus, job.losses)
+        if grant.berth:
+            start.device = grant.berth.name
         self._ledger.out.append(start)
 
 
 def _may_wait_in_line(job: Job) -> bool:
     """The cache reads a task's files just before it starts; and when a worker is lost, all of a line may have run."""
     task, demand = job.task, job.task.demand
-    is_small = demand is ONE_CPU or (demand.cpus, demand.memory, demand.gpus) == (1, 0, 0)
-    return is_small and task.rerun and not (task.cache or job.losses)
+    is_small = demand is ONE_CPU or (demand.cpus, demand.memory, demand.gpus, demand.device) == (1, 0, 0, "")
+    return is_small and task.rerun and not (task.cache or task.services or job.losses)

@@ -14,6 +14,8 @@ Parts = dict[str, bytes]
 MOST_LOSSES = 3
 WORKSPACE = "workspace"
 """The late value that stands before the coordinator's paths in a task whose files were shipped."""
+ON_DEVICE = "on device"
+"""The one that stands before the host's paths on a device."""
 
 
 def add_content(contents: Contents, data: bytes) -> str:
@@ -97,8 +99,11 @@ class Attempt(Struct, omit_defaults=True):
     cached: bool = False
     cache_note: str = ""
     """Why the cache did not serve it, or did not keep it."""
+    device: str = ""
+    may_lack_files: bool = False
+    """It seems to have missed a file that was not shipped."""
     lost: bool = False
-    """Its worker was lost or at fault, so it does not count as a try."""
+    """Its worker or device was lost or at fault, so it does not count as a try."""
     losses: int = 0
     """How many earlier attempts were lost."""
 
@@ -112,8 +117,9 @@ class Attempt(Struct, omit_defaults=True):
 
 def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:
     """The folders that differ for each attempt, with the placeholders that they read as."""
-    names = [name for name in late if name in ("scratch", "out", WORKSPACE) or "." in name]
-    return [(late[name], b"" if name == WORKSPACE else b"{%s}" % name.encode()) for name in names]
+    prefixes = [(late[name], b"") for name in (ON_DEVICE, WORKSPACE) if name in late]
+    names = [name for name in late if name in ("scratch", "out") or name.startswith("needs.")]
+    return prefixes + [(late[name], b"{%s}" % name.encode()) for name in names]
 
 
 def pack_cases(cases: list[Case]) -> bytes:

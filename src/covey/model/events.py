@@ -68,6 +68,15 @@ class WorkerLeft(Struct, frozen=True):
     """Goes on from its name, as in "is lost: ..."."""
 
 
+class DeviceChanged(Struct, frozen=True):
+    name: str
+    worker: str
+    state: str
+    """queued, booting, ready or set aside."""
+    note: str
+    """Who holds it, or why it is set aside."""
+
+
 class TasksWaiting(Struct, frozen=True):
     """No worker can take this task, nor others like it. They are errors unless one joins within `seconds`."""
 
@@ -93,6 +102,7 @@ Event = (
     | RunUnpaused
     | WorkerJoined
     | WorkerLeft
+    | DeviceChanged
     | TasksWaiting
     | FilesMoved
 )

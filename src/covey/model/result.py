@@ -91,6 +91,10 @@ class Result:
         return self._last.worker or None
 
     @property
+    def device(self) -> str | None:
+        return self._last.device or None
+
+    @property
     def seconds(self) -> float:
         return self._last.seconds
 

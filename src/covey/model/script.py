@@ -2,7 +2,7 @@
 
 import re
 
-from covey.model.task import Hole, Quoting, Script
+from covey.model.command import Hole, Quoting, Script
 
 SHELL = b"/bin/sh"
 

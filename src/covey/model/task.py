@@ -1,10 +1,10 @@
 """A task as a worker gets it: every axis is filled in. Whatever the system sees is bytes."""
 
-import enum
-
 from msgspec import Struct
 
 from covey.model.attempt import Attempt
+from covey.model.command import Command
+from covey.model.device import Service
 from covey.model.verdict import Verdict
 
 LATE_NAMES = ("scratch", "out", "shared", "slot", "cpus", "children", "metrics")
@@ -14,48 +14,6 @@ NEEDS = "needs."
 ALL_CPUS = 0
 
 DEFAULT_GRACE = 2.0
-
-
-def late_mark(name: str) -> bytes:
-    """Stands for a late placeholder. No argument, path or variable can hold a NUL of its own."""
-    return b"\0" + name.encode() + b"\0"
-
-
-class Quoting(enum.IntEnum):
-    """Where in a shell script a placeholder stands."""
-
-    BARE = 0
-    DOUBLE = 1
-    SINGLE = 2
-    ARITHMETIC = 3
-    EXPANSION = 4  # within ${...}
-    COMMENT = 5
-
-
-class Hole(Struct, array_like=True):
-    quoting: Quoting
-    words: list[bytes]
-
-
-class Script(Struct, array_like=True):
-    """A shell script, with its values kept apart: a hole stands between each two texts."""
-
-    texts: list[bytes]
-    holes: list[Hole]
-
-
-class Command(Struct, omit_defaults=True):
-    """What to start: an argv or a script."""
-
-    cwd: bytes
-    argv: list[bytes] = []
-    script: Script | None = None
-    env: dict[bytes, bytes] = {}
-    stdin: list[bytes] = []
-    merged: bool = False
-    late: list[str] = []
-    needs: dict[str, str] = {}
-    """For each {needs.NAME}, the id of the task whose {out} it is."""
 
 
 class Expected(Struct, array_like=True):
@@ -112,6 +70,8 @@ class Demand(Struct, frozen=True, array_like=True, gc=False):
     memory: int = 0
     gpus: int = 0
     labels: Labels = ()
+    device: str = ""
+    """A key."""
 
 
 ONE_CPU = Demand()
@@ -131,6 +91,10 @@ class Task(Struct, omit_defaults=True):
     """Globs of the files that it reads: its `inputs`, and its values from glob axes."""
     tools: list[bytes] = []
     rerun: bool = True
+    on_host: bool = False
+    """It holds its device, but does not run on it."""
+    services: list[Service] = []
+    """Each after those whose values it names."""
 
     def is_retried_after(self, attempt: Attempt) -> bool:
         return attempt.verdict in (Verdict.FAIL, Verdict.TIMEOUT) and attempt.number - attempt.losses <= self.retries

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from covey.model.device import Offered
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
 from covey.model.task import Demand, Labels
@@ -36,8 +37,11 @@ class Worker(Struct):
     first_slot: int = 0
     """Slots are numbered across all workers."""
     is_remote: bool = False
+    gets_files: bool = False
+    """It does not see the suite's folder."""
     lacks: frozenset[bytes] = frozenset()
     """The suite's tools that it does not have."""
+    devices: list[Offered] = []
 
     @property
     def slots(self) -> range:

@@ -39,6 +39,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "peak_memory": result.peak_memory,
         "exit_status": result.exit_status,
         "signal": result.signal and signal_name(result.signal),
+        "device": result.device,
         "notes": result.notes,
         "lost_attempts": sum(attempt.lost for attempt in record_of(result).attempts),
         "files": {unicode(path): size for path, size in result.files().items()},

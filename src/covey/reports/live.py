@@ -7,6 +7,7 @@ from typing import TextIO
 from covey.model.errors import listing
 from covey.model.events import (
     AttemptStarted,
+    DeviceChanged,
     Event,
     FilesMoved,
     RunPaused,
@@ -49,6 +50,11 @@ class Teller:
         return headline(result, self._paint) if self._verbosity > 0 else None
 
 
+def _about(device: DeviceChanged) -> str:
+    state = "held by another" if device.state == "queued" else device.state
+    return f"the device {device.name} is {state}" + (device.note and f": {device.note}")
+
+
 class Live:
     def __init__(self, stream: TextIO, verbosity: int, heartbeat: float = HEARTBEAT) -> None:
         self.has_spoken = False
@@ -59,6 +65,7 @@ class Live:
         self._counts = Counter[Verdict]()
         self._running: dict[str, float] = {}
         self._total = self._earlier = self._first_slots = 0
+        self._said: set[str] = set()
         self._slots: dict[str, int] = {}
         self._moved, self._verbosity = FilesMoved(0, 0), verbosity
         self._estimate = Estimate({}, 1)
@@ -100,6 +107,10 @@ class Live:
         elif isinstance(event, RunUnpaused) and self._paused_at:
             self._paused_for += time.monotonic() - self._paused_at
             self._paused_at = None
+        elif isinstance(event, DeviceChanged) and not self._quiet:
+            if (event.note or self._verbosity > 0) and (text := _about(event)) not in self._said:
+                self._said.add(text)
+                self._say(self._paint(printable(text), YELLOW))
         elif isinstance(event, FilesMoved):
             self._moved = event
         elif isinstance(event, WorkerJoined | WorkerLeft | TasksWaiting):

@@ -2,10 +2,11 @@
 
 import os
 
-from covey.model.ids import to_bytes, to_text
+from covey.model.command import Command, late_mark
+from covey.model.ids import root_id, to_bytes, to_text, without_repeat
 from covey.model.result import Result, origin_of, record_of
 from covey.model.script import SHELL, quote, readable, variable
-from covey.model.task import NEEDS, Command, late_mark
+from covey.model.task import NEEDS
 from covey.reports.text import printable
 
 _NEWLINE = '"${_nl%.}"'
@@ -26,10 +27,12 @@ def reproduce_line(result: Result) -> str:
     record, origin = record_of(result), origin_of(result)
     if not (record.task and record.attempts):
         return ""
+    if record.task.demand.device or record.task.services:  # it takes covey to bring them up
+        return "covey run --no-cache -vv -k " + _literal(to_bytes(without_repeat(root_id(record.id))))
     command, steps = record.task.command, []
     for name in command.late:
         target = variable(name.encode()).decode()
-        if name in ("shared", "slot", "cpus"):
+        if name in ("shared", "slot", "cpus") or ("." in name and not name.startswith(NEEDS)):
             steps.append(f"export {target}={_word(record.attempts[-1].late.get(name, b'1'))}")
         else:
             steps.append(f"export {target}=$(mktemp{'' if name in ('children', 'metrics') else ' -d'})")

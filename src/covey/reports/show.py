@@ -31,6 +31,8 @@ def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
             yield fact("cache", "hit; the figures and output are those of the attempt that ran")
         elif note := record.attempts[0].cache_note:
             yield fact("cache", printable(note))
+        if result.device:
+            yield fact("device", printable(result.device))
         if gpus := record.attempts[-1].gpus:
             yield fact("gpus", printable(gpus))
         if result.metrics:

@@ -5,11 +5,13 @@ import os
 import stat
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import IO
 
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.verdict import judge, judge_status
 from covey.model.attempt import WORKSPACE, Attempt, Contents, add_content, pack_cases, varying_paths
+from covey.model.command import Command
 from covey.model.errors import DISK_FULL, RunError
 from covey.model.ids import to_text, unicode
 from covey.model.units import duration, size
@@ -18,7 +20,7 @@ from covey.runner.capture import Capture
 from covey.runner.files import keep_folder
 from covey.runner.folders import remove_tree
 from covey.runner.inbox import Inbox, Interrupted
-from covey.runner.messages import Ended, Settings, Start
+from covey.runner.messages import Ended, Returned, Settings, Start
 from covey.runner.results_file import ResultsFile, is_older
 from covey.runner.spawn import CannotStart, is_shell, spawn
 from covey.runner.watch import Watch
@@ -29,11 +31,15 @@ JUDGING_SECONDS = 60
 JUDGING_SECONDS_PER_MIB = 1
 
 
-def run_attempt(start: Start, settings: Settings, inbox: Inbox, workspace: Workspace) -> Ended:
-    return _Attempt(start, settings, inbox, workspace).run(start)
+def run_attempt(start: Start, settings: Settings, inbox: Inbox, workspace: Workspace) -> Ended | Returned:
+    if start.stewards:
+        from covey.runner.visiting import VisitingAttempt
+
+        return VisitingAttempt(start, settings, inbox, workspace).run_or_return(start)
+    return HostAttempt(start, settings, inbox, workspace).run(start)
 
 
-class _Attempt:
+class HostAttempt:
     __slots__ = ("contents", "inbox", "record", "results_file", "settings", "stderr", "stdout", "task", "workspace")
 
     def __init__(self, start: Start, settings: Settings, inbox: Inbox, workspace: Workspace) -> None:
@@ -81,9 +87,12 @@ class _Attempt:
                 self.results_file = ResultsFile(results.file, self.settings.state, self.inbox)
 
     def execute(self) -> Ending:
-        task, record, stderr = self.task, self.record, self.stderr
         if self.inbox.cancel:
             return Ending(None, None, False, Finding(Verdict.CANCELLED, self.inbox.cancel.reason))
+        return self.keep_ending(self.start_and_watch(self.task.command, None))
+
+    def start_and_watch(self, command: Command, is_done: Callable[[], bool] | None) -> Ending:
+        task, record, stderr = self.task, self.record, self.stderr
         out_reader, out_writer = os.pipe()
         pipes, err_writer = {out_reader: self.stdout}, out_writer
         if not task.command.merged:
@@ -91,7 +100,7 @@ class _Attempt:
             pipes[err_reader] = stderr
         started = self.inbox.clock()
         try:
-            watch = Watch(task, spawn(task.command, self.settings, out_writer, err_writer), pipes, self.inbox)
+            watch = Watch(task, spawn(command, self.settings, out_writer, err_writer), pipes, self.inbox, is_done)
             record.seconds = watch.run(started)
         finally:
             # The writing ends stay open until now, or each pipe's end would wake the slot once more.
@@ -99,11 +108,16 @@ class _Attempt:
                 os.close(fd)
         record.cpu_seconds, record.peak_memory = watch.tree.cpu_seconds, watch.tree.peak_memory()
         record.notes = watch.notes
-        record.stdout, record.stderr = self.stdout.keep(self.contents), stderr.keep(self.contents)
-        if watch.tree.wait_status is not None:
-            code = os.waitstatus_to_exitcode(watch.tree.wait_status)
-            record.exit_status, record.signal = (code, None) if code >= 0 else (None, -code)
-        return Ending(record.exit_status, record.signal, is_shell(task.command), watch.interrupted)
+        code = None if watch.tree.wait_status is None else os.waitstatus_to_exitcode(watch.tree.wait_status)
+        if code and code < 0:
+            return Ending(None, -code, is_shell(command), watch.interrupted)
+        return Ending(code, None, is_shell(command), watch.interrupted)
+
+    def keep_ending(self, ending: Ending) -> Ending:
+        record = self.record
+        record.stdout, record.stderr = self.stdout.keep(self.contents), self.stderr.keep(self.contents)
+        record.exit_status, record.signal = ending.exit_status, ending.signal
+        return ending
 
     def judge(self, ending: Ending) -> Finding:
         check = self.task.check
@@ -173,8 +187,8 @@ class _Attempt:
         if len(data) > LARGEST_CHILDREN:
             record.verdict, record.reason = Verdict.ERROR, f"{{children}} has more than {size(LARGEST_CHILDREN)}"
         elif data:
-            if shipped_to := self.workspace.values.get(WORKSPACE):
-                data = data.replace(shipped_to, b"")
+            for prefix, reading in varying_paths(self.workspace.values):
+                data = data if reading else data.replace(prefix, b"")
             record.children = add_content(self.contents, data)
 
     def keep_files(self, folder: bytes) -> None:

@@ -46,6 +46,15 @@ class Capture:
         if self.size > MOST_JUDGED:
             self.problem = f"more than {size(MOST_JUDGED)} of output, which is the limit for judging"
 
+    def tail(self, most: int) -> bytes:
+        return bytes(self._data[-most:])
+
+    def drop_tail(self, count: int) -> None:
+        self.size -= count
+        del self._data[len(self._data) - count :]
+        if self._spool:
+            self._spool.truncate(self.size)
+
     def whole(self) -> IO[bytes]:
         return self._spool or io.BytesIO(self._data)
 

@@ -73,6 +73,8 @@ class Inbox:
 
     def _take_orders(self) -> None:
         for order in self.channel.receive():
+            if isinstance(order, Configure):  # at once, since the next order may ask for an answer
+                self.slot, self.patience = order.settings.slot, order.settings.patience
             if isinstance(order, Start | Configure):
                 if self._current:
                     self.lined_up.append(order)

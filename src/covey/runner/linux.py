@@ -44,6 +44,21 @@ def orphans(dead_slot: int, living_slots: set[int]) -> list[int]:
     return [pid for pid, _, parent in _all_processes() if parent == me and pid not in living_slots]
 
 
+def marked(variable: str, known: dict[int, object]) -> dict[int, object]:
+    """The living processes that have the variable or are `known`, and their descendants, each with its start time."""
+    entry, found, others = b"\0%s=" % variable.encode(), dict[int, object](), []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        if fields and fields[0] != b"Z" and pid != os.getpid():
+            if known.get(pid) == fields[19] or entry in b"\0" + _read(f"/proc/{pid}/environ"):
+                found[pid] = fields[19]
+            else:
+                others.append((int(fields[19]), pid, int(fields[1]), fields[19]))
+    for _, pid, parent, started in sorted(others):
+        found |= {pid: started} if parent in found else {}
+    return found
+
+
 def is_stopped(pid: int) -> bool:
     fields = _stat(pid)
     return bool(fields) and fields[0] in (b"T", b"t")

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct, msgpack
 
 from covey.model.attempt import Attempt, Contents, KeptFile
+from covey.model.device import Standing
 from covey.model.task import Calls, Task
 
 
@@ -33,6 +34,14 @@ class Settings(Struct):
     slot: int = 0
 
 
+class Stewards(Struct, array_like=True):
+    """Where a slot finds the holders of its task's device and of the host's services."""
+
+    device: bytes
+    host: bytes
+    root: bytes
+
+
 class Start(Struct, tag=0, array_like=True):
     """A busy slot lines it up."""
 
@@ -48,6 +57,8 @@ class Start(Struct, tag=0, array_like=True):
     """Its own files, if they are shipped."""
     calls: Calls | None = None
     """For a remote worker to watch, since the result may be cached."""
+    device: str = ""
+    stewards: Stewards | None = None
 
 
 class Cancel(Struct, tag=1, array_like=True):
@@ -108,6 +119,21 @@ class Probed(Struct, tag=110, array_like=True):
     calls: Calls
     parts: dict[str, bytes]
     problem: str = ""
+
+
+class Lend(Struct, tag=120, array_like=True):
+    """Asks a worker to get hold of one of its devices, or to let it go."""
+
+    device: str
+    is_wanted: bool
+
+
+class DeviceNews(Struct, tag=121, array_like=True):
+    slot: int
+    """Any of the worker's."""
+    device: str
+    standing: Standing
+    note: str = ""
 
 
 Incoming = TypeVar("Incoming")

@@ -56,6 +56,17 @@ def _family(pids: set[int], mark: str, session: int | None) -> list[int]:
     return found
 
 
+def marked(variable: str, known: dict[int, object]) -> dict[int, object]:
+    found: dict[int, object] = {}
+    living = [each.info for each in psutil.process_iter(["pid", "ppid", "create_time", "status", "environ"])]
+    for facts in sorted(living, key=lambda facts: (facts["create_time"] or 0, facts["pid"])):
+        pid, started = facts["pid"], facts["create_time"]
+        is_ours = known.get(pid, "") == started or variable in (facts["environ"] or ()) or facts["ppid"] in found
+        if is_ours and facts["status"] != psutil.STATUS_ZOMBIE and pid != os.getpid():
+            found[pid] = started
+    return found
+
+
 def is_stopped(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED

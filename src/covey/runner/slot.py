@@ -20,7 +20,6 @@ def serve(connection: socket.socket) -> None:
     if not isinstance(first := inbox.next_job(), Configure):
         return
     settings = first.settings
-    inbox.slot, inbox.patience = settings.slot, settings.patience
     settings.environment.update(marks)
     settings.environment[b"COVEY_METRICS"] = slot_file(settings, "metrics")
     with contextlib.closing(NeededFolders(settings)) as needed, contextlib.closing(Mirror(settings)) as mirror:

@@ -8,6 +8,7 @@ import select
 import socket
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
@@ -16,7 +17,19 @@ from covey.model.attempt import Attempt
 from covey.model.errors import InputError, RunError
 from covey.model.verdict import Verdict
 from covey.runner.keeper_line import keeper_line
-from covey.runner.messages import Answer, Broken, Channel, Configure, Ended, Order, Returned, Settings, Start
+from covey.runner.messages import (
+    Answer,
+    Broken,
+    Channel,
+    Configure,
+    DeviceNews,
+    Ended,
+    Lend,
+    Order,
+    Returned,
+    Settings,
+    Start,
+)
 
 if TYPE_CHECKING:
     from covey.runner.gpus import Gpus
@@ -48,7 +61,8 @@ class Slots:
         self.poller = select.poll()
         """A further descriptor in it ends a `wait`, and is left to its owner."""
 
-    def send(self, slot: int, order: Order) -> None:
+    def send(self, slot: int, order: Order | Lend) -> None:
+        assert not isinstance(order, Lend), "only a rack has devices"
         is_urgent = True
         if isinstance(order, Start):
             if slot not in self._channels:
@@ -71,7 +85,7 @@ class Slots:
             if not self._channels[slot].unsent:
                 self._unflushed.remove(slot)
 
-    def wait(self, seconds: float) -> list[Ended | Returned]:
+    def wait(self, seconds: float) -> Sequence[Ended | Returned | DeviceNews]:
         self.flush()
         if self._unflushed:
             seconds = min(seconds, 0.001)

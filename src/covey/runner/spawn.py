@@ -6,9 +6,9 @@ import re
 import signal
 from collections.abc import Mapping
 
+from covey.model.command import Command
 from covey.model.ids import to_text
 from covey.model.script import shell_argv
-from covey.model.task import Command
 from covey.runner.messages import Settings
 
 _SHELLS = frozenset({b"sh", b"bash", b"dash", b"ash", b"ksh", b"zsh"})

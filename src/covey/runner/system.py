@@ -10,7 +10,7 @@ if TYPE_CHECKING or (sys.platform == "linux" and not os.environ.get("COVEY_PORTA
 else:
     from covey.runner import portable as system
 
-__all__ = ["system", "task_environment"]
+__all__ = ["devices_folder", "devices_with_traces", "system", "task_environment"]
 
 _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
 
@@ -22,3 +22,15 @@ def task_environment() -> dict[bytes, bytes]:
     if environment.get(b"LC_CTYPE") in _COERCED_LOCALES and b"LC_CTYPE" not in system.starting_environment():
         del environment[b"LC_CTYPE"]
     return environment
+
+
+def devices_folder() -> str:
+    """Not below $TMPDIR, since all users and jobs of a host must agree on it."""
+    return os.path.abspath(os.environ.get("COVEY_DEVICE_DIR") or "/tmp/covey-devices")
+
+
+def devices_with_traces() -> list[str]:
+    """The files that say what this user's covey has yet to undo on a device."""
+    folder, ending = devices_folder(), f".{os.geteuid()}.traces"
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []
+    return [os.path.join(folder, name) for name in names if name.endswith(ending)]

@@ -3,6 +3,7 @@
 import math
 import os
 import select
+from collections.abc import Callable
 
 from covey.judge.evidence import Finding
 from covey.model.task import Task
@@ -16,6 +17,7 @@ from covey.runner.tree import Tree
 LINGER = 0.1
 """How long a process that outlives the task's first may take to end by itself, as a filter does."""
 KILL_WAIT = 5.0
+_AFTER_DONE = 0.3
 _STEP = 0.02
 _LONGEST_POLL = 3600.0
 _CHUNK = 65536
@@ -23,9 +25,13 @@ _MOST_IN_A_PIPE = 1 << 20
 
 
 class Watch:
-    __slots__ = ("_frozen", "_inbox", "_pipes", "_recording", "_task", "interrupted", "notes", "tree")
+    __slots__ = ("_frozen", "_inbox", "_is_done", "_pipes", "_recording", "_task", "interrupted", "notes", "tree")
 
-    def __init__(self, task: Task, pid: int, pipes: dict[int, Capture], inbox: Inbox) -> None:
+    def __init__(
+        self, task: Task, pid: int, pipes: dict[int, Capture], inbox: Inbox, is_done: Callable[[], bool] | None
+    ) -> None:
+        """`is_done` tells from the output that a process which may never end has done its work."""
+        self._is_done = is_done
         self.tree = Tree(pid)
         self.interrupted: Finding | None = None
         self.notes: list[str] = []
@@ -46,6 +52,12 @@ class Watch:
                 self._listen(min(deadline, started + inbox.patience) if inbox.lined_up else deadline)
             if inbox.cancel:
                 self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
+            elif self._is_done and self._is_done():
+                if not self._wait_until_gone(_AFTER_DONE):
+                    self._read_what_is_there()
+                    self._recording = False
+                    self._stop()
+                    tree.wait_status = 0
             elif tree.wait_status is None and inbox.clock() >= deadline:
                 self.interrupted = Finding(Verdict.TIMEOUT, f"still running after {duration(deadline - started)}")
         if self.interrupted:

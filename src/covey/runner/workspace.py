@@ -6,8 +6,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from covey.model.attempt import WORKSPACE
+from covey.model.command import filled, with_words
+from covey.model.device import DEVICE, HOST
 from covey.model.ids import to_text
-from covey.model.task import NEEDS, Hole, Script, Task
+from covey.model.task import NEEDS, Task
 from covey.runner.folders import make_folder, remove_tree
 from covey.runner.messages import Settings, Start
 from covey.runner.mirror import Mirror
@@ -31,6 +33,9 @@ class Workspace:
                 if name.startswith(NEEDS):
                     files = start.needed[name.removeprefix(NEEDS)]
                     self.values[name] = self._needed.folder(files, self.values.values())
+                elif "." in name:
+                    if name not in self.values:
+                        self.values[name] = _of_no_device(name, self.values)
                 elif name == WORKSPACE:
                     self.values[name] = self._mirror.folder(start.files or [])
                 else:
@@ -38,7 +43,7 @@ class Workspace:
         except OSError as error:
             place = to_text(os.path.dirname(settings.shared if name == "shared" else settings.scratch_prefix))
             raise CannotStart(f"cannot make {{{name}}} in {place}: {error.strerror}") from None
-        return with_texts(start.task, self._fill)
+        return with_texts(start.task, lambda text: filled(text, self.values))
 
     def private_folders(self) -> list[bytes]:
         """Those that were made empty for this attempt."""
@@ -54,33 +59,24 @@ class Workspace:
                 notes.append(f"could not remove {folder.decode(errors='replace')}: {error}")
         return notes
 
-    def _fill(self, text: bytes) -> bytes:
-        if b"\0" not in text:
-            return text
-        pieces = text.split(b"\0")
-        pieces[1::2] = [self.values[name.decode()] for name in pieces[1::2]]
-        return b"".join(pieces)
-
 
 def with_texts(task: Task, fill: Callable[[bytes], bytes]) -> Task:
     """A copy in which each text that may hold a path has gone through `fill`."""
-    command, check = task.command, task.check
-    script = command.script and Script(
-        command.script.texts, [Hole(hole.quoting, [*map(fill, hole.words)]) for hole in command.script.holes]
-    )
-    command = replace(
-        command,
-        cwd=fill(command.cwd),
-        argv=[*map(fill, command.argv)],
-        script=script,
-        env={name: fill(value) for name, value in command.env.items()},
-        stdin=[*map(fill, command.stdin)],
-    )
+    command, check = with_words(task.command, fill), task.check
     results = check.results
     if results and results.file:
         results = replace(results, file=fill(results.file))
     expect = [replace(entry, path=fill(entry.path)) for entry in check.expect]
     return replace(task, command=command, check=replace(check, expect=expect, results=results))
+
+
+def _of_no_device(name: str, values: dict[str, bytes]) -> bytes:
+    """The host is a device with a name, and no more."""
+    fields = [known.removeprefix(DEVICE) for known in values if known.startswith(DEVICE)]
+    if "kind" not in fields and name in ("device.name", "device.key"):
+        return HOST.encode()
+    owner = f"its device has only {', '.join(fields)}" if "kind" in fields else "the task has no device"
+    raise CannotStart(f"cannot fill {{{name}}}: {owner}")
 
 
 def _make(name: str, settings: Settings) -> bytes:

@@ -27,6 +27,8 @@ class Cleaned(Struct, frozen=True):
     """A run was going on, so the space comes back with a later `clean`."""
     workers: dict[str, int] = {}
     """The bytes freed on each worker, if workers were cleaned."""
+    devices: list[str] = []
+    """Those that a killed covey had left booted or in use."""
 
 
 def after_run(database: Database, number: int, keep: int, cache_size: int, cache_grew: bool) -> None:

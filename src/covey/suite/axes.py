@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 
+from covey.model.command import late_mark
 from covey.model.errors import InputError, suggest
 from covey.model.ids import to_bytes, unescape
 from covey.model.matrix import Column, Point, Product, Space, Sum
-from covey.model.task import late_mark
 from covey.suite.files import MOST_TASKS
 from covey.suite.listing import Field, Listing
 from covey.suite.place import Place

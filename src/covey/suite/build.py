@@ -4,14 +4,16 @@ import os
 
 from msgspec.structs import replace
 
+from covey.model.command import Command
+from covey.model.device import HOST, Service
 from covey.model.ids import to_text, unicode
 from covey.model.matrix import Point
-from covey.model.task import DEFAULT_GRACE, NEEDS, ONE_CPU, CaseRule, Check, Command, Demand, Expected, Task
+from covey.model.task import DEFAULT_GRACE, NEEDS, ONE_CPU, CaseRule, Check, Demand, Expected, Task
 from covey.runner.spawn import runs_shell_text
 from covey.suite.axes import Axes
 from covey.suite.fields import Fields
 from covey.suite.place import Place
-from covey.suite.template import Template, glob_escape, refs_in
+from covey.suite.template import Names, Template, glob_escape, refs_in
 
 AMOUNTS = ("cpus", "memory", "gpus")
 _STATUS_ALONE = Check()
@@ -26,8 +28,9 @@ def build_task(
     id: str, fields: Fields, late: list[str], case_rules: list[CaseRule], axes: Axes, point: Point, place: Place
 ) -> Task:
     lookup, get, root = axes.lookup(point), fields.get, axes.root_path
-    if len(fields) == 2 and "run" in fields and not fields["env"]:  # `run` alone
-        return Task(id, Command(root, *fields["run"].fill(lookup), late=late), _STATUS_ALONE)
+    if len(fields) == 2 and "run" in fields and not (fields["env"] or axes.names.services):  # `run` alone
+        argv, script = fields["run"].fill(lookup)
+        return Task(id, Command(root, argv, script, late=late), _STATUS_ALONE)
 
     def path(template: Template) -> bytes:
         return axes.in_root(template.join(lookup))
@@ -37,7 +40,8 @@ def build_task(
 
     if get("skip") or "run" not in fields:
         return Task(id, Command(root), Check(), skip=reason("skip") if get("skip") else "")
-    command, check = Command(root, *fields["run"].fill(lookup), late=late), Check()
+    argv, script = fields["run"].fill(lookup)
+    command, check = Command(root, argv, script, late=late), Check()
     task = Task(id, command, check, get("timeout"), get("grace", DEFAULT_GRACE), get("retries", 0))
     if "cwd" in fields:
         command.cwd = path(fields["cwd"]).removesuffix(b"/.") or b"/"
@@ -56,7 +60,7 @@ def build_task(
     if results := get("results"):
         source, file = results
         check.results, check.case_rules = replace(source, file=file and path(file)), case_rules
-    if "labels" in fields or not fields.keys().isdisjoint(AMOUNTS):
+    if "labels" in fields or "device" in fields or not fields.keys().isdisjoint(AMOUNTS):
         amounts = {key: fields[key] for key in AMOUNTS if key in fields}
         for key, amount in amounts.items():
             if isinstance(amount, tuple):
@@ -65,13 +69,24 @@ def build_task(
             (name, tuple(unicode(to_text(word)) for template in templates for word in template.words(lookup)))
             for name, templates in get("labels", ())
         )
+        if "device" in fields and (key := unicode(to_text(fields["device"].join(lookup)))) != HOST:
+            amounts["device"], task.on_host = key or '""', get("where") == HOST
         if (demand := Demand(**amounts)) != ONE_CPU:  # the dispatcher knows the default by its identity
             task.demand = demand
     for template in get("inputs", ()):
         task.inputs.append(os.path.join(glob_escape(root), template.glob(lookup)))
     for template in get("tools", ()):
         task.tools += [axes.in_root(tool) if b"/" in tool else tool for tool in template.words(lookup)[:1]]
+    if axes.names.services:
+        task.services = _services([*get("services", ()), *axes.names.services_in(late)], axes.names)
+        task.inputs += [pattern for service in task.services for pattern in service.inputs]
     task.cache, task.rerun = get("cache", False), get("rerun", True)
     if task.cache and "tools" not in fields and runs_shell_text(command):
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
     return task
+
+
+def _services(wanted: list[str], names: Names) -> list[Service]:
+    for name in wanted:
+        wanted += [other for other in names.services_in(names.services[name].command.late) if other not in wanted]
+    return [service for name, service in names.services.items() if name in wanted]

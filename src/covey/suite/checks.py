@@ -8,13 +8,12 @@ from covey.model.matrix import points
 from covey.model.task import Task
 from covey.suite.axes import Axes, Narrowing
 from covey.suite.build import build_task, late_names
-from covey.suite.definition import Definition
 from covey.suite.fields import merged, parse_fields
 from covey.suite.place import Place
-from covey.suite.template import Names, axes_in
+from covey.suite.template import Names, Template, axes_in
 
 TIMEOUT = 30.0
-MOST_TOOLS = 200
+MOST_VALUES = 1000
 _KEYS = ("run", "env", "cwd", "timeout", "inputs", "labels")
 _NAMES = Names((), ("root", "scratch"))
 
@@ -33,13 +32,13 @@ def parse_checks(table: object, place: Place, axes: Axes) -> list[Task]:
     return checks
 
 
-def tools_of(definitions: Iterable[Definition], axes: Axes, narrowing: Narrowing) -> list[bytes]:
-    tools: dict[bytes, None] = {}
-    for template in (tool for each in definitions if not each.sets_variable("PATH") for tool in each.tool_templates()):
+def values_of(templates: Iterable[Template], axes: Axes, narrowing: Narrowing) -> list[bytes]:
+    """The first word that each gives, for the selected values of its axes."""
+    found: dict[bytes, None] = {}
+    for template in templates:
         for point in points(axes.space(axes.closure(axes_in(template)), narrowing)):
             with contextlib.suppress(InputError):  # a rule spares the values that lack the field
-                for tool in filter(None, template.words(axes.lookup(point))[:1]):
-                    tools[axes.in_root(tool) if b"/" in tool else tool] = None
-            if len(tools) >= MOST_TOOLS:
-                return list(tools)
-    return list(tools)
+                found |= dict.fromkeys(filter(None, template.words(axes.lookup(point))[:1]))
+            if len(found) >= MOST_VALUES:
+                return list(found)
+    return list(found)

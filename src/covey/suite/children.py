@@ -28,7 +28,7 @@ def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields,
     lines = _read(data, whole)
     point = parse_task_id(root_id(parent.id))[1]
     ids = {PARENT: parent.id, **parent.command.needs, **{name: child_id(parent.id, name) for name in lines}}
-    names = Names([axis for axis in point if axis in axes.sources], tasks=ids)
+    names = Names([axis for axis in point if axis in axes.sources], tasks=ids, services=axes.names.services)
     inherited = {key: value for key, value in defaults.fields.items() if key == "env" or _fits(value, names)}
     inherited["env"] = {name: value for name, value in inherited.get("env", {}).items() if _fits(value, names)}
     rules = [rule for rule in defaults.rules if rule.concerns(point) and _fits(rule.fields, names)]

@@ -89,8 +89,9 @@ class Definition:
     def refs(self) -> Iterator[Ref]:
         return refs_in([self._fields, [[rule.fields, rule.listed] for rule in self.rules]])
 
-    def tool_templates(self) -> list[Template]:
-        return [tool for fields in (self._fields, *(r.fields for r in self.rules)) for tool in fields.get("tools", ())]
+    def templates_of(self, key: str) -> list[Template]:
+        values = [fields[key] for fields in (self._fields, *(rule.fields for rule in self.rules)) if key in fields]
+        return [template for value in values for template in (value if isinstance(value, list) else [value])]
 
     def command_texts(self) -> list[bytes]:
         return [] if self.is_group else [text for template in self._fields["run"].templates for text in template.texts]

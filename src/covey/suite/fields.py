@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from covey.model.device import HOST
+from covey.model.errors import suggest
 from covey.model.ids import to_bytes
 from covey.model.task import ALL_CPUS, CaseSource
 from covey.model.verdict import Verdict
@@ -163,6 +165,13 @@ def _labels(value: object, place: Place, names: Names) -> list[tuple[str, list[T
     return sorted(labels, key=lambda label: label[0])
 
 
+def _services(value: object, place: Place, names: Names) -> list[str]:
+    for name, at in place.each(value):
+        if scalars.string(name, at, "a service's name") not in names.services:
+            raise at.error(f"there is no service {name!r}; {suggest(name, names.services)}")
+    return [name for name, _ in place.each(value)]
+
+
 def _paths(value: object, place: Place, names: Names) -> list[Template]:
     return [names.early().path(*item) for item in place.each(value)]
 
@@ -191,6 +200,9 @@ PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
     "cpus": _per_value(_cpus),
     "memory": _per_value(lambda value, place, _: scalars.size(value, place)),
     "gpus": _per_value(lambda value, place, _: scalars.integer(value, place, 0, 1 << 20)),
+    "device": lambda value, place, names: names.early().template(HOST if value is False else value, place),
+    "where": lambda value, place, _: scalars.choice(value, place, (HOST, "device")),
+    "services": _services,
     "labels": _labels,
     "rerun": lambda value, place, _: scalars.boolean(value, place),
 }

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from covey.model.ids import unicode, without_repeat
+from covey.model.device import HOST, Device
+from covey.model.ids import to_text, unicode, without_repeat
 from covey.model.matrix import points
 from covey.model.request import Selection
 from covey.model.result import Record
@@ -21,10 +22,19 @@ class Plan:
     def __init__(self, suite: Suite, selection: Selection, forced: Fields, only: Iterable[str] | None = None) -> None:
         """`forced` outranks the suite's fields. `only` narrows the selection to these ids."""
         document, place = parts_of(suite)
-        place.table(document, ("axes", "defaults", "tasks", "checks"))
+        place.table(document, ("axes", "defaults", "tasks", "checks", "devices", "services"))
         tasks = (place / "tasks").table(document.get("tasks", {}))
         self.selection, self._forced = selection, forced
         self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks)
+        self.devices: list[Device] = []
+        if "devices" in document:
+            from covey.suite.devices import parse_devices
+
+            self.devices = parse_devices(document["devices"], place / "devices", suite.root)
+        if "services" in document:
+            from covey.suite.services import parse_services
+
+            axes.names.services = parse_services(document["services"], place / "services", suite.root, axes.sources)
         self._defaults = defaults = Section(document.get("defaults", {}), place / "defaults", axes)
         if not tasks:
             raise place.error('the suite has no task; add [tasks.NAME] with run = "..."')
@@ -52,6 +62,8 @@ class Plan:
         self.used = {key for definition in selected for key in definition.used}
         """The fields that some of its tasks set."""
         self.adds_children = any(definition.adds_children for definition in selected)
+        self.is_equipped = bool("device" in self.used or self.devices or axes.names.services)
+        """Whether its tasks may have devices or services."""
         self.may_cache = "cache" in self.used or self.adds_children
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
         self._reported_cases: set[str] = set()
@@ -82,12 +94,21 @@ class Plan:
 
     def tools(self) -> list[bytes]:
         """Those of the selected tasks that a worker must have of its own."""
-        from covey.suite.checks import tools_of
+        selected = [each for name in self.matrix.spaces if not (each := self._definitions[name]).sets_variable("PATH")]
+        tools = (self._axes.in_root(tool) if b"/" in tool else tool for tool in self._values_of("tools", selected))
+        return [tool for tool in tools if not tool.startswith(self.root + b"/")]
 
-        selected = [self._definitions[name] for name in self.matrix.spaces]
-        return [
-            tool for tool in tools_of(selected, self._axes, self._narrowing) if not tool.startswith(self.root + b"/")
-        ]
+    def device_keys(self) -> list[str]:
+        """Those that the selected tasks name, or that their children might."""
+        named = self._values_of("device", [self._definitions[name] for name in self.matrix.spaces])
+        keys = [*(unicode(to_text(key)) for key in named), *(each.key for each in self.devices if self.adds_children)]
+        return [key for key in keys if key != HOST]
+
+    def _values_of(self, field: str, definitions: list[Definition]) -> list[bytes]:
+        from covey.suite.checks import values_of
+
+        templates = [template for definition in definitions for template in definition.templates_of(field)]
+        return values_of(templates, self._axes, self._narrowing)
 
     def children(self, parent: Task, data: bytes) -> list[Child]:
         """Raises InputError for a mistake in the lines."""

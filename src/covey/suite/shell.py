@@ -6,7 +6,7 @@ words, but could not make the shell run it.
 
 import re
 
-from covey.model.task import Quoting
+from covey.model.command import Quoting
 
 _HOLE = b"\0"
 _HERE_DOCUMENT = re.compile(rb"""<<(-?)[ \t]*((?:[^\s;&|<>()'"\\`]|\\.|'[^']*'|"[^"]*")+)""")

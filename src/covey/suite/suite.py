@@ -13,7 +13,7 @@ from covey.suite.files import read_toml
 from covey.suite.place import Place
 
 if TYPE_CHECKING:
-    from covey.suite.typed import AxisSource, CheckFields, TaskFields, Word
+    from covey.suite.typed import AxisSource, CheckFields, ServiceFields, TaskFields, Word
 
 SUITE_FILE = "covey.toml"
 
@@ -46,6 +46,13 @@ class Suite:
     def check(self, name: str, run: str | Sequence[Word], **fields: Unpack[CheckFields]) -> Suite:
         """Adds a command that must pass on a worker before it gets tasks."""
         return self._add("checks", name, {"run": run, **fields})
+
+    def device(self, name: str, kind: str, **settings: object) -> Suite:
+        """Declares a device, with the keys of a suite file."""
+        return self._add("devices", name, {"kind": kind, **settings})
+
+    def service(self, name: str, **fields: Unpack[ServiceFields]) -> Suite:
+        return self._add("services", name, fields)
 
     def defaults(self, **fields: Unpack[TaskFields]) -> Suite:
         """Sets fields for all tasks."""

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
+from covey.model.command import Hole, Quoting, Script
+from covey.model.device import Service
 from covey.model.errors import suggest
 from covey.model.ids import to_bytes, to_text
-from covey.model.task import LATE_NAMES, Hole, Quoting, Script
+from covey.model.task import LATE_NAMES
 from covey.suite import scalars
 from covey.suite.place import Place
 
 NAME = r"[^\W\d][\w-]*"
-BUILT_IN = ("root", "repeat", "needs", *LATE_NAMES)
-RESERVED = (*BUILT_IN, "gang", "device", "case", "listed")
+BUILT_IN = ("root", "repeat", "needs", "device", *LATE_NAMES)
+RESERVED = (*BUILT_IN, "gang", "case", "listed")
 
 _NUMBERS = ("slot", "cpus", "repeat")
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
@@ -102,9 +104,17 @@ class Names:
     """Parses text in which the given axes and built-in placeholders may stand."""
 
     def __init__(
-        self, axes: Collection[str], built_in: Collection[str] = BUILT_IN, tasks: Collection[str] = ()
+        self,
+        axes: Collection[str],
+        built_in: Collection[str] = BUILT_IN,
+        tasks: Collection[str] = (),
+        services: Mapping[str, Service] | None = None,
     ) -> None:
-        self.axes, self.built_in, self.tasks = axes, built_in, tasks
+        self.axes, self.built_in, self.tasks, self.services = axes, built_in, tasks, services or {}
+
+    def services_in(self, late: Iterable[str]) -> list[str]:
+        """The services whose values these placeholders are."""
+        return [name for dotted in late if (name := dotted.partition(".")[0]) in self.services]
 
     def early(self) -> Names:
         """For text that is needed before a task starts."""
@@ -154,13 +164,21 @@ class Names:
         ref = Ref(name, tuple(path), place, name in self.axes)
         if ref.is_axis:
             return ref
+        if name in self.services:
+            groups = [group for pattern in self.services[name].ready for group in re.compile(pattern).groupindex]
+            if (group := ".".join(path)) not in groups:
+                raise place.error(f"{ref}: the service's `ready` has no group {group!r}; {suggest(group, groups)}")
+            return ref
         if name in BUILT_IN and name not in self.built_in:
             raise place.error(f"{ref} exists only while a task runs, so it cannot stand here")
         if name not in self.built_in:
-            nearest = suggest(name, [*self.axes, *self.built_in])
+            nearest = suggest(name, [*self.axes, *self.built_in, *self.services])
             raise place.error(f"unknown placeholder {ref}; {nearest} (for the text itself, write {{{ref}}})")
         if name == "needs":
             self.task(".".join(path), place)
+        elif name == "device":
+            if len(path) != 1:
+                raise place.error(f"{ref}: name one of the device's fields, such as {{device.name}}")
         elif path:
             raise place.error(f"{{{name}}} has no fields; write {{{name}}} alone")
         return ref

@@ -57,3 +57,21 @@ class TaskFields(TypedDict, total=False):
     gpus: int | str
     labels: Mapping[str, Word | Sequence[Word]] | str | Sequence[str]
     rerun: bool
+    device: str | Literal[False]
+    where: Literal["host", "device"]
+    services: str | Sequence[str]
+
+
+class ServiceFields(TypedDict, total=False):
+    run: str | Sequence[Word]
+    bundle: Path
+    bundle_id: str
+    args: Sequence[Word]
+    ready: str | Sequence[str]
+    failed: str | Sequence[str]
+    timeout: Time
+    grace: Time
+    env: Mapping[str, Word]
+    cwd: Path
+    inputs: Path | Sequence[Path]
+    where: Literal["host", "device"]

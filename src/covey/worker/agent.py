@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import threading
 import time
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from msgspec import json, msgpack
 
 from covey.cache.files import Stamp, Unknowable
 from covey.cache.key import Keys
+from covey.devices.rack import Rack
 from covey.model.errors import CoveyError
 from covey.model.ids import to_bytes, unicode
 from covey.model.signals import STOP_SIGNALS
@@ -20,7 +22,7 @@ from covey.model.units import signal_name
 from covey.model.verdict import Verdict
 from covey.model.worker import FAR
 from covey.runner.keeper_line import discard_prefork
-from covey.runner.messages import Cancel, Channel, Ended, Probe, Probed, Returned, Settings, Start
+from covey.runner.messages import Cancel, Channel, DeviceNews, Ended, Lend, Probe, Probed, Returned, Settings, Start
 from covey.runner.slots import Slots, check_room
 from covey.runner.system import task_environment
 from covey.store.liveness import LifeSign, using_store
@@ -100,8 +102,8 @@ class _Agent:
             self._outbox.clear()
         self.channel.flush()
 
-    def _pass_on(self, answer: Ended | Returned) -> None:
-        if isinstance(answer, Returned):
+    def _pass_on(self, answer: Ended | Returned | DeviceNews) -> None:
+        if not isinstance(answer, Ended):
             return self._say(answer)
         attempt = answer.attempt
         if attempt.verdict is Verdict.CANCELLED:
@@ -126,7 +128,10 @@ class _Agent:
                 self._probed[slot] = self._probe(slot, order.calls)
             elif isinstance(order, Cancel):
                 self._cancelled.add((slot, order.id))
-            self._staging.send(slot, order)
+            if not isinstance(order, Lend):
+                self._staging.send(slot, order)
+            elif self._slots:
+                self._slots.send(slot, order)
         elif isinstance(message, p.Ping):
             self._renew(message.sent)
         elif isinstance(message, p.Chunk):
@@ -145,7 +150,9 @@ class _Agent:
             self._open(message)
         elif isinstance(message, p.Clean):
             signal.alarm(0)
-            self._say(home.sweep(self._home, 0, message.shared))
+            swept = home.sweep(self._home, 0, message.shared)
+            swept.devices = host.put_devices_back(thoroughly=True)
+            self._say(swept)
             self._renew(time.monotonic())
         else:
             self.channel.closed = True
@@ -179,11 +186,14 @@ class _Agent:
         ]
         sees[1] = sees[1] and os.stat(greeting.folders[1][0]).st_uid == os.geteuid()  # or it could not write there
         facts = host.facts_of(capacity, self._scratch)
-        self._say(p.Hello(self.name, facts, host.labels_of(offer), sees, time.time()))
+        self._devices, offered = host.devices_of(offer)
+        self._say(p.Hello(self.name, facts, host.labels_of(offer), sees, time.time(), offered))
         self._renew(time.monotonic())
 
     def _open(self, order: p.Open) -> None:
         own, enter = self._home, self.stack
+        (tidying := threading.Thread(target=host.put_devices_back)).start()  # it may take longer than a lease
+        enter.callback(tidying.join)
         enter.callback(home.sweep, own, home.MOST_KEPT)
         enter.callback(signal.alarm, 0)
         enter.enter_context(using_store(own))
@@ -201,7 +211,7 @@ class _Agent:
             to_bytes(life.run_folder),
             FAR.patience,
         )
-        self._slots = enter.enter_context(contextlib.closing(Slots(settings, self._gpus)))
+        self._slots = enter.enter_context(contextlib.closing(Rack(settings, self._gpus, self._devices, order.root)))
         self._slots.poller.register(self.channel.fd, select.POLLIN)
         self._staging = Staging(self._slots, settings, self._say)
         enter.callback(self._staging.transfers.keep_only, set())

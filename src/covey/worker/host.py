@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from covey import __version__
+from covey.model.device import Device, Offered
 from covey.model.errors import InputError
 from covey.model.ids import unicode
 from covey.model.task import Demand
-from covey.model.worker import parse_labels
+from covey.model.worker import Worker, parse_labels
 from covey.runner.slots import check_room
-from covey.runner.system import system
+from covey.runner.system import devices_with_traces, system
 
 if TYPE_CHECKING:
     from covey.runner.gpus import Gpus
@@ -36,6 +37,12 @@ class Offer(Struct):
     share: tuple[int, int] = (0, 1)
     """It is the Ith of N workers that divide this host."""
     core_sharers: int = 1
+    devices: list[Device] = []
+    """Of two with one name, the later holds."""
+    device_keys: list[str] = []
+    """Those that the run's tasks name; only such devices are looked for."""
+    lists_devices: bool = False
+    """All declared ones are."""
 
     def with_defaults(self, run: Offer) -> Offer:
         """A run may ask for fewer slots than the worker has, but not for more."""
@@ -49,6 +56,9 @@ class Offer(Struct):
             self.labels,
             self.share,
             self.core_sharers,
+            run.devices + self.devices,
+            run.device_keys,
+            run.lists_devices,
         )
 
 
@@ -83,6 +93,40 @@ def gpus_of(offer: Offer, are_wanted: bool) -> Gpus | None:
     gpus, (index, sharers) = Gpus(offer.gpus), offer.share
     gpus.entries = gpus.entries[index::sharers]
     return gpus
+
+
+def declared_devices(offer: Offer) -> list[Device]:
+    from covey.suite.devices import read_devices
+
+    own = read_devices(path) if (path := os.environ.get("COVEY_DEVICES")) else []
+    here = Worker("", Demand(), labels_of(offer))
+    return [*{device.name: device for device in (*offer.devices, *own) if here.has(device.labels)}.values()]
+
+
+def devices_of(offer: Offer) -> tuple[list[Device], list[Offered]]:
+    if not (offer.device_keys or offer.lists_devices):
+        return [], []
+    from covey.devices import inventory
+
+    declared = declared_devices(offer)
+    keys = [*offer.device_keys, *(device.key for device in declared if offer.lists_devices)]
+    found, missing = inventory.look_for(inventory.with_discovered(declared, keys))
+    offered = [
+        Offered(
+            inventory.status_of(each), each.identity if "://" in each.identity else f"{host_name()} {each.identity}"
+        )
+        for each in found
+    ]
+    return found, offered + [Offered(status, "") for status in missing]
+
+
+def put_devices_back(thoroughly: bool = False) -> list[str]:
+    """Those that a killed covey left booted or in use. Returns their names."""
+    if not devices_with_traces():
+        return []
+    from covey.devices.tenure import clear_up_after_crashes
+
+    return clear_up_after_crashes(thoroughly)
 
 
 def slots_of(offer: Offer) -> int:

@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from covey import __version__
-from covey.runner.messages import Ended, Order, Probe, Probed, Returned
+from covey.model.device import Offered
+from covey.runner.messages import DeviceNews, Ended, Lend, Order, Probe, Probed, Returned
 from covey.worker.host import Facts, Offer
 
 VERSION = f"{__version__}+1"
@@ -36,6 +37,7 @@ class Hello(Struct, tag=102, array_like=True):
     sees: list[bool]
     """Whether it shares each of the greeting's folders."""
     time: float
+    devices: list[Offered]
 
 
 class Open(Struct, tag=103, array_like=True):
@@ -44,11 +46,12 @@ class Open(Struct, tag=103, array_like=True):
     shares_state: bool
     start_folder: bytes
     """The coordinator's."""
+    root: bytes
 
 
 class ToSlot(Struct, tag=104, array_like=True):
     slot: int
-    order: Order
+    order: Order | Lend
 
 
 class Ping(Struct, tag=105, array_like=True):
@@ -86,6 +89,7 @@ class Swept(Struct, tag=112, array_like=True):
     scratch_folders: int
     freed_bytes: int
     deferred: bool
+    devices: list[str] = []
 
 
 class Unfit(Struct, tag=113, array_like=True):
@@ -100,4 +104,4 @@ class Bye(Struct, tag=114, array_like=True):
 
 
 ToAgent = Greeting | Open | ToSlot | Ping | Rest | Fetch | Chunk | Probe | Clean | Bye
-FromAgent = Version | Hello | Ended | Returned | Ping | Rest | Fetch | Chunk | Probed | Swept | Unfit
+FromAgent = Version | Hello | Ended | Returned | Ping | Rest | Fetch | Chunk | Probed | DeviceNews | Swept | Unfit

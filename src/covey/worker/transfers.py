@@ -1,5 +1,6 @@
 """Files by hash between two hosts. The one that lacks a file asks for it, a few pieces at a time."""
 
+import hashlib
 import itertools
 import os
 import re
@@ -8,11 +9,12 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from covey.model.attempt import KeptFile
-from covey.runner.files import Partial, is_kept
+from covey.runner.files import Partial, is_kept, path_of
 from covey.worker.protocol import Chunk, Fetch
 
 PIECE = 1 << 19
 TRIES = 3
+_MOST_READ_AGAIN = 64 << 20
 _WINDOW_BYTES, _WINDOW_PIECES = 4 * PIECE, 256
 
 
@@ -37,6 +39,7 @@ class Transfers:
         self._incoming: dict[str, _Incoming] = {}
         self._unasked: dict[str, _Incoming] = {}
         self._asked: dict[int, tuple[_Incoming, int]] = {}
+        self._sound: set[str] = set()
         self._tickets = itertools.count()
         self._in_flight = 0
         self.moved = self.due_here = self.due_there = 0
@@ -48,12 +51,24 @@ class Transfers:
             if not (digest := file.digest) or not re.fullmatch("[0-9a-f]{64}", digest):
                 continue
             if digest not in self._incoming:
-                if is_kept(self._state, digest, file.size):
+                if self._has(digest, file.size):
                     continue
                 self._begin(_Incoming(digest, file.size))
             missing.add(digest)
         self._ask()
         return missing
+
+    def _has(self, digest: str, size: int) -> bool:
+        """A large one is not read again, which could take longer than the lease."""
+        if not is_kept(self._state, digest, size):
+            return False
+        if digest not in self._sound and size <= _MOST_READ_AGAIN:
+            with open(path := path_of(self._state, digest), "rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                    os.unlink(path)
+                    return False
+            self._sound.add(digest)
+        return True
 
     def keep_only(self, digests: set[str]) -> None:
         for digest in self._incoming.keys() - digests:

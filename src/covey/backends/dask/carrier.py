@@ -11,6 +11,7 @@ from typing import Any
 
 from distributed import Client, Security
 
+from covey.backends.backend import ClusterLost
 from covey.backends.carrier import Closed, Data, Members, Signal
 from covey.backends.dask import relay
 from covey.backends.nearby import drain
@@ -36,7 +37,7 @@ class DaskCarrier:
         self._lines: dict[int, _Line] = {}
         self._members: list[str] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._loss = ""
+        self._loss, self._is_closing = "", False
         self._connected: Future[None] = Future()
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
@@ -58,7 +59,7 @@ class DaskCarrier:
 
     def receive(self, seconds: float) -> list[Signal]:
         if not (signals := drain(self._signals, seconds)) and self._loss:
-            raise RunError(f"lost the Dask scheduler at {self._address}: {self._loss}; `covey run --resume` goes on")
+            raise ClusterLost(f"lost the Dask scheduler at {self._address}: {self._loss}; `covey run --resume` goes on")
         return signals
 
     def close(self) -> None:
@@ -91,6 +92,10 @@ class DaskCarrier:
                 await asyncio.sleep(0.1)
             self._loss = self._loss or "it has closed the connection"
         finally:
+            self._is_closing = True
+            self._changed.set()
+            if self._tasks and not self._loss:  # a call that is cut short fills the scheduler's log
+                await asyncio.wait(self._tasks, timeout=1)
             for task in self._tasks:
                 task.cancel()
             with contextlib.suppress(Exception):
@@ -104,6 +109,8 @@ class DaskCarrier:
     async def _follow_members(self) -> None:
         misses = 0  # counted and not timed, since this process may have been suspended
         while misses < 3:
+            if self._is_closing:
+                return
             self._changed.clear()
             try:
                 members = sorted(await asyncio.wait_for(self._client.scheduler.ncores(), self._silence / 4))
@@ -179,7 +186,7 @@ class DaskCarrier:
 
 
 def _explain(address: str, error: Exception) -> str:
-    cause = str(error.__cause__ or error)
+    cause = str(error.__cause__ or "") or "it does not answer"
     if address.startswith("tls://"):
         advice = "is it running, and is the join file or certificate the one that it has?"
     else:

@@ -30,8 +30,7 @@ class Join(Struct):
         return Security(require_encryption=True, tls_ca_file=self.certificate, **roles)
 
 
-def read_join(path: str) -> Join:
-    advice = "give the join.json of `covey scheduler`, or Dask's scheduler file"
+def read_join(path: str, advice: str = "give the join.json of `covey scheduler`, or Dask's scheduler file") -> Join:
     try:
         with open(path, encoding="utf-8-sig") as file:
             join = json.decode(file.read(_LARGEST), type=Join)

@@ -1,12 +1,10 @@
 """A Dask scheduler and worker that open one port each, behind mutual TLS."""
 
-import asyncio
 import contextlib
 import fcntl
 import os
-import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from distributed import Scheduler, Worker
@@ -15,7 +13,6 @@ from distributed.http.routing import RoutingApplication
 
 from covey.backends.dask.join_file import JOIN_FILE, Join, new_join, read_join, write_join
 from covey.model.errors import InputError, RunError
-from covey.model.signals import STOP_SIGNALS
 from covey.worker.host import Offer
 
 LOOPBACK = "127.0.0.1"
@@ -43,27 +40,6 @@ class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
     async def close(self, *arguments: Any, **options: Any) -> Any:
         self.is_dismissed |= str(options.get("reason")).startswith("scheduler-close")
         return await super().close(*arguments, **options)
-
-
-def run_until_signalled(work: Awaitable[None]) -> int:
-    """Returns the signal that ended it, or 0."""
-    received = []
-
-    async def main() -> None:
-        task = asyncio.ensure_future(work)
-
-        def stop(number: int) -> None:
-            received.append(number)
-            task.cancel()
-
-        for number in STOP_SIGNALS:
-            if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
-
-    asyncio.run(main())
-    return received[0] if received else 0
 
 
 @contextlib.asynccontextmanager
@@ -95,7 +71,8 @@ async def serve_scheduler(folder: str, host: str, port: int | None, say: Say) ->
         raise InputError(f"a scheduler is running for {folder} already; use it, or choose another --dir") from None
     except OSError as error:
         raise InputError(f"--dir {folder}: cannot use the folder: {error.strerror}") from None
-    if not (join := read_join(path) if os.path.exists(path) else new_join()).certificate:
+    advice = "delete it to get a new one, which every worker then needs"
+    if not (join := read_join(path, advice) if os.path.exists(path) else new_join()).certificate:
         raise InputError(f"{path} is not from `covey scheduler`; move it away, or choose another --dir")
     if port is None:
         port = get_address_host_port(join.address)[1] if join.address else 0

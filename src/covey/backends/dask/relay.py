@@ -95,7 +95,7 @@ class _Line:
                 await asyncio.get_running_loop().sock_sendall(self._connection, await self._unsent.get())
 
     def _ring(self) -> None:
-        if self._rung_at is None:
+        if self._rung_at is None and not self._is_over:
             self._rung_at = time.monotonic()
             self._worker.log_event(self._client, self._line)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from msgspec import json
 
 from covey.model.errors import RunError
+from covey.runner.serving import run_until_signalled
 from covey.runner.system import task_environment
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from covey.backends.dask.solo import serve; serve()"
@@ -35,10 +36,8 @@ def serve() -> None:
     import logging
 
     logging.disable(logging.CRITICAL)
-    from covey.backends.dask import nodes
-
     with tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
-        nodes.run_until_signalled(_serve(folder))
+        run_until_signalled(_serve(folder))
     os._exit(0)
 
 

@@ -1,0 +1,205 @@
+"""Lists devices, lends them, and runs services, outside a run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Unpack
+
+from msgspec import Struct
+
+from covey.api.arguments import Path
+from covey.devices.inventory import DISCOVERED, look_for, status_of, with_discovered
+from covey.devices.locks import DeviceLock
+from covey.devices.stewards import Steward
+from covey.model.device import DEVICE, HOST, Device, DeviceStatus
+from covey.model.errors import InputError, RunError, suggest
+from covey.model.ids import to_bytes, to_text, unicode
+from covey.model.units import duration
+from covey.runner import steward_line as s
+from covey.suite import scalars
+from covey.suite.devices import parse_devices
+from covey.suite.place import Place
+from covey.suite.services import parse_services
+from covey.suite.suite import SUITE_FILE, Suite, load, parts_of
+from covey.worker import host
+
+if TYPE_CHECKING:
+    from covey.api.running import On
+    from covey.suite.typed import ServiceFields
+
+_REVOKE_WITHIN = 180
+
+
+class Lease(Struct, frozen=True):
+    name: str
+    fields: dict[str, str]
+    """What {device.FIELD} stands for."""
+    env: dict[str, str]
+    """Give these to the programs that use the device: they are then ended with the lease."""
+    _door: bytes
+
+
+def declared_devices(suite: Suite | Path | None) -> list[Device]:
+    if suite is None and not os.path.exists(SUITE_FILE):
+        return []
+    loaded = suite if isinstance(suite, Suite) else load(suite or SUITE_FILE)
+    document, place = parts_of(loaded)
+    return parse_devices(document.get("devices", {}), place / "devices", loaded.root)
+
+
+def list_devices(suite: Suite | Path | None = None, *, on: On = "local", discover: bool = False) -> list[DeviceStatus]:
+    """Those of the suite (by default the one here) and of COVEY_DEVICES; with `on`, those of every worker."""
+    offer = host.Offer(
+        devices=declared_devices(suite), device_keys=[*DISCOVERED] if discover else [], lists_devices=True
+    )
+    if on == "local":
+        return [offered.status for offered in host.devices_of(offer)[1]]
+    from covey.api.workers import devices_of_workers
+
+    return devices_of_workers(on, offer)
+
+
+def _candidates(key: str, suite: Suite | Path | None) -> list[Device]:
+    """By key, or else by name."""
+    declared = host.declared_devices(host.Offer(devices=declared_devices(suite)))
+    keyed = with_discovered(declared, [key])
+    found, missing = look_for(keyed or [device for device in declared if key.startswith(device.name)])
+    if (
+        found := found
+        if keyed
+        else [device for device in found if key in (device.name, device.name.rpartition("-")[0])]
+    ):
+        return found
+    if missing:
+        raise RunError(f"there is no device for {key}: {missing[0].note}")
+    keys = dict.fromkeys([*(device.key for device in declared), *DISCOVERED])
+    raise InputError(f"no device has the key or name {key!r}; {suggest(key, keys)}")
+
+
+@contextlib.contextmanager
+def lease(key: str, suite: Suite | Path | None = None, *, wait: float | str | None = None) -> Iterator[Lease]:
+    """Holds a device with this key or name, booted and healthy. If the lease is revoked, the block raises RunError."""
+    purpose = unicode(os.path.basename(sys.argv[0]) or "python")
+    with leased(key, suite, wait, purpose, lambda _: None, _interrupt) as held:
+        yield held
+
+
+def _interrupt() -> None:
+    """Raises KeyboardInterrupt in the main thread."""
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+@contextlib.contextmanager
+def leased(
+    key: str,
+    suite: Suite | Path | None,
+    wait: float | str | None,
+    purpose: str,
+    say: Callable[[str], object],
+    on_revoked: Callable[[], object],
+) -> Iterator[Lease]:
+    seconds = None if wait is None else scalars.seconds(wait, Place("--wait"), zero=True)
+    if key == HOST:
+        raise InputError(f"the key {HOST!r} means no device, so there is nothing to lease")
+    with contextlib.closing(Steward(_candidates(key, suite), None, purpose)) as steward:
+        name, values = _await_device(steward, key, seconds, say)
+        fields = {field.removeprefix(DEVICE): to_text(value) for field, value in values.items()}
+        env = {f"COVEY_DEVICE_{field.upper()}": value for field, value in fields.items()}
+        is_over, is_lost, turn = threading.Event(), threading.Event(), threading.Lock()
+
+        def watch() -> None:
+            while not (steward.channel.closed or any(r.standing in ("idle", "out") for r in steward.channel.receive())):
+                pass
+            with turn:
+                if not is_over.is_set():
+                    is_lost.set()
+                    on_revoked()
+
+        (watcher := threading.Thread(target=watch, name="covey-lease", daemon=True)).start()
+        try:
+            try:
+                yield Lease(name, fields, env | {steward.mark: "1", f"{steward.mark}_user": "1"}, steward.address)
+            finally:
+                with turn:
+                    is_over.set()
+        except KeyboardInterrupt:
+            if not is_lost.is_set():
+                raise
+        finally:
+            steward.dismiss()
+            watcher.join()
+        if is_lost.is_set():
+            raise RunError(f"the lease of {name} was revoked, or lost")
+
+
+def _await_device(
+    steward: Steward, key: str, seconds: float | None, say: Callable[[str], object]
+) -> tuple[str, dict[str, bytes]]:
+    patience = None
+    while not steward.channel.closed:
+        if not select.select([steward.channel.fd], [], [], patience)[0]:
+            raise RunError(f"no device for {key} came free within {duration(seconds or 0)}; see `covey devices`")
+        for report in steward.channel.receive():
+            patience = seconds if report.standing == "queued" else None
+            if report.standing == "ready":
+                return report.device, report.values
+            if report.standing == "out":
+                raise RunError(f"cannot use {report.device or key}: {report.note}")
+            if report.standing == "queued":
+                say(f"waiting for {report.device}" + (report.note and f", held by {report.note}"))
+    raise RunError(f"the lease for {key} was revoked, or lost, before it began")
+
+
+def revoke(key: str, suite: Suite | Path | None = None) -> list[DeviceStatus]:
+    """Takes back the leases of the devices with this key or name. Returns them once their holders are stopped."""
+    revoked = []
+    for device in _candidates(key, suite):
+        with contextlib.closing(DeviceLock(device.identity)) as lock:
+            status, mark, deadline = status_of(device), lock.card().mark, time.monotonic() + _REVOKE_WITHIN
+            if status.holder:
+                revoked.append(status)
+                with lock.revoking(mark):
+                    while lock.is_held() and lock.card().mark == mark:
+                        if time.monotonic() > deadline:
+                            raise RunError(f"{status.holder} does not let go of {device.name}; is it suspended?")
+                        time.sleep(0.02)
+    return revoked
+
+
+@contextlib.contextmanager
+def service(*, device: Lease | None = None, **fields: Unpack[ServiceFields]) -> Iterator[Mapping[str, str]]:
+    """Runs a service, with the fields of a suite's, and yields the named groups of its `ready` once it is."""
+    name = f"s{os.urandom(2).hex()}"
+    (parsed,) = parse_services({name: fields}, _Unnamed(), os.getcwd(), ()).values()
+    if parsed.per_device and not device:
+        raise InputError("the service needs a device; pass device=, from covey.lease")
+    with contextlib.ExitStack() as stack:
+        if not device:
+            (steward := stack.enter_context(contextlib.closing(Steward([], None, "")))).channel.receive()
+        line = stack.enter_context(contextlib.closing(s.StewardLine(device._door if device else steward.address)))
+        values = {DEVICE + field: to_bytes(value) for field, value in device.fields.items()} if device else {}
+        try:
+            served = line.ask(s.Serve(parsed, values, os.getcwdb()), s.Values)
+            try:
+                yield {group.partition(".")[2]: to_text(value) for group, value in served.values.items()}
+                reviewed = line.ask(s.Review(False), s.Reviewed)
+            finally:
+                with contextlib.suppress(s.Refusal):
+                    line.ask(s.Dismiss(), s.Values)
+            if reviewed.crash:
+                raise s.Refusal(s.Refused(reviewed.notes[0].replace(" during the task", "")))
+        except s.Refusal as refusal:
+            tail = "".join(f"\n  {line}" for line in to_text(refusal.refused.console).splitlines()[-20:])
+            raise RunError(unicode(refusal.refused.reason.replace(f" {name}", "", 1) + tail)) from None
+
+
+class _Unnamed(Place):
+    def __str__(self) -> str:
+        return ".".join(["the service", *map(str, self.path[1:])])

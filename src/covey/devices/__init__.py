@@ -1,0 +1,1 @@
+"""Devices and services: leases, drivers, and the steward processes that hold them."""

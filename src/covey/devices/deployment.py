@@ -1,0 +1,111 @@
+"""Turns a command for a device into one for the host, with its files in place."""
+
+import os
+import re
+import shlex
+import stat
+
+from msgspec.structs import replace
+
+from covey.cache.manifest import CannotShip, Manifests, add_folders, relocation
+from covey.devices import processes
+from covey.devices.remote import SHARED, Remote
+from covey.devices.tenure import Tenure
+from covey.model.attempt import WORKSPACE, KeptFile
+from covey.model.command import Quoting, Script, with_words
+from covey.model.errors import RunError
+from covey.model.ids import to_bytes, to_text
+from covey.model.script import shell_argv
+from covey.model.task import NEEDS, Task
+from covey.runner.steward_line import Launch
+
+_SHELL_SYNTAX = re.compile(rb"[;&|<>()`$*?#\n]|^\s*\w+=")
+_HOLE = re.compile(r"\x01(\d+)\x01")
+
+
+def host_launch(argv: list[str], env: dict[str, str]) -> Launch:
+    return Launch([*map(to_bytes, argv)], {to_bytes(name): to_bytes(value) for name, value in env.items()})
+
+
+def text_env(env: dict[bytes, bytes]) -> dict[str, str]:
+    return {to_text(name): to_text(value) for name, value in env.items()}
+
+
+class Deployer:
+    """For one area of a device, in which one command runs at a time."""
+
+    def __init__(self, tenure: Tenure, area: str, manifests: Manifests) -> None:
+        self._tenure, self._area, self._manifests = tenure, area, manifests
+        self._mark = f"{tenure.mark}_{area}"
+        self._grace, self._results, self._metrics = 0.0, list[bytes](), b""
+        self.is_busy = False
+
+    def deploy(self, task: Task, root: bytes, folders: dict[str, bytes]) -> Launch:
+        """`folders` has the host's path for each late placeholder."""
+        self._grace, self._metrics, self.is_busy = task.grace, folders.get("metrics", b""), True
+        if self._tenure.remote:
+            return self._with_own_files(self._tenure.remote, task, root, folders)
+        driver, command = self._tenure.driver, task.command
+        argv = command.argv
+        if command.script:
+            argv = shell_argv(command.script) if driver.has_shell else _plain_words(command.script, driver.name)
+        if not driver.has_shell and b"/" in argv[0] and not os.path.exists(os.path.join(command.cwd, argv[0])):
+            raise RunError(f"cannot start {to_text(argv[0])}: No such file or directory")
+        env = {**text_env(command.env), self._mark: "1", self._tenure.mark: "1"}
+        env |= {"COVEY_METRICS": to_text(self._metrics)} if self._metrics else {}
+        launch = host_launch(*driver.launch([*map(to_text, argv)], env))
+        return replace(launch, done=b"(?m)" + to_bytes(driver.done), lingers=True) if driver.done else launch
+
+    def collect(self, was_whole: bool, has_metrics: bool = False, wants_files: bool = True) -> None:
+        self.is_busy = False
+        if not (remote := self._tenure.remote):
+            processes.end_marked(self._mark, 0 if was_whole else self._grace)  # it may be no child of the slot's
+            return
+        if not was_whole:
+            remote.settle(self._area, self._grace)
+        if wants_files and (paths := self._results + [self._metrics] * has_metrics):
+            remote.fetch(self._area, paths)
+
+    def _with_own_files(self, remote: Remote, task: Task, root: bytes, folders: dict[str, bytes]) -> Launch:
+        results = task.check.results.file if task.check.results else None
+        results = results and os.path.normpath(results)
+        inputs = [path for name, path in folders.items() if name == WORKSPACE or name.startswith(NEEDS)]
+        empty = [folders[name] for name in ("scratch", "out") if name in folders]
+        notes = [folders[name] for name in ("children", "metrics") if name in folders]
+        task = replace(task, inputs=[] if WORKSPACE in folders else task.inputs, check=replace(task.check, expect=[]))
+        try:
+            listed, roots = self._manifests.of(task, [folders.get(WORKSPACE, root), *empty], inputs)
+        except CannotShip as error:
+            raise RunError(str(error)) from None
+        files = {file.path: file for file in listed if file.path != results}
+        for path in (*notes, *([folders["shared"]] if "shared" in folders else [])):
+            add_folders(path, files)
+            roots.append(path)
+        if "shared" in folders:
+            files[folders["shared"]] = KeptFile(folders["shared"], stat.S_IFLNK, link=SHARED)
+
+        prefix = to_bytes(remote.area(self._area))
+        stdin = next(([path] for path in task.command.stdin if os.path.exists(path)), None)
+        if task.command.stdin and not stdin:
+            raise RunError(f"no file for stdin: {', '.join(map(to_text, task.command.stdin))}")
+        env = {**task.command.env, b"COVEY_METRICS": self._metrics} if self._metrics else task.command.env
+        command = with_words(replace(task.command, stdin=stdin or [], env=env), relocation(roots, prefix))
+        self._results = [folders[name] for name in ("out", "children") if name in folders]
+        if results and not any(results.startswith(path + b"/") for path in self._results):
+            self._results.append(results)
+        argv = remote.launch(self._area, list(files.values()), command, task.grace)
+        return Launch([*map(to_bytes, argv)], done=remote.done, prefix=prefix)
+
+
+def _plain_words(script: Script, device: str) -> list[bytes]:
+    """A shell string that is only words. Any more, and the host's shell would run the rest of it on the host."""
+    text = script.texts[0] + b"".join(b"\1%d\1" % n + after for n, after in enumerate(script.texts[1:]))
+    if _SHELL_SYNTAX.search(text.strip()):
+        raise RunError(f'{device} has no shell; write `run` as a list, or set where = "host"')
+    argv: list[bytes] = []
+    for word in shlex.split(to_text(text)):
+        if (whole := _HOLE.fullmatch(word)) and script.holes[int(whole[1])].quoting is Quoting.BARE:
+            argv += script.holes[int(whole[1])].words
+        else:
+            argv.append(to_bytes(_HOLE.sub(lambda hole: to_text(b" ".join(script.holes[int(hole[1])].words)), word)))
+    return argv

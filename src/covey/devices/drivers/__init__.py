@@ -1,0 +1,25 @@
+"""One driver a file, and the way to find a kind's."""
+
+from importlib import import_module
+
+from covey.devices.driver import Driver
+from covey.model.errors import InputError, suggest
+
+_BUILT_IN = ("adb", "command", "qemu", "simctl", "ssh")
+
+
+def driver_of(kind: str) -> type[Driver]:
+    if kind in _BUILT_IN:
+        driver = getattr(import_module(f"{__name__}.{kind}"), f"{kind.title()}Driver")
+    else:
+        from importlib.metadata import entry_points
+
+        if kind not in (others := entry_points(group="covey.drivers")).names:
+            raise InputError(f"there is no kind {kind!r}; {suggest(kind, [*_BUILT_IN, *others.names])}")
+        try:
+            driver = others[kind].load()
+        except Exception as error:
+            raise InputError(f"the driver for {kind!r} cannot be loaded: {error!r}") from None
+    if not (isinstance(driver, type) and issubclass(driver, Driver)):
+        raise InputError(f"the driver for {kind!r} is no subclass of covey.Driver")
+    return driver

@@ -1,0 +1,59 @@
+"""Android phones and emulators, through the adb program."""
+
+import re
+import shlex
+
+from covey.devices.driver import Settings, ShellDriver, Words
+from covey.model.errors import RunError
+from covey.model.ids import id_matcher
+
+_TRANSFER_WITHIN = 3600
+_ROW = re.compile(r"(?m)^(?!List of devices|\* )(\S+)\s+(\S.*)$")
+
+
+class AdbDriver(ShellDriver):
+    SETTINGS = {"serial": str, "model": str, "options": list, "dir": str}
+    DIR = "/data/local/tmp"
+    BOOT_TIMEOUT = 180
+
+    def find(self) -> dict[str, Settings]:
+        if "serial" in self.settings:
+            return {self.name: {}}
+        found, others, matches = {}, [], id_matcher([self.settings.get("model", "*")])
+        for serial, facts in _ROW.findall(self.call([*self._adb(), "devices", "-l"])):
+            model = match[1] if (match := re.search(r"\bmodel:(\S+)", facts)) else ""
+            state = "without permissions" if facts.startswith("no permissions") else facts.split()[0]
+            if state == "device" and matches(model):
+                found[f"{self.name}-{serial}"] = {"serial": serial, "model": model}
+            else:
+                others.append(f"{serial} is {model if state == 'device' else state}")
+        if not found:
+            raise RunError("adb finds no such device" + "".join(f"; {other}" for other in others[:5]))
+        return found
+
+    def identity(self) -> str:
+        return f"adb {self.settings['serial']}"
+
+    def health(self) -> None:
+        """By its output, since adb exits with 0 when the connection drops."""
+        if self.call(self.shell("getprop sys.boot_completed"), 20).strip() != "1":
+            raise RunError("it has not finished booting, or does not answer")
+
+    def restart(self) -> bool:
+        self.call([*self._device(), "reboot"])
+        return True
+
+    def shell(self, script: str) -> Words:
+        return [*self._device(), "shell", "-T", f"sh -c {shlex.quote(script)}"]
+
+    def push(self, local: str, remote: str) -> None:
+        self.call([*self._device(), "push", local, remote], _TRANSFER_WITHIN)
+
+    def pull(self, remote: str, local: str) -> None:
+        self.call([*self._device(), "pull", remote, local], _TRANSFER_WITHIN)
+
+    def _adb(self) -> Words:
+        return ["adb", *self.settings.get("options", ())]
+
+    def _device(self) -> Words:
+        return [*self._adb(), "-s", self.settings["serial"]]

@@ -1,0 +1,67 @@
+"""A board behind ssh. All commands of a lease share one connection."""
+
+import os
+import shlex
+import subprocess
+
+from covey.devices.driver import ShellDriver, Words
+from covey.devices.processes import pause
+from covey.model.errors import RunError
+
+_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3", "LogLevel=ERROR")
+_TRANSFER_WITHIN = 3600
+
+
+class SshDriver(ShellDriver):
+    SETTINGS = {"host": str, "port": int, "user": str, "identity_file": str, "options": list, "dir": str}
+    REQUIRED = ("host",)
+
+    _master: "subprocess.Popen[bytes] | None" = None
+
+    def identity(self) -> str:
+        return f"ssh://{self.settings['host'].rpartition('@')[2]}:{self.settings.get('port', 22)}"
+
+    def health(self) -> None:
+        if not self._master or self._master.poll() is not None:
+            self._connect()
+        self.call(self.shell("true"), 20)
+
+    def restart(self) -> bool:
+        if self._master:
+            self._master.kill()
+            self._master.wait()
+        return False
+
+    def shell(self, script: str) -> Words:
+        return self._ssh("-o", "ControlMaster=no", "-T", command=[f"sh -c {shlex.quote(script)}"])
+
+    def push(self, local: str, remote: str) -> None:
+        with open(local, "rb") as file:
+            self.call(self.shell(f"cat >{shlex.quote(remote)}"), _TRANSFER_WITHIN, stdin=file)
+
+    def pull(self, remote: str, local: str) -> None:
+        with open(local, "wb") as file:
+            self.call(self.shell(f"cat {shlex.quote(remote)}"), _TRANSFER_WITHIN, stdout=file)
+
+    def _connect(self) -> None:
+        if os.path.exists(socket := f"{self.folder}/ssh"):
+            os.unlink(socket)
+        self._master, log = self.start(self._ssh("-M", "-N", "-o", "ControlPersist=no", command=[]))
+        with log:
+            while not os.path.exists(socket):
+                if self._master.poll() is not None:
+                    words = os.pread(log.fileno(), 4096, 0).decode(errors="replace").strip().splitlines()
+                    raise RunError(" ".join(words[-2:]) or "ssh could not connect")
+                pause(0.01)
+
+    def _ssh(self, *own: str, command: Words) -> Words:
+        """For ssh the first value of an option holds, so the user's come before covey's defaults."""
+        settings = self.settings
+        named = {"-p": settings.get("port"), "-l": settings.get("user"), "-i": settings.get("identity_file")}
+        return [
+            *("ssh", "-S", f"{self.folder}/ssh", *own),
+            *(word for flag, value in named.items() if value for word in (flag, str(value))),
+            *settings.get("options", ()),
+            *(word for option in _OPTIONS for word in ("-o", option)),
+            *("--", settings["host"], *command),
+        ]

@@ -1,0 +1,75 @@
+"""From declarations to the devices that this host has, and their states."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey.devices.drivers import driver_of
+from covey.devices.locks import DeviceLock
+from covey.model.device import Device, DeviceStatus
+from covey.model.errors import CoveyError
+from covey.model.units import duration
+
+DISCOVERED = {
+    "android": Device("android", "adb", "android"),
+    **{os.lower(): Device(os.lower(), "simctl", os.lower(), {"os": os}) for os in ("iOS", "tvOS", "watchOS")},
+}
+"""What these keys mean if nothing declares them."""
+
+
+def with_discovered(declared: list[Device], keys: Iterable[str]) -> list[Device]:
+    """Those that have one of the keys, or are named by it."""
+    keys = list(keys)
+    known = {device.key for device in declared}
+    found = [device for device in declared if device.key in keys]
+    return found + [DISCOVERED[key] for key in keys if key in DISCOVERED and key not in known]
+
+
+def look_for(declared: Iterable[Device]) -> tuple[list[Device], list[DeviceStatus]]:
+    """The devices, and a status for each declaration that stands for none."""
+    found: dict[tuple[str, str], Device] = {}
+    missing = []
+    for device in declared:
+        try:
+            for each in _expanded(device):
+                identity = driver_of(each.kind)(each.name, each.settings).identity()
+                found.setdefault((each.key, identity), replace(each, identity=identity))
+        except CoveyError as error:
+            missing.append(DeviceStatus(device.name, device.key, device.kind, "missing", note=str(error)))
+    return list(found.values()), missing
+
+
+def _expanded(device: Device) -> list[Device]:
+    members = driver_of(device.kind)(device.name, device.settings).find()
+    if (count := device.settings.get("count", 1)) > 1 and members == {device.name: {}}:
+        members = {f"{device.name}-{index}": {} for index in range(count)}
+    return [
+        replace(device, name=name, settings={**_numbered(device.settings, name, index), **added, "index": index})
+        for index, (name, added) in enumerate(members.items())
+    ]
+
+
+def _numbered(value: Any, name: str, index: int) -> Any:
+    if isinstance(value, dict):
+        return {key: _numbered(item, name, index) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_numbered(item, name, index) for item in value]
+    return (
+        value.replace("\0device.index\0", str(index)).replace("\0device.name\0", name)
+        if isinstance(value, str)
+        else value
+    )
+
+
+def status_of(device: Device) -> DeviceStatus:
+    with contextlib.closing(DeviceLock(device.identity)) as lock:
+        card, queue = lock.card(), [who for who, _ in lock.waiters()]
+        if not lock.is_held():
+            return DeviceStatus(device.name, device.key, device.kind, "free", "", queue, card.note)
+    holder = f"{card.holder}, for {duration(max(1, round(time.time() - card.since)))}"
+    return DeviceStatus(
+        device.name, device.key, device.kind, "booting" if card.state == "booting" else "leased", holder, queue
+    )

@@ -1,0 +1,109 @@
+"""How a steward runs programs, and ends those that carry a mark."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO
+
+from covey.model.errors import RunError
+from covey.model.ids import to_text, unicode
+from covey.model.units import duration
+from covey.runner.system import system, task_environment
+from covey.runner.tree import send
+
+_KILL_WAIT = 5.0
+_patience = threading.local()
+
+
+class Abandoned(Exception):
+    """Whoever wanted it has gone."""
+
+
+def give_up_when(condition: Callable[[], object] | None) -> None:
+    """For the waits of this thread."""
+    _patience.condition = condition
+
+
+@contextlib.contextmanager
+def patiently() -> Iterator[None]:
+    """For cleaning up, which nobody calls off."""
+    before, _patience.condition = getattr(_patience, "condition", None), None
+    try:
+        yield
+    finally:
+        _patience.condition = before
+
+
+def pause(seconds: float) -> None:
+    if (condition := getattr(_patience, "condition", None)) and condition():
+        raise Abandoned
+    time.sleep(seconds)
+
+
+def call(
+    argv: Sequence[str | bytes],
+    timeout: float,
+    env: Mapping[bytes, bytes] | None = None,
+    stdin: IO[bytes] | None = None,
+    stdout: IO[bytes] | None = None,
+    cwd: bytes | None = None,
+) -> str:
+    """Returns its output. A daemon that it starts lives on, and holds up nothing."""
+    name, deadline = unicode(os.path.basename(os.fsdecode(argv[0]))), time.monotonic() + timeout
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        streams = {"stdin": stdin or subprocess.DEVNULL, "stdout": stdout or output, "stderr": errors}
+        try:
+            environment = {**task_environment(), **(env or {})}
+            process = subprocess.Popen(argv, env=environment, cwd=cwd, start_new_session=True, **streams)  # type: ignore[call-overload]
+        except OSError as error:
+            raise RunError(f"cannot start {name}: {error.strerror}") from None
+        try:
+            nap = 0.001
+            while process.poll() is None:
+                if time.monotonic() > deadline:
+                    raise RunError(f"{name} did not end within {duration(timeout)}")
+                pause(nap := min(nap * 1.2, 0.05))
+        finally:
+            if process.poll() is None:
+                send([-process.pid], signal.SIGKILL)
+                process.wait()
+        said, complained = (unicode(to_text(os.pread(file.fileno(), 16 << 20, 0))) for file in (output, errors))
+    if process.returncode:
+        words = " ".join((complained.strip() or said.strip()).splitlines()[-3:])[-500:]
+        raise RunError(f"{name} ended with {process.returncode}" + (words and f": {words}"))
+    return said
+
+
+def new_mark() -> str:
+    """A variable's name, so that a lease within a lease keeps both."""
+    return f"COVEY_MARK_{os.urandom(8).hex()}"
+
+
+def end_marked(mark: str, grace: float, leader: int | None = None) -> None:
+    """Ends the processes that have the variable, their descendants, and the group of a `leader` not yet reaped."""
+    group = [-leader] if leader else []
+    known = system.marked(mark, {})
+    if grace:
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            send(group + [pid for pid in known if _group_of(pid) != leader], number)
+    deadline = time.monotonic() + grace
+    for _ in range(2):  # one that is just calling exec shows no variables
+        while known := system.marked(mark, known):
+            if time.monotonic() > deadline + _KILL_WAIT:
+                return
+            if time.monotonic() >= deadline:
+                send(known, signal.SIGKILL)
+            time.sleep(0.01)
+        time.sleep(0.005)
+    send(group, signal.SIGKILL)
+
+
+def _group_of(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        return os.getpgid(pid)
+    return 0

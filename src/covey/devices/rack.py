@@ -1,0 +1,80 @@
+"""A host's slots, with the stewards of its devices and services."""
+
+import select
+from collections.abc import Sequence
+
+from covey.devices.stewards import Steward
+from covey.model.device import Device
+from covey.model.errors import RunError
+from covey.runner.gpus import Gpus
+from covey.runner.messages import DeviceNews, Ended, Lend, Order, Returned, Settings, Start, Stewards
+from covey.runner.slots import Slots
+
+_PURPOSE = "covey run"
+
+
+class Rack(Slots):
+    def __init__(self, settings: Settings, gpus: Gpus | None, devices: list[Device], root: bytes) -> None:
+        super().__init__(settings, gpus)
+        self._devices, self._root = {device.name: device for device in devices}, root
+        self._stewards: dict[str, Steward] = {}
+        """By device; the host's has the empty name."""
+        self._heard: dict[int, tuple[Steward, DeviceNews]] = {}
+        """By descriptor, with the last word of each."""
+        self._watcher = select.poll()
+
+    def send(self, slot: int, order: Order | Lend) -> None:
+        if isinstance(order, Lend):
+            if order.is_wanted:
+                self._hire(slot, order.device)
+            elif steward := self._stewards.pop(order.device, None):
+                steward.dismiss()
+            return
+        if isinstance(order, Start) and (order.device or order.task.services):
+            host = b""
+            if not all(service.per_device for service in order.task.services):
+                host = (self._stewards.get("") or self._hire(slot, "")).address
+            device = self._stewards[order.device].address if order.device in self._stewards else b"/gone"
+            order.stewards = Stewards(device if order.device else b"", host, self._root)
+        super().send(slot, order)
+
+    def wait(self, seconds: float) -> Sequence[Ended | Returned | DeviceNews]:
+        answers, news = super().wait(seconds), []
+        for fd, _ in self._watcher.poll(0):  # after the slots, so that a device's failure comes before its task's
+            steward, last = self._heard[fd]
+            is_current = self._stewards.get(last.device) is steward
+            for report in steward.channel.receive():
+                last = DeviceNews(last.slot, last.device, report.standing, report.note)
+                news += [last] if is_current and last.device else []
+            self._heard[fd] = steward, last
+            if steward.channel.closed:
+                self._bury(fd, is_current)
+                if is_current and last.device and last.standing not in ("idle", "out"):
+                    news.append(DeviceNews(last.slot, last.device, "out", "the process that held it was killed"))
+        return [*news, *answers]
+
+    def close(self) -> None:
+        super().close()
+        stewards = [steward for steward, _ in self._heard.values()]
+        for steward in stewards:
+            if steward is not self._stewards.get(""):
+                steward.dismiss()
+        for steward in sorted(stewards, key=lambda steward: steward is self._stewards.get("")):
+            steward.close()
+
+    def _hire(self, slot: int, device: str) -> Steward:
+        steward = self._stewards[device] = Steward([self._devices[device]] if device else [], self._settings, _PURPOSE)
+        if not device and not steward.channel.receive():  # its door is open once it has spoken
+            raise RunError("cannot start the process that keeps services")
+        self._heard[steward.channel.fd] = steward, DeviceNews(slot, device, "coming")
+        for poller in (self.poller, self._watcher):
+            poller.register(steward.channel.fd, select.POLLIN)
+        return steward
+
+    def _bury(self, fd: int, is_current: bool) -> None:
+        steward, last = self._heard.pop(fd)
+        for poller in (self.poller, self._watcher):
+            poller.unregister(fd)
+        if is_current:
+            del self._stewards[last.device]
+        steward.close()

@@ -1,0 +1,167 @@
+"""A process that holds one lease, or a host's services, for its owner. It outlives the owner to put things back."""
+
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from typing import NoReturn
+
+from msgspec import msgpack
+
+from covey.devices import processes
+from covey.devices.desk import Desk
+from covey.devices.locks import Card, DeviceLock
+from covey.devices.stewards import Charge, Report
+from covey.devices.tenure import GRACE, Tenure, clear_up_after_crashes, private_folder
+from covey.model.device import Device
+from covey.model.errors import CoveyError, RunError
+from covey.model.signals import STOP_SIGNALS
+from covey.runner.folders import remove_tree
+from covey.runner.messages import Channel
+
+_LOOK_EVERY = 0.05
+_LEAST_HOLD = 1.0
+_HOLDERS_GRACE = 5.0
+
+
+def serve(fd: int) -> NoReturn:
+    for number in STOP_SIGNALS:  # it ends when its owner does
+        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.set_inheritable(fd, False)
+    channel: Channel[Charge] = Channel(socket.socket(fileno=fd), msgpack.Decoder(Charge))
+    while not channel.closed:
+        for charge in channel.receive():
+            _Steward(channel, charge).run()
+            os._exit(0)
+    os._exit(0)
+
+
+class _Steward:
+    def __init__(self, channel: Channel[Charge], charge: Charge) -> None:
+        self._channel, self._charge, self._mark = channel, charge, charge.mark
+        self._owner = os.getppid()
+        self._lock: DeviceLock | None = None
+        self._say_lock = threading.Lock()
+
+    def run(self) -> None:
+        folder = private_folder(self._mark)
+        os.makedirs(folder, 0o700, exist_ok=True)
+        processes.give_up_when(lambda: self._is_dismissed() or self._is_revoked())
+        try:
+            with socket.socket(socket.AF_UNIX) as self._door:
+                self._door.bind(f"{folder}/door")
+                self._door.listen(1024)
+                if not self._charge.devices:
+                    self._hold(None)
+                while self._charge.devices and not self._lease():
+                    pass
+        except processes.Abandoned:
+            pass
+        except (CoveyError, OSError) as error:
+            self._say(Report("out", note=str(error)))
+        finally:
+            remove_tree(os.fsencode(folder))
+        if self._charge.devices and not self._lock:  # one that was left up for this steward has no other heir
+            with processes.patiently():
+                clear_up_after_crashes()
+
+    def _say(self, report: Report) -> None:
+        with self._say_lock:
+            self._channel.send(report)
+
+    def _is_dismissed(self) -> bool:
+        return bool(select.select([self._channel.fd], [], [], 0)[0])
+
+    def _is_revoked(self) -> bool:
+        return bool(self._lock and self._lock.is_revoked(self._mark))
+
+    def _lease(self) -> bool:
+        """False if the device failed, and there is another to try."""
+        device, lock = self._queue()
+        self._lock, card, is_sound = lock, Card(self._charge.holder, time.time(), "booting", self._mark), True
+        lock.write_card(card)
+        self._say(Report("coming", device.name))
+        tenure = Tenure(device, lock, self._mark)
+        try:
+            tenure.begin()
+            card.state = "leased"
+            lock.write_card(card)
+            self._hold(tenure)
+        except RunError as error:
+            is_sound, card.note = False, f"set aside: {error}"[:1000]
+            self._charge.devices.remove(device)
+            if not self._charge.devices:
+                self._say(Report("out", device.name, note=str(error)))
+        finally:
+            with processes.patiently():
+                tenure.end(is_sound)
+            lock.write_card(Card(note=card.note))
+            lock.close()
+        return is_sound
+
+    def _queue(self) -> tuple[Device, DeviceLock]:
+        locks = [(device, DeviceLock(device.identity)) for device in self._charge.devices]
+        taken, has_waited, self._lock = None, False, None
+        try:
+            for _, lock in locks:
+                lock.join_queue(self._charge.holder)
+            while not (taken := next((pair for pair in locks if pair[1].take()), None)):
+                if not has_waited:
+                    has_waited = True
+                    self._say(Report("queued", locks[0][0].name, note=locks[0][1].card().holder))
+                processes.pause(0.01)
+            return taken
+        finally:
+            for pair in locks:
+                pair[1].leave_queue() if pair is taken else pair[1].close()
+
+    def _hold(self, tenure: Tenure | None) -> None:
+        name, since, is_wanted = tenure.device.name if tenure else "", time.monotonic(), False
+        ready = Report("ready", name, tenure.values if tenure else {})
+        desk = Desk(self._charge.settings, self._mark, tenure, lambda: self._say(Report("coming", name)))
+        self._say(ready)
+        try:
+            while not self._is_dismissed():
+                if (
+                    self._door.fileno()
+                    in select.select([self._door.fileno(), self._channel.fd], [], [], _LOOK_EVERY)[0]
+                ):
+                    threading.Thread(target=desk.attend, args=(self._door.accept()[0],), daemon=True).start()
+                if not tenure:
+                    continue
+                if self._is_revoked():
+                    desk.trouble = f"the lease of {name} was revoked"
+                    self._stop_holder(name)
+                    return
+                if desk.trouble:
+                    with desk.turn:
+                        desk.services.stop()
+                        tenure.recover(desk.trouble.partition(" failed: ")[2])
+                        desk.trouble, is_wanted = "", False
+                    self._say(ready)
+                if not is_wanted and time.monotonic() - since > _LEAST_HOLD and any(tenure.lock.waiters()):
+                    is_wanted = True
+                    self._say(Report("wanted", name))
+        finally:
+            desk.is_closing, desk.trouble = True, desk.trouble or "its lease has ended"
+            with desk.turn:
+                desk.services.stop()
+            self._end_users(tenure)
+
+    def _end_users(self, tenure: Tenure | None) -> None:
+        """Before the device is cleaned. Its driver's own processes are spared until then."""
+        processes.end_marked(f"{self._mark}_user", GRACE)
+        if not tenure:
+            processes.end_marked(self._mark, GRACE)
+
+    def _stop_holder(self, name: str) -> None:
+        self._say(Report("idle", name, note="revoked"))
+        if self._charge.holder_uses_it:
+            is_deaf = not select.select([self._channel.fd], [], [], _HOLDERS_GRACE)[0]
+            if is_deaf and os.getppid() == self._owner:
+                os.kill(self._owner, signal.SIGKILL)
+                select.select([self._channel.fd], [], [], _HOLDERS_GRACE)

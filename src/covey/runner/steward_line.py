@@ -1,0 +1,118 @@
+"""What is asked of a steward: the process that holds a device, or a host's services, for longer than a task."""
+
+import select
+import socket
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec import Struct, msgpack
+
+from covey.model.attempt import KeptFile
+from covey.model.device import Service
+from covey.model.task import Task
+from covey.runner.messages import Channel
+
+
+class Begin(Struct, tag=0, array_like=True):
+    """A task is about to use the device."""
+
+
+class Serve(Struct, tag=1, array_like=True):
+    service: Service
+    values: dict[str, bytes]
+    """Those of the device, and of the services before it."""
+    root: bytes
+    files: list[KeptFile] | None = None
+    """If the suite's files were shipped."""
+
+
+class Dismiss(Struct, tag=2, array_like=True):
+    """Ends the services that were asked for on this connection."""
+
+
+class Deploy(Struct, tag=3, array_like=True):
+    task: Task
+    root: bytes
+    folders: dict[str, bytes]
+    """The host's paths behind its late placeholders."""
+
+
+class Collect(Struct, tag=4, array_like=True):
+    """After the task's processes on the host have ended."""
+
+    was_whole: bool
+    """Whether the device said that it had ended."""
+    has_metrics: bool
+
+
+class Review(Struct, tag=5, array_like=True):
+    is_red: bool
+
+
+class Values(Struct, tag=0, array_like=True):
+    values: dict[str, bytes] = {}
+    env: dict[bytes, bytes] = {}
+
+
+class Launch(Struct, tag=1, array_like=True):
+    """What to start on the host, so that a command runs on the device."""
+
+    argv: list[bytes]
+    env: dict[bytes, bytes] = {}
+    done: bytes = b""
+    """A regex for the words that the output must end with. Its group `status` is the exit status."""
+    lingers: bool = False
+    """It may not end by itself after them."""
+    prefix: bytes = b""
+    """What stands before the host's paths on the device. With one, the command lives while its stdin is open."""
+
+
+class Reviewed(Struct, tag=2, array_like=True):
+    crash: str = ""
+    notes: list[str] = []
+
+
+class Refused(Struct, tag=3, array_like=True):
+    reason: str
+    blames_device: bool = False
+    console: bytes = b""
+
+
+Request = Begin | Serve | Dismiss | Deploy | Collect | Review
+Reply = Values | Launch | Reviewed | Refused
+Wanted = TypeVar("Wanted", Values, Launch, Reviewed)
+_DECODER: msgpack.Decoder[Reply] = msgpack.Decoder(Reply)
+
+
+class Refusal(Exception):
+    def __init__(self, refused: Refused) -> None:
+        super().__init__(refused.reason)
+        self.refused = refused
+
+
+class StewardLine:
+    """A steward gives up what it does for a line that is closed."""
+
+    def __init__(self, address: bytes, wait: Callable[[int], object] = lambda fd: select.select([fd], [], [])) -> None:
+        """`wait` returns once the descriptor can be read."""
+        self._channel, self._wait = Channel(socket.socket(socket.AF_UNIX), _DECODER), wait
+        try:
+            self._channel.connection.connect(address)
+        except OSError:
+            self._channel.closed = True
+
+    def ask(self, request: Request, kind: type[Wanted]) -> Wanted:
+        channel = self._channel
+        if not channel.closed:
+            channel.send(request)
+        while not channel.closed:
+            self._wait(channel.fd)
+            for reply in channel.receive():
+                if isinstance(reply, Refused):
+                    raise Refusal(reply)
+                assert isinstance(reply, kind)
+                return reply
+        raise Refusal(Refused("the process that held its device or services has ended", blames_device=True))
+
+    def close(self) -> None:
+        self._channel.connection.close()

@@ -1,0 +1,51 @@
+"""An attempt that has a device or services."""
+
+import contextlib
+
+from covey.judge.evidence import Ending
+from covey.model.attempt import Output, add_content
+from covey.model.verdict import Verdict
+from covey.runner.attempt import HostAttempt
+from covey.runner.inbox import Interrupted
+from covey.runner.messages import Ended, Returned, Start
+from covey.runner.steward_line import Refusal
+from covey.runner.visit import Visit
+
+
+class VisitingAttempt(HostAttempt):
+    def run_or_return(self, start: Start) -> Ended | Returned:
+        """A task whose device fails before it starts has had no attempt."""
+        assert start.stewards
+        record, self.visit = self.record, Visit(start, start.stewards, self.inbox)
+        record.device = start.device
+        with contextlib.closing(self.visit):
+            try:
+                self.run(start)
+                self.visit.review(record)
+            except Interrupted:
+                record.verdict, record.reason = Verdict.CANCELLED, self.inbox.cancel.reason if self.inbox.cancel else ""
+            except Refusal as refusal:
+                refused = refusal.refused
+                if refused.blames_device and start.device and not self.visit.has_begun:
+                    return Returned(record.slot, [start.task.id])
+                record.verdict, record.reason, record.lost = Verdict.ERROR, refused.reason, refused.blames_device
+                record.children = ""
+                if refused.console:
+                    record.stderr = Output(add_content(self.contents, refused.console), len(refused.console))
+        return Ended(start.task.id, record, self.contents)
+
+    def prepare(self, start: Start) -> None:
+        self.workspace.values |= self.visit.begin()
+        super().prepare(start)
+
+    def execute(self) -> Ending:
+        visit, streams = self.visit, [self.stderr, self.stdout]
+        command = visit.command(self.task, self.workspace.values, self.settings.environment[b"COVEY_METRICS"])
+        if self.inbox.cancel:
+            raise Interrupted
+        ending = self.start_and_watch(command, lambda: visit.is_done(self.stdout))
+        try:
+            ending = visit.ending(ending, streams)
+        finally:
+            self.keep_ending(ending)
+        return ending

@@ -1,0 +1,97 @@
+"""Reads [devices], from a suite or from a file of their own."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from covey.devices.driver import ShellDriver
+from covey.devices.drivers import driver_of
+from covey.model.command import Command, late_mark
+from covey.model.device import HOST, Device
+from covey.model.errors import InputError
+from covey.model.ids import to_bytes, to_text
+from covey.model.worker import parse_labels, wanted_labels
+from covey.suite import scalars
+from covey.suite.files import read_toml
+from covey.suite.place import Place
+from covey.suite.template import Lookup, Names
+
+MOST_OF_ONE_KIND = 1000
+_HOOKS = ("boot", "health", "shutdown")
+_COMMON = ("kind", "key", "count", "boot_timeout", "labels", *_HOOKS)
+_NAMES = Names((), ("root", "device"))
+
+
+def read_devices(path: str) -> list[Device]:
+    document, text = read_toml(path)
+    place = Place(path, text)
+    if "devices" not in document:
+        raise place.error('it declares no device; add [devices.NAME] with kind = "..."')
+    return parse_devices(document["devices"], place / "devices", os.path.dirname(os.path.abspath(path)))
+
+
+def parse_devices(table: object, place: Place, root: str) -> list[Device]:
+    return [_device(name, given, place / name, root) for name, given in place.table(table).items()]
+
+
+def root_lookup(root: str) -> Lookup:
+    return lambda ref: [to_bytes(root) if ref.name == "root" else late_mark(ref.dotted)]
+
+
+def _device(name: str, given: object, place: Place, root: str) -> Device:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
+        raise place.error("a device's name is made of letters, digits and _ . + -")
+    if "kind" not in (table := place.table(given)):
+        raise place.error('the device has no kind; add kind = "ssh", "adb", "simctl", "qemu" or "command"')
+    kind = scalars.string(table["kind"], place / "kind")
+    try:
+        driver = driver_of(kind)
+    except InputError as error:
+        raise (place / "kind").error(str(error)) from None
+    place.table(table, [*_COMMON, *driver.SETTINGS])
+    device = Device(name, kind, scalars.text(table.get("key", name), place / "key"))
+    if device.key in (HOST, ""):
+        raise place.error(f"the key {HOST!r} means no device; give it another")
+    device.settings = {
+        key: _setting(table[key], kind, place / key, root) for key, kind in driver.SETTINGS.items() if key in table
+    }
+    for key in driver.REQUIRED:
+        if not device.settings.get(key):
+            raise place.error(f"a device of the kind {kind} needs `{key}`")
+    _check_settings(device, table, place, root)
+    if issubclass(driver, ShellDriver) and not device.settings.get("dir", "/").startswith("/"):
+        raise (place / "dir").error("give an absolute path on the device")
+    for hook in table.keys() & _HOOKS:
+        argv, script = _NAMES.runnable(table[hook], place / hook).fill(root_lookup(root))
+        device.hooks[hook] = Command(to_bytes(root), argv, script)
+    return device
+
+
+def _check_settings(device: Device, table: Mapping[str, Any], place: Place, root: str) -> None:
+    settings = device.settings
+    if "count" in table:
+        settings["count"] = scalars.integer(table["count"], place / "count", 1, MOST_OF_ONE_KIND)
+    if "boot_timeout" in table:
+        settings["boot_timeout"] = scalars.seconds(table["boot_timeout"], place / "boot_timeout")
+    if "done" in settings:
+        settings["done"] = scalars.regex(table["done"], place / "done").pattern
+    if "identity_file" in settings:
+        settings["identity_file"] = os.path.join(root, os.path.expanduser(settings["identity_file"]))
+    if isinstance(labels := table.get("labels", []), Mapping):
+        labels = [f"{name}={scalars.text(*item)}" for name in labels for item in (place / "labels").each(labels[name])]
+    words = [scalars.string(*item) for item in (place / "labels").each(labels)]
+    device.labels = wanted_labels(parse_labels(words, f"{place / 'labels'}:"))
+
+
+def _setting(value: object, kind: type, place: Place, root: str) -> object:
+    if kind is list:
+        if isinstance(value, str) and " " in value.strip():
+            raise place.error(f"give the words as a list, such as {value.split()!r}".replace("'", '"'))
+        return [_setting(item, str, at, root) for item, at in place.each(value)]
+    if kind is str:
+        template = _NAMES.template(value, place)
+        if odd := [ref for ref in template.refs if ref.dotted not in ("root", "device.index", "device.name")]:
+            raise place.error(f"{odd[0]} cannot stand here; {{root}}, {{device.index}} and {{device.name}} can")
+        return to_text(template.join(root_lookup(root)))
+    return scalars.boolean(value, place) if kind is bool else scalars.integer(value, place, 0, 1 << 31)

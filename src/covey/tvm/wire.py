@@ -1,0 +1,84 @@
+"""TVM's framing: little-endian 32-bit integers, and texts behind their length."""
+
+import asyncio
+import contextlib
+import json
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from covey.model.errors import InputError
+
+TRACKER_MAGIC, RPC_MAGIC, DUPLICATE, MISMATCH = 0x2F271, 0xFF271, 0xFF272, 0xFF273
+PING, STOP, PUT, REQUEST, UPDATE_INFO, SUMMARY, PENDING_KEYS = range(1, 8)
+LARGEST_FRAME = 1 << 20
+HANDSHAKE_WITHIN = 30
+
+BROKEN = (OSError, EOFError, ValueError, RecursionError)
+"""All that a peer can cause by leaving or by talking nonsense."""
+
+
+def integer(number: int) -> bytes:
+    return number.to_bytes(4, "little", signed=True)
+
+
+def frame(data: bytes) -> bytes:
+    return integer(len(data)) + data
+
+
+class Wire:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader, self.writer, self.socket = reader, writer, writer.get_extra_info("socket")
+        self.address = (writer.get_extra_info("peername") or ("", 0))[:2]
+        # A phone that leaves the network says nothing, and a busy server is silent for hours.
+        self._set(socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
+        for option, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
+            self._set(socket.IPPROTO_TCP, option, value)
+
+    async def read_integer(self) -> int:
+        return int.from_bytes(await self.reader.readexactly(4), "little", signed=True)
+
+    async def read_frame(self) -> bytes:
+        if not 0 < (size := await self.read_integer()) <= LARGEST_FRAME:
+            raise ValueError(f"a frame of {size} bytes")
+        self.acknowledge()
+        return await self.reader.readexactly(size)
+
+    async def read_json(self) -> Any:
+        return json.loads(await self.read_frame())
+
+    def write_json(self, value: object) -> None:
+        self.writer.write(frame(json.dumps(value).encode()))
+
+    async def ask(self, *request: object) -> Any:
+        self.write_json(request)
+        return await asyncio.wait_for(self.read_json(), HANDSHAKE_WITHIN)
+
+    def acknowledge(self) -> None:
+        """A stock peer writes a length, and holds the text back until that is acknowledged: 40 ms later, by default."""
+        self._set(socket.IPPROTO_TCP, "TCP_QUICKACK", 1)
+
+    def _set(self, level: int, option: str, value: int) -> None:
+        with contextlib.suppress(OSError, AttributeError):  # not every system has each
+            self.socket.setsockopt(level, getattr(socket, option), value)
+
+
+async def listen(attend: Callable[[Wire], Awaitable[None]], host: str, port: int) -> asyncio.Server:
+    async def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(*BROKEN, asyncio.CancelledError), contextlib.closing(writer):
+            await attend(Wire(reader, writer))
+
+    try:
+        return await asyncio.start_server(on_connection, host, port, backlog=1024)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}; see --host and --port") from None
+
+
+async def tracker_at(host: str, port: int) -> Wire:
+    async with asyncio.timeout(HANDSHAKE_WITHIN):
+        wire = Wire(*await asyncio.open_connection(host, port))
+        wire.writer.write(integer(TRACKER_MAGIC))
+        if await wire.read_integer() != TRACKER_MAGIC:
+            wire.writer.close()
+            raise ValueError("it is no tracker")
+    return wire

@@ -1,0 +1,94 @@
+"""A device of each kind, for a test."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from stand_in_adb import Phone
+from support import missing, require, wait_until
+
+HERE = Path(__file__).parent
+KINDS = ("command", "qemu", "ssh", "adb", "simctl")
+
+
+def declaration(name, **settings):
+    return f"[devices.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def compiler(kind):
+    """The words that compile guest.c for it."""
+    words = ["aarch64-linux-gnu-gcc", "-static"] if kind in ("command", "qemu") else ["gcc"]
+    require(words[0])
+    bare = ["-DBARE", "-nostdlib", "-ffreestanding", "-mgeneral-regs-only", "-mstrict-align"]
+    return words + [*bare, "-Wl,-Ttext=0x40100000,--build-id=none"] * (kind == "qemu")
+
+
+@contextlib.contextmanager
+def sshd(folder, launcher=()):
+    """Yields the settings of a device behind a private sshd."""
+    require("ssh", "ssh-keygen")
+    program = "/usr/sbin/sshd" if os.path.exists("/usr/sbin/sshd") else missing("the program sshd")
+    for key in ("host", "id"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+    port = free_port()
+    (folder / "known").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
+    (folder / "config").write_text(
+        f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/id.pub\nPidFile none\n"
+        f"StrictModes no\nUsePAM no\nSetEnv HOME={folder} TEST_MARK={os.environ.get('TEST_MARK')}\n"
+    )
+    with subprocess.Popen([*launcher, program, "-D", "-E", folder / "sshd.log", "-f", folder / "config"]) as server:
+        try:
+            wait_until(lambda: (folder / "sshd.log").exists() and "listening" in (folder / "sshd.log").read_text())
+            options = ["-F", "none", "-o", "IdentitiesOnly=yes", "-o", f"UserKnownHostsFile={folder}/known"]
+            yield {"host": "127.0.0.1", "port": port, "identity_file": f"{folder}/id", "options": options}
+        finally:
+            server.terminate()
+
+
+def simulators(folder, monkeypatch):
+    (folder / "xcrun").write_text(f'#!/bin/sh\nexec {sys.executable} -S {HERE}/stand_in_xcrun.py "$@"\n')
+    (folder / "xcrun").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.setenv("SIMULATORS", str(folder))
+
+
+@contextlib.contextmanager
+def board(kind, project, monkeypatch):
+    """Declares it with the key `board`, in COVEY_DEVICES. The test fails if it leaves files on it."""
+    (folder := project.folder.parent / kind).mkdir()
+    (disk := folder / "disk").mkdir()
+    with contextlib.ExitStack() as stack:
+        settings, project.board_folder = {}, folder
+        if kind == "command":
+            require("qemu-aarch64")
+            settings = {"prefix": ["qemu-aarch64"]}
+        elif kind == "qemu":
+            require("qemu-system-aarch64")
+            settings = {"machine": ["qemu-system-aarch64", "-M", "virt", "-cpu", "cortex-a53", "-semihosting"]}
+        elif kind == "ssh":
+            # As root, the board is kept from seeing the suite, so that a path left untranslated shows.
+            hide = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', project.folder]
+            can_hide = not subprocess.run([*hide, "true"], capture_output=True).returncode
+            settings = stack.enter_context(sshd(folder, hide * can_hide)) | {"dir": str(disk)}
+        elif kind == "adb":
+            require("adb")
+            project.phone = stack.enter_context(Phone(folder))
+            stack.callback(project.phone.shutdown)
+            settings = {"options": ["-H", "127.0.0.1", "-P", str(project.phone.server_address[1])], "dir": str(disk)}
+        else:
+            simulators(folder, monkeypatch)
+        (folder / "devices.toml").write_text(declaration("board", kind=kind, **settings))
+        monkeypatch.setenv("COVEY_DEVICES", str(folder / "devices.toml"))
+        yield project
+        assert not os.listdir(disk) and not [*folder.glob("*/state")]

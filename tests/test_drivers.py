@@ -1,0 +1,197 @@
+"""What every driver must do alike, and then what is particular to some."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+from boards import HERE, KINDS, board, compiler
+from support import wait_until
+
+pytestmark = pytest.mark.slow
+with_a_shell = pytest.mark.parametrize("device", ["ssh", "adb"], indirect=True)
+
+
+@pytest.fixture(params=KINDS)
+def device(request, project, monkeypatch):
+    shutil.copy(HERE / "guest.c", ".")
+    project.kind = request.param
+    build = json.dumps([*compiler(request.param), "-w", "guest.c", "-o", "{out}/guest"])
+    project.build = (
+        f"tasks.build = {{ run = {build}, device = 'host', inputs = 'guest.c' }}\ndefaults.device = 'board'\n"
+    )
+    with board(request.param, project, monkeypatch):
+        yield project
+
+
+def guests(project):
+    return [each for name in ("guest", "qemu-aarch64", "qemu-system-aarch64") for each in project.processes(name)]
+
+
+@pytest.mark.parametrize("options", [[], ["--ship"]])
+def test_output_status_files_and_verdicts_are_as_on_a_host(device, options):
+    device.write("data/it's$x", "content\n")
+    device.write("expected", "hello\ncontent\n")
+    device.write("tap", "1..2\nok 1 a\nnot ok 2 b\n")
+    outcome = device.suite(
+        device.build
+        + """
+        axes.f.glob = "data/*"
+        tasks.same = { run = "{needs.build}/guest say hello cat {f.abs}", expect = "expected", exact = true }
+        tasks.differs = { run = ["{needs.build}/guest", "say", "bye"], expect = "expected" }
+        tasks.status = { run = "{needs.build}/guest exit 3" }
+        tasks.allowed = { run = "{needs.build}/guest exit 7", exit = { 7 = "skip" } }
+        tasks.absent = { run = "{needs.build}/absent" }
+        tasks.out = { run = "{needs.build}/guest write {out}/kept word say {scratch}", expect = "scratch" }
+        tasks.next = { run = "{needs.build}/guest cat {needs.out}/kept say s" }
+        tasks.cases = { run = "{needs.build}/guest cat {root}/tap", inputs = "tap", results = { format = "tap" } }
+        tasks.beside = { run = "echo {device.kind} {device.key}", where = "host" }
+        [tasks.file]
+        run = "{needs.build}/guest write {scratch}/r a:pass"
+        results = { format = "lines", file = "{scratch}/r", pattern = '(?P<name>.*):(?P<verdict>.*)' }
+    """
+    )
+    device.write("scratch", "{scratch}\n")
+    outcome = device.run(*options)
+    assert outcome.verdicts == {
+        **dict.fromkeys(
+            ["build", "same[f=data/it's$x]", "out", "next", "beside", "file", "file::a", "cases::a"], "pass"
+        ),
+        **dict.fromkeys(["differs", "status", "cases", "cases::b"], "fail"),
+        "allowed": "skip",
+        "absent": "error",
+    }, outcome
+    assert outcome.entries["status"]["exit_status"] == 3 and outcome.entries["status"]["device"].startswith("board")
+    assert (device.stdout("next"), device.stdout("beside")) == (b"words\n", f"{device.kind} board\n".encode())
+
+
+def test_a_timeout_ends_the_program_and_keeps_its_output(device):
+    outcome = device.suite(
+        device.build
+        + """
+        tasks.hangs = { run = "{needs.build}/guest say begun hang", timeout = 2, grace = 0.5 }
+        tasks.later = { run = "{needs.build}/guest" }
+    """
+    ).run()
+    assert outcome.verdicts == {"build": "pass", "hangs": "timeout", "later": "pass"}
+    assert device.stdout("hangs") == b"begun\n" and not guests(device)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_to_covey_ends_the_program_and_the_lease(device, number):
+    process = device.suite(device.build + 'tasks.t.run = "{needs.build}/guest hang"').start_run()
+    wait_until(lambda: guests(device))
+    assert "leased" in device.covey("devices").out
+    process.send_signal(number)
+    outcome = device.finish(process)
+    if number == signal.SIGINT:
+        assert outcome.verdicts["t"] == "cancelled" and not guests(device)
+    wait_until(lambda: not guests(device) and "free" in device.covey("devices").out)
+
+
+@pytest.mark.parametrize("device", [kind for kind in KINDS if kind != "qemu"], indirect=True)
+def test_a_service_runs_on_the_device_across_tasks(device):
+    os.system(" ".join([*compiler(device.kind), "-w", "guest.c", "-o", "guest"]))
+    outcome = device.suite(
+        """
+        axes.n = [1, 2]
+        services.app = { run = ["./guest", "say", "port=77", "hang"], where = "device", ready = 'port=(?P<port>\\d+)' }
+        tasks.t = { run = "echo {n} {app.port}", device = "board", where = "host" }
+    """.replace('"./guest"', '"{root}/guest"')
+    ).run()
+    assert outcome.status == 0 and device.stdout("t[n=2]") == b"2 77\n" and not guests(device)
+
+
+@with_a_shell
+def test_shell_strings_streams_stdin_metrics_children_and_leftovers(device):
+    device.write("in", "input\n")
+    outcome = device.suite(r"""
+        defaults.device = "board"
+        axes.v = ["a b'$(x)"]
+        [tasks]
+        streams = { run = 'cat; printf %s {v} "$E" >&2; cat in >{shared}/f', stdin = "in", env.E = "\"e\n" }
+        shared = { run = "cat {shared}/f; echo loss 2 >>$COVEY_METRICS; seq 500000; exit 255", needs = "streams" }
+        merged = { run = "echo a; echo b >&2; printf c", output = "merged" }
+        crash = { run = ["sh", "-c", "kill -SEGV $$"], exit = "any" }
+        leaves = { run = "setsid sleep 99 & sleep 98 & mkdir {out}/d; ln -s /etc {out}/l; echo >{out}/d/x; chmod 711 {out}/d/x" }
+        parent = { run = '''echo '{"name": "c", "run": "echo $(uname) {device.kind}"}' >{children}''' }
+        graced = { run = "trap 'echo >{out}/tidied' TERM; sleep 99 & wait; sleep 99", timeout = 1, grace = 1 }
+    """).run()
+    by_task = {task["id"].partition("[")[0]: task for task in outcome.tasks}
+    assert {name: task["verdict"] for name, task in by_task.items()} == {
+        **dict.fromkeys(["streams", "merged", "leaves", "parent", "parent/c"], "pass"),
+        "shared": "fail",
+        "crash": "fail",
+        "graced": "timeout",
+    }, outcome
+    assert device.stdout("streams*") == b"input\n" and device.stdout("merged") == b"a\nb\nc"
+    assert device.covey("show", "--stderr", "streams*").bytes == b"a b'$(x)\"e\n"
+    shared = device.stdout("shared")
+    assert shared.startswith(b"input\n1\n") and shared.endswith(b"\n500000\n")
+    assert (by_task["shared"]["metrics"], by_task["shared"]["exit_status"]) == ({"loss": 2}, 255)
+    assert "SIGSEGV" in by_task["crash"]["reason"] and device.covey("show", "--stderr", "crash").bytes == b""
+    assert (by_task["leaves"]["files"], by_task["graced"]["files"]) == ({"d/x": 1}, {"tidied": 1})
+    assert not device.processes("sleep")
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_each_content_is_pushed_once_and_each_task_gets_it_fresh(device):
+    for n in range(60):
+        device.write(f"data/{n}", b"x" * 100_000)
+    run = "test $(cat data/* | wc -c) = 6000000; echo {n} >data/1"
+    assert (
+        device.suite(f'axes.n = [1, 2, 3]\ntasks.t = {{ run = "{run}", inputs = "data", device = "board" }}')
+        .run()
+        .status
+        == 0
+    )
+    assert 100_000 < device.phone.pushed < 200_000 + 3 * 40_000
+
+
+@with_a_shell
+def test_a_broken_connection_is_no_pass(device):
+    process = device.suite('tasks.t = { run = "sleep 99", device = "board", rerun = false }').start_run()
+    device.wait_for("sleep")
+    if device.kind == "adb":
+        device.phone.unplug()
+    else:
+        next(each for each in device.processes("ssh") if "-M" in each.cmdline()).kill()
+    task = device.finish(process).only
+    assert task["verdict"] == "error" and task["reason"].startswith("the connection to its device broke")
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_adb_finds_its_phones_and_reboots_a_sick_one(device):
+    assert device.covey("devices").out.split()[6:] == ["board-S1", "board", "adb", "free"]
+    device.phone.booted.write_text("")
+    assert device.task('run = "echo {device.serial} {device.model}"\ndevice = "board"').status == 0
+    assert (device.stdout("t"), device.phone.reboots) == (b"S1 Pixel_8\n", 1)
+    with open(os.environ["COVEY_DEVICES"], "a") as file:
+        file.write('model = "Galaxy*"')
+    causes = "adb finds no such device; S1 is Pixel_8; S2 is unauthorized; S3 is without permissions"
+    assert causes in device.run().only["reason"]
+
+
+@pytest.mark.parametrize("device", ["ssh"], indirect=True)
+def test_ssh_logs_in_once(device):
+    assert device.suite('axes.n.range = [1, 9]\ntasks.t = { run = ": {n}", device = "board" }').run().status == 0
+    assert (device.board_folder / "sshd.log").read_text().count("Accepted publickey") == 1
+
+
+@pytest.mark.parametrize("device", ["qemu"], indirect=True)
+def test_a_machine_that_ends_without_its_marker_is_an_error(device):
+    process = device.suite(
+        device.build + 'tasks.t = { run = "{needs.build}/guest say up hang", xfail = "x" }'
+    ).start_run()
+    (machine,) = wait_until(lambda: guests(device))
+    wait_until(lambda: machine.num_threads() > 2)
+    machine.terminate()
+    task = device.finish(process).entries["t"]
+    assert task["verdict"] == "error" and "without its `done` marker" in task["reason"]
+
+
+@pytest.mark.parametrize("device", ["command"], indirect=True)
+def test_a_device_without_a_shell_refuses_a_script(device):
+    task = device.task('run = "/bin/true && touch on-the-host"\ndevice = "board"').only
+    assert task["reason"] == 'board has no shell; write `run` as a list, or set where = "host"'
