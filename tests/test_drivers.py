@@ -62,6 +62,7 @@ def test_output_status_files_and_verdicts_are_as_on_a_host(device, options):
         "allowed": "skip",
         "absent": "error",
     }, outcome
+    assert outcome.err == ""
     assert outcome.entries["status"]["exit_status"] == 3 and outcome.entries["status"]["device"].startswith("board")
     assert (device.stdout("next"), device.stdout("beside")) == (b"words\n", f"{device.kind} board\n".encode())
 

@@ -49,7 +49,7 @@ def _quoted(path: bytes | str) -> str:
 class Remote:
     def __init__(self, driver: ShellDriver, mark: str) -> None:
         self._driver, self._mark = driver, mark
-        self.base = f"{driver.settings.get('dir', driver.DIR).rstrip('/')}/covey-{mark.rpartition('_')[2]}"
+        self.base = f"{driver.settings.get('dir', driver.DIR).rstrip('/')}/covey-lease-{mark.rpartition('_')[2]}"
         self.sources: dict[str, bytes] = {}
         self._pushed: set[str] = set()
         self._token = f"covey-{os.urandom(8).hex()}"
@@ -72,7 +72,7 @@ class Remote:
         words = " ".join(map(_quoted, [*(name + b"=" + value for name, value in command.env.items()), *argv]))
         run = _RUN.format(
             area=_quoted(area),
-            mark=f"{self._mark}_{name}",
+            mark=f"{self._mark}_on_{name}",
             ticks=round(grace * 10),
             words=words,
             stdin=_quoted(command.stdin[0] if command.stdin else "/dev/null"),
@@ -94,7 +94,7 @@ class Remote:
     def settle(self, name: str, grace: float) -> None:
         """Returns once the area's processes are gone, whose lifeline has been cut."""
         pid = f"$(cat {_quoted(self.area(name))}.pid 2>/dev/null)"
-        self._run(f'{_SIGNAL}settle {self._mark}_{name} "{pid}" {round(grace * 10)}', 30 + grace)
+        self._run(f'{_SIGNAL}settle {self._mark}_on_{name} "{pid}" {round(grace * 10)}', 30 + grace)
 
     def fetch(self, name: str, paths: list[bytes]) -> None:
         """Those of the host's paths that exist in the area."""
@@ -112,7 +112,7 @@ class Remote:
 
     def remove(self, base: str) -> None:
         """This lease's folder or a dead one's, with the processes that belong to it."""
-        mark, folder = "COVEY_MARK_" + base.rpartition("-")[2], _quoted(base)
+        mark, folder = f"COVEY_MARK_{base.rpartition('-')[2]}_on_", _quoted(base)
         self._run(f'{_SIGNAL}hit {mark} "" KILL; chmod -R u+rwx {folder} 2>/dev/null || :; rm -rf {folder}', _SLOW)
 
     def _push(self, files: list[KeptFile]) -> None:

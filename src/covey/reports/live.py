@@ -108,9 +108,9 @@ class Live:
             self._paused_for += time.monotonic() - self._paused_at
             self._paused_at = None
         elif isinstance(event, DeviceChanged) and not self._quiet:
-            if (event.note or self._verbosity > 0) and (text := _about(event)) not in self._said:
-                self._said.add(text)
-                self._say(self._paint(printable(text), YELLOW))
+            if (event.note or self._verbosity > 0) and _about(event) not in self._said:
+                self._said.add(_about(event))
+                self._say(self._paint(printable(_about(event)), YELLOW))
         elif isinstance(event, FilesMoved):
             self._moved = event
         elif isinstance(event, WorkerJoined | WorkerLeft | TasksWaiting):
