@@ -22,7 +22,7 @@ def project(tmp_path, monkeypatch):
     for name in ("COVEY_STATE", "COVEY_LABELS", "COVEY_DEVICES", "COVEY_WORKER_DIR", "FORCE_COLOR", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TMPDIR", str(scratch))
-    monkeypatch.setenv("COVEY_DEVICE_DIR", str(tmp_path / "devices"))
+    monkeypatch.setenv("COVEY_LOCK_DIR", str(tmp_path / "devices"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
     project = Project(folder, os.environ["TEST_MARK"])

@@ -1,7 +1,9 @@
 """What every backend must do alike. Each has two slots, and `shipped` sends files as to a host without them."""
 
 import os
+import re
 import signal
+import sys
 import time
 
 import psutil
@@ -210,3 +212,79 @@ def test_a_failing_check_keeps_every_task_from_running(anywhere):
     """).run("--wait", "0")
     assert outcome.only["verdict"] == "error" and anywhere.log() == []
     assert "is left out: the check avx failed: exit status 1: no such feature" in outcome.only["reason"]
+
+
+def test_a_gang_meets_at_its_port_and_its_helpers_are_stopped(anywhere):
+    anywhere.write(
+        "member.py",
+        "import covey, socket, sys, time\n"
+        "with covey.Node() as node:\n"
+        "    address = sys.argv[1], int(sys.argv[2])\n"
+        "    server = node.rank == 0 and socket.create_server(address)\n"
+        "    node.barrier()\n"
+        "    if server:\n"
+        "        server.accept()[0].sendall(b'hello')\n"
+        "        time.sleep(99)\n"
+        "    print(socket.create_connection(address).recv(5).decode(), node.id)\n",
+    )
+    anywhere.write("expected", "hello client-0\n")
+    outcome = anywhere.suite(f"""
+        axes.n = [1, 2]
+        tasks.small.run = "true {{n}}"
+        [tasks.t]
+        gang = {{ roles = {{ server = 1, client = 1 }}, helpers = ["server"] }}
+        run = ["{sys.executable}", "member.py", "{{gang.host}}", "{{gang.port}}", "{{n}}"]
+        inputs = "member.py"
+        expect = "expected"
+    """).run()
+    assert outcome.status == 0 and len(outcome.tasks) == 4, outcome
+
+
+def test_the_first_member_to_fail_stops_the_rest_and_is_named_first(anywhere):
+    outcome = anywhere.task("""
+        gang.size = 2
+        run = '''
+        echo I am {gang.rank}
+        if [ {gang.rank} = 0 ]; then setsid sleep 99 & touch $LOG; sleep 99; fi
+        until [ -e $LOG ]; do sleep 0.02; done; exit 3
+        '''
+    """)
+    assert outcome.only["reason"] == "rank 1: exit status 3" and not anywhere.processes("sleep")
+    assert re.search(
+        r"(?s)rank 1 on \S+ fail.*I am 1.*rank 0 on \S+ cancelled: stopped after rank 1.*I am 0", outcome.out
+    )
+
+
+def test_pause_stop_and_timeout_cover_all_members(anywhere):
+    process = anywhere.suite("""
+        defaults = { run = ["sleep", "99"], gang.size = 2 }
+        tasks = { first = {}, second = { timeout = 0.5 } }
+    """).start_run()
+    sleeps = anywhere.wait_for("sleep", 2)
+    assert anywhere.covey("pause").status == 0
+    wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in sleeps))
+    assert anywhere.covey("unpause").status == 0
+    wait_until(lambda: all(each.status() == psutil.STATUS_SLEEPING for each in sleeps))
+    assert anywhere.covey("stop", "-k", "first").status == 0
+    assert anywhere.finish(process).verdicts == {"first": "cancelled", "second": "timeout"}
+    assert not anywhere.processes("sleep")
+
+
+def test_gangs_recover_crowd_and_span_all_workers(anywhere):
+    outcome = anywhere.suite("""
+        defaults.run = "[ {gang.rank}$COVEY_RESTART != 10 ] || kill -KILL $$"
+        [tasks]
+        whole.gang = { size = 2, restarts = 1 }
+        member.gang = { size = 2, recover = "member" }
+        never.gang.size = 3
+        crowd = { gang = { size = 5, oversubscribe = true }, run = "true" }
+        all = { gang.size = "all", run = "true" }
+    """).run("--wait", "0.3")
+    found = {task["id"]: (task["verdict"], task["attempts"], len(task["members"])) for task in outcome.tasks}
+    assert found == {
+        "whole": ("pass", 2, 2),
+        "member": ("pass", 1, 3),
+        "never": ("error", 0, 0),
+        "crowd": ("pass", 1, 5),
+        "all": ("pass", 1, 2 if anywhere.backend in ("cluster", "mpi", "mpi-shipped") else 1),
+    }

@@ -259,3 +259,34 @@ def test_a_worker_with_another_covey_is_left_out(project, cluster):
     cluster.workers("a", PYTHONPATH=str(project.folder.parent / "old"))
     outcome = project.run("--wait", "0", "--", "true")
     assert outcome.only["verdict"] == "error" and "is left out: it has covey 0.0.1" in outcome.only["reason"]
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict", "log"),
+    [
+        ("restarts = 1", "pass", ["0:0:a", "0:1:a", "1:0:b", "1:1:c"]),
+        ("recover = 'member'", "pass", ["0:0:a", "1:0:b", "1:1:c"]),
+        ("restarts = 0", "error", ["0:0:a", "1:0:b"]),
+    ],
+)
+def test_a_gang_outlives_a_members_worker(project, cluster, options, verdict, log):
+    cluster.workers("a")
+    process = project.suite(f"""
+        [tasks.t]
+        gang = {{ size = 2, {options} }}
+        run = '''
+        echo {{gang.rank}}:$COVEY_RESTART:$WORKER >>log
+        case $WORKER in a) until [ -e done ]; do sleep 0.05; done ;; b) sleep 99 ;; c) sleep 0.5; touch done ;; esac
+        '''
+    """).start_run()
+    while b"the run has room for 1" not in process.stdout.readline():
+        assert process.poll() is None
+    (doomed,) = cluster.workers("b")
+    cluster.task_on("b")
+    cluster.workers("c")
+    while b"c joined" not in process.stdout.readline():
+        assert process.poll() is None
+    doomed.kill()
+    task = project.finish(process).only
+    assert (task["verdict"], sorted(project.log())) == (verdict, log)
+    assert verdict == "pass" or task["reason"].startswith("rank 1: the worker b is lost")

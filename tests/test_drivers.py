@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from boards import HERE, KINDS, board, compiler
-from support import wait_until
+from support import COVEY, wait_until
 
 pytestmark = pytest.mark.slow
 with_a_shell = pytest.mark.parametrize("device", ["ssh", "adb"], indirect=True)
@@ -117,7 +118,7 @@ def test_shell_strings_streams_stdin_metrics_children_and_leftovers(device):
         crash = { run = ["sh", "-c", "kill -SEGV $$"], exit = "any" }
         leaves = { run = "setsid sleep 99 & sleep 98 & mkdir {out}/d; ln -s /etc {out}/l; echo >{out}/d/x; chmod 711 {out}/d/x" }
         parent = { run = '''echo '{"name": "c", "run": "echo $(uname) {device.kind}"}' >{children}''' }
-        graced = { run = "trap 'echo >{out}/tidied' TERM; sleep 99 & wait; sleep 99", timeout = 1, grace = 1 }
+        graced = { run = "(trap 'echo bye; sleep 0.3; echo >{out}/tidied' TERM; sleep 99 & wait) & wait", timeout = 1 }
     """).run()
     by_task = {task["id"].partition("[")[0]: task for task in outcome.tasks}
     assert {name: task["verdict"] for name, task in by_task.items()} == {
@@ -133,7 +134,33 @@ def test_shell_strings_streams_stdin_metrics_children_and_leftovers(device):
     assert (by_task["shared"]["metrics"], by_task["shared"]["exit_status"]) == ({"loss": 2}, 255)
     assert "SIGSEGV" in by_task["crash"]["reason"] and device.covey("show", "--stderr", "crash").bytes == b""
     assert (by_task["leaves"]["files"], by_task["graced"]["files"]) == ({"d/x": 1}, {"tidied": 1})
-    assert not device.processes("sleep")
+    assert device.stdout("graced") == b"bye\n" and not device.processes("sleep")
+    assert [name for name, task in by_task.items() if "left running" in str(task["notes"])] == ["leaves"]
+
+
+@with_a_shell
+def test_a_file_that_was_not_pushed_gets_a_hint_and_is_not_accepted(device):
+    device.write("data.txt", "real\n")
+    task = device.task('run = "cat data.txt || echo fallback"\ndevice = "board"\nexpect = "expected"').only
+    assert task["notes"][0].startswith("it may have missed data.txt: this device does not see")
+    assert device.covey("accept").status and not (device / "expected").exists()
+
+
+@pytest.mark.parametrize("device", ["ssh"], indirect=True)
+def test_two_spellings_of_one_board_share_its_lock(device):
+    declared = Path(os.environ["COVEY_DEVICES"])
+    declared.write_text(
+        (text := declared.read_text()) + text.replace("board]", "twin]").replace("127.0.0.1", "LocalHost")
+    )
+    listed = device.covey("lease", "board", "--", *COVEY, "devices").out
+    assert listed.count("leased") == 2
+
+
+@pytest.mark.parametrize("device", ["command"], indirect=True)
+def test_a_program_that_the_emulator_cannot_load_is_an_error(device):
+    device.write("prog", b"\x7fELF" + bytes(200), executable=True)
+    task = device.task('run = ["./prog"]\ndevice = "board"\nexit = "any"').only
+    assert task["verdict"] == "error" and task["reason"].startswith("it could not start on its device: qemu-aarch64: ")
 
 
 @pytest.mark.parametrize("device", ["adb"], indirect=True)

@@ -92,7 +92,9 @@ def test_tasks_without_a_working_device_are_errors_that_say_why(project):
     tasks = 'tasks.a = { run = "true", device = "rig" }\ntasks.b = { run = "true", device = "gir" }'
     outcome = rig(project, tasks, boot="echo no power; false").run()
     assert {*outcome.verdicts.values()} == {"error"} and "none is declared" in outcome.entries["b"]["reason"]
-    assert "none works (rig: its `boot` failed: sh ended with 1: no power)" in outcome.entries["a"]["reason"]
+    assert (
+        "none works (rig: its `boot` failed: sh ended with exit status 1: no power)" in outcome.entries["a"]["reason"]
+    )
 
 
 def test_lease_runs_a_command_with_the_devices_fields(project):

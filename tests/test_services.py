@@ -30,6 +30,24 @@ def test_a_service_starts_once_and_after_those_that_it_names(project, monkeypatc
     assert outcome.status == 0 and project.log() == ["db", "api"] and project.stdout("t[n=6]") == b"6 x:5\n"
 
 
+def test_an_unfinished_line_can_mean_a_crash_but_gives_no_half_value(project):
+    outcome = project.suite(r"""
+        [services.s]
+        run = "printf 'port 12'; sleep 0.6; echo 34; until [ -e asked ]; do sleep 0.02; done; printf panic; touch said; sleep 99"
+        ready = 'port (?P<port>\d+)'
+        failed = "panic"
+        [tasks.t]
+        run = "echo {s.port}; touch asked; until [ -e said ]; do sleep 0.02; done; sleep 0.2"
+    """).run()
+    assert (outcome.only["verdict"], project.stdout("t")) == ("error", b"1234\n")
+
+
+def test_a_wrong_type_of_device_is_refused(project):
+    for wrong in (covey.service(device="d", run="true", ready=[]), covey.lease(None)):
+        with pytest.raises(covey.InputError), wrong:
+            pass
+
+
 def test_one_that_died_is_started_again_with_those_that_use_it(project):
     outcome = project.suite(r"""
         services.db = { run = "echo db >>log; echo pid $$; exec sleep 99", ready = 'pid (?P<pid>\d+)' }

@@ -38,9 +38,11 @@ _HOMES = {
         "WorkerLeft",
     ],
     "model.inspection": ["Inspection"],
-    "model.result": ["CaseResult", "Result"],
+    "model.result": ["CaseResult", "MemberResult", "Result"],
     "model.status": ["Status", "TaskStatus"],
     "model.verdict": ["Verdict"],
+    "node.errors": ["HandlerError", "NodeTimeout"],
+    "node.node": ["Node"],
     "reports.diff": ["Change", "Diff"],
     "reports.html": ["write_html"],
     "reports.json_lines": ["write_json"],
@@ -95,9 +97,11 @@ if TYPE_CHECKING:
         WorkerLeft as WorkerLeft,
     )
     from covey.model.inspection import Inspection as Inspection
-    from covey.model.result import CaseResult as CaseResult, Result as Result
+    from covey.model.result import CaseResult as CaseResult, MemberResult as MemberResult, Result as Result
     from covey.model.status import Status as Status, TaskStatus as TaskStatus
     from covey.model.verdict import Verdict as Verdict
+    from covey.node.errors import HandlerError as HandlerError, NodeTimeout as NodeTimeout
+    from covey.node.node import Node as Node
     from covey.reports.diff import Change as Change, Diff as Diff
     from covey.reports.html import write_html as write_html
     from covey.reports.json_lines import write_json as write_json

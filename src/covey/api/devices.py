@@ -68,6 +68,8 @@ def list_devices(suite: Suite | Path | None = None, *, on: On = "local", discove
 
 def _candidates(key: str, suite: Suite | Path | None) -> list[Device]:
     """By key, or else by name."""
+    if not isinstance(key, str):
+        raise InputError(f"a device's key or name is a string, not {key!r}")
     declared = host.declared_devices(host.Offer(devices=declared_devices(suite)))
     keyed = with_discovered(declared, [key])
     found, missing = look_for(keyed or [device for device in declared if key.startswith(device.name)])
@@ -178,8 +180,8 @@ def service(*, device: Lease | None = None, **fields: Unpack[ServiceFields]) -> 
     """Runs a service, with the fields of a suite's, and yields the named groups of its `ready` once it is."""
     name = f"s{os.urandom(2).hex()}"
     (parsed,) = parse_services({name: fields}, _Unnamed(), os.getcwd(), ()).values()
-    if parsed.per_device and not device:
-        raise InputError("the service needs a device; pass device=, from covey.lease")
+    if (parsed.per_device and not device) or not isinstance(device, Lease | None):
+        raise InputError("the service needs a device; pass as device= what covey.lease yields")
     with contextlib.ExitStack() as stack:
         if not device:
             (steward := stack.enter_context(contextlib.closing(Steward([], None, "")))).channel.receive()

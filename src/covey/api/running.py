@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from covey.api.arguments import Path, Words, limit_of_cache, limit_of_runs, selection_of, state_folder
 from covey.api.sites import Sites, offer_of
+from covey.backends.extras import require_extra
 from covey.backends.where import Where
 from covey.coordinator.audience import Listener
 from covey.coordinator.control import Control, steered_by_signals
@@ -52,6 +53,7 @@ def run(
     only: Words | Mapping[str, object] = (),
     ship: bool = False,
     wait: float | str | None = None,
+    interface: str | None = None,
     on_event: Listener | None = None,
     control: Control | None = None,
 ) -> Run:
@@ -66,7 +68,11 @@ def run(
     selection = selection_of(select, tasks, match, shard, repeat)
     given = {key: value for key, value in {"timeout": timeout, "retries": retries}.items() if value is not None}
     forced = parse_fields(given, _Options(), Names(()))
-    sites = Sites(where, offer_of(jobs, memory, gpus, scratch), ship, only, wait)
+    offer = offer_of(jobs, memory, gpus, scratch)
+    if interface:
+        require_extra("gang", "psutil")
+        offer.tells_addresses = True
+    sites = Sites(where, offer, ship, only, wait)
     max_failures = None if max_failures is None else scalars.integer(max_failures, Place("--max-failures"), 1)
     keep, cache_size = limit_of_runs(), limit_of_cache()
 
@@ -87,7 +93,8 @@ def run(
     with where.environment():
         plan = Plan(loaded, request.selection, request.forced, ids)
         with sites.open(plan, folder) as site:
-            setup, database = Setup(site, max_failures, cache, control, on_event), Database(folder, create=True)
+            setup = Setup(site, max_failures, cache, control, on_event, interface or "")
+            database = Database(folder, create=True)
             with steered_by_signals(control):
                 number = execute(plan, request, database, setup, earlier if resume else None)
                 finished = Run(database, number)

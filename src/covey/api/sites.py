@@ -14,7 +14,7 @@ from covey.backends.where import Where
 from covey.coordinator.execution import Site
 from covey.model.ids import to_bytes
 from covey.model.task import Demand
-from covey.model.worker import parse_labels, wanted_labels
+from covey.model.worker import MOST_CROWDED, parse_labels, wanted_labels
 from covey.runner.slots import check_room
 from covey.suite import scalars
 from covey.suite.place import Place
@@ -70,6 +70,7 @@ class Sites:
         from covey.worker.protocol import SILENCE
 
         offer, where = self._offer, self._where
+        offer.tells_addresses |= bool(plan and plan.has_gangs and not where.is_alone)
         silence = scalars.seconds(os.environ.get("COVEY_SILENCE") or SILENCE, Place("COVEY_SILENCE"))
         if where.is_alone or where.kind == "dask":
             offer.folder = to_bytes(os.path.abspath(os.path.join(state, "worker")))
@@ -79,14 +80,15 @@ class Sites:
             def backend(state: str, run_folder: str, _scratch_prefix: bytes) -> Backend:
                 folders = plan.root if plan else to_bytes(state), to_bytes(state), to_bytes(run_folder), os.getcwdb()
                 wants_gpus = not plan or "gpus" in plan.used
-                return ClusterBackend(carrier, Terms(*folders, offer, wants_gpus, self._ship, silence, clean))
+                spare = MOST_CROWDED if plan and plan.oversubscribes else 0
+                return ClusterBackend(carrier, Terms(*folders, offer, wants_gpus, self._ship, silence, clean, spare))
 
             muster = _MUSTER if where.kind == "cluster" else math.inf
             yield Site(backend, 0, host.scratch_of(host.Offer()), True, self._only, self._wait, muster)
 
     def _local(self, plan: Plan | None) -> Site:
         offer, cpus = self._offer, host.slots_of(self._offer)
-        if plan and not (plan.adds_children or "cpus" in plan.used):
+        if plan and not (plan.has_gangs or "cpus" in plan.used):
             cpus = min(cpus, len(plan.matrix.positions()))
         check_room(cpus)
         equipment = (offer, plan.root) if plan and plan.is_equipped else None

@@ -8,7 +8,15 @@ from msgspec import Struct
 from covey.model.errors import RunError
 from covey.model.events import FilesMoved
 from covey.model.worker import Worker
-from covey.runner.messages import DeviceNews, Ended, Lend, Order, Probe, Probed, Returned
+from covey.runner.messages import (
+    Ended,
+    HostNews,
+    HostOrder,
+    Order,
+    Probe,
+    Probed,
+    Returned,
+)
 from covey.worker.host import Facts
 
 
@@ -30,14 +38,14 @@ class Departed(Struct):
     """Nothing more will come of its slots, and their tasks have stopped."""
 
 
-News = Ended | Returned | Probed | DeviceNews | Arrived | Departed | FilesMoved
+News = Ended | Returned | Probed | HostNews | Arrived | Departed | FilesMoved
 
 
 class Backend(Protocol):
     def awaited(self) -> int:
         """How many workers are known to be there, and have yet to arrive."""
 
-    def send(self, slot: int, order: Order | Probe | Lend) -> None: ...
+    def send(self, slot: int, order: Order | Probe | HostOrder) -> None: ...
 
     def wait(self, seconds: float) -> Sequence[News]: ...
 

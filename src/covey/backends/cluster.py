@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from covey.backends.backend import Arrived, Departed, News
 from covey.backends.carrier import Carrier
-from covey.backends.hints import Hints
 from covey.backends.peer import Peer
 from covey.backends.shipping import Shipper
 from covey.backends.switchboard import Switchboard, Terms
@@ -14,7 +13,17 @@ from covey.model.attempt import Attempt
 from covey.model.errors import RunError
 from covey.model.verdict import Verdict
 from covey.runner.files import path_of
-from covey.runner.messages import Cancel, Ended, Lend, Order, Probe, Returned, Start, frame
+from covey.runner.hints import Hints
+from covey.runner.messages import (
+    Cancel,
+    Ended,
+    HostOrder,
+    Order,
+    Probe,
+    Returned,
+    Start,
+    frame,
+)
 from covey.worker import protocol as p
 
 _FAREWELL = 8.0
@@ -26,7 +35,7 @@ class ClusterBackend:
         self._terms, self._board = terms, Switchboard(carrier, terms)
         self.swept = self._board.swept
         self._shipper = Shipper(terms.root, self._board.sources)
-        self._hints = Hints(terms.root)
+        self._hints = Hints(terms.root, "worker")
         self._peers: dict[int, Peer] = {}
         self._unsent: dict[Peer, list[bytes]] = {}
         self._shipped: dict[tuple[int, str], Start] = {}
@@ -35,7 +44,7 @@ class ClusterBackend:
     def awaited(self) -> int:
         return self._awaited
 
-    def send(self, slot: int, order: Order | Probe | Lend) -> None:
+    def send(self, slot: int, order: Order | Probe | HostOrder) -> None:
         """Orders gather until the next `wait`, and travel as one packet."""
         if not (peer := self._peers.get(slot)):
             return

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from covey.backends.backend import Arrived, News
 from covey.model.ids import to_bytes
 from covey.model.task import Demand
-from covey.model.worker import NEAR, Worker
-from covey.runner.messages import Lend, Order, Probe, Settings
+from covey.model.worker import MOST_CROWDED, NEAR, Worker
+from covey.runner.messages import HostOrder, Order, Probe, Settings
 from covey.runner.slots import Slots
 from covey.runner.system import task_environment
 from covey.worker import host
@@ -39,12 +39,13 @@ class LocalBackend:
             from covey.devices.rack import Rack
 
             devices, worker.devices = host.devices_of(equipment[0])
+            worker.interfaces, worker.spare_slots = host.interfaces_of(equipment[0]), MOST_CROWDED
         self._slots = Rack(settings, gpus, devices, equipment[1]) if equipment else Slots(settings, gpus)
 
     def awaited(self) -> int:
         return len(self._news)
 
-    def send(self, slot: int, order: Order | Probe | Lend) -> None:
+    def send(self, slot: int, order: Order | Probe | HostOrder) -> None:
         assert not isinstance(order, Probe), "the coordinator knows its own host"
         self._slots.send(slot, order)
 

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections import deque
+from urllib.parse import urlsplit
 
 from msgspec import DecodeError, Struct
 
@@ -14,7 +15,7 @@ from covey.backends.sharing import Tokens
 from covey.model.events import FilesMoved
 from covey.model.units import duration
 from covey.model.worker import Worker
-from covey.runner.messages import DeviceNews, Ended, Probed, Returned
+from covey.runner.messages import Ended, HostNews, Probed, Returned
 from covey.worker import protocol as p
 from covey.worker.host import Offer
 
@@ -38,6 +39,7 @@ class Terms(Struct):
     silence: float = p.SILENCE
     clean: p.Clean | None = None
     """Instead of running tasks."""
+    spare_slots: int = 0
 
 
 class Switchboard:
@@ -158,7 +160,7 @@ class Switchboard:
 
     def _on_message(self, peer: Peer, message: p.FromAgent) -> None:
         terms = self._terms
-        if isinstance(message, Returned | Probed | DeviceNews):
+        if isinstance(message, Returned | Probed | HostNews):
             self.news.append(message)
         elif isinstance(message, p.Ping):
             peer.say(message)
@@ -187,8 +189,9 @@ class Switchboard:
     def _on_hello(self, peer: Peer, hello: p.Hello) -> None:
         terms, capacity = self._terms, hello.facts.capacity
         peer.worker = Worker(self._name(peer, hello.name), capacity, hello.labels, self._slots, is_remote=True)
-        peer.worker.devices = hello.devices
-        self._slots += capacity.cpus  # never used again, so that no order can reach a worker that has come back
+        peer.worker.devices, peer.worker.interfaces = hello.devices, hello.interfaces
+        peer.worker.reached_at, peer.worker.spare_slots = urlsplit(peer.address).hostname or "", terms.spare_slots
+        self._slots = peer.worker.slots.stop  # never used again, so that no order can reach a worker that has come back
         peer.worker.gets_files, shares_state = terms.ship or not hello.sees[0], hello.sees[1] and not terms.ship
         if abs(offset := time.time() - hello.time) > _SKEW:
             peer.clock_offset = offset

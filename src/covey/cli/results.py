@@ -27,12 +27,19 @@ _MOST_COMPARED = 5000
 @click.argument("id")
 @click.option("--run", "number", type=int, metavar="RUN", help="From this run. [default: the latest that has it]")
 @click.option("--attempt", type=int, metavar="N", help="This attempt. [default: the last]")
+@click.option("--rank", type=int, metavar="N", help="This member of a gang.")
 @click.option("--stdout", "raw", flag_value="stdout", help="Print just the bytes of its standard output.")
 @click.option("--stderr", "raw", flag_value="stderr", help="Print just the bytes of its standard error.")
 @click.option("--out", metavar="DIR", help="Just copy the files of its {out} into a folder.")
 @options.state
 def show_command(
-    id: str, number: int | None, attempt: int | None, raw: str | None, out: str | None, state: str | None
+    id: str,
+    number: int | None,
+    attempt: int | None,
+    rank: int | None,
+    raw: str | None,
+    out: str | None,
+    state: str | None,
 ) -> None:
     """Print all about a task or a case, and a line that reproduces it.
 
@@ -48,6 +55,14 @@ def show_command(
             result = result.attempt(attempt)
         except IndexError as error:
             raise InputError(f"{error}; it has {result.attempts}") from None
+    if rank is not None:
+        members = {member.rank: member.result for member in result.members()}
+        if rank not in members:
+            known = f"its ranks are 0 to {len(members) - 1}" if members else "it is no gang, or did not start"
+            raise InputError(f"{result.id} has no rank {rank}; {known}")
+        if out:
+            raise InputError("--out copies the files of all members, each rank's in a folder; leave --rank out")
+        result = members[rank]
     paint = Palette(wants_colour(sys.stdout))
     if out:
         from covey.reports.tree import write_out

@@ -34,6 +34,7 @@ from covey.suite.suite import SUITE_FILE, Suite, load
 @options.resources
 @options.cluster
 @click.option("--wait", metavar="TIME", help="How long a task waits for a worker that can take it. [default: 60s]")
+@click.option("--interface", metavar="NAME|NETWORK", help="Where gangs meet, such as ib0 or 10.0.0.0/24.")
 @options.state
 @options.reports
 def run_command(

@@ -49,8 +49,9 @@ class Caching:
 
     def look_up(self, position: int, start: Start, worker: Worker, slot: int) -> Attempt | Probe | None:
         """Before a task's first attempt. A Probe is what the worker must be asked first."""
-        if self._repeats or start.device:
+        if self._repeats or start.device or start.task.gang:
             why = "covey cannot see what has changed on a device" if start.device else "--repeat"
+            why = "a gang's result depends on its hosts and their network" if start.task.gang else why
             self._misses[position] = _Miss(start, f"not used: {why}")
             return None
         try:

@@ -55,6 +55,7 @@ class Setup(Struct):
     read_cache: bool
     control: Control
     listener: Listener | None
+    interface: str = ""
 
 
 def execute(plan: Plan, request: Request, database: Database, setup: Setup, resumed: Run | None) -> int:
@@ -95,7 +96,9 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         writer = RunWriter(database, number, history)
         origin = Origin(database.folder, number, functools.partial(read_content, database))
         trees = Trees(plan, resumed, carried.children)
-        coordinator = Coordinator(plan, backend, roster, writer, origin, trees, caching, control, audience)
+        coordinator = Coordinator(
+            plan, backend, roster, writer, origin, trees, caching, control, audience, setup.interface
+        )
         stop_reason, warnings = _BROKEN, []
         try:
             tasks = resumed.tasks if resumed else len(plan.matrix.positions())

@@ -29,6 +29,7 @@ from covey.suite.plan import Plan
 
 if TYPE_CHECKING:
     from covey.coordinator.caching import Caching
+    from covey.coordinator.gangs import Gangs
 
 _GLANCE = 0.05
 _DEVICE_STATES = {"queued": "queued", "coming": "booting", "ready": "ready", "out": "set aside"}
@@ -46,6 +47,7 @@ class Coordinator:
         caching: Caching | None,
         control: Control,
         audience: Audience,
+        interface: str,
     ) -> None:
         self._plan, self._backend, self._roster, self._writer = plan, backend, roster, writer
         self._origin, self._trees, self._caching, self._control = origin, trees, caching, control
@@ -55,8 +57,10 @@ class Coordinator:
         self._since: dict[int, float] = {}
         self._contents: dict[int, Contents] = {}
         self._failed: dict[int, list[Attempt]] = {}
-        self._own_news: deque[orders.Ended | orders.Returned] = deque()
-        """What comes of orders that never reached a slot."""
+        self._own_news: deque[orders.Ended | orders.Returned | m.SeatLost | tuple[m.Start, orders.Ended]] = deque()
+        """What comes of gangs, and of orders that never reached a slot."""
+        self._gangs: Gangs | None = None
+        self._interface = interface
         self._probing: dict[int, m.Start] = {}
         self._closed: m.Close | None = None
 
@@ -87,7 +91,7 @@ class Coordinator:
                 self._on_news(news)
             for _ in range(BATCH if own else 0):
                 if own and not wishes:
-                    self._on_news(own.popleft())
+                    self._take_own_news()
             if self._dispatcher.has_more:
                 self._handle(m.Nudged())
             if (now := time.monotonic()) > glanced + _GLANCE:
@@ -103,12 +107,16 @@ class Coordinator:
     def _handle(self, fact: m.Fact) -> None:
         for step in self._dispatcher.handle(fact):
             if type(step) is m.Start:
-                self._lines[step.slot][step.task.id] = step
+                if not step.seats:
+                    self._lines[step.slot][step.task.id] = step
                 self._start(step)
             elif type(step) is m.Finish:
                 self._finish(step)
             elif isinstance(step, m.Recall):
                 self._backend.send(step.slot, orders.Recall())
+            elif isinstance(step, m.Reseat):
+                if self._gangs and (gang := self._gangs.by_id.get(step.id)):
+                    gang.reseat(step.rank, step.seat)
             elif isinstance(step, m.Lend):
                 self._backend.send(step.slot, orders.Lend(step.device, step.is_wanted))
             elif isinstance(step, m.Cancel):
@@ -121,7 +129,9 @@ class Coordinator:
                 self._closed = step
 
     def _steer(self, slot: int, order: orders.Cancel | orders.Pause) -> None:
-        if self._probing.pop(slot, None):
+        if self._gangs and (gang := self._gangs.by_id.get(order.id)):
+            gang.steer(order)
+        elif self._probing.pop(slot, None):
             self._own_news.append(orders.Returned(slot, [order.id]))
         else:
             self._backend.send(slot, order)
@@ -139,9 +149,19 @@ class Coordinator:
                 self._probing[step.slot] = step
                 self._backend.send(step.slot, found)
                 return
+        if step.seats:
+            self._start_gang(step, order)
+            return
         self._backend.send(step.slot, order)
         if len(self._lines[step.slot]) == 1:
             self._note_start(step)
+
+    def _start_gang(self, step: m.Start, order: orders.Start) -> None:
+        from covey.coordinator.gangs import Gangs
+
+        self._gangs = self._gangs or Gangs(self._backend, self._roster, self._interface, self._own_news.append)
+        self._gangs.start(step, order)
+        self._note_start(step)
 
     def _note_start(self, step: m.Start) -> None:
         if step.position not in self._since:
@@ -159,7 +179,17 @@ class Coordinator:
 
     # News
 
+    def _take_own_news(self) -> None:
+        if isinstance(news := self._own_news.popleft(), tuple):
+            self._on_ended(*news)
+        elif isinstance(news, m.SeatLost):
+            self._handle(news)
+        else:
+            self._on_news(news)
+
     def _on_news(self, news: News) -> None:
+        if self._gangs and self._gangs.takes(news):
+            return
         if type(news) is orders.Ended:
             if start := self._lines[news.attempt.slot].pop(news.id, None):
                 self._on_ended(start, news)
@@ -231,11 +261,15 @@ class Coordinator:
         for worker in self._roster.workers.values():
             self._write_off(worker, "is lost with its scheduler")
         self._handle(m.StopAsked(run, "the scheduler was lost"))
+        while self._own_news:
+            self._take_own_news()
 
     def _write_off(self, worker: Worker, cause: str) -> None:
         """Any task of a line may have run, with its result still on the way."""
         for _ in range(len(self._own_news)):
-            self._on_news(self._own_news.popleft())
+            self._take_own_news()
+        if self._gangs:
+            self._gangs.on_lost(worker, f"the worker {worker.name} {cause}")
         for slot in worker.slots:
             if step := self._probing.pop(slot, None):
                 self._on_returned(orders.Returned(slot, [step.task.id]))

@@ -38,7 +38,7 @@ class Preflight:
         self.inspection.tools = dict.fromkeys(id.removeprefix(_TOOL) for id in self._tools)
         self._due = deque([*checks, *(_version_task(id, tool) for id, tool in self._tools.items())])
         self.open = len(self._due)
-        for slot in self.worker.slots[: self.open]:
+        for slot in self.worker.slots[: min(self.open, capacity.cpus)]:
             self._send(slot, Start(self._due.popleft(), 1))
 
     def on_ended(self, ended: Ended) -> None:

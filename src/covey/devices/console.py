@@ -53,7 +53,7 @@ class Console:
                 raise RunError(f"{trouble} before it was ready")
             with self._lock:
                 if self._partial and time.monotonic() - self._heard > _QUIET:
-                    self._match(self._partial)
+                    self._match(self._partial, is_whole=False)
                 if not self._awaited:
                     return
                 if time.monotonic() > deadline:
@@ -66,6 +66,8 @@ class Console:
         """Empty while it lives."""
         if (status := self._process.poll()) is not None:
             self._reader.join(0.2)
+        with self._lock:
+            self._look_for_crash(_plain(self._partial))
         if self.crash or status is None:
             return self.crash
         return f"was killed by {signal_name(-status)}" if status < 0 else f"ended with exit status {status}"
@@ -90,14 +92,21 @@ class Console:
                         self._lines.append(line := line[-_LONGEST_LINE:])
                         self._match(line)
 
-    def _match(self, line: bytes) -> None:
+    def _match(self, line: bytes, is_whole: bool = True) -> None:
         if not (self._awaited or self._failed):
             return
-        text = to_text(_COLOUR.sub(b"", line))
-        if not self.crash and any(pattern.search(text) for pattern in self._failed):
-            self.crash = unicode(f"printed {text.strip()[:200]!r}")
+        self._look_for_crash(text := _plain(line))
         for pattern in list(self._awaited):
-            if match := pattern.search(text):
+            # A value at the end of an unfinished line may be only half there.
+            if (match := pattern.search(text)) and (is_whole or len(text) not in map(match.end, pattern.groupindex)):
                 groups = match.groupdict("").items()
                 self.values |= {f"{self.service.name}.{name}": to_bytes(v).replace(b"\0", b"") for name, v in groups}
                 self._awaited.remove(pattern)
+
+    def _look_for_crash(self, text: str) -> None:
+        if text and not self.crash and any(pattern.search(text) for pattern in self._failed):
+            self.crash = unicode(f"printed {text.strip()[:200]!r}")
+
+
+def _plain(line: bytes) -> str:
+    return to_text(_COLOUR.sub(b"", line))

@@ -54,6 +54,7 @@ class Deployer:
         env = {**text_env(command.env), self._mark: "1", self._tenure.mark: "1"}
         env |= {"COVEY_METRICS": to_text(self._metrics)} if self._metrics else {}
         launch = host_launch(*driver.launch([*map(to_text, argv)], env))
+        launch.launcher = os.path.basename(launch.argv[0]) if launch.argv != argv else b""
         return replace(launch, done=b"(?m)" + to_bytes(driver.done), lingers=True) if driver.done else launch
 
     def collect(self, was_whole: bool, has_metrics: bool = False, wants_files: bool = True) -> None:
@@ -94,7 +95,7 @@ class Deployer:
         if results and not any(results.startswith(path + b"/") for path in self._results):
             self._results.append(results)
         argv = remote.launch(self._area, list(files.values()), command, task.grace)
-        return Launch([*map(to_bytes, argv)], done=remote.done, prefix=prefix)
+        return Launch([*map(to_bytes, argv)], done=remote.done, prefix=prefix, files=listed)
 
 
 def _plain_words(script: Script, device: str) -> list[bytes]:

@@ -47,6 +47,18 @@ def _open(path: str, create: bool) -> int:
             return fd
 
 
+def open_common(name: str) -> tuple[str, int]:
+    """A file that all of this host's users may lock."""
+    folder = devices_folder()
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(folder)
+            os.chmod(folder, 0o1777)
+        return (path := os.path.join(folder, name)), _open(path, create=True)
+    except OSError as error:
+        raise RunError(f"cannot use {folder}: {error.strerror}; name another in COVEY_LOCK_DIR") from None
+
+
 def _lock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:
     with contextlib.suppress(BlockingIOError):
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
@@ -65,13 +77,7 @@ class DeviceLock:
         self._path = os.path.join(self._folder, self._name)
         self._traces = f"{self._path}.{os.geteuid()}.traces"
         self._ticket: tuple[str, int] | None = None
-        try:
-            with contextlib.suppress(FileExistsError):
-                os.makedirs(self._folder)
-                os.chmod(self._folder, 0o1777)
-            self._fd = _open(f"{self._path}.lock", create=True)
-        except OSError as error:
-            raise RunError(f"cannot use {self._folder}: {error.strerror}; name another in COVEY_DEVICE_DIR") from None
+        _, self._fd = open_common(f"{self._name}.lock")
 
     def close(self) -> None:
         self.leave_queue()

@@ -75,7 +75,7 @@ def call(
         said, complained = (unicode(to_text(os.pread(file.fileno(), 16 << 20, 0))) for file in (output, errors))
     if process.returncode:
         words = " ".join((complained.strip() or said.strip()).splitlines()[-3:])[-500:]
-        raise RunError(f"{name} ended with {process.returncode}" + (words and f": {words}"))
+        raise RunError(f"{name} ended with exit status {process.returncode}" + (words and f": {words}"))
     return said
 
 

@@ -1,13 +1,27 @@
-"""A host's slots, with the stewards of its devices and services."""
+"""A host's slots, with the stewards of its devices and services, and its gangs' ports."""
 
 import select
 from collections.abc import Sequence
 
+from covey.devices.ports import Ports
 from covey.devices.stewards import Steward
 from covey.model.device import Device
 from covey.model.errors import RunError
 from covey.runner.gpus import Gpus
-from covey.runner.messages import DeviceNews, Ended, Lend, Order, Returned, Settings, Start, Stewards
+from covey.runner.messages import (
+    DeviceNews,
+    Ended,
+    HostNews,
+    HostOrder,
+    Lend,
+    Meet,
+    Met,
+    Order,
+    Returned,
+    Settings,
+    Start,
+    Stewards,
+)
 from covey.runner.slots import Slots
 
 _PURPOSE = "covey run"
@@ -21,9 +35,17 @@ class Rack(Slots):
         """By device; the host's has the empty name."""
         self._heard: dict[int, tuple[Steward, DeviceNews]] = {}
         """By descriptor, with the last word of each."""
+        self._meetings: dict[int, Meet] = {}
+        """Those that wait for their ports."""
+        self._ports: dict[int, Ports] = {}
         self._watcher = select.poll()
 
-    def send(self, slot: int, order: Order | Lend) -> None:
+    def send(self, slot: int, order: Order | HostOrder) -> None:
+        if isinstance(order, Meet):
+            self._meetings.pop(slot, None)
+            self._ports.pop(slot, Ports()).close()
+            self._meetings |= {slot: order} if order.host else {}
+            return
         if isinstance(order, Lend):
             if order.is_wanted:
                 self._hire(slot, order.device)
@@ -38,8 +60,9 @@ class Rack(Slots):
             order.stewards = Stewards(device if order.device else b"", host, self._root)
         super().send(slot, order)
 
-    def wait(self, seconds: float) -> Sequence[Ended | Returned | DeviceNews]:
-        answers, news = super().wait(seconds), []
+    def wait(self, seconds: float) -> Sequence[Ended | Returned | HostNews]:
+        news: list[HostNews] = [*filter(None, map(self._meet, list(self._meetings.values())))]
+        answers = super().wait(0 if news else seconds)
         for fd, _ in self._watcher.poll(0):  # after the slots, so that a device's failure comes before its task's
             steward, last = self._heard[fd]
             is_current = self._stewards.get(last.device) is steward
@@ -55,12 +78,26 @@ class Rack(Slots):
 
     def close(self) -> None:
         super().close()
+        for ports in self._ports.values():
+            ports.close()
         stewards = [steward for steward, _ in self._heard.values()]
         for steward in stewards:
             if steward is not self._stewards.get(""):
                 steward.dismiss()
         for steward in sorted(stewards, key=lambda steward: steward is self._stewards.get("")):
             steward.close()
+
+    def _meet(self, meeting: Meet) -> Met | None:
+        ports = Ports()
+        try:
+            if not (ports.take(meeting.host, meeting.port) and ports.take(meeting.host, 0)):
+                ports.close()
+                return None
+            met = Met(meeting.slot, meeting.gang, ports.numbers)
+        except RunError as error:
+            met = Met(meeting.slot, meeting.gang, [], str(error))
+        self._ports[self._meetings.pop(meeting.slot).slot] = ports
+        return met
 
     def _hire(self, slot: int, device: str) -> Steward:
         steward = self._stewards[device] = Steward([self._devices[device]] if device else [], self._settings, _PURPOSE)

@@ -23,10 +23,12 @@ SHARED = b"\0shared"
 _LONGEST_INLINE = 3500
 _SLOW = 3600
 
-# $1 is a variable's name, and $2 a process group. Without /proc, the group alone is found.
+# $1 is a variable's name, and $2 a process group. Each process is hit once. Without /proc, the group alone is found.
 _SIGNAL = """
 marked() { for f in $(grep -ls "$1" /proc/[0-9]*/environ); do f=${f%/*}; echo ${f##*/}; done; }
-hit() { p=$(marked $1); [ -z "$2" ] || kill -$3 -$2 2>/dev/null || p="$p $2"; kill -$3 $p 2>/dev/null || :; }
+group_of() { read -r x </proc/$1/stat && x=${x##*) } && x=${x#* * } && echo ${x%% *}; }
+hit() { l=$(marked $1); p=; for i in $l; do [ "$(group_of $i 2>/dev/null)" = "${2:-x}" ] || p="$p $i"; done
+[ -z "$2" ] || kill -$3 -$2 2>/dev/null || p="$p $2"; kill -$3 $p 2>/dev/null || :; }
 settle() { n=$3; while [ $n -gt 0 ] && { [ -n "$(marked $1)" ] || kill -0 ${2:-x} 2>/dev/null; }; do
 sleep 0.1; n=$((n-1)); done; hit $1 "$2" KILL; }
 """
@@ -34,11 +36,12 @@ sleep 0.1; n=$((n-1)); done; hit $1 "$2" KILL; }
 # The command lives while the host holds standard input open. The connection's own exit status is not to be trusted.
 _RUN = """
 exec 3<&0 4>&2 2>/dev/null; trap : HUP
-(trap '' HUP; read x <&3; read g <{area}.pid; hit {mark} "$g" TERM; settle {mark} "$g" {ticks}) >/dev/null 4>&- & w=$!
+(trap '' HUP; read x <&3; : >{area}.end; read g <{area}.pid
+hit {mark} "$g" TERM; settle {mark} "$g" {ticks}) >/dev/null 4>&- & w=$!
 s=$(command -v setsid)
 $s sh -c 'exec 2>&4 4>&-; echo $$ >"$0"; exec env "$@"' {area}.pid {mark}=1 {words} <{stdin} 3<&-
-s=$?; kill -KILL $w; read g <{area}.pid; hit {mark} "$g" KILL
-[ -e {metrics} ] && s="$s m"; echo "{token} $s" >&4
+s=$?; [ -e {area}.end ] && wait $w || kill -KILL $w; read g <{area}.pid; hit {mark} "$g" KILL
+[ -e {metrics} ] && s="$s m"; [ -z "$l" ] || s="$s l"; echo "{token} $s" >&4
 """
 
 
@@ -53,7 +56,7 @@ class Remote:
         self.sources: dict[str, bytes] = {}
         self._pushed: set[str] = set()
         self._token = f"covey-{os.urandom(8).hex()}"
-        self.done = rf"{self._token} (?P<status>\w+)(?P<metrics> m)?\r?\n".encode()
+        self.done = rf"{self._token} (?P<status>\w+)(?P<metrics> m)?(?P<leftovers> l)?\r?\n".encode()
 
     def forget(self) -> None:
         self._pushed.clear()
@@ -142,7 +145,7 @@ class Remote:
 def _layout(base: str, area: str, files: list[KeptFile]) -> Iterator[str]:
     here = _quoted(area)
     yield f"[ -d {_quoted(base)} ] || mkdir -p -m 700 {_quoted(base)}"
-    yield f"rm -rf {here} {here}.pid 2>/dev/null || {{ chmod -R u+rwx {here}; rm -rf {here}; }}"
+    yield f"rm -rf {here} {here}.pid {here}.end 2>/dev/null || {{ chmod -R u+rwx {here}; rm -rf {here}; }}"
     parents = {os.path.dirname(file.path) for file in files if stat.S_ISDIR(file.mode)}
     leaves = [to_text(file.path) for file in files if stat.S_ISDIR(file.mode) and file.path not in parents]
     for first in range(0, len(leaves) or 1, 100):

@@ -19,6 +19,7 @@ from covey.runner.folders import remove_tree
 from covey.runner.system import devices_with_traces
 
 GRACE = 2.0
+_HEALTH_WITHIN = 30.0
 
 
 def _complain(text: str) -> None:
@@ -68,7 +69,7 @@ class Tenure:
         """Empty if it is healthy."""
         try:
             self.driver.health()
-            self._hook("health", 30)
+            self._hook("health", min(_HEALTH_WITHIN, self._boot_timeout))
         except RunError as error:
             return str(error)
         return ""

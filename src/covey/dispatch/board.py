@@ -37,6 +37,8 @@ class Job(Struct):
     want: Want = ANYWHERE
     load: float = 0.0
     """Its share of its line's."""
+    seats: list[Grant] | None = None
+    """A gang's grants by rank; `grant` is the first."""
     losses: int = 0
     not_on: frozenset[str] = frozenset()
 
@@ -70,6 +72,8 @@ class Board:
         self.queues: dict[Want, list[int]] = {}
         """Heaps of the tickets that wait for room."""
         self.queued = 0
+        self.unseated: list[tuple[int, int]] = []
+        """The position and rank of each member that waits for a new worker."""
         self.stranded: dict[Want, Stranded] = {}
         self.given_up: set[Want] = set()
         self.parked: dict[int, list[int]] = {}

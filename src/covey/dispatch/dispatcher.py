@@ -11,7 +11,6 @@ from covey.dispatch.pool import Grant
 from covey.dispatch.probation import Probation
 from covey.dispatch.starter import Starter
 from covey.dispatch.view import View
-from covey.model.attempt import MOST_LOSSES
 from covey.model.events import RunPaused, RunUnpaused, WorkerLeft
 from covey.model.verdict import Verdict
 
@@ -37,6 +36,9 @@ class Dispatcher:
         self.has_more = False
         fleet.forget_reservations()
         for board in list(self._boards.values()):
+            if board.unseated:
+                running = (job for each in self._boards.values() for job in each.running.values())
+                starter.reseat(board, may_wait=not all(job.seats for job in running))
             if not (board.paused or board.suspended):
                 self.has_more |= starter.fill(board)
                 # Not where the moment at which a task starts matters: for another run, or for a limit.
@@ -71,6 +73,8 @@ class Dispatcher:
         elif not isinstance(fact, m.Nudged | m.AttemptEnded) and (board := self._boards.get(fact.run)):
             if isinstance(fact, m.Returned):
                 self._on_returned(board, fact.position)
+            elif isinstance(fact, m.SeatLost):
+                board.unseated += [(fact.position, fact.rank)] if fact.position in board.running else []
             elif isinstance(fact, m.StopAsked):
                 self._ledger.stop(board, fact)
             else:
@@ -85,7 +89,7 @@ class Dispatcher:
         job.attempts.append(attempt)
         is_stopping, pool, probation = job.stop_reason or board.stop_reason, grant.pool, self._probation
         if attempt.lost:
-            if job.task.rerun and job.losses + 1 < MOST_LOSSES and not is_stopping:
+            if job.losses < job.task.most_reruns and not is_stopping:
                 board.run_again(job)
             else:
                 self._ledger.settle(board, job)
@@ -93,7 +97,7 @@ class Dispatcher:
         if job.losses:
             attempt.notes += [f"attempt {a.number} does not count: {a.reason}" for a in job.attempts if a.lost]
         is_doubtful = pool.worker.is_remote and (probation.doubts or attempt.verdict is Verdict.ERROR)
-        if is_doubtful and probation.holds(board, job, pool):
+        if is_doubtful and not job.task.gang and probation.holds(board, job, pool):
             return None
         if job.task.is_retried_after(attempt) and not (job.stop_reason or board.stop_reason):
             heapq.heappush(board.woken, job.ticket)
@@ -119,6 +123,10 @@ class Dispatcher:
         if not grant.users:
             self._starter.leaders.pop(grant.slot, None)
             self._fleet.give_back(grant)
+        if job.seats:
+            for seat in job.seats[1:]:
+                self._fleet.give_back(seat)
+            job.seats, board.unseated = None, [each for each in board.unseated if each[0] != job.position]
 
     def _on_joined(self, fact: m.Joined) -> None:
         lacks_another_tool = not fact.worker.lacks <= self._fleet.lacked

@@ -4,8 +4,10 @@ from collections import OrderedDict
 
 from covey.dispatch.misfit import misfit
 from covey.dispatch.pool import Berth, Grant, Pool, Want
+from covey.dispatch.seating import seat, seating_at_best, why_no_seats
 from covey.model.device import Standing
 from covey.model.task import Labels
+from covey.model.units import count
 from covey.model.worker import Worker
 
 _MOST_REMEMBERED = 10_000
@@ -86,10 +88,19 @@ class Fleet:
             self._reserving.append(nearest)
         return None
 
+    def seat(self, want: Want) -> list[Grant]:
+        """All of a gang's grants, or none and a reservation."""
+        self._free_with(want.demand.labels)
+        grants, reserved = seat(want, list(self.pools.values()))
+        self._reserving += reserved
+        for grant in grants:
+            self.set_open(grant.pool, grant.pool.is_open)
+        return grants
+
     def give_back(self, grant: Grant) -> None:
         pool = grant.pool
         pool.give_back(grant)
-        if pool.is_open:
+        if pool.is_open and pool.cpus:
             for free in pool.listed_in.values():
                 free[pool] = None
 
@@ -101,11 +112,17 @@ class Fleet:
             self._free_with(want.demand.labels)
             pools = self.pools.values()
             is_possible = any(pool.suits(want) for pool in pools)
-            reason = self._never[want] = "" if is_possible else misfit(want, list(pools), self._absent)
+            reason = "" if is_possible else misfit(want, list(pools), self._absent)
+            if want.shape and is_possible and not seating_at_best(want, list(pools)):
+                reason = why_no_seats(want, list(pools))
+            self._never[want] = reason
         return reason
 
     def why_not_now(self, want: Want) -> str:
         self._free_with(want.demand.labels)
+        if want.shape:
+            free = sum(pool.cpus for pool in self.pools.values() if pool.suits(want))
+            return f"waits for room for all its members ({count(free, 'cpu')} free)"
         nearest = _nearest([pool for pool in self.pools.values() if pool.is_open and pool.suits(want)], want)
         return nearest.why_not_now(want) if nearest else "waits for a worker whose errors are being looked into"
 

@@ -57,6 +57,14 @@ class DeviceChanged(Struct):
     note: str = ""
 
 
+class SeatLost(Struct):
+    """One member of a running gang is to start again on another worker."""
+
+    run: int
+    position: int
+    rank: int
+
+
 class Ticked(Struct):
     seconds: float
     awaits_workers: bool = False
@@ -109,6 +117,7 @@ Fact = (
     | Joined
     | Left
     | DeviceChanged
+    | SeatLost
     | Ticked
     | AttemptEnded
     | Returned
@@ -117,6 +126,14 @@ Fact = (
     | Suspended
     | Nudged
 )
+
+
+class Seat(Struct):
+    """Where one member of a gang runs."""
+
+    slot: int
+    cpus: int
+    gpus: Sequence[int]
 
 
 class Start(Struct):
@@ -131,6 +148,14 @@ class Start(Struct):
     gpus: Sequence[int]
     losses: int
     device: str = ""
+    seats: Sequence[Seat] = ()
+
+
+class Reseat(Struct):
+    id: str
+    rank: int
+    seat: Seat | None
+    """None if there is no room to wait for."""
 
 
 class Lend(Struct):
@@ -177,4 +202,4 @@ class Close(Struct):
     """Empty if every task has its result."""
 
 
-Instruction = Start | Lend | Recall | Cancel | Freeze | Finish | Announce | Close
+Instruction = Start | Reseat | Lend | Recall | Cancel | Freeze | Finish | Announce | Close

@@ -15,6 +15,8 @@ def of_attempts(job: Job, stop_reason: str = "") -> Outcome:
         if stop_reason:
             return Verdict.CANCELLED, stop_reason
         cause = f"it has now been lost {job.losses + 1} times" if job.task.rerun else "it has rerun = false"
+        if (gang := job.task.gang) and gang.restarts is not None:
+            cause = f"it has restarts = {gang.restarts}"
         return Verdict.ERROR, f"{last.reason}; {cause}"
     if len(job.attempts) > job.losses + 1:
         before = next(attempt for attempt in job.attempts[-2::-1] if not attempt.lost)

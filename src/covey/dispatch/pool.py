@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from covey.model.device import Standing
 from covey.model.errors import listing
+from covey.model.gang import Shape
 from covey.model.task import ONE_CPU, Demand, Labels
 from covey.model.units import count, size
 from covey.model.worker import FAR, NEAR, Worker
@@ -23,6 +24,7 @@ class Want(Struct, frozen=True, cache_hash=True):
     """Those of its tools that some worker lacks."""
     not_on: frozenset[str] = frozenset()
     alone: bool = False
+    shape: Shape | None = None
 
 
 ANYWHERE = Want(ONE_CPU)
@@ -109,8 +111,25 @@ class Pool:
         self._reserved_memory += want.demand.memory
         self._reserved_gpus += want.demand.gpus
 
-    def take(self, want: Want) -> Grant:
-        demand, cpus = want.demand, self._cpus_for(want)
+    def room_now(self, want: Want, crowded: bool = False) -> int:
+        """For how many members of a gang. A crowd takes all cores, however many it is."""
+        free = (
+            self.cpus - self._reserved_cpus,
+            self.memory - self._reserved_memory,
+            len(self.gpus) - self._reserved_gpus,
+        )
+        return self._room(want, Demand(*free), crowded)
+
+    def room_at_best(self, want: Want, crowded: bool = False) -> int:
+        return self._room(want, self.capacity, crowded)
+
+    def _room(self, want: Want, free: Demand, crowded: bool) -> int:
+        demand, slots = want.demand, len(self.worker.slots) * (free.cpus == self.capacity.cpus)
+        counts = [has // needs for has, needs in ((free.memory, demand.memory), (free.gpus, demand.gpus)) if needs]
+        return max(0, min([slots if crowded else free.cpus // self._cpus_for(want), *counts]))
+
+    def take(self, want: Want, cpus: int | None = None) -> Grant:
+        demand, cpus = want.demand, self._cpus_for(want) if cpus is None else cpus
         self.cpus -= cpus
         self.memory -= demand.memory
         gpus = [heapq.heappop(self.gpus) for _ in range(demand.gpus)] if demand.gpus else ()

@@ -5,6 +5,7 @@ from covey.dispatch.board import Board, Job, position_of
 from covey.dispatch.fleet import Fleet
 from covey.dispatch.ledger import Ledger
 from covey.dispatch.pool import ANYWHERE, Grant, Pool, Want
+from covey.dispatch.seating import shunned
 from covey.model.events import TasksWaiting
 from covey.model.task import ONE_CPU
 from covey.model.verdict import Verdict
@@ -88,11 +89,29 @@ class Starter:
                 if (grant := lines.pop(slot, None)) and grant.users > 1:
                     self._ledger.out.append(m.Recall(slot))
 
+    def reseat(self, board: Board, may_wait: bool) -> None:
+        """Moves members whose workers are lost. Waiting for the room of another gang could be a deadlock."""
+        fleet, waiting, board.unseated = self._fleet, board.unseated, []
+        for position, rank in waiting:
+            job = board.running[position]
+            assert job.seats
+            others = [grant.pool for index, grant in enumerate(job.seats) if index != rank]
+            want = Want(job.want.demand, job.want.tools, shunned(job.want, others, fleet.pools.values()))
+            if grant := fleet.take(want):
+                fleet.give_back(job.seats[rank])
+                job.seats[rank] = grant
+            elif may_wait and not fleet.why_never(want):
+                board.unseated.append((position, rank))
+                continue
+            self._ledger.out.append(m.Reseat(job.task.id, rank, _seat(job, grant) if grant else None))
+
     def want_of(self, job: Job) -> Want:
         task, lacked = job.task, self._fleet.lacked
-        if task.demand is ONE_CPU and not (lacked or job.losses):
+        if task.demand is ONE_CPU and not (lacked or job.losses or task.gang):
             return ANYWHERE
         tools = frozenset(() if b"PATH" in task.command.env else task.tools) & lacked
+        if task.gang:
+            return Want(task.demand, tools, shape=task.gang.shape)
         return Want(task.demand, tools, job.not_on, job.losses >= _ALONE_AFTER)
 
     def _next_for(self, board: Board, pool: Pool) -> Job | None:
@@ -153,6 +172,11 @@ class Starter:
             board.strand(job)
 
     def _try_to_start(self, board: Board, job: Job) -> bool:
+        if job.want.shape:
+            if seats := self._fleet.seat(job.want):
+                job.seats = seats
+                self._start(board, job, seats[0])
+            return bool(seats)
         if grant := self._fleet.take(job.want):
             if _may_wait_in_line(job):
                 self.leaders[grant.slot] = grant
@@ -166,11 +190,17 @@ class Starter:
         start = m.Start(grant.slot, board.number, job.position, task, number, cpus, grant.gpus, job.losses)
         if grant.berth:
             start.device = grant.berth.name
+        if job.seats:
+            start.seats = [_seat(job, each) for each in job.seats]
         self._ledger.out.append(start)
+
+
+def _seat(job: Job, grant: Grant) -> m.Seat:
+    return m.Seat(grant.slot, job.task.demand.cpus or grant.pool.capacity.cpus, grant.gpus)
 
 
 def _may_wait_in_line(job: Job) -> bool:
     """The cache reads a task's files just before it starts; and when a worker is lost, all of a line may have run."""
     task, demand = job.task, job.task.demand
     is_small = demand is ONE_CPU or (demand.cpus, demand.memory, demand.gpus, demand.device) == (1, 0, 0, "")
-    return is_small and task.rerun and not (task.cache or task.services or job.losses)
+    return is_small and task.rerun and not (task.cache or task.services or task.gang or job.losses)

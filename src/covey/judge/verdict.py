@@ -39,7 +39,7 @@ def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Jud
     result.diff = next((finding.diff for finding in findings if finding.diff), b"")
     result.compared = next((finding.compared for finding in findings if finding.compared), None)
     if check.xfail:
-        _mark_known_failure(result, check.xfail)
+        mark_known_failure(result, check.xfail)
     return result
 
 
@@ -133,7 +133,7 @@ def _sum_up(cases: list[Case], counts: Counter[Verdict]) -> Finding:
     return Finding(Verdict.SKIP, "every case was skipped")
 
 
-def _mark_known_failure(result: Judgement, reason: str) -> None:
+def mark_known_failure(result: Judgement, reason: str) -> None:
     if any(case.verdict.red and case.verdict not in (Verdict.FAIL, Verdict.NEAR) for case in result.cases):
         return  # the mark covers no such case, so it cannot cover the task
     result.verdict, result.reason = as_known_failure(result.verdict, result.reason, reason)

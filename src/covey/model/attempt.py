@@ -65,6 +65,18 @@ class Phase(Struct, array_like=True):
     seconds: float
 
 
+class Member(Struct, omit_defaults=True):
+    """One process of a gang."""
+
+    rank: int
+    role: str
+    attempt: "Attempt"
+    was_stopped: bool = False
+    """By covey, because of another member or with the whole gang."""
+    is_last: bool = True
+    """False if it was lost, and another took its rank."""
+
+
 class Attempt(Struct, omit_defaults=True):
     number: int
     verdict: Verdict
@@ -106,13 +118,20 @@ class Attempt(Struct, omit_defaults=True):
     """Its worker or device was lost or at fault, so it does not count as a try."""
     losses: int = 0
     """How many earlier attempts were lost."""
+    members: list[Member] = []
+    """The one that decided the verdict comes first."""
 
     def digests(self) -> list[str]:
         """Of all the contents that it refers to."""
-        if not (self.stdout or self.stderr or self.diff or self.cases or self.children or self.files):
+        if not (self.stdout or self.stderr or self.diff or self.cases or self.children or self.files or self.members):
             return []
         outputs = [output.digest for output in (self.stdout, self.stderr) if output]
+        outputs += [digest for member in self.members for digest in member.attempt.digests()]
         return [*filter(None, (*outputs, self.diff, self.cases, self.children, *(f.digest for f in self.files)))]
+
+    def processes(self) -> list["Attempt"]:
+        """Each that had a slot: itself, or a gang's members."""
+        return [member.attempt for member in self.members] or [self]
 
 
 def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:

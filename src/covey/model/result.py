@@ -45,6 +45,12 @@ class CaseResult(Struct, frozen=True, gc=False):
     output: str
 
 
+class MemberResult(Struct, frozen=True):
+    rank: int
+    role: str
+    result: Result
+
+
 _NO_ATTEMPT = Attempt(0, Verdict.CANCELLED)
 
 
@@ -186,6 +192,18 @@ class Result:
         record = Record(whole.position, whole.id, last.verdict, last.reason, whole.task, whole.attempts[:number])
         return Result(record, self._origin)
 
+    def members(self) -> list[MemberResult]:
+        """A gang's, the one that decided its verdict first. A rank that was started again comes once for each time."""
+        whole = self._record
+        records = (
+            Record(whole.position, whole.id, m.attempt.verdict, m.attempt.reason, whole.task, [m.attempt])
+            for m in self._last.members
+        )
+        return [
+            MemberResult(m.rank, m.role, Result(r, self._origin))
+            for m, r in zip(self._last.members, records, strict=True)
+        ]
+
     def _output(self, output: Output | None) -> bytes:
         return self._read(output.digest) if output else b""
 
@@ -193,6 +211,11 @@ class Result:
 def record_of(result: Result) -> Record:
     """For covey's own reports; the record is no part of the API."""
     return result._record
+
+
+def processes_of(result: Result) -> list[Attempt]:
+    """All that held a slot for it in this run."""
+    return [] if result.cached else [each for attempt in result._record.attempts for each in attempt.processes()]
 
 
 def origin_of(result: Result) -> Origin:

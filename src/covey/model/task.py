@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
-from covey.model.attempt import Attempt
+from covey.model.attempt import MOST_LOSSES, Attempt
 from covey.model.command import Command
 from covey.model.device import Service
+from covey.model.gang import Gang
 from covey.model.verdict import Verdict
 
 LATE_NAMES = ("scratch", "out", "shared", "slot", "cpus", "children", "metrics")
@@ -95,6 +96,14 @@ class Task(Struct, omit_defaults=True):
     """It holds its device, but does not run on it."""
     services: list[Service] = []
     """Each after those whose values it names."""
+    gang: Gang | None = None
+
+    @property
+    def most_reruns(self) -> int:
+        """How often it may start again after a loss."""
+        if self.gang and self.gang.restarts is not None:
+            return self.gang.restarts
+        return MOST_LOSSES - 1 if self.rerun else 0
 
     def is_retried_after(self, attempt: Attempt) -> bool:
         return attempt.verdict in (Verdict.FAIL, Verdict.TIMEOUT) and attempt.number - attempt.losses <= self.retries

@@ -7,10 +7,12 @@ from msgspec import Struct
 
 from covey.model.device import Offered
 from covey.model.errors import InputError
+from covey.model.gang import Interface
 from covey.model.ids import id_matcher
 from covey.model.task import Demand, Labels
 
 GROUP = "group"
+MOST_CROWDED = 256
 
 
 class Packing(Struct, frozen=True):
@@ -42,10 +44,21 @@ class Worker(Struct):
     lacks: frozenset[bytes] = frozenset()
     """The suite's tools that it does not have."""
     devices: list[Offered] = []
+    interfaces: list[Interface] = []
+    """Known only in a run with gangs."""
+    reached_at: str = ""
+    """The address that its cluster uses."""
+    spare_slots: int = 0
+    """Numbers beyond its cores, for gangs that oversubscribe."""
+
+    @property
+    def host(self) -> str:
+        """Equal for two workers that can meet on loopback."""
+        return " ".join([*self.labels.get("host", [self.name])[:1], *(each.address for each in self.interfaces)])
 
     @property
     def slots(self) -> range:
-        return range(self.first_slot, self.first_slot + self.capacity.cpus)
+        return range(self.first_slot, self.first_slot + self.capacity.cpus + self.spare_slots)
 
     def has(self, wanted: Labels) -> bool:
         return all(any(map(id_matcher(patterns), self.labels.get(name, ()))) for name, patterns in wanted)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from covey.model.result import CaseResult, Result, record_of
-from covey.model.units import duration
+from covey.model.gang import member_name
+from covey.model.result import CaseResult, MemberResult, Result, record_of
+from covey.model.units import count, duration
 from covey.model.verdict import Verdict
 from covey.reports.reproduce import reproduce_line
 from covey.reports.text import BOLD, CYAN, DIM, GREEN, RED, Palette, colour_of, output_lines, printable, shortened
@@ -20,11 +21,12 @@ class Limits(Struct):
     cases: int
     case_output: int
     line: int
+    members: int = 16
 
 
-BRIEF = Limits(diff=40, output=15, cases=10, case_output=8, line=400)
+BRIEF = Limits(diff=40, output=15, cases=10, case_output=8, line=400, members=4)
 LONG = Limits(diff=400, output=200, cases=50, case_output=0, line=2000)
-WHOLE = Limits(*[sys.maxsize] * 5)
+WHOLE = Limits(*[sys.maxsize] * 6)
 
 _DIFF_COLOURS = {"-": RED, "+": GREEN, "@": CYAN}
 
@@ -45,9 +47,27 @@ def one_line(text: str) -> str:
 
 
 def detail(result: Result, limits: Limits, paint: Palette, reproduce: bool = True) -> Iterator[str]:
-    record = record_of(result)
     yield from (f"note: {printable(note)}" for note in result.notes)
     yield from _cases(result, limits, paint)
+    members = result.members()
+    yield from _members(members, limits, paint) if members else _outputs(result, limits, paint)
+    if reproduce and (line := reproduce_line(result)):
+        too_long = len(line) > 10 * limits.line
+        yield paint("reproduce: ", DIM) + ("the line is long; `covey show` has it" if too_long else line)
+
+
+def _members(members: list[MemberResult], limits: Limits, paint: Palette) -> Iterator[str]:
+    for member in members[: limits.members]:
+        own = member.result
+        name = f"{member_name(member.rank, member.role)} on {printable(own.worker or '?')}"
+        reason = f": {one_line(own.reason)}" if own.reason else ""
+        yield f"{paint(name, BOLD)}: {paint(own.verdict, colour_of(own.verdict))}{reason}"
+        yield from (f"  {line}" for line in _outputs(own, limits, paint))
+    if len(members) > limits.members:
+        yield paint(f"[{count(len(members) - limits.members, 'more member')}; `covey show` has them]", DIM)
+
+
+def _outputs(result: Result, limits: Limits, paint: Palette) -> Iterator[str]:
     if diff := result.diff:
         lines = printable(diff).removesuffix("\n").split("\n")
         for line in lines[: limits.diff]:
@@ -56,12 +76,9 @@ def detail(result: Result, limits: Limits, paint: Palette, reproduce: bool = Tru
         if len(lines) > limits.diff:
             yield paint(f"[{len(lines) - limits.diff:,} more lines of diff]", DIM)
     if not diff or limits is not BRIEF:
-        name = "output" if record.task and record.task.command.merged else "stdout"
-        yield from _stream(name, result.stdout, limits, paint)
+        task = record_of(result).task
+        yield from _stream("output" if task and task.command.merged else "stdout", result.stdout, limits, paint)
     yield from _stream("stderr", result.stderr, limits, paint)
-    if reproduce and (line := reproduce_line(result)):
-        too_long = len(line) > 10 * limits.line
-        yield paint("reproduce: ", DIM) + ("the line is long; `covey show` has it" if too_long else line)
 
 
 def _cases(result: Result, limits: Limits, paint: Palette) -> Iterator[str]:

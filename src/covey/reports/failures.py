@@ -50,6 +50,8 @@ class Causes:
 
 def _clue(result: Result) -> str:
     """The line of output that most likely tells one failure from another."""
+    if members := result.members():
+        result = members[0].result
     if result.case_counts() or result.verdict is Verdict.NEW:
         return ""
     if (result.exit_status != 0 or not result.diff) and (stderr := result.stderr[-2000:].strip()):

@@ -7,7 +7,7 @@ from importlib import resources
 
 from msgspec import json
 
-from covey.model.result import Result, record_of
+from covey.model.result import Result, processes_of
 from covey.model.verdict import Verdict
 from covey.reports.detail import Limits, detail, one_line
 from covey.reports.target import Path, writing
@@ -57,7 +57,7 @@ def _data(run: Run) -> dict[str, object]:
             int(result.cached),
         )
         tasks.append(row)
-        for attempt in () if result.cached else record_of(result).attempts:
+        for attempt in processes_of(result):
             times = round(attempt.started - run.started, 4), round(attempt.seconds, 4)
             attempts.append((index, attempt.slot, *times, _NUMBERS[attempt.verdict]))
         for name, value in result.metrics.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import json
 
 from covey.model.ids import unicode
-from covey.model.result import Result, record_of
+from covey.model.result import MemberResult, Result, record_of
 from covey.model.units import signal_name
 from covey.reports.target import Path, writing
 from covey.store.run import Run, request_of
@@ -45,6 +45,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "files": {unicode(path): size for path, size in result.files().items()},
         "cases": result.case_counts(),
         "metrics": result.metrics,
+        "members": [_member(member) for member in result.members()],
         **of_run,
     }
     for case in result.cases():
@@ -57,3 +58,9 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
             "name": case.name,
             "parent": result.id,
         }
+
+
+def _member(member: MemberResult) -> dict[str, object]:
+    own = member.result
+    facts = {"verdict": own.verdict, "reason": own.reason, "seconds": round(own.seconds, 6), "worker": own.worker}
+    return {"rank": member.rank, "role": member.role, **facts}

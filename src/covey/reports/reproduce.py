@@ -27,7 +27,7 @@ def reproduce_line(result: Result) -> str:
     record, origin = record_of(result), origin_of(result)
     if not (record.task and record.attempts):
         return ""
-    if record.task.demand.device or record.task.services:  # it takes covey to bring them up
+    if record.task.demand.device or record.task.services or record.task.gang:  # it takes covey to bring them up
         return "covey run --no-cache -vv -k " + _literal(to_bytes(without_repeat(root_id(record.id))))
     command, steps = record.task.command, []
     for name in command.late:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from covey.judge.metrics import PHASE
-from covey.model.result import record_of
+from covey.model.result import processes_of, record_of
 from covey.model.units import count, duration
 from covey.reports.table import table
 from covey.reports.text import BOLD, Palette, shortened
@@ -61,7 +61,7 @@ def timing(run: Run) -> Timing:
                 }
             )
             last = max(last, attempt.started + attempt.seconds)
-        busy += seconds * (record.task.demand.cpus or run.slots)
+        busy += sum(each.seconds for each in processes_of(result)) * (record.task.demand.cpus or run.slots)
         (heapq.heappush if len(slowest) < _SLOWEST else heapq.heappushpop)(slowest, (seconds, result.id))
         for share in (by_task[result.task], *(by_axis[axis][value] for axis, value in result.axes.items())):
             share.tasks, share.seconds = share.tasks + 1, share.seconds + seconds

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import json
 
 from covey.model.attempt import Attempt
-from covey.model.result import Result, record_of
+from covey.model.result import Result, processes_of
 from covey.reports.target import Path, writing
 from covey.store.run import Run, recorded_results
 
@@ -16,7 +16,7 @@ def write_trace(run: Run, path: Path) -> None:
     with writing(path) as file:
         file.write(b'{"traceEvents":[\n')
         for result in recorded_results(run):
-            for attempt in () if result.cached else record_of(result).attempts:
+            for attempt in processes_of(result):
                 slots.add(attempt.slot)
                 file.writelines(encode(event) + b",\n" for event in _events(result, attempt, run.started))
         file.writelines(encode(_name("thread", slot, f"slot {slot}")) + b",\n" for slot in sorted(slots))

@@ -5,7 +5,6 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import IO
 
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
@@ -23,7 +22,7 @@ from covey.runner.inbox import Inbox, Interrupted
 from covey.runner.messages import Ended, Returned, Settings, Start
 from covey.runner.results_file import ResultsFile, is_older
 from covey.runner.spawn import CannotStart, is_shell, spawn
-from covey.runner.watch import Watch
+from covey.runner.watch import Proxy, Watch
 from covey.runner.workspace import Workspace
 
 LARGEST_CHILDREN = 32 << 20
@@ -77,6 +76,10 @@ class HostAttempt:
         return Ended(self.task.id, record, self.contents)
 
     def prepare(self, start: Start) -> None:
+        if start.values:
+            self.workspace.values |= start.values
+        for name, value in start.fallback_env.items():
+            self.task.command.env.setdefault(name, self.settings.environment.get(name, value))
         if self.task.command.late:
             self.task = self.workspace.prepare(start, self.settings)
         if start.env:
@@ -91,7 +94,7 @@ class HostAttempt:
             return Ending(None, None, False, Finding(Verdict.CANCELLED, self.inbox.cancel.reason))
         return self.keep_ending(self.start_and_watch(self.task.command, None))
 
-    def start_and_watch(self, command: Command, is_done: Callable[[], bool] | None) -> Ending:
+    def start_and_watch(self, command: Command, proxy: Proxy | None) -> Ending:
         task, record, stderr = self.task, self.record, self.stderr
         out_reader, out_writer = os.pipe()
         pipes, err_writer = {out_reader: self.stdout}, out_writer
@@ -100,7 +103,7 @@ class HostAttempt:
             pipes[err_reader] = stderr
         started = self.inbox.clock()
         try:
-            watch = Watch(task, spawn(command, self.settings, out_writer, err_writer), pipes, self.inbox, is_done)
+            watch = Watch(task, spawn(command, self.settings, out_writer, err_writer), pipes, self.inbox, proxy)
             record.seconds = watch.run(started)
         finally:
             # The writing ends stay open until now, or each pipe's end would wake the slot once more.

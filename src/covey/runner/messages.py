@@ -59,6 +59,9 @@ class Start(Struct, tag=0, array_like=True):
     """For a remote worker to watch, since the result may be cached."""
     device: str = ""
     stewards: Stewards | None = None
+    values: dict[str, bytes] = {}
+    """Of its {gang.FIELD}."""
+    fallback_env: dict[bytes, bytes] = {}
 
 
 class Cancel(Struct, tag=1, array_like=True):
@@ -135,6 +138,25 @@ class DeviceNews(Struct, tag=121, array_like=True):
     standing: Standing
     note: str = ""
 
+
+class Meet(Struct, tag=122, array_like=True):
+    """Asks for a gang's two ports, its program's and its Nodes'. Without a host, it gives them back."""
+
+    slot: int
+    gang: str = ""
+    host: str = ""
+    port: int = 0
+
+
+class Met(Struct, tag=123, array_like=True):
+    slot: int
+    gang: str
+    ports: list[int]
+    problem: str = ""
+
+
+HostOrder = Lend | Meet
+HostNews = DeviceNews | Met
 
 Incoming = TypeVar("Incoming")
 _LENGTH_BYTES = 4

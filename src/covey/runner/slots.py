@@ -22,9 +22,9 @@ from covey.runner.messages import (
     Broken,
     Channel,
     Configure,
-    DeviceNews,
     Ended,
-    Lend,
+    HostNews,
+    HostOrder,
     Order,
     Returned,
     Settings,
@@ -61,8 +61,8 @@ class Slots:
         self.poller = select.poll()
         """A further descriptor in it ends a `wait`, and is left to its owner."""
 
-    def send(self, slot: int, order: Order | Lend) -> None:
-        assert not isinstance(order, Lend), "only a rack has devices"
+    def send(self, slot: int, order: Order | HostOrder) -> None:
+        assert not isinstance(order, HostOrder), "only a rack has devices"
         is_urgent = True
         if isinstance(order, Start):
             if slot not in self._channels:
@@ -85,7 +85,7 @@ class Slots:
             if not self._channels[slot].unsent:
                 self._unflushed.remove(slot)
 
-    def wait(self, seconds: float) -> Sequence[Ended | Returned | DeviceNews]:
+    def wait(self, seconds: float) -> Sequence[Ended | Returned | HostNews]:
         self.flush()
         if self._unflushed:
             seconds = min(seconds, 0.001)

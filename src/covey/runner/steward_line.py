@@ -65,6 +65,10 @@ class Launch(Struct, tag=1, array_like=True):
     """It may not end by itself after them."""
     prefix: bytes = b""
     """What stands before the host's paths on the device. With one, the command lives while its stdin is open."""
+    files: list[KeptFile] = []
+    """All that it has there."""
+    launcher: bytes = b""
+    """The name of the host's program, if that is not the task's own."""
 
 
 class Reviewed(Struct, tag=2, array_like=True):

@@ -17,7 +17,8 @@ _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
 
 def task_environment() -> dict[bytes, bytes]:
     environment = dict(os.environb)
-    environment.pop(b"COVEY_TOKEN", None)
+    for secret in (b"COVEY_TOKEN", b"COVEY_GANG"):
+        environment.pop(secret, None)
     # In the C locale Python sets LC_CTYPE for itself, which would change what `wc -m` or gcc print.
     if environment.get(b"LC_CTYPE") in _COERCED_LOCALES and b"LC_CTYPE" not in system.starting_environment():
         del environment[b"LC_CTYPE"]
@@ -26,7 +27,7 @@ def task_environment() -> dict[bytes, bytes]:
 
 def devices_folder() -> str:
     """Not below $TMPDIR, since all users and jobs of a host must agree on it."""
-    return os.path.abspath(os.environ.get("COVEY_DEVICE_DIR") or "/tmp/covey-devices")
+    return os.path.abspath(os.environ.get("COVEY_LOCK_DIR") or "/tmp/covey-devices")
 
 
 def devices_with_traces() -> list[str]:

@@ -27,7 +27,8 @@ class Visit:
         self._lines: dict[bytes, s.StewardLine] = {}
         self._is_patient = False
         self._lifeline: tuple[int, ...] = ()
-        self._launch: s.Launch | None = None
+        self.notes: list[str] = []
+        self.launch: s.Launch | None = None
         self.env: dict[bytes, bytes] = {}
         self.has_begun = False
 
@@ -49,7 +50,7 @@ class Visit:
         command, stewards = task.command, self._stewards
         if stewards.device and not task.on_host:
             deploy = s.Deploy(task, stewards.root, {**folders, "metrics": metrics_file})
-            launch = self._launch = self._line(stewards.device).ask(deploy, s.Launch)
+            launch = self.launch = self._line(stewards.device).ask(deploy, s.Launch)
             command = replace(command, argv=launch.argv, script=None, env=launch.env)
             if launch.prefix:
                 self._lifeline, folders[ON_DEVICE] = os.pipe(), launch.prefix
@@ -57,13 +58,13 @@ class Visit:
         return replace(command, env=command.env | self.env)
 
     def is_done(self, output: Capture) -> bool:
-        launch = self._launch
+        launch = self.launch
         return bool(launch and launch.lingers and re.search(launch.done, output.tail(_LAST_WORDS)))
 
     def ending(self, ending: Ending, streams: list[Capture]) -> Ending:
         """How it ended on the device. Takes the words that say so out of the output, and has its files brought back."""
-        self._cut_lifeline()
-        if not (launch := self._launch):
+        self.cut_lifeline()
+        if not (launch := self.launch):
             return ending
         found: dict[str, bytes | None] | None = None
         for stream in streams if launch.done else ():
@@ -72,6 +73,13 @@ class Visit:
                 stream.drop_tail(len(tail) - matches[-1].start())
         collect = s.Collect(found is not None, bool(found and found.get("metrics")))
         self._line(self._stewards.device, patient=True).ask(collect, s.Values)
+        if ending.interrupted and launch.prefix:
+            said = (found or {}).get("status") or b""
+            return Ending(int(said) if said.isdigit() else None, None, True, ending.interrupted)
+        if found and found.get("leftovers"):
+            self.notes.append("killed processes that it left running on its device")
+        if ending.exit_status and not ending.interrupted and (complaint := _own_complaint(launch.launcher, streams)):
+            return replace(ending, interrupted=Finding(Verdict.ERROR, f"it could not start on its device: {complaint}"))
         if ending.interrupted or not launch.done:
             return ending
         last_words = streams[0].tail(300).strip().rpartition(b"\n")[2]
@@ -96,11 +104,12 @@ class Visit:
                 record.verdict, record.reason = Verdict.ERROR, reviewed.crash
 
     def close(self) -> None:
-        self._cut_lifeline()
+        self.cut_lifeline()
         for line in self._lines.values():
             line.close()
 
-    def _cut_lifeline(self) -> None:
+    def cut_lifeline(self) -> None:
+        """The device then gives the command TERM, the grace, and KILL."""
         for fd in self._lifeline:
             os.close(fd)
         self._lifeline = ()
@@ -125,3 +134,9 @@ class Visit:
         finally:
             inbox.poller.unregister(fd)
         raise Interrupted
+
+
+def _own_complaint(launcher: bytes, streams: list[Capture]) -> str:
+    """If an emulator has failed and said nothing but a line in its own name, it has not loaded the program."""
+    said = b"".join(stream.tail(_LAST_WORDS) for stream in streams).strip()
+    return said.decode(errors="replace") if launcher and said.startswith(launcher + b": ") and b"\n" not in said else ""

@@ -2,14 +2,18 @@
 
 import contextlib
 
+from msgspec.structs import replace
+
 from covey.judge.evidence import Ending
 from covey.model.attempt import Output, add_content
 from covey.model.verdict import Verdict
 from covey.runner.attempt import HostAttempt
+from covey.runner.hints import Hints
 from covey.runner.inbox import Interrupted
 from covey.runner.messages import Ended, Returned, Start
 from covey.runner.steward_line import Refusal
 from covey.runner.visit import Visit
+from covey.runner.watch import Proxy
 
 
 class VisitingAttempt(HostAttempt):
@@ -20,7 +24,10 @@ class VisitingAttempt(HostAttempt):
         record.device = start.device
         with contextlib.closing(self.visit):
             try:
-                self.run(start)
+                ended = self.run(start)
+                record.notes += self.visit.notes
+                if (launch := self.visit.launch) and launch.prefix and start.files is None:  # else the coordinator does
+                    Hints(start.stewards.root, "device").add_to(ended, replace(start, files=launch.files))
                 self.visit.review(record)
             except Interrupted:
                 record.verdict, record.reason = Verdict.CANCELLED, self.inbox.cancel.reason if self.inbox.cancel else ""
@@ -43,7 +50,8 @@ class VisitingAttempt(HostAttempt):
         command = visit.command(self.task, self.workspace.values, self.settings.environment[b"COVEY_METRICS"])
         if self.inbox.cancel:
             raise Interrupted
-        ending = self.start_and_watch(command, lambda: visit.is_done(self.stdout))
+        ask_to_end = visit.cut_lifeline if visit.launch and visit.launch.prefix else None
+        ending = self.start_and_watch(command, Proxy(lambda: visit.is_done(self.stdout), ask_to_end))
         try:
             ending = visit.ending(ending, streams)
         finally:

@@ -5,6 +5,8 @@ import os
 import select
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from covey.judge.evidence import Finding
 from covey.model.task import Task
 from covey.model.units import count, duration
@@ -18,20 +20,27 @@ LINGER = 0.1
 """How long a process that outlives the task's first may take to end by itself, as a filter does."""
 KILL_WAIT = 5.0
 _AFTER_DONE = 0.3
+_ROUND_TRIP = 1.0
 _STEP = 0.02
 _LONGEST_POLL = 3600.0
 _CHUNK = 65536
 _MOST_IN_A_PIPE = 1 << 20
 
 
-class Watch:
-    __slots__ = ("_frozen", "_inbox", "_is_done", "_pipes", "_recording", "_task", "interrupted", "notes", "tree")
+class Proxy(Struct):
+    """For a process that stands for one on a device."""
 
-    def __init__(
-        self, task: Task, pid: int, pipes: dict[int, Capture], inbox: Inbox, is_done: Callable[[], bool] | None
-    ) -> None:
-        """`is_done` tells from the output that a process which may never end has done its work."""
-        self._is_done = is_done
+    is_done: Callable[[], bool]
+    """Tells from the output that it has done its work, though it may never end."""
+    ask_to_end: Callable[[], None] | None
+    """In place of TERM, which would cut off what the device's process says in its grace."""
+
+
+class Watch:
+    __slots__ = ("_frozen", "_inbox", "_pipes", "_proxy", "_recording", "_task", "interrupted", "notes", "tree")
+
+    def __init__(self, task: Task, pid: int, pipes: dict[int, Capture], inbox: Inbox, proxy: Proxy | None) -> None:
+        self._proxy = proxy
         self.tree = Tree(pid)
         self.interrupted: Finding | None = None
         self.notes: list[str] = []
@@ -52,7 +61,7 @@ class Watch:
                 self._listen(min(deadline, started + inbox.patience) if inbox.lined_up else deadline)
             if inbox.cancel:
                 self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
-            elif self._is_done and self._is_done():
+            elif self._proxy and self._proxy.is_done():
                 if not self._wait_until_gone(_AFTER_DONE):
                     self._read_what_is_there()
                     self._recording = False
@@ -114,9 +123,14 @@ class Watch:
         """TERM to all, the grace for all, then KILL until none is left."""
         inbox = self._inbox
         if not (inbox.cancel and inbox.cancel.at_once):
-            self.tree.terminate()
-            self._frozen = False
-            if self._wait_until_gone(self._task.grace):
+            grace = self._task.grace
+            if self.interrupted and self._proxy and self._proxy.ask_to_end:
+                self._proxy.ask_to_end()
+                grace += _ROUND_TRIP
+            else:
+                self.tree.terminate()
+                self._frozen = False
+            if self._wait_until_gone(grace):
                 return
         deadline = inbox.clock() + KILL_WAIT
         while not self.tree.is_gone():

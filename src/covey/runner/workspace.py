@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from covey.model.attempt import WORKSPACE
 from covey.model.command import filled, with_words
 from covey.model.device import DEVICE, HOST
+from covey.model.gang import GANG
 from covey.model.ids import to_text
 from covey.model.task import NEEDS, Task
 from covey.runner.folders import make_folder, remove_tree
@@ -72,6 +73,8 @@ def with_texts(task: Task, fill: Callable[[bytes], bytes]) -> Task:
 
 def _of_no_device(name: str, values: dict[str, bytes]) -> bytes:
     """The host is a device with a name, and no more."""
+    if name.startswith(GANG):
+        raise CannotStart(f"cannot fill {{{name}}}: the task is no gang")
     fields = [known.removeprefix(DEVICE) for known in values if known.startswith(DEVICE)]
     if "kind" not in fields and name in ("device.name", "device.key"):
         return HOST.encode()

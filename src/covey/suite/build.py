@@ -80,6 +80,10 @@ def build_task(
     if axes.names.services:
         task.services = _services([*get("services", ()), *axes.names.services_in(late)], axes.names)
         task.inputs += [pattern for service in task.services for pattern in service.inputs]
+    if get("gang"):
+        from covey.suite.gangs import add_gang
+
+        add_gang(task, fields["gang"], lookup)
     task.cache, task.rerun = get("cache", False), get("rerun", True)
     if task.cache and "tools" not in fields and runs_shell_text(command):
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')

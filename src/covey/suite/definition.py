@@ -15,6 +15,7 @@ from covey.suite.rules import Rule, ruled
 from covey.suite.template import Names, Ref, Template, axes_in, glob_escape, needs_in, refs_in
 
 KEYS = (*PARSERS, "over", "rules", "needs")
+_OF_A_GANG = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
 _NEED_EXPECT = ("exact", "scrub", "loose")
 
 
@@ -22,6 +23,10 @@ class Section:
     """A table of task fields: a task's own, or the defaults."""
 
     def __init__(self, definition: object, place: Place, axes: Axes) -> None:
+        if misplaced := sorted(place.table(definition).keys() & _OF_A_GANG):
+            raise (place / misplaced[0]).error(
+                f"this belongs within `gang`, as in {{ size = 4, {misplaced[0]} = ... }}"
+            )
         table = place.table(definition, KEYS)
         self.place = place
         self.fields = parse_fields(table, place, axes.names)
@@ -77,12 +82,18 @@ class Definition:
         self.used = {key for fields in variants for key, value in fields.items() if value or key == "cpus"}
         """The fields that at least some of its tasks set."""
         self.has_cases = "results" in self.used
+        self.oversubscribes = any(fields["gang"]["flags"][1] for fields in variants if fields.get("gang"))
         self.adds_children = any(ref.name == "children" for ref in self.refs())
+        for ref in () if "gang" in self.used else self.refs():
+            if ref.name == "gang":
+                raise ref.place.error(f"{ref} is for a gang's members; give {self.name} gang = {{ size = N }}")
         for key in _NEED_EXPECT:  # or the user would believe that the output is judged
             if own.fields.get(key) and "expect" not in self.used:
                 raise (own.place / key).error(f"`{key}` has no effect without `expect`; add it")
-        self.may_fail_late = any(isinstance(fields.get(key), tuple) for fields in variants for key in AMOUNTS) or (
-            "cache" in self.used and any({"run", "cache"} & rule.fields.keys() for rule in self.rules)
+        self.may_fail_late = (
+            "gang" in self.used
+            or any(isinstance(fields.get(key), tuple) for fields in variants for key in AMOUNTS)
+            or ("cache" in self.used and any({"run", "cache"} & rule.fields.keys() for rule in self.rules))
         )
         """Whether making its first task does not show that all can be made."""
 

@@ -172,6 +172,12 @@ def _services(value: object, place: Place, names: Names) -> list[str]:
     return [name for name, _ in place.each(value)]
 
 
+def _gang(value: object, place: Place, names: Names) -> dict[str, Any] | None:
+    from covey.suite.gangs import parse_gang
+
+    return None if value is False else parse_gang(value, place, names)
+
+
 def _paths(value: object, place: Place, names: Names) -> list[Template]:
     return [names.early().path(*item) for item in place.each(value)]
 
@@ -203,6 +209,7 @@ PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
     "device": lambda value, place, names: names.early().template(HOST if value is False else value, place),
     "where": lambda value, place, _: scalars.choice(value, place, (HOST, "device")),
     "services": _services,
+    "gang": _gang,
     "labels": _labels,
     "rerun": lambda value, place, _: scalars.boolean(value, place),
 }

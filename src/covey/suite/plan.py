@@ -62,8 +62,10 @@ class Plan:
         self.used = {key for definition in selected for key in definition.used}
         """The fields that some of its tasks set."""
         self.adds_children = any(definition.adds_children for definition in selected)
-        self.is_equipped = bool("device" in self.used or self.devices or axes.names.services)
-        """Whether its tasks may have devices or services."""
+        self.has_gangs = "gang" in self.used or self.adds_children
+        self.oversubscribes = any(definition.oversubscribes for definition in selected)
+        self.is_equipped = bool("device" in self.used or self.has_gangs or self.devices or axes.names.services)
+        """Whether its tasks may have devices, services or gangs."""
         self.may_cache = "cache" in self.used or self.adds_children
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
         self._reported_cases: set[str] = set()

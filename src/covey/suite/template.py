@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
+from covey.model import gang
 from covey.model.command import Hole, Quoting, Script
 from covey.model.device import Service
 from covey.model.errors import suggest
@@ -16,10 +17,10 @@ from covey.suite import scalars
 from covey.suite.place import Place
 
 NAME = r"[^\W\d][\w-]*"
-BUILT_IN = ("root", "repeat", "needs", "device", *LATE_NAMES)
-RESERVED = (*BUILT_IN, "gang", "case", "listed")
+BUILT_IN = ("root", "repeat", "needs", "device", "gang", *LATE_NAMES)
+RESERVED = (*BUILT_IN, "case", "listed")
 
-_NUMBERS = ("slot", "cpus", "repeat")
+_NUMBERS = ("slot", "cpus", "repeat", "gang.sizes.", *(f"gang.{field}" for field in gang.NUMBERS))
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_DOTTED}\}})\}}|(?<!\$)\{{({_DOTTED})\}}")
 _INTEGER = re.compile(rb"[+-]?(?:0[xX][0-9a-fA-F]+|[0-9]+)")
@@ -148,7 +149,7 @@ class Names:
             try:
                 for ref, quoting in zip(script.refs, quotings(script.texts), strict=True):
                     ref.quoting = quoting
-                    if ref.is_number and not ref.is_axis and ref.name not in _NUMBERS:
+                    if ref.is_number and not ref.is_axis and not ref.dotted.startswith(_NUMBERS):
                         raise place.error(f"{ref} stands in $((...)), but is no integer")
             except Misplaced as error:
                 raise place.error(f"{script.refs[error.hole]} {error.reason}") from None
@@ -176,6 +177,9 @@ class Names:
             raise place.error(f"unknown placeholder {ref}; {nearest} (for the text itself, write {{{ref}}})")
         if name == "needs":
             self.task(".".join(path), place)
+        elif name == "gang":
+            if (field := ".".join(path)) not in gang.FIELDS and not (len(path) == 2 and path[0] == "sizes"):
+                raise place.error(f"{ref}: a gang has no field {field!r}; {suggest(field, gang.FIELDS)}")
         elif name == "device":
             if len(path) != 1:
                 raise place.error(f"{ref}: name one of the device's fields, such as {{device.name}}")

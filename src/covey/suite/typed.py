@@ -59,6 +59,7 @@ class TaskFields(TypedDict, total=False):
     rerun: bool
     device: str | Literal[False]
     where: Literal["host", "device"]
+    gang: Mapping[str, Any] | Literal[False]
     services: str | Sequence[str]
 
 

@@ -22,7 +22,18 @@ from covey.model.units import signal_name
 from covey.model.verdict import Verdict
 from covey.model.worker import FAR
 from covey.runner.keeper_line import discard_prefork
-from covey.runner.messages import Cancel, Channel, DeviceNews, Ended, Lend, Probe, Probed, Returned, Settings, Start
+from covey.runner.messages import (
+    Cancel,
+    Channel,
+    Ended,
+    HostNews,
+    HostOrder,
+    Probe,
+    Probed,
+    Returned,
+    Settings,
+    Start,
+)
 from covey.runner.slots import Slots, check_room
 from covey.runner.system import task_environment
 from covey.store.liveness import LifeSign, using_store
@@ -102,7 +113,7 @@ class _Agent:
             self._outbox.clear()
         self.channel.flush()
 
-    def _pass_on(self, answer: Ended | Returned | DeviceNews) -> None:
+    def _pass_on(self, answer: Ended | Returned | HostNews) -> None:
         if not isinstance(answer, Ended):
             return self._say(answer)
         attempt = answer.attempt
@@ -124,11 +135,13 @@ class _Agent:
     def _on_message(self, message: p.ToAgent) -> None:
         if type(message) is p.ToSlot:
             slot, order = message.slot, message.order
-            if isinstance(order, Start) and order.calls:
-                self._probed[slot] = self._probe(slot, order.calls)
+            if isinstance(order, Start):
+                self._cancelled.discard((slot, order.task.id))
+                if order.calls:
+                    self._probed[slot] = self._probe(slot, order.calls)
             elif isinstance(order, Cancel):
                 self._cancelled.add((slot, order.id))
-            if not isinstance(order, Lend):
+            if not isinstance(order, HostOrder):
                 self._staging.send(slot, order)
             elif self._slots:
                 self._slots.send(slot, order)
@@ -187,7 +200,9 @@ class _Agent:
         sees[1] = sees[1] and os.stat(greeting.folders[1][0]).st_uid == os.geteuid()  # or it could not write there
         facts = host.facts_of(capacity, self._scratch)
         self._devices, offered = host.devices_of(offer)
-        self._say(p.Hello(self.name, facts, host.labels_of(offer), sees, time.time(), offered))
+        self._say(
+            p.Hello(self.name, facts, host.labels_of(offer), sees, time.time(), offered, host.interfaces_of(offer))
+        )
         self._renew(time.monotonic())
 
     def _open(self, order: p.Open) -> None:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from covey import __version__
 from covey.model.device import Device, Offered
 from covey.model.errors import InputError
+from covey.model.gang import Interface
 from covey.model.ids import unicode
 from covey.model.task import Demand
 from covey.model.worker import Worker, parse_labels
@@ -43,6 +44,7 @@ class Offer(Struct):
     """Those that the run's tasks name; only such devices are looked for."""
     lists_devices: bool = False
     """All declared ones are."""
+    tells_addresses: bool = False
 
     def with_defaults(self, run: Offer) -> Offer:
         """A run may ask for fewer slots than the worker has, but not for more."""
@@ -59,6 +61,7 @@ class Offer(Struct):
             run.devices + self.devices,
             run.device_keys,
             run.lists_devices,
+            run.tells_addresses,
         )
 
 
@@ -118,6 +121,24 @@ def devices_of(offer: Offer) -> tuple[list[Device], list[Offered]]:
         for each in found
     ]
     return found, offered + [Offered(status, "") for status in missing]
+
+
+def interfaces_of(offer: Offer) -> list[Interface]:
+    """Those that are up, with their IPv4 addresses."""
+    if not offer.tells_addresses:
+        return []
+    import ipaddress
+    import socket
+
+    import psutil
+
+    states = psutil.net_if_stats()
+    return [
+        Interface(name, each.address, str(ipaddress.ip_interface(f"{each.address}/{each.netmask or 32}").network))
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and (name not in states or states[name].isup)
+    ]
 
 
 def put_devices_back(thoroughly: bool = False) -> list[str]:

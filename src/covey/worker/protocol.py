@@ -4,7 +4,16 @@ from msgspec import Struct
 
 from covey import __version__
 from covey.model.device import Offered
-from covey.runner.messages import DeviceNews, Ended, Lend, Order, Probe, Probed, Returned
+from covey.model.gang import Interface
+from covey.runner.messages import (
+    Ended,
+    HostNews,
+    HostOrder,
+    Order,
+    Probe,
+    Probed,
+    Returned,
+)
 from covey.worker.host import Facts, Offer
 
 VERSION = f"{__version__}+1"
@@ -38,6 +47,7 @@ class Hello(Struct, tag=102, array_like=True):
     """Whether it shares each of the greeting's folders."""
     time: float
     devices: list[Offered]
+    interfaces: list[Interface]
 
 
 class Open(Struct, tag=103, array_like=True):
@@ -51,7 +61,7 @@ class Open(Struct, tag=103, array_like=True):
 
 class ToSlot(Struct, tag=104, array_like=True):
     slot: int
-    order: Order | Lend
+    order: Order | HostOrder
 
 
 class Ping(Struct, tag=105, array_like=True):
@@ -104,4 +114,4 @@ class Bye(Struct, tag=114, array_like=True):
 
 
 ToAgent = Greeting | Open | ToSlot | Ping | Rest | Fetch | Chunk | Probe | Clean | Bye
-FromAgent = Version | Hello | Ended | Returned | Ping | Rest | Fetch | Chunk | Probed | DeviceNews | Swept | Unfit
+FromAgent = Version | Hello | Ended | Returned | Ping | Rest | Fetch | Chunk | Probed | HostNews | Swept | Unfit

@@ -10,6 +10,7 @@ from covey.model.errors import RunError
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3", "LogLevel=ERROR")
 _TRANSFER_WITHIN = 3600
+_THIS_HOST = ("localhost", "127.0.0.1", "::1")
 
 
 class SshDriver(ShellDriver):
@@ -19,7 +20,12 @@ class SshDriver(ShellDriver):
     _master: "subprocess.Popen[bytes] | None" = None
 
     def identity(self) -> str:
-        return f"ssh://{self.settings['host'].rpartition('@')[2]}:{self.settings.get('port', 22)}"
+        """Not by DNS: a board's name may resolve only while it is on, and it must have one lock all the time."""
+        known = dict(line.partition(" ")[::2] for line in self.call(self._ssh("-G", command=[])).splitlines())
+        host, port = known["hostname"].lower().removesuffix("."), known["port"]
+        if host in _THIS_HOST:
+            return f"ssh localhost:{port} {known.get('proxyjump', '')}"
+        return f"ssh://{host}:{port}"
 
     def health(self) -> None:
         if not self._master or self._master.poll() is not None:

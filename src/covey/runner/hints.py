@@ -1,11 +1,11 @@
-"""Guesses which undeclared file a shipped task has missed."""
+"""Guesses which undeclared file a task has missed on a worker or device that got only copies."""
 
 import functools
 import glob
 import os
 import re
 
-from covey.model.attempt import WORKSPACE
+from covey.model.attempt import ON_DEVICE, WORKSPACE
 from covey.model.errors import listing
 from covey.model.ids import to_bytes, to_text, unicode
 from covey.model.verdict import Verdict
@@ -15,12 +15,12 @@ _COMPLAINT = re.compile(rb"(?i)no such file|not found|can(?:no|')t (?:open|find|
 _WORD = re.compile(rb"[\w./*+@\x80-\xff-]+")
 _WRITTEN = re.compile(rb">\s*\S+")
 _MOST_READ, _MOST_WORDS = 1 << 16, 300
-_ADVICE = "this worker does not see the suite's folder, and gets only the files that `inputs` names"
+_ADVICE = "this {} does not see the suite's folder, and gets only the files that `inputs` names"
 
 
 class Hints:
-    def __init__(self, root: bytes) -> None:
-        self._root = root
+    def __init__(self, root: bytes, place: str) -> None:
+        self._root, self._advice = root, _ADVICE.format(place)
         self._matches = functools.lru_cache(10_000)(self._look_for)
 
     def add_to(self, ended: Ended, start: Start) -> None:
@@ -30,7 +30,9 @@ class Hints:
             return
         streams = [ended.contents.get(output.digest, b"") for output in (attempt.stderr, attempt.stdout) if output]
         lines = b"\n".join([to_bytes(attempt.reason), *(stream[-_MOST_READ:] for stream in streams)]).split(b"\n")
-        complaints = b" ".join(filter(_COMPLAINT.search, lines)).replace(attempt.late.get(WORKSPACE, b"\0"), b"")
+        complaints = b" ".join(filter(_COMPLAINT.search, lines))
+        for prefix in (ON_DEVICE, WORKSPACE):
+            complaints = complaints.replace(attempt.late.get(prefix, b"\0"), b"")
         has_failed = attempt.verdict in (Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL)
         script = command.script
         own = [*script.texts, *(word for hole in script.holes for word in hole.words)] if script else command.argv
@@ -39,11 +41,11 @@ class Hints:
         named = self._missed(_WORD.findall(complaints), start)
         if missed := named or self._missed(words, start):
             attempt.may_lack_files = True
-            attempt.notes.append(f"it may have missed {listing(missed, 3)}: {_ADVICE}")
+            attempt.notes.append(f"it may have missed {listing(missed, 3)}: {self._advice}")
             if named and attempt.verdict is Verdict.XFAIL:
                 attempt.verdict, attempt.reason = Verdict.ERROR, f"it missed {named[0]}, which is not its known failure"
         elif complaints and has_failed:
-            attempt.notes.append(f"it may have missed a file: {_ADVICE}")
+            attempt.notes.append(f"it may have missed a file: {self._advice}")
 
     def _missed(self, words: list[bytes], start: Start) -> list[str]:
         if not words:

@@ -1,0 +1,92 @@
+"""One attempt of a gang, from those of its members."""
+
+import signal
+import stat
+from collections import Counter
+
+from msgspec.structs import replace
+
+from covey.judge.evidence import Judgement
+from covey.judge.verdict import mark_known_failure
+from covey.model.attempt import Attempt, Contents, KeptFile, Member, add_content, pack_cases, unpack_cases
+from covey.model.gang import member_name
+from covey.model.task import Task
+from covey.model.verdict import Verdict
+from covey.runner.spawn import is_shell
+
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+def fatal_signal(task: Task, attempt: Attempt) -> int | None:
+    """What killed a member that thereby failed."""
+    reported = (attempt.exit_status or 0) - 128
+    if not attempt.verdict.red or attempt.verdict in (Verdict.CANCELLED, Verdict.TIMEOUT):
+        return None
+    return attempt.signal or (reported if 0 < reported < signal.NSIG and is_shell(task.command) else None)
+
+
+def has_crashed(task: Task, attempt: Attempt) -> bool:
+    return fatal_signal(task, attempt) not in (None, *_FROM_OUTSIDE)
+
+
+def name_of(member: Member) -> str:
+    return member_name(member.rank, member.role)
+
+
+def ends_the_gang(attempt: Attempt) -> bool:
+    """A member that skips or gives up by its exit status would leave the others waiting."""
+    return attempt.verdict.red or (attempt.verdict is not Verdict.PASS and bool(attempt.exit_status))
+
+
+def merged(task: Task, members: list[Member], lead: int, contents: Contents, stop_reason: str) -> Attempt:
+    """`members` are in the order in which they ended. Output, cases and children are those of the rank `lead`."""
+    counted = [member for member in members if not member.attempt.lost or member.is_last]
+    own = next(member for member in reversed(members) if member.rank == lead)
+    red = [member for member in counted if member.attempt.verdict.red and not member.was_stopped]
+    # A death comes first, since the others may report their broken connections sooner than it is reported.
+    red.sort(key=lambda member: not (member.attempt.lost or fatal_signal(task, member.attempt) in _FROM_OUTSIDE))
+    first = next(iter(red or [m for m in counted if ends_the_gang(m.attempt) and not m.was_stopped]), own)
+    attempts = [member.attempt for member in members]
+    started = min(attempt.started for attempt in attempts)
+    whole = replace(
+        own.attempt,
+        verdict=first.attempt.verdict,
+        reason=first.attempt.reason and f"{name_of(first)}: {first.attempt.reason}",
+        exit_status=first.attempt.exit_status,
+        signal=first.attempt.signal,
+        lost=first.attempt.lost,
+        started=started,
+        seconds=max(attempt.started + attempt.seconds for attempt in attempts) - started,
+        cpu_seconds=sum(attempt.cpu_seconds for attempt in attempts),
+        peak_memory=max(attempt.peak_memory or 0 for attempt in attempts) or None,
+        may_lack_files=any(attempt.may_lack_files for attempt in attempts),
+        metrics={name: value for attempt in (*attempts, own.attempt) for name, value in attempt.metrics.items()},
+        notes=[f"{name_of(member)}: {note}" for member in members for note in member.attempt.notes],
+        files=own.attempt.files + [file for member in counted if member is not own for file in _apart(member)],
+        phases=[],
+        members=[first, *sorted((member for member in members if member is not first), key=lambda m: m.rank)],
+    )
+    if stop_reason and not red:
+        whole.verdict, whole.reason = Verdict.CANCELLED, stop_reason
+    if first is not own or whole.verdict is Verdict.CANCELLED:
+        whole.children = ""
+    for attempt in attempts:
+        attempt.files = []
+    if task.check.xfail and not whole.lost:
+        _excuse(whole, task.check.xfail, contents)
+    return whole
+
+
+def _apart(member: Member) -> list[KeptFile]:
+    folder, files = b"rank-%d" % member.rank, member.attempt.files
+    moved = [replace(file, path=folder + b"/" + file.path) for file in files]
+    return [KeptFile(folder, stat.S_IFDIR | 0o755), *moved] if files else []
+
+
+def _excuse(whole: Attempt, reason: str, contents: Contents) -> None:
+    judgement = Judgement(whole.verdict, whole.reason, cases=unpack_cases(contents[whole.cases]) if whole.cases else [])
+    mark_known_failure(judgement, reason)
+    whole.verdict, whole.reason = judgement.verdict, judgement.reason
+    if judgement.cases:
+        whole.cases = add_content(contents, pack_cases(judgement.cases))
+        whole.case_counts = dict(Counter(case.verdict for case in judgement.cases))

@@ -1,0 +1,18 @@
+"""What a Node raises."""
+
+from covey.model.errors import CoveyError, listing
+
+
+class NodeTimeout(CoveyError, TimeoutError):
+    def __init__(self, what: str, missing: list[int], seconds: float, replies: dict[int, bytes] | None = None) -> None:
+        ranks = f"rank{'s' * (len(missing) > 1)} {listing([*map(str, missing)])}"
+        super().__init__(f"{ranks} did not {what} within {seconds:g} s")
+        self.missing, self.replies = missing, replies or {}
+
+
+class HandlerError(CoveyError):
+    """Another member's handler has raised. The message ends with its traceback."""
+
+    def __init__(self, topic: str, rank: int, text: str, replies: dict[int, bytes]) -> None:
+        super().__init__(f"the handler of {topic!r} on rank {rank} raised {text}")
+        self.rank, self.replies = rank, replies
