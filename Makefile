@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-quick lint wheel bench
+.PHONY: demo test test-quick lint wheel frameworks bench
 
 demo: $(VENV)/.covey
 	$(BIN)/covey run examples/shells
@@ -23,12 +23,17 @@ lint: $(VENV)/.tools
 wheel: $(VENV)/.tools
 	$(BIN)/python -m build --wheel
 
-bench: $(VENV)/.tools
+# About 2 GB. Without them, the tests of TVM, PyTorch and JAX skip.
+frameworks: $(VENV)/.tools
+	$(INSTALL) --editable '.[frameworks]'
+
+bench: frameworks
 	$(INSTALL) hyperqueue lit
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/second_run.py
 	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/devices.py
+	$(BIN)/python benchmarks/gangs.py
 
 $(VENV)/.covey: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "covey needs Python 3.11: make PYTHON=python3.11")'

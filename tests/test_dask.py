@@ -272,6 +272,7 @@ def test_a_worker_with_another_covey_is_left_out(project, cluster):
 def test_a_gang_outlives_a_members_worker(project, cluster, options, verdict, log):
     cluster.workers("a")
     process = project.suite(f"""
+        tasks.welcome = {{ run = "touch spare-is-in", labels.group = "spare" }}
         [tasks.t]
         gang = {{ size = 2, {options} }}
         run = '''
@@ -283,10 +284,9 @@ def test_a_gang_outlives_a_members_worker(project, cluster, options, verdict, lo
         assert process.poll() is None
     (doomed,) = cluster.workers("b")
     cluster.task_on("b")
-    cluster.workers("c")
-    while b"c joined" not in process.stdout.readline():
-        assert process.poll() is None
+    cluster.workers("c", options=["--label", "spare"])
+    wait_until((project / "spare-is-in").exists)
     doomed.kill()
-    task = project.finish(process).only
+    task = project.finish(process).entries["t"]
     assert (task["verdict"], sorted(project.log())) == (verdict, log)
     assert verdict == "pass" or task["reason"].startswith("rank 1: the worker b is lost")

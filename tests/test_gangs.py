@@ -175,6 +175,7 @@ def test_retries_children_needs_services_and_the_cache(project):
         gang.size = 2
         retries = 1
         cache = true
+        tools = []
     """)
     assert project.run("-j2").verdicts == {"build": "pass", "t": "flaky", "parent": "pass", "parent/c": "pass"}
     assert outputs() == {0: "built\n7\n", 1: "built\n7\n"} and outputs("parent/c") == {0: "0\n", 1: "1\n"}
