@@ -1,5 +1,6 @@
 """A gang's start beside torchrun, and Node beside bare pyzmq with the same encryption."""
 
+import os
 import resource
 import sys
 import time
@@ -13,6 +14,7 @@ SMALL, LARGE = (b"x" * 16, 20_000), (bytes(64 << 20), 8)
 
 
 def start(folder):
+    os.environ["OMP_NUM_THREADS"] = "1"  # or torchrun warns
     print("4 ranks of python -c pass")
     (folder / "covey.toml").write_text(
         f'tasks.t = {{ run = ["{sys.executable}", "-c", "pass"], gang = {{ size = 4, preset = "torch" }} }}'
@@ -45,11 +47,12 @@ def memory(folder):
 def race(node):
     """Rank 1 answers each request with an empty reply, through Node or on a REP socket."""
     bare = zmq.Context().socket(zmq.REP if node.rank else zmq.REQ)
-    bare.curve_publickey, bare.curve_secretkey = zmq.curve_keypair()
+    public_key, bare.curve_secretkey = zmq.curve_keypair()
+    bare.curve_publickey = public_key
     if node.rank:
         bare.curve_server = True
         port = bare.bind_to_random_port("tcp://127.0.0.1")
-        node.on("where", lambda *_: b"%d %s" % (port, bare.curve_publickey))
+        node.on("where", lambda *_: b"%d %s" % (port, public_key))
         while len(bare.recv(copy=False)):
             bare.send(b"")
         return
