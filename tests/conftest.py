@@ -2,8 +2,10 @@ import os
 import uuid
 
 import pytest
+from browser import chromium_page
 from clusters import Cluster
 from hypothesis import HealthCheck, settings
+from servers import Served
 from support import Project
 
 settings.register_profile(
@@ -24,6 +26,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setenv("COVEY_LOCK_DIR", str(tmp_path / "devices"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.delenv("COVEY_TOKEN", raising=False)
     monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
     project = Project(folder, os.environ["TEST_MARK"])
     yield project
@@ -43,3 +47,16 @@ def cluster(project):
     """A scheduler from `covey scheduler`, to which the test adds workers."""
     with Cluster(project) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def server(project, monkeypatch):
+    """A server with two slots, which all its users may use."""
+    with Served(project, monkeypatch, "-j2", "--trust-users") as served:
+        yield served
+
+
+@pytest.fixture
+def page(project):
+    with chromium_page() as page:
+        yield page

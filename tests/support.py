@@ -22,6 +22,8 @@ import pytest
 REPOSITORY = Path(__file__).resolve().parent.parent
 COVEY = [sys.executable, "-m", "covey"]
 PATIENCE = 60
+ON_A_SERVER = {"runs", "status", "show", "report", "diff", "accept", "fetch", "pause", "unpause", "stop", "rm"}
+ON_A_SERVER |= {"check", "devices", "lease", "watch", "edit", "share", "unshare", "reserve", "unreserve"}
 
 
 def missing(what):
@@ -92,7 +94,7 @@ def read_entries(path):
 class Project:
     def __init__(self, folder, mark):
         self.folder, self.mark = folder, mark
-        self.launcher, self.run_options = [], []
+        self.launcher, self.run_options, self.server_url = [], [], None
         self.report = folder.parent / "report.jsonl"
 
     def __truediv__(self, name):
@@ -113,6 +115,8 @@ class Project:
     def start(self, *arguments, **options):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         launcher = options.pop("launcher", [])
+        if self.server_url and arguments[0] in ON_A_SERVER:
+            arguments = (arguments[0], "--on", self.server_url, *arguments[1:])
         return subprocess.Popen([*launcher, *COVEY, *arguments], **streams | options)
 
     def start_run(self, *arguments, **options):

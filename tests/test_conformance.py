@@ -15,11 +15,19 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(
-    params=["local", "shipped", *(pytest.param(name, marks=slow) for name in ("dask", "cluster", "mpi", "mpi-shipped"))]
+    params=[
+        "local",
+        "shipped",
+        *(pytest.param(name, marks=slow) for name in ("dask", "cluster", "mpi", "mpi-shipped", "server-shipped")),
+    ]
 )
 def anywhere(request, project, monkeypatch):
     monkeypatch.setenv("LOG", str(project / "log"))
     project.backend = name = request.param
+    if name == "server-shipped":
+        request.getfixturevalue("server")
+        yield project
+        return
     if name == "cluster":
         with Cluster(project) as cluster:
             cluster.workers("a", "b")
@@ -159,6 +167,8 @@ def test_pause_unpause_and_stop(anywhere):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process_and_a_run_that_resumes(anywhere, number):
+    if anywhere.server_url and number == signal.SIGKILL:
+        pytest.skip("a server's run outlives its client")
     anywhere.suite("""
         axes.n.range = [1, 6]
         tasks.t.run = "echo {n} >>$LOG; [ {n} -lt 4 ] || [ -e $LOG.go ] || { setsid sleep 99 & sleep 99; }"
@@ -178,6 +188,8 @@ def test_a_signal_leaves_no_process_and_a_run_that_resumes(anywhere, number):
 
 @slow
 def test_a_suspended_coordinator_keeps_its_tasks(anywhere, monkeypatch):
+    if anywhere.server_url:
+        pytest.skip("a server's run goes on without its client")
     monkeypatch.setenv("COVEY_SILENCE", "4")
     process = anywhere.start_run("--", "echo ran >>$LOG; sleep 2; true", process_group=0)
     (sleep,), coordinator = anywhere.wait_for("sleep"), coordinator_of(process)

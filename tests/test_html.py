@@ -1,28 +1,9 @@
 """The HTML report, in a real Chromium."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import missing
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def page(project):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        missing("the program chromium")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet, env={"PATH": "/usr/bin:/bin"})
-        page, troubles = browser.new_page(), []
-        page.on("pageerror", lambda error: troubles.append(error))
-        page.on("console", lambda message: troubles.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or troubles.append(request.url))
-        yield page
-        browser.close()
-    assert troubles == []
 
 
 def visit(page, project):

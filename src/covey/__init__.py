@@ -14,6 +14,7 @@ _HOMES = {
     "api.devices": ["Lease", "lease", "list_devices", "revoke", "service"],
     "api.reading": ["diff", "fetch"],
     "api.running": ["list_tasks", "run"],
+    "api.server": ["Server", "connect"],
     "api.steering": ["pause", "status", "stop", "unpause"],
     "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
     "api.workers": ["check"],
@@ -43,6 +44,7 @@ _HOMES = {
     "model.verdict": ["Verdict"],
     "node.errors": ["HandlerError", "NodeTimeout"],
     "node.node": ["Node"],
+    "remote.runs": ["ServerRun"],
     "reports.diff": ["Change", "Diff"],
     "reports.html": ["write_html"],
     "reports.json_lines": ["write_json"],
@@ -68,6 +70,7 @@ if TYPE_CHECKING:
     )
     from covey.api.reading import diff as diff, fetch as fetch
     from covey.api.running import list_tasks as list_tasks, run as run
+    from covey.api.server import Server as Server, connect as connect
     from covey.api.steering import pause as pause, status as status, stop as stop, unpause as unpause
     from covey.api.stored import (
         clean as clean,
@@ -102,6 +105,7 @@ if TYPE_CHECKING:
     from covey.model.verdict import Verdict as Verdict
     from covey.node.errors import HandlerError as HandlerError, NodeTimeout as NodeTimeout
     from covey.node.node import Node as Node
+    from covey.remote.runs import ServerRun as ServerRun
     from covey.reports.diff import Change as Change, Diff as Diff
     from covey.reports.html import write_html as write_html
     from covey.reports.json_lines import write_json as write_json

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from covey.acceptance.choice import Accepted, Acceptor
 from covey.api.again import suite_of
-from covey.api.arguments import Path, Words, stored_run, words
+from covey.api.arguments import Store, Words, server_of, stored_run, words
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
 from covey.model.request import Selection
@@ -12,19 +12,21 @@ from covey.model.result import record_of
 from covey.model.verdict import Verdict
 from covey.store.run import Run, recorded_results, request_of
 from covey.suite.plan import Plan
-from covey.suite.suite import Suite, parts_of
+from covey.suite.suite import Suite, load, parts_of
 
 _ABOUT_OUTPUT = (Verdict.NEW, Verdict.FAIL, Verdict.NEAR, Verdict.TIMEOUT)
 
 
 def accept(
-    run: Run | int | None = None, *, match: Words = (), suite: Suite | None = None, state: Path | None = None
+    run: Run | int | None = None, *, match: Words = (), suite: Suite | None = None, state: Store = None
 ) -> list[Accepted]:
     """Writes the output of new, fail and near tasks to their expected files, and says what came of each.
 
     `suite` is needed only if it was built in Python.
     """
     run = stored_run(run, state)
+    if (server := server_of(state)) and not suite and getattr(run, "owner", None) != server.about.user:
+        suite = load()  # another's suite would run its sources' commands here
     patterns = words(match, "-k")
     results = [r for r in recorded_results(run) if (task := record_of(r).task) and task.check.expect]
     for pattern in patterns:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from covey.api.arguments import from_here
+from covey.api.arguments import Store, from_here, server_of, state_folder
 from covey.model.errors import InputError
 from covey.model.ids import root_id
 from covey.model.request import Recipe, Request, Selection
@@ -15,12 +15,15 @@ from covey.suite.ad_hoc import from_recipe
 from covey.suite.suite import Suite, load
 
 
-def last_run(state: str, recipe: Recipe | None) -> Run | None:
-    """The latest of the suite's runs, or of all."""
-    if not os.path.exists(os.path.join(state, FILE_NAME)):
-        return None
-    database = Database(state)
-    for run in (Run(database, number) for number in reversed(run_numbers(database))):
+def last_run(state: Store, recipe: Recipe | None) -> Run | None:
+    """The latest of the suite's runs, or of all. On a server, only one's own count."""
+    runs: Iterable[Run] = ()
+    if server := server_of(state):
+        runs = server.own_runs()
+    elif os.path.exists(os.path.join(folder := state_folder(state), FILE_NAME)):
+        database = Database(folder)
+        runs = (Run(database, number) for number in reversed(run_numbers(database)))
+    for run in runs:
         theirs = request_of(run).recipe
         if recipe is None or _place_of(theirs) == _place_of(recipe):
             return run

@@ -1,7 +1,11 @@
 """Checks what callers pass. Messages name the command line's options, which the docs pair with the arguments."""
 
+from __future__ import annotations
+
 import os
+import sys
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from covey.model.errors import InputError
 from covey.model.ids import unicode
@@ -11,12 +15,31 @@ from covey.store.run import Run, run_numbers
 from covey.suite import scalars
 from covey.suite.place import Place
 
+if TYPE_CHECKING:
+    from covey.remote.runs import Client
+
 Path = str | os.PathLike[str]
+Store: TypeAlias = "Path | Client | None"
+"""Where runs are: a folder, or the client of a server."""
 Words = str | Iterable[str]
 STATE_FOLDER = ".covey"
 
 
-def state_folder(state: Path | None, root: str = ".") -> str:
+def server_at(on: object) -> Client | None:
+    """If `on` is a server's URL, or its client."""
+    if isinstance(on, str) and on.lower().startswith(("http://", "https://")):
+        from covey.remote.runs import Client
+
+        return Client(on)
+    return server_of(on)
+
+
+def server_of(state: object) -> Client | None:
+    runs = sys.modules.get("covey.remote.runs")  # loading it would cost a local command a third of its time
+    return cast("Client", state) if runs and isinstance(state, runs.Client) else None
+
+
+def state_folder(state: Store, root: str = ".") -> str:
     if state:
         return scalars.string(state, Place("--state"), "a path")
     beside_suite = os.path.abspath(os.path.join(root, STATE_FOLDER))
@@ -28,13 +51,16 @@ def from_here(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def stored_run(run: Run | int | None, state: Path | None) -> Run:
+def stored_run(run: Run | int | None, state: Store) -> Run:
     """By default the latest."""
     if isinstance(run, Run):
         return run
+    number = None if run is None else scalars.integer(run, Place("the run's number"))
+    if server := server_of(state):
+        return server.run(number)
     database = Database(state_folder(state))
-    if run is not None:
-        return Run(database, scalars.integer(run, Place("the run's number")))
+    if number is not None:
+        return Run(database, number)
     if not (numbers := run_numbers(database)):
         raise InputError(f"there is no run in {database.label}; start one with `covey run`")
     return Run(database, numbers[-1])

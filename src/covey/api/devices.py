@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from msgspec import Struct
 
-from covey.api.arguments import Path
+from covey.api.arguments import Path, server_at
 from covey.devices.inventory import DISCOVERED, look_for, status_of, with_discovered
 from covey.devices.locks import DeviceLock
 from covey.devices.stewards import Steward
@@ -32,6 +32,7 @@ from covey.worker import host
 
 if TYPE_CHECKING:
     from covey.api.running import On
+    from covey.remote.runs import Client
     from covey.suite.typed import ServiceFields
 
 _REVOKE_WITHIN = 180
@@ -59,6 +60,10 @@ def list_devices(suite: Suite | Path | None = None, *, on: On = "local", discove
     offer = host.Offer(
         devices=declared_devices(suite), device_keys=[*DISCOVERED] if discover else [], lists_devices=True
     )
+    if server := server_at(on):
+        from covey.remote.leasing import devices_on
+
+        return devices_on(server, offer.devices, offer.device_keys)
     if on == "local":
         return [offered.status for offered in host.devices_of(offer)[1]]
     from covey.api.workers import devices_of_workers
@@ -66,10 +71,15 @@ def list_devices(suite: Suite | Path | None = None, *, on: On = "local", discove
     return devices_of_workers(on, offer)
 
 
-def _candidates(key: str, suite: Suite | Path | None) -> list[Device]:
-    """By key, or else by name."""
+def _checked(key: object) -> str:
     if not isinstance(key, str):
         raise InputError(f"a device's key or name is a string, not {key!r}")
+    return unicode(key)
+
+
+def _candidates(key: str, suite: Suite | Path | None) -> list[Device]:
+    """By key, or else by name."""
+    key = _checked(key)
     declared = host.declared_devices(host.Offer(devices=declared_devices(suite)))
     keyed = with_discovered(declared, [key])
     found, missing = look_for(keyed or [device for device in declared if key.startswith(device.name)])
@@ -86,11 +96,19 @@ def _candidates(key: str, suite: Suite | Path | None) -> list[Device]:
 
 
 @contextlib.contextmanager
-def lease(key: str, suite: Suite | Path | None = None, *, wait: float | str | None = None) -> Iterator[Lease]:
+def lease(
+    key: str, suite: Suite | Path | None = None, *, wait: float | str | None = None, on: On = "local"
+) -> Iterator[Lease]:
     """Holds a device with this key or name, booted and healthy. If the lease is revoked, the block raises RunError."""
     purpose = unicode(os.path.basename(sys.argv[0]) or "python")
-    with leased(key, suite, wait, purpose, lambda _: None, _interrupt) as held:
+    with leased(key, suite, wait, on, purpose, lambda _: None, _interrupt) as held:
         yield held
+
+
+def _lender(on: On) -> Client | None:
+    if not (server := server_at(on)) and on != "local":
+        raise InputError(f"--on {on}: only this host or a server lends devices; run `covey lease` on the worker")
+    return server
 
 
 def _interrupt() -> None:
@@ -103,6 +121,7 @@ def leased(
     key: str,
     suite: Suite | Path | None,
     wait: float | str | None,
+    on: On,
     purpose: str,
     say: Callable[[str], object],
     on_revoked: Callable[[], object],
@@ -110,35 +129,59 @@ def leased(
     seconds = None if wait is None else scalars.seconds(wait, Place("--wait"), zero=True)
     if key == HOST:
         raise InputError(f"the key {HOST!r} means no device, so there is nothing to lease")
+    if server := _lender(on):
+        from covey.remote.leasing import RemoteLease
+
+        with contextlib.closing(RemoteLease(server, declared_devices(suite), _checked(key))) as remote:
+            remote.await_device(seconds, say)
+            with _guarded(remote.info.device, remote.await_loss, remote.close, on_revoked):
+                yield Lease(remote.info.device, remote.info.fields, _variables(remote.info.fields), b"")
+        return
     with contextlib.closing(Steward(_candidates(key, suite), None, purpose)) as steward:
         name, values = _await_device(steward, key, seconds, say)
         fields = {field.removeprefix(DEVICE): to_text(value) for field, value in values.items()}
-        env = {f"COVEY_DEVICE_{field.upper()}": value for field, value in fields.items()}
-        is_over, is_lost, turn = threading.Event(), threading.Event(), threading.Lock()
 
-        def watch() -> None:
+        def await_loss() -> None:
             while not (steward.channel.closed or any(r.standing in ("idle", "out") for r in steward.channel.receive())):
                 pass
-            with turn:
-                if not is_over.is_set():
-                    is_lost.set()
-                    on_revoked()
 
-        (watcher := threading.Thread(target=watch, name="covey-lease", daemon=True)).start()
+        with _guarded(name, await_loss, steward.dismiss, on_revoked):
+            marks = {steward.mark: "1", f"{steward.mark}_user": "1"}
+            yield Lease(name, fields, _variables(fields) | marks, steward.address)
+
+
+def _variables(fields: dict[str, str]) -> dict[str, str]:
+    return {f"COVEY_DEVICE_{field.upper()}": value for field, value in fields.items()}
+
+
+@contextlib.contextmanager
+def _guarded(
+    name: str, await_loss: Callable[[], None], let_go: Callable[[], None], on_revoked: Callable[[], object]
+) -> Iterator[None]:
+    is_over, is_lost, turn = threading.Event(), threading.Event(), threading.Lock()
+
+    def watch() -> None:
+        await_loss()
+        with turn:
+            if not is_over.is_set():
+                is_lost.set()
+                on_revoked()
+
+    (watcher := threading.Thread(target=watch, name="covey-lease", daemon=True)).start()
+    try:
         try:
-            try:
-                yield Lease(name, fields, env | {steward.mark: "1", f"{steward.mark}_user": "1"}, steward.address)
-            finally:
-                with turn:
-                    is_over.set()
-        except KeyboardInterrupt:
-            if not is_lost.is_set():
-                raise
+            yield
         finally:
-            steward.dismiss()
-            watcher.join()
-        if is_lost.is_set():
-            raise RunError(f"the lease of {name} was revoked, or lost")
+            with turn:
+                is_over.set()
+    except KeyboardInterrupt:
+        if not is_lost.is_set():
+            raise
+    finally:
+        let_go()
+        watcher.join()
+    if is_lost.is_set():
+        raise RunError(f"the lease of {name} was revoked, or lost")
 
 
 def _await_device(
@@ -159,8 +202,10 @@ def _await_device(
     raise RunError(f"the lease for {key} was revoked, or lost, before it began")
 
 
-def revoke(key: str, suite: Suite | Path | None = None) -> list[DeviceStatus]:
+def revoke(key: str, suite: Suite | Path | None = None, *, on: On = "local") -> list[DeviceStatus]:
     """Takes back the leases of the devices with this key or name. Returns them once their holders are stopped."""
+    if server := _lender(on):
+        return server.send("DELETE", "/leases", None, list[DeviceStatus], key=_checked(key))
     revoked = []
     for device in _candidates(key, suite):
         with contextlib.closing(DeviceLock(device.identity)) as lock:
@@ -182,6 +227,8 @@ def service(*, device: Lease | None = None, **fields: Unpack[ServiceFields]) -> 
     (parsed,) = parse_services({name: fields}, _Unnamed(), os.getcwd(), ()).values()
     if (parsed.per_device and not device) or not isinstance(device, Lease | None):
         raise InputError("the service needs a device; pass as device= what covey.lease yields")
+    if device and not device._door:
+        raise InputError("a service cannot start on a device that a server lends; have a task list it in `services`")
     with contextlib.ExitStack() as stack:
         if not device:
             (steward := stack.enter_context(contextlib.closing(Steward([], None, "")))).channel.receive()

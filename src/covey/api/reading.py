@@ -2,7 +2,7 @@
 
 import os
 
-from covey.api.arguments import Path, Words, stored_run, words
+from covey.api.arguments import Path, Store, Words, stored_run, words
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
 from covey.reports.diff import Diff, compare
@@ -13,7 +13,7 @@ from covey.store.run import Run, earlier_runs, recorded_results
 Source = Run | int | Path
 
 
-def diff(before: Source | None = None, after: Source | None = None, *, state: Path | None = None) -> Diff:
+def diff(before: Source | None = None, after: Source | None = None, *, state: Store = None) -> Diff:
     """Each side is a run, its number, or a file that --json wrote. By default they are the last two runs."""
     later = after if isinstance(after, str | os.PathLike) else stored_run(after, state)
     if before is None:
@@ -23,7 +23,7 @@ def diff(before: Source | None = None, after: Source | None = None, *, state: Pa
     return compare(Side(before if isinstance(before, str | os.PathLike) else stored_run(before, state)), Side(later))
 
 
-def fetch(run: Run | int | None, folder: Path, *, match: Words = (), state: Path | None = None) -> dict[str, str]:
+def fetch(run: Run | int | None, folder: Path, *, match: Words = (), state: Store = None) -> dict[str, str]:
     """Writes each task's verdict, output and kept files below the folder. Returns their folders by id."""
     run, patterns = stored_run(run, state), words(match, "-k")
     matches = id_matcher(patterns or ["*"])

@@ -13,7 +13,7 @@ from covey.backends.local import LocalBackend
 from covey.backends.where import Where
 from covey.coordinator.execution import Site
 from covey.model.ids import to_bytes
-from covey.model.task import Demand
+from covey.model.task import Demand, Labels
 from covey.model.worker import MOST_CROWDED, parse_labels, wanted_labels
 from covey.runner.slots import check_room
 from covey.suite import scalars
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from covey.backends.backend import Backend
     from covey.worker.protocol import Clean
 
-_PATIENCE = {"cluster": 60.0, "mpi": 3.0, "dask": 3.0, "local": 3.0}
+PATIENCE = {"cluster": 60.0, "mpi": 3.0, "dask": 3.0, "local": 3.0}
 """Where no worker can join, it is only for one that starts again."""
-_MUSTER = 3.0
+MUSTER = 3.0
 
 
 def offer_of(
@@ -41,6 +41,22 @@ def offer_of(
     )
 
 
+def labels_wanted(only: Words | Mapping[str, object]) -> Labels:
+    if isinstance(only, Mapping):
+        return wanted_labels({name: words(values, "--only") for name, values in only.items()})
+    return wanted_labels(parse_labels(words(only, "--only"), "--only"))
+
+
+def patience_of(wait: float | str) -> float:
+    return scalars.seconds(wait, Place("--wait"), zero=True)
+
+
+def silence() -> float:
+    from covey.worker.protocol import SILENCE
+
+    return scalars.seconds(os.environ.get("COVEY_SILENCE") or SILENCE, Place("COVEY_SILENCE"))
+
+
 class Sites:
     def __init__(
         self,
@@ -51,11 +67,7 @@ class Sites:
         wait: float | str | None = None,
     ) -> None:
         self._where, self._offer, self._ship = where, offer, ship
-        if isinstance(only, Mapping):
-            self._only = wanted_labels({name: words(values, "--only") for name, values in only.items()})
-        else:
-            self._only = wanted_labels(parse_labels(words(only, "--only"), "--only"))
-        self._wait = _PATIENCE[where.kind] if wait is None else scalars.seconds(wait, Place("--wait"), zero=True)
+        self._only, self._wait = labels_wanted(only), PATIENCE[where.kind] if wait is None else patience_of(wait)
 
     @contextlib.contextmanager
     def open(self, plan: Plan | None, state: str, clean: Clean | None = None) -> Iterator[Site]:
@@ -67,23 +79,22 @@ class Sites:
             return
         from covey.backends.cluster import ClusterBackend
         from covey.backends.switchboard import Terms
-        from covey.worker.protocol import SILENCE
 
         offer, where = self._offer, self._where
         offer.tells_addresses |= bool(plan and plan.has_gangs and not where.is_alone)
-        silence = scalars.seconds(os.environ.get("COVEY_SILENCE") or SILENCE, Place("COVEY_SILENCE"))
+        seconds = silence()
         if where.is_alone or where.kind == "dask":
             offer.folder = to_bytes(os.path.abspath(os.path.join(state, "worker")))
             host.check_offer(offer)
-        with where.carrier(silence) as carrier:
+        with where.carrier(seconds) as carrier:
 
             def backend(state: str, run_folder: str, _scratch_prefix: bytes) -> Backend:
                 folders = plan.root if plan else to_bytes(state), to_bytes(state), to_bytes(run_folder), os.getcwdb()
                 wants_gpus = not plan or "gpus" in plan.used
                 spare = MOST_CROWDED if plan and plan.oversubscribes else 0
-                return ClusterBackend(carrier, Terms(*folders, offer, wants_gpus, self._ship, silence, clean, spare))
+                return ClusterBackend(carrier, Terms(*folders, offer, wants_gpus, self._ship, seconds, clean, spare))
 
-            muster = _MUSTER if where.kind == "cluster" else math.inf
+            muster = MUSTER if where.kind == "cluster" else math.inf
             yield Site(backend, 0, host.scratch_of(host.Offer()), True, self._only, self._wait, muster)
 
     def _local(self, plan: Plan | None) -> Site:

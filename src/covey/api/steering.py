@@ -4,40 +4,49 @@ import time
 
 from msgspec import msgpack
 
-from covey.api.arguments import Path, Words, state_folder, words
+from covey.api.arguments import Store, Words, server_of, state_folder, words
 from covey.api.stored import list_runs, open_run
 from covey.model.errors import InputError, listing
 from covey.model.status import Answer, Question, Status
 from covey.store.liveness import is_alive
 from covey.store.mailbox import ask
+from covey.store.run import Run
 
 
-def pause(run: int | None = None, *, match: Words = (), state: Path | None = None) -> Status:
+def pause(run: int | None = None, *, match: Words = (), state: Store = None) -> Status:
     """Freezes the run's tasks and their timeouts, and starts none. With `match`, only those and their subtrees."""
     return _ask(run, state, Question("pause", words(match, "-k")))
 
 
-def unpause(run: int | None = None, *, match: Words = (), state: Path | None = None) -> Status:
+def unpause(run: int | None = None, *, match: Words = (), state: Store = None) -> Status:
     """Lets paused tasks go on."""
     return _ask(run, state, Question("unpause", words(match, "-k")))
 
 
-def stop(run: int | None = None, *, match: Words = (), at_once: bool = False, state: Path | None = None) -> Status:
+def stop(run: int | None = None, *, match: Words = (), at_once: bool = False, state: Store = None) -> Status:
     """Cancels the run, and waits for its end. With `match`, it cancels only those tasks and does not wait."""
     patterns = words(match, "-k")
     answer = _ask(run, state, Question("stop", patterns, at_once))
+    if server := server_of(state):
+        if not patterns:
+            server.await_end(answer.run)
+        return answer
     while not patterns and is_alive(state_folder(state), answer.run):
         time.sleep(0.02)
     return answer
 
 
-def status(run: int | None = None, *, match: Words = (), most: int = 1000, state: Path | None = None) -> Status:
+def status(run: int | None = None, *, match: Words = (), most: int = 1000, state: Store = None) -> Status:
     """What runs, and why each waiting task waits."""
     return _ask(run, state, Question("status", words(match, "-k"), most=most))
 
 
-def _ask(number: int | None, state: Path | None, question: Question) -> Status:
-    runs = list_runs(state=state) if number is None else [open_run(number, state=state)]
+def _ask(number: int | None, state: Store, question: Question) -> Status:
+    server, runs = server_of(state), list[Run]()
+    if number is not None:
+        runs = [open_run(number, state=state)]
+    else:
+        runs += [*server.own_runs()][::-1] if server else list_runs(state=state)
     running = [run.number for run in runs if run.state == "running"]
     if len(running) > 1:
         raise InputError(f"several runs are going on; name one of {listing([*map(str, running)])}")
@@ -46,6 +55,8 @@ def _ask(number: int | None, state: Path | None, question: Question) -> Status:
         if question.action == "status":
             return Status(latest.number)
         raise InputError(f"nothing to {question.action}: run {latest.number} is over")
+    if server:
+        return server.ask(running[0], question)
     data = ask(state_folder(state), running[0], msgpack.encode(question))
     answer = msgpack.decode(data, type=Answer) if data else Answer(Status(running[0]))
     if answer.mistake:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.api.arguments import Path, limit_of_cache, state_folder, stored_run
+from covey.api.arguments import Path, Store, limit_of_cache, server_of, state_folder, stored_run
 from covey.store import upkeep
 from covey.store.database import Database
 from covey.store.run import Run, run_numbers
@@ -22,19 +22,23 @@ if TYPE_CHECKING:
 RUNS_AFTER_CLEAN = 10
 
 
-def open_run(number: int | None = None, *, state: Path | None = None) -> Run:
+def open_run(number: int | None = None, *, state: Store = None) -> Run:
     """A stored run; by default the latest."""
     return stored_run(number, state)
 
 
-def list_runs(*, state: Path | None = None) -> list[Run]:
+def list_runs(*, state: Store = None) -> list[Run]:
     """The stored runs, oldest first."""
+    if server := server_of(state):
+        return list[Run](server.runs())[::-1]
     database = Database(state_folder(state))
     return [Run(database, number) for number in run_numbers(database)]
 
 
-def remove_runs(*numbers: int, state: Path | None = None) -> Cleaned:
+def remove_runs(*numbers: int, state: Store = None) -> Cleaned:
     """Removes the runs, and the output and files that only they had."""
+    if server := server_of(state):
+        return server.remove(list(dict.fromkeys(numbers)))
     return upkeep.clean(Database(state_folder(state)), list(dict.fromkeys(numbers)))
 
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.api.arguments import Path, Words, selection_of, state_folder
-from covey.api.sites import Sites, offer_of
-from covey.backends.backend import Arrived, Backend, Departed
+from covey.api.arguments import Path, Words, selection_of, server_at, state_folder
+from covey.api.sites import Sites, labels_wanted, offer_of, patience_of
+from covey.backends.backend import Arrived, Backend, Barred, Departed
 from covey.backends.cluster import ClusterBackend
 from covey.backends.where import Where
 from covey.coordinator.execution import Site
@@ -22,6 +22,7 @@ from covey.model.device import DeviceStatus
 from covey.model.errors import RunError, listing
 from covey.model.ids import to_bytes
 from covey.model.inspection import Inspection
+from covey.model.task import Labels
 from covey.runner.messages import Ended
 from covey.store.upkeep import Cleaned
 from covey.suite.plan import Plan
@@ -47,34 +48,49 @@ def check(
     wait: float | str = 0,
 ) -> list[Inspection]:
     """Looks at this host, and then at every worker. Without a suite it takes the covey.toml here, if there is one."""
-    where = Where(on)
+    server = server_at(on)
+    where = Where("local" if server else on)
     with where.environment(), tempfile.TemporaryDirectory(prefix="covey-check-") as state:
         if suite is None and not os.path.exists(SUITE_FILE):
             suite = Suite().task("none", run="true")
-        plan = Plan(
-            suite if isinstance(suite, Suite) else load(suite or SUITE_FILE), selection_of(select, tasks, (), None), {}
+        loaded, selection = (
+            suite if isinstance(suite, Suite) else load(suite or SUITE_FILE),
+            selection_of(select, tasks, (), None),
         )
+        plan = Plan(loaded, selection, {})
         plan.used |= {"cpus", "memory", "gpus"}  # so that all are counted
-        is_alone, offer = where.is_alone and not ship, offer_of(jobs, None, None, None)
+        is_alone, offer = where.is_alone and not (ship or server), offer_of(jobs, None, None, None)
         own = Sites(Where("local"), offer if is_alone else Offer(), only=only if is_alone else ())
         found = _inspect(own, plan, state)
+        if server:
+            from covey.api.submitting import check_on
+
+            return found + check_on(server, loaded, selection, labels_wanted(only), patience_of(wait))
         return found if is_alone else found + _inspect(Sites(where, offer, ship, only, wait), plan, state)
 
 
 def _inspect(sites: Sites, plan: Plan, state: str) -> list[Inspection]:
-    with sites.open(plan, state) as site, _backend(site, state) as backend:
-        roster, deadline = Roster(backend, plan.checks, plan.tools(), site.only), time.monotonic() + site.patience
-        while roster.is_busy() or (not roster.inspections and time.monotonic() < deadline):
-            for news in backend.wait(_GLANCE):
-                if isinstance(news, Arrived):
-                    roster.on_arrived(news)
-                elif isinstance(news, Departed):
-                    roster.on_departed(news)
-                elif isinstance(news, Ended):
-                    roster.on_ended(news)
+    with sites.open(plan, state) as site, opened_backend(site, state) as backend:
+        roster = mustered(backend, plan, site.only, site.patience)
     if not roster.inspections:
         raise RunError("no worker matches --only" if roster.ready else "no worker has joined; --wait gives them time")
     return sorted(roster.inspections.values(), key=lambda inspection: inspection.name)
+
+
+def mustered(backend: Backend, plan: Plan, only: Labels, patience: float) -> Roster:
+    """Once every worker that is there has been through its preflight."""
+    roster, deadline = Roster(backend, plan.checks, plan.tools(), only), time.monotonic() + patience
+    while roster.is_busy() or (not roster.inspections and time.monotonic() < deadline):
+        for news in backend.wait(_GLANCE):
+            if isinstance(news, Arrived):
+                roster.on_arrived(news)
+            elif isinstance(news, Departed):
+                roster.on_departed(news)
+            elif isinstance(news, Ended):
+                roster.on_ended(news)
+            elif isinstance(news, Barred):
+                roster.on_barred(news)
+    return roster
 
 
 def devices_of_workers(on: On, offer: Offer) -> list[DeviceStatus]:
@@ -83,7 +99,7 @@ def devices_of_workers(on: On, offer: Offer) -> list[DeviceStatus]:
         where.environment(),
         tempfile.TemporaryDirectory(prefix="covey-devices-") as state,
         Sites(where, offer, ship=True).open(None, state) as site,
-        _backend(site, state) as backend,
+        opened_backend(site, state) as backend,
     ):
         while backend.awaited():
             for news in backend.wait(_GLANCE):
@@ -98,7 +114,7 @@ def clean_workers(where: Where, shared: bool, state: Path | None) -> Cleaned:
         where.environment(),
         Sites(where, Offer()).open(None, state_folder(state), Clean(shared)) as site,
         tempfile.TemporaryDirectory(prefix="covey-clean-") as folder,
-        _backend(site, folder) as backend,
+        opened_backend(site, folder) as backend,
     ):
         assert isinstance(backend, ClusterBackend)
         while backend.awaited() or waiting - backend.swept.keys():
@@ -118,7 +134,7 @@ def clean_workers(where: Where, shared: bool, state: Path | None) -> Cleaned:
 
 
 @contextlib.contextmanager
-def _backend(site: Site, state: str) -> Iterator[Backend]:
+def opened_backend(site: Site, state: str) -> Iterator[Backend]:
     folder = tempfile.mkdtemp(dir=state)
     with contextlib.closing(site.backend(state, folder, to_bytes(os.path.join(folder, "")))) as backend:
         yield backend

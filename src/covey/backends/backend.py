@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from covey.dispatch.claims import Allotted
 from covey.model.errors import RunError
 from covey.model.events import FilesMoved
 from covey.model.worker import Worker
@@ -38,7 +39,13 @@ class Departed(Struct):
     """Nothing more will come of its slots, and their tasks have stopped."""
 
 
-News = Ended | Returned | Probed | HostNews | Arrived | Departed | FilesMoved
+class Barred(Struct, tag=True):
+    """The groups of workers that this run may not use."""
+
+    groups: list[str]
+
+
+News = Ended | Returned | Probed | HostNews | Arrived | Departed | FilesMoved | Allotted | Barred
 
 
 class Backend(Protocol):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from covey.backends.backend import Arrived, Departed, News
+from covey.backends.backend import Arrived, ClusterLost, Departed, News
 from covey.backends.carrier import Carrier
 from covey.backends.peer import Peer
 from covey.backends.shipping import Shipper
@@ -34,8 +34,8 @@ class ClusterBackend:
     def __init__(self, carrier: Carrier, terms: Terms) -> None:
         self._terms, self._board = terms, Switchboard(carrier, terms)
         self.swept = self._board.swept
-        self._shipper = Shipper(terms.root, self._board.sources)
-        self._hints = Hints(terms.root, "worker")
+        self._shipper = Shipper(terms.root, self._board.sources, terms.disk)
+        self._hints = Hints(terms.root, "worker", terms.disk.glob)
         self._peers: dict[int, Peer] = {}
         self._unsent: dict[Peer, list[bytes]] = {}
         self._shipped: dict[tuple[int, str], Start] = {}
@@ -78,6 +78,15 @@ class ClusterBackend:
         for item in news if self._shipped else ():
             self._follow_shipment(item)
         return news
+
+    def post(self, item: News | ClusterLost) -> None:
+        """From any thread: `wait` returns it, or raises it."""
+        with self._board.lock:
+            if isinstance(item, ClusterLost):
+                self._board.failure = item
+            else:
+                self._board.news.append(item)
+            self._board.lock.notify_all()
 
     def rest(self, resting: bool) -> None:
         board = self._board

@@ -30,3 +30,13 @@ class Tokens:
         if not self._serves_both:
             with contextlib.suppress(OSError):
                 os.unlink(self._in_root)
+
+
+class NoTokens:
+    """Where files are shipped in any case. The suite's folder may then be none of this host's."""
+
+    def offer(self) -> list[tuple[bytes, bytes, bytes]]:
+        return [(b"", b"", b"")] * 2
+
+    def withdraw(self) -> None:
+        pass

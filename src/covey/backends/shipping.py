@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from covey.cache.files import Disk
 from covey.cache.manifest import Manifests, relocation
 from covey.model.attempt import WORKSPACE
 from covey.model.command import late_mark, with_words
@@ -10,9 +11,9 @@ from covey.runner.workspace import with_texts
 
 
 class Shipper:
-    def __init__(self, root: bytes, sources: dict[str, bytes]) -> None:
+    def __init__(self, root: bytes, sources: dict[str, bytes], disk: Disk) -> None:
         """It notes in `sources` where each content is."""
-        self._root, self._manifests = root, Manifests(sources)
+        self._root, self._manifests = root, Manifests(sources, disk)
 
     def ship(self, start: Start) -> Start:
         """Raises CannotShip."""

@@ -11,7 +11,8 @@ from msgspec import DecodeError, Struct
 from covey.backends.backend import Arrived, Departed, News
 from covey.backends.carrier import Carrier, Closed, Data, Members
 from covey.backends.peer import Peer
-from covey.backends.sharing import Tokens
+from covey.backends.sharing import NoTokens, Tokens
+from covey.cache.files import THIS_HOST, Disk
 from covey.model.events import FilesMoved
 from covey.model.units import duration
 from covey.model.worker import Worker
@@ -40,6 +41,7 @@ class Terms(Struct):
     clean: p.Clean | None = None
     """Instead of running tasks."""
     spare_slots: int = 0
+    disk: Disk = THIS_HOST
 
 
 class Switchboard:
@@ -56,7 +58,7 @@ class Switchboard:
         self.swept: dict[str, p.Swept] = {}
         self.awaited = {"the list of workers"}
         self.is_resting = self.is_closing = False
-        self._tokens = Tokens(terms.root, terms.state, terms.run_folder)
+        self._tokens = Tokens(terms.root, terms.state, terms.run_folder) if not terms.ship else NoTokens()
         self._due: dict[str, float] = {}
         """When to open a line to each worker that has none."""
         self._members: set[str] = set()
@@ -191,6 +193,7 @@ class Switchboard:
         peer.worker = Worker(self._name(peer, hello.name), capacity, hello.labels, self._slots, is_remote=True)
         peer.worker.devices, peer.worker.interfaces = hello.devices, hello.interfaces
         peer.worker.reached_at, peer.worker.spare_slots = urlsplit(peer.address).hostname or "", terms.spare_slots
+        peer.worker.address = peer.address
         self._slots = peer.worker.slots.stop  # never used again, so that no order can reach a worker that has come back
         peer.worker.gets_files, shares_state = terms.ship or not hello.sees[0], hello.sees[1] and not terms.ship
         if abs(offset := time.time() - hello.time) > _SKEW:

@@ -40,6 +40,8 @@ class Where:
                     f"--on: expected {', '.join(NAMED)}, an address, a file or an open Dask Client, not {on!r}"
                 )
         elif re.match(r"\w+://", on):
+            if on.startswith(("http://", "https://")):
+                raise InputError(f"--on {on}: this takes a cluster, not a covey server; name the cluster's join file")
             if not re.fullmatch(r"(tcp|tls)://(\[[\w:.%]+\]|[\w.-]+):[0-9]{1,5}/?", on):
                 raise InputError(f"--on {on}: write a Dask scheduler's address as tcp://HOST:PORT or tls://HOST:PORT")
         elif not os.path.exists(on):

@@ -24,13 +24,45 @@ class Unknowable(Exception):
     """No key can be made, so the task must run."""
 
 
-def task_files(task: Task, unmatched: list[bytes]) -> Iterator[bytes]:
+class Disk:
+    """Where tasks' files are looked up. A server's run has what its client uploaded in place of this host's files."""
+
+    def glob(self, pattern: bytes) -> list[bytes]:
+        return sorted(glob.glob(pattern, recursive=True))
+
+    def stat(self, path: bytes) -> os.stat_result:
+        return os.stat(path)
+
+    def has_entry(self, path: bytes) -> bool:
+        """Also for a link that leads nowhere."""
+        return os.path.lexists(path)
+
+    def names(self, folder: bytes) -> list[bytes]:
+        return sorted(os.listdir(folder))
+
+    def known_digest(self, path: bytes) -> bytes | None:
+        """If it need not be read for that."""
+        return None
+
+    def source(self, path: bytes) -> bytes:
+        """Where this host has its content."""
+        return path
+
+    def mode(self, path: bytes) -> int:
+        """0 if there is nothing."""
+        try:
+            return self.stat(path).st_mode
+        except OSError:
+            return 0
+
+
+THIS_HOST = Disk()
+
+
+def task_files(task: Task, unmatched: list[bytes], disk: Disk) -> Iterator[bytes]:
     """Its inputs and glob values, stdin and expected files. Some may not exist; a folder stands for all in it."""
     for pattern in task.inputs:
-        if glob.has_magic(pattern):
-            paths = sorted(glob.glob(pattern, recursive=True))
-        else:
-            paths = [pattern] if os.access(pattern, os.F_OK) else []
+        paths = disk.glob(pattern) if glob.has_magic(pattern) else [pattern] if disk.mode(pattern) else []
         yield from paths
         unmatched += [] if paths else [pattern]
     named = (*task.command.stdin, *(entry.path for entry in task.check.expect))
@@ -40,14 +72,14 @@ def task_files(task: Task, unmatched: list[bytes]) -> Iterator[bytes]:
 class Digests:
     """Reads a file again only if it has changed, or was too fresh to tell."""
 
-    def __init__(self, is_interrupted: Callable[[], object]) -> None:
-        self._is_interrupted = is_interrupted
+    def __init__(self, is_interrupted: Callable[[], object], disk: Disk) -> None:
+        self._is_interrupted, self._disk = is_interrupted, disk
         self._known: dict[bytes, tuple[Stamp, bytes]] = {}
 
     def of(self, path: bytes, stamps: dict[bytes, Stamp], above: tuple[int, ...] = ()) -> bytes:
         """Notes in `stamps` the state of each file that it covers."""
         try:
-            status = os.stat(path)
+            status = self._disk.stat(path)
             if stat.S_ISDIR(status.st_mode):
                 return self._of_folder(path, stamps, above, status.st_ino)
             if not stat.S_ISREG(status.st_mode):
@@ -63,6 +95,8 @@ class Digests:
 
     def of_file(self, path: bytes, status: os.stat_result) -> bytes:
         """The SHA-256 of a plain file."""
+        if told := self._disk.known_digest(path):
+            return told
         stamp = _stamp(status)
         if (known := self._known.get(path)) and known[0] == stamp:
             return known[1]
@@ -78,7 +112,7 @@ class Digests:
         if inode in above:
             return b"loop"
         digest = hashlib.sha256(b"d")
-        for name in sorted(os.listdir(path)):
+        for name in self._disk.names(path):
             if name not in NEVER_INPUTS:
                 inner = self.of(os.path.join(path, name), stamps, (*above, inode))
                 digest.update(b"%s\0%s\0" % (name, inner.hex().encode()))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from covey.cache.files import ABSENT, Digests, Stamp, Unknowable, task_files
+from covey.cache.files import ABSENT, THIS_HOST, Digests, Disk, Stamp, Unknowable, task_files
 from covey.model.attempt import KeptFile, Parts
 from covey.model.errors import listing
 from covey.model.ids import to_text, unicode
@@ -41,9 +41,11 @@ def calls_of(task: Task) -> Calls:
 
 
 class Keys:
-    def __init__(self, environment: dict[bytes, bytes], is_interrupted: Callable[[], object]) -> None:
-        self._environment = environment
-        self._digests = Digests(is_interrupted)
+    def __init__(
+        self, environment: dict[bytes, bytes], is_interrupted: Callable[[], object], disk: Disk = THIS_HOST
+    ) -> None:
+        self._environment, self._disk = environment, disk
+        self._digests = Digests(is_interrupted, disk)
         system = os.uname()
         libc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else system.release
         self._common = {_PLATFORM: f"{sys.platform} {system.machine} {libc}".encode()}
@@ -58,7 +60,7 @@ class Keys:
         unmatched = list[bytes]()
         stamps: dict[bytes, Stamp] = {}
         parts = {_DEFINITION: hashlib.sha256(self._encode((task, cpus))).digest()}
-        for path in task_files(task, unmatched):
+        for path in task_files(task, unmatched, self._disk):
             parts[unicode(to_text(path))] = self._digests.of(path, stamps)
         for name, files in needed.items():
             parts[f"{{needs.{name}}}"] = hashlib.sha256(self._encode(files)).digest()
@@ -80,7 +82,8 @@ class Keys:
         """A worker may not have the suite's own programs yet, so it is asked about their interpreters instead."""
         calls = calls_of(task)
         own = programs_within(calls, root)
-        interpreters = [name for path in own.values() for name in _interpreters(path, self._digests.of(path, {}))]
+        digests = {path: self._digests.of(path, {}) for path in own.values()}
+        interpreters = [name for path in digests for name in _interpreters(self._disk.source(path), digests[path])]
         return replace(calls, programs=(*(name for name in calls.programs if name not in own), *interpreters))
 
     def differences(self, old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:

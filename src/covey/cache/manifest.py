@@ -9,7 +9,7 @@ import re
 import stat
 from collections.abc import Callable, Sequence
 
-from covey.cache.files import NEVER_INPUTS, Digests, task_files
+from covey.cache.files import NEVER_INPUTS, THIS_HOST, Digests, Disk, task_files
 from covey.cache.key import calls_of, programs_within
 from covey.model.attempt import KeptFile
 from covey.model.ids import to_text, unicode
@@ -24,17 +24,18 @@ class CannotShip(Exception):
 
 
 class Manifests:
-    def __init__(self, sources: dict[str, bytes]) -> None:
+    def __init__(self, sources: dict[str, bytes], disk: Disk = THIS_HOST) -> None:
         """It notes in `sources` where each content is."""
-        self._sources, self._digests = sources, Digests(bool)
+        self._sources, self._disk, self._digests = sources, disk, Digests(bool, disk)
 
     def of(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[KeptFile], list[bytes]]:
         """Its files and `more`, and the paths to translate. The first of `roots` is the suite's folder."""
         files, results = dict[bytes, KeptFile](), task.check.results
-        paths = [*task_files(task, []), *programs_within(calls_of(task), roots[0]).values(), *more]
+        paths = [*task_files(task, [], self._disk), *programs_within(calls_of(task), roots[0]).values(), *more]
         paths = [path for path in paths if not re.fullmatch(rb"/dev/\w+|/(proc|sys)/.*", path)]
         for folder in (*roots, task.command.cwd, os.path.dirname(results.file or b"") if results else b""):
-            if any(_is_within(folder, root) for root in roots) and b"\0" not in folder and os.path.isdir(folder):
+            is_ours = any(_is_within(folder, root) for root in roots) and b"\0" not in folder
+            if is_ours and stat.S_ISDIR(self._disk.mode(folder)):
                 add_folders(folder + b"/", files)
         for path in paths:
             try:
@@ -46,27 +47,29 @@ class Manifests:
 
     def _add(self, path: bytes, files: dict[bytes, KeptFile], above: tuple[int, ...]) -> None:
         """Links are followed, since what they lead to may be no file of the task's."""
-        if not os.path.lexists(path):
+        disk = self._disk
+        if not disk.has_entry(path):
             return
         if len(files) > MOST_FILES:
             raise CannotShip(f"it has more than {MOST_FILES:,} files to ship; narrow its `inputs`")
-        place = _place(path)
+        place = place_of(path)
         add_folders(path, files)
-        if not os.path.exists(path):
+        if not disk.mode(path):
             files[place] = KeptFile(place, stat.S_IFLNK, link=b"nothing/that/was/shipped")
-        elif stat.S_ISDIR((status := os.stat(path)).st_mode):
+        elif stat.S_ISDIR((status := disk.stat(path)).st_mode):
             add_folders(path + b"/", files)
-            for name in sorted(os.listdir(path)) if status.st_ino not in above else ():
+            for name in disk.names(path) if status.st_ino not in above else ():
                 if name not in NEVER_INPUTS and not name.startswith(b".covey-probe-"):
                     self._add(os.path.join(path, name), files, (*above, status.st_ino))
         elif stat.S_ISREG(status.st_mode):
             digest = self._digests.of_file(path, status).hex()
-            files[place], self._sources[digest] = KeptFile(place, status.st_mode, status.st_size, digest), path
+            files[place] = KeptFile(place, status.st_mode, status.st_size, digest)
+            self._sources[digest] = disk.source(path)
         elif not above:
             raise OSError(0, "it is no plain file", path)
 
 
-def _place(path: bytes) -> bytes:
+def place_of(path: bytes) -> bytes:
     return b"/" + os.path.normpath(path).lstrip(b"/")
 
 
@@ -79,7 +82,7 @@ def add_folders(path: bytes, files: dict[bytes, KeptFile]) -> None:
     parent = path.rpartition(b"/")[0]
     if parent and (parent not in files or b".." in parent):
         add_folders(parent, files)
-        if (place := _place(parent)) != b"/":
+        if (place := place_of(parent)) != b"/":
             files.setdefault(place, KeptFile(place, _FOLDER))
 
 

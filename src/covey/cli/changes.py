@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import click
 
+from covey.api.arguments import Store
 from covey.cli import options
 from covey.model.units import count
 from covey.reports.screen import wants_colour
@@ -15,8 +16,8 @@ from covey.reports.text import DIM, GREEN, RED, Palette, printable
 @click.argument("before", metavar="[A", required=False)
 @click.argument("after", metavar="[B]]", required=False)
 @click.option("-v", "--verbose", is_flag=True, help="List every change.")
-@options.state
-def diff_command(before: str | None, after: str | None, verbose: bool, state: str | None) -> int:
+@options.store
+def diff_command(before: str | None, after: str | None, verbose: bool, state: Store) -> int:
     """Say what changed from A to B: runs' numbers, or --json files. By default, the last two runs.
 
     The exit status is 1 if anything is newly red or added and red, if B is unfinished, or if something is gone
@@ -38,8 +39,8 @@ def diff_command(before: str | None, after: str | None, verbose: bool, state: st
 @click.command("accept")
 @options.match
 @click.option("--run", "number", type=int, metavar="RUN", help="From this run. [default: the latest]")
-@options.state
-def accept_command(match: Sequence[str], number: int | None, state: str | None) -> int:
+@options.store
+def accept_command(match: Sequence[str], number: int | None, state: Store) -> int:
     """Write the output of new, fail and near tasks to their expected files.
 
     The exit status is 1 if it had to refuse any.

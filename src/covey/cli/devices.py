@@ -48,7 +48,10 @@ class _Lease(options.WithCommand):
 @click.option("--suite", "--devices", metavar="FILE", help="Where devices are declared. [default: covey.toml]")
 @click.option("--wait", metavar="TIME", help="Give up if none is free by then.")
 @click.option("--revoke", is_flag=True, help="Take the device back from its holder, who is stopped.")
-def lease_command(key: str, suite: str | None, wait: str | None, revoke: bool, command: list[str] | None) -> int:
+@click.option("--on", default="local", metavar="URL", help="A device of this server's.")
+def lease_command(
+    key: str, suite: str | None, wait: str | None, revoke: bool, on: str, command: list[str] | None
+) -> int:
     """Hold a device while a command runs on this host, and exit as it does. KEY may be a device's name.
 
     The command has {device.name} and the other fields, also as COVEY_DEVICE_NAME and so on.
@@ -61,7 +64,10 @@ def lease_command(key: str, suite: str | None, wait: str | None, revoke: bool, c
     if revoke == bool(command):
         raise InputError("give either a command after --, such as -- $SHELL, or --revoke")
     if not command:
-        revoked = devices.revoke(key, suite)
+        revoked = devices.revoke(key, suite, on=on)
+        if not revoked and on != "local":
+            print(f"Nobody has a lease of {printable(key)}; to take it from a run, stop the run")
+            return 0
         print(
             "\n".join(printable(f"Took {d.name} from {d.holder}") for d in revoked) or f"Nobody holds {printable(key)}"
         )
@@ -76,7 +82,7 @@ def lease_command(key: str, suite: str | None, wait: str | None, revoke: bool, c
 
     running: list[subprocess.Popen[bytes]] = []
     purpose = unicode(shlex.join(["covey", "lease", "--", *command]))[:100]
-    with devices.leased(key, suite, wait, purpose, say, stop) as lease:
+    with devices.leased(key, suite, wait, on, purpose, say, stop) as lease:
         argv = _argv(command, lease)
         try:
             running.append(subprocess.Popen(argv, env=os.environ | lease.env))

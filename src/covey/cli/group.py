@@ -22,6 +22,8 @@ _COMMANDS = {
     "upkeep": ["fetch", "rm", "clean"],
     "cluster": ["check", "scheduler", "worker"],
     "devices": ["devices", "lease"],
+    "server": ["serve", "user", "backup"],
+    "remote": ["login", "watch", "edit", "share", "unshare", "reserve", "unreserve"],
     "tvm": ["tvm"],
     "init": ["init"],
 }

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from covey.api.arguments import server_at
 from covey.model.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -68,7 +70,7 @@ def silence_libraries() -> None:
 
 
 on = click.option("--on", default="local", metavar="WHERE", callback=_on, is_eager=True,
-                  help="local, dask, mpi, a Dask scheduler's address, or its join file.")  # fmt: skip
+                  help="local, dask, mpi, a Dask scheduler's address or join file, or a server's URL.")  # fmt: skip
 
 cluster = all_of(
     on,
@@ -100,6 +102,29 @@ selection = all_of(
 )  # fmt: skip
 
 state = click.option("--state", metavar="DIR", help="Where runs are stored. [default: $COVEY_STATE, or .covey]")
+
+
+def store(command: Callable[..., Any]) -> Callable[..., Any]:
+    """--state, or --on with a server's URL. The command gets either as `state`."""
+
+    @state
+    @click.option("--on", metavar="URL", help="The runs of this server.")
+    @functools.wraps(command)
+    def with_store(state: str | None, on: str | None, **arguments: Any) -> Any:
+        if not (server := server_at(on)) and on not in (None, "local"):
+            raise InputError(f"--on {on}: only a server, at an http(s):// URL, keeps runs itself; leave --on out")
+        if server and state:
+            raise InputError("--state and --on name two places; give one")
+        return command(state=server or state, **arguments)
+
+    return with_store
+
+
+naming = all_of(
+    click.option("--name", metavar="TEXT", help="On a server: what lists call the run."),
+    click.option("--description", metavar="TEXT", help="On a server: more about the run."),
+    click.option("--priority", type=int, metavar="N", help="On a server: of your runs, the highest goes first."),
+)
 
 reports = all_of(
     click.option("--junit", metavar="FILE", help="Write JUnit XML."),

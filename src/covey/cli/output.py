@@ -13,7 +13,7 @@ from covey.reports.screen import wants_colour
 from covey.reports.summary import Summary
 from covey.reports.target import STANDARD_OUTPUT, check_target, writing
 from covey.reports.text import Palette, printable
-from covey.store.run import Run, folder_of
+from covey.store.run import Run, store_option
 
 
 class Output:
@@ -29,6 +29,9 @@ class Output:
             check_target(path, f"--{kind}")
         self.stream: TextIO = sys.stderr if {*STANDARD_OUTPUT} & {*self._files.values()} else sys.stdout
         self.paint = Palette(wants_colour(self.stream))
+
+    def first_file_option(self) -> str | None:
+        return next((f"--{kind}" for kind in self._files), None)
 
     def clear_files(self) -> None:
         """If this run is killed, an earlier run's report must not pass for its own."""
@@ -66,7 +69,8 @@ class Output:
 
 
 def _show_command(run: Run, is_latest: bool) -> str:
-    words = ["covey", "show", *([] if is_latest else ["--run", str(run.number)])]
-    if folder_of(run) != os.path.abspath(state_folder(None)):
-        words += ["--state", from_here(folder_of(run))]
+    option, place = store_option(run)
+    words = ["covey", "show", *([] if is_latest and option == "--state" else ["--run", str(run.number)])]
+    if place != os.path.abspath(state_folder(None)):
+        words += [option, from_here(place)]
     return printable(shlex.join(words))

@@ -4,10 +4,12 @@ import itertools
 import os
 import sys
 import time
+from collections.abc import Sequence
 
 import click
 
 from covey.api import stored
+from covey.api.arguments import Store, server_of
 from covey.cli import options
 from covey.cli.output import Output
 from covey.model.errors import InputError, listing, suggest
@@ -17,7 +19,8 @@ from covey.model.units import duration
 from covey.reports.live import Teller
 from covey.reports.screen import wants_colour
 from covey.reports.show import show_case, show_task
-from covey.reports.text import Palette
+from covey.reports.table import padded, table, width
+from covey.reports.text import PLAIN, Palette, shortened
 from covey.store.run import Run, matrix_of, notable_results
 
 _MOST_COMPARED = 5000
@@ -31,7 +34,7 @@ _MOST_COMPARED = 5000
 @click.option("--stdout", "raw", flag_value="stdout", help="Print just the bytes of its standard output.")
 @click.option("--stderr", "raw", flag_value="stderr", help="Print just the bytes of its standard error.")
 @click.option("--out", metavar="DIR", help="Just copy the files of its {out} into a folder.")
-@options.state
+@options.store
 def show_command(
     id: str,
     number: int | None,
@@ -39,7 +42,7 @@ def show_command(
     rank: int | None,
     raw: str | None,
     out: str | None,
-    state: str | None,
+    state: Store,
 ) -> None:
     """Print all about a task or a case, and a line that reproduces it.
 
@@ -47,7 +50,9 @@ def show_command(
     Example:
       covey show 'exec[cc=tcc,prog=tests/a.c]'
     """
-    runs = stored.list_runs(state=state)[::-1] if number is None else []
+    runs, server = list[Run](), server_of(state)
+    if number is None:
+        runs += server.own_runs() if server else stored.list_runs(state=state)[::-1]
     task, case_name = split_id(id)
     run, result = _find(task, runs or [stored.open_run(number, state=state)])
     if attempt is not None:
@@ -106,11 +111,11 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
 @click.option("--by", multiple=True, metavar="AXIS,...", callback=options.names, help="The axes of that table.")
 @click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
 @click.option("--timing", is_flag=True, help="Say where the time went.")
-@options.state
+@options.store
 @options.reports
 def report_command(
     number: int | None,
-    state: str | None,
+    state: Store,
     metric: str | None,
     by: list[str],
     maximize: bool,
@@ -149,17 +154,24 @@ def report_command(
 
 
 @click.command("runs")
-@options.state
-def runs_command(state: str | None) -> None:
+@options.store
+def runs_command(state: Store) -> None:
     """List the stored runs, oldest first.
 
     \b
     Example:
       covey runs
     """
-    runs, paint = stored.list_runs(state=state), Palette(wants_colour(sys.stdout))
-    print(f"{'run':>4}  {'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
-    for run in runs:
+    server, paint = server_of(state), Palette(wants_colour(sys.stdout))
+    served = [*server.runs()][::-1] if server else []
+    runs: Sequence[Run] = served if server else stored.list_runs(state=state)
+    cells = [[run.owner, str(run.priority), shortened(run.name, 40)] for run in served]
+    about = [*table(["owner", "priority", "name"], cells, 3, PLAIN)] if server else [""] * (len(runs) + 1)
+    about = [padded(line, max(map(width, about)) + 2 * bool(server)) for line in about]
+    print(f"{'run':>4}  {about[0]}{'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
+    for run, more in zip(runs, about[1:], strict=True):
         started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.started))
         took = "?" if run.seconds is None else duration(run.seconds)
-        print(f"{run.number:>4}  {started}  {run.state:8}  {took:>7}  {run.tasks:>9,}  {paint.counts(run.counts)}")
+        print(
+            f"{run.number:>4}  {more}{started}  {run.state:8}  {took:>7}  {run.tasks:>9,}  {paint.counts(run.counts)}"
+        )

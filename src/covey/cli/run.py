@@ -3,20 +3,22 @@
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from covey.api import running
-from covey.api.arguments import selection_of, state_folder, stored_run
+from covey.api.arguments import Store, selection_of, server_at, state_folder, stored_run
 from covey.cli import options
 from covey.cli.output import Output
 from covey.cli.signals import Deferred
+from covey.coordinator.audience import Listener
 from covey.model.errors import CoveyError, InputError, RunError
 from covey.model.events import Event, RunStarted
 from covey.reports.live import Live
 from covey.reports.text import printable
+from covey.store.run import Run
 from covey.suite.plan import Plan
 from covey.suite.suite import SUITE_FILE, Suite, load
 
@@ -36,6 +38,8 @@ from covey.suite.suite import SUITE_FILE, Suite, load
 @click.option("--wait", metavar="TIME", help="How long a task waits for a worker that can take it. [default: 60s]")
 @click.option("--interface", metavar="NAME|NETWORK", help="Where gangs meet, such as ib0 or 10.0.0.0/24.")
 @options.state
+@click.option("--detach", is_flag=True, help="On a server: print the run's number, and leave it to go on.")
+@options.naming
 @options.reports
 def run_command(
     suite: str | None,
@@ -47,6 +51,7 @@ def run_command(
     json: str | None,
     html: str | None,
     trace: str | None,
+    detach: bool,
     **arguments: Any,
 ) -> int:
     """Run a suite's tasks, or one command over the axes given with -a.
@@ -59,23 +64,38 @@ def run_command(
     output = Output(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
     is_last_runs = (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not axes
     loaded = None if is_last_runs else _suite(suite, axes, command, sharded=arguments["shard"] is not None)
+    server, naming = (
+        server_at(arguments["on"]),
+        {key: arguments.pop(key) for key in ("name", "description", "priority")},
+    )
+    if server:
+        from covey.cli.remote import run_on
+
+        return run_on(server, loaded, output, detach, arguments | naming)
+    for name in [name for name, value in {**naming, "detach": detach or None}.items() if value is not None]:
+        raise InputError(f"--{name} is for a run on a server; add --on URL")
+    state = state_folder(arguments["state"], loaded.root if loaded else ".")
+    return followed(lambda on_event: running.run(loaded, on_event=on_event, **arguments), output, state)
+
+
+def followed(work: Callable[[Listener], Run], output: Output, state: Store, defers_signals: bool = True) -> int:
+    """Shows a run as it goes, and reports on it. Returns the exit status."""
     signals, live = Deferred(), Live(output.stream, output.verbosity)
     number = None
 
     def on_event(event: Event) -> None:
         nonlocal number
         if type(event) is RunStarted:
-            number, signals.armed = event.run, True
+            number, signals.armed = event.run, defers_signals
             output.clear_files()
         live(event)
 
     try:
         with contextlib.closing(live):
-            run = running.run(loaded, on_event=on_event, **arguments)
-    except RunError:
-        if number:  # report what the store still has
+            run = work(on_event)
+    except RunError as error:
+        if number and not getattr(error, "is_out_of_reach", False):  # report what the store still has
             with contextlib.suppress(CoveyError):
-                state = state_folder(arguments["state"], loaded.root if loaded else ".")
                 output.finish(stored_run(number, state), live.has_spoken)
         raise
     output.finish(run, live.has_spoken)

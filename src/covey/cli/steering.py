@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import click
 
 from covey.api import steering
+from covey.api.arguments import Store
 from covey.api.stored import open_run
 from covey.cli import options
 from covey.model.status import Status
@@ -16,7 +17,7 @@ from covey.worker.host import host_name
 
 _SHOWN = 100
 
-_target = options.all_of(click.argument("run", type=int, required=False), options.match, options.state)
+_target = options.all_of(click.argument("run", type=int, required=False), options.match, options.store)
 
 
 def _what(status: Status, match: Sequence[str]) -> str:
@@ -25,7 +26,7 @@ def _what(status: Status, match: Sequence[str]) -> str:
 
 @click.command("pause")
 @_target
-def pause_command(run: int | None, match: Sequence[str], state: str | None) -> None:
+def pause_command(run: int | None, match: Sequence[str], state: Store) -> None:
     """Freeze a run's tasks and their timeouts, and start no more.
 
     \b
@@ -37,7 +38,7 @@ def pause_command(run: int | None, match: Sequence[str], state: str | None) -> N
 
 @click.command("unpause")
 @_target
-def unpause_command(run: int | None, match: Sequence[str], state: str | None) -> None:
+def unpause_command(run: int | None, match: Sequence[str], state: Store) -> None:
     """Let paused tasks go on.
 
     \b
@@ -50,7 +51,7 @@ def unpause_command(run: int | None, match: Sequence[str], state: str | None) ->
 @click.command("stop")
 @_target
 @click.option("--now", is_flag=True, help="Kill at once, without the grace.")
-def stop_command(run: int | None, match: Sequence[str], state: str | None, now: bool) -> None:
+def stop_command(run: int | None, match: Sequence[str], state: Store, now: bool) -> None:
     """Cancel a run, or with -k some of its tasks. `covey run --resume` runs them later.
 
     \b
@@ -64,7 +65,7 @@ def stop_command(run: int | None, match: Sequence[str], state: str | None, now: 
 @click.command("status")
 @_target
 @click.option("-v", "--verbose", is_flag=True, help=f"List every task, not only the first {_SHOWN}.")
-def status_command(run: int | None, match: Sequence[str], state: str | None, verbose: bool) -> None:
+def status_command(run: int | None, match: Sequence[str], state: Store, verbose: bool) -> None:
     """Say what runs, and why each waiting task waits.
 
     \b

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import click
 
+from covey.api.arguments import Store
 from covey.api.stored import RUNS_AFTER_CLEAN, clean, remove_runs
 from covey.cli import options
 from covey.model.errors import InputError
@@ -16,8 +17,8 @@ from covey.store.upkeep import Cleaned
 @click.argument("run", type=int)
 @click.argument("folder", metavar="DIR")
 @options.match
-@options.state
-def fetch_command(run: int, folder: str, match: Sequence[str], state: str | None) -> None:
+@options.store
+def fetch_command(run: int, folder: str, match: Sequence[str], state: Store) -> None:
     """Copy a run's verdicts, outputs and kept files into a tree of folders. It overwrites nothing.
 
     \b
@@ -31,8 +32,8 @@ def fetch_command(run: int, folder: str, match: Sequence[str], state: str | None
 
 @click.command("rm")
 @click.argument("runs", metavar="RUN...", type=int, nargs=-1, required=True)
-@options.state
-def rm_command(runs: Sequence[int], state: str | None) -> None:
+@options.store
+def rm_command(runs: Sequence[int], state: Store) -> None:
     """Remove runs, and the output and files that only they had.
 
     \b

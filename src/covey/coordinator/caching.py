@@ -1,7 +1,6 @@
 """Serves tasks from the cache, and decides which results go into it."""
 
 import os
-from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -16,7 +15,6 @@ from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.runner.files import path_of
 from covey.runner.messages import Probe, Probed, Start
-from covey.runner.system import task_environment
 from covey.store.cache import CacheChange, CacheReader, latest_parts
 from covey.store.database import Database
 
@@ -34,12 +32,10 @@ class _Miss(Struct):
 
 
 class Caching:
-    def __init__(
-        self, database: Database, root: bytes, may_read: bool, repeats: bool, is_interrupted: Callable[[], object]
-    ) -> None:
+    def __init__(self, database: Database, root: bytes, may_read: bool, repeats: bool, keys: Keys) -> None:
         self._database, self._root, self._may_read, self._repeats = database, root, may_read, repeats
         self._reader = CacheReader(database)
-        self._keys = Keys(task_environment(), is_interrupted)
+        self._keys = keys
         self._misses: dict[int, _Miss] = {}
         self._changes: dict[int, CacheChange] = {}
         self._probed: dict[tuple[str, Calls], Probed] = {}

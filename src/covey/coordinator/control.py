@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from covey.dispatch.messages import Fact, PauseAsked, StopAsked, Suspended
 from covey.model.ids import unicode
@@ -36,7 +36,7 @@ def wishes_of(control: Control) -> deque[Callable[[int], Fact | None]]:
 
 
 @contextlib.contextmanager
-def steered_by_signals(control: Control) -> Iterator[None]:
+def steered_by_signals(control: Control, numbers: Iterable[int] = (*STOP_SIGNALS, signal.SIGTSTP)) -> Iterator[None]:
     """Turns signals into wishes. Afterwards the first that stopped the run goes to its earlier handler."""
     received: list[int] = []
 
@@ -56,7 +56,7 @@ def steered_by_signals(control: Control) -> Iterator[None]:
 
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for number in (*STOP_SIGNALS, signal.SIGTSTP):
+        for number in numbers:
             # A shell starts background jobs with INT ignored, but whoever sends it on purpose means it.
             if signal.getsignal(number) not in (signal.SIG_IGN, None) or number == signal.SIGINT:
                 before[number] = signal.signal(number, on_suspend if number == signal.SIGTSTP else on_stop)

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from covey.backends.backend import Backend
+from covey.cache.files import THIS_HOST, Disk
 from covey.coordinator.audience import Audience, Listener
 from covey.coordinator.control import Control, wishes_of
+from covey.coordinator.host import Host
 from covey.coordinator.loop import Coordinator
 from covey.coordinator.order import urgent_first
 from covey.coordinator.resuming import Carried, carry_over
@@ -21,6 +23,7 @@ from covey.model.ids import without_repeat
 from covey.model.request import Request
 from covey.model.result import Origin
 from covey.model.task import Labels
+from covey.runner.system import task_environment
 from covey.store.database import Database
 from covey.store.history import FEW, load_history
 from covey.store.liveness import LifeSign, using_store
@@ -29,7 +32,7 @@ from covey.store.run import Run, read_content
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
 
-_BROKEN = "covey could not go on"
+BROKEN = "covey could not go on"
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 """With a large fleet's tasks alive, Python's usual 700 would spend half of the time finding no garbage."""
 
@@ -47,6 +50,7 @@ class Site(Struct):
     patience: float
     muster: float
     """How long the start waits for workers that are there, but not ready."""
+    disk: Disk = THIS_HOST
 
 
 class Setup(Struct):
@@ -56,6 +60,7 @@ class Setup(Struct):
     control: Control
     listener: Listener | None
     interface: str = ""
+    host: Host | None = None
 
 
 def execute(plan: Plan, request: Request, database: Database, setup: Setup, resumed: Run | None) -> int:
@@ -73,7 +78,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         if site.is_cluster:
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        if resumed and (resumed.state == "died" or resumed.stop_reason == _BROKEN):
+        if resumed and (resumed.state == "died" or resumed.stop_reason == BROKEN):
             audience.warnings["it was resumed after a crash, so tasks that were running then have run twice"] = None
         if resumed:
             carried = carry_over(resumed, plan)
@@ -84,22 +89,22 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         order, expected = urgent_first(plan, history)
         caching = None
         if plan.may_cache:
+            from covey.cache.key import Keys
             from covey.coordinator.caching import Caching
 
-            caching = Caching(
-                database, plan.root, setup.read_cache, bool(plan.selection.repeat), wishes_of(control).__len__
-            )
+            keys = Keys(task_environment(), wishes_of(control).__len__, site.disk)
+            caching = Caching(database, plan.root, setup.read_cache, bool(plan.selection.repeat), keys)
 
         backend = site.backend(database.folder, life.run_folder, life.scratch_prefix)
         stack.callback(backend.close)
         roster = Roster(backend, plan.checks, plan.tools() if site.is_cluster else [], site.only)
-        writer = RunWriter(database, number, history)
+        writer = RunWriter(database, number, history, setup.host.on_stored if setup.host else bool)
         origin = Origin(database.folder, number, functools.partial(read_content, database))
         trees = Trees(plan, resumed, carried.children)
         coordinator = Coordinator(
-            plan, backend, roster, writer, origin, trees, caching, control, audience, setup.interface
+            plan, backend, roster, writer, origin, trees, caching, control, audience, setup.interface, setup.host
         )
-        stop_reason, warnings = _BROKEN, []
+        stop_reason, warnings = BROKEN, []
         try:
             tasks = resumed.tasks if resumed else len(plan.matrix.positions())
             if resumed:

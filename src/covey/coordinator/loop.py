@@ -7,13 +7,15 @@ import time
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING
 
-from covey.backends.backend import Arrived, Backend, ClusterLost, Departed, News
+from covey.backends.backend import Arrived, Backend, Barred, ClusterLost, Departed, News
 from covey.coordinator.audience import Audience
 from covey.coordinator.control import Control, wishes_of
+from covey.coordinator.resuming import is_final
 from covey.coordinator.retrying import check_retry
 from covey.coordinator.roster import Roster
 from covey.coordinator.trees import Trees
 from covey.dispatch import messages as m
+from covey.dispatch.claims import Allotted
 from covey.dispatch.dispatcher import Dispatcher
 from covey.dispatch.starter import BATCH
 from covey.model.attempt import Attempt, Contents
@@ -30,6 +32,7 @@ from covey.suite.plan import Plan
 if TYPE_CHECKING:
     from covey.coordinator.caching import Caching
     from covey.coordinator.gangs import Gangs
+    from covey.coordinator.host import Host
 
 _GLANCE = 0.05
 _DEVICE_STATES = {"queued": "queued", "coming": "booting", "ready": "ready", "out": "set aside"}
@@ -48,10 +51,12 @@ class Coordinator:
         control: Control,
         audience: Audience,
         interface: str,
+        host: Host | None,
     ) -> None:
         self._plan, self._backend, self._roster, self._writer = plan, backend, roster, writer
         self._origin, self._trees, self._caching, self._control = origin, trees, caching, control
-        self._dispatcher, self._tell = Dispatcher(), audience.tell
+        self._dispatcher, self._tell = Dispatcher(bool(host), host.most_cpus if host else None), audience.tell
+        self._host, self._is_abandoning = host, False
         self._lines: dict[int, dict[str, m.Start]] = defaultdict(dict)
         """For each slot, the task that it runs and those lined up behind it."""
         self._since: dict[int, float] = {}
@@ -75,7 +80,11 @@ class Coordinator:
         """Returns why the run was stopped, if it was."""
         run, wishes, own, glanced = submitted.run, wishes_of(self._control), self._own_news, time.monotonic()
         self._handle(submitted)
+        for question in self._host.standing_questions() if self._host else ():
+            self._answer(question)
         while not self._closed:
+            if self._host and (claim := self._dispatcher.claim(run)):
+                self._host.claim(claim)
             try:
                 answers = self._backend.wait(0 if self._dispatcher.has_more or wishes or own else _GLANCE)
             except ClusterLost:
@@ -170,6 +179,8 @@ class Coordinator:
 
     def _finish(self, step: m.Finish) -> None:
         record, origin = step.record, self._origin
+        if self._is_abandoning and self._host and not is_final(record):
+            return  # the server goes on with the run, so this is no result
         if contents := self._contents.pop(record.position, None):  # the store may not have them yet
             origin = Origin(origin.folder, origin.run, functools.partial(self._read, contents))
         self._failed.pop(record.position, None)
@@ -210,6 +221,10 @@ class Coordinator:
             self._roster.on_arrived(news)
         elif isinstance(news, Departed):
             self._roster.on_departed(news)
+        elif isinstance(news, Allotted):
+            self._handle(news)
+        elif isinstance(news, Barred):
+            self._roster.on_barred(news)
         elif isinstance(news, FilesMoved):
             self._tell(news)
         while self._roster.ready:
@@ -256,10 +271,12 @@ class Coordinator:
 
     def _abandon(self, run: int) -> None:
         """So that the record has the attempts that were under way."""
+        self._is_abandoning = True
+        cause = "is lost with its " + ("server or scheduler" if self._host else "scheduler")
         for name in self._roster.workers:
-            self._handle(m.Left(name, "is lost with its scheduler"))
+            self._handle(m.Left(name, cause))
         for worker in self._roster.workers.values():
-            self._write_off(worker, "is lost with its scheduler")
+            self._write_off(worker, cause)
         self._handle(m.StopAsked(run, "the scheduler was lost"))
         while self._own_news:
             self._take_own_news()

@@ -52,7 +52,7 @@ def carry_over(run: Run, plan: Plan) -> Carried:
         new = matrix.position_of(record.id)
         if new is not None and record.task and record.task != plan.task(new):
             outdated.add(new)
-        if new is None or new in outdated or not _is_final(record):
+        if new is None or new in outdated or not is_final(record):
             carried.moves.append((record.position, None))
         else:
             kept[new] = record.verdict
@@ -79,13 +79,7 @@ def carry_over(run: Run, plan: Plan) -> Carried:
             continue
         carried.moves.append((record.position, None))
         is_leaf = record.attempts and not record.attempts[-1].children
-        if (
-            is_leaf
-            and _is_final(record)
-            and root is not None
-            and root not in outdated
-            and _needs_hold(plan, root, kept)
-        ):
+        if is_leaf and is_final(record) and root is not None and root not in outdated and _needs_hold(plan, root, kept):
             carried.children[record.id] = record
     return carried
 
@@ -102,12 +96,12 @@ def _children_hold(plan: Plan, parent: Record, read: Callable[[str], bytes], sto
     except InputError:
         return attempt.verdict is Verdict.ERROR
     return all(
-        (record := stored.get(child.task.id)) is not None and record.task == child.task and _is_final(record)
+        (record := stored.get(child.task.id)) is not None and record.task == child.task and is_final(record)
         for child in children
     )
 
 
-def _is_final(record: Record) -> bool:
+def is_final(record: Record) -> bool:
     if record.verdict is Verdict.CANCELLED or not record.task:
         return False
     if not record.attempts:

@@ -2,12 +2,12 @@
 
 import bisect
 
-from covey.backends.backend import Arrived, Backend, Departed
+from covey.backends.backend import Arrived, Backend, Barred, Departed
 from covey.coordinator.preflight import Preflight
 from covey.model.errors import listing
 from covey.model.inspection import Inspection
 from covey.model.task import Labels, Task
-from covey.model.worker import Worker, labels_text
+from covey.model.worker import GROUP, Worker, labels_text
 from covey.runner.messages import Ended
 
 
@@ -21,6 +21,7 @@ class Roster:
         self._by_slot: list[Worker] = []
         self._trying: dict[str, Preflight] = {}
         self._passed_over: set[str] = set()
+        self._barred: list[str] = []
 
     def is_busy(self) -> bool:
         return bool(self._trying or self._backend.awaited())
@@ -36,9 +37,23 @@ class Roster:
             found = labels_text(tuple((name, tuple(worker.labels.get(name, ["(none)"]))) for name, _ in self._only))
             self.ready.append(Departed(worker.name, f"has {found}, and --only asks for {labels_text(self._only)}"))
             return
+        if self._bars(worker):
+            return
         self.workers[worker.name] = worker
         self._trying[worker.name] = preflight = Preflight(self._backend, arrived, self._checks, self._tools)
         self._conclude(preflight)
+
+    def on_barred(self, barred: Barred) -> None:
+        self._barred = barred.groups
+        for worker in [worker for worker in self.workers.values() if worker.name not in self._passed_over]:
+            self._bars(worker)
+
+    def _bars(self, worker: Worker) -> bool:
+        if groups := [group for group in worker.labels.get(GROUP, ()) if group in self._barred]:
+            self._passed_over.add(worker.name)
+            self._trying.pop(worker.name, None)
+            self.ready.append(Departed(worker.name, f"is reserved for other users, with its group {groups[0]}", False))
+        return bool(groups)
 
     def on_ended(self, ended: Ended) -> None:
         if preflight := self._trying.get(self.worker_of(ended.attempt.slot).name):
@@ -53,7 +68,7 @@ class Roster:
         self.ready.append(departed)
 
     def is_passed_over(self, name: str) -> bool:
-        """Because of --only, which is worth no word."""
+        """Because of --only or a reservation, which is worth no word."""
         return name in self._passed_over
 
     def _conclude(self, preflight: Preflight) -> None:

@@ -67,7 +67,7 @@ class Rack(Slots):
             steward, last = self._heard[fd]
             is_current = self._stewards.get(last.device) is steward
             for report in steward.channel.receive():
-                last = DeviceNews(last.slot, last.device, report.standing, report.note)
+                last = DeviceNews(last.slot, last.device, report.standing, report.note, report.values)
                 news += [last] if is_current and last.device else []
             self._heard[fd] = steward, last
             if steward.channel.closed:

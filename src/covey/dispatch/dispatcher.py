@@ -4,25 +4,29 @@ import heapq
 
 from covey.dispatch import messages as m
 from covey.dispatch.board import Board, Job
+from covey.dispatch.claims import Allotted, Claim
 from covey.dispatch.fleet import Fleet
 from covey.dispatch.ledger import Ledger
 from covey.dispatch.lending import lend
 from covey.dispatch.pool import Grant
 from covey.dispatch.probation import Probation
-from covey.dispatch.starter import Starter
+from covey.dispatch.starter import START_COST, Starter
+from covey.dispatch.tenancy import Tenancy
 from covey.dispatch.view import View
 from covey.model.events import RunPaused, RunUnpaused, WorkerLeft
 from covey.model.verdict import Verdict
 
 
 class Dispatcher:
-    def __init__(self) -> None:
+    def __init__(self, shares_workers: bool = False, most_cpus: int | None = None) -> None:
+        """One that shares its workers has one run, and uses at most `most_cpus` of each."""
         self.has_more = False
         """Whether it wants to be nudged."""
         self._boards: dict[int, Board] = {}
         self._fleet, self._ledger = Fleet(), Ledger()
         self._starter = Starter(self._fleet, self._ledger)
         self._probation = Probation(self._fleet, self._ledger.settle, self._set_aside)
+        self._tenancy = Tenancy(self._fleet, most_cpus) if shares_workers else None
 
     def handle(self, fact: m.Fact) -> list[m.Instruction]:
         out: list[m.Instruction] = []
@@ -44,6 +48,10 @@ class Dispatcher:
                 # Not where the moment at which a task starts matters: for another run, or for a limit.
                 if brisk is not None and len(self._boards) == 1 and not board.max_failures:
                     starter.line_up(board, brisk, pace)
+                if self._tenancy:
+                    self.has_more |= starter.look_ahead(board)
+            if self._tenancy and fleet.berths:
+                self._tenancy.pass_devices_on(board)
             if not board.running and (board.stop_reason or not board.unfinished):
                 del self._boards[board.number]
                 out.append(m.Close(board.number, board.stop_reason))
@@ -52,6 +60,10 @@ class Dispatcher:
         if starter.lines and not self.has_more and fleet.has_room():
             starter.recall_for_idle_slots()
         return out
+
+    def claim(self, run: int) -> Claim | None:
+        """What to tell the arbiter, once the facts at hand are dealt with."""
+        return self._tenancy.claim(self._boards[run]) if self._tenancy and run in self._boards else None
 
     def view(self, run: int) -> View:
         return View(self._boards[run], self._fleet, self._starter.want_of)
@@ -64,8 +76,12 @@ class Dispatcher:
         elif isinstance(fact, m.Left):
             self._on_left(fact)
         elif isinstance(fact, m.DeviceChanged):
-            self._fleet.note_device(fact.worker, fact.device, fact.standing, fact.note)
+            if not (self._tenancy and any(self._tenancy.defers(fact, each) for each in self._boards.values())):
+                self._fleet.note_device(fact.worker, fact.device, fact.standing, fact.note)
             self._reconsider_the_hopeless()
+        elif isinstance(fact, Allotted):
+            assert self._tenancy
+            self._tenancy.on_allotted(fact)
         elif isinstance(fact, m.Ticked):
             self._probation.tick(fact.seconds)
             for each in self._boards.values() if not fact.awaits_workers else ():
@@ -87,6 +103,8 @@ class Dispatcher:
             return None  # late or repeated
         self._release(board, job, grant)
         job.attempts.append(attempt)
+        used = START_COST + (0 if attempt.cached else attempt.seconds) * grant.cpus
+        may_go_on = not self._tenancy or self._tenancy.may_go_on(board, grant.pool, used)
         is_stopping, pool, probation = job.stop_reason or board.stop_reason, grant.pool, self._probation
         if attempt.lost:
             if job.losses < job.task.most_reruns and not is_stopping:
@@ -104,7 +122,7 @@ class Dispatcher:
         elif not board.verdict(job.position):  # errors that probation let go may have stopped the run
             self._ledger.settle(board, job, fact)
         is_brisk = attempt.seconds < pool.packing.short and not attempt.cached and attempt.verdict is not Verdict.ERROR
-        return grant.slot if is_brisk else None
+        return grant.slot if is_brisk and may_go_on else None
 
     def _on_returned(self, board: Board, position: int) -> None:
         if not ((job := board.running.get(position)) and job.grant):
@@ -130,7 +148,7 @@ class Dispatcher:
 
     def _on_joined(self, fact: m.Joined) -> None:
         lacks_another_tool = not fact.worker.lacks <= self._fleet.lacked
-        self._fleet.add(fact.worker)
+        (self._tenancy or self._fleet).add(fact.worker)
         for board in self._boards.values():
             board.unstrand(lambda want: lacks_another_tool or not self._fleet.why_never(want))
             if lacks_another_tool:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from covey.dispatch.claims import Allotted
 from covey.model.attempt import Attempt
 from covey.model.device import Standing
 from covey.model.events import Event
@@ -125,6 +126,7 @@ Fact = (
     | PauseAsked
     | Suspended
     | Nudged
+    | Allotted
 )
 
 

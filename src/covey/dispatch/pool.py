@@ -62,7 +62,6 @@ class Pool:
     def __init__(self, worker: Worker) -> None:
         self.worker, self.capacity = worker, worker.capacity
         self.packing = FAR if worker.is_remote else NEAR
-        self.cpus, self.memory, self.gpus = self.capacity.cpus, self.capacity.memory, list(range(self.capacity.gpus))
         self.berths = [
             Berth(status.name, status.key, each.identity, "out" if status.state == "missing" else "idle", status.note)
             for each in worker.devices
@@ -72,9 +71,16 @@ class Pool:
         """Whether it takes new tasks."""
         self.listed_in: dict[Labels, OrderedDict[Pool, None]] = {}
         """The fleet's lists of pools with a free core, for each set of labels that this one has."""
-        self._free_slots: list[int] = []
-        self._next_slot = worker.first_slot
+        self.may_reserve = True
+        """Not where an arbiter does it for all runs."""
+        self.reset(self.capacity.cpus, self.capacity.memory, list(range(self.capacity.gpus)))
         self.forget_reservations()
+
+    def reset(self, cpus: int, memory: int, gpus: list[int]) -> None:
+        """This is free, and no grant will be given back."""
+        self.cpus, self.memory, self.gpus = cpus, memory, gpus
+        self._free_slots: list[int] = []
+        self._next_slot = self.worker.first_slot
 
     def forget_reservations(self) -> None:
         self._reserved_cpus = self._reserved_memory = self._reserved_gpus = 0
@@ -100,14 +106,14 @@ class Pool:
     def fits(self, want: Want) -> bool:
         if want is ANYWHERE:
             return self.cpus > self._reserved_cpus
-        has_cpus = self._cpus_for(want) <= self.cpus - self._reserved_cpus
+        has_cpus = self.cpus_for(want) <= self.cpus - self._reserved_cpus
         return has_cpus and not self._lacks_more_than_cpus(want.demand) and self.suits(want)
 
     def reserve(self, want: Want) -> None:
-        if want.demand.device and not self._free_berth(want.demand.device):
+        if not self.may_reserve or (want.demand.device and not self.free_berths(want.demand.device)):
             return
         # While it waits for a GPU, others may as well use the cores.
-        self._reserved_cpus += 0 if self._lacks_more_than_cpus(want.demand) else self._cpus_for(want)
+        self._reserved_cpus += 0 if self._lacks_more_than_cpus(want.demand) else self.cpus_for(want)
         self._reserved_memory += want.demand.memory
         self._reserved_gpus += want.demand.gpus
 
@@ -126,10 +132,10 @@ class Pool:
     def _room(self, want: Want, free: Demand, crowded: bool) -> int:
         demand, slots = want.demand, len(self.worker.slots) * (free.cpus == self.capacity.cpus)
         counts = [has // needs for has, needs in ((free.memory, demand.memory), (free.gpus, demand.gpus)) if needs]
-        return max(0, min([slots if crowded else free.cpus // self._cpus_for(want), *counts]))
+        return max(0, min([slots if crowded else free.cpus // self.cpus_for(want), *counts]))
 
     def take(self, want: Want, cpus: int | None = None) -> Grant:
-        demand, cpus = want.demand, self._cpus_for(want) if cpus is None else cpus
+        demand, cpus = want.demand, self.cpus_for(want) if cpus is None else cpus
         self.cpus -= cpus
         self.memory -= demand.memory
         gpus = [heapq.heappop(self.gpus) for _ in range(demand.gpus)] if demand.gpus else ()
@@ -138,8 +144,8 @@ class Pool:
         else:
             slot, self._next_slot = self._next_slot, self._next_slot + 1
         grant = Grant(self, slot, cpus, demand.memory, gpus)
-        if demand.device and (berth := self._free_berth(demand.device)):
-            grant.berth, berth.is_in_use = berth, True
+        if demand.device and (berths := self.free_berths(demand.device)):
+            grant.berth, berths[0].is_in_use = berths[0], True
         return grant
 
     def give_back(self, grant: Grant) -> None:
@@ -153,7 +159,7 @@ class Pool:
 
     def why_not_now(self, want: Want) -> str:
         demand = want.demand
-        if demand.device and not self._free_berth(demand.device):
+        if demand.device and not self.free_berths(demand.device):
             states = [
                 f"{berth.name} is {'in use' if berth.is_in_use else _WORDS[berth.standing].format(berth.note)}"
                 for berth in self.berths
@@ -164,19 +170,19 @@ class Pool:
             return f"waits for {count(demand.gpus, 'GPU')} ({len(self.gpus)} free)"
         if demand.memory > self.memory:
             return f"waits for {size(demand.memory)} of memory ({size(self.memory)} free)"
-        if (cpus := self._cpus_for(want)) > self.cpus:
+        if (cpus := self.cpus_for(want)) > self.cpus:
             return f"waits for {count(cpus, 'cpu')} ({self.cpus} free)"
         return "waits behind an earlier task, for which room is being kept"
 
-    def _free_berth(self, key: str) -> Berth | None:
-        return next((b for b in self.berths if b.key == key and b.standing == "ready" and not b.is_in_use), None)
+    def free_berths(self, key: str) -> list[Berth]:
+        return [b for b in self.berths if b.key == key and b.standing == "ready" and not b.is_in_use]
 
-    def _cpus_for(self, want: Want) -> int:
+    def cpus_for(self, want: Want) -> int:
         return self.capacity.cpus if want.alone else want.demand.cpus or self.capacity.cpus
 
     def _lacks_more_than_cpus(self, demand: Demand) -> bool:
         return bool(
             (demand.memory and demand.memory > self.memory - self._reserved_memory)
             or (demand.gpus and demand.gpus > len(self.gpus) - self._reserved_gpus)
-            or (demand.device and not self._free_berth(demand.device))
+            or (demand.device and not self.free_berths(demand.device))
         )

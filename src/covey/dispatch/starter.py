@@ -17,7 +17,7 @@ LOOKAHEAD = 20_000
 _ALONE_AFTER = 2
 """Lost so often, a task gets a worker to itself, so that one that kills workers takes no other with it."""
 _MOST_LINED_UP = 100_000
-_START_COST = 0.001
+START_COST = 0.001
 
 
 class Starter:
@@ -53,6 +53,21 @@ class Starter:
                 no_room_for.add(job.want)
         return True
 
+    def look_ahead(self, board: Board) -> bool:
+        """Queues tasks although there is no room, to know what to ask an arbiter for. Returns whether there is more."""
+        for _ in range(BATCH):
+            if (
+                board.stop_reason
+                or board.queued >= LOOKAHEAD
+                or len(board.queues.get(ANYWHERE, ())) >= self._fleet.cpus
+            ):
+                return False
+            if (due := board.next_ticket()) is None:
+                return False
+            if job := self._admit(board, due):
+                board.enqueue(job)
+        return True
+
     def line_up(self, board: Board, slot: int, pace: float) -> None:
         """`pace` is the seconds of the slot's last task. Lines shrink towards the end, so that slots end together."""
         if not ((grant := self.leaders.get(slot)) and grant.pool.is_open):
@@ -68,7 +83,7 @@ class Starter:
             if seconds >= packing.short or not _may_wait_in_line(job):
                 board.enqueue(job)
                 return
-            job.load = seconds + _START_COST
+            job.load = seconds + START_COST
             grant.users += 1
             grant.load += job.load
             self.lines.setdefault(job.want, {})[grant.slot] = grant

@@ -15,6 +15,8 @@ class Recipe(Struct, omit_defaults=True):
     """An ad hoc run's suite, as JSON."""
     label: str = ""
     """What tells it from other suites in one store; empty for a covey.toml."""
+    is_uploaded: bool = False
+    """The path is one of a server's client, and is stored as it is."""
 
 
 class Selection(Struct, omit_defaults=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import IO
 
 from msgspec import Struct
 
@@ -29,9 +30,17 @@ class Origin(Struct):
     """Where a result is stored."""
 
     folder: str
+    """Or a server's URL."""
     run: int
     read: Callable[[str], bytes]
     """Gives a content by its digest."""
+    download: Callable[[str], IO[bytes]] | None = None
+    """On a server: opens a kept file by its digest."""
+
+    @property
+    def option(self) -> tuple[str, str]:
+        """What names its store on the command line."""
+        return "--on" if self.download else "--state", self.folder
 
 
 class CaseResult(Struct, frozen=True, gc=False):

@@ -10,6 +10,7 @@ class Question(Struct):
     patterns: list[str] = []
     at_once: bool = False
     most: int = 0
+    reason: str = "stopped by `covey stop`"
 
 
 class TaskStatus(Struct, frozen=True):

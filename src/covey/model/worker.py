@@ -50,6 +50,8 @@ class Worker(Struct):
     """The address that its cluster uses."""
     spare_slots: int = 0
     """Numbers beyond its cores, for gangs that oversubscribe."""
+    address: str = ""
+    """Its carrier's name for it, which is the same in every run."""
 
     @property
     def host(self) -> str:

@@ -161,6 +161,12 @@ class Live:
         moved = self._moved
         return f"files: {size(moved.done)} of {size(moved.done + moved.due)}"
 
+    def _files_bar(self, columns: int) -> list[str]:
+        if not (moved := self._moved).due:
+            return []
+        filled = _BAR * moved.done // (moved.done + moved.due)
+        return [fitted(f"[{'=' * filled:-<{_BAR}}] {self._files()}", columns)]
+
     def _since(self, moment: float) -> str:
         return duration(max(1, round(self._clock() - moment)))
 
@@ -169,7 +175,7 @@ class Live:
 
     def _footer(self, columns: int, rows: int) -> list[str]:
         if not self._total or self._paused_at:
-            return []
+            return [] if self._total else self._files_bar(columns)
         counts, paint = dict(self._counts), self._paint
         filled = _BAR * sum(counts.values()) // self._total
         bar, plain = "#" * filled, self._progress(PLAIN)
@@ -178,18 +184,19 @@ class Live:
             lines = [f"[{paint(bar, colour)}{paint('-' * (_BAR - filled), DIM)}] {self._progress(paint)}"]
         else:
             lines = [fitted(plain, columns)]
-        if (moved := self._moved).due:
-            filled = _BAR * moved.done // (moved.done + moved.due)
-            lines.append(fitted(f"[{'=' * filled:-<{_BAR}}] {self._files()}", columns))
+        lines += self._files_bar(columns)
         for id, started in self._longest(min(_LONGEST_SHOWN, max(0, rows - 4))):
             if self._clock() - started >= 0.5:
                 lines.append(paint(fitted(f"  {self._since(started):>6}  {printable(id)}", columns), DIM))
         return lines
 
     def _beat(self) -> str | None:
-        if self._has_footer or self._quiet or not self._total or self._clock() - self._started < self._next_beat:
+        is_idle = not (self._total or self._moved.due)
+        if self._has_footer or self._quiet or is_idle or self._clock() - self._started < self._next_beat:
             return None
         self._next_beat = self._clock() - self._started + self._heartbeat
+        if not self._total:
+            return f"... {self._files()}"
         longest = ", ".join(f"{printable(id)} ({self._since(started)})" for id, started in self._longest(3))
         files = f"  {self._files()}" if self._moved.due else ""
         return f"... {self._progress(self._paint)}{files}" + (longest and f"  running: {longest}")

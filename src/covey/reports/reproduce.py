@@ -37,7 +37,7 @@ def reproduce_line(result: Result) -> str:
         else:
             steps.append(f"export {target}=$(mktemp{'' if name in ('children', 'metrics') else ' -d'})")
         if name.startswith(NEEDS):
-            where = ("--state", origin.folder, "--run", str(origin.run), command.needs[name.removeprefix(NEEDS)])
+            where = (*origin.option, "--run", str(origin.run), command.needs[name.removeprefix(NEEDS)])
             steps.append(f'covey show --out "${target}" ' + " ".join(_word(to_bytes(word)) for word in where))
     argv = command.argv
     if command.script:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from covey.model.ids import to_bytes, to_text
-from covey.model.result import CaseResult, Result, record_of
+from covey.model.result import CaseResult, Result, origin_of, record_of
 from covey.model.units import duration, signal_name, size
 from covey.reports.detail import WHOLE, detail, headline, one_line
 from covey.reports.reproduce import command_text, reproduce_line
@@ -48,8 +48,9 @@ def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
             yield fact(f"attempt {attempt.number}", text + (f": {one_line(attempt.reason)}" if earlier else ""))
         for file in record.attempts[-1].files:
             if file.digest:
-                where = to_text(path_of(to_bytes(folder_of(run)), file.digest))
-                yield fact("kept", printable(f"{to_text(file.path)} ({size(file.size)}) as {where}"))
+                path = to_text(path_of(to_bytes(folder_of(run)), file.digest))
+                where = "" if origin_of(result).download else f" as {path}"
+                yield fact("kept", printable(f"{to_text(file.path)} ({size(file.size)}){where}"))
     yield from detail(result, WHOLE, paint)
 
 

@@ -39,14 +39,14 @@ def write_result(result: Result, top: bytes) -> bytes:
 
 
 def write_out(result: Result, top: bytes, below: Sequence[bytes] = ()) -> None:
-    attempts, state = record_of(result).attempts, to_bytes(origin_of(result).folder)
+    attempts, download, state = record_of(result).attempts, origin_of(result).download, origin_of(result).folder
     for file in attempts[-1].files if attempts else ():
         parts = [*below, *file.path.split(b"/")]
         if stat.S_ISDIR(file.mode):
             with _inside(top, [*parts, b""]):
                 pass
         elif file.digest:
-            with open(path_of(state, file.digest), "rb") as source:
+            with download(file.digest) if download else open(path_of(to_bytes(state), file.digest), "rb") as source:
                 _put(top, parts, source, file.mode & 0o777 | 0o400)
         else:
             with _inside(top, parts) as folder:

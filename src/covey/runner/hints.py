@@ -4,6 +4,7 @@ import functools
 import glob
 import os
 import re
+from collections.abc import Callable
 
 from covey.model.attempt import ON_DEVICE, WORKSPACE
 from covey.model.errors import listing
@@ -19,8 +20,9 @@ _ADVICE = "this {} does not see the suite's folder, and gets only the files that
 
 
 class Hints:
-    def __init__(self, root: bytes, place: str) -> None:
-        self._root, self._advice = root, _ADVICE.format(place)
+    def __init__(self, root: bytes, place: str, find: Callable[[bytes], list[bytes]] = glob.glob) -> None:
+        """`find` gives the files that match a glob, where the suite is."""
+        self._root, self._advice, self._find = root, _ADVICE.format(place), find
         self._matches = functools.lru_cache(10_000)(self._look_for)
 
     def add_to(self, ended: Ended, start: Start) -> None:
@@ -67,5 +69,5 @@ class Hints:
         path = os.path.normpath(os.path.join(folder, word))
         if not path.startswith(self._root + b"/") or b"\0" in path or not word.strip(b"*/."):
             return []
-        found = glob.glob(glob.escape(path).replace(b"[*]", b"*")) if b"*" in word else [path, path + b".py"]
-        return [path for path in found[:100] if os.path.isfile(path) or os.path.isdir(path)]
+        pattern = re.sub(rb"(\[\*\])+", b"*", glob.escape(path))
+        return [found for each in (pattern, pattern + b".py") for found in self._find(each)][:100]

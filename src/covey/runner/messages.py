@@ -137,6 +137,8 @@ class DeviceNews(Struct, tag=121, array_like=True):
     device: str
     standing: Standing
     note: str = ""
+    values: dict[str, bytes] = {}
+    """Of its {device.FIELD}, once it is ready."""
 
 
 class Meet(Struct, tag=122, array_like=True):

@@ -13,9 +13,9 @@ from typing import Any
 from msgspec import msgpack
 
 from covey.model.errors import DISK_FULL, InputError, RunError
-from covey.store.schema import bring_up_to_date
+from covey.store.schema import STORE, Layout, bring_up_to_date
 
-FILE_NAME = "store.sqlite"
+FILE_NAME = STORE.file_name
 LOCK_WAIT = 20.0
 _ROWS_AT_ONCE = 1000
 
@@ -26,10 +26,10 @@ class Database:
     A reader there holds up writers, so every query fetches a bounded page and lets go.
     """
 
-    def __init__(self, folder: str, create: bool = False) -> None:
+    def __init__(self, folder: str, create: bool = False, layout: Layout = STORE) -> None:
         self.folder = os.path.abspath(folder)
         self.label = folder
-        path = os.path.join(self.folder, FILE_NAME)
+        path = self.path = os.path.join(self.folder, layout.file_name)
         self._turn = threading.Lock()
         self._is_open = False
         with self.explained():
@@ -39,10 +39,10 @@ class Database:
                 _check_exists(path, folder)
             self._connection = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._connection.close)
-            bring_up_to_date(self._connection, folder)
+            bring_up_to_date(self._connection, folder, layout)
         self._is_open = True
 
-    def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+    def query(self, sql: str, parameters: Sequence[object] | dict[str, object] = ()) -> list[Any]:
         try:
             with self._turn:
                 return self._connection.execute(sql, parameters).fetchall()
@@ -71,14 +71,14 @@ class Database:
 
     def _cause(self, error: Exception) -> str:
         code, number = getattr(error, "sqlite_errorname", ""), getattr(error, "errno", None)
-        if self._is_open and not os.path.exists(os.path.join(self.folder, FILE_NAME)):
+        if self._is_open and not os.path.exists(self.path):
             return "it was removed while in use, perhaps by a task; choose a folder out of their way with --state"
         if code == "SQLITE_FULL" or number in (errno.ENOSPC, errno.EDQUOT) or self._disk_is_full():
             return DISK_FULL
         if "BUSY" in code or "LOCK" in code or number in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
             return "it stays locked, or its filesystem has no locks; choose a local folder with --state"
         if code in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
-            return f"{FILE_NAME} is damaged; move it away, or choose another folder with --state"
+            return f"{os.path.basename(self.path)} is damaged; move it away, or choose another folder with --state"
         return f"{getattr(error, 'strerror', None) or error}; choose another folder with --state"
 
     def _disk_is_full(self) -> bool:

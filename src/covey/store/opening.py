@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -10,11 +11,14 @@ from covey.model.request import Request
 from covey.store.database import Database, for_each_row, packed
 from covey.store.liveness import LifeSign
 
+NOT_BEGUN = "it has not begun"
+
 
 def _row(database: Database, request: Request, matrix: Matrix, slots: int) -> tuple[object, ...]:
     """The suite's path is relative, so that a project can be moved with its store."""
     recipe, folder = request.recipe, os.fsencode(os.path.realpath(database.folder))
-    recipe = replace(recipe, path=recipe.path and os.path.relpath(recipe.path, folder))
+    if recipe.path and not recipe.is_uploaded:
+        recipe = replace(recipe, path=os.path.relpath(recipe.path, folder))
     return (
         time.time(),
         len(matrix.positions()),
@@ -33,6 +37,24 @@ def open_new(
         insert = "INSERT INTO runs (started, tasks, extent, slots, request, matrix) VALUES (?, ?, ?, ?, ?, ?)"
         number = connection.execute(insert, row).lastrowid or 0
         return number, LifeSign(database.folder, number, scratch_root)
+
+
+def open_uploaded(database: Database, number: int, request: Request, matrix: Matrix, digests: Iterable[str]) -> None:
+    """Enters a server's run as one that awaits its resume, and keeps its files. One that is there keeps its results."""
+    row = _row(database, request, matrix, 0)
+    with database.transaction() as connection:
+        columns = "number, started, tasks, extent, slots, request, matrix"
+        connection.execute(f"INSERT OR IGNORE INTO runs ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", (number, *row))
+        update = "UPDATE runs SET ended = ifnull(ended, ifnull(resumed, started)), stop_reason = ? WHERE number = ?"
+        connection.execute(update, (NOT_BEGUN, number))
+        for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
+
+
+def close_idle(database: Database, number: int, reason: str) -> None:
+    """Ends a server's run between two of its stretches."""
+    with database.transaction() as connection:
+        update = "UPDATE runs SET ended = ifnull(ended, ?), stop_reason = ? WHERE number = ?"
+        connection.execute(update, (time.time(), reason, number))
 
 
 def open_again(

@@ -8,7 +8,7 @@ import os
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -28,6 +28,13 @@ from covey.store.liveness import is_alive
 
 _PAGE = 1000
 _COLUMNS = "position, id, verdict, reason, task, attempts"
+RowKind = Literal["all", "notable", "verdicts"]
+_HAS = "instr(attempts, CAST('{}' AS BLOB))".format
+_KINDS = {
+    "all": (_COLUMNS, "1"),
+    "notable": (_COLUMNS, f"(verdict != 'pass' OR {_HAS('case_counts')} OR {_HAS('notes')})"),
+    "verdicts": ("position, id, verdict", "1"),
+}
 _decode_task = msgpack.Decoder(Task | None).decode
 _decode_attempts = msgpack.Decoder(list[Attempt]).decode
 
@@ -49,7 +56,7 @@ class Run:
     """Rules and listed entries that matched nothing."""
 
     def __init__(self, database: Database, number: int) -> None:
-        self._database, self.number = database, number
+        self._database, self.number, self._label = database, number, database.label
         # In this order, or a run that ends between the two would seem to have died.
         alive = is_alive(database.folder, number)
         query = """SELECT started, ifnull(resumed, started) - earlier_seconds, ended, stop_reason, slots,
@@ -109,8 +116,7 @@ class Run:
 
     def result(self, id: str) -> Result:
         """Raises KeyError if the run has no result for the task."""
-        query = f"SELECT {_COLUMNS} FROM results WHERE run = ? AND id = ?"
-        for row in self._database.query(query, (self.number, unicode(id))):
+        if row := self._row(unicode(id)):
             return self._result(*row)
         if self.state in ("stopped", "died") and (position := self._matrix.position_of(id)) is not None:
             return self._never_started(position, id)
@@ -118,22 +124,46 @@ class Run:
 
     @cached_property
     def _matrix(self) -> Matrix:
-        self._check_not_removed()
-        ((packed,),) = self._database.query("SELECT matrix FROM runs WHERE number = ?", [self.number])
-        return msgpack.decode(zlib.decompress(packed), type=Matrix)
+        return msgpack.decode(zlib.decompress(self._packed("matrix")), type=Matrix)
 
-    def _rows(self, columns: str, condition: str = "1") -> Iterator[Any]:
-        query = f"SELECT {columns} FROM results WHERE run = ? AND position > ? AND {condition} ORDER BY position"
-        after = -1
-        while rows := self._database.query(f"{query} LIMIT {_PAGE}", (self.number, after)):
+    def _rows(self, kind: RowKind) -> Iterator[Any]:
+        after: int | None = -1
+        while after is not None:
+            rows, after = self._page(kind, after)
             yield from rows
-            after = rows[-1][0]
+
+    # A server's client overrides these, and `counts`.
+
+    def _packed(self, column: Literal["matrix", "request"]) -> bytes:
+        rows = self._database.query(f"SELECT {column} FROM runs WHERE number = ?", [self.number])
         self._check_not_removed()
+        return bytes(rows[0][0])
+
+    def _row(self, id: str) -> Sequence[Any] | None:
+        query = f"SELECT {_COLUMNS} FROM results WHERE run = ? AND id = ?"
+        return next(iter(self._database.query(query, (self.number, id))), None)
+
+    def _page(self, kind: RowKind, after: int, most: int = _PAGE) -> tuple[Sequence[Any], int | None]:
+        """Rows after a position, and where the next page begins, if there may be one."""
+        columns, condition = _KINDS[kind]
+        query = f"SELECT {columns} FROM results WHERE run = ? AND position > ? AND {condition} ORDER BY position"
+        if len(rows := self._database.query(f"{query} LIMIT {most}", (self.number, after))) == most:
+            return rows, rows[-1][0]
+        self._check_not_removed()
+        return rows, None
+
+    def _cached_count(self) -> int:
+        query = "SELECT count(*) FROM results WHERE run = ? AND position BETWEEN ? AND ? AND instr(attempts, ?)"
+        mark, steps = msgpack.encode({"cached": True})[1:], range(0, self._extent + self.tasks, 50_000)
+        return sum(self._database.query(query, (self.number, at, at + steps.step - 1, mark))[0][0] for at in steps)
+
+    def _earlier(self) -> Iterator[Run]:
+        return (Run(self._database, number) for number in run_numbers(self._database)[::-1] if number < self.number)
 
     def _check_not_removed(self) -> None:
         """Or it would read as a run without failures."""
         if not self._database.query("SELECT 1 FROM runs WHERE number = ?", [self.number]):
-            raise InputError(f"run {self.number} has been removed from {self._database.label}")
+            raise InputError(f"run {self.number} has been removed from {self._label}")
 
     def _result(self, position: int, id: str, verdict: str, reason: str, task: bytes, attempts: bytes) -> Result:
         record = Record(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
@@ -154,20 +184,19 @@ def read_content(database: Database, digest: str) -> bytes:
         raise RunError(f"cannot read a kept file from {database.label}: {error.strerror}") from None
 
 
-def recorded_results(run: Run, condition: str = "1") -> Iterator[Result]:
-    """Those with a row in the store. `condition` is SQL."""
-    return (run._result(*row) for row in run._rows(_COLUMNS, condition))
+def recorded_results(run: Run) -> Iterator[Result]:
+    """Those with a row in the store."""
+    return (run._result(*row) for row in run._rows("all"))
 
 
 def notable_results(run: Run) -> Iterator[Result]:
     """All but the plain passes, which have nothing to tell and are by far the most."""
-    has = "instr(attempts, CAST('{}' AS BLOB))".format
-    return recorded_results(run, f"(verdict != 'pass' OR {has('case_counts')} OR {has('notes')})")
+    return (run._result(*row) for row in run._rows("notable"))
 
 
 def recorded_verdicts(run: Run) -> Iterator[tuple[int, str, str]]:
     """Position, id and verdict."""
-    return run._rows("position, id, verdict")
+    return run._rows("verdicts")
 
 
 def matrix_of(run: Run) -> Matrix:
@@ -175,7 +204,12 @@ def matrix_of(run: Run) -> Matrix:
 
 
 def folder_of(run: Run) -> str:
-    return run._database.folder
+    """Or its server's URL."""
+    return run._origin.folder
+
+
+def store_option(run: Run) -> tuple[str, str]:
+    return run._origin.option
 
 
 def run_numbers(database: Database) -> list[int]:
@@ -183,20 +217,16 @@ def run_numbers(database: Database) -> list[int]:
 
 
 def request_of(run: Run) -> Request:
-    run._check_not_removed()
-    ((packed,),) = run._database.query("SELECT request FROM runs WHERE number = ?", [run.number])
-    request = msgpack.decode(zlib.decompress(packed), type=Request)
+    request = msgpack.decode(zlib.decompress(run._packed("request")), type=Request)
     folder, recipe = os.fsencode(os.path.realpath(folder_of(run))), request.recipe
     recipe.path = recipe.path and os.path.normpath(os.path.join(folder, recipe.path))
     return request
 
 
 def cached_count(run: Run) -> int:
-    query = "SELECT count(*) FROM results WHERE run = ? AND position BETWEEN ? AND ? AND instr(attempts, ?)"
-    mark, steps = msgpack.encode({"cached": True})[1:], range(0, run._extent + run.tasks, 50_000)
-    return sum(run._database.query(query, (run.number, at, at + steps.step - 1, mark))[0][0] for at in steps)
+    return run._cached_count()
 
 
 def earlier_runs(run: Run) -> Iterator[Run]:
     """The latest first."""
-    return (Run(run._database, number) for number in run_numbers(run._database)[::-1] if number < run.number)
+    return run._earlier()

@@ -5,6 +5,7 @@ tests/stores.
 """
 
 import sqlite3
+from typing import NamedTuple
 
 from covey.model.errors import RunError
 
@@ -63,29 +64,38 @@ STEPS: list[list[str]] = [
 ]
 
 
-def bring_up_to_date(connection: sqlite3.Connection, place: str) -> None:
+class Layout(NamedTuple):
+    file_name: str
+    application_id: int
+    steps: list[list[str]]
+
+
+STORE = Layout("store.sqlite", APPLICATION_ID, STEPS)
+
+
+def bring_up_to_date(connection: sqlite3.Connection, place: str, layout: Layout) -> None:
     """All steps happen in one transaction, so a store is always whole in some format."""
-    if _format_of(connection, place) == len(STEPS):
+    if _format_of(connection, place, layout) == len(layout.steps):
         return
     connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
     with connection:
         connection.execute("BEGIN IMMEDIATE")
-        for step in STEPS[_format_of(connection, place) :]:  # another process may have been first
+        for step in layout.steps[_format_of(connection, place, layout) :]:  # another process may have been first
             for statement in step:
                 connection.execute(statement)
-        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {len(STEPS)}")
+        connection.execute(f"PRAGMA application_id = {layout.application_id}")
+        connection.execute(f"PRAGMA user_version = {len(layout.steps)}")
 
 
-def _format_of(connection: sqlite3.Connection, place: str) -> int:
+def _format_of(connection: sqlite3.Connection, place: str, layout: Layout) -> int:
     application, version, tables = connection.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
-    if version > len(STEPS):
+    if version > len(layout.steps):
         raise RunError(
             f"the store in {place} has format {version}, from a newer covey, and this one reads up to "
-            f"{len(STEPS)}; upgrade covey, or choose another folder with --state"
+            f"{len(layout.steps)}; upgrade covey, or choose another folder with --state"
         )
-    if tables and application != APPLICATION_ID:
+    if tables and application != layout.application_id:
         raise RunError(f"the database in {place} is not covey's; choose another folder with --state")
     return int(version)

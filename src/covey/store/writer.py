@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from msgspec import Struct, msgpack
 
@@ -26,7 +26,10 @@ class _Batch(Struct):
 
 
 class RunWriter:
-    def __init__(self, database: Database, number: int, in_history: Container[str]) -> None:
+    def __init__(
+        self, database: Database, number: int, in_history: Container[str], on_stored: Callable[[int], object]
+    ) -> None:
+        self._on_stored = on_stored
         self._database, self.number, self._in_history = database, number, in_history
         self.failure: RunError | None = None
         self._lock = threading.Lock()
@@ -92,3 +95,4 @@ class RunWriter:
             if ending:
                 update = "UPDATE runs SET ended = ?, stop_reason = ?, warnings = ?, slots = ? WHERE number = ?"
                 connection.execute(update, (*ending, number))
+        self._on_stored(len(rows))

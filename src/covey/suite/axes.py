@@ -12,6 +12,7 @@ from covey.suite.files import MOST_TASKS
 from covey.suite.listing import Field, Listing
 from covey.suite.place import Place
 from covey.suite.sources import Source
+from covey.suite.surroundings import Surroundings, Unread
 from covey.suite.template import NAME, RESERVED, Lookup, Names, Ref
 
 Narrowing = Mapping[str, Sequence[str]]
@@ -20,12 +21,16 @@ Narrowing = Mapping[str, Sequence[str]]
 _OF_PATHS = ("stem", "name", "dir", "abs")
 
 
-class Unread(Exception):
-    """The answer would need a source that this selection had no reason to read."""
-
-
 class Axes:
-    def __init__(self, definitions: object, place: Place, root: str, tasks: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        definitions: object,
+        place: Place,
+        root: str,
+        tasks: Collection[str] = (),
+        surroundings: Surroundings | None = None,
+    ) -> None:
+        self.surroundings = around = surroundings or Surroundings()
         table = place.table(definitions)
         for name in table:
             if not isinstance(name, str) or not re.fullmatch(NAME, name):
@@ -35,7 +40,7 @@ class Axes:
         self.root, self._root_prefix = root, to_bytes(os.path.join(root, ""))
         self.root_path = to_bytes(root)
         self.names = Names(list(table), tasks=tasks)
-        self.sources = {name: Source(table[name], place / name, self.names.early(), root) for name in table}
+        self.sources = {name: Source(table[name], place / name, self.names.early(), root, around) for name in table}
         self.read: dict[str, dict[tuple[str, ...], Listing]] = {name: {} for name in table}
         self.may_read = True
         self._parents = {name: sorted(source.parents) for name, source in self.sources.items()}

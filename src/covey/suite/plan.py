@@ -15,17 +15,25 @@ from covey.suite.fields import Fields
 from covey.suite.graph import Graph, in_order_of_needs
 from covey.suite.selection import select
 from covey.suite.suite import Suite, parts_of
+from covey.suite.surroundings import Surroundings
 from covey.suite.template import axes_in
 
 
 class Plan:
-    def __init__(self, suite: Suite, selection: Selection, forced: Fields, only: Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        suite: Suite,
+        selection: Selection,
+        forced: Fields,
+        only: Iterable[str] | None = None,
+        surroundings: Surroundings | None = None,
+    ) -> None:
         """`forced` outranks the suite's fields. `only` narrows the selection to these ids."""
         document, place = parts_of(suite)
         place.table(document, ("axes", "defaults", "tasks", "checks", "devices", "services"))
         tasks = (place / "tasks").table(document.get("tasks", {}))
         self.selection, self._forced = selection, forced
-        self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks)
+        self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks, surroundings)
         self.devices: list[Device] = []
         if "devices" in document:
             from covey.suite.devices import parse_devices

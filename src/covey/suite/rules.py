@@ -1,6 +1,5 @@
 """Rules: fields that hold for some of a task's combinations or cases."""
 
-import os
 from collections.abc import Collection, Iterable
 
 from covey.model.errors import suggest
@@ -10,7 +9,6 @@ from covey.model.task import CaseRule
 from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
-from covey.suite.files import read_list
 from covey.suite.listed import Listed
 from covey.suite.place import Place
 from covey.suite.template import Template, axes_in
@@ -55,7 +53,7 @@ class Rule:
         path = self.listed.join(self._axes.lookup(point))
         if path not in self._files:
             label, place = unicode(to_text(path)), self.place / "when" / "listed"
-            lines = read_list(os.path.join(self._axes.root, to_text(path)), label, place.error)
+            lines = self._axes.surroundings.lines(self._axes.root, to_text(path), label, place.error)
             # With known/{cc}.txt, a compiler without known failures needs no file.
             if lines is None and not axes_in(self.listed):
                 raise place.error(f"there is no file {label}")

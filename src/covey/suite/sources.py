@@ -1,15 +1,15 @@
 """Where an axis gets its values."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from covey.model.ids import to_bytes, to_text, value_matcher
+from covey.model.ids import to_text, value_matcher
 from covey.model.script import shell_argv
 from covey.suite import scalars
-from covey.suite.files import Number, read_list
+from covey.suite.files import Number
 from covey.suite.listing import Listing, listing_of, range_listing
 from covey.suite.place import Place
+from covey.suite.surroundings import Surroundings
 from covey.suite.template import Lookup, Names, Runnable, Template, axes_in
 
 KINDS = ("values", "glob", "range", "lines", "command")
@@ -17,8 +17,8 @@ KEYS = (*KINDS, "exclude", "json", "optional", "default")
 
 
 class Source:
-    def __init__(self, definition: object, place: Place, names: Names, root: str) -> None:
-        self.root = root
+    def __init__(self, definition: object, place: Place, names: Names, root: str, surroundings: Surroundings) -> None:
+        self.root, self._surroundings = root, surroundings
         self.warnings: list[str] = []
         is_table = isinstance(definition, Mapping)
         if not is_table and not isinstance(definition, list | tuple | range):
@@ -89,7 +89,7 @@ class Source:
                 return listing_of(self._glob(quoted), place), f"no file matches {', '.join(quoted)} in {self.root}"
             case "lines":
                 path = to_text(given.join(lookup))
-                lines = read_list(os.path.join(self.root, path), path, place.error)
+                lines = self._surroundings.lines(self.root, path, path, place.error)
                 emptiness = f"there is no file {path}" if lines is None else f"{path} has no values"
                 return self._of_lines(lines or [], path), emptiness
             case "command":
@@ -97,16 +97,12 @@ class Source:
         return listing_of(_expanded(given, lookup), place), "there are no values"
 
     def _glob(self, patterns: list[str]) -> list[str]:
-        import glob
-
-        return sorted({path for each in patterns for path in glob.glob(each, root_dir=self.root, recursive=True)})
+        return sorted({path for each in patterns for path in self._surroundings.glob(self.root, each)})
 
     def _run(self, command: Runnable, lookup: Lookup, context: str) -> list[str]:
-        from covey.suite.source_command import output_lines
-
         argv, script = command.fill(lookup)
         argv = shell_argv(script) if script else argv
-        return output_lines(argv, to_bytes(self.root), lambda message: self.place.error(message + context))
+        return self._surroundings.output(self.root, argv, lambda message: self.place.error(message + context))
 
     def _of_lines(self, lines: list[str], label: str) -> Listing:
         if not self.json:

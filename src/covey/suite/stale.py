@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher, is_pattern, parse_task_id, root_id, split_id, task_id
 from covey.model.matrix import Matrix, Point, points
-from covey.suite.axes import Axes, Narrowing, Unread
+from covey.suite.axes import Axes, Narrowing
 from covey.suite.definition import Definition
 from covey.suite.listed import Entry
 from covey.suite.rules import Rule
+from covey.suite.surroundings import Unread
 from covey.suite.template import axes_in
 
 _MOST_SEARCHED = 2_000_000

@@ -15,7 +15,7 @@ from covey.model.errors import InputError
 from covey.model.gang import Interface
 from covey.model.ids import unicode
 from covey.model.task import Demand
-from covey.model.worker import Worker, parse_labels
+from covey.model.worker import GROUP, Worker, parse_labels
 from covey.runner.slots import check_room
 from covey.runner.system import devices_with_traces, system
 
@@ -45,6 +45,8 @@ class Offer(Struct):
     lists_devices: bool = False
     """All declared ones are."""
     tells_addresses: bool = False
+    barred: list[str] = []
+    """A worker in one of these groups is not for this run, and does not even look for its devices."""
 
     def with_defaults(self, run: Offer) -> Offer:
         """A run may ask for fewer slots than the worker has, but not for more."""
@@ -62,6 +64,7 @@ class Offer(Struct):
             run.device_keys,
             run.lists_devices,
             run.tells_addresses,
+            run.barred,
         )
 
 
@@ -94,6 +97,8 @@ def gpus_of(offer: Offer, are_wanted: bool) -> Gpus | None:
     from covey.runner.gpus import Gpus
 
     gpus, (index, sharers) = Gpus(offer.gpus), offer.share
+    if offer.gpus is None and not gpus.entries:
+        return None
     gpus.entries = gpus.entries[index::sharers]
     return gpus
 
@@ -107,7 +112,7 @@ def declared_devices(offer: Offer) -> list[Device]:
 
 
 def devices_of(offer: Offer) -> tuple[list[Device], list[Offered]]:
-    if not (offer.device_keys or offer.lists_devices):
+    if not (offer.device_keys or offer.lists_devices) or {*offer.barred} & {*labels_of(offer).get(GROUP, ())}:
         return [], []
     from covey.devices import inventory
 

@@ -1,0 +1,64 @@
+"""From the arguments of a run to its suite and its request, for a store here or a server."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from covey.api.arguments import Path, Store, server_of, state_folder
+from covey.model.errors import InputError
+from covey.model.request import Request, Selection
+from covey.store.run import Run
+from covey.suite import scalars
+from covey.suite.fields import parse_fields
+from covey.suite.place import Place
+from covey.suite.suite import Suite, load, recipe_of
+from covey.suite.template import Names
+
+
+class Asked(Struct):
+    suite: Suite
+    request: Request
+    ids: Iterable[str] | None
+    """Those that the selection is narrowed to."""
+    resumed: Run | None
+    store: Store
+
+
+def asked(
+    suite: Suite | Path | None,
+    selection: Selection,
+    resume: bool,
+    failed: bool,
+    timeout: float | str | None,
+    retries: int | None,
+    state: Store,
+) -> Asked:
+    if resume and failed:
+        raise InputError("--resume and --failed do not go together; resume first, then run what failed")
+    given = {key: value for key, value in {"timeout": timeout, "retries": retries}.items() if value is not None}
+    forced = parse_fields(given, _Options(), Names(()))
+    loaded, server = suite if isinstance(suite, Suite | None) else load(suite), server_of(state)
+    store, earlier, ids = server or state_folder(state, loaded.root if loaded else "."), None, None
+    if resume or failed:
+        from covey.api import again
+
+        if earlier := again.last_run(store, recipe_of(loaded) if loaded else None):
+            loaded = loaded or again.suite_of(earlier)
+        elif failed:
+            raise InputError(
+                f"--failed needs an earlier run of the suite, and {server.url if server else store} has none"
+            )
+    loaded = loaded or load()
+    request = Request(recipe_of(loaded), selection, forced)
+    if earlier:
+        request, ids = (again.to_resume if resume else again.to_rerun_red)(earlier, request)
+    return Asked(loaded, request, ids, earlier if resume else None, store)
+
+
+def limit_of_failures(given: int | None) -> int | None:
+    return None if given is None else scalars.integer(given, Place("--max-failures"), 1)
+
+
+class _Options(Place):
+    def __str__(self) -> str:
+        return f"--{self.key_path}"

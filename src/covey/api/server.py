@@ -1,0 +1,164 @@
+"""`covey.connect`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Literal, Unpack
+from urllib.parse import quote
+
+from covey.acceptance.choice import Accepted
+from covey.api import accepting, devices, reading, steering, submitting, workers
+from covey.api.arguments import Path, Words
+from covey.coordinator.audience import Listener
+from covey.coordinator.control import Control
+from covey.model.device import DeviceStatus
+from covey.model.ids import unicode
+from covey.model.inspection import Inspection
+from covey.model.status import Status
+from covey.remote import wire
+from covey.remote.runs import Client, ServerRun
+from covey.reports.diff import Diff
+from covey.store.run import Run
+from covey.store.upkeep import Cleaned
+from covey.suite import scalars
+from covey.suite.place import Place
+from covey.suite.suite import Suite
+
+
+def connect(url: str, *, token: str | None = None, ca: Path | None = None) -> Server:
+    """The token is by default COVEY_TOKEN, or else the one of `covey login`. `ca` is a certificate to trust."""
+    return Server(Client(scalars.string(url, Place("the URL")), token, os.fspath(ca) if ca else None))
+
+
+class Server:
+    """What `covey.connect` returns. A method is as covey's function of its name; "the latest run" is one's own."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self.url, self.user = client, client.url, client.about.user
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def submit(
+        self,
+        suite: Suite | Path | None = None,
+        *,
+        on_event: Listener | None = None,
+        **options: Unpack[submitting.Submitting],
+    ) -> ServerRun:
+        """Returns once the server has the run. The events are those of the upload."""
+        return submitting.submit(self._client, suite, on_event, **options)
+
+    def watch(
+        self, run: Run | int | None = None, *, on_event: Listener | None = None, control: Control | None = None
+    ) -> ServerRun:
+        """Gives the run's events from its start, and returns it once it is over."""
+        return submitting.watch(self._client, self.open_run(run), on_event, control)
+
+    def run(
+        self,
+        suite: Suite | Path | None = None,
+        *,
+        on_event: Listener | None = None,
+        control: Control | None = None,
+        **options: Unpack[submitting.Submitting],
+    ) -> ServerRun:
+        return submitting.run(self._client, suite, on_event, control, options)
+
+    def open_run(self, run: Run | int | None = None) -> ServerRun:
+        return self._client.run(_number(run))
+
+    def list_runs(self) -> list[ServerRun]:
+        """All that one may see, oldest first."""
+        return [*self._client.runs()][::-1]
+
+    def remove_runs(self, *runs: Run | int) -> Cleaned:
+        return self._client.remove([*{self.open_run(run).number: None for run in runs}])
+
+    def edit(
+        self, run: Run | int, *, name: str | None = None, description: str | None = None, priority: int | None = None
+    ) -> ServerRun:
+        edit = submitting.edit_of(name, description, priority)
+        return ServerRun(self._client, self._client.send("PATCH", self._path(run), edit, wire.RunInfo))
+
+    def status(self, run: Run | int | None = None, *, match: Words = (), most: int = 1000) -> Status:
+        return steering.status(_number(run), match=match, most=most, state=self._client)
+
+    def pause(self, run: Run | int | None = None, *, match: Words = ()) -> Status:
+        return steering.pause(_number(run), match=match, state=self._client)
+
+    def unpause(self, run: Run | int | None = None, *, match: Words = ()) -> Status:
+        return steering.unpause(_number(run), match=match, state=self._client)
+
+    def stop(self, run: Run | int | None = None, *, match: Words = (), at_once: bool = False) -> Status:
+        return steering.stop(_number(run), match=match, at_once=at_once, state=self._client)
+
+    def diff(self, before: reading.Source | None = None, after: reading.Source | None = None) -> Diff:
+        return reading.diff(before, after, state=self._client)
+
+    def fetch(self, run: Run | int | None, folder: Path, *, match: Words = ()) -> dict[str, str]:
+        return reading.fetch(self.open_run(run), folder, match=match)
+
+    def accept(self, run: Run | int | None = None, *, match: Words = (), suite: Suite | None = None) -> list[Accepted]:
+        return accepting.accept(self.open_run(run), match=match, suite=suite, state=self._client)
+
+    def share(self, run: Run | int, user: str, right: Literal["read", "full"]) -> None:
+        share = wire.Share("read" if scalars.choice(right, Place("the right"), ("read", "full")) == "read" else "full")
+        self._client.send("PUT", self._share_path(run, user), share, object)
+
+    def unshare(self, run: Run | int, user: str) -> None:
+        self._client.send("DELETE", self._share_path(run, user), None, object)
+
+    def shares(self, run: Run | int) -> dict[str, str]:
+        """Rights by user."""
+        return self._client.get(f"{self._path(run)}/shares", dict[str, str])
+
+    def reserve(self, group: str, *users: str) -> None:
+        """Keeps a group of workers for these users, and admins. It takes an admin."""
+        self._client.send("PUT", "/reservations", wire.Reservation(unicode(group), [*map(unicode, users)]), object)
+
+    def unreserve(self, group: str) -> None:
+        self._client.send("DELETE", "/reservations", None, object, group=unicode(group))
+
+    def reservations(self) -> dict[str, list[str]]:
+        """Users by group."""
+        return self._client.get("/reservations", dict[str, list[str]])
+
+    def check(
+        self,
+        suite: Suite | Path | None = None,
+        *,
+        only: Words | Mapping[str, object] = (),
+        select: Mapping[str, object] | None = None,
+        tasks: Words = (),
+        wait: float | str = 0,
+    ) -> list[Inspection]:
+        return workers.check(suite, on=self._client, only=only, select=select, tasks=tasks, wait=wait)
+
+    def list_devices(self, suite: Suite | Path | None = None, *, discover: bool = False) -> list[DeviceStatus]:
+        return devices.list_devices(suite, on=self._client, discover=discover)
+
+    def lease(
+        self, key: str, suite: Suite | Path | None = None, *, wait: float | str | None = None
+    ) -> AbstractContextManager[devices.Lease]:
+        return devices.lease(key, suite, wait=wait, on=self._client)
+
+    def revoke(self, key: str) -> list[DeviceStatus]:
+        return devices.revoke(key, on=self._client)
+
+    def _path(self, run: Run | int) -> str:
+        return f"/runs/{self.open_run(run).number}"
+
+    def _share_path(self, run: Run | int, user: str) -> str:
+        return f"{self._path(run)}/shares/{quote(wire.checked_name(user))}"
+
+
+def _number(run: Run | int | None) -> int | None:
+    if run is None or isinstance(run, Run):
+        return run.number if run else None
+    return scalars.integer(run, Place("the run's number"))

@@ -1,0 +1,152 @@
+"""Has a server run or check a suite."""
+
+import contextlib
+import secrets
+import signal
+import sys
+from collections.abc import Mapping
+from typing import Any, TypedDict, Unpack
+
+import msgspec
+
+from covey.api.arguments import Path, Words, selection_of
+from covey.api.asking import asked, limit_of_failures
+from covey.api.sites import labels_wanted, offer_of, patience_of
+from covey.coordinator.audience import Listener
+from covey.coordinator.control import Control, steered_by_signals
+from covey.model.errors import CoveyError, InputError, RunError
+from covey.model.ids import unicode
+from covey.model.inspection import Inspection
+from covey.model.request import Request, Selection
+from covey.model.status import Question
+from covey.model.task import Labels
+from covey.remote import wire
+from covey.remote.bundle import Options, bundled
+from covey.remote.runs import Client, ServerRun
+from covey.remote.upload import Upload
+from covey.remote.watching import Watcher
+from covey.reports.text import printable
+from covey.suite.suite import Suite, recipe_of
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+"""Not HUP: a closed terminal leaves the run to the server."""
+
+
+class Submitting(TypedDict, total=False):
+    """What `covey.run` takes and a server can follow, and what names a run there."""
+
+    jobs: int | None
+    select: Mapping[str, object] | None
+    tasks: Words
+    match: Words
+    shard: tuple[int, int] | None
+    repeat: int | None
+    resume: bool
+    failed: bool
+    cache: bool
+    max_failures: int | None
+    timeout: float | str | None
+    retries: int | None
+    only: Words | Mapping[str, object]
+    wait: float | str | None
+    interface: str | None
+    name: str | None
+    description: str | None
+    priority: int | None
+
+
+def refuse_local_options(**options: object) -> None:
+    for name in [name for name, value in options.items() if value is not None]:
+        raise InputError(f"--{name} is the server's to choose; leave it out with --on URL")
+
+
+def edit_of(name: str | None, description: str | None, priority: int | None) -> wire.Edit:
+    texts = {"name": name, "description": description}
+    given = {key: unicode(text) if isinstance(text, str) else text for key, text in texts.items()}
+    try:
+        return msgspec.convert(given | {"priority": priority}, wire.Edit)
+    except msgspec.ValidationError as error:
+        wanted, _, key = str(error).partition(" - at `$.")
+        raise InputError(f"--{key.rstrip('`')}: {wanted[0].lower()}{wanted[1:]}") from None
+
+
+def submit(
+    client: Client, suite: Suite | Path | None, tell: Listener | None, /, **given: Unpack[Submitting]
+) -> ServerRun:
+    """Returns once the server has the run on its disk."""
+    if unknown := given.keys() - Submitting.__optional_keys__:
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    wait = given.get("wait")
+    edit = edit_of(given.get("name"), given.get("description"), given.get("priority"))
+    selection = selection_of(
+        given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"), given.get("repeat")
+    )
+    options = Options(
+        offer_of(given.get("jobs"), None, None, None).slots,
+        limit_of_failures(given.get("max_failures")),
+        bool(given.get("cache", True)),
+        labels_wanted(given.get("only", ())),
+        None if wait is None else patience_of(wait),
+        unicode(given.get("interface") or ""),
+    )
+    work = asked(
+        suite,
+        selection,
+        given.get("resume", False),
+        given.get("failed", False),
+        given.get("timeout"),
+        given.get("retries"),
+        client,
+    )
+    ids = None if work.ids is None else sorted(work.ids)
+    upload = Upload(client, *bundled(work.suite, work.request, ids, options), tell or bool)
+    submission = wire.Submission(secrets.token_hex(16), upload.parts, edit.name or "", edit.description or "")
+    submission.priority, submission.resume = edit.priority or 0, work.resumed.number if work.resumed else None
+    info = upload.until_taken(lambda: _post(client, submission))
+    if work.resumed and edit != wire.Edit():
+        info = client.send("PATCH", f"/runs/{info.number}", edit, wire.RunInfo)
+    return ServerRun(client, info)
+
+
+def _post(client: Client, submission: wire.Submission) -> wire.RunInfo:
+    try:
+        return client.send("POST", "/runs", submission, wire.RunInfo)
+    except CoveyError:
+        raise
+    except BaseException:  # Ctrl-C; the server may have the run by now
+        with contextlib.suppress(CoveyError):
+            number = client.send("POST", "/runs", submission, wire.RunInfo, patience=0).number
+            client.ask(number, Question("stop", reason="its submission was interrupted"), patience=0)
+        raise
+
+
+def watch(client: Client, run: ServerRun, on_event: Listener | None, control: Control | None) -> ServerRun:
+    def say(text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(f"covey: {printable(text)}", file=sys.stderr, flush=True)
+
+    return Watcher(client, run, on_event or bool, say).watch(control or Control())
+
+
+def run(
+    client: Client, suite: Suite | Path | None, on_event: Listener | None, control: Control | None, given: Any
+) -> ServerRun:
+    submitted, control = submit(client, suite, on_event, **given), control or Control()
+    with steered_by_signals(control, _STOPPING):
+        try:
+            return watch(client, submitted, on_event, control)
+        except CoveyError:
+            raise
+        except BaseException as error:  # as in a local run
+            with contextlib.suppress(CoveyError):
+                reason = f"the event listener raised {type(error).__name__}"
+                client.ask(submitted.number, Question("stop", reason=reason), patience=0)
+            raise
+
+
+def check_on(client: Client, suite: Suite, selection: Selection, only: Labels, wait: float) -> list[Inspection]:
+    bundle, plan = bundled(suite, Request(recipe_of(suite), selection), None, Options(only=only, wait=wait))
+    upload = Upload(client, bundle, plan, bool, with_tasks=False)
+    if not (workers := upload.until_taken(lambda: client.send("POST", "/checks", upload.parts, wire.Workers)).workers):
+        raise RunError("the server has no worker that you may use" + " and that matches --only" * bool(only))
+    return workers

@@ -1,0 +1,173 @@
+"""The commands that only a server answers."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import click
+
+from covey.api import submitting
+from covey.api.server import Server
+from covey.cli import options
+from covey.cli.output import Output
+from covey.cli.run import followed
+from covey.model.errors import InputError
+from covey.remote.logins import Login, keep_login, latest_url, logins, plain_url
+from covey.remote.runs import Client
+from covey.reports.live import Live
+from covey.reports.text import printable
+from covey.suite.suite import Suite
+
+_on = click.option("--on", metavar="URL", help="The server. [default: that of the last `covey login`]")
+
+
+def _server(on: str | None) -> Server:
+    return Server(Client(on or latest_url()))
+
+
+def run_on(client: Client, suite: Suite | None, output: Output, detach: bool, arguments: dict[str, Any]) -> int:
+    submitting.refuse_local_options(**{name: arguments.pop(name) for name in ("memory", "gpus", "state", "scratch")})
+    del arguments["on"], arguments["ship"]
+    if not detach:
+        return followed(lambda on_event: submitting.run(client, suite, on_event, None, arguments), output, client)
+    if option := output.first_file_option():
+        raise InputError(f"--detach returns before there is a report; give {option} to `covey watch`")
+    with contextlib.closing(Live(sys.stderr, output.verbosity)) as live:
+        number = submitting.submit(client, suite, live, **arguments).number
+    if output.verbosity >= 0:
+        print(
+            f"See {client.url}/runs/{number}, or: covey watch {number} --on {client.url}", file=sys.stderr, flush=True
+        )
+    print(number)
+    return 0
+
+
+@click.command("login")
+@click.argument("url")
+@click.option("--token", metavar="TOKEN", help="Other users of this host can see it here; without, it is asked for.")
+@click.option("--ca", metavar="FILE", help="Trust this certificate, or those that it has signed.")
+def login_command(url: str, token: str | None, ca: str | None) -> None:
+    """Keep a token for a server. It is read from the terminal, or the last line of standard input.
+
+    \b
+    Example:
+      covey login https://covey.example:8470
+    """
+    url, before = plain_url(url), logins()
+    if not token and sys.stdin.isatty() and not os.environ.get("COVEY_TOKEN"):
+        try:
+            token = click.prompt("Token", hide_input=True, err=True)
+        except click.Abort:
+            raise InputError("no token was given") from None
+    elif not token and not sys.stdin.isatty():
+        token = sys.stdin.buffer.read(1 << 16).decode("utf-8-sig", "replace").strip().rpartition("\n")[2]
+    if not (token := (token or os.environ.get("COVEY_TOKEN", "")).strip()):
+        raise InputError("no token was given; an admin makes one with `covey user add`")
+    login = Login(token, os.path.abspath(ca) if ca else before.get(url, Login()).ca)
+    user = Client(url, login.token, login.ca).about.user
+    keep_login(url, login)
+    print(f"Logged in to {url} as {user}")
+
+
+@click.command("watch")
+@click.argument("run", type=int, required=False)
+@_on
+@options.reports
+def watch_command(run: int | None, on: str | None, quiet: bool, verbose: int, **files: str | None) -> int:
+    """Follow a server's run, by default your latest, and exit as `covey run` would. Ctrl-C leaves it running.
+
+    \b
+    Example:
+      covey watch 12 --junit report.xml
+    """
+    output, client = Output(quiet, verbose, **files), Client(on or latest_url())
+    watched = client.run(run)
+    return followed(lambda on_event: submitting.watch(client, watched, on_event, None), output, client, False)
+
+
+@click.command("edit")
+@click.argument("run", type=int)
+@options.naming
+@_on
+def edit_command(run: int, on: str | None, **changes: Any) -> None:
+    """Change the name, description or priority of a server's run, and print them.
+
+    \b
+    Example:
+      covey edit 12 --name nightly --priority 5
+    """
+    server = _server(on)
+    edited = server.edit(run, **changes) if any(each is not None for each in changes.values()) else server.open_run(run)
+    print(printable(f"name: {edited.name}\ndescription: {edited.description}\npriority: {edited.priority}"))
+
+
+@click.command("share")
+@click.argument("run", type=int)
+@click.argument("user", required=False)
+@click.argument("right", type=click.Choice(["read", "full"]), required=False)
+@_on
+def share_command(run: int, user: str | None, right: Literal["read", "full"] | None, on: str | None) -> None:
+    """Let a user see a server's run (read), or also control and remove it (full). Without a user, list who may.
+
+    \b
+    Example:
+      covey share 12 ci read
+    """
+    if user and not right:
+        raise InputError(f"add what {user} may do: read or full")
+    server = _server(on)
+    if user and right:
+        server.share(run, user, right)
+    rights = {server.open_run(run).owner: "owner", **server.shares(run)}
+    print("\n".join(f"{name:<{max(map(len, rights))}}  {each}" for name, each in rights.items()))
+
+
+@click.command("unshare")
+@click.argument("run", type=int)
+@click.argument("user")
+@_on
+def unshare_command(run: int, user: str, on: str | None) -> None:
+    """Take a user's right to a server's run away.
+
+    \b
+    Example:
+      covey unshare 12 ci
+    """
+    _server(on).unshare(run, user)
+    print(f"Run {run} is not shared with {user}")
+
+
+@click.command("reserve")
+@click.argument("group", required=False)
+@click.argument("users", metavar="[USER]...", nargs=-1, callback=options.names)
+@_on
+def reserve_command(group: str | None, users: Sequence[str], on: str | None) -> None:
+    """As an admin, keep a group of a server's workers for these users. Without a group, list the reserved ones.
+
+    \b
+    Example:
+      covey reserve gpus training ci
+    """
+    if group and not users:
+        raise InputError(f"name the users who may use {group}; `covey unreserve` opens it to all")
+    server = _server(on)
+    if group:
+        server.reserve(group, *users)
+    lines = [f"{name}: {', '.join(names) or 'admins only'}" for name, names in server.reservations().items()]
+    print(printable("\n".join(lines) or "No group is reserved"))
+
+
+@click.command("unreserve")
+@click.argument("group")
+@_on
+def unreserve_command(group: str, on: str | None) -> None:
+    """As an admin, open a reserved group to all users' later runs.
+
+    \b
+    Example:
+      covey unreserve gpus
+    """
+    _server(on).unreserve(group)
+    print(f"{printable(group)} is open to all")

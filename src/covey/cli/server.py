@@ -1,0 +1,153 @@
+"""`covey serve`, `user` and `backup`, which work on a server's own folder."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from covey.api.arguments import limit_of_cache
+from covey.api.sites import offer_of
+from covey.backends.extras import require_extra
+from covey.backends.where import Where
+from covey.cli import options
+from covey.model.errors import InputError
+from covey.model.units import count
+from covey.remote.wire import Limits
+from covey.reports.text import printable
+from covey.runner.serving import run_until_signalled
+from covey.server.accounts import Accounts
+from covey.server.state import State
+from covey.suite import scalars
+from covey.suite.place import Place
+from covey.worker import host
+
+_LIMITS, _POSITIVE = Limits(), click.IntRange(1, 1 << 40)
+_state = click.option("--state", required=True, metavar="DIR", help="The server's folder.")
+
+
+def _limit(name: str, default: int, help: str) -> Callable[[options.Function], options.Function]:
+    return click.option(name, type=_POSITIVE, default=default, metavar="N", help=f"{help} [default: {default}]")
+
+
+@click.command("serve")
+@_state
+@click.option("--host", "address", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8470, metavar="PORT", help="0 is any. [default: 8470]")
+@click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate.")
+@click.option("--tls-key", metavar="FILE", help="Its key, if that is not in the same file.")
+@click.option("--behind-proxy", is_flag=True, help="A proxy adds TLS, and sets X-Forwarded-For and -Proto.")
+@click.option(
+    "--on", default="local", metavar="WHERE", help="A Dask scheduler's address or join file. [default: local]"
+)
+@click.option("-j", "--jobs", type=int, metavar="N", help="Slots on each worker. [default: its cores]")
+@options.resources
+@click.option("--devices", metavar="FILE", help="A file with the [devices] of this host. [default: $COVEY_DEVICES]")
+@click.option("--trust-users", is_flag=True, help="Let all users run on local slots, where they can read the state.")
+@click.option("--max-upload", default="2G", show_default=True, metavar="SIZE", help="Of one run's files.")
+@_limit("--max-tasks", _LIMITS.tasks, "Of one run.")
+@_limit("--max-runs", _LIMITS.runs, "Unfinished runs of one user.")
+@_limit("--max-rate", _LIMITS.rate, "Requests a second from one user.")
+@_limit("--keep-runs", 1000, "Ended runs to keep for each user.")
+@click.option("--keep-for", default="90d", show_default=True, metavar="TIME", help="How long an ended run is kept.")
+def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int:
+    """Keep a team's runs, divide the workers among them, and show both in a browser, until it is stopped.
+
+    Whoever may submit a run can do all that the workers' account can.
+
+    \b
+    Example:
+      covey serve --state /srv/covey --on cluster/join.json
+    """
+    require_extra("server", "jinja2", "litestar", "prometheus_client", "psutil", "uvicorn")
+    from covey.server.jobs.messages import Pool
+    from covey.server.service import Settings
+    from covey.server.serving import Door, serve
+
+    offer = offer_of(*(given[name] for name in ("jobs", "memory", "gpus", "scratch")))
+    upload_bytes = scalars.size(given["max_upload"], Place("--max-upload"))
+    limits = Limits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
+    keep = given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache()
+    settings = Settings(Pool(_checked_pool(on, offer, state, devices), offer), given["trust_users"], limits, *keep)
+    door = Door(*(given[name] for name in ("address", "port", "tls_cert", "tls_key", "behind_proxy")))
+    return run_until_signalled(serve(state, door, settings, lambda text: print(printable(text), flush=True)))
+
+
+def _checked_pool(on: str, offer: host.Offer, state: str, devices: str | None) -> str:
+    if on in ("dask", "mpi"):
+        raise InputError(f"--on {on} lasts for one run; start `covey scheduler`, and name its join file")
+    if on != "local":
+        require_extra("dask", "distributed")
+        if devices:
+            raise InputError("--devices is for the server's own slots; on a cluster, give it to `covey worker`")
+        Where(on)
+        return on if "://" in on else os.path.abspath(on)
+    os.environ.update({"COVEY_DEVICES": os.path.abspath(devices)} if devices else {})
+    offer.folder = os.fsencode(os.path.abspath(os.path.join(state, "worker")))
+    host.declared_devices(offer)
+    host.check_offer(offer)
+    return on
+
+
+@click.group("user")
+def user_command() -> None:
+    """Add, list and remove a server's users, also while it runs.
+
+    \b
+    Example:
+      covey user add ci --state /srv/covey
+    """
+
+
+@user_command.command("add")
+@click.argument("name")
+@click.option("--admin", is_flag=True, help="Sees and controls every run, and reserves workers.")
+@_state
+def _add(name: str, admin: bool, state: str) -> None:
+    """Add a user, and print their token on the last line."""
+    _show_token(name, Accounts(State(state, create=True).catalogue).add(name, admin))
+
+
+@user_command.command("token")
+@click.argument("name")
+@_state
+def _token(name: str, state: str) -> None:
+    """Replace a user's token, which ends the old one and its sign-ins."""
+    _show_token(name, Accounts(State(state).catalogue).replace_token(name))
+
+
+def _show_token(name: str, token: str) -> None:
+    click.echo(f"The token of {name}, which cannot be shown again:", err=True)
+    print(token)
+
+
+@user_command.command("list")
+@_state
+def _list(state: str) -> None:
+    """List the users."""
+    for user in Accounts(State(state).catalogue).users():
+        print(user.name + "  admin" * user.is_admin)
+
+
+@user_command.command("remove")
+@click.argument("name")
+@_state
+def _remove(name: str, state: str) -> None:
+    """Remove a user, and stop their runs. Admins still see those."""
+    Accounts(State(state).catalogue).remove(name)
+    print(f"Removed {name}")
+
+
+@click.command("backup")
+@click.argument("folder", metavar="DIR")
+@_state
+def backup_command(folder: str, state: str) -> None:
+    """Copy a server's state to a new folder, also while it runs. To restore it, serve from the copy.
+
+    \b
+    Example:
+      covey backup /backups/covey-monday --state /srv/covey
+    """
+    from covey.server.backup import back_up
+
+    print(f"Copied {count(back_up(State(state), folder), 'run')} to {printable(folder)}")

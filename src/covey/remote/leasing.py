@@ -1,0 +1,67 @@
+"""Holds a device of a server's by renewing its lease."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from covey.model.device import Device, DeviceStatus
+from covey.model.errors import CoveyError, InputError, RunError
+from covey.model.units import duration
+from covey.remote import wire
+from covey.remote.connection import Unreachable
+from covey.remote.runs import Client
+
+_RENEW_EVERY = 0.25
+
+
+def devices_on(client: Client, declared: list[Device], keys: list[str]) -> list[DeviceStatus]:
+    return client.send("POST", "/devices", _wanted(declared, keys), list[DeviceStatus])
+
+
+def _wanted(declared: list[Device], keys: list[str]) -> wire.Devices:
+    return wire.Devices(msgpack.encode(declared) if declared else b"", keys)
+
+
+class RemoteLease:
+    def __init__(self, client: Client, declared: list[Device], key: str) -> None:
+        self._client, self._key, self._is_dismissed = client, key, threading.Event()
+        self.info = client.send("POST", "/leases", _wanted(declared, [key]), wire.LeaseInfo)
+        self._path = f"/leases/{self.info.id}"
+
+    def await_device(self, seconds: float | None, say: Callable[[str], object]) -> None:
+        deadline = None
+        while self.info.state != "held":
+            if self.info.state in ("refused", "over"):
+                raise (InputError if self.info.state == "refused" else RunError)(self.info.note)
+            if self.info.state == "queued" and deadline is None:
+                say(f"waiting for {self.info.device}" + (self.info.note and f", held by {self.info.note}"))
+                deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+            if self.info.state == "queued" and deadline and time.monotonic() > deadline:
+                raise RunError(f"no device for {self._key} came free within {duration(seconds or 0)}")
+            time.sleep(0.1)
+            self.info = self._client.send("PUT", self._path, None, wire.LeaseInfo)
+
+    def await_loss(self) -> None:
+        """Returns well before the server would give the device to another."""
+        renewed = time.monotonic()
+        while not self._is_dismissed.wait(_RENEW_EVERY) and time.monotonic() < renewed + wire.LEASE_LASTS / 3:
+            try:
+                asked = time.monotonic()
+                with self._client.stream("PUT", self._path, timeout=wire.LEASE_LASTS / 6) as response:
+                    response.read()
+                    if response.json()["state"] != "held":
+                        return
+                renewed = asked
+            except Unreachable:
+                continue
+            except CoveyError:
+                return
+
+    def close(self) -> None:
+        if not self._is_dismissed.is_set():
+            self._is_dismissed.set()
+            with contextlib.suppress(CoveyError):
+                self._client.send("DELETE", self._path, None, object, patience=2)

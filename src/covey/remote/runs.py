@@ -1,0 +1,119 @@
+"""A server's runs, which read as stored ones do, so that every report works on them."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from covey.model.errors import InputError
+from covey.model.result import Origin
+from covey.model.status import Question, Status
+from covey.remote import wire
+from covey.remote.connection import Absent, Connection
+from covey.store.run import RowKind, Run
+from covey.store.upkeep import Cleaned
+
+_RUNS_AT_ONCE = 200
+
+
+class ServerRun(Run):
+    """A run on a server."""
+
+    owner: str
+    name: str
+    description: str
+    priority: int
+
+    def __init__(self, client: Client, info: wire.RunInfo) -> None:
+        self._client, self._info, self._path, summary = client, info, f"/runs/{info.number}", info.summary
+        self.number, self.owner = info.number, info.owner
+        self.name, self.description, self.priority = info.name, info.description, info.priority
+        self.state, self.stop_reason, self.warnings = summary.state, summary.stop_reason, summary.warnings
+        self.started, self.seconds = summary.started, summary.seconds
+        self.tasks, self.slots, self.counts = summary.tasks, summary.slots, Counter(summary.counts)
+        read = functools.lru_cache(8)(lambda digest: client.content(f"{self._path}/contents/{digest}"))
+        self._origin = Origin(client.url, info.number, read, self._download)
+
+    def _packed(self, column: str) -> bytes:
+        return self._client.content(f"{self._path}/packed/{column}")
+
+    def _row(self, id: str) -> Sequence[Any] | None:
+        return next(iter(self._tuples(self._client.get(f"{self._path}/results", wire.Page, id=id), "all")), None)
+
+    def _page(self, kind: RowKind, after: int, most: int = 0) -> tuple[Sequence[Any], int | None]:
+        page = self._client.get(f"{self._path}/results", wire.Page, kind=kind, after=after, most=1000)
+        return self._tuples(page, kind), page.after
+
+    def _tuples(self, page: wire.Page, kind: RowKind) -> list[tuple[Any, ...]]:
+        width = 3 if kind == "verdicts" else 6
+        return [(r.position, r.id, r.verdict, r.reason, r.task, r.attempts)[:width] for r in page.rows]
+
+    def _cached_count(self) -> int:
+        return self._info.summary.cached
+
+    def _earlier(self) -> Iterator[Run]:
+        return self._client.runs(self.owner, self.number)
+
+    def _download(self, digest: str) -> IO[bytes]:
+        def once() -> IO[bytes]:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            with self._client.stream("GET", f"{self._path}/contents/{digest}") as response:
+                file.writelines(response.iter_bytes())
+            file.seek(0)
+            return file
+
+        return self._client.insisting(once)
+
+
+def info_of(run: ServerRun) -> wire.RunInfo:
+    return run._info
+
+
+class Client(Connection):
+    @functools.cached_property
+    def about(self) -> wire.About:
+        return self.get("/server", wire.About)
+
+    def runs(self, owner: str | None = None, before: int | None = None) -> Iterator[ServerRun]:
+        """Those that this user may see, the latest first."""
+        while True:
+            infos = self.get("/runs", list[wire.RunInfo], owner=owner, before=before, most=_RUNS_AT_ONCE)
+            yield from (ServerRun(self, info) for info in infos)
+            if len(infos) < _RUNS_AT_ONCE:
+                return
+            before = infos[-1].number
+
+    def own_runs(self) -> Iterator[ServerRun]:
+        return self.runs(self.about.user)
+
+    def run(self, number: int | None) -> ServerRun:
+        """By default this user's latest."""
+        if number is not None:
+            if number < 0:
+                raise Absent(f"there is no run {number}")
+            return ServerRun(self, self.get(f"/runs/{number}", wire.RunInfo))
+        if not (latest := next(self.own_runs(), None)):
+            raise InputError(f"you have no run on {self.url}; name another's, or start one with `covey run --on`")
+        return latest
+
+    def ask(self, number: int, question: Question, patience: float = 60) -> Status:
+        path = f"/runs/{number}/{question.action}"
+        if question.action == "status":
+            return self.get(path, Status, match=question.patterns, most=min(question.most, 100_000))
+        reason = "" if question.reason == Question("stop").reason else question.reason[:200]
+        return self.send("POST", path, wire.Steering(question.patterns, question.at_once, reason), Status, patience)
+
+    def remove(self, numbers: list[int]) -> Cleaned:
+        """None goes if any is unknown or still running."""
+        for run in [run for run in map(self.run, numbers) if run.state == "running"]:
+            raise InputError(f"run {run.number} is still running; end it with `covey stop {run.number}` first")
+        each = [self.send("DELETE", f"/runs/{number}", None, wire.Removed) for number in numbers]
+        return Cleaned(numbers, 0, 0, sum(one.freed_bytes for one in each), any(one.deferred for one in each))
+
+    def await_end(self, number: int) -> None:
+        while self.run(number).state == "running":
+            time.sleep(0.05)

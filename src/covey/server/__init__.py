@@ -1,0 +1,1 @@
+"""`covey serve`: keeps users and runs, gives each run a process, and divides the workers among them."""

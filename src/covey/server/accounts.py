@@ -1,0 +1,108 @@
+"""Users, their tokens and sign-ins, and the groups of workers that are reserved for some."""
+
+import hashlib
+import secrets
+import time
+
+from msgspec import Struct
+
+from covey.model.errors import suggest
+from covey.remote.wire import checked_name
+from covey.server.refusals import Conflict, NotFound
+from covey.store.database import Database
+
+SIGNED_IN_FOR = 30 * 86400
+_USERS = "SELECT id, name, is_admin = 1 FROM users WHERE token IS NOT NULL"
+
+
+class User(Struct, frozen=True):
+    id: int
+    name: str
+    is_admin: bool
+
+
+def _hashed(secret: str) -> str:
+    """A secret has 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def _new_secret() -> str:
+    return f"covey_{secrets.token_hex(32)}"
+
+
+class Accounts:
+    def __init__(self, catalogue: Database) -> None:
+        self._catalogue = catalogue
+
+    def users(self) -> list[User]:
+        return self._users("ORDER BY name")
+
+    def named(self, name: str) -> User:
+        if not (found := self._users("AND name = ?", name)):
+            raise NotFound(f"there is no user {name!r}; {suggest(name, [user.name for user in self.users()])}")
+        return found[0]
+
+    def with_id(self, id: int) -> User | None:
+        return next(iter(self._users("AND id = ?", id)), None)
+
+    def with_token(self, token: str) -> User | None:
+        return next(iter(self._users("AND token = ?", _hashed(token))), None)
+
+    def with_cookie(self, cookie: str) -> User | None:
+        condition = "AND token = (SELECT token FROM sign_ins WHERE cookie = ? AND ends > ?)"
+        return next(iter(self._users(condition, _hashed(cookie), time.time())), None)
+
+    def add(self, name: str, is_admin: bool) -> str:
+        """Returns the token."""
+        checked_name(name)
+        insert = "INSERT OR IGNORE INTO users (name, is_admin, token) VALUES (?, ?, ?)"
+        with self._catalogue.transaction() as connection:
+            if not connection.execute(insert, (name, is_admin, _hashed(token := _new_secret()))).rowcount:
+                raise Conflict(f"there is a user {name} already; `covey user token {name}` replaces the token")
+        return token
+
+    def replace_token(self, name: str) -> str:
+        token = _new_secret()
+        self._catalogue.query("UPDATE users SET token = ? WHERE id = ?", (_hashed(token), self.named(name).id))
+        return token
+
+    def remove(self, name: str) -> None:
+        """The row stays, so that a later user of the name inherits nothing."""
+        self._catalogue.query("UPDATE users SET token = NULL WHERE id = ?", [self.named(name).id])
+
+    def sign_in(self, token: str) -> str:
+        """Returns the cookie."""
+        cookie, now = _new_secret(), time.time()
+        with self._catalogue.transaction() as connection:
+            connection.execute("DELETE FROM sign_ins WHERE ends < ?", [now])
+            connection.execute(
+                "INSERT INTO sign_ins VALUES (?,?,?)", (_hashed(cookie), _hashed(token), now + SIGNED_IN_FOR)
+            )
+        return cookie
+
+    def sign_out(self, cookie: str) -> None:
+        self._catalogue.query("DELETE FROM sign_ins WHERE cookie = ?", [_hashed(cookie)])
+
+    def reservations(self) -> dict[str, list[str]]:
+        """A group whose users are all removed stays reserved."""
+        query = """SELECT r.name, iif(token IS NULL, NULL, users.name) FROM reservations AS r JOIN users ON id = user
+            ORDER BY 1, 2"""
+        found: dict[str, list[str]] = {}
+        for group, user in self._catalogue.query(query):
+            found.setdefault(group, []).extend([user] if user else [])
+        return found
+
+    def reserve(self, group: str, names: list[str]) -> None:
+        """For no user, it ends the reservation."""
+        rows = {(group, self.named(name).id) for name in names}
+        with self._catalogue.transaction() as connection:
+            connection.execute("DELETE FROM reservations WHERE name = ?", [group])
+            connection.executemany("INSERT INTO reservations VALUES (?, ?)", rows)
+
+    def groups_barred_to(self, user: User) -> list[str]:
+        reserved = self.reservations()
+        return [] if user.is_admin else [group for group, names in reserved.items() if user.name not in names]
+
+    def _users(self, condition: str, *values: object) -> list[User]:
+        rows = self._catalogue.query(f"{_USERS} {condition}", values)
+        return [User(id, name, bool(is_admin)) for id, name, is_admin in rows]

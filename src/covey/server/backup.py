@@ -1,0 +1,59 @@
+"""A copy of a server's state that a server can start from. The server may go on meanwhile."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import tempfile
+
+from covey.model.errors import InputError
+from covey.runner.files import path_of
+from covey.server.state import State
+from covey.store.database import Database
+from covey.store.liveness import using_store
+from covey.store.run import run_numbers
+
+
+def back_up(state: State, target: str) -> int:
+    """Returns the number of runs. The folder gets its name only when it is whole."""
+    if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+        raise InputError(f"{target} is there already; name a new folder")
+    os.makedirs(parent := os.path.dirname(os.path.abspath(target)), exist_ok=True)
+    partial = tempfile.mkdtemp(prefix="partial-backup-", dir=parent)
+    try:
+        _copy(state.catalogue, partial)  # first, so that each of its runs is in a store by then
+        copy = State(partial)
+        for user in state.users_with_stores():
+            _copy_store(state.open_store(user), copy.store_folder(user))
+            kept = {*run_numbers(Database(copy.store_folder(user)))}
+            for (number,) in copy.catalogue.query("SELECT number FROM runs WHERE owner = ?", [user]):
+                if number not in kept:
+                    copy.catalogue.query("DELETE FROM runs WHERE number = ?", [number])
+        ((runs,),) = copy.catalogue.query("SELECT count(*) FROM runs WHERE tally IS NOT NULL")
+        copy.catalogue.query("PRAGMA journal_mode = DELETE")
+        os.sync()
+        os.rename(partial, target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return int(runs)
+
+
+def _copy_store(store: Database, folder: str) -> None:
+    with using_store(store.folder):  # no sweep takes a file away
+        _copy(store, folder)
+        query = "SELECT DISTINCT digest FROM uses WHERE digest NOT IN (SELECT digest FROM contents)"
+        for (digest,) in Database(folder).query(query):
+            source, target = (path_of(os.fsencode(each), digest) for each in (store.folder, folder))
+            if os.path.exists(source):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                shutil.copy(source, target)
+
+
+def _copy(database: Database, folder: str) -> None:
+    os.makedirs(folder, exist_ok=True)
+    with (
+        database.explained(),
+        contextlib.closing(sqlite3.connect(database.path)) as source,
+        contextlib.closing(sqlite3.connect(os.path.join(folder, os.path.basename(database.path)))) as target,
+    ):
+        source.backup(target)

@@ -1,0 +1,123 @@
+"""Coordinates one stretch of a run, just as `covey run --resume` would."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections import deque
+from typing import IO
+
+from msgspec import msgpack
+
+from covey.coordinator.control import Control
+from covey.coordinator.execution import BROKEN, Setup, execute
+from covey.dispatch.claims import Claim
+from covey.model.events import Event, RunStarted, TaskEnded
+from covey.remote import journal, wire
+from covey.server.jobs import messages as j
+from covey.server.jobs.line import Line
+from covey.server.jobs.site import open_site, plan_of
+from covey.server.refusals import TooLarge
+from covey.server.tally import Tally, tally_of
+from covey.server.uploads import Uploaded
+from covey.store.database import Database
+from covey.store.liveness import using_store
+from covey.store.opening import NOT_BEGUN, open_uploaded
+from covey.store.run import Run
+from covey.worker.host import Offer
+
+_TELL_EVERY, _EVENTS_AT_ONCE = 0.1, 2000
+
+
+def coordinate(work: j.Coordinate, line: Line) -> None:
+    """The first tally says that the run is accepted."""
+    store = os.fsdecode(work.store)
+    database, uploaded = Database(store), Uploaded(store, work.parts)
+    with open(work.journal, "a+b", buffering=0) as events, using_store(store):
+        fcntl.flock(events, fcntl.LOCK_EX)  # the job of a killed server may still be ending
+        digests = uploaded.check(work.limits) if work.limits else []
+        plan = plan_of(bundle := uploaded.bundle())
+        disk, options = uploaded.snapshot(), bundle.options
+        if work.limits:
+            if (tasks := len(plan.matrix.positions())) > work.limits.tasks:
+                raise TooLarge(wire.too_many_tasks(tasks, work.limits))
+            open_uploaded(database, work.number, bundle.request, plan.matrix, digests)
+            events.truncate(0)
+        run = Run(database, work.number)
+        if run.state != "died" and run.stop_reason not in (NOT_BEGUN, BROKEN):
+            return
+        host = _Host(line, database, events, _as_running(tally_of(run)), options.jobs)
+        offer = Offer(devices=plan.devices, device_keys=plan.device_keys(), barred=work.barred)
+        with open_site(line, work.pool, offer, plan, disk, bundle) as site, contextlib.closing(host):
+            setup = Setup(site, options.max_failures, options.cache, Control(), host.hear, options.interface, host)
+            execute(plan, bundle.request, database, setup, run)
+
+
+def _as_running(tally: Tally) -> Tally:
+    summary = tally.summary
+    summary.state, summary.stop_reason, summary.warnings = "running", "", []
+    summary.counts = {verdict: count for verdict, count in summary.counts.items() if verdict != "cancelled"}
+    return tally
+
+
+class _Host:
+    """Tells of a result only once it is stored, so that whoever hears of it can read it."""
+
+    def __init__(self, line: Line, database: Database, events: IO[bytes], tally: Tally, most_cpus: int | None) -> None:
+        self._line, self._database, self._file, self._tally, self.most_cpus = line, database, events, tally, most_cpus
+        self._untold: deque[Event] = deque()
+        self._stored, self._telling, self._is_over = 0, threading.Lock(), threading.Event()
+        self._offset = events.truncate(journal.whole_length(events))
+        line.say(tally)
+        threading.Thread(target=self._keep_telling, name="covey-journal", daemon=True).start()
+
+    def hear(self, event: Event) -> None:
+        self._untold.append(event)
+        if type(event) is RunStarted:
+            with self._telling:  # the resume may have dropped results
+                self._tally = _as_running(tally_of(Run(self._database, event.run)))
+            self._tell()
+
+    def standing_questions(self) -> list[bytes]:
+        self._line.say(j.Began())
+        standing = self._line.heard.get()
+        assert isinstance(standing, j.Standing)
+        return [*map(msgpack.encode, standing.questions)]
+
+    def claim(self, claim: Claim) -> None:
+        self._line.say(claim)
+
+    def on_stored(self, results: int) -> None:
+        with self._telling:
+            self._stored += results
+
+    def close(self) -> None:
+        self._is_over.set()
+        self._tell()
+
+    def _keep_telling(self) -> None:
+        while not self._is_over.is_set():
+            time.sleep(_TELL_EVERY)
+            self._tell()
+
+    def _tell(self) -> None:
+        with self._telling:
+            while events := self._next_events():
+                summary = self._tally.summary
+                data = journal.entry(self._offset, summary.tasks, summary.counts, events)
+                try:
+                    if self._file.write(data) != len(data):
+                        raise OSError
+                    self._offset += len(data)
+                except OSError:  # the store will say that the disk is full
+                    self._file.truncate(self._offset)
+                self._line.say(self._tally)
+
+    def _next_events(self) -> list[Event]:
+        untold, events = self._untold, list[Event]()
+        while untold and len(events) < _EVENTS_AT_ONCE and (self._stored or type(untold[0]) is not TaskEnded):
+            events.append(event := untold.popleft())
+            self._stored -= type(event) is TaskEnded
+            self._tally.note(event)
+        return events

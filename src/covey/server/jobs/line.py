@@ -1,0 +1,56 @@
+"""A job's end of its line to the server. A job does not outlive that line."""
+
+import os
+import queue
+import signal
+import socket
+import threading
+
+from msgspec import msgpack
+
+from covey.backends.backend import Barred, ClusterLost
+from covey.backends.cluster import ClusterBackend
+from covey.dispatch.claims import Allotted
+from covey.model.signals import STOP_SIGNALS
+from covey.runner.messages import Channel
+from covey.server.jobs import messages as j
+
+
+class Line:
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._channel: Channel[j.ToJob] = Channel(socket.socket(fileno=fd), msgpack.Decoder(j.ToJob))
+        self._speaking, self._attaching = threading.Lock(), threading.Lock()
+        self._backend: ClusterBackend | None = None
+        self._early: list[Allotted | Barred] = []
+        self.heard: queue.SimpleQueue[j.Work | j.Standing] = queue.SimpleQueue()
+        for number in STOP_SIGNALS:  # a service manager signals every process
+            signal.signal(number, lambda *_: self._channel.connection.shutdown(socket.SHUT_RD))
+        threading.Thread(target=self._listen, name="covey-line", daemon=True).start()
+
+    def say(self, message: j.FromJob) -> None:
+        with self._speaking:
+            self._channel.send(message)
+
+    def attach(self, backend: ClusterBackend) -> None:
+        """From now on, what the server says of workers is the backend's news, and its end is the cluster's."""
+        with self._attaching:
+            self._backend = backend
+            for message in self._early:
+                backend.post(message)
+
+    def _listen(self) -> None:
+        while not self._channel.closed:
+            for message in self._channel.receive():
+                with self._attaching:
+                    if not isinstance(message, Allotted | Barred):
+                        self.heard.put(message)
+                    elif self._backend:
+                        self._backend.post(message)
+                    else:
+                        self._early.append(message)
+        with self._attaching:
+            if not self._backend:
+                os._exit(0)
+            self._backend.post(ClusterLost("the server has stopped"))
+        self.heard.put(j.Standing([]))

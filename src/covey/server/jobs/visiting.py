@@ -1,0 +1,87 @@
+"""The jobs that go to the workers without a run: to look at them, or to hold one of their devices."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from covey.api.workers import mustered, opened_backend
+from covey.backends.backend import Backend, Departed
+from covey.coordinator.roster import Roster
+from covey.model.device import DEVICE
+from covey.model.errors import InputError, RunError, suggest
+from covey.model.ids import to_text, unicode
+from covey.model.request import Selection
+from covey.remote import wire
+from covey.remote.snapshot import Snapshot
+from covey.runner.messages import DeviceNews, Lend
+from covey.server.jobs import messages as j
+from covey.server.jobs.line import Line
+from covey.server.jobs.site import open_site, plan_of
+from covey.server.uploads import Uploaded
+from covey.suite.plan import Plan
+from covey.suite.suite import Suite
+from covey.worker.host import Offer
+
+
+def inspect(work: j.Inspect, line: Line) -> None:
+    offer = Offer(devices=work.devices, device_keys=work.keys, lists_devices=True, barred=work.barred)
+    uploaded = Uploaded(os.fsdecode(work.store), work.parts) if work.parts else None
+    with _visit(line, work.pool, offer, uploaded) as (_, roster):
+        workers = [roster.workers[name] for name in sorted(roster.workers)]
+        devices = [replace(each.status, worker=worker.name) for worker in workers for each in worker.devices]
+        line.say(j.Found(wire.Workers([roster.inspections[name] for name in sorted(roster.inspections)], devices)))
+
+
+def hold(work: j.Hold, line: Line) -> None:
+    """Until the server hangs up, or the device is lost."""
+    offer = Offer(devices=work.devices, device_keys=[work.key], lists_devices=True, barred=work.barred)
+    with _visit(line, work.pool, offer, None) as (backend, roster):
+        asked, held = _candidates(roster, work.key), None
+        for slot, device in asked:
+            backend.send(slot, Lend(device, True))
+        while asked:
+            for news in backend.wait(1):
+                if isinstance(news, Departed):
+                    asked = [each for each in asked if roster.worker_of(each[0]).name != news.name]
+                elif isinstance(news, DeviceNews) and (place := (news.slot, news.device)) in asked:
+                    info = wire.LeaseInfo("", "queued", news.device, roster.worker_of(news.slot).name, news.note)
+                    if news.standing in ("idle", "out"):
+                        asked.remove(place)
+                        if not (asked or held):
+                            raise RunError(f"cannot use {news.device}: {news.note}")
+                    elif news.standing == "queued":
+                        line.say(j.Leased(info))
+                    elif news.standing == "ready" and not held:
+                        for slot, device in {*asked} - {place}:
+                            backend.send(slot, Lend(device, False))
+                        asked, held = [place], place
+                        fields = {key.removeprefix(DEVICE): unicode(to_text(v)) for key, v in news.values.items()}
+                        line.say(j.Leased(replace(info, state="held", fields=fields)))
+        raise RunError("the device or its worker was lost")
+
+
+def _candidates(roster: Roster, key: str) -> list[tuple[int, str]]:
+    """A free one, or else all, of which the first to come is kept."""
+    devices = [(worker.first_slot, each.status) for worker in roster.workers.values() for each in worker.devices]
+    if not (meant := [(slot, status) for slot, status in devices if key in (status.key, status.name)]):
+        keys = dict.fromkeys(status.key for _, status in devices)
+        raise InputError(f"no device has the key or name {key!r}; {suggest(key, keys)}")
+    if not (present := [pair for pair in meant if pair[1].state != "missing"]):
+        raise RunError(f"there is no device for {key}: {meant[0][1].note}")
+    return [(slot, status.name) for slot, status in [pair for pair in present if not pair[1].holder][:1] or present]
+
+
+@contextlib.contextmanager
+def _visit(line: Line, pool: j.Pool, offer: Offer, uploaded: Uploaded | None) -> Iterator[tuple[Backend, Roster]]:
+    bundle = uploaded.bundle() if uploaded else None
+    plan = plan_of(bundle) if bundle else Plan(Suite("/").task("none", run="true"), Selection(), {})
+    disk = uploaded.snapshot() if uploaded else Snapshot(b"", [])
+    with (
+        tempfile.TemporaryDirectory(prefix="covey-visit-") as state,
+        open_site(line, pool, offer, plan, disk, bundle) as site,
+        opened_backend(site, state) as backend,
+    ):
+        yield backend, mustered(backend, plan, site.only, (bundle and bundle.options.wait) or 0)

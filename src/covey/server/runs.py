@@ -1,0 +1,257 @@
+"""Sees each accepted run to its end: through its job's crashes, a lost cluster, and the server's own restarts."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from covey.backends.backend import Barred
+from covey.coordinator.execution import BROKEN
+from covey.dispatch.arbiter import Arbiter
+from covey.dispatch.claims import Allotted, Claim
+from covey.model.errors import CoveyError, listing
+from covey.model.status import Answer, Question, Status
+from covey.remote import wire
+from covey.server.accounts import Accounts, User
+from covey.server.jobs import messages as j
+from covey.server.jobs.process import Job, started
+from covey.server.refusals import Conflict, Refusal
+from covey.server.register import Entry, Register
+from covey.server.state import State
+from covey.server.tally import Tally, tally_of
+from covey.server.uploads import Uploaded
+from covey.store.liveness import is_alive
+from covey.store.mailbox import ask
+from covey.store.opening import NOT_BEGUN, close_idle
+from covey.store.run import Run
+
+_MOST_CRASHES, _STALLED_FOR, _BEGINS_WITHIN = 3, 2.0, 20.0
+
+
+class Active(Struct):
+    number: int
+    owner: int
+    priority: int
+    parts: wire.Parts
+    tally: Tally | None = None
+    """None until it is accepted."""
+    job: Job | None = None
+    has_mailbox: bool = False
+    waits_for: str = ""
+    stop_reason: str = ""
+    """Asked for while it had no mailbox."""
+    task: "asyncio.Task[None] | None" = None
+
+
+class Runs:
+    def __init__(self, state: State, pool: j.Pool, limits: wire.Limits, on_end: Callable[[int], object]) -> None:
+        """`on_end` gets the owner of each run that ends."""
+        self._state, self._pool, self._limits, self._on_end = state, pool, limits, on_end
+        self._register, self._accounts = Register(state.catalogue), Accounts(state.catalogue)
+        self.active: dict[int, Active] = {}
+        self.arbiter = Arbiter()
+        self._arriving: dict[tuple[int, str], asyncio.Future[int]] = {}
+
+    def take_up(self) -> None:
+        """Those that an earlier server has left."""
+        os.makedirs(os.path.dirname(self._state.journal(0)), exist_ok=True)
+        self._register.forget_unaccepted()
+        for entry in self._register.active():
+            self._launch(Active(entry.number, entry.owner, entry.priority, entry.parts, entry.tally), None)
+
+    async def close(self) -> None:
+        tasks = [run.task for run in self.active.values() if run.task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def tally(self, entry: Entry) -> Tally:
+        if not (entry.is_active and (run := self.active.get(entry.number)) and run.tally):
+            return entry.tally
+        summary = replace(run.tally.summary, seconds=time.time() - run.tally.since, problem=run.waits_for)
+        if not run.has_mailbox:
+            summary.paused = Question("pause") in self._register.questions(run.number)
+        return replace(run.tally, summary=summary)
+
+    # Submitting
+
+    async def submit(self, user: User, submission: wire.Submission) -> int:
+        """Returns once the run is on the disk, whole."""
+        key = user.id, submission.key
+        if key not in self._arriving and not self._register.with_key(user, submission.key):
+            uploaded = Uploaded(self._state.store(user.id).folder, submission.parts)
+            self._check_room(user, submission)
+            await asyncio.to_thread(uploaded.check, self._limits)
+        if number := self._register.with_key(user, submission.key):
+            return number
+        if key not in self._arriving:
+            self._check_room(user, submission)
+            number = submission.resume or self._register.draw_number(user.id, submission)
+            priority = self._register.entry(user, number).priority if submission.resume else submission.priority
+            self._arriving[key] = asyncio.get_running_loop().create_future()
+            self._launch(Active(number, user.id, priority, submission.parts), submission)
+        return await asyncio.shield(self._arriving[key])
+
+    def _check_room(self, user: User, submission: wire.Submission) -> None:
+        if submission.resume is not None:
+            if self._register.entry(user, submission.resume, "owner").owner != user.id:
+                raise Conflict(f"run {submission.resume} is another's, and only its owner can resume it")
+            if submission.resume in self.active:
+                raise Conflict(f"run {submission.resume} is still running; see `covey watch {submission.resume}`")
+        if len(own := [str(run.number) for run in self.active.values() if run.owner == user.id]) >= self._limits.runs:
+            limit = f"a user may have {self._limits.runs:,} unfinished runs"
+            raise Conflict(f"{limit}; wait for one of yours, or stop it: {listing(own, 10)}")
+
+    def _launch(self, run: Active, submission: wire.Submission | None) -> None:
+        self.active[run.number] = run
+        run.task = asyncio.create_task(self._see_through(run, submission))
+
+    async def _see_through(self, run: Active, submission: wire.Submission | None) -> None:
+        crashes, problem = 0, ""
+        while not (run.stop_reason or problem):
+            try:
+                last = await self._stretch(run, submission)
+            except (CoveyError, OSError) as error:
+                if not run.tally:
+                    return self._turn_down(run, submission, error)
+                last = j.Stalled(f"the server cannot start a process: {error}")
+            submission = None
+            if isinstance(last, j.Done):
+                break
+            if isinstance(last, j.Stalled):
+                run.waits_for = last.reason
+                await asyncio.sleep(0 if run.stop_reason else _STALLED_FOR)
+            elif isinstance(last, j.Failed):
+                problem = last.reason
+            elif (crashes := crashes + 1) == _MOST_CRASHES:
+                problem = f"the run's process on the server has crashed {crashes} times; --resume goes on"
+        return await self._conclude(run, "" if run.stop_reason else problem)
+
+    def _turn_down(self, run: Active, submission: wire.Submission | None, error: Exception) -> None:
+        assert submission
+        del self.active[run.number]
+        self._arriving.pop((run.owner, submission.key)).set_exception(error)
+        self._register.forget_unaccepted(run.number)
+
+    async def _stretch(self, run: Active, submission: wire.Submission | None) -> j.FromJob | None:
+        """Returns the job's last word."""
+        folders = os.fsencode(self._state.store(run.owner).folder), os.fsencode(self._state.journal(run.number))
+        limits = self._limits if submission else None
+        work = j.Coordinate(self._pool, self._barred_to(run.owner), *folders, run.number, run.parts, limits)
+        self.arbiter.enter(run.number, run.owner, run.priority)
+        try:
+            async with started(work) as run.job:
+                if submission:
+                    tally = await run.job.answer(Tally)
+                    self._register.accept(run.number, submission, tally)
+                    run.tally = tally
+                    self._arriving.pop((run.owner, submission.key)).set_result(run.number)
+                while isinstance(message := await run.job.hear(), Tally | Claim | j.Began):
+                    self._on_message(run, run.job, message)
+                run.has_mailbox = False
+                return message
+        finally:
+            run.job, run.has_mailbox = None, False
+            self._pass_on(self.arbiter.leave(run.number))
+
+    def _on_message(self, run: Active, job: Job, message: Tally | Claim | j.Began) -> None:
+        if isinstance(message, Claim):
+            self._pass_on(self.arbiter.on_claim(run.number, message))
+        elif isinstance(message, Tally):
+            run.tally = message
+        else:
+            job.say(j.Standing(questions := self._register.questions(run.number)))
+            run.has_mailbox, run.waits_for = True, ""
+            if run.tally:
+                run.tally.summary.paused = Question("pause") in questions
+
+    def _pass_on(self, news: dict[int, Allotted]) -> None:
+        for number, allotted in news.items():
+            if job := self.active[number].job:
+                job.say(allotted)
+
+    async def _conclude(self, run: Active, problem: str) -> None:
+        while True:
+            try:
+                tally = await asyncio.to_thread(self._last_tally, run)
+                tally.summary.problem = problem
+                self._register.end(run.number, tally)
+                break
+            except CoveyError as error:  # such as a full disk
+                if run.waits_for != str(error):
+                    print(f"covey: run {run.number}: {error}", file=sys.stderr, flush=True)
+                run.waits_for = str(error)
+                await asyncio.sleep(_STALLED_FOR)
+        del self.active[run.number]
+        self._on_end(run.owner)
+
+    def _last_tally(self, run: Active) -> Tally:
+        store = self._state.open_store(run.owner)
+        while is_alive(store.folder, run.number):  # in the job of an earlier server
+            time.sleep(0.05)
+        stored = Run(store, run.number)
+        if run.stop_reason and (stored.state == "died" or stored.stop_reason in (NOT_BEGUN, BROKEN)):
+            close_idle(store, run.number, run.stop_reason)
+        return tally_of(Run(store, run.number))
+
+    # Steering
+
+    async def ask(self, number: int, question: Question) -> Status:
+        """A pause or stop is noted first, so that it holds after a restart."""
+        if question.action == "status" or question.patterns:  # only the run can answer these
+            deadline = time.monotonic() + _BEGINS_WITHIN
+            while (run := self.active.get(number)) and not (run.has_mailbox or run.waits_for):
+                if time.monotonic() > deadline:
+                    break
+                await asyncio.sleep(0.02)
+        if not ((run := self.active.get(number)) and run.tally):
+            if question.action == "status":
+                return Status(number)
+            raise Conflict(f"nothing to {question.action}: run {number} is over")
+        if question.action != "status":
+            self._register.set_questions(number, _with(self._register.questions(number), question))
+        if not run.has_mailbox:
+            return self._answer_for(run, question)
+        folder = self._state.store_folder(run.owner)
+        data = await asyncio.to_thread(ask, folder, number, msgpack.encode(question))
+        answer = msgpack.decode(data, type=Answer) if data else Answer(Status(number))
+        if answer.mistake:
+            with contextlib.suppress(ValueError):
+                (questions := self._register.questions(number)[::-1]).remove(question)
+                self._register.set_questions(number, questions[::-1])
+            raise Refusal(answer.mistake)
+        return answer.status
+
+    def _answer_for(self, run: Active, question: Question) -> Status:
+        assert run.tally
+        if question.action == "stop" and not question.patterns:
+            run.stop_reason = question.reason
+            if run.job:
+                run.job.dismiss()
+        summary, paused = run.tally.summary, Question("pause") in self._register.questions(run.number)
+        return Status(run.number, paused, [], 0 if question.patterns else summary.tasks - sum(summary.counts.values()))
+
+    def set_priority(self, number: int, priority: int) -> None:
+        if run := self.active.get(number):
+            run.priority = priority
+            if tenant := self.arbiter.tenants.get(number):
+                tenant.priority = priority
+
+    def apply_reservations(self) -> None:
+        for run in self.active.values():
+            if run.job:
+                run.job.say(Barred(self._barred_to(run.owner)))
+
+    def _barred_to(self, owner: int) -> list[str]:
+        return self._accounts.groups_barred_to(self._accounts.with_id(owner) or User(owner, "", False))
+
+
+def _with(questions: list[Question], new: Question) -> list[Question]:
+    if new.action == "unpause" and not new.patterns:
+        return [question for question in questions if question.action == "stop"]
+    return [*questions, new]

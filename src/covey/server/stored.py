@@ -1,0 +1,60 @@
+"""A run's results, as the server reads them for a user."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, Literal
+
+from covey.model.result import Origin
+from covey.reports.html import write_html
+from covey.reports.json_lines import write_json
+from covey.reports.junit import write_junit
+from covey.reports.trace import write_trace
+from covey.runner.files import path_of
+from covey.server.jobs.messages import Report
+from covey.server.refusals import NotFound
+from covey.store.database import Database
+from covey.store.run import RowKind, Run
+
+
+class ServedRun(Run):
+    """It is still running between two of its stretches, and its reports name the server and not its folder."""
+
+    def __init__(self, database: Database, number: int, is_running: bool, url: str, compares: bool = False) -> None:
+        super().__init__(database, number)
+        self._compares = compares
+        self._origin = Origin(url, number, self._origin.read, self._open)
+        if is_running:
+            self.state, self.stop_reason = "running", ""
+
+    def rows(self, kind: RowKind, after: int, most: int, id: str | None = None) -> tuple[Sequence[Any], int | None]:
+        """With an id, only that one."""
+        return self._page(kind, after, most) if id is None else ([*filter(None, [self._row(id)])], None)
+
+    def packed(self, part: Literal["matrix", "request"]) -> bytes:
+        return self._packed(part)
+
+    def children(self, id: str, most: int) -> list[tuple[str, str]]:
+        """Ids and verdicts."""
+        query = "SELECT id, verdict FROM results WHERE run = ? AND id > ? AND id < ? LIMIT ?"
+        return self._database.query(query, (self.number, f"{id}/", f"{id}0", most))
+
+    def _open(self, digest: str) -> IO[bytes]:
+        return open(path_of(os.fsencode(self._database.folder), digest), "rb")
+
+    def _earlier(self) -> Iterator[Run]:
+        return super()._earlier() if self._compares else iter(())
+
+
+def content_of(database: Database, number: int, digest: str) -> bytes | str:
+    """The bytes, or the path of their file. Only what the run itself has: the store has its owner's other runs too."""
+    if not database.query("SELECT 1 FROM uses WHERE owner = ? AND digest = ?", (number, digest)):
+        raise NotFound(f"run {number} has no such content")
+    rows = database.query("SELECT data FROM contents WHERE digest = ?", [digest])
+    return bytes(rows[0][0]) if rows else os.fsdecode(path_of(os.fsencode(database.folder), digest))
+
+
+def write_report(work: Report) -> None:
+    run = ServedRun(Database(os.fsdecode(work.store)), work.number, work.is_running, work.url, work.compares)
+    {"json": write_json, "junit": write_junit, "html": write_html, "trace": write_trace}[work.kind](
+        run, os.fsdecode(work.path)
+    )

@@ -1,0 +1,61 @@
+"""What lists and pages say of a run, kept up as it goes so that no read has to count its results."""
+
+import itertools
+import time
+
+from msgspec import Struct
+
+from covey.model.events import Event, RunPaused, RunStarted, RunUnpaused, TaskEnded, TasksAdded, WorkerJoined
+from covey.model.result import Result
+from covey.model.verdict import Verdict
+from covey.remote.wire import Summary
+from covey.store.run import Run, cached_count, notable_results
+
+MOST_REDS = 50
+
+
+class Red(Struct):
+    id: str
+    verdict: Verdict
+    reason: str
+
+
+class Tally(Struct, tag=True):
+    summary: Summary
+    reds: list[Red] = []
+    """The first few."""
+    since: float = 0.0
+    """When it would have started, had it never been interrupted."""
+
+    def note(self, event: Event) -> None:
+        summary = self.summary
+        if type(event) is TaskEnded:
+            result = event.result
+            summary.counts[result.verdict] = summary.counts.get(result.verdict, 0) + 1
+            summary.cached += result.cached
+            if len(self.reds) < MOST_REDS and _is_worth_a_look(result):
+                self.reds.append(_red(result))
+        elif isinstance(event, TasksAdded):
+            summary.tasks += event.count
+        elif isinstance(event, RunPaused | RunUnpaused):
+            summary.paused = isinstance(event, RunPaused)
+        elif isinstance(event, RunStarted):
+            summary.slots = event.slots
+        elif isinstance(event, WorkerJoined):
+            summary.slots = max(summary.slots, event.slots)
+
+
+def tally_of(run: Run) -> Tally:
+    """It reads all of the run's rows."""
+    summary = Summary(run.started, run.tasks, run.state, run.seconds, run.slots, dict(run.counts), cached_count(run))
+    summary.stop_reason, summary.warnings = run.stop_reason, run.warnings
+    reds = map(_red, itertools.islice(filter(_is_worth_a_look, notable_results(run)), MOST_REDS))
+    return Tally(summary, list(reds), time.time() - (run.seconds or 0))
+
+
+def _is_worth_a_look(result: Result) -> bool:
+    return result.verdict.red and result.verdict not in (Verdict.CANCELLED, Verdict.BLOCKED)
+
+
+def _red(result: Result) -> Red:
+    return Red(result.id, result.verdict, result.reason[:300])

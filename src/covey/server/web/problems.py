@@ -1,0 +1,38 @@
+"""Turns what a route has raised into its answer: JSON for the API, and a page for a browser."""
+
+import traceback
+from typing import Any
+
+from litestar import Request, Response
+from litestar.exceptions import HTTPException
+
+from covey.model.errors import CoveyError, InputError
+from covey.model.ids import unicode
+from covey.remote.wire import Problem
+from covey.server.refusals import Lacking
+from covey.server.web.rendering import page
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def is_page(path: str) -> bool:
+    return not path.startswith(("/api/", "/metrics", "/healthz"))
+
+
+def problem(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
+    if isinstance(error, HTTPException):
+        extra = error.extra if isinstance(error.extra, list) else []
+        causes = [f"{each.get('key', 'the request')}: {each.get('message')}" for each in extra]
+        status, text, headers = error.status_code, "; ".join(causes) or error.detail, error.headers
+    elif isinstance(error, CoveyError | OSError):
+        status = getattr(error, "status", 400 if isinstance(error, InputError) else 503)
+        text, headers = getattr(error, "strerror", None) or str(error), _HEADERS.get(status)
+    else:
+        traceback.print_exception(error)
+        status, text, headers = 500, "the server has met a fault of its own; its log has the details", None
+    if is_page(request.scope["path"]):
+        response: Response[Any] = page(request, "problem.html", status, text=unicode(text))
+        response.headers.update(headers or {})
+        return response
+    missing = error.digests if isinstance(error, Lacking) else []
+    return Response(Problem(unicode(text), missing), status_code=status, headers=headers, media_type="application/json")

@@ -1,0 +1,26 @@
+"""All that expanding a suite reads of the world. A server's copy of a suite gets the client's answers instead."""
+
+import os
+
+from covey.model.ids import to_bytes
+from covey.suite.files import Complain, read_list
+
+
+class Unread(Exception):
+    """The answer would need a source that this selection had no reason to read."""
+
+
+class Surroundings:
+    def glob(self, root: str, pattern: str) -> list[str]:
+        import glob
+
+        return glob.glob(pattern, root_dir=root, recursive=True)
+
+    def lines(self, root: str, path: str, label: str, complain: Complain) -> list[str] | None:
+        """None if there is no such file."""
+        return read_list(os.path.join(root, path), label, complain)
+
+    def output(self, root: str, argv: list[bytes], complain: Complain) -> list[str]:
+        from covey.suite.source_command import output_lines
+
+        return output_lines(argv, to_bytes(root), complain)

@@ -1,0 +1,99 @@
+"""The server's pages, in a real Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+import covey
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=30_000)
+
+
+def sign_in(page, server, user="owner", path="/"):
+    page.goto(server.url + path)
+    page.get_by_label("Token").fill(server.tokens.get(user, user))
+    page.get_by_role("button", name="Sign in").click()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def test_sign_in_watch_a_run_turn_red_open_the_diff_and_stop_it(project, server, page):
+    project.write("expected", "fine\n")
+    project.suite(f"""
+        [tasks]
+        judged = {{ run = "until [ -e {project / "go"} ]; do sleep 0.05; done; echo bad", expect = "expected" }}
+        long = {{ run = ["sleep", "99"] }}
+        later = {{ run = "true", needs = "long" }}
+    """)
+    sign_in(page, server, "no token")
+    expect(page.get_by_role("alert")).to_contain_text("does not know this token")
+    sign_in(page, server)
+    expect(page.locator("#runs")).to_contain_text("There is none")
+    server.detach("--name", "nightly")
+    page.get_by_role("link", name="1 nightly").click()
+    expect(page.locator(".outcome")).to_have_class("badge outcome is-mild")
+    expect(page.locator("#unfinished")).to_contain_text("needs long")
+
+    project.write("go")
+    expect(page.locator(".outcome")).to_have_class("badge outcome is-red")
+    expect(page.frame_locator("#report").locator("#grid")).to_contain_text("✗")
+    page.locator("#reds").get_by_role("link", name="judged").click()
+    expect(page.locator("#detail")).to_contain_text("-fine\n+bad")
+
+    page.get_by_role("link", name="Workers").click()
+    expect(page.locator("#pool")).to_contain_text("needs long")
+    page.goto(f"{server.url}/runs/1")
+    press(page, "Pause")
+    expect(page.locator(".outcome")).to_have_text("paused")
+    press(page, "Unpause")
+    expect(page.locator(".outcome")).to_have_text("running")
+    press(page, "Stop")
+    expect(page.locator(".outcome")).to_have_text("stopped")
+    assert not project.processes("sleep") and server.connect().open_run(1).stop_reason == "stopped by owner"
+
+    press(page, "Rerun failed")
+    expect(page).to_have_url(f"{server.url}/runs/2")
+    press(page, "Sign out")
+    page.goto(f"{server.url}/runs/2")
+    expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_names_and_output_stay_text_and_files_are_only_saved(project, server, page):
+    markup = "<img src=x onerror=alert(1)>\"'</pre></textarea><script>alert(2)</script>"
+    child = """echo '{"name": "<i>", "run": "true"}' >{children}; echo {v}; echo {v} >{out}/page.html"""
+    connection = server.connect()
+    suite = covey.Suite().axis("v", [markup]).task("t", run=child).task("red", run="echo {v}; false")
+    run = connection.run(suite, name=markup, description=markup)
+    page.on("dialog", lambda dialog: pytest.fail(dialog.message))
+    sign_in(page, server, path=f"/runs/{run.number}")
+    expect(page.locator("h1")).to_contain_text(markup)
+    expect(page.frame_locator("#report").locator("details[open] pre")).to_contain_text(markup)
+    page.get_by_role("link", name="All tasks").click()
+    page.get_by_role("link", name="/<i>").click()
+    page.locator("p", has_text="A child of").get_by_role("link").click()
+    expect(page.locator("#detail")).to_contain_text(markup)
+    expect(page.get_by_role("link", name="/<i>")).to_be_visible()
+    assert page.locator("img, i, body script:not([src])").count() == 0
+    with page.expect_download() as download:
+        page.get_by_role("link", name="page.html").click()
+    assert download.value.path().read_text() == f"{markup}\n"
+
+
+def test_sharing_by_the_page_and_what_a_reader_then_sees(project, server, page):
+    server.detach("--", "sleep", "99")
+    sign_in(page, server, path="/runs/1")
+    page.get_by_text("Sharing").click()
+    page.get_by_label("User").fill("reader")
+    press(page, "Share")
+    page.get_by_text("Edit").click()
+    page.get_by_label("Priority").fill("7")
+    press(page, "Save")
+    expect(page.locator("#head")).to_contain_text("priority 7")
+    press(page, "Sign out")
+    sign_in(page, server, "reader", "/runs/1")
+    expect(page.locator(".outcome")).to_have_text("running")
+    assert page.get_by_role("button").all_inner_texts() == ["Sign out"]
+    server.connect().unshare(1, "reader")
+    expect(page.get_by_role("alert")).to_contain_text("there is no run 1")
