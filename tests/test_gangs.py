@@ -223,3 +223,31 @@ def test_interface_chooses_the_address(project):
 )
 def test_mistakes(project, fields, message):
     assert message in project.suite(f"axes.n = [1, 'two']\n[tasks.t]\nrun = 'true'\n{fields}").refusal("run")
+
+
+@pytest.mark.parametrize(("other", "verdict"), [(1, "fail"), (0, "skip"), (77, "skip")])
+def test_a_member_that_skips_hides_no_later_failure(project, other, verdict):
+    run = f"[ {{gang.rank}} = 0 ] || exit 77; sleep 0.3; exit {other}"
+    outcome = project.task(f'run = "{run}"\nexit = {{ 0 = "pass", 77 = "skip" }}\ngang.size = 2', "-j2")
+    assert outcome.only["verdict"] == verdict
+
+
+def test_every_report_takes_a_gang_that_is_flaky_within_one_attempt(project):
+    fields = 'run = "[ {gang.rank}{gang.restart} != 10 ] || kill -SEGV $$"\ngang = { size = 2, recover = "member" }'
+    assert project.task(fields, "-j2", "--html", "r.html", "--junit", "r.xml").only["verdict"] == "flaky"
+    assert "SIGSEGV" in (project / "r.html").read_text() and "<flakyFailure" in (project / "r.xml").read_text()
+
+
+def test_a_crash_on_being_stopped_is_noted_and_clashing_files_are_an_error(project):
+    outcome = project.suite("""
+        [tasks.crash]
+        gang = { roles = { lead = 1, aide = 1 }, helpers = ["aide"] }
+        run = '''
+        if [ {gang.rank} = 0 ]; then until [ -e up ]; do sleep 0.02; done; exit; fi
+        trap 'kill -SEGV $$' TERM; touch up; sleep 99 & wait
+        '''
+        [tasks.clash]
+        gang.size = 2
+        run = "mkdir {out}/rank-1"
+    """).run("-j2")
+    assert outcome.verdicts == {"crash": "pass", "clash": "error"} and "crashed with SIGSEGV" in outcome.out

@@ -177,3 +177,39 @@ def test_the_parameter_server_example_converges_also_when_a_worker_is_killed(pro
     for task in outcome.tasks:
         assert task["metrics"]["loss"] < 1e-3 and task["metrics"]["phase.train"] > 0
     assert "started again after: killed by SIGKILL" in outcome.tasks[1]["notes"][0]
+
+
+def test_a_callback_may_ask_again_and_wrong_arguments_are_named(gang):
+    server, _, worker = gang.all()
+    server.on("echo", lambda payload, _: (time.sleep(0.05), payload)[1])
+    heard = []
+    worker.request_async("echo", to=0).add_done_callback(lambda _: heard.append(worker.request("echo", b"2", to=0)))
+    assert wait_until(lambda: heard) == [{0: b"2"}]
+    with pytest.raises(covey.InputError, match="a timeout is a number"):
+        worker.request("echo", to=0, timeout="1s")
+    with pytest.raises(covey.InputError, match="a topic is a string"):
+        worker.send(b"echo", to=0)
+
+
+@pytest.mark.parametrize(
+    ("lead", "other", "verdict"),
+    [
+        ("with n: n.send('got', bytes(20 << 20), to=1); sys.exit(0)", "n.close() if got.wait(20) else 1/0", "pass"),
+        ("n.send('got', bytes(20 << 20), to=1)", "assert got.wait(20)", "pass"),
+        ("n.send('raise', to=1)", "time.sleep(99)", "fail"),
+        ("n.send('typo', to=0)", "time.sleep(99)", "fail"),
+    ],
+)
+def test_no_way_of_ending_loses_a_send_or_its_failure(project, lead, other, verdict):
+    require_modules("zmq")
+    project.write(
+        "member.py",
+        "import covey, sys, threading, time\nn, got = covey.Node(), threading.Event()\n"
+        "n.on('got', lambda *_: got.set()); n.on('raise', lambda *_: 1/0); n.barrier()\n"
+        f"if n.rank:\n    {other}\nelse:\n    {lead}\n",
+    )
+    helpers = ["other"] * ("sleep" in other)
+    fields = (
+        f'run = ["{sys.executable}", "member.py"]\ngang = {{ roles = {{ lead = 1, other = 1 }}, helpers = {helpers} }}'
+    )
+    assert project.task(fields, "-j2").only["verdict"] == verdict

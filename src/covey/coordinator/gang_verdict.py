@@ -10,7 +10,9 @@ from covey.judge.evidence import Judgement
 from covey.judge.verdict import mark_known_failure
 from covey.model.attempt import Attempt, Contents, KeptFile, Member, add_content, pack_cases, unpack_cases
 from covey.model.gang import member_name
+from covey.model.ids import to_text, unicode
 from covey.model.task import Task
+from covey.model.units import signal_name
 from covey.model.verdict import Verdict
 from covey.runner.spawn import is_shell
 
@@ -33,9 +35,9 @@ def name_of(member: Member) -> str:
     return member_name(member.rank, member.role)
 
 
-def ends_the_gang(attempt: Attempt) -> bool:
-    """A member that skips or gives up by its exit status would leave the others waiting."""
-    return attempt.verdict.red or (attempt.verdict is not Verdict.PASS and bool(attempt.exit_status))
+def _declines(attempt: Attempt) -> bool:
+    """It skips, or fails as is known, by its exit status."""
+    return attempt.verdict is not Verdict.PASS and bool(attempt.exit_status)
 
 
 def merged(task: Task, members: list[Member], lead: int, contents: Contents, stop_reason: str) -> Attempt:
@@ -45,7 +47,7 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
     red = [member for member in counted if member.attempt.verdict.red and not member.was_stopped]
     # A death comes first, since the others may report their broken connections sooner than it is reported.
     red.sort(key=lambda member: not (member.attempt.lost or fatal_signal(task, member.attempt) in _FROM_OUTSIDE))
-    first = next(iter(red or [m for m in counted if ends_the_gang(m.attempt) and not m.was_stopped]), own)
+    first = next(iter(red or [m for m in counted if _declines(m.attempt) and not m.was_stopped]), own)
     attempts = [member.attempt for member in members]
     started = min(attempt.started for attempt in attempts)
     whole = replace(
@@ -66,6 +68,15 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
         phases=[],
         members=[first, *sorted((member for member in members if member is not first), key=lambda m: m.rank)],
     )
+    for member in members:
+        if member.was_stopped and member.attempt.signal not in (None, *_FROM_OUTSIDE):
+            whole.notes.append(f"{name_of(member)} crashed with {signal_name(member.attempt.signal or 0)} on its stop")
+    taken = Counter(file.path for file in whole.files)
+    if not whole.verdict.red and (clashes := [path for path, count in taken.items() if count > 1]):
+        whole.verdict, whole.files = Verdict.ERROR, own.attempt.files
+        whole.reason = (
+            f"the lead wrote {{out}}/{unicode(to_text(clashes[0]))}, where another rank's files go; rename it"
+        )
     if stop_reason and not red:
         whole.verdict, whole.reason = Verdict.CANCELLED, stop_reason
     if first is not own or whole.verdict is Verdict.CANCELLED:

@@ -125,7 +125,7 @@ class _Attempt:
         was_running, self._states[rank] = self._states[rank] != _MEETING, _OVER
         was_stopped = self._is_ending and attempt.verdict is Verdict.CANCELLED
         self._members.append(member := Member(rank, self._who.ranks[rank][0], attempt, was_stopped))
-        if self._is_ending or not gang_verdict.ends_the_gang(attempt):
+        if self._is_ending or not attempt.verdict.red:
             return
         is_dead = attempt.lost or gang_verdict.fatal_signal(self._task, attempt)
         # Rank 0's address is what the others know, so it cannot move alone.

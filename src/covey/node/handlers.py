@@ -8,7 +8,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from covey.model.errors import RunError
+
 Handler = Callable[[bytes, int], Any]
+RECEIPT = "\0receipt"
+"""A request that follows a sender's messages. The reply has the first exception that they have raised, if any."""
 
 
 class Message(Struct, gc=False):
@@ -23,7 +27,8 @@ class Handlers:
     def __init__(self, reply: Callable[[int, Message, Any, bool], object]) -> None:
         """`reply` takes the sender, its message, the answer, and whether that describes an exception."""
         self._reply = reply
-        self._by_topic: dict[str, Handler] = {}
+        self._faults: dict[int, bytes] = {}
+        self._by_topic: dict[str, Handler] = {RECEIPT: lambda _, sender: self._faults.pop(sender, b"")}
         self._inboxes: dict[int, tuple[queue.SimpleQueue[Message | bool], threading.Thread]] = {}
         self.unheard_error: BaseException | None = None
         """The first from a message that wanted no reply."""
@@ -60,6 +65,9 @@ class Handlers:
             for topic in [topic for topic in early if topic in self._by_topic]:
                 for message in early.pop(topic):
                     self._call(sender, message)
+        for topic in [topic for topic, messages in early.items() if not all(each.number for each in messages)]:
+            error = RunError(f"rank {sender} has sent {topic!r}, for which no handler was set")
+            self.unheard_error = self.unheard_error or error
 
     def _call(self, sender: int, message: Message) -> None:
         try:
@@ -67,12 +75,15 @@ class Handlers:
             if message.number:
                 self._reply(sender, message, b"" if answer is None else as_bytes(answer), False)
         except BaseException as error:
+            text = f"{error!r}\n{''.join(traceback.format_exception(error)[2:])}".rstrip().encode(
+                errors="backslashreplace"
+            )
             if message.number:
-                text = f"{error!r}\n{''.join(traceback.format_exception(error)[2:])}".rstrip()
-                self._reply(sender, message, text.encode(errors="backslashreplace"), True)
+                self._reply(sender, message, text, True)
             else:
                 traceback.print_exception(error)
                 self.unheard_error = self.unheard_error or error
+                self._faults.setdefault(sender, message.topic.encode() + b"\0" + text)
 
 
 def as_bytes(payload: Any) -> bytes:

@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 import zmq
-from zmq.utils import z85
+from zmq.utils import garbage, z85  # noqa: F401 (its exit handler must be older than a Node's, to run after it)
 
 from covey.model.errors import RunError
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -14,7 +18,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError, suggest
-from covey.node.handlers import Handler, Handlers, Message, as_bytes
+from covey.node.errors import HandlerError
+from covey.node.handlers import RECEIPT, Handler, Handlers, Message, as_bytes
 from covey.node.requests import Requests
 from covey.node.roll import Entry, Roll, new_life
 
@@ -46,14 +51,15 @@ class Node:
         first, own, listed, secret = os.environ["COVEY_GANG"].split()
         sizes = [pair.split("=") for pair in listed.split(",")]
         self._roles = [role for role, count in sizes for _ in range(int(count))]
-        self.rank, self.size, self._timeout = int(os.environ["COVEY_RANK"]), len(self._roles), timeout
+        self.rank, self.size, self._timeout = int(os.environ["COVEY_RANK"]), len(self._roles), _seconds(timeout)
         self.role = self._roles[self.rank]
         self.id = f"{self.role}-{self.rank - self._roles.index(self.role)}"
         self._wire, self._first = mesh, f"tcp://{first}"
         self._mesh = mesh.Mesh(bytes.fromhex(secret), f"{own}:*" if self.rank else first, _LINGER)
         self._own = Entry(new_life(int(os.environ["COVEY_RESTART"])), self._mesh.endpoint)
         self._roll, self._requests, self._handlers = Roll(self.size), Requests(), Handlers(self._reply)
-        self._is_closed = False
+        self._is_closed, self._pid = False, os.getpid()
+        self._sent_to: set[int] = set()
         self._barrier_lock = threading.Lock()
         self._listener = threading.Thread(target=self._listen, name="covey-node", daemon=True)
         self._listener.start()
@@ -62,30 +68,37 @@ class Node:
         except BaseException:
             self._shut(set())
             raise
+        atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Node:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        self.close() if kind is None else self._shut(set())
+    def __exit__(self, kind: object, error: object = None, _traceback: object = None) -> None:
+        if kind is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._shut(set())
 
     def on(self, topic: str, handler: Handler) -> None:
         """`handler(payload, sender)` gets bytes and a rank, and returns the reply. Earlier messages wait for it."""
-        self._handlers.set(topic, handler)
+        if not callable(handler):
+            raise TypeError(f"a handler is a function of the payload and its sender, not {handler!r}")
+        self._handlers.set(_checked(topic), handler)
 
     def barrier(self, timeout: float | None = None) -> None:
         """Returns once every member has called it as often."""
+        seconds = self._timeout if timeout is None else _seconds(timeout)
         with self._barrier_lock:
             own = self._own = replace(self._own, barriers=self._own.barriers + 1)
         self._ranks(0)
         self._say_hello()
-        seconds = self._timeout if timeout is None else timeout
         self._roll.wait_for_all("reach the barrier", seconds, lambda entry: entry.barriers >= own.barriers)
 
     def send(self, topic: str, payload: Buffer = b"", *, to: Ranks) -> None:
         """Does not wait. `to` is a rank, several, or a role."""
-        data = as_bytes(payload)
+        data, topic = as_bytes(payload), _checked(topic)
         for rank in self._ranks(to):
+            self._sent_to.add(rank)
             self._post(rank, self._wire.NOTE, 0, topic, data)
 
     def request(
@@ -97,31 +110,61 @@ class Node:
     def request_async(
         self, topic: str, payload: Buffer = b"", *, to: Ranks, timeout: float | None = None
     ) -> Future[dict[int, bytes]]:
-        data, requests = as_bytes(payload), self._requests
+        return self._request(
+            _checked(topic), as_bytes(payload), to, self._timeout if timeout is None else _seconds(timeout)
+        )
+
+    def _request(self, topic: str, data: bytes, to: Ranks, seconds: float) -> Future[dict[int, bytes]]:
+        requests = self._requests
         with requests.lock:
             if not (ranks := self._ranks(to)):
                 (nothing := Future[dict[int, bytes]]()).set_result({})
                 return nothing
-            number, request = requests.add(topic, data, ranks, self._timeout if timeout is None else timeout)
+            number, request = requests.add(topic, data, ranks, seconds)
             for rank in ranks:
                 self._post(rank, self._wire.REQUEST, number, topic, data)
         return request.future
 
     def close(self) -> None:
-        """Handles what has come, and delivers what was sent. Raises the first exception of a handler for `send`."""
+        """Waits for what it has sent to be handled, and handles what has come. Raises what went wrong with either."""
         if self._is_closed:
             return
+        theirs = self._await_handling()
         self._handlers.finish(self._timeout)
         self._own = replace(self._own, has_left=True)
         self._say_hello()
         self._shut({rank for rank, entry in self._roll.entries.items() if not entry.has_left})
-        if self._handlers.unheard_error:
-            raise self._handlers.unheard_error
+        if error := self._handlers.unheard_error or theirs:
+            raise error
+
+    def _await_handling(self) -> BaseException | None:
+        """A helper is stopped and never closes, so the senders must learn of its handlers' exceptions."""
+        asked = {rank: self._request(RECEIPT, b"", rank, self._timeout) for rank in sorted(self._sent_to - {self.rank})}
+        for rank, receipt in asked.items():
+            while not (receipt.done() or self._roll.entries[rank].has_left):
+                wait([receipt], _TICK / 5)
+            if receipt.done() and not receipt.exception() and (fault := receipt.result()[rank]):
+                topic, _, text = fault.decode().partition("\0")
+                return HandlerError(topic, rank, text, {})
+        return None
+
+    def _close_at_exit(self) -> None:
+        """Or the interpreter would free a payload that is still being sent."""
+        if os.getpid() != self._pid:
+            return
+        try:
+            self.close()
+        except Exception:
+            traceback.print_exc()
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os._exit(1)
 
     def _shut(self, awaited: set[int]) -> None:
         with self._requests.lock:
             was_closed, self._is_closed = self._is_closed, True
         if not was_closed:
+            atexit.unregister(self._close_at_exit)
             self._listener.join()
             self._handlers.finish(0)
             self._requests.expire(RunError("the node was closed before the request ended"))
@@ -200,3 +243,15 @@ class Node:
                         self._handlers.deliver(sender, message)
                     else:
                         held.append((sender, message))
+
+
+def _seconds(timeout: object) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
+        raise InputError(f"a timeout is a number of seconds, not {timeout!r}")
+    return timeout
+
+
+def _checked(topic: object) -> str:
+    if not isinstance(topic, str) or "\0" in topic:
+        raise InputError(f"a topic is a string without NUL, not {topic!r}")
+    return topic

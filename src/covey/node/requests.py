@@ -4,11 +4,21 @@ import contextlib
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
 from msgspec import Struct
 
 from covey.node.errors import HandlerError, NodeTimeout
+
+
+class _Replies(Future[dict[int, bytes]]):
+    def add_done_callback(self, fn: Callable[[Future[dict[int, bytes]]], object]) -> None:
+        """Not in the thread that listens, since the callback may wait for a further reply."""
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            super().add_done_callback(lambda done: threading.Thread(target=fn, args=[done], daemon=True).start())
 
 
 class Open(Struct):
@@ -30,7 +40,7 @@ class Requests:
     def add(self, topic: str, payload: bytes, ranks: list[int], seconds: float) -> tuple[int, Open]:
         """The caller holds the lock until it has sent it, so that it is not sent again meanwhile."""
         number = next(self._numbers)
-        request = self.open[number] = Open(topic, payload, set(ranks), seconds, time.monotonic() + seconds, Future())
+        request = self.open[number] = Open(topic, payload, set(ranks), seconds, time.monotonic() + seconds, _Replies())
         return number, request
 
     def on_reply(self, number: int, rank: int, payload: bytes, is_fault: bool) -> None:

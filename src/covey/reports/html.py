@@ -87,7 +87,7 @@ def _data(run: Run) -> dict[str, object]:
 
 
 def _detail(result: Result) -> str:
-    if result.verdict is Verdict.FLAKY:
+    if result.verdict is Verdict.FLAKY and result.attempts > 1:  # a gang may recover within one
         result = result.attempt(result.attempts - 1)
     elif not (result.verdict.red or result.verdict is Verdict.XFAIL or result.notes):
         return ""

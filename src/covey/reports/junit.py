@@ -62,6 +62,8 @@ class _Cases:
         text = self._detail(result) if result.verdict.red else ""
         flakes = [result.attempt(n) for n in range(1, result.attempts)] if result.verdict is Verdict.FLAKY else []
         flakes = [flake for flake in flakes if not record_of(flake).attempts[-1].lost]
+        if result.verdict is Verdict.FLAKY and not flakes:  # a gang that has recovered from a crash
+            flakes = [result]
         extra = "".join(
             f"<flakyFailure{_attributes(flake)}><stackTrace>{escape(self._detail(flake))}</stackTrace></flakyFailure>"
             for flake in flakes
