@@ -24,4 +24,4 @@ def chromium_page():
         page.on("request", lambda request: request.url.startswith(_OWN) or troubles.append(request.url))
         yield page
         browser.close()
-    assert troubles == []
+    assert troubles == [], troubles

@@ -1,5 +1,6 @@
 """Every route of the server, as each kind of user and with bad input."""
 
+import contextlib
 import hashlib
 import re
 import subprocess
@@ -173,7 +174,7 @@ def test_no_other_site_can_have_a_browser_act(server):
 def test_a_digest_reveals_nothing_of_another_user_or_run(project, server):
     project.write("data", "private")
     digest = hashlib.sha256(b"private").hexdigest()
-    project.suite('tasks.t = { run = "cat data", inputs = "data", cache = true }')
+    project.suite('tasks.t = { run = "cat data", inputs = "data", cache = true, tools = [] }')
     assert server.connect().run().ok
     other = server.connect().run(covey.Suite().task("t", run="false"))
     server.connect().share(other, "reader", "read")
@@ -194,7 +195,12 @@ def test_schemathesis_finds_no_fault(project, monkeypatch):
             admin.submit(covey.Suite().task("t", run=command))
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/api/v1/openapi.json"]
         command += ["-H", f"Authorization: Bearer {server.tokens['admin']}", "--checks", "not_a_server_error"]
-        command += ["--seed", "1", "--max-examples", "20", "--generation-database", "none", "--request-timeout", "30"]
-        endless, slow = "/events$", "/devices$"
-        done = subprocess.run([*command, "--exclude-path-regex", f"{endless}|{slow}"], capture_output=True, text=True)
+        command += ["--seed", "1", "--generation-database", "none", "--request-timeout", "30", "--max-examples"]
+        apart = "/(events|devices)$"  # a stream ends only with its run, and each look at devices starts an agent
+        done = subprocess.run([*command, "20", "--exclude-path-regex", apart], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+        for run in admin.list_runs():
+            with contextlib.suppress(covey.InputError):
+                admin.stop(run)
+        done = subprocess.run([*command, "3", "--include-path-regex", apart], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout

@@ -134,7 +134,10 @@ class Register:
 
     def _entries(self, user: User, condition: str, **values: Any) -> list[Entry]:
         rows = self._query(f"{_ENTRIES} {condition}", {"id": user.id, "is_admin": user.is_admin, **values})
-        return [Entry(*row[:7], _parts(row[7]), _tally(row[8]), row[9]) for row in rows]  # type: ignore[call-arg]
+        return [
+            Entry(number, owner, owner_name, name, text, priority, bool(is_active), _parts(parts), _tally(tally), right)
+            for number, owner, owner_name, name, text, priority, is_active, parts, tally, right in rows
+        ]
 
 
 _parts, _tally = msgpack.Decoder(wire.Parts).decode, msgpack.Decoder(Tally).decode

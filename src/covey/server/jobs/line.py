@@ -5,6 +5,7 @@ import queue
 import signal
 import socket
 import threading
+import traceback
 
 from msgspec import msgpack
 
@@ -40,6 +41,13 @@ class Line:
                 backend.post(message)
 
     def _listen(self) -> None:
+        try:
+            self._pass_on()
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    def _pass_on(self) -> None:
         while not self._channel.closed:
             for message in self._channel.receive():
                 with self._attaching:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from litestar import delete, get, post, put
+from litestar.params import FromPath, FromQuery, JSONBody
 
 from covey import __version__
 from covey.model.device import DeviceStatus
@@ -24,13 +25,13 @@ async def workers(request: Asking) -> wire.Workers:
 
 
 @post("/checks", status_code=200)
-async def check(request: Asking, data: wire.Parts) -> wire.Workers:
+async def check(request: Asking, data: JSONBody[wire.Parts]) -> wire.Workers:
     """Tries an uploaded suite's tools and checks on the workers."""
     return await service_of(request).check(request.user, data)
 
 
 @post("/devices", status_code=200)
-async def devices(request: Asking, data: wire.Devices) -> list[DeviceStatus]:
+async def devices(request: Asking, data: JSONBody[wire.Devices]) -> list[DeviceStatus]:
     """The workers' devices now, with those that the caller declares."""
     if data.declared:
         service_of(request).check_may_run(request.user)
@@ -38,26 +39,26 @@ async def devices(request: Asking, data: wire.Devices) -> list[DeviceStatus]:
 
 
 @post("/leases")
-async def lease(request: Asking, data: wire.Devices) -> wire.LeaseInfo:
+async def lease(request: Asking, data: JSONBody[wire.Devices]) -> wire.LeaseInfo:
     """Asks for a device. Renew the lease until it is held, and for as long as it is needed."""
     service_of(request).check_may_run(request.user)
     return service_of(request).workers.lease(request.user, data)
 
 
 @put("/leases/{id:str}")
-async def renew(request: Asking, id: str) -> wire.LeaseInfo:
+async def renew(request: Asking, id: FromPath[str]) -> wire.LeaseInfo:
     """A lease ends 30 s after its last renewal."""
     return service_of(request).workers.renew(request.user, id)
 
 
 @delete("/leases/{id:str}")
-async def give_back(request: Asking, id: str) -> None:
+async def give_back(request: Asking, id: FromPath[str]) -> None:
     """Ends a lease."""
     await service_of(request).workers.give_back(request.user, id)
 
 
 @delete("/leases", status_code=200)
-async def revoke(request: Asking, key: str) -> list[DeviceStatus]:
+async def revoke(request: Asking, key: FromQuery[str]) -> list[DeviceStatus]:
     """Ends the caller's leases with this key or device, or for an admin anyone's."""
     return await service_of(request).workers.revoke(request.user, key)
 
@@ -69,13 +70,13 @@ async def reservations(request: Asking) -> dict[str, list[str]]:
 
 
 @put("/reservations", status_code=204)
-async def reserve(request: Asking, data: wire.Reservation) -> None:
+async def reserve(request: Asking, data: JSONBody[wire.Reservation]) -> None:
     """Keeps a group for these users, and admins."""
     await service_of(request).reserve(request.user, data.group, data.users)
 
 
 @delete("/reservations")
-async def unreserve(request: Asking, group: str) -> None:
+async def unreserve(request: Asking, group: FromQuery[str]) -> None:
     """Opens a group to all users' later runs."""
     await service_of(request).reserve(request.user, group, [])
 

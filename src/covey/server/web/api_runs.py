@@ -7,7 +7,7 @@ import os
 from typing import Annotated, Any, Literal
 
 from litestar import Response, delete, get, patch, post, put
-from litestar.params import Parameter
+from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, PathParameter, QueryParameter
 from litestar.response import Stream
 
 from covey.model.status import Question, Status
@@ -22,8 +22,8 @@ from covey.server.web.gate import Asking, identify, service_of, url_of
 from covey.store.liveness import using_store
 from covey.store.run import RowKind
 
-Digest = Annotated[str, Parameter(pattern=wire.DIGEST, max_length=64)]
-Position = Annotated[int, Parameter(ge=-1, le=1 << 62)]
+Digest = Annotated[str, PathParameter(pattern=wire.DIGEST, max_length=64)]
+Position = Annotated[int, QueryParameter(ge=-1, le=1 << 62)]
 _ENDINGS = {"json": "jsonl", "junit": "xml", "html": "html", "trace": "json"}
 
 
@@ -48,7 +48,7 @@ async def upload(request: Asking, digest: Digest) -> None:
 
 
 @post("/runs")
-async def submit(request: Asking, data: wire.Submission) -> wire.RunInfo:
+async def submit(request: Asking, data: JSONBody[wire.Submission]) -> wire.RunInfo:
     """Starts a run. Status 409 may list the contents to upload first."""
     return service_of(request).info(await service_of(request).submit(request.user, data))
 
@@ -56,9 +56,9 @@ async def submit(request: Asking, data: wire.Submission) -> wire.RunInfo:
 @get("/runs")
 async def list_runs(
     request: Asking,
-    owner: str | None = None,
-    before: int | None = None,
-    most: Annotated[int, Parameter(ge=1, le=1000)] = 50,
+    owner: FromQuery[str | None] = None,
+    before: FromQuery[int | None] = None,
+    most: Annotated[int, QueryParameter(ge=1, le=1000)] = 50,
 ) -> list[wire.RunInfo]:
     """The runs that the caller may see, the latest first."""
     service = service_of(request)
@@ -66,19 +66,19 @@ async def list_runs(
 
 
 @get("/runs/{number:int}")
-async def read_run(request: Asking, number: int) -> wire.RunInfo:
+async def read_run(request: Asking, number: FromPath[int]) -> wire.RunInfo:
     """A run's state and its counts of verdicts."""
     return service_of(request).info(service_of(request).register.entry(request.user, number))
 
 
 @patch("/runs/{number:int}")
-async def edit_run(request: Asking, number: int, data: wire.Edit) -> wire.RunInfo:
+async def edit_run(request: Asking, number: FromPath[int], data: JSONBody[wire.Edit]) -> wire.RunInfo:
     """Changes a run's name, description or priority."""
     return service_of(request).info(service_of(request).edit(request.user, number, data))
 
 
 @delete("/runs/{number:int}", status_code=200)
-async def remove_run(request: Asking, number: int) -> wire.Removed:
+async def remove_run(request: Asking, number: FromPath[int]) -> wire.Removed:
     """Removes a run that is over."""
     return await service_of(request).remove(request.user, number)
 
@@ -86,11 +86,11 @@ async def remove_run(request: Asking, number: int) -> wire.Removed:
 @get("/runs/{number:int}/results")
 async def results(
     request: Asking,
-    number: int,
-    kind: RowKind = "verdicts",
+    number: FromPath[int],
+    kind: FromQuery[RowKind] = "verdicts",
     after: Position = -1,
-    most: Annotated[int, Parameter(ge=1, le=1000)] = 100,
-    id: str | None = None,
+    most: Annotated[int, QueryParameter(ge=1, le=1000)] = 100,
+    id: FromQuery[str | None] = None,
 ) -> wire.Page:
     """Results in the suite's order, or the one with an id. `notable` leaves out plain passes."""
     service = service_of(request)
@@ -104,21 +104,23 @@ async def results(
 
 
 @get("/runs/{number:int}/packed/{part:str}", media_type=OCTETS)
-async def packed(request: Asking, number: int, part: Literal["matrix", "request"]) -> Response[bytes]:
+async def packed(
+    request: Asking, number: FromPath[int], part: FromPath[Literal["matrix", "request"]]
+) -> Response[bytes]:
     """For covey's own client."""
     service = service_of(request)
     return attachment(service.stored(service.register.entry(request.user, number), "").packed(part), part)
 
 
 @get("/runs/{number:int}/contents/{digest:str}", media_type=OCTETS)
-async def content(request: Asking, number: int, digest: Digest) -> Response[bytes]:
+async def content(request: Asking, number: FromPath[int], digest: Digest) -> Response[bytes]:
     """An output or a file of this run."""
     service = service_of(request)
     return await kept_content(service, service.register.entry(request.user, number), digest, digest)
 
 
 @get("/runs/{number:int}/reports/{kind:str}", media_type=OCTETS)
-async def report(request: Asking, number: int, kind: ReportKind) -> Response[bytes]:
+async def report(request: Asking, number: FromPath[int], kind: FromPath[ReportKind]) -> Response[bytes]:
     """What `covey report --KIND` writes. For a run that goes on, it may be some seconds old."""
     service = service_of(request)
     path = await service.reports.path(service.register.entry(request.user, number), kind, url_of(request))
@@ -127,7 +129,9 @@ async def report(request: Asking, number: int, kind: ReportKind) -> Response[byt
 
 @get("/runs/{number:int}/events", media_type="text/event-stream")
 async def stream(
-    request: Asking, number: int, last: Annotated[str, Parameter(header="Last-Event-ID", pattern="^[0-9]{1,15}$")] = "0"
+    request: Asking,
+    number: FromPath[int],
+    last: Annotated[str, HeaderParameter(name="Last-Event-ID", pattern="^[0-9]{1,15}$")] = "0",
 ) -> Stream:
     """Server-sent events, each with `tasks` and `counts`, and at last one named `end`."""
     (service := service_of(request)).register.entry(request.user, number)
@@ -139,54 +143,54 @@ async def stream(
 @get("/runs/{number:int}/status")
 async def status(
     request: Asking,
-    number: int,
-    match: list[str] | None = None,
-    most: Annotated[int, Parameter(ge=0, le=100_000)] = 100,
+    number: FromPath[int],
+    match: FromQuery[list[str] | None] = None,
+    most: Annotated[int, QueryParameter(ge=0, le=100_000)] = 100,
 ) -> Status:
     """What runs, and why each waiting task waits."""
     return await service_of(request).ask(request.user, number, Question("status", match or [], most=most))
 
 
 @post("/runs/{number:int}/pause", status_code=200)
-async def pause(request: Asking, number: int, data: wire.Steering) -> Status:
+async def pause(request: Asking, number: FromPath[int], data: JSONBody[wire.Steering]) -> Status:
     """Freezes the run, or the tasks that match."""
     return await service_of(request).ask(request.user, number, Question("pause", data.match))
 
 
 @post("/runs/{number:int}/unpause", status_code=200)
-async def unpause(request: Asking, number: int, data: wire.Steering) -> Status:
+async def unpause(request: Asking, number: FromPath[int], data: JSONBody[wire.Steering]) -> Status:
     """Lets paused tasks go on."""
     return await service_of(request).ask(request.user, number, Question("unpause", data.match))
 
 
 @post("/runs/{number:int}/stop", status_code=200)
-async def stop(request: Asking, number: int, data: wire.Steering) -> Status:
+async def stop(request: Asking, number: FromPath[int], data: JSONBody[wire.Steering]) -> Status:
     """Cancels the run, or the tasks that match, and does not wait."""
     reason = data.reason or f"stopped by {request.user.name}"
     return await service_of(request).ask(request.user, number, Question("stop", data.match, data.at_once, 0, reason))
 
 
 @post("/runs/{number:int}/rerun-failed")
-async def rerun_failed(request: Asking, number: int) -> wire.RunInfo:
+async def rerun_failed(request: Asking, number: FromPath[int]) -> wire.RunInfo:
     """Starts a run of the red tasks, with the same files, owner and shares."""
     return service_of(request).info(await service_of(request).rerun_red(request.user, number))
 
 
 @get("/runs/{number:int}/shares")
-async def shares(request: Asking, number: int) -> dict[str, wire.Right]:
+async def shares(request: Asking, number: FromPath[int]) -> dict[str, wire.Right]:
     """Rights by user."""
     (register := service_of(request).register).entry(request.user, number)
     return register.shares(number)
 
 
 @put("/runs/{number:int}/shares/{name:str}", status_code=204)
-async def share(request: Asking, number: int, name: str, data: wire.Share) -> None:
+async def share(request: Asking, number: FromPath[int], name: FromPath[str], data: JSONBody[wire.Share]) -> None:
     """`read` sees and downloads; `full` also controls and removes."""
     service_of(request).share(request.user, number, name, data.right)
 
 
 @delete("/runs/{number:int}/shares/{name:str}")
-async def unshare(request: Asking, number: int, name: str) -> None:
+async def unshare(request: Asking, number: FromPath[int], name: FromPath[str]) -> None:
     """Takes a user's right away, and ends their streams."""
     service_of(request).share(request.user, number, name, None)
 

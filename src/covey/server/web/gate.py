@@ -1,5 +1,6 @@
 """Stands before every route: finds out who asks, limits their rate, and sets the headers that keep a page safe."""
 
+import asyncio
 import time
 from typing import Any
 from urllib.parse import quote
@@ -66,7 +67,11 @@ class Gate:
         except (Refusal, RunError) as refusal:
             refused = problem(request, refusal)
         app = refused.to_asgi_response(None, request) if refused else self._app
-        await app(scope, receive, send_safely)
+        try:
+            await app(scope, receive, send_safely)
+        except asyncio.CancelledError:
+            if not self._service.is_closing:
+                raise
 
     def _admit(self, request: Asking) -> Response[Any] | None:
         path, user = request.scope["path"], identify(self._service, request)

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 from litestar import Response, get, post
+from litestar.params import FromPath, FromQuery
 from litestar.response import File, Redirect
 
 from covey.model.errors import CoveyError
@@ -45,7 +46,7 @@ def _to(path: str) -> Redirect:
 
 
 @get("/login")
-async def sign_in_page(request: Asking, next: str = "/") -> Response[str]:
+async def sign_in_page(request: Asking, next: FromQuery[str] = "/") -> Response[str]:
     return page(request, "login.html", next=next, is_refused=False)
 
 
@@ -70,14 +71,14 @@ async def sign_out(request: Asking) -> Redirect:
 
 
 @get("/")
-async def runs_page(request: Asking, before: int | None = None) -> Response[str]:
+async def runs_page(request: Asking, before: FromQuery[int | None] = None) -> Response[str]:
     service = service_of(request)
     runs = [*map(service.info, service.register.entries(request.user, None, before, _RUNS_SHOWN))]
     return page(request, "runs.html", runs=runs, has_more=len(runs) == _RUNS_SHOWN, url=url_of(request))
 
 
 @get("/runs/{number:int}")
-async def run_page(request: Asking, number: int) -> Response[str]:
+async def run_page(request: Asking, number: FromPath[int]) -> Response[str]:
     service = service_of(request)
     run = service.info(entry := service.register.entry(request.user, number))
     return page(
@@ -94,7 +95,9 @@ async def run_page(request: Asking, number: int) -> Response[str]:
 
 @post("/runs/{number:int}/{action:str}")
 async def act(
-    request: Asking, number: int, action: Literal["pause", "unpause", "stop", "rerun", "share", "unshare", "edit"]
+    request: Asking,
+    number: FromPath[int],
+    action: FromPath[Literal["pause", "unpause", "stop", "rerun", "share", "unshare", "edit"]],
 ) -> Redirect:
     service, user, form = service_of(request), request.user, await _form(request)
     service.register.entry(user, number, "full")
@@ -115,7 +118,7 @@ async def act(
 
 
 @get("/runs/{number:int}/report")
-async def report_page(request: Asking, number: int) -> File:
+async def report_page(request: Asking, number: FromPath[int]) -> File:
     service = service_of(request)
     path = await service.reports.path(service.register.entry(request.user, number), "html", url_of(request))
     headers = {"content-security-policy": _REPORT_POLICY}
@@ -123,7 +126,7 @@ async def report_page(request: Asking, number: int) -> File:
 
 
 @get("/runs/{number:int}/tasks")
-async def tasks_page(request: Asking, number: int, after: Position = -1) -> Response[str]:
+async def tasks_page(request: Asking, number: FromPath[int], after: Position = -1) -> Response[str]:
     service = service_of(request)
     rows, following = service.stored(service.register.entry(request.user, number), "").rows(
         "verdicts", after, _TASKS_SHOWN
@@ -132,7 +135,7 @@ async def tasks_page(request: Asking, number: int, after: Position = -1) -> Resp
 
 
 @get("/runs/{number:int}/task")
-async def task_page(request: Asking, number: int, id: str) -> Response[str]:
+async def task_page(request: Asking, number: FromPath[int], id: FromQuery[str]) -> Response[str]:
     service = service_of(request)
     run = service.stored(service.register.entry(request.user, number), url_of(request))
 
@@ -162,7 +165,9 @@ async def task_page(request: Asking, number: int, id: str) -> Response[str]:
 
 
 @get("/runs/{number:int}/download/{digest:str}")
-async def download(request: Asking, number: int, digest: Digest, name: str = "file") -> Response[bytes]:
+async def download(
+    request: Asking, number: FromPath[int], digest: Digest, name: FromQuery[str] = "file"
+) -> Response[bytes]:
     service = service_of(request)
     return await kept_content(service, service.register.entry(request.user, number), digest, name.rpartition("/")[2])
 
@@ -196,7 +201,7 @@ _STATIC = {
 
 
 @get("/static/{name:str}")
-async def static(name: Literal["covey.css", "live.js"]) -> Response[bytes]:
+async def static(name: FromPath[Literal["covey.css", "live.js"]]) -> Response[bytes]:
     return Response(_STATIC[name][1], media_type=_STATIC[name][0], headers={"cache-control": "max-age=600"})
 
 
