@@ -21,6 +21,7 @@ class Tenant(Struct):
     wishes: list[Wish] = []
     paused: bool = False
     """Its frozen tasks keep their memory and GPUs, but others may use their cores."""
+    most_cpus: int | None = None
     contended: bool = False
 
     @property
@@ -47,7 +48,7 @@ class Arbiter:
     def on_claim(self, run: int, claim: Claim) -> dict[int, Allotted]:
         tenant = self.tenants[run]
         touched = {*claim.returned, *(tenant.held if tenant.paused != claim.paused else ())}
-        tenant.wishes, tenant.paused = claim.wishes, claim.paused
+        tenant.wishes, tenant.paused, tenant.most_cpus = claim.wishes, claim.paused, claim.most_cpus
         for worker in claim.joined:
             self._add(worker)
             tenant.seen.add(worker.address)
@@ -101,6 +102,9 @@ class Arbiter:
         turns = sorted((holds[user], self._served.get(user, 0), user) for user in lines)
         while turns and fleet.has_room():
             run, wish, want = lines[user := heapq.heappop(turns)[2]][0]
+            if (most := self.tenants[run].most_cpus) and not want.shape:
+                full = [address for address, room in self.tenants[run].held.items() if room.cpus >= most]
+                want = replace(want, not_on=want.not_on.union(full))
             grants = fleet.seat(want) if want.shape else [*filter(None, [fleet.take(want)])]
             for grant in grants:
                 for ledger in (rooms.setdefault(run, {}), self.tenants[run].held):

@@ -42,6 +42,8 @@ class Claim(Struct, tag=True):
     wishes: list[Wish]
     """All that it has now, the most urgent first."""
     paused: bool = False
+    most_cpus: int | None = None
+    """It wants no further room on a worker of which it holds so many."""
 
 
 class Allotted(Struct, tag=True):

@@ -19,7 +19,7 @@ from covey.model.verdict import Verdict
 
 class Dispatcher:
     def __init__(self, shares_workers: bool = False, most_cpus: int | None = None) -> None:
-        """One that shares its workers has one run, and uses at most `most_cpus` of each."""
+        """One that shares its workers has one run, and gets no more of one that it has `most_cpus` of."""
         self.has_more = False
         """Whether it wants to be nudged."""
         self._boards: dict[int, Board] = {}

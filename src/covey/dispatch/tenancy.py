@@ -1,6 +1,5 @@
 """One run's side of sharing workers: its pools have only the room that the arbiter has allotted."""
 
-from msgspec.structs import replace
 
 from covey.dispatch import messages as m
 from covey.dispatch.board import Board
@@ -20,7 +19,6 @@ class Tenancy:
         self._fleet, self._most_cpus = fleet, most_cpus
         self._pools: dict[str, Pool] = {}
         self._held: dict[Pool, Room] = {}
-        self._capped: set[Pool] = set()
         self._credit: dict[Pool, float] = {}
         self._joined: list[Worker] = []
         self._returned: dict[str, Room] = {}
@@ -30,23 +28,17 @@ class Tenancy:
 
     def add(self, worker: Worker) -> None:
         self._joined.append(worker)
-        capacity = replace(worker.capacity, cpus=min(worker.capacity.cpus, self._most_cpus or worker.capacity.cpus))
-        self._fleet.add(replace(worker, capacity=capacity))
+        self._fleet.add(worker)
         pool = self._pools[worker.address] = self._fleet.pools[worker.name]
         pool.reset(0, 0, [])
         pool.may_reserve = False
         self._fleet.set_open(pool, True)
-        self._capped |= {pool} if capacity != worker.capacity else set()
 
     def on_allotted(self, fact: Allotted) -> None:
         self._is_contended = fact.contended
         for address, room in fact.rooms.items():
             pool, self._last = self._pools[address], None
-            held = self._held.setdefault(pool, Room())
-            if (extra := held.cpus + room.cpus - pool.capacity.cpus) > 0:
-                self._returned.setdefault(address, Room()).cpus += extra
-                room.cpus -= extra
-            held.add(room)
+            (held := self._held.setdefault(pool, Room())).add(room)
             pool.cpus, pool.memory, pool.gpus = (
                 pool.cpus + room.cpus,
                 pool.memory + room.memory,
@@ -58,7 +50,8 @@ class Tenancy:
     def may_go_on(self, board: Board, pool: Pool, seconds: float) -> bool:
         """After an attempt. If not, what it has freed goes back, so that the arbiter decides who is next."""
         self._credit[pool] -= seconds
-        if self._credit[pool] > 0 or not (self._is_contended or len(board.queues) > 1):
+        is_within_limit = not self._most_cpus or self._held[pool].cpus <= self._most_cpus
+        if is_within_limit and (self._credit[pool] > 0 or not (self._is_contended or len(board.queues) > 1)):
             return True
         self._hand_back(pool)
         return False
@@ -86,7 +79,10 @@ class Tenancy:
             wishes = [wish for want, queue in queues if (wish := self._wish(want, len(queue))).count]
         if (wishes, board.paused) == self._last and not (self._joined or self._returned):
             return None
-        claim, self._last = Claim(self._joined, self._returned, wishes, board.paused), (wishes, board.paused)
+        claim, self._last = (
+            Claim(self._joined, self._returned, wishes, board.paused, self._most_cpus),
+            (wishes, board.paused),
+        )
         self._joined, self._returned = [], {}
         return claim
 
@@ -103,14 +99,11 @@ class Tenancy:
         """Only for room that it can use at once, or that would go to and fro."""
         demand, not_on, most = want.demand, [], 0
         for address, pool in self._pools.items():
-            spare = pool.capacity.cpus - (self._held[pool].cpus if pool in self._held and pool in self._capped else 0)
-            fitting = spare // pool.cpus_for(want) if pool.is_open and pool.suits(want) else 0
+            fitting = pool.capacity.cpus // pool.cpus_for(want) if pool.is_open and pool.suits(want) else 0
             if demand.device:
                 fitting = min(fitting, len(pool.free_berths(demand.device)))
             most += fitting
             not_on += [] if fitting else [address]
-        if want.shape and self._capped and any(pool in self._capped for pool in self._held):
-            most = 0  # the arbiter does not know what is left of the limit
         return Wish(min(tasks, most), Demand(demand.cpus, demand.memory, demand.gpus), not_on, want.alone, want.shape)
 
     def _is_about_to_serve(self, fact: m.DeviceChanged, board: Board) -> bool:

@@ -95,11 +95,8 @@ class Snapshot(Disk):
         part, rest = parts[0], parts[1:]
         if part == b"**":
             yield from self._matches(path, rest) if rest else [path]
-            for name in [name for name in self.names(path) if not name.startswith(b".")]:
-                if stat.S_ISDIR(self.mode(path + name)):
-                    yield from self._matches(path + name + b"/", parts)
-                elif not rest:
-                    yield path + name
+            for below in self._below(path):
+                yield from self._matches(below + b"/", rest) if rest else [below]
             return
         names = [part] if self.has_entry(path + part) and not glob.has_magic(part) else []
         if glob.has_magic(part):
@@ -107,3 +104,8 @@ class Snapshot(Disk):
             names = [name for name in names if part.startswith(b".") or not name.startswith(b".")]
         for name in names:
             yield from self._matches(path + name + b"/", rest) if rest else [path + name]
+
+    def _below(self, folder: bytes) -> Iterator[bytes]:
+        for name in [name for name in self.names(folder) if not name.startswith(b".")]:
+            yield folder + name
+            yield from self._below(folder + name + b"/")

@@ -1,0 +1,165 @@
+"""A run through a server, a second upload, and reads while the server is full and busy."""
+
+import contextlib
+import http.client
+import itertools
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from urllib.parse import quote
+
+from measure import COVEY, TRUE, in_turns, main, measure, print_ratios, xargs
+
+import covey
+from covey.server.accounts import Accounts
+from covey.server.state import State
+
+TASKS, WATCHERS, FILES = 20_000, 20, 2000
+
+
+@contextlib.contextmanager
+def serving(state):
+    """Yields its port, and the tokens of its users. The first is also in COVEY_TOKEN."""
+    accounts = Accounts(State(str(state), create=True).catalogue)
+    tokens = [accounts.add(f"user{number}", False) for number in range(1 + WATCHERS)]
+    os.environ["COVEY_TOKEN"] = tokens[0]
+    command = [COVEY, "serve", "--state", state, "--port", "0", "--trust-users"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            yield int(process.stdout.readline().rpartition(b":")[2]), tokens
+        finally:
+            process.terminate()
+
+
+def many(count, **fields):
+    return covey.Suite().axis("n", range(count)).task("t", run=[TRUE, "{n}"], **fields)
+
+
+def throughput(folder):
+    print(f"{TASKS:,} × {TRUE} through a server on this host")
+    (folder / "suite").mkdir()
+    with serving(folder / "state") as (port, _):
+        command = [COVEY, "run", "--on", f"http://127.0.0.1:{port}", "-a", f"n=1..{TASKS}", "--", TRUE, "{n}"]
+        contenders = {"xargs": xargs(folder, TASKS), "covey": lambda: measure(command, folder / "suite")}
+        print_ratios(in_turns(contenders, 3), "xargs")
+
+
+def upload(folder):
+    print(f"{FILES:,} files of 4 KiB, one for each task; all bytes that the client sends are counted")
+    (suite := folder / "suite").mkdir()
+    for number in range(FILES):
+        (suite / f"{number}.in").write_bytes(os.urandom(4096))
+    sent = [0]
+
+    def carry(source, target, counts):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                sent[0] += len(data) * counts
+                target.sendall(data)
+
+    def relay():
+        while near := listener.accept()[0]:
+            far = socket.create_connection(("127.0.0.1", port))
+            for end in near, far:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for ends in (near, far, True), (far, near, False):
+                threading.Thread(target=carry, args=ends, daemon=True).start()
+
+    with serving(folder / "state") as (port, _), socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        server = covey.connect(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        for turn in ("first", "again", "after one edit"):
+            sent[0], started = 0, time.perf_counter()
+            run = server.submit(covey.Suite(suite).axis("f", glob="*.in").task("t", run=["cat", "{f}"]))
+            share, seconds = sent[0] / (FILES * 4096), time.perf_counter() - started
+            print(f"  {turn:<16}{sent[0]:>12,} bytes, {share:8.3%} of the files', in {seconds:.1f} s")
+            assert server.watch(run).ok
+            if turn == "again":
+                (suite / "0.in").write_bytes(b"new")
+
+
+def get(connection, token, path):
+    connection.request("GET", path, headers={"Authorization": f"Bearer {token}"})
+    answer = connection.getresponse()
+    assert answer.status == 200, (path, answer.status)
+    return answer
+
+
+def watch(port, number, *tokens):
+    """Each user follows the run's events, and has its page open, which loads itself once a second."""
+
+    def follow(token):
+        get(http.client.HTTPConnection("127.0.0.1", port), token, f"/api/v1/runs/{number}/events").read()
+
+    followers = [threading.Thread(target=follow, args=[token]) for token in tokens]
+    for follower in followers:
+        follower.start()
+    browser = http.client.HTTPConnection("127.0.0.1", port)
+    for token in itertools.cycle(tokens):
+        get(browser, token, f"/runs/{number}").read()
+        time.sleep(1 / len(tokens))
+        if not any(follower.is_alive() for follower in followers):
+            return
+
+
+def read_times(port, token, numbers, goes_on):
+    """Milliseconds by kind of read, 50 reads a second."""
+    connection, task = http.client.HTTPConnection("127.0.0.1", port), quote("t[n=1]")
+    paths = ["/", "/runs/{}", "/runs/{}/tasks", f"/runs/{{}}/task?id={task}", "/api/v1/runs", "/api/v1/runs/{}"]
+    times = {path: [] for path in (*paths, "/api/v1/runs/{}/results")}
+    for number in itertools.cycle(numbers):
+        for path, seen in times.items():
+            started = time.perf_counter()
+            get(connection, token, path.format(number)).read()
+            seen.append(1000 * (time.perf_counter() - started))
+            time.sleep(0.02)
+        if not goes_on():
+            break
+    return times
+
+
+def reads(folder):
+    print(f"reads: idle with 1,000 results, and with 1,000,000 while {WATCHERS} users watch {TASKS:,} × {TRUE}")
+    os.chdir(folder)
+    with serving(folder / "small") as (small, small_tokens), serving(folder / "large") as (large, tokens):
+        idle, busy = (
+            covey.connect(f"http://127.0.0.1:{p}", token=t[0]) for p, t in ((small, small_tokens), (large, tokens))
+        )
+        few = [idle.run(many(100)).number for _ in range(10)]
+        stored = [busy.run(many(100_000, skip="it only fills the store")).number for _ in range(10)]
+        ratios = []
+        for _ in range(3):
+            until = time.monotonic() + 15
+            before = read_times(small, small_tokens[0], few, lambda until=until: time.monotonic() < until)
+            run = busy.submit(many(TASKS))
+            for number in range(1, 1 + WATCHERS):
+                busy.share(run, f"user{number}", "read")
+            with subprocess.Popen(
+                [sys.executable, __file__, "--watch", str(large), str(run.number), *tokens[1:]]
+            ) as users:
+                while not busy.open_run(run).counts:
+                    time.sleep(0.1)
+                numbers = [each for old in stored for each in (old, run.number)]
+                during = read_times(large, tokens[0], numbers, lambda users=users: users.poll() is None)
+            assert busy.watch(run).ok
+            each = {path: percentile(during[path]) / percentile(before[path]) for path in before}
+            first, second = (percentile([*itertools.chain(*times.values())]) for times in (before, during))
+            ratios.append(second / first)
+            worst = max(each, key=each.get)
+            print(f"  95th percentile: {first:.1f} ms idle, {second:.1f} ms busy; worst {worst}: {each[worst]:.1f} ×")
+        print(f"  {statistics.median(ratios):.2f} × idle ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+def percentile(times):
+    return statistics.quantiles(times, n=20)[-1]
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--watch"]:
+        watch(int(sys.argv[2]), *sys.argv[3:])
+    else:
+        main(throughput, upload, reads)
