@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import socket
 import sqlite3
@@ -280,7 +281,7 @@ def test_a_cluster_with_groups_reserved_and_a_scheduler_that_comes_back(project,
         number = server.detach("--", f"[ -e {project / 'go'} ] || sleep 99")
         project.wait_for("sleep")
         cluster.scheduler.kill()
-        wait_until(lambda: "scheduler" in server.http().get(f"/api/v1/runs/{number}").json()["summary"]["problem"])
+        wait_until(lambda: re.match("waiting: .*scheduler", server.act_as("owner").covey("status").out))
         stopped = server.detach("--", "true")
         server.connect().stop(stopped)
         assert server.connect().open_run(stopped).counts == {"cancelled": 1}
@@ -295,11 +296,13 @@ def test_devices_are_shared_by_runs_and_lent(project, monkeypatch):
     alone = f"mkdir {project / 'busy'}; sleep 0.05; rmdir {project / 'busy'}; : {{n}}"
     suite = covey.Suite().axis("n", range(5)).task("t", run=alone, device="rig", where="host")
     with Served(project, monkeypatch, "-j2", "--trust-users", "--devices", devices) as server:
-        assert project.covey("lease", "rig", "--", "echo {device.name} $COVEY_DEVICE_NAME; exit 4").out == "rig rig\n"
+        assert (
+            project.covey("lease", "rig", "--", "echo {device.name} $COVEY_DEVICE_NAME; sleep 99 &").out == "rig rig\n"
+        )
         assert "did you mean 'rig'" in project.refusal("lease", "rog", "--", "true")
-        holder = project.start("lease", "rig", "--", "sleep", "99")
+        holder = project.start("lease", "rig", "--", "sleep 99; true")
         project.wait_for("sleep")
-        assert "owner, by `covey lease`" in project.covey("devices").out
+        assert "a lease of owner's" in project.covey("devices").out
         runs = [(user, server.connect(user).submit(suite)) for user in ("reader", "full")]
         assert "only they or an admin" in server.act_as("full").refusal("lease", "--revoke", "rig")
         assert "came free within" in project.covey("lease", "rig", "--wait", "0.2", "--", "true").err
@@ -401,3 +404,27 @@ def test_it_listens_beyond_loopback_only_with_tls_and_is_alone_with_its_state(pr
     with contextlib.closing(sqlite3.connect(server.state / "server.sqlite")) as connection:
         connection.execute("PRAGMA user_version = 99")
     assert "from a newer covey" in project.covey("serve", "--state", server.state, "--port", "0").err
+
+
+def test_another_folders_run_never_stands_in_for_this_ones(project, server):
+    project.suite('tasks.t.run = "false"').write("other/covey.toml", 'tasks.other.run = "true"')
+    assert project.run(cwd="other").status == 0
+    assert "has no run of yours from this folder" in project.refusal("report")
+    assert project.run("--resume").verdicts == {"t": "fail"} and project.run(cwd="other").status == 0
+    assert project.run("--resume").verdicts == project.run("--failed").verdicts == {"t": "fail"}
+    assert project.run(cwd="other").status == 0 and project.covey("report").status == 1
+    assert project.covey("diff").out.count("run 2") and project.covey("report", cwd="/").status == 0
+    connection, green = server.connect(), covey.Suite("other").task("t", run="true")
+    first = connection.run(green).number
+    assert connection.run(covey.Suite().task("t", run="false"), resume=True).number != first
+    assert connection.run(green, resume=True).number == first
+
+
+def test_output_that_lacks_a_hidden_file_is_neither_cached_nor_accepted(project, server):
+    project.write(".settings", "x\n"), project.write("expected", "x\n")
+    project.suite("""
+        defaults = { cache = true, tools = [] }
+        tasks = { absent.run = "! grep x .settings", shown = { run = "cat .settings | sort", expect = "expected" } }
+    """)
+    assert "it may have missed .settings" in project.run().out and not project.run().entries["absent"]["cached"]
+    assert project.covey("accept").status == 1 and (project / "expected").read_text() == "x\n"

@@ -66,9 +66,10 @@ def test_a_bundle_without_a_sources_answer_runs_no_command(project):
     assert project.log() == []
 
 
-def test_only_the_names_of_files_that_are_not_hidden_are_told(project):
+def test_of_other_files_only_the_names_are_told(project):
     for name in ("sent", "dir/other", ".env", ".git/config"):
         project.write(name, "content")
     root = os.fsencode(project.folder)
     names = other_names(root, [KeptFile(root + b"/sent", 0)])
-    assert [(file.path.removeprefix(root), file.digest) for file in names] == [(b"/dir", ""), (b"/dir/other", "")]
+    assert [file.path.removeprefix(root) for file in names] == [b"/.env", b"/dir", b"/dir/other"]
+    assert not any(file.digest or file.size for file in names)

@@ -15,11 +15,11 @@ from covey.suite.ad_hoc import from_recipe
 from covey.suite.suite import Suite, load
 
 
-def last_run(state: Store, recipe: Recipe | None) -> Run | None:
-    """The latest of the suite's runs, or of all. On a server, only one's own count."""
+def last_run(state: Store, recipe: Recipe | None, root: str) -> Run | None:
+    """The latest of the suite's runs, or of all. On a server, only one's own from the folder `root` count."""
     runs: Iterable[Run] = ()
     if server := server_of(state):
-        runs = server.own_runs()
+        runs = server.own_runs(root)
     elif os.path.exists(os.path.join(folder := state_folder(state), FILE_NAME)):
         database = Database(folder)
         runs = (Run(database, number) for number in reversed(run_numbers(database)))
@@ -31,7 +31,7 @@ def last_run(state: Store, recipe: Recipe | None) -> Run | None:
 
 
 def _place_of(recipe: Recipe) -> tuple[str, bytes]:
-    return recipe.kind, recipe.path and os.path.realpath(recipe.path)
+    return recipe.kind, b"" if recipe.kind == "python" else os.path.realpath(recipe.path)
 
 
 def suite_of(run: Run) -> Suite:

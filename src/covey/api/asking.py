@@ -38,11 +38,12 @@ def asked(
     given = {key: value for key, value in {"timeout": timeout, "retries": retries}.items() if value is not None}
     forced = parse_fields(given, _Options(), Names(()))
     loaded, server = suite if isinstance(suite, Suite | None) else load(suite), server_of(state)
-    store, earlier, ids = server or state_folder(state, loaded.root if loaded else "."), None, None
+    root = loaded.root if loaded else "."
+    store, earlier, ids = server or state_folder(state, root), None, None
     if resume or failed:
         from covey.api import again
 
-        if earlier := again.last_run(store, recipe_of(loaded) if loaded else None):
+        if earlier := again.last_run(store, recipe_of(loaded) if loaded else None, root):
             loaded = loaded or again.suite_of(earlier)
         elif failed:
             raise InputError(

@@ -135,7 +135,9 @@ def leased(
         with contextlib.closing(RemoteLease(server, declared_devices(suite), _checked(key))) as remote:
             remote.await_device(seconds, say)
             with _guarded(remote.info.device, remote.await_loss, remote.close, on_revoked):
-                yield Lease(remote.info.device, remote.info.fields, _variables(remote.info.fields), b"")
+                yield Lease(
+                    remote.info.device, remote.info.fields, _variables(remote.info.fields) | {remote.mark: "1"}, b""
+                )
         return
     with contextlib.closing(Steward(_candidates(key, suite), None, purpose)) as steward:
         name, values = _await_device(steward, key, seconds, say)

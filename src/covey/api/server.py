@@ -99,7 +99,8 @@ class Server:
         return steering.stop(_number(run), match=match, at_once=at_once, state=self._client)
 
     def diff(self, before: reading.Source | None = None, after: reading.Source | None = None) -> Diff:
-        return reading.diff(before, after, state=self._client)
+        sides = (self.open_run(side) if isinstance(side, ServerRun) else side for side in (before, after))
+        return reading.diff(*sides, state=self._client)
 
     def fetch(self, run: Run | int | None, folder: Path, *, match: Words = ()) -> dict[str, str]:
         return reading.fetch(self.open_run(run), folder, match=match)

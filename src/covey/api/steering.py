@@ -46,7 +46,7 @@ def _ask(number: int | None, state: Store, question: Question) -> Status:
     if number is not None:
         runs = [open_run(number, state=state)]
     else:
-        runs += [*server.own_runs()][::-1] if server else list_runs(state=state)
+        runs += server.runs_meant()[::-1] if server else list_runs(state=state)
     running = [run.number for run in runs if run.state == "running"]
     if len(running) > 1:
         raise InputError(f"several runs are going on; name one of {listing([*map(str, running)])}")

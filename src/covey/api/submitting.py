@@ -28,6 +28,11 @@ from covey.remote.watching import Watcher
 from covey.reports.text import printable
 from covey.suite.suite import Suite, recipe_of
 
+_WANTED = {
+    "name": "text of up to 200 characters",
+    "description": "text of up to 10,000 characters",
+    "priority": "a whole number from -1,000,000 to 1,000,000",
+}
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 """Not HUP: a closed terminal leaves the run to the server."""
 
@@ -66,8 +71,8 @@ def edit_of(name: str | None, description: str | None, priority: int | None) -> 
     try:
         return msgspec.convert(given | {"priority": priority}, wire.Edit)
     except msgspec.ValidationError as error:
-        wanted, _, key = str(error).partition(" - at `$.")
-        raise InputError(f"--{key.rstrip('`')}: {wanted[0].lower()}{wanted[1:]}") from None
+        key = str(error).rpartition("$.")[2].rstrip("`")
+        raise InputError(f"--{key}: expected {_WANTED[key]}") from None
 
 
 def submit(

@@ -40,7 +40,9 @@ class LocalBackend:
 
             devices, worker.devices = host.devices_of(equipment[0])
             worker.interfaces, worker.spare_slots = host.interfaces_of(equipment[0]), MOST_CROWDED
-        self._slots = Rack(settings, gpus, devices, equipment[1]) if equipment else Slots(settings, gpus)
+        self._slots = (
+            Rack(settings, gpus, devices, equipment[1], equipment[0].purpose) if equipment else Slots(settings, gpus)
+        )
 
     def awaited(self) -> int:
         return len(self._news)

@@ -112,7 +112,7 @@ def store(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def with_store(state: str | None, on: str | None, **arguments: Any) -> Any:
         if not (server := server_at(on)) and on not in (None, "local"):
-            raise InputError(f"--on {on}: only a server, at an http(s):// URL, keeps runs itself; leave --on out")
+            raise InputError(f"--on {on}: write a server's URL with http:// or https://; any other run is stored here")
         if server and state:
             raise InputError("--state and --on name two places; give one")
         return command(state=server or state, **arguments)

@@ -16,6 +16,7 @@ from covey.model.errors import InputError, listing, suggest
 from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
 from covey.model.result import Result
 from covey.model.units import duration
+from covey.reports.detail import one_line
 from covey.reports.live import Teller
 from covey.reports.screen import wants_colour
 from covey.reports.show import show_case, show_task
@@ -52,7 +53,7 @@ def show_command(
     """
     runs, server = list[Run](), server_of(state)
     if number is None:
-        runs += server.own_runs() if server else stored.list_runs(state=state)[::-1]
+        runs += server.runs_meant() if server else stored.list_runs(state=state)[::-1]
     task, case_name = split_id(id)
     run, result = _find(task, runs or [stored.open_run(number, state=state)])
     if attempt is not None:
@@ -165,7 +166,7 @@ def runs_command(state: Store) -> None:
     server, paint = server_of(state), Palette(wants_colour(sys.stdout))
     served = [*server.runs()][::-1] if server else []
     runs: Sequence[Run] = served if server else stored.list_runs(state=state)
-    cells = [[run.owner, str(run.priority), shortened(run.name, 40)] for run in served]
+    cells = [[run.owner, str(run.priority), shortened(one_line(run.name or run.suite), 40)] for run in served]
     about = [*table(["owner", "priority", "name"], cells, 3, PLAIN)] if server else [""] * (len(runs) + 1)
     about = [padded(line, max(map(width, about)) + 2 * bool(server)) for line in about]
     print(f"{'run':>4}  {about[0]}{'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")

@@ -78,7 +78,9 @@ def status_command(run: int | None, match: Sequence[str], state: Store, verbose:
         where = f" on {printable(task.worker)}" if task.worker and task.worker != host_name() else ""
         since = "" if task.seconds is None else paint(f" ({duration(task.seconds)}{where})", DIM)
         print(f"{task.state:<8} {printable(task.id)}{since}" + (task.why and f": {printable(task.why)}"))
-    if status.unfinished > len(status.tasks):
+    if stored.state == "running" and (problem := getattr(stored, "problem", "")):
+        print(f"waiting: {printable(problem)}")
+    elif status.unfinished > len(status.tasks):
         print(paint(f"and {status.unfinished - len(status.tasks):,} more; -v lists all", DIM))
     word = "is paused" if status.paused else {"running": "is running", "died": "died"}.get(stored.state, "is over")
     to_go = f"; {status.unfinished:,} to go" if stored.state == "running" and not match else ""

@@ -79,7 +79,8 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         if resumed and (resumed.state == "died" or resumed.stop_reason == BROKEN):
-            audience.warnings["it was resumed after a crash, so tasks that were running then have run twice"] = None
+            cause = "an interruption" if setup.host else "a crash"
+            audience.warnings[f"it was resumed after {cause}, so tasks that were running then have run twice"] = None
         if resumed:
             carried = carry_over(resumed, plan)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)

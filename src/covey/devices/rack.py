@@ -24,11 +24,10 @@ from covey.runner.messages import (
 )
 from covey.runner.slots import Slots
 
-_PURPOSE = "covey run"
-
 
 class Rack(Slots):
-    def __init__(self, settings: Settings, gpus: Gpus | None, devices: list[Device], root: bytes) -> None:
+    def __init__(self, settings: Settings, gpus: Gpus | None, devices: list[Device], root: bytes, purpose: str) -> None:
+        self._purpose = purpose
         super().__init__(settings, gpus)
         self._devices, self._root = {device.name: device for device in devices}, root
         self._stewards: dict[str, Steward] = {}
@@ -100,7 +99,9 @@ class Rack(Slots):
         return met
 
     def _hire(self, slot: int, device: str) -> Steward:
-        steward = self._stewards[device] = Steward([self._devices[device]] if device else [], self._settings, _PURPOSE)
+        steward = self._stewards[device] = Steward(
+            [self._devices[device]] if device else [], self._settings, self._purpose
+        )
         if not device and not steward.channel.receive():  # its door is open once it has spoken
             raise RunError("cannot start the process that keeps services")
         self._heard[steward.channel.fd] = steward, DeviceNews(slot, device, "coming")

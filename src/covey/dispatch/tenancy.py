@@ -1,6 +1,5 @@
 """One run's side of sharing workers: its pools have only the room that the arbiter has allotted."""
 
-
 from covey.dispatch import messages as m
 from covey.dispatch.board import Board
 from covey.dispatch.claims import Allotted, Claim, Room, Wish

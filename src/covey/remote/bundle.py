@@ -56,7 +56,9 @@ def bundled(suite: Suite, request: Request, ids: list[str] | None, options: Opti
     plan.warnings()  # it reads further sources
     document, place = parts_of(suite)
     text = json.dumps([suite.root, place.file, place.text, _tagged(document), {"table": [*answers.items()]}])
-    request = replace(request, recipe=replace(request.recipe, is_uploaded=True))
+    request = replace(
+        request, recipe=replace(request.recipe, path=request.recipe.path or os.fsencode(suite.root), is_uploaded=True)
+    )
     return Bundle(request, ids, options, os.getcwdb(), text.encode()), plan
 
 

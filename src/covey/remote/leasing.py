@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
+from covey.devices.processes import end_marked, new_mark
 from covey.model.device import Device, DeviceStatus
 from covey.model.errors import CoveyError, InputError, RunError
+from covey.model.task import DEFAULT_GRACE
 from covey.model.units import duration
 from covey.remote import wire
 from covey.remote.connection import Unreachable
@@ -29,7 +31,7 @@ class RemoteLease:
     def __init__(self, client: Client, declared: list[Device], key: str) -> None:
         self._client, self._key, self._is_dismissed = client, key, threading.Event()
         self.info = client.send("POST", "/leases", _wanted(declared, [key]), wire.LeaseInfo)
-        self._path = f"/leases/{self.info.id}"
+        self._path, self.mark = f"/leases/{self.info.id}", new_mark()
 
     def await_device(self, seconds: float | None, say: Callable[[str], object]) -> None:
         deadline = None
@@ -45,7 +47,12 @@ class RemoteLease:
             self.info = self._client.send("PUT", self._path, None, wire.LeaseInfo)
 
     def await_loss(self) -> None:
-        """Returns well before the server would give the device to another."""
+        """Then ends its processes, well before the server would give the device to another."""
+        self._keep_renewing()
+        if not self._is_dismissed.is_set():
+            threading.Thread(target=end_marked, args=(self.mark, DEFAULT_GRACE), daemon=True).start()
+
+    def _keep_renewing(self) -> None:
         renewed = time.monotonic()
         while not self._is_dismissed.wait(_RENEW_EVERY) and time.monotonic() < renewed + wire.LEASE_LASTS / 3:
             try:
@@ -63,5 +70,6 @@ class RemoteLease:
     def close(self) -> None:
         if not self._is_dismissed.is_set():
             self._is_dismissed.set()
+            end_marked(self.mark, DEFAULT_GRACE)
             with contextlib.suppress(CoveyError):
                 self._client.send("DELETE", self._path, None, object, patience=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import tempfile
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from covey.remote import wire
 from covey.remote.connection import Absent, Connection
 from covey.store.run import RowKind, Run
 from covey.store.upkeep import Cleaned
+from covey.suite.suite import SUITE_FILE
 
 _RUNS_AT_ONCE = 200
 
@@ -27,12 +29,17 @@ class ServerRun(Run):
     name: str
     description: str
     priority: int
+    suite: str
+    """A few words on what it runs."""
+    problem: str
+    """What keeps it from going on, if anything."""
 
     def __init__(self, client: Client, info: wire.RunInfo) -> None:
         self._client, self._info, self._path, summary = client, info, f"/runs/{info.number}", info.summary
         self.number, self.owner = info.number, info.owner
         self.name, self.description, self.priority = info.name, info.description, info.priority
         self.state, self.stop_reason, self.warnings = summary.state, summary.stop_reason, summary.warnings
+        self.suite, self.problem = summary.suite, summary.problem
         self.started, self.seconds = summary.started, summary.seconds
         self.tasks, self.slots, self.counts = summary.tasks, summary.slots, Counter(summary.counts)
         read = functools.lru_cache(8)(lambda digest: client.content(f"{self._path}/contents/{digest}"))
@@ -56,7 +63,8 @@ class ServerRun(Run):
         return self._info.summary.cached
 
     def _earlier(self) -> Iterator[Run]:
-        return self._client.runs(self.owner, self.number)
+        folder = self._info.summary.folder
+        return (run for run in self._client.runs(self.owner, self.number) if run._info.summary.folder == folder)
 
     def _download(self, digest: str) -> IO[bytes]:
         def once() -> IO[bytes]:
@@ -67,10 +75,6 @@ class ServerRun(Run):
             return file
 
         return self._client.insisting(once)
-
-
-def info_of(run: ServerRun) -> wire.RunInfo:
-    return run._info
 
 
 class Client(Connection):
@@ -87,17 +91,24 @@ class Client(Connection):
                 return
             before = infos[-1].number
 
-    def own_runs(self) -> Iterator[ServerRun]:
-        return self.runs(self.about.user)
+    def own_runs(self, folder: str) -> Iterator[ServerRun]:
+        """Those of the suites in a folder: the ones that a local store there would have."""
+        is_there = functools.cache(lambda other: os.path.realpath(other) == os.path.realpath(folder))
+        return (run for run in self.runs(self.about.user) if is_there(run._info.summary.folder))
+
+    def runs_meant(self) -> list[ServerRun]:
+        """Where a command names none: this folder's, or outside any suite's folder all one's own."""
+        here = [*self.own_runs(".")]
+        return here if here or os.path.exists(SUITE_FILE) else [*self.runs(self.about.user)]
 
     def run(self, number: int | None) -> ServerRun:
-        """By default this user's latest."""
+        """By default the latest that is meant."""
         if number is not None:
             if number < 0:
                 raise Absent(f"there is no run {number}")
             return ServerRun(self, self.get(f"/runs/{number}", wire.RunInfo))
-        if not (latest := next(self.own_runs(), None)):
-            raise InputError(f"you have no run on {self.url}; name another's, or start one with `covey run --on`")
+        if not (latest := next(iter(self.runs_meant()), None)):
+            raise InputError(f"{self.url} has no run of yours from this folder; name one, or use `covey run --on`")
         return latest
 
     def ask(self, number: int, question: Question, patience: float = 60) -> Status:

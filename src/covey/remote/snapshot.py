@@ -3,12 +3,13 @@
 import errno
 import fnmatch
 import glob
+import heapq
 import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
 
-from covey.cache.files import Disk
+from covey.cache.files import NEVER_INPUTS, Disk
 from covey.cache.key import calls_of
 from covey.cache.manifest import CannotShip, Manifests, place_of
 from covey.model.attempt import KeptFile
@@ -38,17 +39,18 @@ def files_of(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> list[Ke
 
 def other_names(root: bytes, files: Iterable[KeptFile]) -> list[KeptFile]:
     """The names alone of the suite's other files, the shallowest first, so that a task that misses one is told so."""
-    known, found, folders = {file.path for file in files}, list[KeptFile](), [root]
-    for folder in folders:
+    known, found, folders = {file.path for file in files}, list[KeptFile](), [(False, 0, root)]
+    while folders:
+        is_hidden, depth, folder = heapq.heappop(folders)  # a .venv must not crowd the sources out
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError:
             continue
-        for entry in [entry for entry in entries if not entry.name.startswith(b".")]:
+        for entry in [entry for entry in entries if entry.name not in NEVER_INPUTS]:
             if len(found) == MOST_NAMES:
                 return found
-            is_folder = os.path.isdir(entry)
-            folders += [entry.path] if is_folder and not entry.is_symlink() else []
+            if (is_folder := os.path.isdir(entry)) and not entry.is_symlink():
+                heapq.heappush(folders, (is_hidden or entry.name.startswith(b"."), depth + 1, entry.path))
             if entry.path not in known and (is_folder or os.path.isfile(entry)):
                 found.append(KeptFile(entry.path, _FOLDER if is_folder else _FILE))
     return found

@@ -15,7 +15,7 @@ from covey.model.events import Event, RunStarted, TaskEnded
 from covey.model.status import Question
 from covey.remote.connection import Unreachable
 from covey.remote.journal import events_in
-from covey.remote.runs import Client, ServerRun, info_of
+from covey.remote.runs import Client, ServerRun
 from covey.store.run import recorded_results
 
 _SILENCE = httpx.Timeout(20, connect=5)
@@ -44,8 +44,8 @@ class Watcher:
             self._listener(RunStarted(run.number, run.tasks, run.slots))
         if self._starts != 1 or run.state == "died":
             self._catch_up(run)
-        if problem := info_of(run).summary.problem:
-            raise RunError(problem)
+        if run.problem:
+            raise RunError(run.problem)
         return run
 
     def _follow(self) -> bool:

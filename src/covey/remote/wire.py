@@ -88,6 +88,10 @@ class Summary(Struct):
     problem: str = ""
     """Why covey could not go on; in a running one, what it waits for."""
     warnings: list[str] = []
+    folder: str = ""
+    """The suite's, on the host that submitted it."""
+    suite: str = ""
+    """A few words on what it runs."""
 
 
 class RunInfo(Struct):

@@ -24,7 +24,7 @@ def back_up(state: State, target: str) -> int:
         _copy(state.catalogue, partial)  # first, so that each of its runs is in a store by then
         copy = State(partial)
         for user in state.users_with_stores():
-            _copy_store(state.open_store(user), copy.store_folder(user))
+            _copy_store(state.store(user), copy.store_folder(user))
             kept = {*run_numbers(Database(copy.store_folder(user)))}
             for (number,) in copy.catalogue.query("SELECT number FROM runs WHERE owner = ?", [user]):
                 if number not in kept:

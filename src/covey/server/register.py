@@ -15,7 +15,8 @@ from covey.store.database import Database
 Right = Literal["read", "full", "owner", "admin"]
 _RANKS = {"read": 0, "full": 1, "owner": 2, "admin": 2}
 _LARGEST_NUMBER = 1 << 62
-_ENTRIES = """SELECT number, owner, users.name, runs.name, description, priority, ended IS NULL, parts, tally,
+_ENTRIES = """SELECT number, owner, users.name || iif(token IS NULL, ' (removed)', '') AS owner_name,
+    runs.name, description, priority, ended IS NULL, parts, tally,
     iif(owner = :id, 'owner', iif(:is_admin, 'admin',
         (SELECT right FROM shares WHERE run = number AND user = :id))) AS r
     FROM runs JOIN users ON users.id = owner WHERE tally IS NOT NULL AND r IS NOT NULL"""
@@ -47,18 +48,18 @@ class Register:
     def entry(self, user: User, number: int, needed: Right = "read") -> Entry:
         """A run that the user may not see is not told from one that is not there."""
         if not (found := self._entries(user, "AND number = :n", n=max(0, min(number, _LARGEST_NUMBER)))):
-            raise NotFound(f"there is no run {number} that you may see; `covey runs --on` lists them")
+            raise NotFound(f"there is no run {number} that you may see; check the number, or ask its owner")
         if not (entry := found[0]).allows(needed):
-            lacks = "you may only read it; ask for" if needed == "full" else "only they and admins share it; ask about"
-            raise Forbidden(
-                f"run {number} is {entry.owner_name}'s, and {lacks} `covey share {number} {user.name} full`"
-            )
+            whose = f"run {number} is {entry.owner_name}'s"
+            if needed == "full":
+                raise Forbidden(f"{whose}, and you may only read it; ask for `covey share {number} {user.name} full`")
+            raise Forbidden(f"{whose}; this takes its owner or an admin")
         return entry
 
     def entries(self, user: User, owner: str | None, before: int | None, most: int) -> list[Entry]:
-        """The latest first. An earlier user of one's own name is another."""
+        """The latest first."""
         before = _LARGEST_NUMBER if before is None else max(0, min(before, _LARGEST_NUMBER))
-        whose = "" if owner is None else "AND owner = :id" if owner == user.name else "AND users.name = :owner"
+        whose = "" if owner is None else "AND owner = :id" if owner == user.name else "AND owner_name = :owner"
         condition = f"{whose} AND number < :before ORDER BY number DESC LIMIT :most"
         return self._entries(user, condition, owner=owner, before=before, most=most)
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec import Struct, msgpack
@@ -112,7 +113,7 @@ class Runs:
         run.task = asyncio.create_task(self._see_through(run, submission))
 
     async def _see_through(self, run: Active, submission: wire.Submission | None) -> None:
-        crashes, problem = 0, ""
+        crashes, problem = Counter[int](), ""  # by the number of results, so that only those without progress add up
         while not (run.stop_reason or problem):
             try:
                 last = await self._stretch(run, submission)
@@ -124,13 +125,24 @@ class Runs:
             if isinstance(last, j.Done):
                 break
             if isinstance(last, j.Stalled):
-                run.waits_for = last.reason
+                self._note_wait(run, last.reason)
+                asked = self._register.questions(run.number)
+                run.stop_reason = next(
+                    (each.reason for each in asked if each.action == "stop" and not each.patterns), ""
+                )
                 await asyncio.sleep(0 if run.stop_reason else _STALLED_FOR)
             elif isinstance(last, j.Failed):
                 problem = last.reason
-            elif (crashes := crashes + 1) == _MOST_CRASHES:
-                problem = f"the run's process on the server has crashed {crashes} times; --resume goes on"
+            else:
+                crashes[done := sum(run.tally.summary.counts.values()) if run.tally else 0] += 1
+                if crashes[done] == _MOST_CRASHES:
+                    problem = f"the run's process on the server has crashed {_MOST_CRASHES} times; --resume goes on"
         return await self._conclude(run, "" if run.stop_reason else problem)
+
+    def _note_wait(self, run: Active, reason: str) -> None:
+        if reason != run.waits_for:
+            print(f"covey: run {run.number} {f'waits: {reason}' if reason else 'goes on'}", file=sys.stderr, flush=True)
+        run.waits_for = reason
 
     def _turn_down(self, run: Active, submission: wire.Submission | None, error: Exception) -> None:
         assert submission
@@ -142,7 +154,8 @@ class Runs:
         """Returns the job's last word."""
         folders = os.fsencode(self._state.store(run.owner).folder), os.fsencode(self._state.journal(run.number))
         limits = self._limits if submission else None
-        work = j.Coordinate(self._pool, self._barred_to(run.owner), *folders, run.number, run.parts, limits)
+        barred, name = self._barred_to(run.owner), self._user(run.owner).name
+        work = j.Coordinate(self._pool, barred, *folders, run.number, run.parts, limits, name)
         self.arbiter.enter(run.number, run.owner, run.priority)
         try:
             async with started(work) as run.job:
@@ -166,7 +179,8 @@ class Runs:
             run.tally = message
         else:
             job.say(j.Standing(questions := self._register.questions(run.number)))
-            run.has_mailbox, run.waits_for = True, ""
+            run.has_mailbox = True
+            self._note_wait(run, "")
             if run.tally:
                 run.tally.summary.paused = Question("pause") in questions
 
@@ -183,15 +197,13 @@ class Runs:
                 self._register.end(run.number, tally)
                 break
             except CoveyError as error:  # such as a full disk
-                if run.waits_for != str(error):
-                    print(f"covey: run {run.number}: {error}", file=sys.stderr, flush=True)
-                run.waits_for = str(error)
+                self._note_wait(run, str(error))
                 await asyncio.sleep(_STALLED_FOR)
         del self.active[run.number]
         self._on_end(run.owner)
 
     def _last_tally(self, run: Active) -> Tally:
-        store = self._state.open_store(run.owner)
+        store = self._state.store(run.owner)
         while is_alive(store.folder, run.number):  # in the job of an earlier server
             time.sleep(0.05)
         stored = Run(store, run.number)
@@ -248,7 +260,10 @@ class Runs:
                 run.job.say(Barred(self._barred_to(run.owner)))
 
     def _barred_to(self, owner: int) -> list[str]:
-        return self._accounts.groups_barred_to(self._accounts.with_id(owner) or User(owner, "", False))
+        return self._accounts.groups_barred_to(self._user(owner))
+
+    def _user(self, id: int) -> User:
+        return self._accounts.with_id(id) or User(id, "a removed user", False)
 
 
 def _with(questions: list[Question], new: Question) -> list[Question]:

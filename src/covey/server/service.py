@@ -90,7 +90,7 @@ class Service:
             raise Conflict(f"the owner of run {number} has been removed; submit its suite anew")
         self.check_may_run(owner)
         uploaded = Uploaded(self.state.store_folder(owner.id), entry.parts)
-        parts = await asyncio.to_thread(uploaded.narrowed_to_red, self.stored(entry, ""))
+        parts = await asyncio.to_thread(lambda: uploaded.narrowed_to_red(self.stored(entry, "")))
         submission = wire.Submission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
         self.register.share_alike(new := await self.runs.submit(owner, submission), number)
         return self.register.entry(user, new)
@@ -210,7 +210,7 @@ class Service:
 
     def _sweep(self, owner: int) -> upkeep.Cleaned:
         """Of all that the register does not have, which covers a crash in the midst of a submission or a removal."""
-        stored = run_numbers(store := self.state.open_store(owner))
+        stored = run_numbers(store := self.state.store(owner))
         return upkeep.clean(store, sorted({*stored} - self.register.numbers(owner)), self.settings.cache_size)
 
     def _remove_old_journals(self) -> None:

@@ -9,6 +9,7 @@ import os
 import socket
 import ssl
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 from msgspec import Struct
@@ -17,6 +18,9 @@ from covey.model.errors import InputError
 from covey.server.service import Service, Settings
 from covey.server.state import State
 from covey.server.web.app import application
+
+_THREADS = 64
+"""Most of them wait: for a run's answer, a lock or the disk."""
 
 
 class Door(Struct):
@@ -75,6 +79,7 @@ async def serve(folder: str, door: Door, settings: Settings, say: Callable[[str]
         )
         server, host = _Server(config), f"[{door.host}]" if ":" in door.host else door.host
         gc.freeze()
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         async with service.at_work():
             serving = asyncio.create_task(server.serve([listener]))
             say(f"Serving at http{'s' * bool(door.certificate)}://{host}:{listener.getsockname()[1]}")

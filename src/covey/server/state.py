@@ -1,6 +1,7 @@
 """A server's folder. Each user has an ordinary store in it, and with that a cache and contents of their own."""
 
 import os
+import threading
 
 from covey.model.errors import InputError
 from covey.store.database import Database
@@ -69,12 +70,14 @@ class State:
         return os.path.join(self.folder, "users", str(user))
 
     def store(self, user: int) -> Database:
-        """One connection for short reads. Long work opens its own."""
+        """The event loop keeps its connections. A thread, whose work may be long, gets one of its own."""
+        if threading.current_thread() is not threading.main_thread():
+            return self._open_store(user)
         if user not in self._stores:
-            self._stores[user] = self.open_store(user)
+            self._stores[user] = self._open_store(user)
         return self._stores[user]
 
-    def open_store(self, user: int) -> Database:
+    def _open_store(self, user: int) -> Database:
         return _with_log(Database(self.store_folder(user), create=True))
 
     def users_with_stores(self) -> list[int]:

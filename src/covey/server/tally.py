@@ -1,15 +1,22 @@
 """What lists and pages say of a run, kept up as it goes so that no read has to count its results."""
 
 import itertools
+import json
+import os
+import shlex
 import time
 
 from msgspec import Struct
 
 from covey.model.events import Event, RunPaused, RunStarted, RunUnpaused, TaskEnded, TasksAdded, WorkerJoined
+from covey.model.ids import to_text, unicode
+from covey.model.request import Request
 from covey.model.result import Result
 from covey.model.verdict import Verdict
 from covey.remote.wire import Summary
-from covey.store.run import Run, cached_count, notable_results
+from covey.reports.text import shortened
+from covey.store.run import Run, cached_count, notable_results, request_of
+from covey.suite.ad_hoc import TASK_NAME
 
 MOST_REDS = 50
 
@@ -49,8 +56,19 @@ def tally_of(run: Run) -> Tally:
     """It reads all of the run's rows."""
     summary = Summary(run.started, run.tasks, run.state, run.seconds, run.slots, dict(run.counts), cached_count(run))
     summary.stop_reason, summary.warnings = run.stop_reason, run.warnings
+    summary.folder, summary.suite = _described(request_of(run))
     reds = map(_red, itertools.islice(filter(_is_worth_a_look, notable_results(run)), MOST_REDS))
     return Tally(summary, list(reds), time.time() - (run.seconds or 0))
+
+
+def _described(request: Request) -> tuple[str, str]:
+    recipe = request.recipe
+    folder = unicode(to_text(os.path.dirname(recipe.path) if recipe.kind == "file" else recipe.path))
+    words = [f"{os.path.basename(folder)}:", request.scope()]
+    if recipe.kind == "command":
+        command = json.loads(recipe.document).get("tasks", {}).get(TASK_NAME, {}).get("run", "")
+        words.append(shlex.join(map(str, command)) if isinstance(command, list) else str(command))
+    return folder, shortened(unicode(" ".join(" ".join(words).split())).removesuffix(":"), 200)
 
 
 def _is_worth_a_look(result: Result) -> bool:

@@ -56,14 +56,7 @@ class Workers:
 
     async def _look(self, work: j.Inspect) -> wire.Workers:
         async with self._turns, started(work) as job:
-            found = await job.answer(j.Found)
-        holders = {
-            (lease.info.worker, lease.info.device): f"{lease.user.name}, by `covey lease`"
-            for lease in self._leases.values()
-            if lease.info.state == "held"
-        }
-        devices = [replace(d, holder=holders.get((d.worker, d.name), d.holder)) for d in found.workers.devices]
-        return replace(found.workers, devices=devices)
+            return (await job.answer(j.Found)).workers
 
     # Leases
 
@@ -75,7 +68,7 @@ class Workers:
             >= _MOST_LEASES
         ):
             raise Conflict(f"a user may have {_MOST_LEASES} leases; end one first")
-        work = j.Hold(self._pool, self._accounts.groups_barred_to(user), _declared(wanted), wanted.keys[0])
+        work = j.Hold(self._pool, self._accounts.groups_barred_to(user), _declared(wanted), wanted.keys[0], user.name)
         lease = _Lease(user, work.key, wire.LeaseInfo(secrets.token_hex(16)), time.monotonic())
         self._leases[lease.info.id], lease.task = lease, asyncio.create_task(self._hold(lease, work))
         return lease.info

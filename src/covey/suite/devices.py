@@ -24,7 +24,7 @@ _NAMES = Names((), ("root", "device"))
 
 
 def read_devices(path: str) -> list[Device]:
-    document, text = read_toml(path)
+    document, text = read_toml(path, "the devices")
     place = Place(path, text)
     if "devices" not in document:
         raise place.error('it declares no device; add [devices.NAME] with kind = "..."')

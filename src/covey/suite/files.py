@@ -26,7 +26,7 @@ class Number(str):
         return str(self)
 
 
-def read_toml(path: str) -> tuple[dict[str, Any], str]:
+def read_toml(path: str, what: str = "the suite") -> tuple[dict[str, Any], str]:
     """The document and its text."""
 
     def complain(message: str) -> InputError:
@@ -36,7 +36,7 @@ def read_toml(path: str) -> tuple[dict[str, Any], str]:
         with open(path, "rb") as file:
             data = file.read(LARGEST_SUITE + 1)
     except OSError as error:
-        raise complain(f"cannot read the suite: {error.strerror}") from None
+        raise complain(f"cannot read {what}: {error.strerror}") from None
     if len(data) > LARGEST_SUITE:
         raise complain(f"a suite file may have {size(LARGEST_SUITE)} at most; move long lists to `lines` files")
     _refuse_wide_text(data, complain)

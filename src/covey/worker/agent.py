@@ -226,7 +226,9 @@ class _Agent:
             to_bytes(life.run_folder),
             FAR.patience,
         )
-        self._slots = enter.enter_context(contextlib.closing(Rack(settings, self._gpus, self._devices, order.root)))
+        self._slots = enter.enter_context(
+            contextlib.closing(Rack(settings, self._gpus, self._devices, order.root, self._offer.purpose))
+        )
         self._slots.poller.register(self.channel.fd, select.POLLIN)
         self._staging = Staging(self._slots, settings, self._say)
         enter.callback(self._staging.transfers.keep_only, set())

@@ -47,6 +47,8 @@ class Offer(Struct):
     tells_addresses: bool = False
     barred: list[str] = []
     """A worker in one of these groups is not for this run, and does not even look for its devices."""
+    purpose: str = "covey run"
+    """What others who wait for one of its devices are told."""
 
     def with_defaults(self, run: Offer) -> Offer:
         """A run may ask for fewer slots than the worker has, but not for more."""
@@ -65,6 +67,7 @@ class Offer(Struct):
             run.lists_devices,
             run.tells_addresses,
             run.barred,
+            run.purpose,
         )
 
 

@@ -234,6 +234,7 @@ function start() {
   document.title = $("title").textContent = `Run ${data.run} ${outcome}`;
   $("title").className = data.ok ? "" : "red";
   $("facts").textContent = [`${number(tasks.length)} tasks`, data.seconds && duration(data.seconds), data.started, data.selection].filter(Boolean).join(" · ");
+  $("title").hidden = $("facts").hidden = window !== top; // a server's page has its own
   $("warnings").append(...data.warnings.map((text) => element("li", {}, text)));
 
   const sizes = new Map([TASK, ...data.axes].map((axis) => [axis, groupBy(tasks, (task) => valueOf(task, axis)).size]));

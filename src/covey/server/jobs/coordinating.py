@@ -49,6 +49,7 @@ def coordinate(work: j.Coordinate, line: Line) -> None:
             return
         host = _Host(line, database, events, _as_running(tally_of(run)), options.jobs)
         offer = Offer(devices=plan.devices, device_keys=plan.device_keys(), barred=work.barred)
+        offer.purpose = f"a run of {work.owner}'s"
         with open_site(line, work.pool, offer, plan, disk, bundle) as site, contextlib.closing(host):
             setup = Setup(site, options.max_failures, options.cache, Control(), host.hear, options.interface, host)
             execute(plan, bundle.request, database, setup, run)

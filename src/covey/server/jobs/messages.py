@@ -32,6 +32,7 @@ class Coordinate(Struct, tag=True):
     parts: wire.Parts
     limits: wire.Limits | None
     """None for a run that was accepted before."""
+    owner: str
 
 
 class Inspect(Struct, tag=True):
@@ -48,6 +49,7 @@ class Hold(Struct, tag=True):
     barred: list[str]
     devices: list[Device]
     key: str
+    user: str
 
 
 class Report(Struct, tag=True):

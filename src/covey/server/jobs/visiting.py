@@ -38,8 +38,9 @@ def inspect(work: j.Inspect, line: Line) -> None:
 def hold(work: j.Hold, line: Line) -> None:
     """Until the server hangs up, or the device is lost."""
     offer = Offer(devices=work.devices, device_keys=[work.key], lists_devices=True, barred=work.barred)
+    offer.purpose = f"a lease of {work.user}'s"
     with _visit(line, work.pool, offer, None) as (backend, roster):
-        asked, held = _candidates(roster, work.key), None
+        asked, held = _candidates(roster, work.key, bool(work.barred)), None
         for slot, device in asked:
             backend.send(slot, Lend(device, True))
         while asked:
@@ -63,12 +64,13 @@ def hold(work: j.Hold, line: Line) -> None:
         raise RunError("the device or its worker was lost")
 
 
-def _candidates(roster: Roster, key: str) -> list[tuple[int, str]]:
+def _candidates(roster: Roster, key: str, is_barred: bool) -> list[tuple[int, str]]:
     """A free one, or else all, of which the first to come is kept."""
     devices = [(worker.first_slot, each.status) for worker in roster.workers.values() for each in worker.devices]
     if not (meant := [(slot, status) for slot, status in devices if key in (status.key, status.name)]):
         keys = dict.fromkeys(status.key for _, status in devices)
-        raise InputError(f"no device has the key or name {key!r}; {suggest(key, keys)}")
+        reserved = "; some workers are reserved for others, as `covey reserve` shows" * is_barred
+        raise InputError(f"no device has the key or name {key!r}; {suggest(key, keys)}{reserved}")
     if not (present := [pair for pair in meant if pair[1].state != "missing"]):
         raise RunError(f"there is no device for {key}: {meant[0][1].note}")
     return [(slot, status.name) for slot, status in [pair for pair in present if not pair[1].holder][:1] or present]

@@ -1,29 +1,45 @@
 """Answers with bytes that tasks have made. A browser saves them, and never shows them."""
 
 import asyncio
+import functools
+import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from litestar import Response
-from litestar.response import File
+from litestar.response import Stream
 
 from covey.server.register import Entry
 from covey.server.service import Service
 from covey.server.stored import content_of
 
 OCTETS = "application/octet-stream"
-_HEADERS = {"content-security-policy": "default-src 'none'; sandbox"}
+_CHUNK = 1 << 18
+
+
+def file_response(path: str, media_type: str, headers: dict[str, str]) -> Response[Any]:
+    """It opens the file at once, since a newer one may soon take its name."""
+    file = open(path, "rb")  # noqa: SIM115
+
+    def chunks() -> Iterator[bytes]:
+        with file:
+            yield from iter(functools.partial(file.read, _CHUNK), b"")
+
+    length = {"content-length": str(os.fstat(file.fileno()).st_size)}
+    return Stream(chunks(), media_type=media_type, headers=headers | length)
 
 
 def attachment(content: bytes | str, name: str) -> Response[Any]:
     """`content` is the bytes, or a path."""
     name = re.sub(r"[^\w.+=-]", "_", name, flags=re.ASCII)[-100:]
+    headers = {"content-security-policy": "default-src 'none'; sandbox"}
+    headers["content-disposition"] = f'attachment; filename="{name}"'
     if isinstance(content, str):
-        return File(content, filename=name, media_type=OCTETS, headers=_HEADERS)
-    return Response(
-        content, media_type=OCTETS, headers=_HEADERS | {"content-disposition": f'attachment; filename="{name}"'}
-    )
+        return file_response(content, OCTETS, headers)
+    return Response(content, media_type=OCTETS, headers=headers)
 
 
 async def kept_content(service: Service, entry: Entry, digest: str, name: str) -> Response[Any]:
-    return attachment(await asyncio.to_thread(content_of, service.state.store(entry.owner), entry.number, digest), name)
+    content = await asyncio.to_thread(lambda: content_of(service.state.store(entry.owner), entry.number, digest))
+    return attachment(content, name)

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from litestar import Response, get, post
 from litestar.params import FromPath, FromQuery
-from litestar.response import File, Redirect
+from litestar.response import Redirect
 
 from covey.model.errors import CoveyError
 from covey.model.ids import root_id, to_text, unicode
@@ -23,7 +23,7 @@ from covey.reports.text import PLAIN
 from covey.server.accounts import SIGNED_IN_FOR
 from covey.server.refusals import Forbidden, NotFound, Refusal
 from covey.server.web.api_runs import Digest, Position
-from covey.server.web.downloads import kept_content
+from covey.server.web.downloads import file_response, kept_content
 from covey.server.web.gate import Asking, service_of, url_of
 from covey.server.web.rendering import COOKIE, form_key, page
 
@@ -118,11 +118,10 @@ async def act(
 
 
 @get("/runs/{number:int}/report")
-async def report_page(request: Asking, number: FromPath[int]) -> File:
+async def report_page(request: Asking, number: FromPath[int]) -> Response[Any]:
     service = service_of(request)
     path = await service.reports.path(service.register.entry(request.user, number), "html", url_of(request))
-    headers = {"content-security-policy": _REPORT_POLICY}
-    return File(path, media_type="text/html", content_disposition_type="inline", headers=headers)
+    return file_response(path, "text/html", {"content-security-policy": _REPORT_POLICY})
 
 
 @get("/runs/{number:int}/tasks")
@@ -137,9 +136,10 @@ async def tasks_page(request: Asking, number: FromPath[int], after: Position = -
 @get("/runs/{number:int}/task")
 async def task_page(request: Asking, number: FromPath[int], id: FromQuery[str]) -> Response[str]:
     service = service_of(request)
-    run = service.stored(service.register.entry(request.user, number), url_of(request))
+    entry = service.register.entry(request.user, number)
 
     def render() -> Response[str]:
+        run = service.stored(entry, url_of(request))
         try:
             record = record_of(result := run.result(id))
         except KeyError:

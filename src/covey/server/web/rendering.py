@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from litestar import Request, Response
 
-from covey.model.units import duration, size
+from covey.model.units import count, duration, size
 from covey.model.verdict import GRAVITY, Verdict
 from covey.remote.wire import Summary
 from covey.reports.text import printable
@@ -31,7 +31,7 @@ def _style(verdict: str) -> str:
 
 def _outcome(summary: Summary) -> tuple[str, str]:
     """A word and a style."""
-    is_red = any(verdict.red and count for verdict, count in summary.counts.items())
+    is_red = any(verdict.red and number for verdict, number in summary.counts.items())
     if summary.state == "running":
         return "paused" if summary.paused else "running", "is-red" if is_red else "is-mild"
     if summary.state == "finished":
@@ -50,6 +50,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters |= {
     "duration": duration,
     "size": size,
+    "counted": count,
     "printable": printable,
     "style": _style,
     "outcome": _outcome,
