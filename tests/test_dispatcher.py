@@ -110,7 +110,7 @@ def test_short_tasks_travel_in_bulk_and_long_ones_singly():
         (first,) = dispatcher.handle(m.Submitted(1, work, iter(range(10_000)), expected=history))
         return len(starts(dispatcher.handle(ended(first, seconds=seconds))))
 
-    assert [packet(0), packet(0.009), packet(0.1), packet(1)] == [256, 41, 5, 1]
+    assert [packet(0), packet(0.009), packet(0.1), packet(1)] == [1 + BATCH, 71, 8, 1]
     assert packet(0, **{"t[n=4]": 30.0}) == 3
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import sqlite3
@@ -21,6 +22,7 @@ from servers import Served
 from support import REPOSITORY, require, wait_until
 
 import covey
+from covey.server.state import CATALOGUE
 
 pytestmark = pytest.mark.slow
 
@@ -356,7 +358,7 @@ def test_a_backup_of_a_busy_server_serves_and_goes_on(project, server):
     project.suite(f"""
         axes.n.range = [1, 2000]
         [tasks]
-        t = {{ run = "cat input >{{out}}/{{n}}", inputs = "input" }}
+        t = {{ run = "tee {{out}}/{{n}} <input", inputs = "input" }}
         last = {{ run = "until [ -e {project / "go"} ]; do sleep 0.05; done", needs = "t" }}
     """)
     number = server.detach()
@@ -428,3 +430,18 @@ def test_output_that_lacks_a_hidden_file_is_neither_cached_nor_accepted(project,
     """)
     assert "it may have missed .settings" in project.run().out and not project.run().entries["absent"]["cached"]
     assert project.covey("accept").status == 1 and (project / "expected").read_text() == "x\n"
+
+
+@pytest.mark.parametrize("version", range(1, len(CATALOGUE.steps) + 1))
+def test_every_released_state_opens_whole_and_its_paused_run_goes_on(project, monkeypatch, version):
+    shutil.copytree(REPOSITORY / f"tests/stores/server-{version}", project.folder.parent / "server")
+    monkeypatch.setenv("GO", "1")
+    server = Served(project, monkeypatch, "--trust-users", "--keep-for", "100000d", users=())
+    server.tokens |= {name: server.accounts.replace_token(name) for name in ("owner", "reader")}
+    with server:
+        (run,) = server.connect("reader").list_runs()
+        assert (run.name, run.counts) == ("first", {"pass": 1, "fail": 1})
+        assert run.result("t[n=2]").read_file("input") == b"kept\n"
+        assert server.connect().status(2).paused and server.connect().unpause(2)
+        assert server.connect().watch(2).result("later").stdout == b"kept\n"
+        assert server.http().post("/api/v1/runs/1/rerun-failed").json()["summary"]["tasks"] == 1

@@ -29,7 +29,7 @@ class Packing(Struct, frozen=True):
         return 2 * self.short
 
 
-NEAR, FAR = Packing(0.01, 0.32, 32), Packing(0.12, 0.4, 256)
+NEAR, FAR = Packing(0.01, 0.32, 32), Packing(0.12, 0.7, 512)
 
 
 class Worker(Struct):

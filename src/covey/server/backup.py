@@ -41,8 +41,7 @@ def back_up(state: State, target: str) -> int:
 def _copy_store(store: Database, folder: str) -> None:
     with using_store(store.folder):  # no sweep takes a file away
         _copy(store, folder)
-        query = "SELECT DISTINCT digest FROM uses WHERE digest NOT IN (SELECT digest FROM contents)"
-        for (digest,) in Database(folder).query(query):
+        for (digest,) in Database(folder).query("SELECT DISTINCT digest FROM uses"):  # one may be an output and a file
             source, target = (path_of(os.fsencode(each), digest) for each in (store.folder, folder))
             if os.path.exists(source):
                 os.makedirs(os.path.dirname(target), exist_ok=True)

@@ -40,8 +40,8 @@ from covey.store.liveness import LifeSign, using_store
 from covey.worker import home, host, protocol as p
 from covey.worker.staging import Staging
 
-_HOLD, _WELL_STOCKED = 0.06, 0.15
-"""Results wait for each other so long, if their slot has work for at least so long."""
+_LONGEST_HOLD, _LEAST_SECONDS = 0.2, 0.0005
+"""Results wait for each other, for up to half of the time for which their slot still has work."""
 _AFTER_TERM = 0.3
 
 
@@ -124,7 +124,7 @@ class _Agent:
         if (before := self._probed.pop(attempt.slot, None)) and self._probe(attempt.slot, before[0].calls) == before:
             answer.host_parts = before[0].parts
         line = self._slots.lines.get(attempt.slot, ()) if self._slots else ()
-        return self._say(answer, _HOLD if len(line) * attempt.seconds > _WELL_STOCKED or len(line) > 100 else 0.0)
+        return self._say(answer, min(_LONGEST_HOLD, max(0, len(line) - 1) * max(attempt.seconds, _LEAST_SECONDS) / 2))
 
     def _disown(self, ended: Ended, cause: str) -> None:
         """What a signal to the worker did to a task is no result."""
