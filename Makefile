@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
+# Or each of the tests' thousands of processes would compile covey anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-quick lint wheel frameworks bench
 
 demo: $(VENV)/.covey

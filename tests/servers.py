@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import httpx
-from support import COVEY, require_modules
+from support import COVEY, cmdline, require_modules
 
 import covey
 from covey.server.accounts import Accounts
@@ -38,7 +38,7 @@ class Served:
         assert "Traceback" not in self.log.read_text(), self.log.read_text()
 
     def own_processes(self):
-        return [each for each in self.project.processes() if "covey.server.jobs" in " ".join(each.cmdline())]
+        return [each for each in self.project.processes() if "covey.server.jobs" in " ".join(cmdline(each))]
 
     def start(self):
         command = [*COVEY, "serve", "--state", self.state, "--port", str(self.port), *self.options]

@@ -57,6 +57,13 @@ def wait_until(condition, seconds=PATIENCE):
     return value
 
 
+def cmdline(process):
+    """Empty once it has ended."""
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
 class Outcome:
     def __init__(self, status, stdout, stderr):
         self.status, self.bytes = status, stdout

@@ -146,6 +146,7 @@ def test_a_dead_scheduler_leaves_a_run_that_resumes(project, cluster):
     cluster.workers("a", "b")
     process = project.start_run("-a", "n=1..6", "--", "echo {n} >>log; [ {n} -lt 4 ] || [ -e go ] || sleep 99")
     project.wait_for("sleep", 2)
+    wait_until(lambda: [task.why for task in covey.status().tasks] == ["", "", "waits for 1 cpu (0 free)"])
     cluster.scheduler.kill()
     outcome = project.finish(process)
     assert outcome.status == 3 and "lost the Dask scheduler" in outcome.err, outcome

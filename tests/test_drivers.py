@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from boards import HERE, KINDS, board, compiler
-from support import COVEY, wait_until
+from support import COVEY, cmdline, wait_until
 
 pytestmark = pytest.mark.slow
 with_a_shell = pytest.mark.parametrize("device", ["ssh", "adb"], indirect=True)
@@ -180,7 +180,7 @@ def test_each_content_is_pushed_once_and_each_task_gets_it_fresh(device):
 @with_a_shell
 def test_a_broken_connection_is_no_pass(device):
     process = device.suite('tasks.t = { run = "sleep 99", device = "board", rerun = false }').start_run()
-    device.wait_for("sleep")
+    wait_until(lambda: any(cmdline(each)[-1:] == ["99"] for each in device.processes("sleep")))
     if device.kind == "adb":
         device.phone.unplug()
     else:

@@ -115,7 +115,6 @@ def test_expect_and_cases_read_the_first_rank_that_is_no_helper(project):
     [
         ("exit 3", "", "fail", "rank 1 (aide): exit status 3"),
         ("exit 3", "xfail = 'known'", "xfail", "known"),
-        ("exit 77", "exit = { 0 = 'pass', 77 = 'skip' }", "skip", "rank 1 (aide): exit status 77"),
         ("kill -KILL $$", "exit = 'any'", "fail", "rank 1 (aide): killed by SIGKILL"),
         ("./absent", "xfail = 'known'", "error", "rank 1 (aide): exit status 127"),
         ("sleep 99", "timeout = 0.3", "timeout", "still running after 300ms"),

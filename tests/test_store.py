@@ -97,15 +97,16 @@ def test_a_store_of_each_format_opens_whole(project, version):
     assert project.run("--state", "state", "--resume").verdicts["never[cc=gcc,seed=1]"] == "pass"
 
 
-def test_a_migration_happens_whole_or_not_at_all(project, monkeypatch):
+def test_a_migration_happens_whole_or_not_at_all(project):
     project.run("--", "echo hi")
     released = list(schema.STEPS)
-    monkeypatch.setattr(schema, "STEPS", [*released, ["ALTER TABLE runs ADD added", "NOT SQL"]])
+    broken, sound = (
+        schema.STORE._replace(steps=[*released, ["ALTER TABLE runs ADD added", *more]]) for more in (["NOT SQL"], [])
+    )
     with pytest.raises(covey.RunError):
-        covey.open_run()
+        database.Database(".covey", layout=broken)
     assert sql("PRAGMA user_version") == [(len(released),)]
-    monkeypatch.setattr(schema, "STEPS", [*released, ["ALTER TABLE runs ADD added"]])
-    assert covey.open_run().result("cmd").stdout == b"hi\n"
+    assert covey.Run(database.Database(".covey", layout=sound), 1).result("cmd").stdout == b"hi\n"
     assert sql("PRAGMA user_version") == [(len(released) + 1,)]
 
 

@@ -82,8 +82,8 @@ def _visit(line: Line, pool: j.Pool, offer: Offer, uploaded: Uploaded | None) ->
     plan = plan_of(bundle) if bundle else Plan(Suite("/").task("none", run="true"), Selection(), {})
     disk = uploaded.snapshot() if uploaded else Snapshot(b"", [])
     with (
-        tempfile.TemporaryDirectory(prefix="covey-visit-") as state,
         open_site(line, pool, offer, plan, disk, bundle) as site,
+        tempfile.TemporaryDirectory(prefix="covey-visit-") as state,
         opened_backend(site, state) as backend,
     ):
         yield backend, mustered(backend, plan, site.only, (bundle and bundle.options.wait) or 0)
