@@ -1,17 +1,18 @@
 """One run from its entry in the store to its last result: sets up the parts, and takes them down."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import gc
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from covey.backends.backend import Backend
-from covey.cache.files import THIS_HOST, Disk
 from covey.coordinator.audience import Audience, Listener
 from covey.coordinator.control import Control, wishes_of
-from covey.coordinator.host import Host
 from covey.coordinator.loop import Coordinator
 from covey.coordinator.order import urgent_first
 from covey.coordinator.resuming import Carried, carry_over
@@ -32,6 +33,10 @@ from covey.store.run import Run, read_content
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
 
+if TYPE_CHECKING:
+    from covey.cache.files import Disk
+    from covey.coordinator.host import Host
+
 BROKEN = "covey could not go on"
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 """With a large fleet's tasks alive, Python's usual 700 would spend half of the time finding no garbage."""
@@ -50,7 +55,8 @@ class Site(Struct):
     patience: float
     muster: float
     """How long the start waits for workers that are there, but not ready."""
-    disk: Disk = THIS_HOST
+    disk: Disk | None = None
+    """Where the tasks' files are, if not on this host."""
 
 
 class Setup(Struct):
@@ -90,10 +96,11 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         order, expected = urgent_first(plan, history)
         caching = None
         if plan.may_cache:
+            from covey.cache.files import THIS_HOST
             from covey.cache.key import Keys
             from covey.coordinator.caching import Caching
 
-            keys = Keys(task_environment(), wishes_of(control).__len__, site.disk)
+            keys = Keys(task_environment(), wishes_of(control).__len__, site.disk or THIS_HOST)
             caching = Caching(database, plan.root, setup.read_cache, bool(plan.selection.repeat), keys)
 
         backend = site.backend(database.folder, life.run_folder, life.scratch_prefix)

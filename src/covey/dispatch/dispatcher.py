@@ -11,7 +11,6 @@ from covey.dispatch.lending import lend
 from covey.dispatch.pool import Grant
 from covey.dispatch.probation import Probation
 from covey.dispatch.starter import START_COST, Starter
-from covey.dispatch.tenancy import Tenancy
 from covey.dispatch.view import View
 from covey.model.events import RunPaused, RunUnpaused, WorkerLeft
 from covey.model.verdict import Verdict
@@ -26,7 +25,11 @@ class Dispatcher:
         self._fleet, self._ledger = Fleet(), Ledger()
         self._starter = Starter(self._fleet, self._ledger)
         self._probation = Probation(self._fleet, self._ledger.settle, self._set_aside)
-        self._tenancy = Tenancy(self._fleet, most_cpus) if shares_workers else None
+        self._tenancy = None
+        if shares_workers:
+            from covey.dispatch.tenancy import Tenancy
+
+            self._tenancy = Tenancy(self._fleet, most_cpus)
 
     def handle(self, fact: m.Fact) -> list[m.Instruction]:
         out: list[m.Instruction] = []
