@@ -7,6 +7,8 @@ from support import wait_until
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
     axes.f.glob = "src/*"
     tasks.build.run = "cat version >{out}/v"

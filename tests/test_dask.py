@@ -136,7 +136,7 @@ def test_a_stopped_worker_ends_its_tasks_before_they_move_and_comes_back(project
     a.send_signal(signal.SIGCONT)
     while b"is lost: nothing was heard of it for 5s" not in process.stdout.readline():
         assert process.poll() is None
-    assert process.stdout.readline() == b"a joins with 1 slot\n"
+    assert next(line for line in process.stdout if not line.startswith(b"... ")) == b"a joins with 1 slot\n"
     project.write("go")
     task = project.finish(process).only
     assert (task["verdict"], task["worker"], task["attempts"], project.log()) == ("pass", "b", 2, ["a", "b"])

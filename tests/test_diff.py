@@ -6,6 +6,8 @@ import pytest
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
     axes.f.glob = "t/*"
     tasks.t = { run = ["sh", "{f}"], results.format = "tap" }

@@ -12,6 +12,8 @@ from covey.model.task import ONE_CPU, Child, Demand
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 
+pytestmark = pytest.mark.slow
+
 
 class World:
     """Plays the workers and the user, and checks every instruction."""

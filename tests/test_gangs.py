@@ -9,6 +9,8 @@ from support import wait_until
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 MEET = "touch met-{gang.id}-{gang.rank}; until [ $(ls met-{gang.id}-* | wc -l) = {gang.size} ]; do sleep 0.02; done"
 """Ends only if all members run at once."""
 

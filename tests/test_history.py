@@ -12,6 +12,8 @@ from support import COVEY, Terminal, missing, require, wait_until
 import covey
 from covey.reports.estimate import Estimate
 
+pytestmark = pytest.mark.slow
+
 
 def started(suite, **options):
     events = []
@@ -157,7 +159,6 @@ def test_resume_works_once_a_full_disk_has_room(project):
     assert outcome.returncode == 0 and "Run 1 passed: 50 pass" in outcome.stdout
 
 
-@pytest.mark.slow
 def test_twenty_kills_end_with_the_verdicts_of_an_undisturbed_run(project):
     project.write("lines", '{"name": "a", "run": "sleep 0.1"}\n{"name": "b", "needs": "a", "run": "test {cc} != 2"}')
     project.suite("""

@@ -16,6 +16,8 @@ from support import COVEY, wait_until
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 LOGGED = {
     "kind": "command",
     "boot": "echo boot-{device.name} >>log; touch {device.name}.up",
@@ -47,7 +49,6 @@ def test_no_more_are_booted_than_are_needed(project):
     assert project.log() == ["boot-rig-0", "down-rig-0"]
 
 
-@pytest.mark.slow
 def test_two_runs_take_turns_and_never_share_a_device(project):
     rig(
         project,
@@ -177,7 +178,6 @@ def test_a_second_release_frees_nothing(project):
         assert covey.list_devices()[0].state == "leased" and (project / "rig.up").exists()
 
 
-@pytest.mark.slow
 def test_500_contended_leases_with_killed_holders_never_overlap_or_strand_a_device(project):
     """The lock that `flock` takes lasts as long as any process of the holder's."""
     rig(project, count=2)
@@ -212,7 +212,6 @@ def test_500_contended_leases_with_killed_holders_never_overlap_or_strand_a_devi
     assert len([*project.folder.glob("held-*")]) > 400
 
 
-@pytest.mark.slow
 def test_each_worker_offers_its_own_devices(project, cluster):
     file = project.write("b.toml", declaration("rig", **LOGGED))
     cluster.workers("a")

@@ -13,6 +13,8 @@ from support import REPOSITORY, require_modules, wait_until
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 
 class Gang:
     """Gives each Node the variables that a member has. It reads them before it waits for the others."""
@@ -168,7 +170,6 @@ def test_the_secret_is_not_stored(project):
     )
 
 
-@pytest.mark.slow
 def test_the_parameter_server_example_converges_also_when_a_worker_is_killed(project, monkeypatch):
     require_modules("zmq")
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")

@@ -109,10 +109,11 @@ def test_every_route_as_nobody_a_stranger_a_reader_a_full_user_the_owner_and_an_
     with Served(project, monkeypatch, "-j2", "--trust-users") as server:
         server.accounts.add("guest", False)
         values = {"number": shared_run(server), "digest": OUTPUT, "part": "matrix", "kind": "json", "action": "unpause"}
-        values["id"] = server.http().post("/api/v1/leases", json={"keys": ["none"]}).json()["id"]
         browsers = {role: signed_in(server, role) for role in ROLES}
         for route, (allowed, status, parts) in ROUTES.items():
             method, path = route.split()
+            if "{id}" in path:
+                values["id"] = server.http().post("/api/v1/leases", json={"keys": ["none"]}).json()["id"]
             path = path.format(name="live.js" if "static" in path else "guest", **values)
             for role in ROLES:
                 is_page = not path.startswith(("/api", "/metrics", "/healthz"))

@@ -11,6 +11,8 @@ from support import wait_until
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 WEB = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "0"]
 
 

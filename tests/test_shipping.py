@@ -15,6 +15,8 @@ from covey.runner.files import path_of
 from covey.worker.protocol import Chunk
 from covey.worker.transfers import PIECE, Transfers
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_task_gets_its_own_files_and_no_others(project):
     project.write("../common/h.h", "header\n")

@@ -14,6 +14,8 @@ from boards import free_port
 from hypothesis import given, settings, strategies as st
 from support import require, require_modules, wait_until
 
+pytestmark = pytest.mark.slow
+
 TRACKER, RPC = struct.pack("<i", 0x2F271), struct.pack("<i", 0xFF271)
 DUPLICATE, MISMATCH = struct.pack("<i", 0xFF272), struct.pack("<i", 0xFF273)
 
@@ -89,7 +91,6 @@ def queue(port, key="k"):
         return peer.ask(6)[1]["queue_info"].get(key, {"free": 0, "pending": 0})
 
 
-@pytest.mark.slow
 def test_stock_tvm_runs_a_kernel_through_the_tracker_and_the_proxy(project, serve):
     require_modules("tvm")
     require("g++")
@@ -179,7 +180,6 @@ def test_those_who_leave_take_no_offer_and_leave_none(serve):
     wait_until(lambda: queue(port)["free"] == 0)
 
 
-@pytest.mark.slow
 def test_a_server_that_has_stopped_polling_is_not_handed_out(serve):
     server = joined(port := serve("tracker"))
     server.ask(3, "k", [1, "m"], None), server.ask(7)
@@ -211,7 +211,6 @@ def test_the_proxy_pairs_either_order_and_forgets_the_dead(serve):
         assert Peer(port, RPC + frame(b"server:k")).read(5) == DUPLICATE
 
 
-@pytest.mark.slow
 def test_the_proxy_offers_an_unused_grant_again_under_its_own_key(serve):
     tracker = serve("tracker")
     port = serve("proxy", "--tracker", f"127.0.0.1:{tracker}")
