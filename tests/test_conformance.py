@@ -17,8 +17,10 @@ slow = pytest.mark.slow
 @pytest.fixture(
     params=[
         "local",
-        "shipped",
-        *(pytest.param(name, marks=slow) for name in ("dask", "cluster", "mpi", "mpi-shipped", "server-shipped")),
+        *(
+            pytest.param(name, marks=slow)
+            for name in ("shipped", "dask", "cluster", "mpi", "mpi-shipped", "server-shipped")
+        ),
     ]
 )
 def anywhere(request, project, monkeypatch):

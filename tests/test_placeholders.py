@@ -105,6 +105,7 @@ def test_unsafe_places_are_refused(script, message):
         filled(script, "a[$(touch pwned)]")
 
 
+@pytest.mark.slow
 def test_file_names_reach_the_command_unchanged(project):
     names = ["a b", "$x", "q'", "é", "a,b]%41", "new\nline", "-n", "[x]*"]
     for name in names:

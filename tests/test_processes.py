@@ -13,7 +13,7 @@ from support import COVEY, Terminal, require, wait_until
 
 import covey
 
-pytestmark = pytest.mark.usefixtures("either_system")
+pytestmark = [pytest.mark.usefixtures("either_system"), pytest.mark.slow]
 
 NEW_SESSION = f'{shlex.quote(sys.executable)} -c \'import os; os.setsid(); os.execvp("sleep", ["sleep", "99"])\''
 ESCAPES = {
@@ -141,7 +141,6 @@ def test_a_second_ctrl_c_skips_the_grace(project):
     assert (outcome.status, outcome.only["verdict"]) == (130, "cancelled")
 
 
-@pytest.mark.slow
 def test_ctrl_z_stops_tasks_and_their_clocks(project):
     require("bash")
     with Terminal(["bash", "--norc", "--noediting", "-i"]) as terminal:
