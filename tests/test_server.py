@@ -19,7 +19,7 @@ import psutil
 import pytest
 from boards import declaration
 from servers import Served
-from support import REPOSITORY, require, wait_until
+from support import COVEY, REPOSITORY, Terminal, require, wait_until
 
 import covey
 from covey.server.state import CATALOGUE
@@ -445,3 +445,30 @@ def test_every_released_state_opens_whole_and_its_paused_run_goes_on(project, mo
         assert server.connect().status(2).paused and server.connect().unpause(2)
         assert server.connect().watch(2).result("later").stdout == b"kept\n"
         assert server.http().post("/api/v1/runs/1/rerun-failed").json()["summary"]["tasks"] == 1
+
+
+def test_runs_go_when_their_time_is_up(project, monkeypatch):
+    with Served(project, monkeypatch, "--trust-users") as server:
+        assert project.run("--", "true").status == 0
+        server.stop()
+        server.options += ("--keep-for", "1ms")
+        server.start()
+        wait_until(lambda: server.connect().list_runs() == [])
+
+
+@pytest.mark.parametrize("options", [[], ["--behind-proxy"]])
+def test_a_proxys_headers_count_only_behind_one(project, monkeypatch, options):
+    with Served(project, monkeypatch, *options) as server:
+        headers = {"X-Forwarded-Proto": "https", "Host": "covey.example", "Origin": "https://covey.example"}
+        answer = server.http(None).post("/login", data={"token": server.tokens["owner"]}, headers=headers)
+        assert answer.status_code == 303 and ("Secure" in answer.headers["set-cookie"]) == bool(options)
+
+
+def test_an_upload_shows_its_progress_on_a_terminal(project, server):
+    with (project / "large").open("wb") as file:
+        file.truncate(1 << 30)
+    project.suite('tasks.t = { run = "true", inputs = "large" }')
+    with Terminal([*COVEY, "run", "--on", server.url]) as terminal:
+        terminal.wait_for(b"] files: ")
+        terminal.type(b"\x03")
+        assert terminal.wait() == 130
