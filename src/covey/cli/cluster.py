@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from covey.api.sites import offer_of
-from covey.backends.extras import require_extra
+from covey.backends.extras import require_extra, silence_libraries
 from covey.cli import options
 from covey.model.errors import InputError
 from covey.model.worker import parse_labels
@@ -121,7 +121,7 @@ def worker_command(
 
 def _nodes() -> Any:
     require_extra("dask", "distributed", "cryptography")
-    options.silence_libraries()
+    silence_libraries()
     from covey.backends.dask import nodes
 
     return nodes

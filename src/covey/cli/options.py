@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import functools
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from covey.api.arguments import server_at
+from covey.backends.extras import silence_libraries
 from covey.model.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,14 +59,6 @@ def _on(_context: click.Context, _option: click.Parameter, given: str) -> str:
 
         join_job()
     return given
-
-
-def silence_libraries() -> None:
-    """Dask logs each loss at length; covey says what matters of it."""
-    import logging
-
-    if not os.environ.get("COVEY_DEBUG"):
-        logging.disable(logging.CRITICAL)
 
 
 on = click.option("--on", default="local", metavar="WHERE", callback=_on, is_eager=True,

@@ -26,10 +26,6 @@ class Unreachable(RunError):
     is_out_of_reach = True
 
 
-class Absent(InputError):
-    pass
-
-
 class Incomplete(InputError):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.error)
@@ -125,7 +121,7 @@ class Connection:
             return InputError(f"{self.url} does not know this token; {fix}, with a new one from an admin")
         if problem.missing:
             return Incomplete(problem)
-        kind = Unreachable if status == 429 else RunError if status >= 500 else Absent if status == 404 else InputError
+        kind = Unreachable if status == 429 else RunError if status >= 500 else InputError
         return kind(problem.error)
 
 

@@ -7,14 +7,14 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from covey.model.errors import InputError
 from covey.model.result import Origin
 from covey.model.status import Question, Status
 from covey.remote import wire
-from covey.remote.connection import Absent, Connection
+from covey.remote.connection import PATIENCE, Connection
 from covey.store.run import RowKind, Run
 from covey.store.upkeep import Cleaned
 from covey.suite.suite import SUITE_FILE
@@ -93,25 +93,25 @@ class Client(Connection):
 
     def own_runs(self, folder: str) -> Iterator[ServerRun]:
         """Those of the suites in a folder: the ones that a local store there would have."""
-        is_there = functools.cache(lambda other: os.path.realpath(other) == os.path.realpath(folder))
-        return (run for run in self.runs(self.about.user) if is_there(run._info.summary.folder))
+        return _from_folder(self.runs(self.about.user), folder)
 
     def runs_meant(self) -> list[ServerRun]:
         """Where a command names none: this folder's, or outside any suite's folder all one's own."""
-        here = [*self.own_runs(".")]
-        return here if here or os.path.exists(SUITE_FILE) else [*self.runs(self.about.user)]
+        own = [*self.runs(self.about.user)]
+        here = [*_from_folder(own, ".")]
+        return here if here or os.path.exists(SUITE_FILE) else own
 
     def run(self, number: int | None) -> ServerRun:
         """By default the latest that is meant."""
         if number is not None:
             if number < 0:
-                raise Absent(f"there is no run {number}")
+                raise InputError(f"there is no run {number}")
             return ServerRun(self, self.get(f"/runs/{number}", wire.RunInfo))
         if not (latest := next(iter(self.runs_meant()), None)):
             raise InputError(f"{self.url} has no run of yours from this folder; name one, or use `covey run --on`")
         return latest
 
-    def ask(self, number: int, question: Question, patience: float = 60) -> Status:
+    def ask(self, number: int, question: Question, patience: float = PATIENCE) -> Status:
         path = f"/runs/{number}/{question.action}"
         if question.action == "status":
             return self.get(path, Status, match=question.patterns, most=min(question.most, 100_000))
@@ -128,3 +128,8 @@ class Client(Connection):
     def await_end(self, number: int) -> None:
         while self.run(number).state == "running":
             time.sleep(0.05)
+
+
+def _from_folder(runs: Iterable[ServerRun], folder: str) -> Iterator[ServerRun]:
+    real = functools.cache(os.path.realpath)
+    return (run for run in runs if real(run._info.summary.folder) == real(folder))

@@ -56,7 +56,7 @@ class Run:
     """Rules and listed entries that matched nothing."""
 
     def __init__(self, database: Database, number: int) -> None:
-        self._database, self.number, self._label = database, number, database.label
+        self._database, self.number = database, number
         # In this order, or a run that ends between the two would seem to have died.
         alive = is_alive(database.folder, number)
         query = """SELECT started, ifnull(resumed, started) - earlier_seconds, ended, stop_reason, slots,
@@ -163,7 +163,7 @@ class Run:
     def _check_not_removed(self) -> None:
         """Or it would read as a run without failures."""
         if not self._database.query("SELECT 1 FROM runs WHERE number = ?", [self.number]):
-            raise InputError(f"run {self.number} has been removed from {self._label}")
+            raise InputError(f"run {self.number} has been removed from {self._database.label}")
 
     def _result(self, position: int, id: str, verdict: str, reason: str, task: bytes, attempts: bytes) -> Result:
         record = Record(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))

@@ -1,10 +1,10 @@
 """Where a job's process begins."""
 
-import logging
 import os
 from typing import NoReturn
 
 from covey.backends.backend import ClusterLost
+from covey.backends.extras import silence_libraries
 from covey.model.errors import CoveyError, InputError
 from covey.model.ids import unicode
 from covey.server.jobs import messages as j
@@ -17,8 +17,7 @@ _NICENESS = 10
 def main(fd: int) -> NoReturn:
     line = Line(fd)
     os.nice(_NICENESS)
-    if not os.environ.get("COVEY_DEBUG"):
-        logging.disable(logging.CRITICAL)
+    silence_libraries()
     try:
         _do(line.heard.get(), line)
         line.say(j.Done())
