@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --con
 # Or each of the tests' thousands of processes would compile covey anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint wheel frameworks bench
+.PHONY: docs demo test test-quick lint wheel frameworks bench
 
 demo: $(VENV)/.covey
 	$(BIN)/covey run examples/shells
@@ -23,6 +23,9 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.covey
+	$(BIN)/python docs/reference.py
+
 wheel: $(VENV)/.tools
 	$(BIN)/python -m build --wheel
 
@@ -31,7 +34,7 @@ frameworks: $(VENV)/.tools
 	$(INSTALL) --editable '.[frameworks]'
 
 bench: frameworks
-	$(INSTALL) hyperqueue lit
+	$(INSTALL) hyperqueue
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/second_run.py
 	$(BIN)/python benchmarks/clusters.py

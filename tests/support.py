@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import importlib.util
 import json
 import os
@@ -14,10 +15,14 @@ import sys
 import termios
 import textwrap
 import time
+import tomllib
 from pathlib import Path
 
+import jsonschema_rs
 import psutil
 import pytest
+
+from covey.suite.schema import suite_schema
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 COVEY = [sys.executable, "-m", "covey"]
@@ -64,6 +69,16 @@ def cmdline(process):
     return []
 
 
+@functools.cache
+def _validator():
+    return jsonschema_rs.validator_for(json.loads(json.dumps(suite_schema())))
+
+
+def schema_errors(text):
+    document = json.loads(json.dumps(tomllib.loads(text), default=str), parse_constant=str)
+    return [error.instance_path for error in _validator().iter_errors(document)]
+
+
 class Outcome:
     def __init__(self, status, stdout, stderr):
         self.status, self.bytes = status, stdout
@@ -102,7 +117,7 @@ class Project:
     def __init__(self, folder, mark):
         self.folder, self.mark = folder, mark
         self.launcher, self.run_options, self.server_url = [], [], None
-        self.report = folder.parent / "report.jsonl"
+        self.report, self.unchecked = folder.parent / "report.jsonl", ""
 
     def __truediv__(self, name):
         return self.folder / name
@@ -116,6 +131,7 @@ class Project:
         return path
 
     def suite(self, text):
+        self.unchecked = text
         self.write("covey.toml", textwrap.dedent(text).lstrip("\n"))
         return self
 
@@ -147,6 +163,7 @@ class Project:
         if outcome.status in (0, 1):
             is_red = any(task["verdict"] not in ("pass", "flaky", "xfail", "skip") for task in outcome.tasks)
             assert outcome.tasks and outcome.status == is_red, outcome
+            assert not schema_errors(self.unchecked)  # it must take every suite that covey does
         return outcome
 
     def log(self):

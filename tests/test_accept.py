@@ -129,3 +129,12 @@ def test_what_varies_is_scrubbed_and_near_is_accepted(project):
     assert (
         wanted(project) == {"out": "note\nat N {scratch}\n"} and (project / "want/out").stat().st_mode & 0o777 == 0o640
     )
+
+
+def test_a_task_that_its_needs_have_skipped_objects_to_no_general_file(project):
+    project.suite("""
+        axes.cc = ["gcc", "tcc"]
+        tasks.build = { run = "test {cc} = gcc", rules = [{ when.cc = "tcc", xfail = "known" }] }
+        tasks.t = { run = "echo hi", needs = "build", expect = ["{cc}.out", "all.out"] }
+    """).run()
+    assert [each.path for each in covey.accept()] == ["all.out"]

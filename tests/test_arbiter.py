@@ -4,7 +4,7 @@ import random
 from collections import Counter, deque
 
 from msgspec import msgpack
-from test_dispatcher import Work, ended, submitted
+from test_dispatcher import Work, assigned, ended
 from test_gang_seating import gang
 
 from covey.dispatch import messages as m
@@ -27,14 +27,14 @@ class Pool:
             Worker(str(n), each, {"host": [str(n)]}, 1000 * n, True, spare_slots=9, address=f"at {n}")
             for n, each in enumerate(capacities)
         ]
-        self.runs, self.up, self.down, self.running, self.started, self.verdicts = {}, {}, {}, [], [], {}
+        self.runs, self.up, self.down, self.running, self.verdicts = {}, {}, {}, [], {}
 
     def submit(self, run, user, work, priority=0, most_cpus=None):
-        self.runs[run], self.up[run], self.down[run] = Dispatcher(True, most_cpus), deque(), deque()
+        self.runs[run], self.up[run], self.down[run] = Dispatcher(assigned(work), True, most_cpus), deque(), deque()
         self.arbiter.enter(run, user, priority)
         for worker in self.workers:
             self.feed(run, m.Joined(copied(worker)))
-        self.feed(run, submitted(work, run))
+        self.feed(run, m.Opened())
 
     def feed(self, run, fact):
         dispatcher = self.runs[run]
@@ -43,19 +43,18 @@ class Pool:
             steps += dispatcher.handle(m.Nudged())
         for step in steps:
             if isinstance(step, m.Start):
-                self.running.append(step)
-                self.started.append(step)
+                self.running.append((run, step))
             elif isinstance(step, m.Finish):
                 self.verdicts[run, step.record.id] = step.record.verdict
             elif isinstance(step, m.Close):
                 self.up[run].append(None)
-        if claim := dispatcher.claim(run):
+        if claim := dispatcher.claim():
             self.up[run].append(copied(claim))
         self.check()
 
     def check(self):
         cpus, memory, gpus = Counter(), Counter(), Counter()
-        for start in self.running:
+        for _, start in self.running:
             crowds = start.task.gang and start.task.gang.shape.oversubscribe
             for rank, seat in enumerate(start.seats or [start]):
                 cpus[seat.slot // 1000] += 0 if crowds and rank else seat.cpus
@@ -82,9 +81,9 @@ class Pool:
     def settle(self):
         assert any(not self.deliver_one() for _ in range(2000)), "room goes to and fro"
 
-    def end(self, start):
-        self.running.remove(start)
-        self.feed(start.run, ended(start))
+    def end(self, attempt):
+        self.running.remove(attempt)
+        self.feed(attempt[0], ended(attempt[1]))
 
     def play(self, endings):
         for _ in range(endings):
@@ -100,7 +99,7 @@ def test_slots_are_divided_by_user_and_not_by_run():
     pool.settle()
     pool.submit(4, "one", Work(100))
     pool.play(30)
-    assert Counter(start.run for start in pool.running) == {1: 3, 4: 3}
+    assert Counter(run for run, _ in pool.running) == {1: 3, 4: 3}
 
 
 def test_priority_orders_only_ones_own_runs():
@@ -109,14 +108,14 @@ def test_priority_orders_only_ones_own_runs():
     pool.submit(2, "a", Work(100), priority=9)
     pool.submit(3, "b", Work(100), priority=-9)
     pool.play(10)
-    assert sorted(start.run for start in pool.running) == [2, 3]
+    assert sorted(run for run, _ in pool.running) == [2, 3]
 
 
 def test_a_run_keeps_to_its_limit_on_each_worker():
     pool = Pool(Demand(4), Demand(4))
     pool.submit(1, "a", Work(100), most_cpus=3)
     pool.play(20)
-    assert Counter(start.slot // 1000 for start in pool.running) == {0: 3, 1: 3}
+    assert Counter(start.slot // 1000 for _, start in pool.running) == {0: 3, 1: 3}
 
 
 def test_small_tasks_starve_no_large_one_of_any_run():

@@ -100,3 +100,36 @@ def test_a_new_xfail_mark_is_no_fix(project):
     project.task("run = 'false'")
     project.task("run = 'false'\nxfail = 'known'")
     assert project.covey("diff").out.endswith(": 1 newly xfail\n")
+
+
+def test_two_values_of_an_axis_are_compared_within_a_run(project):
+    project.suite("""
+        axes = { py = ["old", "n,ew"], mod = ["a", "b"] }
+        [tasks.t]
+        results.format = "tap"
+        run = "echo 1..2; echo ok only {py}; test {mod}{py} = bn,ew && echo not ok 'x[py=old]' || echo ok 'x[py=old]'"
+    """).run()
+    found = covey.diff("py=old", "py=n,ew")
+    assert [change.id for change in found.newly_red] == ["t[mod=b,py=n%2Cew]", "t[mod=b,py=n%2Cew]::x[py=old%5D"]
+    assert len(found.added) == len(found.gone) == 2 and not found.unfinished
+    outcome = project.covey("diff", "py=n,ew", "py=old", "--run", "1")
+    assert outcome.status == 0 and outcome.out.endswith("to py=old: 2 fixed, 2 added, 2 only in py=n,ew\n")
+    assert "did you mean 'old'" in project.refusal("diff", "py=olt", "py=old")
+    assert "two values of one axis" in project.refusal("diff", "py=old", "mod=a")
+
+
+def test_failures_are_listed_as_known_and_that_fixes_nothing(project):
+    project.write("known.txt")
+    project.suite("""
+        defaults.rules = [{ when.listed = "known.txt", xfail = "known" }]
+        tasks.cases = { run = "echo 1..4; echo ok a; echo not ok 'a*'; echo not ok 'b # c'; echo ok abc", results.format = "tap" }
+        tasks.plain.run = "false"
+        tasks.broken.run = ["./missing"]
+    """).run("--repeat", "2")
+    lines = project.covey("report", "--known").out
+    assert lines == "cases::a?  # not ok\ncases::b?# c  # not ok\nplain  # exit status 1\n# error: broken\n"
+    project.run()
+    project.write("known.txt", lines)
+    assert [task["verdict"] for task in project.run().tasks] == ["pass", "xfail", "error"]
+    assert not covey.diff().fixed and len(covey.diff().newly_xfail) == 3
+    assert project.covey("show", "cases::b*").out.startswith("XFAIL   cases::b # c")

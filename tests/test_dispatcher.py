@@ -8,7 +8,7 @@ from covey.dispatch.starter import BATCH
 from covey.model.attempt import Attempt
 from covey.model.command import Command
 from covey.model.matrix import Matrix, Span
-from covey.model.task import ONE_CPU, Check, Demand, Task
+from covey.model.task import ONE_CPU, Check, Child, Demand, Task
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 
@@ -29,19 +29,32 @@ class Work:
         return self.edges.get(position, ())
 
 
-def submitted(work, run=1):
-    return m.Submitted(run, work, iter(work.matrix.positions()))
+def assigned(work, **terms):
+    return m.Assignment(work, iter(work.matrix.positions()), **terms)
 
 
 def ended(start, verdict=Verdict.PASS, children=(), seconds=1):
     attempt = Attempt(start.attempt, verdict, slot=start.slot, seconds=seconds)
-    return m.AttemptEnded(start.run, start.position, attempt, children)
+    return m.AttemptEnded(start.position, attempt, children)
 
 
-def on_one_host(capacity):
-    dispatcher = Dispatcher()
-    dispatcher.handle(m.Joined(Worker("host", capacity)))
-    return dispatcher
+def opened(work, workers, **terms):
+    """The dispatcher, and its first instructions."""
+    dispatcher = Dispatcher(assigned(work, **terms))
+    for worker in workers:
+        assert dispatcher.handle(m.Joined(worker)) == []
+    return dispatcher, dispatcher.handle(m.Opened())
+
+
+def on_one_host(work, capacity, **terms):
+    return opened(work, [Worker("host", capacity)], **terms)
+
+
+def hosts(*capacities, **labels):
+    return [
+        Worker(f"w{n}", capacity, {name: [values[n]] for name, values in labels.items()}, 100 * n, is_remote=True)
+        for n, capacity in enumerate(capacities)
+    ]
 
 
 def starts(steps):
@@ -49,23 +62,22 @@ def starts(steps):
 
 
 def test_late_and_repeated_reports_are_ignored():
-    dispatcher = on_one_host(Demand(1))
-    (first,) = dispatcher.handle(submitted(Work(1, lambda _: {"retries": 1})))
+    dispatcher, (first,) = on_one_host(Work(1, lambda _: {"retries": 1}), Demand(1))
     (second,) = dispatcher.handle(ended(first, Verdict.FAIL))
     assert dispatcher.handle(ended(first)) == []
     finish, close = dispatcher.handle(ended(second))
-    assert (finish.record.verdict, close) == (Verdict.FLAKY, m.Close(1, ""))
+    assert (finish.record.verdict, close) == (Verdict.FLAKY, m.Close(""))
     assert dispatcher.handle(ended(second)) == []
 
 
 def test_tasks_are_made_only_when_they_are_due():
     work = Work(10**7)
-    assert len(on_one_host(Demand(2)).handle(submitted(work))) == work.made == 2
+    assert len(on_one_host(work, Demand(2))[1]) == work.made == 2
 
 
 def test_tasks_that_one_need_sets_free_are_made_one_by_one():
-    work, dispatcher = Work(5000, needs={n: [0] for n in range(1, 5000)}), on_one_host(Demand(2))
-    (build,) = dispatcher.handle(submitted(work))
+    work = Work(5000, needs={n: [0] for n in range(1, 5000)})
+    dispatcher, (build,) = on_one_host(work, Demand(2))
     while dispatcher.has_more:
         assert dispatcher.handle(m.Nudged()) == []
     assert len(starts(dispatcher.handle(ended(build)))) == 2
@@ -73,18 +85,17 @@ def test_tasks_that_one_need_sets_free_are_made_one_by_one():
 
 
 def test_a_stop_is_heard_amid_skipped_tasks():
-    dispatcher = on_one_host(Demand(1))
-    assert len(dispatcher.handle(submitted(Work(10**7, lambda _: {"skip": "no"})))) == BATCH
+    dispatcher, first = on_one_host(Work(10**7, lambda _: {"skip": "no"}), Demand(1))
+    assert len(first) == BATCH
     assert dispatcher.has_more
-    assert dispatcher.handle(m.StopAsked(1, "stop"))[-1] == m.Close(1, "stop")
+    assert dispatcher.handle(m.StopAsked("stop"))[-1] == m.Close("stop")
 
 
 @pytest.mark.parametrize(
     ("small", "large"), [(Demand(1), Demand(4)), (Demand(1, 1), Demand(1, 4)), (Demand(1, 0, 1), Demand(2, 0, 4))]
 )
 def test_small_tasks_do_not_starve_a_large_one(small, large):
-    dispatcher = on_one_host(Demand(4, 4, 4))
-    order = starts(dispatcher.handle(submitted(Work(100, lambda n: {"demand": large if n == 2 else small}))))
+    dispatcher, order = on_one_host(Work(100, lambda n: {"demand": large if n == 2 else small}), Demand(4, 4, 4))
     for start in order:
         order += starts(dispatcher.handle(ended(start)))
     assert [start.position for start in order[:3]] == [0, 1, 2] and len(order) == 100
@@ -92,22 +103,12 @@ def test_small_tasks_do_not_starve_a_large_one(small, large):
 
 def test_tasks_that_wait_for_a_gpu_leave_the_cores_to_others():
     work = Work(60, lambda n: {"demand": Demand(1, 0, int(n < 50))})
-    assert [start.position for start in on_one_host(Demand(3, 0, 1)).handle(submitted(work))] == [0, 50, 51]
-
-
-def on_hosts(*capacities, **labels):
-    dispatcher = Dispatcher()
-    for number, capacity in enumerate(capacities):
-        own = {name: [values[number]] for name, values in labels.items()}
-        dispatcher.handle(m.Joined(Worker(f"w{number}", capacity, own, 100 * number, is_remote=True)))
-    return dispatcher
+    assert [start.position for start in on_one_host(work, Demand(3, 0, 1))[1]] == [0, 50, 51]
 
 
 def test_short_tasks_travel_in_bulk_and_long_ones_singly():
     def packet(seconds, **history):
-        dispatcher = on_hosts(Demand(1))
-        work = Work(10_000)
-        (first,) = dispatcher.handle(m.Submitted(1, work, iter(range(10_000)), expected=history))
+        dispatcher, (first,) = opened(Work(10_000), hosts(Demand(1)), expected=history)
         return len(starts(dispatcher.handle(ended(first, seconds=seconds))))
 
     assert [packet(0), packet(0.009), packet(0.1), packet(1)] == [1 + BATCH, 71, 8, 1]
@@ -115,19 +116,18 @@ def test_short_tasks_travel_in_bulk_and_long_ones_singly():
 
 
 def test_a_slot_that_falls_idle_gets_what_another_has_lined_up():
-    dispatcher = on_hosts(Demand(1), Demand(1))
-    first, other = dispatcher.handle(submitted(Work(100)))
+    dispatcher, (first, other) = opened(Work(100), hosts(Demand(1), Demand(1)))
     line = starts(dispatcher.handle(ended(first, seconds=0)))
     while not isinstance((step := dispatcher.handle(ended(other))[-1]), m.Recall):
         other = step
     assert step.slot == first.slot and len(line) > 10
-    (moved,) = dispatcher.handle(m.Returned(1, line[-1].position))
+    (moved,) = dispatcher.handle(m.Returned(line[-1].position))
     assert (moved.slot, moved.position) == (other.slot, line[-1].position)
 
 
 def test_labelled_tasks_travel_in_bulk_while_another_worker_has_nothing_to_do():
-    dispatcher = on_hosts(Demand(1), Demand(1), os=["a", "b"])
-    (first,) = dispatcher.handle(submitted(Work(2000, lambda _: {"demand": Demand(labels=(("os", ("b",)),))})))
+    work = Work(2000, lambda _: {"demand": Demand(labels=(("os", ("b",)),))})
+    dispatcher, (first,) = opened(work, hosts(Demand(1), Demand(1), os=["a", "b"]))
     while dispatcher.has_more:
         assert dispatcher.handle(m.Nudged()) == []
     packet = starts(dispatcher.handle(ended(first, seconds=0)))
@@ -135,20 +135,39 @@ def test_labelled_tasks_travel_in_bulk_while_another_worker_has_nothing_to_do():
 
 
 def test_a_large_task_is_not_starved_on_many_workers():
-    dispatcher = on_hosts(*[Demand(4)] * 3)
-    order = starts(dispatcher.handle(submitted(Work(500, lambda n: {"demand": Demand(4) if n == 12 else ONE_CPU}))))
+    work = Work(500, lambda n: {"demand": Demand(4) if n == 12 else ONE_CPU})
+    dispatcher, order = opened(work, hosts(*[Demand(4)] * 3))
     for start in order:
         order += starts(dispatcher.handle(ended(start)))
     assert [start.position for start in order].index(12) < 24 and len(order) == 500
 
 
 def test_the_wait_for_a_worker_counts_neither_pauses_nor_preflights():
-    dispatcher = on_hosts()
-    (announce,) = dispatcher.handle(m.Submitted(1, Work(2), iter(range(2)), patience=10))
+    dispatcher, (announce,) = opened(Work(2), [], patience=10)
     assert announce.event.reason == "no worker has joined"
     assert dispatcher.handle(m.Ticked(9)) == dispatcher.handle(m.Ticked(99, awaits_workers=True)) == []
-    dispatcher.handle(m.PauseAsked(1, True))
+    dispatcher.handle(m.PauseAsked(True))
     dispatcher.handle(m.Ticked(99))
-    assert len(dispatcher.handle(m.PauseAsked(1, False))) == 1
+    assert len(dispatcher.handle(m.PauseAsked(False))) == 1
     *finishes, close = dispatcher.handle(m.Ticked(1))
-    assert [step.record.verdict for step in finishes] == [Verdict.ERROR] * 2 and close == m.Close(1, "")
+    assert [step.record.verdict for step in finishes] == [Verdict.ERROR] * 2 and close == m.Close("")
+
+
+def test_failures_from_before_a_restart_count_towards_the_limit():
+    dispatcher, (first,) = on_one_host(Work(9), Demand(1), max_failures=3, failures=2)
+    assert dispatcher.handle(ended(first, Verdict.FAIL))[-1] == m.Close("--max-failures 3 reached")
+
+
+def test_a_run_that_is_paused_before_it_opens_starts_nothing():
+    dispatcher = Dispatcher(assigned(Work(1)))
+    for fact in (m.Joined(Worker("host", Demand(1))), m.PauseAsked(True), m.Opened()):
+        assert starts(dispatcher.handle(fact)) == []
+    assert len(starts(dispatcher.handle(m.PauseAsked(False)))) == 1
+
+
+def test_a_parent_is_not_green_without_its_children_when_a_held_error_stops_the_run():
+    dispatcher, (first, _) = opened(Work(3), hosts(Demand(1), Demand(1)), max_failures=1)
+    (parent,) = dispatcher.handle(ended(first, Verdict.ERROR))
+    steps = dispatcher.handle(ended(parent, children=[Child(task("t[n=2]/child"))]))
+    verdicts = {step.record.id: step.record.verdict for step in steps if isinstance(step, m.Finish)}
+    assert verdicts == {"t[n=0]": "error", "t[n=2]/child": "cancelled", "t[n=2]": "cancelled"}

@@ -20,11 +20,16 @@ class World:
 
     def __init__(self, dice):
         self.dice, self.returned, self.fan_ins = dice, 0, dice.choice([[0], [0, 0, 1, 3], [0, 0, 1, 3]])
-        self.dispatcher, self.usual, self.is_cluster = Dispatcher(), dice.choice([ONE_CPU, None]), dice.random() < 0.6
+        self.usual, self.is_cluster = dice.choice([ONE_CPU, None]), dice.random() < 0.6
         self.workers, self.out, self.broken, self.tries, self.set_aside = [], set(), set(), Counter(), 0
-        self.lines, self.frozen, self.verdicts, self.closed = {}, set(), {}, {}
+        self.lines, self.frozen, self.verdicts, self.closed = {}, set(), {}, None
         self.needs, self.children, self.attempts = {}, {}, Counter()
-        self.paused, self.held, self.stopped, self.sizes = set(), set(), set(), {}
+        self.paused, self.held, self.stopped, self.size = False, set(), False, dice.randint(1, 40)
+        fields, edges = [self.fields() for _ in range(self.size)], self.edges(self.size)
+        self.needs |= {f"t[n={n}]": [f"t[n={need}]" for need in edges[n]] for n in edges}
+        order = iter(dice.sample(range(self.size), self.size))
+        work, limit = Work(self.size, fields.__getitem__, edges), dice.choice([None, None, None, 4])
+        self.dispatcher = Dispatcher(m.Assignment(work, order, limit, patience=2 * self.is_cluster))
 
     def join(self):
         dice, number = self.dice, len(self.workers)
@@ -44,7 +49,7 @@ class World:
                 fact = ended(start := self.take(slot, 0), Verdict.ERROR)
                 fact.attempt.lost = True
                 self.feed(fact)
-                assert start.task.rerun or (start.run, start.task.id) in self.verdicts
+                assert start.task.rerun or start.task.id in self.verdicts
 
     def take(self, slot, index):
         start = self.lines[slot].pop(index)
@@ -71,16 +76,8 @@ class World:
     def edges(self, size):
         return {n: self.dice.sample(range(n), min(n, self.dice.choice(self.fan_ins))) for n in range(size)}
 
-    def submit(self, run):
-        size = self.sizes[run] = self.dice.randint(1, 25)
-        fields, edges = [self.fields() for _ in range(size)], self.edges(size)
-        self.needs |= {(run, f"t[n={n}]"): [(run, f"t[n={need}]") for need in edges[n]] for n in edges}
-        order = iter(self.dice.sample(range(size), size))
-        work, limit = Work(size, fields.__getitem__, edges), self.dice.choice([None, None, None, 4])
-        self.feed(m.Submitted(run, work, order, limit, patience=2 * self.is_cluster))
-
     def given(self):
-        return [(start.run, start.task.id) for line in self.lines.values() for start in line]
+        return [start.task.id for line in self.lines.values() for start in line]
 
     def feed(self, fact):
         for step in self.dispatcher.handle(fact):
@@ -93,12 +90,12 @@ class World:
             assert len(set(gpus)) == len(gpus) and set(gpus) <= set(range(worker.capacity.gpus))
 
     def on_start(self, start):
-        key, worker = (start.run, start.task.id), self.workers[start.slot // 10]
+        key, worker = start.task.id, self.workers[start.slot // 10]
         assert start.slot in worker.slots and key not in self.given() and key not in self.verdicts
         assert worker.name not in self.out and worker.has(start.task.demand.labels)
         assert worker.lacks.isdisjoint(start.task.tools) and (start.task.rerun or not start.losses)
-        assert start.run not in self.stopped | self.paused
-        assert not any(run == start.run and start.task.id.startswith(id) for run, id in self.held)
+        assert not (self.stopped or self.paused)
+        assert not any(start.task.id.startswith(id) for id in self.held)
         assert all(self.verdicts[need] in (Verdict.PASS, Verdict.FLAKY) for need in self.needs[key])
         assert (start.cpus, len(start.gpus)) == (start.task.demand.cpus or worker.capacity.cpus, start.task.demand.gpus)
         self.attempts[key] += 1
@@ -109,7 +106,7 @@ class World:
         )
 
     def on_finish(self, finish):
-        key, verdict = (finish.run, finish.record.id), finish.record.verdict
+        key, verdict = finish.record.id, finish.record.verdict
         assert key not in self.verdicts and key not in self.given()
         assert verdict.red or not any(self.verdicts[child].red for child in self.children.get(key, ()))
         if not verdict.red and (attempts := finish.record.attempts):
@@ -134,14 +131,14 @@ class World:
 
     def on_announce(self, step):
         if type(step.event).__name__ == "RunStopping":
-            self.stopped.add(step.run)
+            self.stopped = True
         elif type(step.event).__name__ == "WorkerLeft":
             self.out.add(step.event.name)
             self.set_aside += 1
 
     def on_close(self, close):
-        assert close.run not in self.closed and all(run != close.run for run, _ in self.given())
-        self.closed[close.run] = close.stop_reason
+        assert not (self.closed or self.given())
+        self.closed = close
 
     def end_one(self):
         dice = self.dice
@@ -149,17 +146,17 @@ class World:
         is_returned = len(self.lines[slot]) > 1 and dice.random() < 0.3
         start = self.take(slot, -1 if is_returned else 0)
         if is_returned:
-            self.attempts[start.run, start.task.id] -= 1
+            self.attempts[start.task.id] -= 1
             self.returned += 1
-            self.feed(m.Returned(start.run, start.position))
+            self.feed(m.Returned(start.position))
             return
         verdict, children = dice.choice([Verdict.PASS] * 8 + [Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL]), []
         verdict = Verdict.ERROR if slot // 10 in self.broken else verdict
-        self.tries[start.run, start.task.id] += verdict is Verdict.FAIL
+        self.tries[start.task.id] += verdict is Verdict.FAIL
         if verdict is Verdict.PASS and dice.random() < 0.15:
-            keys = self.children[start.run, start.task.id] = [(start.run, f"{start.task.id}/{n}") for n in range(3)]
+            keys = self.children[start.task.id] = [f"{start.task.id}/{n}" for n in range(3)]
             for n, needs in self.edges(3).items():
-                children.append(Child(task(keys[n][1], **self.fields()), needs))
+                children.append(Child(task(keys[n], **self.fields()), needs))
                 self.needs[keys[n]] = [keys[need] for need in needs]
         fact = ended(start, verdict, children, dice.choice([0, 1]))
         fact.attempt.losses = start.losses
@@ -167,21 +164,21 @@ class World:
 
     def step(self):
         dice = self.dice
-        run, throw = dice.choice([*self.sizes]), dice.random()
-        some = [dice.randrange(self.sizes[run])]
+        throw = dice.random()
+        some = [dice.randrange(self.size)]
         if throw < 0.01:
-            self.feed(m.StopAsked(run, "stop", dice.random() < 0.5))
+            self.feed(m.StopAsked("stop", dice.random() < 0.5))
         elif throw < 0.05:
-            self.feed(m.StopAsked(run, "stop", positions=some))
+            self.feed(m.StopAsked("stop", positions=some))
         elif throw < 0.08:
-            self.paused.add(run)
-            self.feed(m.PauseAsked(run, True))
+            self.paused = True
+            self.feed(m.PauseAsked(True))
         elif throw < 0.13:
-            self.held.add((run, f"t[n={some[0]}]"))
-            self.feed(m.PauseAsked(run, True, some))
+            self.held.add(f"t[n={some[0]}]")
+            self.feed(m.PauseAsked(True, some))
         elif throw < 0.16:
-            self.feed(m.Suspended(run, True))
-            self.feed(m.Suspended(run, False))
+            self.feed(m.Suspended(True))
+            self.feed(m.Suspended(False))
         elif throw < 0.18 and self.is_cluster:
             self.join()
         elif throw < 0.2 and self.is_cluster:
@@ -191,9 +188,8 @@ class World:
         elif self.lines:
             self.end_one()
         else:
-            self.paused.discard(run)
-            self.held = {pair for pair in self.held if pair[0] != run}
-            self.feed(m.PauseAsked(run, False))
+            self.paused, self.held = False, set()
+            self.feed(m.PauseAsked(False))
 
 
 @pytest.mark.parametrize("seeds", [range(first, first + 500) for first in (0, 500, 1000)])
@@ -203,14 +199,13 @@ def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
         world = World(random.Random(seed))
         for _ in range(1 + 2 * world.is_cluster):
             world.join()
-        for run in (1, 2)[: 1 + seed % 2]:
-            world.submit(run)
+        world.feed(m.Opened())
         for _ in range(2000):
-            if len(world.closed) < len(world.sizes):
+            if not world.closed:
                 world.step()
-        assert len(world.closed) == len(world.sizes), seed
+        assert world.closed, seed
         # A stopped run gives no verdict of its own to a task that never began; the store reads that as cancelled.
-        owed = [key for key in world.needs if not world.closed[key[0]] or world.attempts[key] or "/" in key[1]]
+        owed = [key for key in world.needs if not world.closed.stop_reason or world.attempts[key] or "/" in key]
         assert all(key in world.verdicts for key in owed), seed
         returned, set_aside = returned + world.returned, set_aside + world.set_aside
     assert returned > 10 and set_aside > 3

@@ -223,3 +223,12 @@ def test_a_machine_that_ends_without_its_marker_is_an_error(device):
 def test_a_device_without_a_shell_refuses_a_script(device):
     task = device.task('run = "/bin/true && touch on-the-host"\ndevice = "board"').only
     assert task["reason"] == 'board has no shell; write `run` as a list, or set where = "host"'
+
+
+@pytest.mark.parametrize("device", ["ssh"], indirect=True)
+def test_a_task_that_a_pause_could_not_freeze_has_a_note(device):
+    process = device.suite('tasks.t = { run = "sleep 99 || true", device = "board" }').start_run()
+    sleeper = wait_until(lambda: [each for each in device.processes("sleep") if cmdline(each)[-1:] == ["99"]])[0]
+    assert device.covey("pause").status == device.covey("unpause").status == 0
+    sleeper.kill()
+    assert device.finish(process).only["notes"][0].startswith("it went on through a pause")

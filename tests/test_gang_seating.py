@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from test_dispatcher import Work, ended, on_one_host, starts, submitted
+from test_dispatcher import Work, assigned, ended, on_one_host, starts
 
 from covey.dispatch import messages as m
 from covey.dispatch.dispatcher import Dispatcher
@@ -21,8 +21,13 @@ class Hall:
     """Plays the workers, and checks every seat that is given."""
 
     def __init__(self, dice):
-        self.dice, self.dispatcher, self.workers, self.gone = dice, Dispatcher(), [], set()
-        self.seats, self.starts, self.verdicts, self.closed, self.moved = {}, {}, {}, set(), 0
+        self.dice, self.dispatcher, self.workers, self.gone = (
+            dice,
+            Dispatcher(assigned(Work(24, self.fields))),
+            [],
+            set(),
+        )
+        self.seats, self.starts, self.verdicts, self.closed, self.moved = {}, {}, {}, False, 0
 
     def join(self):
         capacity, number = Demand(self.dice.randint(1, 4), self.dice.randint(0, 4)), len(self.workers)
@@ -39,7 +44,7 @@ class Hall:
     def feed(self, fact):
         for step in self.dispatcher.handle(fact):
             if isinstance(step, m.Start):
-                shape, key = step.task.gang and step.task.gang.shape, (step.run, step.task.id)
+                shape, key = step.task.gang and step.task.gang.shape, step.task.id
                 self.starts[key], self.seats[key] = step, [seat.slot for seat in step.seats] or [step.slot]
                 assert not shape or len(step.seats) == (shape.size or len(step.seats))
                 assert not self.gone & {slot // 1000 for slot in self.seats[key]}
@@ -47,9 +52,9 @@ class Hall:
                 self.seats[self.moving][step.rank] = step.seat.slot
                 self.moved += 1
             elif isinstance(step, m.Finish):
-                assert self.verdicts.setdefault((step.run, step.record.id), step.record) is step.record
+                assert self.verdicts.setdefault(step.record.id, step.record) is step.record
             elif isinstance(step, m.Close):
-                self.closed.add(step.run)
+                self.closed = True
         self.check()
 
     def check(self):
@@ -74,7 +79,7 @@ class Hall:
         start, slots = self.starts[key], self.seats[key]
         if len(slots) > 1 and not start.task.gang.shape.oversubscribe:
             self.moving, before = key, slots[1]
-            self.feed(m.SeatLost(start.run, start.position, 1))
+            self.feed(m.SeatLost(start.position, 1))
             if slots[1] == before:
                 self.end(key)
 
@@ -85,20 +90,18 @@ def test_gangs_get_all_their_seats_or_none_and_never_deadlock():
         hall = Hall(dice := random.Random(seed))
         for _ in range(dice.randint(1, 4)):
             hall.join()
-        for run in (1, 2):
-            hall.feed(submitted(Work(12, hall.fields), run))
+        hall.feed(m.Opened())
         while hall.seats:
             key, throw = dice.choice(sorted(hall.seats)), dice.random()
             hall.join() if throw < 0.03 else hall.move_a_member(key) if throw < 0.2 else hall.end(key)
-        assert hall.closed == {1, 2} and len(hall.verdicts) == 24, seed
+        assert hall.closed and len(hall.verdicts) == 24, seed
         assert all(r.verdict is Verdict.PASS or "needs" in r.reason for r in hall.verdicts.values()), seed
         moved, seated = moved + hall.moved, seated + sum(bool(r.attempts) for r in hall.verdicts.values())
     assert moved > 50 and seated > 5000
 
 
 def test_a_stream_of_small_tasks_does_not_starve_a_gang():
-    dispatcher = on_one_host(Demand(4))
-    running = starts(dispatcher.handle(submitted(Work(1000, lambda at: {"gang": gang(4)} if at == 10 else {}))))
+    dispatcher, running = on_one_host(Work(1000, lambda at: {"gang": gang(4)} if at == 10 else {}), Demand(4))
     order = [start.position for start in running]
     while 10 not in order:
         running += (new := starts(dispatcher.handle(ended(running.pop(0)))))

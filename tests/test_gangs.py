@@ -252,3 +252,22 @@ def test_a_crash_on_being_stopped_is_noted_and_clashing_files_are_an_error(proje
         run = "mkdir {out}/rank-1"
     """).run("-j2")
     assert outcome.verdicts == {"crash": "pass", "clash": "error"} and "crashed with SIGSEGV" in outcome.out
+
+
+def test_xfail_hides_no_other_members_error(project):
+    script = "if [ {gang.rank} = 0 ]; then echo other; else sleep 0.3; nosuchcommand; fi"
+    project.write("right", "right\n")
+    outcome = project.task(f"run = '{script}'\ngang.size = 2\nexpect = 'right'\nxfail = 'known'", "-j2")
+    assert outcome.only["verdict"] == "error" and outcome.only["reason"].startswith("rank 1")
+
+
+def test_new_output_of_the_lead_stops_nobody_and_is_not_accepted_beside_a_failure(project):
+    script = "if [ {gang.rank} = 0 ]; then echo partial; else sleep 0.3; exit 1; fi"
+    assert project.task(f"run = '{script}'\ngang.size = 2\nexpect = 'out'", "-j2").only["verdict"] == "fail"
+    assert project.covey("accept").status == 1 and not (project / "out").exists()
+
+
+def test_what_only_the_lead_is_read_for_gets_a_note_from_another(project):
+    script = "echo 1..1; if [ {gang.rank} = 0 ]; then echo ok; else echo not ok; echo x >{children}; fi"
+    notes = project.task(f"run = '{script}'\ngang.size = 2\nresults.format = 'tap'", "-j2").only["notes"]
+    assert [note.split()[:3] for note in notes] == [["rank", "1", "wrote"], ["rank", "1", "printed"]]

@@ -224,3 +224,37 @@ def test_show_has_recent_verdicts(project):
     for script in ("true", "false", "true"):
         project.run("--", script)
     assert "recent: pass (3), fail (2), pass (1)\n" in project.covey("show", "cmd").out
+
+
+def test_what_a_narrowed_failed_leaves_out_is_still_red(project):
+    project.suite('axes.n = [1, 2, 3, 4]\ntasks.t.run = "test -e ok{n}"').write("ok4")
+    project.run()
+    project.write("ok1")
+    assert project.run("--failed", "-s", "n=1").status == 0
+    assert project.run("--failed").verdicts == {"t[n=2]": "fail", "t[n=3]": "fail"}
+
+
+def test_resume_runs_a_cached_task_again_if_one_of_its_files_has_changed(project):
+    for name in "ab":
+        project.write(f"in/{name}", "good")
+    project.suite("""
+        axes.f.glob = "in/*"
+        tasks.t = { run = ["grep", "good", "{f}"], cache = true }
+        tasks.after = { run = "echo {f} >>log", needs = "t" }
+    """).run()
+    project.log()
+    project.write("in/a", "good")
+    project.write("in/b", "bad")
+    assert [*project.run("--resume").verdicts.values()] == ["pass", "fail", "pass", "blocked"] and not project.log()
+
+
+def test_warnings_tell_of_a_dropped_red_child_and_outlast_a_further_resume(project):
+    project.write("lines", '{"name": "first", "run": "false"}\n{"name": "slow", "run": "sleep 99"}')
+    killed = project.suite("tasks.p.run = 'cat lines >{children}'").start_run("-j1")
+    project.wait_for("sleep")
+    wait_until(lambda: covey.open_run().counts)
+    killed.kill()
+    project.finish(killed)
+    project.write("lines", '{"name": "second", "run": "true"}')
+    assert "the resume dropped p/first (fail)" in project.run("--resume").out
+    assert "have run twice" in project.run("--resume").out

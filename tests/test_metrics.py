@@ -105,3 +105,9 @@ def test_timing_and_the_trace(project):
     assert len(spans) == 4 + 3 * 4
     for (lane, start, end), (other_lane, other_start, other_end) in itertools.permutations(spans, 2):
         assert lane != other_lane or not start < other_start < end < other_end
+
+
+def test_top_keeps_the_best_rows_in_order(project):
+    project.suite("axes.n = [2, 9, 1, 5]\ntasks.t.run = 'echo loss {n} >{metrics}'").run()
+    rows = project.covey("report", "--metric", "loss", "--top", "2", "--maximize").out.splitlines()[1:-1]
+    assert [row.split()[0] for row in rows] == ["9", "5"]

@@ -472,3 +472,20 @@ def test_an_upload_shows_its_progress_on_a_terminal(project, server):
         terminal.wait_for(b"] files: ")
         terminal.type(b"\x03")
         assert terminal.wait() == 130
+
+
+def test_an_ad_hoc_run_names_its_inputs_and_accept_stays_in_its_checkout(project, server):
+    project.write("a.txt", "text")
+    assert project.run("--input", "{f}", "-a", "f=a.txt", "--", "cat", "{f}").status == 0
+    project.task("run = 'echo new'\nexpect = 'out'")
+    copy = project.write("../copy/covey.toml", (project / "covey.toml").read_text()).parent
+    assert f"submitted from {project.folder}" in project.covey("accept", "--run", "2", cwd=copy).err
+    assert not (project / "out").exists()
+
+
+def test_the_command_of_a_killed_lease_is_ended(project, server):
+    holder = project.suite("devices.rig.kind = 'command'").start("lease", "rig", "--", "sleep 99; true")
+    project.wait_for("sleep")
+    holder.kill()
+    project.finish(holder)
+    assert not project.processes("sleep")

@@ -203,3 +203,11 @@ def test_an_app_that_hangs_ends_or_crashes_is_an_error_and_is_uninstalled(apple,
     with pytest.raises(covey.RunError, match=message), covey.tvm.ios_server("proxy", "head", 1, "k", timeout=2):
         pytest.fail("it is not ready")
     assert apple.calls()[-2:] == ["uninstall newest", "shutdown newest"]
+
+
+def test_a_result_is_not_cached_if_its_service_ended_meanwhile(project):
+    project.suite("""
+        services.s = { run = "echo up; until test -e begun; do sleep 0.05; done; touch ended", ready = "up" }
+        tasks.t = { run = "touch begun; until test -e ended; do sleep 0.05; done; sleep 0.5", services = "s", cache = true, tools = [] }
+    """).run()
+    assert "not kept: it has a note" in project.covey("show", "t").out

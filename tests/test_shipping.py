@@ -157,7 +157,7 @@ def test_a_missing_extra_is_one_line(project, module, on):
     script = f"import sys; sys.modules['{module}'] = None; from covey.cli import main; main()"
     outcome = subprocess.run([sys.executable, "-c", script, "run", "--on", on, "--", "true"], capture_output=True)
     assert outcome.returncode == 2
-    assert outcome.stderr.decode() == f"covey: this needs {module}; in covey's clone, run: pip install '.[{on}]'\n"
+    assert outcome.stderr.decode() == f"covey: this needs {module}; run: pip install 'covey[{on}]'\n"
 
 
 def test_a_result_that_lacked_a_file_is_not_cached_accepted_or_excused(project):

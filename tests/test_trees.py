@@ -157,3 +157,18 @@ def test_only_the_last_attempt_adds_children(project):
 def test_children_that_add_themselves_for_ever_are_refused(project):
     project.write("line", '{"name": "c", "run": "cat line >{children}"}')
     assert "nested more than 100 deep" in project.task("run = 'cat line >{children}'").tasks[-1]["reason"]
+
+
+def test_the_summary_tells_of_tasks_that_a_known_failure_has_switched_off(project):
+    outcome = project.suite("""
+        tasks.b = { run = "false", xfail = "known" }
+        tasks.all.needs = "b"
+        tasks.gate = { run = "false", needs = "all" }
+    """).run()
+    assert "1 task did not run for a need that is skip or xfail; gate: needs all (skip)" in outcome.out
+
+
+def test_a_task_or_child_that_is_to_run_on_a_device_must_have_one(project):
+    assert "add device =" in project.suite("tasks.t = { run = 'true', where = 'device' }").refusal("run")
+    project.write("line", '{"name": "c", "run": "true", "where": "device"}')
+    assert "add device =" in project.task("run = 'cat line >{children}'").only["reason"]

@@ -11,10 +11,12 @@ __version__ = "0.1.0"
 _HOMES = {
     "acceptance.choice": ["Accepted"],
     "api.accepting": ["accept"],
-    "api.devices": ["Lease", "lease", "list_devices", "revoke", "service"],
+    "api.devices": ["list_devices"],
+    "api.leasing": ["Lease", "lease", "revoke"],
     "api.reading": ["diff", "fetch"],
     "api.running": ["list_tasks", "run"],
     "api.server": ["Server", "connect"],
+    "api.services": ["service"],
     "api.steering": ["pause", "status", "stop", "unpause"],
     "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
     "api.workers": ["check"],
@@ -61,16 +63,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from covey.acceptance.choice import Accepted as Accepted
     from covey.api.accepting import accept as accept
-    from covey.api.devices import (
-        Lease as Lease,
-        lease as lease,
-        list_devices as list_devices,
-        revoke as revoke,
-        service as service,
-    )
+    from covey.api.devices import list_devices as list_devices
+    from covey.api.leasing import Lease as Lease, lease as lease, revoke as revoke
     from covey.api.reading import diff as diff, fetch as fetch
     from covey.api.running import list_tasks as list_tasks, run as run
     from covey.api.server import Server as Server, connect as connect
+    from covey.api.services import service as service
     from covey.api.steering import pause as pause, status as status, stop as stop, unpause as unpause
     from covey.api.stored import (
         clean as clean,

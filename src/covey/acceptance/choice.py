@@ -13,6 +13,7 @@ from covey.judge.expect import digest_of
 from covey.model.ids import root_id, to_text
 from covey.model.result import Result, record_of
 from covey.model.task import Expected, Task
+from covey.model.verdict import Verdict
 from covey.suite.plan import Plan
 
 
@@ -120,7 +121,9 @@ class Acceptor:
     def _find_dissent(self, path: bytes, content: bytes) -> str:
         for task in self._readers[path]:
             result = self._results.get(task.id)
-            why = objection(result, task) if result else "it was not in the run"
+            if result and result.verdict is Verdict.SKIP and not result.attempts:
+                continue
+            why = objection(result, task) if result else "it was not in the run; run them together"
             if result and not why and not gave(result, content):
                 why = "its output is another"
             if why:

@@ -1,5 +1,6 @@
 """`accept`."""
 
+import os
 from collections.abc import Mapping
 
 from covey.acceptance.choice import Accepted, Acceptor
@@ -12,7 +13,7 @@ from covey.model.result import record_of
 from covey.model.verdict import Verdict
 from covey.store.run import Run, recorded_results, request_of
 from covey.suite.plan import Plan
-from covey.suite.suite import Suite, load, parts_of
+from covey.suite.suite import SUITE_FILE, Suite, load, parts_of
 
 _ABOUT_OUTPUT = (Verdict.NEW, Verdict.FAIL, Verdict.NEAR, Verdict.TIMEOUT)
 
@@ -27,6 +28,8 @@ def accept(
     run = stored_run(run, state)
     if (server := server_of(state)) and not suite and getattr(run, "owner", None) != server.about.user:
         suite = load()  # another's suite would run its sources' commands here
+    elif server and not suite:
+        _check_folder(run)
     patterns = words(match, "-k")
     results = [r for r in recorded_results(run) if (task := record_of(r).task) and task.check.expect]
     for pattern in patterns:
@@ -43,3 +46,12 @@ def accept(
     everything = {name: ["*"] for name, source in axes.items() if isinstance(source, Mapping) and "default" in source}
     whole = Selection(everything, repeat=request_of(run).selection.repeat)
     return Acceptor(Plan(suite, whole, {}), suite.root, results).accept(wanted)
+
+
+def _check_folder(run: Run) -> None:
+    """Or the files would be written to another checkout than the one that the user is in."""
+    recipe = request_of(run).recipe
+    folder = os.fsdecode(os.path.dirname(recipe.path))
+    is_here = os.path.join(os.path.realpath(folder), "").startswith(os.path.join(os.getcwd(), ""))
+    if recipe.kind == "file" and os.path.exists(SUITE_FILE) and not is_here:
+        raise InputError(f"run {run.number} was submitted from {folder}; accept it there, or run this suite")

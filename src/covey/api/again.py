@@ -1,5 +1,6 @@
 """Finds the earlier run that --resume or --failed means, and what to ask for now."""
 
+import itertools
 import os
 from collections.abc import Iterable
 
@@ -7,10 +8,10 @@ from msgspec.structs import replace
 
 from covey.api.arguments import Store, from_here, server_of, state_folder
 from covey.model.errors import InputError
-from covey.model.ids import root_id
+from covey.model.ids import root_id, without_repeat
 from covey.model.request import Recipe, Request, Selection
 from covey.store.database import FILE_NAME, Database
-from covey.store.run import Run, matrix_of, request_of, run_numbers
+from covey.store.run import Run, earlier_runs, matrix_of, request_of, run_numbers
 from covey.suite.ad_hoc import from_recipe
 from covey.suite.suite import Suite, load
 
@@ -56,8 +57,18 @@ def to_resume(run: Run, asked: Request) -> tuple[Request, Iterable[str] | None]:
 
 
 def to_rerun_red(run: Run, asked: Request) -> tuple[Request, Iterable[str]]:
-    before = request_of(run)
-    if not (red := {root_id(result.id) for result in run.results() if result.verdict.red}):
+    """What an earlier --failed left out is still red."""
+    red, retried = set[str](), set[str]()
+    first = before = request_of(run)
+    for each in itertools.chain([run], earlier_runs(run)):
+        if each is not run and each.number != first.failed_in:
+            continue
+        first = request_of(each)
+        red |= {without_repeat(root_id(result.id)) for result in each.results() if result.verdict.red} - retried
+        if not first.failed_in:
+            break
+        retried.update(map(without_repeat, matrix_of(each).ids()))
+    if not red:
         raise InputError(f"--failed selects nothing: run {run.number} has no red task")
-    selection = replace(asked.selection, values=before.selection.values | asked.selection.values)
+    selection = replace(asked.selection, values=first.selection.values | asked.selection.values)
     return Request(asked.recipe, selection, before.forced | asked.forced, run.number), red

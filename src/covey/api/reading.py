@@ -1,26 +1,45 @@
 """Compares stored runs, and copies out what they kept."""
 
 import os
+import re
 
 from covey.api.arguments import Path, Store, Words, stored_run, words
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
 from covey.reports.diff import Diff, compare
-from covey.reports.sides import Side
+from covey.reports.sides import Side, ValueSide
 from covey.reports.tree import write_result
 from covey.store.run import Run, earlier_runs, recorded_results
+from covey.suite.template import NAME
 
 Source = Run | int | Path
 
 
-def diff(before: Source | None = None, after: Source | None = None, *, state: Store = None) -> Diff:
-    """Each side is a run, its number, or a file that --json wrote. By default they are the last two runs."""
+def diff(
+    before: Source | None = None, after: Source | None = None, *, run: Run | int | None = None, state: Store = None
+) -> Diff:
+    """Each side is a run, its number, or a file that --json wrote. By default they are the last two runs.
+
+    Two texts such as "py=3.11" and "py=3.12" compare two values of an axis within `run`, by default the latest.
+    """
+    one, other = _value(before), _value(after)
+    if one or other or run is not None:
+        if not (one and other and one[0] == other[0]):
+            raise InputError("to compare within a run, give two values of one axis, such as: cc=gcc cc=tcc")
+        run = stored_run(run, state)
+        return compare(ValueSide(run, *one, other[1]), ValueSide(run, *other, other[1]))
     later = after if isinstance(after, str | os.PathLike) else stored_run(after, state)
     if before is None:
         latest = later if isinstance(later, Run) else stored_run(None, state)
         if (before := latest if latest is not later else next(earlier_runs(latest), None)) is None:
             raise InputError(f"there is no run before run {latest.number} to compare it with; name a --json file")
     return compare(Side(before if isinstance(before, str | os.PathLike) else stored_run(before, state)), Side(later))
+
+
+def _value(side: Source | None) -> tuple[str, str] | None:
+    """The axis and the value, unless it is a file's name."""
+    parts = re.fullmatch(rf"({NAME})=(.*)", side, re.DOTALL) if isinstance(side, str) else None
+    return (parts[1], parts[2]) if parts and not os.path.exists(parts[0]) else None
 
 
 def fetch(run: Run | int | None, folder: Path, *, match: Words = (), state: Store = None) -> dict[str, str]:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from covey.api.arguments import Path, Words, limit_of_cache, limit_of_runs, selection_of, server_at, state_folder
 from covey.api.asking import asked, limit_of_failures
 from covey.api.sites import Sites, offer_of
+from covey.backends.backend import ClusterLost
 from covey.backends.extras import require_extra
 from covey.backends.where import Where
 from covey.coordinator.audience import Listener
 from covey.coordinator.control import Control, steered_by_signals
 from covey.coordinator.execution import Setup, execute
+from covey.model.errors import RunError
 from covey.store.database import Database
 from covey.store.run import Run
 from covey.store.upkeep import after_run
@@ -81,7 +83,10 @@ def run(
             setup = Setup(site, max_failures, cache, control, on_event, interface or "")
             database = Database(folder, create=True)
             with steered_by_signals(control):
-                number = execute(plan, work.request, database, setup, work.resumed)
+                try:
+                    number = execute(plan, work.request, database, setup, work.resumed)
+                except ClusterLost as error:
+                    raise RunError(f"{error}; the same command with --resume goes on") from None
                 finished = Run(database, number)
     after_run(database, number, keep, cache_size, plan.may_cache)
     return finished

@@ -9,7 +9,7 @@ from typing import Literal, Unpack
 from urllib.parse import quote
 
 from covey.acceptance.choice import Accepted
-from covey.api import accepting, devices, reading, steering, submitting, workers
+from covey.api import accepting, devices, leasing, reading, steering, submitting, workers
 from covey.api.arguments import Path, Words
 from covey.coordinator.audience import Listener
 from covey.coordinator.control import Control
@@ -98,9 +98,11 @@ class Server:
     def stop(self, run: Run | int | None = None, *, match: Words = (), at_once: bool = False) -> Status:
         return steering.stop(_number(run), match=match, at_once=at_once, state=self._client)
 
-    def diff(self, before: reading.Source | None = None, after: reading.Source | None = None) -> Diff:
+    def diff(
+        self, before: reading.Source | None = None, after: reading.Source | None = None, *, run: Run | int | None = None
+    ) -> Diff:
         sides = (self.open_run(side) if isinstance(side, ServerRun) else side for side in (before, after))
-        return reading.diff(*sides, state=self._client)
+        return reading.diff(*sides, run=_number(run), state=self._client)
 
     def fetch(self, run: Run | int | None, folder: Path, *, match: Words = ()) -> dict[str, str]:
         return reading.fetch(self.open_run(run), folder, match=match)
@@ -146,11 +148,11 @@ class Server:
 
     def lease(
         self, key: str, suite: Suite | Path | None = None, *, wait: float | str | None = None
-    ) -> AbstractContextManager[devices.Lease]:
-        return devices.lease(key, suite, wait=wait, on=self._client)
+    ) -> AbstractContextManager[leasing.Lease]:
+        return leasing.lease(key, suite, wait=wait, on=self._client)
 
     def revoke(self, key: str) -> list[DeviceStatus]:
-        return devices.revoke(key, on=self._client)
+        return leasing.revoke(key, on=self._client)
 
     def _path(self, run: Run | int) -> str:
         return f"/runs/{self.open_run(run).number}"

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from covey.api.arguments import Path, Words, words
 from covey.backends.local import LocalBackend
@@ -23,11 +25,13 @@ from covey.worker import host
 
 if TYPE_CHECKING:
     from covey.backends.backend import Backend
+    from covey.backends.carrier import Carrier
+    from covey.backends.cluster import ClusterBackend
+    from covey.backends.switchboard import Terms
     from covey.worker.protocol import Clean
 
-PATIENCE = {"cluster": 60.0, "mpi": 3.0, "dask": 3.0, "local": 3.0}
-"""Where no worker can join, it is only for one that starts again."""
-MUSTER = 3.0
+_PATIENCE, _PATIENCE_FOR_A_RESTART = 60.0, 3.0
+_MUSTER = 3.0
 
 
 def offer_of(
@@ -57,6 +61,26 @@ def silence() -> float:
     return scalars.seconds(os.environ.get("COVEY_SILENCE") or SILENCE, Place("COVEY_SILENCE"))
 
 
+def cluster_site(
+    where: Where,
+    carrier: Carrier,
+    terms: Terms,
+    only: Labels,
+    wait: float | None,
+    on_open: Callable[[ClusterBackend], object] = bool,
+) -> Site:
+    from covey.backends.cluster import ClusterBackend
+
+    def backend(state: str, run_folder: str, _scratch_prefix: bytes) -> Backend:
+        on_open(made := ClusterBackend(carrier, replace(terms, state=to_bytes(state), run_folder=to_bytes(run_folder))))
+        return made
+
+    is_open_to_all = where.kind == "cluster"
+    patience = (_PATIENCE if is_open_to_all else _PATIENCE_FOR_A_RESTART) if wait is None else wait
+    muster = _MUSTER if is_open_to_all else math.inf
+    return Site(backend, 0, host.scratch_of(host.Offer()), True, only, patience, muster, terms.disk)
+
+
 class Sites:
     def __init__(
         self,
@@ -67,7 +91,7 @@ class Sites:
         wait: float | str | None = None,
     ) -> None:
         self._where, self._offer, self._ship = where, offer, ship
-        self._only, self._wait = labels_wanted(only), PATIENCE[where.kind] if wait is None else patience_of(wait)
+        self._only, self._wait = labels_wanted(only), None if wait is None else patience_of(wait)
 
     @contextlib.contextmanager
     def open(self, plan: Plan | None, state: str, clean: Clean | None = None) -> Iterator[Site]:
@@ -77,7 +101,6 @@ class Sites:
         if self._where.is_alone and not (self._ship or clean):
             yield self._local(plan)
             return
-        from covey.backends.cluster import ClusterBackend
         from covey.backends.switchboard import Terms
 
         offer, where = self._offer, self._where
@@ -86,16 +109,11 @@ class Sites:
         if where.is_alone or where.kind == "dask":
             offer.folder = to_bytes(os.path.abspath(os.path.join(state, "worker")))
             host.check_offer(offer)
+        root, wants_gpus = plan.root if plan else to_bytes(os.path.abspath(state)), not plan or "gpus" in plan.used
+        spare = MOST_CROWDED if plan and plan.oversubscribes else 0
+        terms = Terms(root, os.getcwdb(), offer, wants_gpus, self._ship, seconds, clean, spare)
         with where.carrier(seconds) as carrier:
-
-            def backend(state: str, run_folder: str, _scratch_prefix: bytes) -> Backend:
-                folders = plan.root if plan else to_bytes(state), to_bytes(state), to_bytes(run_folder), os.getcwdb()
-                wants_gpus = not plan or "gpus" in plan.used
-                spare = MOST_CROWDED if plan and plan.oversubscribes else 0
-                return ClusterBackend(carrier, Terms(*folders, offer, wants_gpus, self._ship, seconds, clean, spare))
-
-            muster = MUSTER if where.kind == "cluster" else math.inf
-            yield Site(backend, 0, host.scratch_of(host.Offer()), True, self._only, self._wait, muster)
+            yield cluster_site(where, carrier, terms, self._only, self._wait)
 
     def _local(self, plan: Plan | None) -> Site:
         offer, cpus = self._offer, host.slots_of(self._offer)

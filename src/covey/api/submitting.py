@@ -17,16 +17,15 @@ from covey.coordinator.control import Control, steered_by_signals
 from covey.model.errors import CoveyError, InputError, RunError
 from covey.model.ids import unicode
 from covey.model.inspection import Inspection
-from covey.model.request import Request, Selection
 from covey.model.status import Question
-from covey.model.task import Labels
 from covey.remote import wire
-from covey.remote.bundle import Options, bundled
+from covey.remote.bundle import Bundle, Options, bundled
 from covey.remote.runs import Client, ServerRun
 from covey.remote.upload import Upload
 from covey.remote.watching import Watcher
 from covey.reports.text import printable
-from covey.suite.suite import Suite, recipe_of
+from covey.suite.plan import Plan
+from covey.suite.suite import Suite
 
 _WANTED = {
     "name": "text of up to 200 characters",
@@ -149,9 +148,10 @@ def run(
             raise
 
 
-def check_on(client: Client, suite: Suite, selection: Selection, only: Labels, wait: float) -> list[Inspection]:
-    bundle, plan = bundled(suite, Request(recipe_of(suite), selection), None, Options(only=only, wait=wait))
+def check_on(client: Client, bundle: Bundle, plan: Plan) -> list[Inspection]:
     upload = Upload(client, bundle, plan, bool, with_tasks=False)
     if not (workers := upload.until_taken(lambda: client.send("POST", "/checks", upload.parts, wire.Workers)).workers):
-        raise RunError("the server has no worker that you may use" + " and that matches --only" * bool(only))
+        raise RunError(
+            "the server has no worker that you may use" + " and that matches --only" * bool(bundle.options.only)
+        )
     return workers

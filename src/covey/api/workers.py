@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from covey.api.arguments import Path, Words, selection_of, server_at, state_folder
 from covey.api.sites import Sites, labels_wanted, offer_of, patience_of
-from covey.backends.backend import Arrived, Backend, Barred, Departed
+from covey.backends.backend import Arrived, Backend, Departed
 from covey.backends.cluster import ClusterBackend
 from covey.backends.where import Where
 from covey.coordinator.execution import Site
@@ -22,11 +22,11 @@ from covey.model.device import DeviceStatus
 from covey.model.errors import RunError, listing
 from covey.model.ids import to_bytes
 from covey.model.inspection import Inspection
+from covey.model.request import Request
 from covey.model.task import Labels
-from covey.runner.messages import Ended
 from covey.store.upkeep import Cleaned
 from covey.suite.plan import Plan
-from covey.suite.suite import SUITE_FILE, Suite, load
+from covey.suite.suite import SUITE_FILE, Suite, load, recipe_of
 from covey.worker.host import Offer
 from covey.worker.protocol import Clean
 
@@ -53,19 +53,22 @@ def check(
     with where.environment(), tempfile.TemporaryDirectory(prefix="covey-check-") as state:
         if suite is None and not os.path.exists(SUITE_FILE):
             suite = Suite().task("none", run="true")
-        loaded, selection = (
-            suite if isinstance(suite, Suite) else load(suite or SUITE_FILE),
-            selection_of(select, tasks, (), None),
-        )
-        plan = Plan(loaded, selection, {})
+        loaded = suite if isinstance(suite, Suite) else load(suite or SUITE_FILE)
+        selection = selection_of(select, tasks, (), None)
+        if server:
+            from covey.api.submitting import check_on
+            from covey.remote.bundle import Options, bundled
+
+            options = Options(only=labels_wanted(only), wait=patience_of(wait))
+            bundle, plan = bundled(loaded, Request(recipe_of(loaded), selection), None, options)
+        else:
+            plan = Plan(loaded, selection, {})
         plan.used |= {"cpus", "memory", "gpus"}  # so that all are counted
         is_alone, offer = where.is_alone and not (ship or server), offer_of(jobs, None, None, None)
         own = Sites(Where("local"), offer if is_alone else Offer(), only=only if is_alone else ())
         found = _inspect(own, plan, state)
         if server:
-            from covey.api.submitting import check_on
-
-            return found + check_on(server, loaded, selection, labels_wanted(only), patience_of(wait))
+            return found + check_on(server, bundle, plan)
         return found if is_alone else found + _inspect(Sites(where, offer, ship, only, wait), plan, state)
 
 
@@ -82,14 +85,7 @@ def mustered(backend: Backend, plan: Plan, only: Labels, patience: float) -> Ros
     roster, deadline = Roster(backend, plan.checks, plan.tools(), only), time.monotonic() + patience
     while roster.is_busy() or (not roster.inspections and time.monotonic() < deadline):
         for news in backend.wait(_GLANCE):
-            if isinstance(news, Arrived):
-                roster.on_arrived(news)
-            elif isinstance(news, Departed):
-                roster.on_departed(news)
-            elif isinstance(news, Ended):
-                roster.on_ended(news)
-            elif isinstance(news, Barred):
-                roster.on_barred(news)
+            roster.hear(news)
     return roster
 
 

@@ -8,7 +8,7 @@ from covey.model.errors import InputError
 
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
-        raise InputError(f"this needs {' and '.join(missing)}; in covey's clone, run: pip install '.[{extra}]'")
+        raise InputError(f"this needs {' and '.join(missing)}; run: pip install 'covey[{extra}]'")
 
 
 def silence_libraries() -> None:

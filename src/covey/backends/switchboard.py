@@ -31,8 +31,6 @@ class Terms(Struct):
     """What a run asks of every worker."""
 
     root: bytes
-    state: bytes
-    run_folder: bytes
     users_folder: bytes
     defaults: Offer
     wants_gpus: bool = False
@@ -42,6 +40,8 @@ class Terms(Struct):
     """Instead of running tasks."""
     spare_slots: int = 0
     disk: Disk = THIS_HOST
+    state: bytes = b""
+    run_folder: bytes = b""
 
 
 class Switchboard:

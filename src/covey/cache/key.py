@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from covey.cache.files import ABSENT, THIS_HOST, Digests, Disk, Stamp, Unknowable, task_files
 from covey.model.attempt import KeptFile, Parts
 from covey.model.errors import listing
-from covey.model.ids import to_text, unicode
+from covey.model.ids import to_bytes, to_text, unicode
 from covey.model.script import SHELL
 from covey.model.task import Calls, Task
 from covey.runner.spawn import find_program
@@ -70,6 +70,14 @@ class Keys:
         parts |= remote[1] if remote else self.of_host(calls_of(task), stamps)
         digest = hashlib.sha256(self._encode(parts)).hexdigest()[:40]
         return Key(digest, parts, stamps, [self._short(unicode(to_text(pattern))) for pattern in unmatched])
+
+    def has_same_files(self, task: Task, earlier: Parts) -> bool:
+        now = {unicode(to_text(path)): path for path in task_files(task, [], self._disk)}
+        paths = {name: to_bytes(name) for name in earlier if name.startswith("/")} | now
+        try:
+            return all(self._digests.of(path, {}) == earlier.get(name) for name, path in paths.items())
+        except Unknowable:
+            return False
 
     def of_host(self, calls: Calls, stamps: dict[bytes, Stamp]) -> Parts:
         """What depends on the host that runs the task. Raises Unknowable."""

@@ -15,23 +15,27 @@ from covey.reports.text import DIM, GREEN, RED, Palette, printable
 @click.command("diff")
 @click.argument("before", metavar="[A", required=False)
 @click.argument("after", metavar="[B]]", required=False)
+@click.option("--run", "number", type=int, metavar="RUN", help="With AXIS=VALUE: in this run. [default: the latest]")
 @click.option("-v", "--verbose", is_flag=True, help="List every change.")
 @options.store
-def diff_command(before: str | None, after: str | None, verbose: bool, state: Store) -> int:
-    """Say what changed from A to B: runs' numbers, or --json files. By default, the last two runs.
+def diff_command(before: str | None, after: str | None, number: int | None, verbose: bool, state: Store) -> int:
+    """Say what changed from A to B: runs' numbers, --json files, or two values of an axis.
 
-    The exit status is 1 if anything is newly red or added and red, if B is unfinished, or if something is gone
-    although the selections match.
+    By default they are the last two runs. The exit status is 1 if anything is newly red or added and red, if B is
+    unfinished, or if something is gone although the selections match.
 
     \b
     Examples:
       covey diff
       covey diff baseline.jsonl
+      covey diff cc=gcc cc=tcc
     """
     from covey.api.reading import diff
     from covey.reports.diff import diff_lines
 
-    found = diff(*(int(side) if side and side.isdecimal() else side for side in (before, after)), state=state)
+    found = diff(
+        *(int(side) if side and side.isdecimal() else side for side in (before, after)), run=number, state=state
+    )
     print("\n".join(diff_lines(found, Palette(wants_colour(sys.stdout)), verbose)))
     return 0 if found.ok else 1
 

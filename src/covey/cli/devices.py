@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from covey.api import devices
+from covey.api import devices, leasing
 from covey.cli import options
 from covey.model.errors import InputError
 from covey.model.ids import unicode
@@ -64,7 +64,7 @@ def lease_command(
     if revoke == bool(command):
         raise InputError("give either a command after --, such as -- $SHELL, or --revoke")
     if not command:
-        revoked = devices.revoke(key, suite, on=on)
+        revoked = leasing.revoke(key, suite, on=on)
         if not revoked and on != "local":
             print(f"Nobody has a lease of {printable(key)}; to take it from a run, stop the run")
             return 0
@@ -82,7 +82,7 @@ def lease_command(
 
     running: list[subprocess.Popen[bytes]] = []
     purpose = unicode(shlex.join(["covey", "lease", "--", *command]))[:100]
-    with devices.leased(key, suite, wait, on, purpose, say, stop) as lease:
+    with leasing.leased(key, suite, wait, on, purpose, say, stop) as lease:
         argv = _argv(command, lease)
         try:
             running.append(subprocess.Popen(argv, env=os.environ | lease.env))
@@ -95,7 +95,7 @@ def lease_command(
     return status if status >= 0 else 128 - status
 
 
-def _argv(command: list[str], lease: devices.Lease) -> list[bytes]:
+def _argv(command: list[str], lease: leasing.Lease) -> list[bytes]:
     from covey.model.script import shell_argv
     from covey.suite.place import Place
     from covey.suite.template import Names, Ref

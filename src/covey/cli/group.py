@@ -14,20 +14,24 @@ from covey.cli.signals import Stopped, stop_on_signals
 from covey.model.errors import CoveyError, InputError, suggest
 from covey.reports.text import printable
 
-_COMMANDS = {
-    "run": ["run", "list"],
-    "results": ["show", "report", "runs"],
-    "changes": ["diff", "accept"],
-    "steering": ["status", "pause", "unpause", "stop"],
-    "upkeep": ["fetch", "rm", "clean"],
-    "cluster": ["check", "scheduler", "worker"],
-    "devices": ["devices", "lease"],
-    "server": ["serve", "user", "backup"],
-    "remote": ["login", "watch", "edit", "share", "unshare", "reserve", "unreserve"],
-    "tvm": ["tvm"],
-    "init": ["init"],
+_SECTIONS = {
+    "Running": {"run": ["run", "list"], "steering": ["status", "pause", "unpause", "stop"]},
+    "Results": {
+        "results": ["show", "report", "runs"],
+        "changes": ["diff", "accept"],
+        "upkeep": ["fetch", "rm", "clean"],
+    },
+    "Setting up": {"starting": ["init", "schema", "completion"]},
+    "Clusters and devices": {
+        "cluster": ["check", "scheduler", "worker"],
+        "devices": ["devices", "lease"],
+        "tvm": ["tvm"],
+    },
+    "Using a server": {"remote": ["login", "watch", "edit", "share", "unshare"]},
+    "Running a server": {"server": ["serve", "user", "backup"], "remote": ["reserve", "unreserve"]},
 }
-_MODULES = {command: module for module, commands in _COMMANDS.items() for command in commands}
+"""The commands of each module, under their headings in --help."""
+_MODULES = {name: module for section in _SECTIONS.values() for module, names in section.items() for name in names}
 
 
 class _Commands(click.Group):
@@ -42,12 +46,22 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in _SECTIONS.items():
+            commands = [self.get_command(ctx, name) for names in section.values() for name in names]
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:10}", each.get_short_help_str(200)) for each in commands if each])
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"there is no command {cmd_name!r}; {suggest(cmd_name, _MODULES)}")
         command: click.Command = getattr(import_module(f"covey.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command")
+        if ctx.resilient_parsing:
+            from covey.cli.completion import equip
+
+            equip(command)
         gc.freeze()
         gc.enable()
         return command
@@ -61,7 +75,7 @@ def covey() -> None:
     \b
     Examples:
       covey init && covey run
-      covey run -a cc=gcc,clang -a src='*.c' -- {cc} -c {src} -o /dev/null
+      covey run -a cc=gcc,clang -a src='*.c' -- {cc} -c {src} -o {scratch}/a.o
 
     Exit status: 0 all green, 1 some red, 2 bad usage or suite, 3 covey could not go on, 128+N after signal N.
     """
@@ -71,6 +85,8 @@ def execute(arguments: list[str]) -> int:
     try:
         stop_on_signals()
         _check_working_folder()
+        if "_COVEY_COMPLETE" in os.environ:
+            import_module("covey.cli.completion")  # it replaces click's scripts
         status = covey.main(arguments, "covey", standalone_mode=False)
         with contextlib.suppress(BrokenPipeError):
             sys.stdout.flush()

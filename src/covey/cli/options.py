@@ -51,10 +51,10 @@ def _shard(_context: click.Context, _option: click.Parameter, given: str | None)
     return int(parts[1]), int(parts[2])
 
 
-def _on(_context: click.Context, _option: click.Parameter, given: str) -> str:
+def _on(context: click.Context, _option: click.Parameter, given: str) -> str:
     if given != "local":
         silence_libraries()
-    if given == "mpi":  # here, so that only rank 0 reads the suite or complains
+    if given == "mpi" and not context.resilient_parsing:  # here, so that only rank 0 reads the suite or complains
         from covey.backends.mpi import join_job
 
         join_job()

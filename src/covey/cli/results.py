@@ -80,10 +80,13 @@ def show_command(
         print("\n".join(show_task(run, result, paint)))
     else:
         cases = {case.name: case for case in result.cases()}
-        if case_name not in cases:
+        meant = [case_name] if case_name in cases else [*filter(id_matcher([case_name]), cases)]
+        if meant[1:]:
+            raise InputError(f"{id} is not one case's id; it could mean {listing(meant, 5)}")
+        if not meant:
             nearest = suggest(case_name, itertools.islice(cases, _MOST_COMPARED))
             raise InputError(f"{result.id} has no case {case_name!r}; {nearest}")
-        print("\n".join(show_case(run, result, cases[case_name], paint)))
+        print("\n".join(show_case(run, result, cases[meant[0]], paint)))
 
 
 def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
@@ -110,7 +113,9 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
 @click.argument("number", metavar="[RUN]", type=int, required=False)
 @click.option("--metric", metavar="NAME", help="Tabulate a metric, and name the best task.")
 @click.option("--by", multiple=True, metavar="AXIS,...", callback=options.names, help="The axes of that table.")
+@click.option("--top", type=click.IntRange(1), metavar="N", help="Only its N best rows, the best first.")
 @click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
+@click.option("--known", is_flag=True, help="Just print what failed, as the lines of a list of known failures.")
 @click.option("--timing", is_flag=True, help="Say where the time went.")
 @options.store
 @options.reports
@@ -119,7 +124,9 @@ def report_command(
     state: Store,
     metric: str | None,
     by: list[str],
+    top: int | None,
     maximize: bool,
+    known: bool,
     timing: bool,
     quiet: bool,
     verbose: int,
@@ -131,18 +138,27 @@ def report_command(
     Examples:
       covey report 12 --html report.html
       covey report --metric loss --by lr,batch
+      covey report --known >>known.txt
     """
     output = Output(quiet, verbose, **files)
-    if (by or maximize) and not metric:
-        raise InputError("--by and --maximize are about a metric; add --metric NAME")
+    if (by or top or maximize) and not metric:
+        raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
     run = stored.open_run(number, state=state)
+    if known:
+        from covey.reports.known import known_lines
+
+        if metric or timing or output.first_file_option():
+            raise InputError("--known prints nothing else; ask for the other report apart")
+        sys.stdout.writelines(f"{line}\n" for line in known_lines(run))
+        return 0
     if metric or timing:
         from covey.reports.metrics import metric_lines, metric_table
         from covey.reports.timing import timing as timing_of, timing_lines
 
         tables = [timing_lines(timing_of(run), output.paint)] if timing else []
         if metric:
-            tables.append(metric_lines(metric_table(run, metric, by=by, maximize=maximize), maximize, output.paint))
+            found = metric_table(run, metric, by=by, maximize=maximize, top=top)
+            tables.append(metric_lines(found, maximize, output.paint))
         output.say("\n\n".join(map("\n".join, tables)))
         output.write_files(run)
         return 0 if run.ok else 1

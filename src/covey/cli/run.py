@@ -25,6 +25,7 @@ from covey.suite.suite import SUITE_FILE, Suite, load
 
 @click.command("run", cls=options.WithCommand)
 @options.selection
+@click.option("--input", "inputs", multiple=True, metavar="GLOB", help="The `inputs` of the command after --.")
 @click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once on a worker. [default: its cores]")
 @click.option("--resume", is_flag=True, help="Go on with the last run, after any kind of end.")
 @click.option("--failed", is_flag=True, help="Run what was red in the last run.")
@@ -44,6 +45,7 @@ from covey.suite.suite import SUITE_FILE, Suite, load
 def run_command(
     suite: str | None,
     axes: Sequence[str],
+    inputs: Sequence[str],
     command: list[str] | None,
     quiet: bool,
     verbose: int,
@@ -63,7 +65,9 @@ def run_command(
     """
     output = Output(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
     is_last_runs = (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not axes
-    loaded = None if is_last_runs else _suite(suite, axes, command, sharded=arguments["shard"] is not None)
+    if inputs and command is None:
+        raise InputError("--input is for a command after --; in a suite, give the task `inputs`")
+    loaded = None if is_last_runs else _suite(suite, axes, command, arguments["shard"] is not None, inputs)
     server, naming = (
         server_at(arguments["on"]),
         {key: arguments.pop(key) for key in ("name", "description", "priority")},
@@ -121,7 +125,9 @@ def list_command(suite: str | None, axes: Sequence[str], command: list[str] | No
         print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
-def _suite(path: str | None, axes: Sequence[str], command: list[str] | None, sharded: bool) -> Suite:
+def _suite(
+    path: str | None, axes: Sequence[str], command: list[str] | None, sharded: bool, inputs: Sequence[str] = ()
+) -> Suite:
     if command is not None:
         from covey.suite.ad_hoc import ad_hoc_suite
 
@@ -130,7 +136,7 @@ def _suite(path: str | None, axes: Sequence[str], command: list[str] | None, sha
             raise InputError(f"{path} stands before --, where nothing but options may; {hint}")
         if not command:
             raise InputError("there is no command after --")
-        return ad_hoc_suite(axes, command, sharded)
+        return ad_hoc_suite(axes, command, sharded, inputs)
     if axes:
         raise InputError("-a needs a command after --; to choose values of a suite's axis, use -s")
     if path is None and not os.path.exists(SUITE_FILE):

@@ -22,12 +22,15 @@ from covey.suite import scalars
 from covey.suite.place import Place
 from covey.worker import host
 
-_LIMITS, _POSITIVE = Limits(), click.IntRange(1, 1 << 40)
+_LIMITS = Limits()
 _state = click.option("--state", required=True, metavar="DIR", help="The server's folder.")
 
 
 def _limit(name: str, default: int, help: str) -> Callable[[options.Function], options.Function]:
-    return click.option(name, type=_POSITIVE, default=default, metavar="N", help=f"{help} [default: {default}]")
+    def checked(_context: click.Context, _option: click.Parameter, given: int) -> int:
+        return scalars.integer(given, Place(name), 1, 1 << 40)
+
+    return click.option(name, default=default, callback=checked, metavar="N", help=f"{help} [default: {default}]")
 
 
 @click.command("serve")
@@ -60,6 +63,7 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
       covey serve --state /srv/covey --on cluster/join.json
     """
     require_extra("server", "jinja2", "litestar", "prometheus_client", "psutil", "uvicorn")
+    from covey.server.housekeeping import Retention
     from covey.server.jobs.messages import Pool
     from covey.server.service import Settings
     from covey.server.serving import Door, serve
@@ -67,8 +71,8 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     offer = offer_of(*(given[name] for name in ("jobs", "memory", "gpus", "scratch")))
     upload_bytes = scalars.size(given["max_upload"], Place("--max-upload"))
     limits = Limits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
-    keep = given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache()
-    settings = Settings(Pool(_checked_pool(on, offer, state, devices), offer), given["trust_users"], limits, *keep)
+    keep = Retention(given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache())
+    settings = Settings(Pool(_checked_pool(on, offer, state, devices), offer), given["trust_users"], limits, keep)
     door = Door(*(given[name] for name in ("address", "port", "tls_cert", "tls_key", "behind_proxy")))
     return run_until_signalled(serve(state, door, settings, lambda text: print(printable(text), flush=True)))
 
@@ -104,7 +108,12 @@ def user_command() -> None:
 @click.option("--admin", is_flag=True, help="Sees and controls every run, and reserves workers.")
 @_state
 def _add(name: str, admin: bool, state: str) -> None:
-    """Add a user, and print their token on the last line."""
+    """Add a user, and print their token on the last line.
+
+    \b
+    Example:
+      covey user add lead --admin --state /srv/covey
+    """
     _show_token(name, Accounts(State(state, create=True).catalogue).add(name, admin))
 
 
@@ -112,7 +121,12 @@ def _add(name: str, admin: bool, state: str) -> None:
 @click.argument("name")
 @_state
 def _token(name: str, state: str) -> None:
-    """Replace a user's token, which ends the old one and its sign-ins."""
+    """Replace a user's token, which ends the old one and its sign-ins.
+
+    \b
+    Example:
+      covey user token ci --state /srv/covey
+    """
     _show_token(name, Accounts(State(state).catalogue).replace_token(name))
 
 
@@ -124,7 +138,12 @@ def _show_token(name: str, token: str) -> None:
 @user_command.command("list")
 @_state
 def _list(state: str) -> None:
-    """List the users."""
+    """List the users.
+
+    \b
+    Example:
+      covey user list --state /srv/covey
+    """
     for user in Accounts(State(state).catalogue).users():
         print(user.name + "  admin" * user.is_admin)
 
@@ -133,7 +152,12 @@ def _list(state: str) -> None:
 @click.argument("name")
 @_state
 def _remove(name: str, state: str) -> None:
-    """Remove a user, and stop their runs. Admins still see those."""
+    """Remove a user, and stop their runs. Admins still see those.
+
+    \b
+    Example:
+      covey user remove ci --state /srv/covey
+    """
     Accounts(State(state).catalogue).remove(name)
     print(f"Removed {name}")
 

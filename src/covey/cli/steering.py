@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from covey.api import steering
-from covey.api.arguments import Store
+from covey.api.arguments import Store, server_of
 from covey.api.stored import open_run
 from covey.cli import options
 from covey.model.status import Status
@@ -33,7 +33,8 @@ def pause_command(run: int | None, match: Sequence[str], state: Store) -> None:
     Example:
       covey pause -k 'train*'
     """
-    print(f"Paused {_what(steering.pause(run, match=match, state=state), match)}; `covey unpause` goes on")
+    on = f" --on {server.url}" if (server := server_of(state)) else ""
+    print(f"Paused {_what(steering.pause(run, match=match, state=state), match)}; `covey unpause{on}` goes on")
 
 
 @click.command("unpause")

@@ -24,7 +24,7 @@ from covey.tvm.tracker import Tracker
 def _listening(port: int) -> Callable[[Any], Any]:
     return options.all_of(
         click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen."),
-        click.option("--port", default=port, show_default=True, type=click.IntRange(0, 65535), metavar="PORT"),
+        click.option("--port", default=port, type=click.IntRange(0, 65535), metavar="PORT", help=f"[default: {port}]"),
     )
 
 

@@ -43,6 +43,13 @@ class Caching:
     def learn(self, worker: Worker, probed: Probed) -> None:
         self._probed[worker.name, probed.calls] = probed
 
+    def is_outdated(self, record: Record) -> bool:
+        """Whether one of its files has changed since the cache kept it."""
+        if not (record.task and record.task.cache and record.verdict in _KEPT and not self._repeats):
+            return False
+        earlier = latest_parts(self._database, record.id)
+        return earlier is not None and not self._keys.has_same_files(record.task, earlier)
+
     def look_up(self, position: int, start: Start, worker: Worker, slot: int) -> Attempt | Probe | None:
         """Before a task's first attempt. A Probe is what the worker must be asked first."""
         if self._repeats or start.device or start.task.gang:
@@ -85,6 +92,7 @@ class Caching:
         attempt.cache_note = miss.why
         if not miss.key or attempt.verdict is Verdict.CANCELLED or attempt.lost or attempt.number > 1:
             return
+        may_have_lost_a_service = bool(miss.start.task.services and attempt.notes)
         attempt.notes += _notes(miss.key)
         if attempt.verdict not in _KEPT:  # an older green result under this key has just been disproved
             self._changes[position] = CacheChange(miss.key.digest, forget=True)
@@ -93,6 +101,8 @@ class Caching:
         try:
             if attempt.may_lack_files:
                 raise Unknowable("it may have missed a file")
+            if may_have_lost_a_service:
+                raise Unknowable("it has a note, which may be about its services")
             if miss.remote and start.calls and (host_parts or {}) | _SHIPPED != miss.remote[1] | _SHIPPED:
                 self._probed.pop((miss.worker, start.calls), None)
                 raise Unknowable(f"its programs changed on {miss.worker}")

@@ -5,34 +5,43 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from covey.dispatch.messages import Fact, PauseAsked, StopAsked, Suspended
+from covey.dispatch.messages import PauseAsked, StopAsked, Suspended
 from covey.model.ids import unicode
 from covey.model.signals import STOP_SIGNALS
 from covey.model.units import signal_name
+
+Wish = StopAsked | PauseAsked | Suspended
 
 
 class Control:
     """Steers the run that it is given to. Any thread may call it."""
 
     def __init__(self) -> None:
-        self._wishes: deque[Callable[[int], Fact | None]] = deque()
+        self._wishes: deque[Wish] = deque()
 
     def stop(self, reason: str = "stopped on request", *, at_once: bool = False) -> None:
         """Starts no further task, and ends the running ones: after their grace, unless `at_once`."""
-        self._wishes.append(lambda run: StopAsked(run, unicode(reason) or "stopped", at_once))
+        self._wishes.append(StopAsked(unicode(reason) or "stopped", at_once))
 
     def pause(self) -> None:
         """Freezes the tasks and their timeouts."""
-        self._wishes.append(lambda run: PauseAsked(run, True))
+        self._wishes.append(PauseAsked(True))
 
     def unpause(self) -> None:
-        self._wishes.append(lambda run: PauseAsked(run, False))
+        self._wishes.append(PauseAsked(False))
 
 
-def wishes_of(control: Control) -> deque[Callable[[int], Fact | None]]:
+def wishes_of(control: Control) -> deque[Wish]:
     return control._wishes
+
+
+def suspend_this_process() -> None:
+    """As Ctrl-Z would have done. Returns after `fg`."""
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, handler)
 
 
 @contextlib.contextmanager
@@ -47,12 +56,7 @@ def steered_by_signals(control: Control, numbers: Iterable[int] = (*STOP_SIGNALS
         received.append(number)
 
     def on_suspend(_number: int, _frame: object) -> None:
-        control._wishes += (lambda run: Suspended(run, True), suspend, lambda run: Suspended(run, False))
-
-    def suspend(_run: int) -> None:
-        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGTSTP)
-        signal.signal(signal.SIGTSTP, on_suspend)
+        control._wishes.append(Suspended(True))
 
     before = {}
     if threading.current_thread() is threading.main_thread():

@@ -15,15 +15,17 @@ from covey.coordinator.audience import Audience, Listener
 from covey.coordinator.control import Control, wishes_of
 from covey.coordinator.loop import Coordinator
 from covey.coordinator.order import urgent_first
+from covey.coordinator.recording import Recorder
 from covey.coordinator.resuming import Carried, carry_over
 from covey.coordinator.roster import Roster
 from covey.coordinator.trees import Trees
-from covey.dispatch.messages import Submitted
+from covey.dispatch.messages import Assignment
 from covey.model.events import RunStarted
 from covey.model.ids import without_repeat
 from covey.model.request import Request
 from covey.model.result import Origin
 from covey.model.task import Labels
+from covey.model.verdict import Verdict
 from covey.runner.system import task_environment
 from covey.store.database import Database
 from covey.store.history import FEW, load_history
@@ -35,9 +37,11 @@ from covey.suite.plan import Plan
 
 if TYPE_CHECKING:
     from covey.cache.files import Disk
+    from covey.coordinator.caching import Caching
     from covey.coordinator.host import Host
 
 BROKEN = "covey could not go on"
+_RAN_TWICE = "so tasks that were running then have run twice"
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 """With a large fleet's tasks alive, Python's usual 700 would spend half of the time finding no garbage."""
 
@@ -84,47 +88,52 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         if site.is_cluster:
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        if resumed and (resumed.state == "died" or resumed.stop_reason == BROKEN):
+        if was_cut_short := resumed and (resumed.state == "died" or resumed.stop_reason == BROKEN):
             cause = "an interruption" if setup.host else "a crash"
-            audience.warnings[f"it was resumed after {cause}, so tasks that were running then have run twice"] = None
+            audience.warnings[f"it was resumed after {cause}, {_RAN_TWICE}"] = None
+        caching = _caching(plan, database, setup) if plan.may_cache else None
         if resumed:
-            carried = carry_over(resumed, plan)
+            audience.warnings |= {warning: None for warning in resumed.warnings if warning.endswith(_RAN_TWICE)}
+            carried = carry_over(resumed, plan, caching.is_outdated if caching else lambda _: False)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)
             resumed = Run(database, number)
         is_small = len(plan.matrix.positions()) <= FEW and not plan.adds_children
         history = load_history(database, {*map(without_repeat, plan.matrix.ids())} if is_small else None)
         order, expected = urgent_first(plan, history)
-        caching = None
-        if plan.may_cache:
-            from covey.cache.files import THIS_HOST
-            from covey.cache.key import Keys
-            from covey.coordinator.caching import Caching
-
-            keys = Keys(task_environment(), wishes_of(control).__len__, site.disk or THIS_HOST)
-            caching = Caching(database, plan.root, setup.read_cache, bool(plan.selection.repeat), keys)
 
         backend = site.backend(database.folder, life.run_folder, life.scratch_prefix)
         stack.callback(backend.close)
         roster = Roster(backend, plan.checks, plan.tools() if site.is_cluster else [], site.only)
         writer = RunWriter(database, number, history, setup.host.on_stored if setup.host else bool)
         origin = Origin(database.folder, number, functools.partial(read_content, database))
-        trees = Trees(plan, resumed, carried.children)
-        coordinator = Coordinator(
-            plan, backend, roster, writer, origin, trees, caching, control, audience, setup.interface, setup.host
-        )
+        recorder = Recorder(plan, writer, origin, Trees(plan, resumed, carried.children), caching, audience.tell)
         stop_reason, warnings = BROKEN, []
         try:
-            tasks = resumed.tasks if resumed else len(plan.matrix.positions())
+            tasks, counts = resumed.tasks if resumed else len(plan.matrix.positions()), carried.counts()
             if resumed:
                 expected = {id: s for id, s in expected.items() if plan.matrix.position_of(id) not in carried.verdicts}
+            assignment = Assignment(plan, order, setup.max_failures, carried.verdicts, expected, site.patience)
+            if was_cut_short and setup.host:  # nobody has asked for a fresh count
+                assignment.failures = sum(counts[each] for each in counts if each.red and each is not Verdict.BLOCKED)
+            coordinator = Coordinator(
+                assignment, backend, roster, recorder, control, audience.tell, setup.interface, setup.host
+            )
             coordinator.muster(site.muster)
-            audience.begin(RunStarted(number, tasks, slots or audience.most_slots, carried.counts(), expected))
-            submitted = Submitted(number, plan, order, setup.max_failures, carried.verdicts, expected, site.patience)
-            stop_reason = coordinator.run(submitted, life.run_folder)
-            warnings = plan.warnings()
+            audience.begin(RunStarted(number, tasks, slots or audience.most_slots, counts, expected))
+            stop_reason = coordinator.run(number, plan, life.run_folder)
+            warnings = plan.warnings() + ([] if stop_reason else recorder.trees.warnings())
         finally:
             warnings += [*audience.warnings, *roster.warnings()]
             writer.close(stop_reason, warnings, slots or audience.most_slots)
     if audience.error:
         raise audience.error
     return number
+
+
+def _caching(plan: Plan, database: Database, setup: Setup) -> Caching:
+    from covey.cache.files import THIS_HOST
+    from covey.cache.key import Keys
+    from covey.coordinator.caching import Caching
+
+    keys = Keys(task_environment(), wishes_of(setup.control).__len__, setup.site.disk or THIS_HOST)
+    return Caching(database, plan.root, setup.read_cache, bool(plan.selection.repeat), keys)

@@ -1,8 +1,10 @@
 """One attempt of a gang, from those of its members."""
 
+import re
 import signal
 import stat
 from collections import Counter
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -17,6 +19,7 @@ from covey.model.verdict import Verdict
 from covey.runner.spawn import is_shell
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_FAILED_POINT = re.compile(rb"(?im)^not ok(?!.*# *(?:todo|skip))")
 
 
 def fatal_signal(task: Task, attempt: Attempt) -> int | None:
@@ -29,6 +32,11 @@ def fatal_signal(task: Task, attempt: Attempt) -> int | None:
 
 def has_crashed(task: Task, attempt: Attempt) -> bool:
     return fatal_signal(task, attempt) not in (None, *_FROM_OUTSIDE)
+
+
+def has_only_other_output(attempt: Attempt) -> bool:
+    """It has done its part, so the others may do theirs."""
+    return bool(attempt.compared and attempt.exit_status == 0)
 
 
 def name_of(member: Member) -> str:
@@ -47,6 +55,9 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
     red = [member for member in counted if member.attempt.verdict.red and not member.was_stopped]
     # A death comes first, since the others may report their broken connections sooner than it is reported.
     red.sort(key=lambda member: not (member.attempt.lost or fatal_signal(task, member.attempt) in _FROM_OUTSIDE))
+    red.sort(key=lambda member: has_only_other_output(member.attempt))
+    if task.check.xfail:  # which must not hide what it does not cover
+        red.sort(key=lambda member: member.attempt.verdict in (Verdict.FAIL, Verdict.NEAR))
     first = next(iter(red or [m for m in counted if _declines(m.attempt) and not m.was_stopped]), own)
     attempts = [member.attempt for member in members]
     started = min(attempt.started for attempt in attempts)
@@ -71,6 +82,7 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
     for member in members:
         if member.was_stopped and member.attempt.signal not in (None, *_FROM_OUTSIDE):
             whole.notes.append(f"{name_of(member)} crashed with {signal_name(member.attempt.signal or 0)} on its stop")
+    whole.notes += [note for member in counted if member is not own for note in _unread(task, member, own, contents)]
     taken = Counter(file.path for file in whole.files)
     if not whole.verdict.red and (clashes := [path for path, count in taken.items() if count > 1]):
         whole.verdict, whole.files = Verdict.ERROR, own.attempt.files
@@ -86,6 +98,15 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
     if task.check.xfail and not whole.lost:
         _excuse(whole, task.check.xfail, contents)
     return whole
+
+
+def _unread(task: Task, member: Member, lead: Member, contents: Contents) -> Iterator[str]:
+    attempt, source = member.attempt, task.check.results
+    if attempt.children not in ("", lead.attempt.children):
+        yield f"{name_of(member)} wrote children that do not run; only those of {name_of(lead)} do"
+    is_tap = source and source.format == "tap" and not source.file
+    if is_tap and attempt.stdout and _FAILED_POINT.search(contents.get(attempt.stdout.digest, b"")):
+        yield f"{name_of(member)} printed `not ok`, which does not count; only the cases of {name_of(lead)} do"
 
 
 def _apart(member: Member) -> list[KeptFile]:

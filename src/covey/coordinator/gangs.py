@@ -125,7 +125,7 @@ class _Attempt:
         was_running, self._states[rank] = self._states[rank] != _MEETING, _OVER
         was_stopped = self._is_ending and attempt.verdict is Verdict.CANCELLED
         self._members.append(member := Member(rank, self._who.ranks[rank][0], attempt, was_stopped))
-        if self._is_ending or not attempt.verdict.red:
+        if self._is_ending or not attempt.verdict.red or gang_verdict.has_only_other_output(attempt):
             return
         is_dead = attempt.lost or gang_verdict.fatal_signal(self._task, attempt)
         # Rank 0's address is what the others know, so it cannot move alone.
@@ -137,7 +137,7 @@ class _Attempt:
         self._restarts[rank] += 1
         self._states[rank] = _UNSEATED if attempt.lost else _DUE
         if attempt.lost:
-            self._gangs.tell(m.SeatLost(self._step.run, self._step.position, rank))
+            self._gangs.tell(m.SeatLost(self._step.position, rank))
         self._note_crash(attempt)
         attempt.lost, member.is_last = True, False
         attempt.notes.append(f"started again after: {attempt.reason}")

@@ -27,7 +27,7 @@ class Carried(Struct):
         return Counter(self.verdicts.values())
 
 
-def carry_over(run: Run, plan: Plan) -> Carried:
+def carry_over(run: Run, plan: Plan, has_other_files: Callable[[Record], bool]) -> Carried:
     """Tasks are matched by id. One runs again if its definition changed, or if something that it needs does."""
     matrix, carried, old_extent = plan.matrix, Carried(), matrix_of(run).extent
     kept, old_positions = carried.verdicts, dict[int, int]()
@@ -47,10 +47,13 @@ def carry_over(run: Run, plan: Plan) -> Carried:
         if record.attempts and record.attempts[-1].children:
             parents.append((record, origin_of(result).read))
         if record.position >= old_extent:
-            children[record.id] = record
+            if has_other_files(record):
+                carried.moves.append((record.position, None))
+            else:
+                children[record.id] = record
             continue
         new = matrix.position_of(record.id)
-        if new is not None and record.task and record.task != plan.task(new):
+        if new is not None and record.task and (record.task != plan.task(new) or has_other_files(record)):
             outdated.add(new)
         if new is None or new in outdated or not is_final(record):
             carried.moves.append((record.position, None))

@@ -2,7 +2,7 @@
 
 import bisect
 
-from covey.backends.backend import Arrived, Backend, Barred, Departed
+from covey.backends.backend import Arrived, Backend, Barred, Departed, News
 from covey.coordinator.preflight import Preflight
 from covey.model.errors import listing
 from covey.model.inspection import Inspection
@@ -29,7 +29,18 @@ class Roster:
     def worker_of(self, slot: int) -> Worker:
         return self._by_slot[bisect.bisect(self._by_slot, slot, key=lambda worker: worker.first_slot) - 1]
 
-    def on_arrived(self, arrived: Arrived) -> None:
+    def hear(self, news: News) -> None:
+        match news:
+            case Arrived():
+                self._on_arrived(news)
+            case Departed():
+                self._on_departed(news)
+            case Barred():
+                self._on_barred(news)
+            case Ended():  # of a preflight
+                self._on_ended(news)
+
+    def _on_arrived(self, arrived: Arrived) -> None:
         worker = arrived.worker
         self._by_slot.append(worker)
         if not worker.has(self._only):
@@ -43,7 +54,7 @@ class Roster:
         self._trying[worker.name] = preflight = Preflight(self._backend, arrived, self._checks, self._tools)
         self._conclude(preflight)
 
-    def on_barred(self, barred: Barred) -> None:
+    def _on_barred(self, barred: Barred) -> None:
         self._barred = barred.groups
         for worker in [worker for worker in self.workers.values() if worker.name not in self._passed_over]:
             self._bars(worker)
@@ -55,12 +66,12 @@ class Roster:
             self.ready.append(Departed(worker.name, f"is reserved for other users, with its group {groups[0]}", False))
         return bool(groups)
 
-    def on_ended(self, ended: Ended) -> None:
+    def _on_ended(self, ended: Ended) -> None:
         if preflight := self._trying.get(self.worker_of(ended.attempt.slot).name):
             preflight.on_ended(ended)
             self._conclude(preflight)
 
-    def on_departed(self, departed: Departed) -> None:
+    def _on_departed(self, departed: Departed) -> None:
         self._trying.pop(departed.name, None)
         if departed.name not in self._passed_over:
             inspection = self.inspections.setdefault(departed.name, Inspection(departed.name))

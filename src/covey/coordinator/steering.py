@@ -46,9 +46,9 @@ def answer(
     ]
     status = Status(run, paused, shown, view.count if positions is None else len(positions))
     if question.action == "stop":
-        tell(m.StopAsked(run, question.reason, question.at_once, positions))
+        tell(m.StopAsked(question.reason, question.at_once, positions))
     elif question.action == "unpause" and positions and paused:
         return refusal(f"all of run {run} is paused; unpause it without -k")
     elif question.action != "status":
-        tell(m.PauseAsked(run, question.action == "pause", positions))
+        tell(m.PauseAsked(question.action == "pause", positions))
     return msgpack.encode(Answer(status))

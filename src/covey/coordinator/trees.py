@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from covey.dispatch.messages import AttemptEnded
 from covey.model.attempt import KeptFile
-from covey.model.errors import InputError
+from covey.model.errors import InputError, listing
 from covey.model.ids import root_id, task_name, unicode
 from covey.model.result import Record, record_of
 from covey.model.task import Task
@@ -31,6 +31,11 @@ class Trees:
                 attempts = []
             self._outs[id] = attempts[-1].files if attempts else []
         return self._outs.get(id, [])
+
+    def warnings(self) -> list[str]:
+        """Once a resumed run has finished."""
+        red = [f"{id} ({record.verdict})" for id, record in self._earlier_children.items() if record.verdict.red]
+        return [f"the resume dropped {listing(red, 5)}, which the parent did not add again"] if red else []
 
     def after_attempt(self, task: Task, fact: AttemptEnded, read: Callable[[str], bytes]) -> None:
         """Adds the children to the fact; a mistake in them makes the attempt an error."""

@@ -5,7 +5,6 @@ import os
 import pwd
 import socket
 import subprocess
-import sys
 
 from msgspec import Struct, msgpack
 
@@ -14,9 +13,10 @@ from covey.devices.tenure import private_folder
 from covey.model.device import Device, Standing
 from covey.runner.folders import remove_tree
 from covey.runner.messages import Channel, Settings
+from covey.runner.python import python_command
 from covey.runner.system import task_environment
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from covey.devices.steward import serve; serve(int(sys.argv[1]))"
+_START = "from covey.devices.steward import serve; serve(int(sys.argv[1]))"
 
 
 class Charge(Struct):
@@ -48,16 +48,7 @@ class Steward:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-X",
-                    "utf8",
-                    "-P",
-                    "-c",
-                    _START,
-                    str(theirs.fileno()),
-                    *map(os.path.abspath, sys.path),
-                ],
+                python_command(_START, str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 cwd="/",

@@ -1,11 +1,11 @@
-"""Where each task of one run stands. A task that has not been looked at costs one byte."""
+"""Where each task of the run stands. A task that has not been looked at costs one byte."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from covey.dispatch.messages import Submitted
+from covey.dispatch.messages import Assignment
 from covey.dispatch.pool import ANYWHERE, Grant, Want
 from covey.model.attempt import Attempt
 from covey.model.ids import task_id
@@ -57,12 +57,12 @@ class Added(Struct):
 
 
 class Board:
-    def __init__(self, submitted: Submitted) -> None:
-        self.number, self.work, self.max_failures = submitted.run, submitted.work, submitted.max_failures
-        self.expected, self.patience = submitted.expected, submitted.patience
-        self._order = enumerate(submitted.order)
-        self._verdicts = bytearray(max(self.work.matrix.extent, max(submitted.earlier, default=-1) + 1))
-        for position, verdict in submitted.earlier.items():
+    def __init__(self, assignment: Assignment) -> None:
+        self.work, self.max_failures = assignment.work, assignment.max_failures
+        self.expected, self.patience = assignment.expected, assignment.patience
+        self._order = enumerate(assignment.order)
+        self._verdicts = bytearray(max(self.work.matrix.extent, max(assignment.earlier, default=-1) + 1))
+        for position, verdict in assignment.earlier.items():
             self._verdicts[position] = _CODES[verdict]
         self.jobs: dict[int, Job] = {}
         self.running: dict[int, Job] = {}
@@ -82,9 +82,9 @@ class Board:
         self.set_aside: list[int] = []
         """Tickets that came up while their tasks were held."""
         self.unfinished = len(self.work.matrix.positions()) - sum(
-            at < self.work.matrix.extent for at in submitted.earlier
+            at < self.work.matrix.extent for at in assignment.earlier
         )
-        self.failures = 0
+        self.failures = assignment.failures
         self.paused = self.suspended = False
         self.stop_reason = ""
 

@@ -1,24 +1,22 @@
 """Asks for devices as tasks wait for them, and lets one go that another process waits for."""
 
-from collections import Counter
-
 from covey.dispatch import messages as m
 from covey.dispatch.board import Board
 from covey.dispatch.fleet import Fleet
-from covey.dispatch.pool import Berth, Pool, Want
+from covey.dispatch.pool import Berth, Pool
 
 _ON_THEIR_WAY = ("coming", "ready")
 
 
-def lend(fleet: Fleet, boards: list[Board]) -> list[m.Lend]:
-    orders, waiting = [], Counter[Want]()
+def lend(fleet: Fleet, board: Board) -> list[m.Lend]:
+    orders = []
     for pool, berth in fleet.berths:
         if berth.standing == "wanted" and not berth.is_in_use:
             berth.standing = "idle"
             orders.append(m.Lend(pool.worker.first_slot, berth.name, False))
-    for board in boards:
-        if not (board.paused or board.suspended or board.stop_reason):
-            waiting.update({want: len(queue) for want, queue in board.queues.items() if want.demand.device})
+    if board.paused or board.suspended or board.stop_reason:
+        return orders
+    waiting = {want: len(queue) for want, queue in board.queues.items() if want.demand.device}
     for want, tasks in waiting.items():
         berths = [(pool, berth) for pool, berth in fleet.berths if berth.key == want.demand.device and pool.suits(want)]
         tasks -= sum(berth.standing in _ON_THEIR_WAY and not berth.is_in_use for _, berth in berths)

@@ -26,8 +26,9 @@ class Work(Protocol):
     def needs(self, position: int) -> Sequence[int]: ...
 
 
-class Submitted(Struct):
-    run: int
+class Assignment(Struct):
+    """The run that a dispatcher is for."""
+
     work: Work
     order: Iterator[int]
     """Every selected position, the most urgent first."""
@@ -38,6 +39,12 @@ class Submitted(Struct):
     """How long the longer tasks took before, by id."""
     patience: float = 0.0
     """How long a task that no worker can take waits for one to join."""
+    failures: int = 0
+    """Those that count towards `max_failures` already."""
+
+
+class Opened(Struct):
+    """Tasks may start."""
 
 
 class Joined(Struct):
@@ -61,7 +68,6 @@ class DeviceChanged(Struct):
 class SeatLost(Struct):
     """One member of a running gang is to start again on another worker."""
 
-    run: int
     position: int
     rank: int
 
@@ -73,7 +79,6 @@ class Ticked(Struct):
 
 
 class AttemptEnded(Struct):
-    run: int
     position: int
     attempt: Attempt
     children: Sequence[Child] = ()
@@ -84,12 +89,10 @@ class AttemptEnded(Struct):
 class Returned(Struct):
     """A task that was lined up in a slot has not started there, and will not."""
 
-    run: int
     position: int
 
 
 class StopAsked(Struct):
-    run: int
     reason: str
     at_once: bool = False
     positions: Sequence[int] | None = None
@@ -97,7 +100,6 @@ class StopAsked(Struct):
 
 
 class PauseAsked(Struct):
-    run: int
     paused: bool
     positions: Sequence[int] | None = None
 
@@ -105,7 +107,6 @@ class PauseAsked(Struct):
 class Suspended(Struct):
     """By Ctrl-Z, and no longer by `fg`; this leaves other pauses as they are."""
 
-    run: int
     suspended: bool
 
 
@@ -114,7 +115,7 @@ class Nudged(Struct):
 
 
 Fact = (
-    Submitted
+    Opened
     | Joined
     | Left
     | DeviceChanged
@@ -142,7 +143,6 @@ class Start(Struct):
     """In a busy slot, it starts when those before it have ended."""
 
     slot: int
-    run: int
     position: int
     task: Task
     attempt: int
@@ -189,17 +189,14 @@ class Freeze(Struct):
 class Finish(Struct):
     """Keep this, the one result of a task."""
 
-    run: int
     record: Record
 
 
 class Announce(Struct):
-    run: int
     event: Event
 
 
 class Close(Struct):
-    run: int
     stop_reason: str
     """Empty if every task has its result."""
 

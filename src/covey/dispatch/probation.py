@@ -21,29 +21,31 @@ HOLD = 1.0
 class _Doubt(Struct):
     errors: int = 0
     enough: int = STREAK
-    held: list[tuple[Board, Job]] = []
+    held: list[Job] = []
     held_for: float = 0.0
-    witness: tuple[Board, Job] | None = None
+    witness: Job | None = None
     evidence: str = ""
 
 
 class Probation:
-    def __init__(self, fleet: Fleet, settle: Callable[[Board, Job], None], condemn: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, board: Board, fleet: Fleet, settle: Callable[[Job], None], condemn: Callable[[str, str], None]
+    ) -> None:
         """`settle` makes a job's last attempt its result; `condemn` takes a worker out."""
-        self._fleet, self._settle, self._condemn = fleet, settle, condemn
+        self._board, self._fleet, self._settle, self._condemn = board, fleet, settle, condemn
         self.doubts: dict[Pool, _Doubt] = {}
         self._condemned: set[Pool] = set()
 
-    def holds(self, board: Board, job: Job, pool: Pool) -> bool:
-        """Takes note of the attempt that has just ended, and says whether its result must wait."""
-        attempt = job.attempts[-1]
-        for accused, case in list(self.doubts.items()) if job.not_on else ():
-            if case.witness and case.witness[1] is job:
-                self._rule(accused, is_at_fault=attempt.verdict not in (Verdict.ERROR, Verdict.CANCELLED))
-        if attempt.verdict is not Verdict.ERROR:
-            if (doubt := self.doubts.get(pool)) and not doubt.witness:
-                self._release(self.doubts.pop(pool))
-            return False
+    def on_other_verdict(self, job: Job, pool: Pool) -> None:
+        """After an attempt that was no error. The errors that this lets go may stop the run."""
+        self._hear_witness(job)
+        if (doubt := self.doubts.get(pool)) and not doubt.witness:
+            self._release(self.doubts.pop(pool))
+
+    def holds(self, job: Job, pool: Pool) -> bool:
+        """Takes note of an error, and says whether it must wait to become the result."""
+        board, attempt = self._board, job.attempts[-1]
+        self._hear_witness(job)
         may_rerun = job.task.rerun and not job.losses and not (job.stop_reason or board.stop_reason)
         if pool in self._condemned:
             if may_rerun:
@@ -58,29 +60,33 @@ class Probation:
             if self._fleet.why_never(replace(job.want, not_on=suspects)):
                 self._release(doubt)
                 return False
-            job.not_on, doubt.witness, doubt.evidence = suspects, (board, job), attempt.reason
+            job.not_on, doubt.witness, doubt.evidence = suspects, job, attempt.reason
             self._fleet.set_open(pool, False)
             board.run_again(job)
             return True
-        doubt.held.append((board, job))
+        doubt.held.append(job)
         return True
 
     def tick(self, seconds: float) -> None:
         for pool, doubt in list(self.doubts.items()):
-            if doubt.witness:
-                board, job = doubt.witness
-                if board.verdict(job.position) or self._fleet.why_never(replace(job.want, not_on=job.not_on)):
+            if job := doubt.witness:
+                if self._board.verdict(job.position) or self._fleet.why_never(replace(job.want, not_on=job.not_on)):
                     self._rule(pool, is_at_fault=False)
-                    board.reconsider()
+                    self._board.reconsider()
             elif doubt.held:
                 doubt.held_for += seconds
                 if doubt.held_for >= HOLD:
                     self._release(doubt)
 
+    def _hear_witness(self, job: Job) -> None:
+        for accused, case in list(self.doubts.items()) if job.not_on else ():
+            if case.witness is job:
+                self._rule(accused, is_at_fault=job.attempts[-1].verdict not in (Verdict.ERROR, Verdict.CANCELLED))
+
     def _rule(self, pool: Pool, is_at_fault: bool) -> None:
         doubt = self.doubts[pool]
         if doubt.witness:
-            doubt.witness[1].not_on, doubt.witness = frozenset(), None
+            doubt.witness.not_on, doubt.witness = frozenset(), None
         if not is_at_fault:
             doubt.enough = 2 * doubt.errors
             self._fleet.set_open(pool, True)
@@ -89,12 +95,12 @@ class Probation:
         del self.doubts[pool]
         self._condemned.add(pool)
         self._condemn(pool.worker.name, f"is set aside: {doubt.errors} errors in a row, such as: {doubt.evidence}")
-        for board, job in doubt.held:
-            if not board.verdict(job.position):
-                board.run_again(job)
+        for job in doubt.held:
+            if not self._board.verdict(job.position):
+                self._board.run_again(job)
 
     def _release(self, doubt: _Doubt) -> None:
         held, doubt.held, doubt.held_for = doubt.held, [], 0.0
-        for board, job in held:
-            if not board.verdict(job.position):
-                self._settle(board, job)
+        for job in held:
+            if not self._board.verdict(job.position):
+                self._settle(job)

@@ -21,15 +21,16 @@ START_COST = 0.001
 
 
 class Starter:
-    def __init__(self, fleet: Fleet, ledger: Ledger) -> None:
-        self._fleet, self._ledger = fleet, ledger
+    def __init__(self, board: Board, fleet: Fleet, ledger: Ledger) -> None:
+        self._board, self._fleet, self._ledger = board, fleet, ledger
         self.leaders: dict[int, Grant] = {}
         """The slots whose tasks others may be lined up behind."""
         self.lines: dict[Want, dict[int, Grant]] = {}
         """The slots in which tasks wait, by what the last of them wants."""
 
-    def fill(self, board: Board) -> bool:
+    def fill(self) -> bool:
         """Returns whether there is more to do."""
+        board = self._board
         fleet, no_room_for = self._fleet, set[Want]()
         for _ in range(BATCH):
             # With no worker at all, one task is looked at, so that the run says what it waits for.
@@ -37,24 +38,25 @@ class Starter:
                 return False
             queued = board.first_queued(lambda want: want not in no_room_for) if board.queues else None
             if queued and not (board.woken and board.woken[0] < queued.ticket):
-                if self._try_to_start(board, queued):
+                if self._try_to_start(queued):
                     board.dequeue(queued)
                 else:
                     no_room_for.add(queued.want)
                 continue
             if (board.queued >= LOOKAHEAD and not queued) or (due := board.next_ticket()) is None:
                 return False
-            if not (job := self._admit(board, due)):
+            if not (job := self._admit(due)):
                 continue
             if board.queues:
                 board.enqueue(job)
-            elif not self._try_to_start(board, job):
+            elif not self._try_to_start(job):
                 board.enqueue(job)
                 no_room_for.add(job.want)
         return True
 
-    def look_ahead(self, board: Board) -> bool:
+    def look_ahead(self) -> bool:
         """Queues tasks although there is no room, to know what to ask an arbiter for. Returns whether there is more."""
+        board = self._board
         for _ in range(BATCH):
             if (
                 board.stop_reason
@@ -64,12 +66,13 @@ class Starter:
                 return False
             if (due := board.next_ticket()) is None:
                 return False
-            if job := self._admit(board, due):
+            if job := self._admit(due):
                 board.enqueue(job)
         return True
 
-    def line_up(self, board: Board, slot: int, pace: float) -> None:
+    def line_up(self, slot: int, pace: float) -> None:
         """`pace` is the seconds of the slot's last task. Lines shrink towards the end, so that slots end together."""
+        board = self._board
         if not ((grant := self.leaders.get(slot)) and grant.pool.is_open):
             return
         pool, packing = grant.pool, grant.pool.packing
@@ -77,7 +80,7 @@ class Starter:
         for _ in range(BATCH):
             if grant.users >= most or grant.load >= packing.seconds or board.stop_reason:
                 return
-            if not (job := self._next_for(board, pool)):
+            if not (job := self._next_for(pool)):
                 return
             seconds = board.expected.get(job.task.id, pace)
             if seconds >= packing.short or not _may_wait_in_line(job):
@@ -87,7 +90,7 @@ class Starter:
             grant.users += 1
             grant.load += job.load
             self.lines.setdefault(job.want, {})[grant.slot] = grant
-            self._start(board, job, grant)
+            self._start(job, grant)
 
     def recall_for_idle_slots(self) -> None:
         for want, lines in list(self.lines.items()):
@@ -104,9 +107,11 @@ class Starter:
                 if (grant := lines.pop(slot, None)) and grant.users > 1:
                     self._ledger.out.append(m.Recall(slot))
 
-    def reseat(self, board: Board, may_wait: bool) -> None:
+    def reseat(self) -> None:
         """Moves members whose workers are lost. Waiting for the room of another gang could be a deadlock."""
+        board = self._board
         fleet, waiting, board.unseated = self._fleet, board.unseated, []
+        may_wait = not all(job.seats for job in board.running.values())
         for position, rank in waiting:
             job = board.running[position]
             assert job.seats
@@ -129,8 +134,9 @@ class Starter:
             return Want(task.demand, tools, shape=task.gang.shape)
         return Want(task.demand, tools, job.not_on, job.losses >= _ALONE_AFTER)
 
-    def _next_for(self, board: Board, pool: Pool) -> Job | None:
+    def _next_for(self, pool: Pool) -> Job | None:
         """The most urgent job that the pool could take and that has no room anywhere."""
+        board = self._board
         for _ in range(BATCH):
             queued = board.first_queued(pool.suits) if board.queues else None
             if queued and not (board.woken and board.woken[0] < queued.ticket):
@@ -141,14 +147,15 @@ class Starter:
                 return None
             if (due := board.next_ticket()) is None:
                 return None
-            if job := self._admit(board, due):
+            if job := self._admit(due):
                 if pool.suits(job.want):
                     return job
                 board.enqueue(job)
         return None
 
-    def _admit(self, board: Board, ticket: int) -> Job | None:
+    def _admit(self, ticket: int) -> Job | None:
         """The job, if all that it lacks is room."""
+        board = self._board
         position = position_of(ticket)
         if board.verdict(position):
             return None
@@ -163,46 +170,47 @@ class Starter:
         job, finish = board.job(ticket), self._ledger.finish
         task = job.task
         if task.skip:
-            finish(board, job, Verdict.SKIP, task.skip)
+            finish(job, Verdict.SKIP, task.skip)
         elif needs and (unmet := outcome.of_needs(board, needs)):
-            finish(board, job, *unmet)
+            finish(job, *unmet)
         elif task.is_group:
-            finish(board, job, *((Verdict.PASS, "") if needs else (Verdict.SKIP, "the group is empty")))
+            finish(job, *((Verdict.PASS, "") if needs else (Verdict.SKIP, "the group is empty")))
         else:
             job.want = self.want_of(job)
             if not (never := self._fleet.why_never(job.want)):
                 return job
-            self._strand(board, job, never)
+            self._strand(job, never)
         return None
 
-    def _strand(self, board: Board, job: Job, reason: str) -> None:
+    def _strand(self, job: Job, reason: str) -> None:
+        board = self._board
         if job.not_on:  # a witness, which probation will soon let run anywhere
             board.enqueue(job)
         elif not board.patience or job.want in board.given_up:
-            self._ledger.finish(board, job, Verdict.ERROR, reason)
-            self._ledger.count_failure(board)
+            self._ledger.finish(job, Verdict.ERROR, reason)
+            self._ledger.count_failure()
         else:
             if job.want not in board.stranded:
-                self._ledger.out.append(m.Announce(board.number, TasksWaiting(job.task.id, reason, board.patience)))
+                self._ledger.out.append(m.Announce(TasksWaiting(job.task.id, reason, board.patience)))
             board.strand(job)
 
-    def _try_to_start(self, board: Board, job: Job) -> bool:
+    def _try_to_start(self, job: Job) -> bool:
         if job.want.shape:
             if seats := self._fleet.seat(job.want):
                 job.seats = seats
-                self._start(board, job, seats[0])
+                self._start(job, seats[0])
             return bool(seats)
         if grant := self._fleet.take(job.want):
             if _may_wait_in_line(job):
                 self.leaders[grant.slot] = grant
-            self._start(board, job, grant)
+            self._start(job, grant)
         return grant is not None
 
-    def _start(self, board: Board, job: Job, grant: Grant) -> None:
-        job.grant, board.running[job.position] = grant, job
+    def _start(self, job: Job, grant: Grant) -> None:
+        job.grant, self._board.running[job.position] = grant, job
         task, number = job.task, len(job.attempts) + 1
         cpus = task.demand.cpus or grant.cpus
-        start = m.Start(grant.slot, board.number, job.position, task, number, cpus, grant.gpus, job.losses)
+        start = m.Start(grant.slot, job.position, task, number, cpus, grant.gpus, job.losses)
         if grant.berth:
             start.device = grant.berth.name
         if job.seats:

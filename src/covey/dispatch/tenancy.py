@@ -13,9 +13,9 @@ QUANTUM = 0.3
 
 
 class Tenancy:
-    def __init__(self, fleet: Fleet, most_cpus: int | None) -> None:
+    def __init__(self, board: Board, fleet: Fleet, most_cpus: int | None) -> None:
         """`most_cpus` is for each worker."""
-        self._fleet, self._most_cpus = fleet, most_cpus
+        self._board, self._fleet, self._most_cpus = board, fleet, most_cpus
         self._pools: dict[str, Pool] = {}
         self._held: dict[Pool, Room] = {}
         self._credit: dict[Pool, float] = {}
@@ -46,30 +46,31 @@ class Tenancy:
             self._credit[pool] = QUANTUM * held.cpus
             self._fleet.set_open(pool, pool.is_open)
 
-    def may_go_on(self, board: Board, pool: Pool, seconds: float) -> bool:
+    def may_go_on(self, pool: Pool, seconds: float) -> bool:
         """After an attempt. If not, what it has freed goes back, so that the arbiter decides who is next."""
         self._credit[pool] -= seconds
         is_within_limit = not self._most_cpus or self._held[pool].cpus <= self._most_cpus
-        if is_within_limit and (self._credit[pool] > 0 or not (self._is_contended or len(board.queues) > 1)):
+        if is_within_limit and (self._credit[pool] > 0 or not (self._is_contended or len(self._board.queues) > 1)):
             return True
         self._hand_back(pool)
         return False
 
-    def defers(self, fact: m.DeviceChanged, board: Board) -> bool:
+    def defers(self, fact: m.DeviceChanged) -> bool:
         """A device that others await serves one task first, or two runs could pass it to and fro for ever."""
-        if fact.standing != "wanted" or not self._is_about_to_serve(fact, board):
+        if fact.standing != "wanted" or not self._is_about_to_serve(fact):
             self._awaited = [each for each in self._awaited if (each.worker, each.device) != (fact.worker, fact.device)]
             return False
         self._awaited.append(fact)
         return True
 
-    def pass_devices_on(self, board: Board) -> None:
-        for fact in [fact for fact in self._awaited if not self._is_about_to_serve(fact, board)]:
+    def pass_devices_on(self) -> None:
+        for fact in [fact for fact in self._awaited if not self._is_about_to_serve(fact)]:
             self._awaited.remove(fact)
             self._fleet.note_device(fact.worker, fact.device, fact.standing, fact.note)
 
-    def claim(self, board: Board) -> Claim | None:
+    def claim(self) -> Claim | None:
         """Hands back all that is free. None if the arbiter knows everything."""
+        board = self._board
         for pool in list(self._held):
             self._hand_back(pool)
         wishes = []
@@ -105,7 +106,8 @@ class Tenancy:
             not_on += [] if fitting else [address]
         return Wish(min(tasks, most), Demand(demand.cpus, demand.memory, demand.gpus), not_on, want.alone, want.shape)
 
-    def _is_about_to_serve(self, fact: m.DeviceChanged, board: Board) -> bool:
+    def _is_about_to_serve(self, fact: m.DeviceChanged) -> bool:
+        board = self._board
         if board.paused or board.stop_reason or not (pool := self._fleet.pools.get(fact.worker)):
             return False
         keys = [want.demand.device for want in board.queues if pool.suits(want)]

@@ -98,6 +98,8 @@ def _with_cases(
     if not cases and status.verdict is Verdict.SKIP:
         return [status]
     if unreadable:
+        if unreadable.startswith("the task did not write") and status.verdict is Verdict.PASS:
+            unreadable += "; if it may have no cases, let it exit with a status that `exit` maps to skip"
         return [Finding(Verdict.ERROR, unreadable), status]
     if not cases:
         if report.skipped_all is not None and not report.incomplete:

@@ -43,7 +43,7 @@ class Node:
     def __init__(self, timeout: float = 60) -> None:
         """`timeout` is for joining, and the default for barriers and requests."""
         if not find_spec("zmq"):
-            raise InputError("this needs pyzmq; in covey's clone, run: pip install '.[gang]'")
+            raise InputError("this needs pyzmq; run: pip install 'covey[gang]'")
         if "COVEY_GANG" not in os.environ:
             raise InputError("covey.Node works only in a member of a gang; give the task gang = { size = N }")
         from covey.node import mesh

@@ -1,6 +1,7 @@
 """Holds a device of a server's by renewing its lease."""
 
 import contextlib
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -15,8 +16,11 @@ from covey.model.units import duration
 from covey.remote import wire
 from covey.remote.connection import Unreachable
 from covey.remote.runs import Client
+from covey.runner.python import python_command
 
 _RENEW_EVERY = 0.25
+_GUARD = "from covey.devices.processes import end_marked; sys.stdin.read(); end_marked(sys.argv[1], 0)"
+"""Its standard input ends when the lease's holder does, also by KILL."""
 
 
 def devices_on(client: Client, declared: list[Device], keys: list[str]) -> list[DeviceStatus]:
@@ -32,6 +36,8 @@ class RemoteLease:
         self._client, self._key, self._is_dismissed = client, key, threading.Event()
         self.info = client.send("POST", "/leases", _wanted(declared, [key]), wire.LeaseInfo)
         self._path, self.mark = f"/leases/{self.info.id}", new_mark()
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._guard = subprocess.Popen(python_command(_GUARD, self.mark), start_new_session=True, **streams)  # type: ignore[call-overload]
 
     def await_device(self, seconds: float | None, say: Callable[[str], object]) -> None:
         deadline = None
@@ -71,5 +77,7 @@ class RemoteLease:
         if not self._is_dismissed.is_set():
             self._is_dismissed.set()
             end_marked(self.mark, DEFAULT_GRACE)
+            with self._guard:
+                self._guard.kill()
             with contextlib.suppress(CoveyError):
                 self._client.send("DELETE", self._path, None, object, patience=2)

@@ -96,7 +96,7 @@ class Watcher:
         while not is_over.wait(0.05):
             if not wishes:
                 continue
-            fact = wishes.popleft()(number)
+            fact = wishes.popleft()
             try:
                 with contextlib.suppress(InputError):  # it is over
                     if isinstance(fact, StopAsked):

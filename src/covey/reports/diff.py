@@ -48,9 +48,21 @@ class Diff(Struct):
         return not (self.newly_red or added_red or self.unfinished or (self.gone and self.same_selection))
 
 
+def change_of(before: Verdict, after: Verdict) -> str:
+    """Its title in a diff; empty if it is none."""
+    if after is Verdict.CANCELLED or after is before:
+        return ""
+    if after.red:  # that it never ran before does not show that it was red
+        return "newly red" if not before.red or before in _UNTRIED else ""
+    if after in (Verdict.SKIP, Verdict.XFAIL):
+        return "newly skipped" if after is Verdict.SKIP else "newly xfail"
+    return "fixed" if (before.red and before not in _UNTRIED) or before is Verdict.XFAIL else ""
+
+
 def compare(a: Side, b: Side) -> Diff:
     old = {entry.id: (entry.verdict, entry.seconds) for entry in a.entries()}
     diff, added, untried = Diff(a.label, b.label, True, ""), set(), set()
+    sections = {title: changes for title, (changes, _) in _sections(diff).items()}
     untried_before = {id for id, (verdict, _) in old.items() if verdict in (*_UNTRIED, Verdict.SKIP)}
     for entry in b.entries():
         before, seconds = old.pop(entry.id, (None, None))
@@ -64,24 +76,20 @@ def compare(a: Side, b: Side) -> Diff:
             added.add(entry.id)
             if task == entry.id or after.red or not (task in added or task in untried_before):
                 diff.added.append(change)
+        elif title := change_of(before, after):
+            sections[title].append(change)
         elif after.red:
-            # That it never ran before does not show that it was red.
-            if not before.red or (before in _UNTRIED and after is not before):
-                diff.newly_red.append(change)
-            else:
-                diff.still_red += 1
-        elif after is Verdict.SKIP and before is not Verdict.SKIP:
-            diff.newly_skipped.append(change)
-        elif after is Verdict.XFAIL and before is not Verdict.XFAIL:
-            diff.newly_xfail.append(change)
-        elif before not in _UNTRIED and (before.red or (before is Verdict.XFAIL and after is Verdict.PASS)):
-            diff.fixed.append(change)
+            diff.still_red += 1
         elif not entry.cached and _is_much_slower(seconds, entry.seconds):
             diff.slower.append(change)
     for id, (verdict, _) in old.items():
         task = split_id(id)[0]
         if task not in untried and (task == id or task not in old):
             diff.gone.append(Change(id, verdict, None))
+    # A task whose red cases were only marked is not mended.
+    marked = {split_id(c.id)[0] for c in (*diff.newly_xfail, *diff.newly_skipped) if c.before and c.before.red}
+    marked -= {task for change in diff.fixed if (task := split_id(change.id)[0]) != change.id}
+    diff.fixed = [change for change in diff.fixed if change.id not in marked]
     diff.same_selection = None in (a.selection, b.selection) or a.selection == b.selection
     diff.unfinished = b.unfinished
     diff.slower.sort(key=lambda change: (change.seconds_before or 0) - (change.seconds_after or 0))
@@ -93,8 +101,9 @@ def _is_much_slower(before: float | None, after: float | None) -> bool:
     return bool(before and after and after >= max(before * SLOWER_BY_FACTOR, before + SLOWER_BY_SECONDS))
 
 
-def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
-    sections = {
+def _sections(diff: Diff) -> dict[str, tuple[list[Change], str]]:
+    """By title, each with its colour."""
+    return {
         "newly red": (diff.newly_red, RED),
         "fixed": (diff.fixed, GREEN),
         "added": (diff.added, YELLOW),
@@ -103,6 +112,10 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
         "newly xfail": (diff.newly_xfail, YELLOW),
         "much slower": (diff.slower, YELLOW),
     }
+
+
+def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
+    sections = _sections(diff)
     for title, (changes, colour) in sections.items():
         if not changes:
             continue
@@ -116,7 +129,9 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
         yield ""
     if diff.unfinished:
         yield paint(f"Unfinished: {printable(diff.after)} {diff.unfinished}", f"{BOLD};{RED}")
-    counts = [f"{len(changes):,} {title}" for title, (changes, _) in sections.items() if changes] or ["no change"]
+    words = {} if diff.same_selection else {"gone": f"only in {printable(diff.before)}"}
+    counts = [f"{len(found):,} {words.get(title, title)}" for title, (found, _) in sections.items() if found]
+    counts = counts or ["no change"]
     if diff.still_red:
         counts.append(f"{diff.still_red:,} still red")
     title = paint(printable(f"From {diff.before} to {diff.after}"), f"{BOLD};{GREEN if diff.ok else RED}")

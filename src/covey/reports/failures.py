@@ -30,7 +30,7 @@ class Causes:
 
     def add(self, result: Result) -> Cause:
         clue = _clue(result)
-        text = one_line(result.reason) + (f": {clue}" if clue else "")
+        text = one_line(result.reason) + (f": {clue}" if clue not in result.reason else "")
         general = text[:400]
         for value in result.axes.values():
             if len(value) > 1 and not value.isdigit():

@@ -10,6 +10,7 @@ from msgspec import json
 from covey.model.result import Result, processes_of
 from covey.model.verdict import Verdict
 from covey.reports.detail import Limits, detail, one_line
+from covey.reports.diff import change_of
 from covey.reports.target import Path, writing
 from covey.reports.text import PLAIN, printable
 from covey.store.run import Run, earlier_runs, matrix_of, recorded_verdicts, request_of
@@ -78,6 +79,7 @@ def _data(run: Run) -> dict[str, object]:
         "gone": [*map(printable, before)] if same_selection and run.state != "running" else [],
         "axes": list({axis: None for space in matrix_of(run).spaces.values() for axis in space.axes()}),
         "verdicts": [(verdict, verdict.red) for verdict in Verdict],
+        "changes": [[change_of(before, after) for after in Verdict] for before in Verdict],
         "reasons": [*map(one_line, reasons)],
         "tasks": tasks,
         "attempts": attempts,

@@ -29,8 +29,10 @@ class MetricTable(Struct, frozen=True):
     """Tasks that have the metric, but are red or have no finite value."""
 
 
-def metric_table(run: Run, metric: str, *, by: Sequence[str] = (), maximize: bool = False) -> MetricTable:
-    """Only green tasks count. Without `by`, each combination of values is a row."""
+def metric_table(
+    run: Run, metric: str, *, by: Sequence[str] = (), maximize: bool = False, top: int | None = None
+) -> MetricTable:
+    """Only green tasks count. Without `by`, each combination of values is a row. `top` keeps the best rows."""
     by = [by] if isinstance(by, str) else by
     groups: dict[tuple[tuple[str, str], ...], list[float]] = {}
     names, axes, best, left_out = {"seconds": None}, dict[str, None](), None, 0
@@ -57,6 +59,8 @@ def metric_table(run: Run, metric: str, *, by: Sequence[str] = (), maximize: boo
         MetricRow(dict(key), statistics.mean(found), min(found), max(found), len(found))
         for key, found in groups.items()
     ]
+    if top is not None:
+        rows = sorted(rows, key=lambda row: sign * row.mean)[:top]
     return MetricTable(metric, rows, best and best[1], left_out)
 
 

@@ -28,7 +28,8 @@ def reproduce_line(result: Result) -> str:
     if not (record.task and record.attempts):
         return ""
     if record.task.demand.device or record.task.services or record.task.gang:  # it takes covey to bring them up
-        return "covey run --no-cache -vv -k " + _literal(to_bytes(without_repeat(root_id(record.id))))
+        on = f" --on {_literal(to_bytes(origin.folder))}" if origin.download else ""
+        return f"covey run{on} --no-cache -vv -k " + _literal(to_bytes(without_repeat(root_id(record.id))))
     command, steps = record.task.command, []
     for name in command.late:
         target = variable(name.encode()).decode()

@@ -1,4 +1,4 @@
-"""One side of a comparison: a stored run, or a file that --json wrote."""
+"""One side of a comparison: a stored run, a file that --json wrote, or a run's tasks with one value."""
 
 import codecs
 import os
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from msgspec import DecodeError, Struct, json
 
-from covey.model.errors import InputError
-from covey.model.ids import split_id
+from covey.model.errors import InputError, suggest
+from covey.model.ids import escape, parse_task_id, split_id, task_id
 from covey.model.units import count
 from covey.model.verdict import GRAVITY, Verdict
-from covey.store.run import Run, request_of
+from covey.store.run import Run, matrix_of, request_of
 
 _SHARD = re.compile(r"(?:^| )--shard ([0-9]+)/([0-9]+)")
 
@@ -92,3 +92,28 @@ class Side:
             raise InputError(f"cannot read {self.label}: {error.strerror}; {hint}") from None
         except (DecodeError, UnicodeError, RecursionError) as error:
             raise InputError(f"{self.label}:{number}: not a line that --json wrote, in UTF-8: {error}") from None
+
+
+class ValueSide(Side):
+    def __init__(self, run: Run, axis: str, value: str, called: str) -> None:
+        """Its ids have the value `called`, so that they meet those of the other side."""
+        super().__init__(run)
+        known = {each: None for id in matrix_of(run).ids() if (each := parse_task_id(id)[1].get(axis)) is not None}
+        if not known:
+            axes = {name: None for space in matrix_of(run).spaces.values() for name in space.axes()}
+            raise InputError(f"{axis}={value}: run {run.number} has no axis {axis!r}; {suggest(axis, axes)}")
+        self._axis, self._value, self._called = (
+            axis,
+            *(each if each in known else escape(each) for each in (value, called)),
+        )
+        if self._value not in known:
+            raise InputError(f"{axis} has no value {value!r} in run {run.number}; {suggest(value, known)}")
+        self.label = f"{axis}={value}"
+
+    def _of_run(self, run: Run) -> Iterator[Entry]:
+        for entry in super()._of_run(run):
+            name, values = parse_task_id(entry.id)
+            if values.get(self._axis) == self._value and re.fullmatch(r"[\w.+-]+", name):
+                entry.id = task_id(name, values | {self._axis: self._called}) + entry.id.partition("]")[2]
+                yield entry
+        self.selection = self.label

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from covey.model.result import Result
+from covey.model.result import Result, record_of
 from covey.model.units import count, duration
 from covey.model.verdict import Verdict
 from covey.reports.axis_table import axis_table
@@ -23,7 +23,8 @@ class Summary:
         self._causes = Causes()
         self._cases = Counter[Verdict]()
         self._remarks: list[str] = []
-        self._more_remarks = 0
+        self._more_remarks = self._left_out = 0
+        self._example = ""
         for result in notable_results(run):
             self._add(result)
 
@@ -33,6 +34,9 @@ class Summary:
             if result.verdict is not Verdict.CANCELLED:
                 self._causes.add(result)
             return
+        if result.verdict is Verdict.SKIP and (task := record_of(result).task) and not (task.skip or result.attempts):
+            self._left_out += not task.is_group
+            self._example = self._example or ("" if task.is_group else f"{result.id}: {result.reason}")
         remarks = [f"{self._paint('note', YELLOW)}    {printable(f'{result.id}: {note}')}" for note in result.notes]
         if result.verdict is Verdict.FLAKY:
             remarks.insert(0, headline(result, self._paint))
@@ -45,6 +49,9 @@ class Summary:
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """`show_command` is how to call `covey show` for this run."""
         more = [self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)] if self._more_remarks else []
+        if self._left_out:
+            text = f"{count(self._left_out, 'task')} did not run for a need that is skip or xfail; {self._example}"
+            more.append(f"{self._paint('note', YELLOW)}    {printable(text)}")
         parts = (self._remarks + more, self._red(show_command), axis_table(self._run, self._paint))
         return filter(None, map("\n".join, parts))
 

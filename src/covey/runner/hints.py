@@ -16,7 +16,7 @@ _COMPLAINT = re.compile(rb"(?i)no such file|not found|can(?:no|')t (?:open|find|
 _WORD = re.compile(rb"[\w./*+@\x80-\xff-]+")
 _WRITTEN = re.compile(rb">\s*\S+")
 _MOST_READ, _MOST_WORDS = 1 << 16, 300
-_ADVICE = "this {} does not see the suite's folder, and gets only the files that `inputs` names"
+_ADVICE = "this {} does not see the suite's folder, and gets only the files that `inputs` or --input names"
 
 
 class Hints:

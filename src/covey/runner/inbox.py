@@ -29,7 +29,7 @@ class Inbox:
         self.slot, self.patience = 0, 0.0
         self.cancel: Cancel | None = None
         self.paused_at: float | None = None
-        self._paused_for = 0.0
+        self.paused_for = 0.0
         self.lined_up: deque[Start | Configure] = deque()
         self._current: Start | Configure | None = None
         self._deadline: float | None = None
@@ -45,7 +45,7 @@ class Inbox:
         self.poller.register(self.channel.fd, select.POLLIN)
 
     def clock(self) -> float:
-        return (self.paused_at or time.monotonic()) - self._paused_for
+        return (self.paused_at or time.monotonic()) - self.paused_for
 
     def next_job(self) -> Start | Configure | None:
         """Waits for work; None once the coordinator is gone."""
@@ -97,7 +97,7 @@ class Inbox:
         if paused:
             self.paused_at = self.paused_at or time.monotonic()
         elif self.paused_at:
-            self._paused_for += time.monotonic() - self.paused_at
+            self.paused_for += time.monotonic() - self.paused_at
             self.paused_at = None
 
     def _on_stop_signal(self, number: int, _frame: object) -> None:

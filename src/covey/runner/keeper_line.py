@@ -3,13 +3,14 @@
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
+
+from covey.runner.python import python_command
 
 KeeperLine = tuple[socket.socket, Callable[[], object]]
 """The line to a keeper, and a function that waits for its end."""
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from covey.runner.keeper import keep; keep(int(sys.argv[1]))"
+_START = "from covey.runner.keeper import keep; keep(int(sys.argv[1]))"
 _preforked: list[KeeperLine] = []
 
 
@@ -49,9 +50,8 @@ def keeper_line() -> KeeperLine:
 
     ours, theirs = socket.socketpair()
     with theirs:
-        path = [os.path.abspath(folder) for folder in sys.path]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, str(theirs.fileno()), *path],
+            python_command(_START, str(theirs.fileno())),
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             start_new_session=True,

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from covey.judge.evidence import Ending
 from covey.model.attempt import Output, add_content
+from covey.model.units import duration
 from covey.model.verdict import Verdict
 from covey.runner.attempt import HostAttempt
 from covey.runner.hints import Hints
@@ -51,7 +52,12 @@ class VisitingAttempt(HostAttempt):
         if self.inbox.cancel:
             raise Interrupted
         ask_to_end = visit.cut_lifeline if visit.launch and visit.launch.prefix else None
+        paused_before = self.inbox.paused_for
         ending = self.start_and_watch(command, Proxy(lambda: visit.is_done(self.stdout), ask_to_end))
+        if ask_to_end and (paused := self.inbox.paused_for - paused_before):
+            visit.notes.append(
+                f"it went on through a pause of {duration(paused)}, which its time and timeout leave out"
+            )
         try:
             ending = visit.ending(ending, streams)
         finally:

@@ -1,14 +1,13 @@
 """Sees each accepted run to its end: through its job's crashes, a lost cluster, and the server's own restarts."""
 
 import asyncio
-import contextlib
 import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.backends.backend import Barred
@@ -16,22 +15,21 @@ from covey.coordinator.execution import BROKEN
 from covey.dispatch.arbiter import Arbiter
 from covey.dispatch.claims import Allotted, Claim
 from covey.model.errors import CoveyError, listing
-from covey.model.status import Answer, Question, Status
+from covey.model.status import Question, Status
 from covey.remote import wire
 from covey.server.accounts import Accounts, User
 from covey.server.jobs import messages as j
 from covey.server.jobs.process import Job, started
-from covey.server.refusals import Conflict, Refusal
+from covey.server.refusals import Conflict
 from covey.server.register import Entry, Register
 from covey.server.state import State
 from covey.server.tally import Tally, tally_of
 from covey.server.uploads import Uploaded
 from covey.store.liveness import is_alive
-from covey.store.mailbox import ask
 from covey.store.opening import NOT_BEGUN, close_idle
 from covey.store.run import Run
 
-_MOST_CRASHES, _STALLED_FOR, _BEGINS_WITHIN = 3, 2.0, 20.0
+_MOST_CRASHES, _STALLED_FOR = 3, 2.0
 
 
 class Active(Struct):
@@ -47,6 +45,9 @@ class Active(Struct):
     stop_reason: str = ""
     """Asked for while it had no mailbox."""
     task: "asyncio.Task[None] | None" = None
+    glance: Status | None = None
+    """What its page shows, until `glance_due`."""
+    glance_due: float = 0.0
 
 
 class Runs:
@@ -211,43 +212,6 @@ class Runs:
             close_idle(store, run.number, run.stop_reason)
         return tally_of(Run(store, run.number))
 
-    # Steering
-
-    async def ask(self, number: int, question: Question) -> Status:
-        """A pause or stop is noted first, so that it holds after a restart."""
-        if question.action == "status" or question.patterns:  # only the run can answer these
-            deadline = time.monotonic() + _BEGINS_WITHIN
-            while (run := self.active.get(number)) and not (run.has_mailbox or run.waits_for):
-                if time.monotonic() > deadline:
-                    break
-                await asyncio.sleep(0.02)
-        if not ((run := self.active.get(number)) and run.tally):
-            if question.action == "status":
-                return Status(number)
-            raise Conflict(f"nothing to {question.action}: run {number} is over")
-        if question.action != "status":
-            self._register.set_questions(number, _with(self._register.questions(number), question))
-        if not run.has_mailbox:
-            return self._answer_for(run, question)
-        folder = self._state.store_folder(run.owner)
-        data = await asyncio.to_thread(ask, folder, number, msgpack.encode(question))
-        answer = msgpack.decode(data, type=Answer) if data else Answer(Status(number))
-        if answer.mistake:
-            with contextlib.suppress(ValueError):
-                (questions := self._register.questions(number)[::-1]).remove(question)
-                self._register.set_questions(number, questions[::-1])
-            raise Refusal(answer.mistake)
-        return answer.status
-
-    def _answer_for(self, run: Active, question: Question) -> Status:
-        assert run.tally
-        if question.action == "stop" and not question.patterns:
-            run.stop_reason = question.reason
-            if run.job:
-                run.job.dismiss()
-        summary, paused = run.tally.summary, Question("pause") in self._register.questions(run.number)
-        return Status(run.number, paused, [], 0 if question.patterns else summary.tasks - sum(summary.counts.values()))
-
     def set_priority(self, number: int, priority: int) -> None:
         if run := self.active.get(number):
             run.priority = priority
@@ -264,9 +228,3 @@ class Runs:
 
     def _user(self, id: int) -> User:
         return self._accounts.with_id(id) or User(id, "a removed user", False)
-
-
-def _with(questions: list[Question], new: Question) -> list[Question]:
-    if new.action == "unpause" and not new.patterns:
-        return [question for question in questions if question.action == "stop"]
-    return [*questions, new]

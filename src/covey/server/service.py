@@ -2,59 +2,50 @@
 
 import asyncio
 import contextlib
-import os
 import secrets
-import sys
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 from msgspec import Struct
 
-from covey.model.errors import CoveyError, listing
+from covey.model.errors import listing
 from covey.model.status import Question, Status
 from covey.model.worker import GROUP
 from covey.remote import wire
 from covey.server.accounts import Accounts, User
+from covey.server.housekeeping import Housekeeping, Retention, logged
 from covey.server.jobs.messages import Pool
 from covey.server.refusals import Conflict, Forbidden, NotFound
 from covey.server.register import Entry, Register
 from covey.server.reports import Reports
 from covey.server.runs import Runs
 from covey.server.state import State
+from covey.server.steering import Steering
 from covey.server.stored import ServedRun
 from covey.server.uploads import Uploaded
 from covey.server.workers import Workers
-from covey.store import upkeep
-from covey.store.run import run_numbers
-
-_TIDY_EVERY, _JOURNALS_LAST = 3600, 300
-_STATUS_FRESH_FOR = 1.0
 
 
 class Settings(Struct):
     pool: Pool
     trusts_users: bool
     limits: wire.Limits
-    keep_runs: int
-    keep_seconds: float
-    cache_size: int
+    retention: Retention
 
 
 class Service:
     def __init__(self, state: State, settings: Settings) -> None:
         self.state, self.settings = state, settings
         self.accounts, self.register = Accounts(state.catalogue), Register(state.catalogue)
-        self._untidy = set(state.users_with_stores())
-        self.runs = Runs(state, settings.pool, settings.limits, self._on_end)
+        self.runs = Runs(state, settings.pool, settings.limits, lambda owner: self._housekeeping.on_end(owner))
         self.workers, self.reports = Workers(settings.pool, self.accounts), Reports(state)
-        self._glances: dict[int, tuple[float, Status]] = {}
-        self._chores: set[asyncio.Task[object]] = set()
+        self.steering = Steering(state, self.runs.active)
+        self._housekeeping: Housekeeping = Housekeeping(state, settings.retention, self.runs.active, self.reports)
         self.is_closing = False
 
     @contextlib.asynccontextmanager
     async def at_work(self) -> AsyncIterator[None]:
         self.runs.take_up()
-        loops = [asyncio.create_task(self._keep_watch()), asyncio.create_task(self._keep_tidy())]
+        loops = [*map(asyncio.create_task, (self._end_what_has_no_owner(), self._housekeeping.keep_tidy()))]
         try:
             yield
         finally:
@@ -112,23 +103,7 @@ class Service:
 
     async def ask(self, user: User, number: int, question: Question) -> Status:
         self.register.entry(user, number, "read" if question.action == "status" else "full")
-        self._glances.pop(number, None)
-        return await self.runs.ask(number, question)
-
-    def glance(self, entry: Entry) -> Status:
-        """The last status, at once. The run is asked again meanwhile, though not so often that it would slow."""
-        due, status = self._glances.get(entry.number, (0.0, Status(entry.number)))
-        if entry.is_active and time.monotonic() > due:
-            self._glances[entry.number] = float("inf"), status
-            self._chores.add(chore := asyncio.create_task(self._renew_glance(entry.number)))
-            chore.add_done_callback(self._chores.discard)
-        return status if entry.is_active else Status(entry.number)
-
-    async def _renew_glance(self, number: int) -> None:
-        began, status = time.monotonic(), Status(number)
-        with contextlib.suppress(CoveyError):
-            status = await self.runs.ask(number, Question("status", most=50))
-        self._glances[number] = began + max(_STATUS_FRESH_FOR, 20 * (time.monotonic() - began)), status
+        return await self.steering.ask(number, question)
 
     def edit(self, user: User, number: int, edit: wire.Edit) -> Entry:
         self.register.entry(user, number, "full")
@@ -146,8 +121,7 @@ class Service:
         entry = self.register.entry(user, number, "full")
         if number in self.runs.active:
             raise Conflict(f"run {number} is still running; end it with `covey stop {number}` first")
-        self._forget(number)
-        cleaned = await asyncio.to_thread(self._sweep, entry.owner)
+        cleaned = await self._housekeeping.remove(entry.owner, [number])
         return wire.Removed(cleaned.freed_bytes, cleaned.deferred)
 
     # Reservations
@@ -167,61 +141,13 @@ class Service:
         self.accounts.reserve(group, names)
         self.runs.apply_reservations()
 
-    # By itself
-
-    def _on_end(self, owner: int) -> None:
-        self._glances = {number: glance for number, glance in self._glances.items() if number in self.runs.active}
-        if self._expired(owner):
-            self._untidy.add(owner)
-
-    async def _keep_watch(self) -> None:
+    async def _end_what_has_no_owner(self) -> None:
         stopped: set[int] = set()
         while True:
             await asyncio.sleep(1)
-            with self._logged():
+            with logged():
                 await self.workers.end_neglected()
                 for run in [run for run in self.runs.active.values() if run.tally and run.number not in stopped]:
                     if not self.accounts.with_id(run.owner):
                         stopped.add(run.number)
-                        await self.runs.ask(run.number, Question("stop", reason="its owner was removed"))
-
-    async def _keep_tidy(self) -> None:
-        due = time.monotonic() + _TIDY_EVERY
-        while True:
-            with self._logged():
-                if time.monotonic() > due:
-                    due, self._untidy = time.monotonic() + _TIDY_EVERY, set(self.state.users_with_stores())
-                while self._untidy:
-                    for number in self._expired(owner := self._untidy.pop()):
-                        self._forget(number)
-                    await asyncio.to_thread(self._sweep, owner)
-                    self._remove_old_journals()
-            await asyncio.sleep(1)
-
-    def _expired(self, owner: int) -> list[int]:
-        expired = self.register.expired(owner, self.settings.keep_runs, self.settings.keep_seconds)
-        return [number for number in expired if number not in self.runs.active]
-
-    def _forget(self, number: int) -> None:
-        self.register.remove(number)
-        self.reports.forget(number)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.state.journal(number))
-
-    def _sweep(self, owner: int) -> upkeep.Cleaned:
-        """Of all that the register does not have, which covers a crash in the midst of a submission or a removal."""
-        stored = run_numbers(store := self.state.store(owner))
-        return upkeep.clean(store, sorted({*stored} - self.register.numbers(owner)), self.settings.cache_size)
-
-    def _remove_old_journals(self) -> None:
-        for file in os.scandir(os.path.dirname(self.state.journal(0))):
-            is_over = file.name.isdecimal() and int(file.name) not in self.runs.active
-            if is_over and file.stat().st_mtime < time.time() - _JOURNALS_LAST:
-                os.unlink(file)
-
-    @contextlib.contextmanager
-    def _logged(self) -> Iterator[None]:
-        try:
-            yield
-        except (CoveyError, OSError) as error:
-            print(f"covey: {error}", file=sys.stderr, flush=True)
+                        await self.steering.ask(run.number, Question("stop", reason="its owner was removed"))

@@ -8,7 +8,7 @@ import time
 
 from msgspec import Struct
 
-from covey.model.events import Event, RunPaused, RunStarted, RunUnpaused, TaskEnded, TasksAdded, WorkerJoined
+from covey.model.events import Event, RunPaused, RunUnpaused, TaskEnded, TasksAdded
 from covey.model.ids import to_text, unicode
 from covey.model.request import Request
 from covey.model.result import Result
@@ -46,10 +46,6 @@ class Tally(Struct, tag=True):
             summary.tasks += event.count
         elif isinstance(event, RunPaused | RunUnpaused):
             summary.paused = isinstance(event, RunPaused)
-        elif isinstance(event, RunStarted):
-            summary.slots = event.slots
-        elif isinstance(event, WorkerJoined):
-            summary.slots = max(summary.slots, event.slots)
 
 
 def tally_of(run: Run) -> Tally:

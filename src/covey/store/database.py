@@ -93,7 +93,7 @@ def _check_exists(path: str, label: str) -> None:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
-            f"there is no run in {label}; start one with `covey run`, or name a folder with --state"
+            f"there is no run in {label}; start one with `covey run`, or say where with --state or --on"
         ) from None
 
 

@@ -29,7 +29,7 @@ class _Argument(Place):
         return f"-a {self.path[1]}" if self.path[:1] == ("axes",) and self.path[1:] else "the command"
 
 
-def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool) -> Suite:
+def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs: Sequence[str]) -> Suite:
     """`sort` gives values from standard input an order that does not vary between hosts."""
     place, definitions = _Argument(), {}
     for argument in axes:
@@ -40,6 +40,7 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool) -> Sui
             raise InputError(f"-a {name} is given twice; join its values with commas")
         definitions[name] = _definition(name, values, place / "axes", sort)
     task = {"run": command[0] if len(command) == 1 else list(command), "over": list(definitions)}
+    task |= {"inputs": list(inputs)} if inputs else {}
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
     label = unicode(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
     return from_recipe(Recipe("command", os.getcwdb(), document.encode(), label))

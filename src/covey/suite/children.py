@@ -7,7 +7,7 @@ from covey.model.task import NEEDS, Child, Task
 from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.build import build_task, late_names
-from covey.suite.definition import Section, parse_needs
+from covey.suite.definition import NO_DEVICE, Section, parse_needs
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.files import ListBuffer, Number
 from covey.suite.graph import in_order_of_needs
@@ -42,6 +42,8 @@ def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields,
         siblings[name] = [need for need in dict.fromkeys(needs) if need in lines]
         if "run" not in fields and not siblings[name]:
             raise place.error('the child has no "run"')
+        if own.get("where") == "device" and "device" not in fields:
+            raise (place / "where").error(NO_DEVICE)
         task = build_task(id, fields, late_names(fields), case_rules, axes, point, place)
         task.command.needs = {need: ids[need] for need in needs if NEEDS + need in task.command.late}
         task.inputs += parent.inputs

@@ -16,6 +16,7 @@ from covey.suite.template import Names, Ref, Template, axes_in, glob_escape, nee
 
 KEYS = (*PARSERS, "over", "rules", "needs")
 _OF_A_GANG = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
+NO_DEVICE = 'it has no device, and would run on the host; add device = "KEY"'
 _NEED_EXPECT = ("exact", "scrub", "loose")
 
 
@@ -90,6 +91,8 @@ class Definition:
         for key in _NEED_EXPECT:  # or the user would believe that the output is judged
             if own.fields.get(key) and "expect" not in self.used:
                 raise (own.place / key).error(f"`{key}` has no effect without `expect`; add it")
+        if own.fields.get("where") == "device" and "device" not in self.used:
+            raise (own.place / "where").error(NO_DEVICE)
         self.may_fail_late = (
             "gang" in self.used
             or any(isinstance(fields.get(key), tuple) for fields in variants for key in AMOUNTS)

@@ -20,8 +20,8 @@ Fields = dict[str, Any]
 
 PerValue = tuple[Template, Callable[[str], int]]
 
-_OF_STATUS = ("pass", "skip", "xfail", "fail", "error")
-_OF_CASES = ("pass", "flaky", "xfail", "skip", "xpass", "new", "near", "fail", "timeout", "error")
+OF_STATUS = ("pass", "skip", "xfail", "fail", "error")
+OF_CASES = ("pass", "flaky", "xfail", "skip", "xpass", "new", "near", "fail", "timeout", "error")
 _RESULTS_KEYS = {
     "tap": ("format", "file"),
     "junit": ("format", "file", "verdicts"),
@@ -60,7 +60,7 @@ def _exit(value: object, place: Place, _names: Names) -> dict[int, Verdict] | st
     verdicts = {}
     for key, word in value.items():
         status = scalars.integer(int(key) if re.fullmatch("[0-9]{1,9}", str(key)) else key, place / str(key), 0, 255)
-        verdicts[status] = Verdict(scalars.choice(word, place / str(key), _OF_STATUS))
+        verdicts[status] = Verdict(scalars.choice(word, place / str(key), OF_STATUS))
     return verdicts
 
 
@@ -99,7 +99,7 @@ def _results(value: object, place: Place, names: Names) -> tuple[CaseSource, Tem
     table = place.table(value, _RESULTS_KEYS[source.format])
     words = ("failure", "error", "skipped") if source.format == "junit" else None
     source.verdicts = {
-        str(word): Verdict(scalars.choice(verdict, place / "verdicts" / word, _OF_CASES))
+        str(word): Verdict(scalars.choice(verdict, place / "verdicts" / word, OF_CASES))
         for word, verdict in (place / "verdicts").table(table.get("verdicts", {}), words).items()
     }
     if source.format == "lines":
@@ -107,7 +107,7 @@ def _results(value: object, place: Place, names: Names) -> tuple[CaseSource, Tem
         if not {"name", "verdict"} <= pattern.groupindex.keys():
             raise (place / "pattern").error("it needs the groups (?P<name>...) and (?P<verdict>...)")
         source.pattern = pattern.pattern
-        source.verdicts = source.verdicts or {word: Verdict(word) for word in _OF_CASES}
+        source.verdicts = source.verdicts or {word: Verdict(word) for word in OF_CASES}
         if "ignore" in table:
             source.ignore = scalars.regex(table["ignore"], place / "ignore").pattern
     return source, names.path(table["file"], place / "file") if "file" in table else None

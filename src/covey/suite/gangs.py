@@ -20,7 +20,7 @@ _RECOVERIES = 3
 
 
 @functools.cache
-def _presets() -> dict[str, Any]:
+def presets() -> dict[str, Any]:
     return tomllib.loads(resources.files("covey.suite").joinpath("presets.toml").read_text("utf-8"))
 
 
@@ -44,7 +44,7 @@ def parse_gang(value: object, place: Place, names: Names) -> dict[str, Any]:
     restarts = value.get("restarts", _RECOVERIES if gang["recovers"] else None)
     gang["restarts"] = None if restarts is None else scalars.integer(restarts, place / "restarts", 0, 1000)
     if "preset" in value:
-        preset = _presets()[scalars.choice(value["preset"], place / "preset", _presets())]
+        preset = presets()[scalars.choice(value["preset"], place / "preset", presets())]
         if not roles.keys() >= set(wanted := preset.get("roles", ())):
             raise (place / "preset").error(f"this one needs the roles {' and '.join(wanted)}")
         gang["shares_gpus"], own = preset.get("shares_gpus", False), Names(())

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from covey.model.errors import InputError, listing, suggest
-from covey.model.ids import id_matcher, is_pattern, without_repeat
+from covey.model.ids import id_matcher, is_pattern, split_id, without_repeat
 from covey.model.matrix import Matrix, Product, Span
 from covey.model.request import Selection
 from covey.suite.axes import Axes, Narrowing, too_many_tasks
@@ -109,7 +109,9 @@ def _check_ids(patterns: list[str], picked: Matrix, whole: Matrix, at_default: C
     for pattern in patterns:
         if not any(map(id_matcher([pattern]), picked.ids())):
             wider = f"*{pattern.strip('*')}*"
-            if any(map(id_matcher([wider]), whole.ids())):
+            if (parts := split_id(pattern))[1] is not None:
+                hint = f"a case runs only with its task, so try -k '{parts[0]}'"
+            elif any(map(id_matcher([wider]), whole.ids())):
                 hint = f"a pattern must match the whole id, so try -k '{wider}'"
             else:
                 kind = "a pattern for ids" if is_pattern(pattern) else "an id"

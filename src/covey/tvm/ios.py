@@ -32,7 +32,8 @@ def ios_server(
     timeout: float | str = 60,
 ) -> Iterator[tuple[str, int]]:
     """Yields the address that a client connects to: the app's own, or that of the proxy or tracker."""
-    from covey.api.devices import lease, service
+    from covey.api.leasing import lease
+    from covey.api.services import service
 
     if mode not in _MODES:
         raise InputError(f"there is no mode {mode!r}; give one of {', '.join(_MODES)}")

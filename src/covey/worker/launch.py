@@ -1,18 +1,15 @@
 """Starts an agent: a process of its own, so that it ends its tasks even if its carrier is killed or stopped."""
 
-import os
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping
 
 from msgspec import json
 
+from covey.runner.python import python_command
 from covey.worker.host import Offer
 
-_START = """import sys
-sys.path[:] = sys.argv[3:]
-from covey.runner.keeper_line import prefork
+_START = """from covey.runner.keeper_line import prefork
 prefork()
 from covey.worker.agent import serve
 serve(int(sys.argv[1]), sys.argv[2])"""
@@ -22,9 +19,8 @@ def launch_agent(offer: Offer, environment: Mapping[bytes, bytes]) -> tuple[sock
     """Its tasks get this environment. It ends, after them, when the socket is shut."""
     ours, theirs = socket.socketpair()
     with theirs:
-        arguments = [str(theirs.fileno()), json.encode(offer).decode(), *map(os.path.abspath, sys.path)]
         process = subprocess.Popen(
-            [sys.executable, "-X", "utf8", "-P", "-c", _START, *arguments],
+            python_command(_START, str(theirs.fileno()), json.encode(offer).decode()),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             env=environment,

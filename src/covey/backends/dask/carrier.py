@@ -59,7 +59,7 @@ class DaskCarrier:
 
     def receive(self, seconds: float) -> list[Signal]:
         if not (signals := drain(self._signals, seconds)) and self._loss:
-            raise ClusterLost(f"lost the Dask scheduler at {self._address}: {self._loss}; `covey run --resume` goes on")
+            raise ClusterLost(f"lost the Dask scheduler at {self._address}: {self._loss}")
         return signals
 
     def close(self) -> None:

@@ -4,23 +4,23 @@ import asyncio
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
 from msgspec import json
 
 from covey.model.errors import RunError
+from covey.runner.python import python_command
 from covey.runner.serving import run_until_signalled
 from covey.runner.system import task_environment
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from covey.backends.dask.solo import serve; serve()"
+_START = "from covey.backends.dask.solo import serve; serve()"
 
 
 @contextlib.contextmanager
 def solo_cluster() -> Iterator[Callable[[], bytes]]:
     """Yields a function that waits for the cluster's join data, so that the caller can load Dask meanwhile."""
-    command = [sys.executable, "-X", "utf8", "-P", "-c", _START, *map(os.path.abspath, sys.path)]
+    command = python_command(_START)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=task_environment(), start_new_session=True, **pipes) as process:  # type: ignore[call-overload]
 

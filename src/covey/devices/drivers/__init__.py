@@ -8,6 +8,12 @@ from covey.model.errors import InputError, suggest
 _BUILT_IN = ("adb", "command", "qemu", "simctl", "ssh")
 
 
+def kinds() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return [*_BUILT_IN, *sorted(entry_points(group="covey.drivers").names - {*_BUILT_IN})]
+
+
 def driver_of(kind: str) -> type[Driver]:
     if kind in _BUILT_IN:
         driver = getattr(import_module(f"{__name__}.{kind}"), f"{kind.title()}Driver")
@@ -15,7 +21,7 @@ def driver_of(kind: str) -> type[Driver]:
         from importlib.metadata import entry_points
 
         if kind not in (others := entry_points(group="covey.drivers")).names:
-            raise InputError(f"there is no kind {kind!r}; {suggest(kind, [*_BUILT_IN, *others.names])}")
+            raise InputError(f"there is no kind {kind!r}; {suggest(kind, kinds())}")
         try:
             driver = others[kind].load()
         except Exception as error:

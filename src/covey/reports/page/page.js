@@ -11,22 +11,11 @@ const verdicts = data.verdicts.map(([name, red], rank) => (
   { name, red, rank, style: red ? "is-red" : name === "pass" ? "is-pass" : "is-mild" }));
 const tasks = data.tasks.map(([id, verdict, reason, seconds, before, cached], index) => {
   const task = { id, index, seconds, cached, verdict: verdicts[verdict], reason: data.reasons[reason], before: verdicts[before] };
-  task.change = changeOf(task, before);
+  task.change = before === -1 ? "added" : data.changes[before]?.[verdict] || null;
   return task;
 });
 const view = { verdicts: new Set(), change: null, cell: null, page: { list: 0, rows: 0, columns: 0 } };
 let shown = tasks;
-
-function changeOf(task, before) {
-  if (before === -1) return "added";
-  if (!task.before || task.verdict.name === "cancelled") return null;
-  const untried = ["cancelled", "blocked"].includes(task.before.name);
-  if (task.verdict.red) return !task.before.red || (untried && task.before !== task.verdict) ? "newly red" : null;
-  if (task.before === task.verdict) return null;
-  if (task.verdict.name === "skip") return "newly skipped";
-  if (task.verdict.name === "xfail") return "newly xfail";
-  return (task.before.red && !untried) || task.before.name === "xfail" ? "fixed" : null;
-}
 
 function valueOf(task, axis) {
   if (axis === NOTHING) return "";

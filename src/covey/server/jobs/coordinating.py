@@ -13,7 +13,7 @@ from msgspec import msgpack
 from covey.coordinator.control import Control
 from covey.coordinator.execution import BROKEN, Setup, execute
 from covey.dispatch.claims import Claim
-from covey.model.events import Event, RunStarted, TaskEnded
+from covey.model.events import Event, RunStarted, TaskEnded, WorkerJoined, WorkerLeft
 from covey.remote import journal, wire
 from covey.server.jobs import messages as j
 from covey.server.jobs.line import Line
@@ -68,6 +68,7 @@ class _Host:
     def __init__(self, line: Line, database: Database, events: IO[bytes], tally: Tally, most_cpus: int | None) -> None:
         self._line, self._database, self._file, self._tally, self.most_cpus = line, database, events, tally, most_cpus
         self._untold: deque[Event] = deque()
+        self._slots: dict[str, int] = {}
         self._stored, self._telling, self._is_over = 0, threading.Lock(), threading.Event()
         self._offset = events.truncate(journal.whole_length(events))
         line.say(tally)
@@ -121,4 +122,7 @@ class _Host:
             events.append(event := untold.popleft())
             self._stored -= type(event) is TaskEnded
             self._tally.note(event)
+            if isinstance(event, WorkerJoined | WorkerLeft):
+                self._slots[event.name] = event.slots if isinstance(event, WorkerJoined) else 0
+                self._tally.summary.slots = sum(self._slots.values())
         return events

@@ -22,7 +22,7 @@ def main(fd: int) -> NoReturn:
         _do(line.heard.get(), line)
         line.say(j.Done())
     except ClusterLost as error:
-        line.say(j.Stalled(unicode(str(error)).removesuffix("; `covey run --resume` goes on")))
+        line.say(j.Stalled(unicode(str(error))))
     except (CoveyError, OSError) as error:
         status = getattr(error, "status", 400 if isinstance(error, InputError) else 500)
         line.say(j.Failed(unicode(str(error)), status, getattr(error, "digests", [])))

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import os
 import socket
-import sys
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import TypeVar
@@ -13,11 +11,12 @@ from msgspec import msgpack
 
 from covey.model.errors import RunError
 from covey.runner.messages import Frames, frame
+from covey.runner.python import python_command
 from covey.server.jobs import messages as j
 from covey.server.refusals import Lacking, Refusal
 
 T = TypeVar("T")
-_START = "import sys; sys.path[:] = sys.argv[2:]; from covey.server.jobs.main import main; main(int(sys.argv[1]))"
+_START = "from covey.server.jobs.main import main; main(int(sys.argv[1]))"
 _LAST_WORDS = 15
 
 
@@ -61,7 +60,7 @@ async def started(work: j.Work) -> AsyncIterator[Job]:
     ours, theirs = socket.socketpair()
     with theirs:
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-X", "utf8", "-P", "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)),
+            *python_command(_START, str(theirs.fileno())),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

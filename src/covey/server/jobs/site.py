@@ -1,14 +1,12 @@
 """A job's own agents on the server's workers. Files are always shipped, since none is the server's."""
 
 import contextlib
-import math
-import os
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from covey.api.sites import MUSTER, PATIENCE, silence
-from covey.backends.backend import Backend, Barred, ClusterLost
+from covey.api.sites import cluster_site, silence
+from covey.backends.backend import Barred, ClusterLost
 from covey.backends.cluster import ClusterBackend
 from covey.backends.switchboard import Terms
 from covey.backends.where import Where
@@ -46,13 +44,9 @@ def open_site(
         except CoveyError as error:
             raise ClusterLost(str(error)) from None
 
-        def backend(state: str, run_folder: str, _scratch_prefix: bytes) -> Backend:
-            folders = plan.root, os.fsencode(state), os.fsencode(run_folder), users_folder
-            made = ClusterBackend(carrier, Terms(*folders, offer, True, True, silence(), None, MOST_CROWDED, disk))
-            made.post(Barred(offer.barred))
-            line.attach(made)
-            return made
+        def attach(backend: ClusterBackend) -> None:
+            backend.post(Barred(offer.barred))
+            line.attach(backend)
 
-        patience = PATIENCE[where.kind] if options.wait is None else options.wait
-        muster = math.inf if where.is_alone else MUSTER
-        yield Site(backend, 0, host.scratch_of(host.Offer()), True, options.only, patience, muster, disk)
+        terms = Terms(plan.root, users_folder, offer, True, True, silence(), None, MOST_CROWDED, disk)
+        yield cluster_site(where, carrier, terms, options.only, options.wait, attach)

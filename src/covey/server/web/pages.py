@@ -87,7 +87,7 @@ async def run_page(request: Asking, number: FromPath[int]) -> Response[str]:
         run=run,
         entry=entry,
         reds=service.runs.tally(entry).reds,
-        status=service.glance(entry),
+        status=service.steering.glance(entry),
         shares=service.register.shares(number),
         is_embedded=run.summary.tasks <= _MOST_EMBEDDED,
     )
@@ -181,7 +181,7 @@ async def workers_page(request: Asking) -> Response[str]:
         problem = str(error)
     tenants = service.runs.arbiter.tenants.values()
     held = {user.name: sum(each.cpus for each in tenants if each.user == user.id) for user in service.accounts.users()}
-    runs = [(entry.number, service.glance(entry)) for entry in service.register.active(request.user)]
+    runs = [(entry.number, service.steering.glance(entry)) for entry in service.register.active(request.user)]
     return page(
         request,
         "workers.html",

@@ -1,5 +1,6 @@
-"""`covey init`."""
+"""`covey init`, `schema` and `completion`."""
 
+import json
 import os
 import shlex
 from importlib import resources
@@ -30,3 +31,33 @@ def init_command(folder: str) -> None:
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     print(printable(f"Wrote {path}. Try: covey run" + ("" if folder == "." else f" {shlex.quote(folder)}")))
+
+
+@click.command("schema")
+def schema_command() -> None:
+    """Print the JSON Schema of covey.toml, for an editor.
+
+    Name the file in the suite's first line, as `#:schema ./covey.schema.json`.
+
+    \b
+    Example:
+      covey schema >covey.schema.json
+    """
+    from covey.suite.schema import suite_schema
+
+    print(json.dumps(suite_schema(), indent=1))
+
+
+@click.command("completion")
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion_command(shell: str) -> None:
+    """Print the script that lets a shell complete commands, options, values and ids.
+
+    \b
+    Examples:
+      eval "$(covey completion bash)"
+      covey completion fish >~/.config/fish/completions/covey.fish
+    """
+    from covey.cli.completion import script_for
+
+    print(script_for(shell, click.get_current_context().find_root().command))

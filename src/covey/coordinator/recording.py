@@ -1,0 +1,65 @@
+"""Completes each attempt with what only the coordinator knows, and keeps each result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from covey.coordinator.retrying import check_retry
+from covey.coordinator.trees import Trees
+from covey.dispatch import messages as m
+from covey.model.attempt import Attempt, Contents
+from covey.model.events import Event, TaskEnded
+from covey.model.result import Origin, Record, Result
+from covey.runner.messages import Ended
+from covey.store.writer import RunWriter
+from covey.suite.plan import Plan
+
+if TYPE_CHECKING:
+    from covey.coordinator.caching import Caching
+
+
+class Recorder:
+    def __init__(
+        self,
+        plan: Plan,
+        writer: RunWriter,
+        origin: Origin,
+        trees: Trees,
+        caching: Caching | None,
+        tell: Callable[[Event], None],
+    ) -> None:
+        self.writer, self.trees, self.caching = writer, trees, caching
+        self._plan, self._origin, self._tell = plan, origin, tell
+        self._contents: dict[int, Contents] = {}
+        self._failed: dict[int, list[Attempt]] = {}
+
+    def fact_of(self, start: m.Start, ended: Ended) -> m.AttemptEnded:
+        attempt, position, task = ended.attempt, start.position, start.task
+        fact, attempt.losses = m.AttemptEnded(position, attempt), start.losses
+        if ended.contents:
+            self._contents.setdefault(position, {}).update(ended.contents)
+        if task.retries:
+            for earlier in self._failed.get(position, ()):
+                check_retry(attempt, earlier, self._contents.get(position, {}))
+            if task.is_retried_after(attempt):
+                self._failed.setdefault(position, []).append(attempt)
+        if attempt.children or attempt.files:
+            self.trees.after_attempt(task, fact, functools.partial(self._read, ended.contents))
+        if task.cache and self.caching:
+            self.caching.after_attempt(position, attempt, ended.host_parts)
+        return fact
+
+    def keep(self, record: Record) -> None:
+        origin = self._origin
+        if contents := self._contents.pop(record.position, None):  # the store may not have them yet
+            origin = Origin(origin.folder, origin.run, functools.partial(self._read, contents))
+        if self._failed:
+            self._failed.pop(record.position, None)
+        self.writer.add(record, contents, self.caching.change_for(record) if self.caching else None)
+        self._plan.note(record)
+        self._tell(TaskEnded(Result(record, origin)))
+
+    def _read(self, contents: Contents, digest: str) -> bytes:
+        return contents.get(digest) or self._origin.read(digest)
