@@ -91,6 +91,8 @@ def test_type_checkers_and_programs_see_the_same_names():
 @pytest.mark.slow
 def test_a_type_checker_sees_the_api(project):
     project.write("user.py", "import covey\nok: str = covey.run(covey.Suite().task('t', timout=1)).ok\n")
+    libraries = "dask distributed httpx zmq starlette uvicorn mpi4py numpy cryptography anyio rich jinja2 click"
+    project.write("mypy.ini", f"[mypy]\n[mypy-{'.*,'.join(libraries.split())}.*]\nfollow_imports = skip\n")
     report = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", "user.py"], capture_output=True, text=True
     ).stdout

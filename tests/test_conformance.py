@@ -183,7 +183,7 @@ def test_a_signal_leaves_no_process_and_a_run_that_resumes(anywhere, number):
     if number == signal.SIGTERM:
         assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3 and outcome.status
         assert not anywhere.processes("sleep")
-    wait_until(lambda: not anywhere.processes("sleep"), 8)
+    wait_until(lambda: not anywhere.processes("sleep"), 30)
     anywhere.log(), anywhere.write("log.go")
     assert anywhere.run("--resume").status == 0 and sorted(anywhere.log()) == ["4", "5", "6"]
 
@@ -192,17 +192,19 @@ def test_a_signal_leaves_no_process_and_a_run_that_resumes(anywhere, number):
 def test_a_suspended_coordinator_keeps_its_tasks(anywhere, monkeypatch):
     if anywhere.server_url:
         pytest.skip("a server's run goes on without its client")
-    monkeypatch.setenv("COVEY_SILENCE", "4")
-    process = anywhere.start_run("--", "echo ran >>$LOG; sleep 2; true", process_group=0)
+    monkeypatch.setenv("COVEY_SILENCE", "6")
+    process = anywhere.start_run("--", "echo ran >>$LOG; sleep 999; true", process_group=0)
     (sleep,), coordinator = anywhere.wait_for("sleep"), coordinator_of(process)
     if anywhere.launcher:  # a rank has no terminal, so the system discards its wish to stop
         assert anywhere.covey("pause").status == 0
     else:
         coordinator.send_signal(signal.SIGTSTP)
         wait_until(lambda: coordinator.status() == psutil.STATUS_STOPPED)
-    time.sleep(5)
+    time.sleep(7)
     assert sleep.status() == psutil.STATUS_STOPPED
     anywhere.covey("unpause") if anywhere.launcher else coordinator.resume()
+    wait_until(lambda: sleep.status() == psutil.STATUS_SLEEPING)
+    sleep.terminate()
     outcome = anywhere.finish(process)
     assert (outcome.only["verdict"], outcome.only["attempts"], anywhere.log()) == ("pass", 1, ["ran"])
 

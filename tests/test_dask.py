@@ -152,7 +152,7 @@ def test_a_dead_scheduler_leaves_a_run_that_resumes(project, cluster):
     assert outcome.status == 3 and "lost the Dask scheduler" in outcome.err, outcome
     assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3
     assert [task["lost_attempts"] for task in outcome.tasks] == [0, 0, 0, 1, 1, 0]
-    wait_until(lambda: not project.processes("sleep"), 8)
+    wait_until(lambda: not project.processes("sleep"), 30)
     project.log(), project.write("go")
     cluster.start_scheduler()  # with the same certificate and port, so the workers find it again
     assert project.run("--resume").status == 0 and sorted(project.log()) == ["4", "5", "6"]

@@ -189,14 +189,16 @@ def test_retries_children_needs_services_and_the_cache(project):
 def test_a_pause_stops_the_clocks_of_all_and_status_says_why_a_gang_waits(project):
     process = project.suite("""
         axes.n = [1, 2]
-        tasks.t = { run = "sleep 0.5; until [ -e go ]; do sleep 0.05; done; : {n}", gang.size = 2, timeout = 3 }
+        tasks.t = { run = "[ -e go ] || sleep 99; : {n}", gang.size = 2, timeout = 3 }
     """).start_run("-j3")
-    project.wait_for("sleep", 2)
+    sleeps = project.wait_for("sleep", 2)
     assert "waits for room for all its members (1 cpu free)" in covey.status().tasks[1].why
     covey.pause()
     wait_until(lambda: all(each.status() == "stopped" for each in project.processes("sh")))
     time.sleep(3)
     project.write("go")
+    for each in sleeps:
+        each.kill()
     covey.unpause()
     assert project.finish(process).status == 0
 

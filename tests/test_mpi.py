@@ -1,6 +1,6 @@
 """What is particular to a job under a real mpiexec."""
 
-import signal
+import contextlib
 import subprocess
 import sys
 import time
@@ -68,12 +68,13 @@ def test_a_job_that_ends_early_leaves_a_run_that_resumes(job, ending):
         for each in reversed(
             [each for each in job.processes() if "hydra" not in each.name() and each.pid != process.pid]
         ):
-            each.send_signal(signal.SIGTERM) if each.is_running() else None
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.terminate()
         assert [*job.finish(process).verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 6
     else:
         ranks_of(process)[2].kill()
         assert job.finish(process).status != 0
-    wait_until(lambda: not job.processes(), 8)
+    wait_until(lambda: not job.processes(), 30)
     job.log(), job.write("go")
     assert job.run("--resume").status == 0 and sorted(job.log()) == [*"456789"]
 

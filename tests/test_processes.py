@@ -144,11 +144,12 @@ def test_a_second_ctrl_c_skips_the_grace(project):
 def test_ctrl_z_stops_tasks_and_their_clocks(project):
     require("bash")
     with Terminal(["bash", "--norc", "--noediting", "-i"]) as terminal:
-        command = [*COVEY, "run", "--timeout", "4", "--", "sleep 1; sleep 1"]
+        command = [*COVEY, "run", "--timeout", "4", "--", "until test -e go; do sleep 0.2; done"]
         terminal.type(shlex.join(command).encode() + b"\n")
         project.wait_for("sleep")
         terminal.type(b"\x1a")
         terminal.wait_for(b"Stopped")
+        project.write("go")
         time.sleep(5)
         terminal.type(b"fg; exit\n")
         assert terminal.wait() == 0

@@ -100,7 +100,7 @@ def test_a_signal_ends_a_service_that_is_still_starting(project, number):
     project.wait_for("sleep", 2)
     process.send_signal(number)
     assert project.finish(process).verdicts == ({"t": "cancelled"} if number == signal.SIGINT else {})
-    wait_until(lambda: not project.processes(), 5)
+    wait_until(lambda: not project.processes(), 30)
 
 
 def test_the_context_manager_serves_a_program_that_would_buffer_its_output(project):

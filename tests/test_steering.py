@@ -56,7 +56,7 @@ def test_status_says_what_runs_and_why_the_rest_wait(project, running):
 def test_pause_freezes_processes_and_timeouts(project):
     process = project.start_run("--timeout", "3", "-j1", "-a", "n=1,2", "--", "until test -e go; do sleep 0.05; done")
     project.wait_for("sh")
-    assert project.covey("pause").status == 0
+    covey.pause()  # a command could take the whole timeout to start
     wait_until(lambda: frozen(project))
     project.write("go")
     time.sleep(3)

@@ -158,7 +158,7 @@ def test_those_who_leave_take_no_offer_and_leave_none(serve):
             with (client := joined(port).send(4, "k", "", 1)).socket:
                 time.sleep(wait)
             time.sleep(0.05)
-            wait_until(lambda: queue(port)["free"] == 1, 5)
+            wait_until(lambda: queue(port)["free"] == 1)
         with (client := joined(port)).socket:
             assert client.ask(4, "k", "", 1)[0] == 0
         time.sleep(0.5)
@@ -170,7 +170,7 @@ def test_those_who_leave_take_no_offer_and_leave_none(serve):
 def test_a_server_that_has_stopped_polling_is_not_handed_out(serve):
     server = joined(port := serve("tracker"))
     server.ask(3, "k", [1, "m"], None), server.ask(7)
-    wait_until(lambda: not queue(port)["free"], 20)
+    wait_until(lambda: not queue(port)["free"])
     client = joined(port).send(4, "k", "", 1)
     wait_until(lambda: queue(port)["pending"])
     assert server.ask(7) == [] and json.loads(client.frame())[1][2] == "m"
