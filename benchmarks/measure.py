@@ -20,6 +20,7 @@ TRUE = "/bin/true" if os.path.exists("/bin/true") else "/usr/bin/true"
 class Usage(NamedTuple):
     seconds: float
     peak_bytes: int
+    cpu_seconds: float = 0.0
 
 
 def measure(command, folder, stdin=os.devnull):
@@ -31,7 +32,7 @@ def measure(command, folder, stdin=os.devnull):
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"{command} ended with {process.returncode}")
-    return Usage(seconds, usage.ru_maxrss * system.MAXRSS_UNIT)
+    return Usage(seconds, usage.ru_maxrss * system.MAXRSS_UNIT, usage.ru_utime + usage.ru_stime)
 
 
 def in_turns(contenders, rounds):

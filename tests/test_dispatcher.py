@@ -171,3 +171,12 @@ def test_a_parent_is_not_green_without_its_children_when_a_held_error_stops_the_
     steps = dispatcher.handle(ended(parent, children=[Child(task("t[n=2]/child"))]))
     verdicts = {step.record.id: step.record.verdict for step in steps if isinstance(step, m.Finish)}
     assert verdicts == {"t[n=0]": "error", "t[n=2]/child": "cancelled", "t[n=2]": "cancelled"}
+
+
+def test_a_thousand_different_waits_neither_spin_nor_are_all_looked_at():
+    work = Work(1000, lambda position: {"demand": Demand(1, 2000 + position)})
+    dispatcher, steps = on_one_host(work, Demand(2, 3000))
+    for position in range(1000):
+        (start,) = [step for step in steps if isinstance(step, m.Start)]
+        assert start.position == position and not dispatcher.has_more and work.made < position + 100
+        steps = dispatcher.handle(ended(start))

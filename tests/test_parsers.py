@@ -13,7 +13,8 @@ from msgspec import msgpack
 from test_cases import judged
 from test_placeholders import NASTY, filled
 
-from covey.model.ids import unescape
+from covey.model.ids import id_matcher, unescape
+from covey.model.pattern_index import PatternIndex
 from covey.model.script import shell_argv
 from covey.runner.messages import Frames, Returned, frame
 from covey.suite.place import Place
@@ -174,3 +175,11 @@ nonsense = st.binary(max_size=12) | st.builds(
 @given(st.lists(nonsense, max_size=3))
 def test_nonsense_ends_no_more_than_its_own_connection(chunks):
     assert answers([framed([1]), *chunks])[0] == 0
+
+
+@given(st.lists(st.text("ab[]*?", max_size=9), min_size=17, max_size=25), st.data())
+def test_the_index_finds_the_patterns_that_trying_each_would(patterns, data):
+    filler = data.draw(st.text("ab]", max_size=2))
+    for id in [pattern.replace("*", filler).replace("?", "b") for pattern in patterns[:3]]:
+        matching = [number for number, pattern in enumerate(patterns) if id_matcher([pattern])(id)]
+        assert matching and sorted(PatternIndex(patterns).matching(id)) == matching

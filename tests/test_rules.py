@@ -89,10 +89,10 @@ def test_what_matches_nothing_is_reported(project):
         "covey.toml:8: tasks.t.rules[1]: cc has no value that matches 'pcc'",
         "covey.toml:8: tasks.t.rules[2]: the rule matches no task",
         "known:2: t[cc=icc] matches nothing",
+        "known:3: *pcc*] matches nothing",
     ]
     once_cases_are_known = [
         "covey.toml:8: tasks.t.rules[3]: the rule matches no case",
-        "known:3: *pcc*] matches nothing",
         "known:4: t[cc=tcc]::gone matches nothing",
     ]
     assert sorted(warnings(project.run())) == sorted(always + once_cases_are_known)

@@ -57,7 +57,7 @@ class Keys:
         self, task: Task, cpus: int, needed: Mapping[str, list[KeptFile]], remote: tuple[bytes, Parts] | None = None
     ) -> Key:
         """`remote` has the suite's folder, and what a worker made of `calls_beyond` it. Raises Unknowable."""
-        unmatched = list[bytes]()
+        unmatched: list[bytes] = []
         stamps: dict[bytes, Stamp] = {}
         parts = {_DEFINITION: hashlib.sha256(self._encode((task, cpus))).digest()}
         for path in task_files(task, unmatched, self._disk):

@@ -118,11 +118,13 @@ class Board:
         tickets = [queue[0] for want, queue in self.queues.items() if is_of_interest(want)]
         return self.job(min(tickets)) if tickets else None
 
-    def dequeue(self, first: Job) -> None:
+    def dequeue(self, first: Job) -> list[int]:
+        """Returns what is left of its queue."""
         heapq.heappop(queue := self.queues[first.want])
         self.queued -= 1
         if not queue:
             del self.queues[first.want]
+        return queue
 
     def run_again(self, job: Job) -> None:
         """Its last attempt does not count."""

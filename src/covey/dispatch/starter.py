@@ -1,5 +1,7 @@
 """Starts each task when its needs are met and there is room, or lines it up behind a short one."""
 
+import heapq
+
 from covey.dispatch import messages as m, outcome
 from covey.dispatch.board import Board, Job, position_of
 from covey.dispatch.fleet import Fleet
@@ -14,6 +16,8 @@ BATCH = 256
 """How many tasks one answer looks at, so that a stop is heard amid a million that are skipped."""
 LOOKAHEAD = 20_000
 """How many tasks may wait for room before it stops looking for one that fits."""
+SPARE_KINDS = 64
+"""Likewise for their different wants, beyond one for each worker and device. Each is tried after every result."""
 _ALONE_AFTER = 2
 """Lost so often, a task gets a worker to itself, so that one that kills workers takes no other with it."""
 _MOST_LINED_UP = 100_000
@@ -30,26 +34,22 @@ class Starter:
 
     def fill(self) -> bool:
         """Returns whether there is more to do."""
-        board = self._board
-        fleet, no_room_for = self._fleet, set[Want]()
-        for _ in range(BATCH):
+        board, fleet = self._board, self._fleet
+        no_room_for: set[Want] = set()
+        firsts = sorted(queue[0] for queue in board.queues.values()) if board.queues and fleet.has_room() else []
+        for _ in range(BATCH + len(firsts)):
             # With no worker at all, one task is looked at, so that the run says what it waits for.
             if board.stop_reason or not (fleet.has_room() or not (fleet.pools or board.stranded)):
                 return False
-            queued = board.first_queued(lambda want: want not in no_room_for) if board.queues else None
-            if queued and not (board.woken and board.woken[0] < queued.ticket):
-                if self._try_to_start(queued):
-                    board.dequeue(queued)
-                else:
+            if firsts and not (board.woken and board.woken[0] < firsts[0]):
+                queued = board.job(heapq.heappop(firsts))
+                if queued.want in no_room_for or not self._try_to_start(queued):
                     no_room_for.add(queued.want)
-                continue
-            if (board.queued >= LOOKAHEAD and not queued) or (due := board.next_ticket()) is None:
+                elif queue := board.dequeue(queued):
+                    heapq.heappush(firsts, queue[0])
+            elif (board.queues and not firsts and self._has_looked_far()) or (due := board.next_ticket()) is None:
                 return False
-            if not (job := self._admit(due)):
-                continue
-            if board.queues:
-                board.enqueue(job)
-            elif not self._try_to_start(job):
+            elif (job := self._admit(due)) and (job.want in no_room_for or not self._try_to_start(job)):
                 board.enqueue(job)
                 no_room_for.add(job.want)
         return True
@@ -58,11 +58,7 @@ class Starter:
         """Queues tasks although there is no room, to know what to ask an arbiter for. Returns whether there is more."""
         board = self._board
         for _ in range(BATCH):
-            if (
-                board.stop_reason
-                or board.queued >= LOOKAHEAD
-                or len(board.queues.get(ANYWHERE, ())) >= self._fleet.cpus
-            ):
+            if board.stop_reason or self._has_looked_far() or len(board.queues.get(ANYWHERE, ())) >= self._fleet.cpus:
                 return False
             if (due := board.next_ticket()) is None:
                 return False
@@ -134,6 +130,10 @@ class Starter:
             return Want(task.demand, tools, shape=task.gang.shape)
         return Want(task.demand, tools, job.not_on, job.losses >= _ALONE_AFTER)
 
+    def _has_looked_far(self) -> bool:
+        board, fleet = self._board, self._fleet
+        return board.queued >= LOOKAHEAD or len(board.queues) >= SPARE_KINDS + len(fleet.pools) + len(fleet.berths)
+
     def _next_for(self, pool: Pool) -> Job | None:
         """The most urgent job that the pool could take and that has no room anywhere."""
         board = self._board
@@ -143,7 +143,7 @@ class Starter:
                 board.dequeue(queued)
                 return queued
             # A task that waits for its needs may soon be ready, and is more urgent than any that come after it.
-            if board.parked or board.queued >= LOOKAHEAD or board.stop_reason or self._fleet.has_room():
+            if board.parked or self._has_looked_far() or board.stop_reason or self._fleet.has_room():
                 return None
             if (due := board.next_ticket()) is None:
                 return None

@@ -1,12 +1,14 @@
 """Reads a task's cases and applies the rules on them."""
 
+from collections.abc import Collection
 from typing import IO
 
 from covey.judge import text
 from covey.judge.evidence import Evidence
 from covey.judge.report import Report, Unreadable
 from covey.model.attempt import Case
-from covey.model.ids import id_matcher, is_pattern, value_matcher
+from covey.model.ids import is_pattern, value_matcher
+from covey.model.pattern_index import PatternIndex
 from covey.model.task import CaseRule, CaseSource
 from covey.model.verdict import Verdict
 
@@ -54,8 +56,9 @@ def apply_rules(task_id: str, cases: list[Case], rules: list[CaseRule]) -> list[
     skips: dict[str, str] = {}
     xfails: dict[str, str] = {}
     matched = []
-    for rule in rules:
-        names = _matching(rule, f"{task_id}::", by_name)
+    for rule, names in zip(rules, _named_by(rules, f"{task_id}::", by_name), strict=True):
+        if rule.names is not None:
+            names = list(filter(value_matcher(rule.names), names))
         if names:
             matched.append(rule.origin)
         if rule.skip is not None:
@@ -71,13 +74,21 @@ def apply_rules(task_id: str, cases: list[Case], rules: list[CaseRule]) -> list[
     return matched
 
 
-def _matching(rule: CaseRule, prefix: str, cases: dict[str, Case]) -> list[str]:
-    if rule.id is None:
-        names = list(cases)
-    elif is_pattern(rule.id):
-        matches = id_matcher([rule.id])
-        names = [name for name in cases if matches(prefix + name)]
-    else:
-        name = rule.id.removeprefix(prefix)
-        names = [name] if name in cases else []
-    return names if rule.names is None else list(filter(value_matcher(rule.names), names))
+def _named_by(rules: list[CaseRule], prefix: str, names: Collection[str]) -> list[list[str]]:
+    """For each rule, the cases that its id allows."""
+    named: list[list[str]] = []
+    patterns: list[tuple[str, list[str]]] = []
+    for rule in rules:
+        found: list[str] = []
+        named.append(found)
+        if rule.id is None:
+            found += names
+        elif is_pattern(rule.id):
+            patterns.append((rule.id, found))
+        elif (name := rule.id.removeprefix(prefix)) in names:
+            found.append(name)
+    index = PatternIndex([pattern for pattern, _ in patterns])
+    for name in names if patterns else ():
+        for number in index.matching(prefix + name):
+            patterns[number][1].append(name)
+    return named

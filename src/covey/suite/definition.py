@@ -115,7 +115,8 @@ class Definition:
         return to_bytes(name) in self._fields["env"] or any(map(assigns, self.command_texts()))
 
     def task(self, point: Point) -> Task:
-        id, fields, late, case_rules = task_id(self.name, point), self._fields, self._late, list[CaseRule]()
+        id, fields, late = task_id(self.name, point), self._fields, self._late
+        case_rules: list[CaseRule] = []
         if self.rules:
             fields, case_rules = ruled(fields, self.rules, without_repeat(id), point, self.has_cases, self._forced)
             late = late if fields is self._fields else late_names(fields)

@@ -1,10 +1,12 @@
 """A file of ids and patterns that a rule applies to."""
 
 import re
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from covey.model.ids import id_matcher, is_pattern, split_id
+from covey.model.ids import is_pattern, split_id
+from covey.model.pattern_index import PatternIndex
 
 # In a case's id, "#2" tells it from its namesake.
 _COMMENT = re.compile(r"(?:^|\s)#(?![0-9]+(?:\s+#|$))\s*")
@@ -16,10 +18,13 @@ class Entry(Struct):
     origin: str
     line: int
 
-    def could_name_a_case_of(self, task_id: str) -> bool:
+    def owners(self) -> set[str]:
+        """Patterns of the tasks whose cases it could name. A case's name has no ] in it."""
         if "::" in self.id:
-            return bool(id_matcher([self.id.partition("::")[0]])(task_id)) or split_id(self.id)[0] == task_id
-        return "*" in self.id and task_id.startswith(re.split("[*?]", self.id)[0])
+            return {self.id.partition("::")[0], split_id(self.id)[0]}
+        if "*" not in self.id or self.id.endswith("]"):
+            return set()
+        return {(self.id[: self.id.rfind("]") + 1] or re.split("[*?]", self.id)[0]) + "*"}
 
 
 class Listed:
@@ -29,20 +34,25 @@ class Listed:
             id, *comment = _COMMENT.split(line, 1)
             if id and not id.startswith("#"):
                 self.entries.append(Entry(id.rstrip(), "".join(comment), f"{label}:{number}", number))
-        self._patterns = [(e, id_matcher([e.id])) for e in self.entries if is_pattern(e.id)]
+        self._patterns = [entry for entry in self.entries if is_pattern(entry.id)]
+        self._by_id = PatternIndex([entry.id for entry in self._patterns])
+        self._owners = [(number, owner) for number, entry in enumerate(self._patterns) for owner in entry.owners()]
+        self._by_owner = PatternIndex([owner for _, owner in self._owners])
         self._exact: dict[str, list[Entry]] = {}
         for entry in self.entries:
             if not is_pattern(entry.id):
                 self._exact.setdefault(split_id(entry.id)[0], []).append(entry)
 
-    def for_task(self, id: str) -> Entry | None:
-        """The last entry that matches the task itself."""
-        found = [entry for entry in self._exact.get(id, ()) if entry.id == id]
-        found += [entry for entry, matches in self._patterns if matches(id)]
-        return max(found, key=lambda entry: entry.line, default=None)
+    def for_task(self, id: str) -> list[Entry]:
+        """The entries that match the task itself, in the file's order."""
+        exact = [entry for entry in self._exact.get(id, ()) if entry.id == id]
+        return self._in_order(exact, self._by_id.matching(id))
 
     def for_cases(self, id: str) -> list[Entry]:
-        """The entries that may match cases of the task."""
-        found = [entry for entry in self._exact.get(id, ()) if entry.id != id]
-        found += [entry for entry, matches in self._patterns if not matches(id) and entry.could_name_a_case_of(id)]
-        return sorted(found, key=lambda entry: entry.line)
+        """The other entries that may match cases of the task."""
+        exact = [entry for entry in self._exact.get(id, ()) if entry.id != id]
+        owning = {self._owners[found][0] for found in self._by_owner.matching(id)}
+        return self._in_order(exact, owning.difference(self._by_id.matching(id)))
+
+    def _in_order(self, exact: list[Entry], patterns: Iterable[int]) -> list[Entry]:
+        return sorted([*exact, *(self._patterns[number] for number in patterns)], key=lambda entry: entry.line)

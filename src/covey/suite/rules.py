@@ -66,8 +66,9 @@ class Rule:
             return None
         if not self.listed:
             return self.fields
-        if not (entry := self.file(point).for_task(id)):
+        if not (entries := self.file(point).for_task(id)):
             return None
+        entry = entries[-1]
         reason = Template([unicode(entry.reason).encode()], [])
         return self.fields | {mark: reason for mark in MARKS if entry.reason and self.fields.get(mark)}
 
@@ -83,7 +84,7 @@ class Rule:
             return [CaseRule(self.place.key_path, self.cases, None, *reasons(""))]
         file = self.file(point)
         rules = [CaseRule(e.origin, self.cases, unicode(e.id), *reasons(e.reason)) for e in file.for_cases(id)]
-        if self.cases is not None and (entry := file.for_task(id)):
+        for entry in file.for_task(id)[-1:] if self.cases is not None else ():
             rules.insert(0, CaseRule(entry.origin, self.cases, None, *reasons(entry.reason)))
         return rules
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from covey.model.errors import InputError
-from covey.model.ids import id_matcher, is_pattern, parse_task_id, root_id, split_id, task_id
+from covey.model.ids import is_pattern, parse_task_id, root_id, split_id, task_id
 from covey.model.matrix import Matrix, Point, points
 from covey.suite.axes import Axes, Narrowing
 from covey.suite.definition import Definition
@@ -47,38 +47,45 @@ class StaleRules:
     def _entries(self, rule: Rule, users: list[Definition]) -> Iterator[str]:
         unmatched: dict[str, Entry] = {}
         live: set[str] = set()
+        adds_children = any(user.adds_children for user in users)
         for point in points(self._axes.space(self._axes.closure(axes_in(rule.listed)), rule.patterns)):
+            patterns: set[str] = set()
             for entry in rule.file(point).entries:
                 if entry.origin in live or entry.origin in self._matched:
                     continue
                 unmatched[entry.origin] = entry
-                if self._is_live(entry, rule, users, point):
+                if adds_children and ("*" in entry.id or root_id(entry.id) != entry.id):
+                    live.add(entry.origin)  # it may be about a child
+                elif is_pattern(entry.id):
+                    patterns.add(entry.origin)
+                elif self._exists(entry, rule, users, point):
                     live.add(entry.origin)
+            live |= patterns - self._idle(patterns, rule, users, point)
         for origin, entry in unmatched.items():
             if origin not in live:
                 yield f"{origin}: {entry.id} matches nothing"
 
-    def _is_live(self, entry: Entry, rule: Rule, users: list[Definition], point: Point) -> bool:
-        if any(user.adds_children for user in users) and ("*" in entry.id or root_id(entry.id) != entry.id):
-            return True  # it may be about a child
-        if not is_pattern(entry.id):
-            id, case = split_id(entry.id)
-            name, values = parse_task_id(id)
-            user = next((user for user in users if user.name == name), None)
-            if not user or sorted(user.axes) != sorted(values) or task_id(name, values) != id:
-                return False
-            fixed = {axis: [value] for axis, value in values.items()}
-            exists = point.items() <= values.items() and self._axes.space(user.axes, fixed).size
-            return bool(exists and rule.matches(values)) and (
-                case is None or (user.has_cases and id not in self._reported)
-            )
-        matches = id_matcher([entry.id])
+    def _exists(self, entry: Entry, rule: Rule, users: list[Definition], point: Point) -> bool:
+        id, case = split_id(entry.id)
+        name, values = parse_task_id(id)
+        user = next((user for user in users if user.name == name), None)
+        if not user or sorted(user.axes) != sorted(values) or task_id(name, values) != id:
+            return False
+        fixed = {axis: [value] for axis, value in values.items()}
+        exists = point.items() <= values.items() and self._axes.space(user.axes, fixed).size
+        return bool(exists and rule.matches(values)) and (case is None or (user.has_cases and id not in self._reported))
+
+    def _idle(self, origins: set[str], rule: Rule, users: list[Definition], point: Point) -> set[str]:
+        """Those of these patterns that no task has a use for."""
+        idle, file = set(origins), rule.file(point)
         narrowing = {**rule.patterns, **{axis: [value] for axis, value in point.items()}}
-        return any(
-            matches(id) or (user.has_cases and id not in self._reported and entry.could_name_a_case_of(id))
-            for user in users
-            for id in self._ids([user], narrowing)
-        )
+        for user in users:
+            for id in self._ids([user], narrowing) if idle else ():
+                cases = file.for_cases(id) if user.has_cases and id not in self._reported else []
+                idle.difference_update(entry.origin for entry in file.for_task(id) + cases)
+                if not idle:
+                    break
+        return idle
 
     def _ids(self, users: list[Definition], narrowing: Narrowing) -> Iterator[str]:
         spaces = {user.name: self._axes.space(user.axes, narrowing) for user in users}

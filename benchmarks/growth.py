@@ -1,0 +1,129 @@
+"""How time and memory grow when the work is ten times as large. Name parts to run only those.
+
+Time is the CPU's, of covey and its tasks. Work that is linear shows 10, or less where starting up counts.
+"""
+
+import json
+
+from measure import BIN, COVEY, TRUE, main, measure
+
+import covey
+
+ALL_REPORTS = "--json r.jsonl --junit r.xml --html r.html"
+
+
+def compare(folder, title, size, prepare, *commands, launcher=()):
+    """`prepare` fills a folder for a size. The commands run there in order."""
+    print(f"{title}: {size:,} and {size * 10:,}", flush=True)
+    usages = []
+    for count in (size, size * 10):
+        (place := folder / f"{len([*folder.iterdir()])}").mkdir()
+        prepare(place, count)
+        usages.append([measure([*launcher, COVEY, *command.split()], place) for command in commands])
+    for command, small, large in zip(commands, *usages, strict=True):
+        print(
+            f"  {command.replace(ALL_REPORTS, '(3 files)'):<28}{small.cpu_seconds:6.2f} to {large.cpu_seconds:6.2f} s"
+            f" {large.cpu_seconds / small.cpu_seconds:5.1f} ×{small.peak_bytes / 1e6:7.0f} to"
+            f" {large.peak_bytes / 1e6:4.0f} MB {large.peak_bytes / small.peak_bytes:5.1f} ×",
+            flush=True,
+        )
+
+
+def suite(place, text):
+    (place / "covey.toml").write_text(text)
+
+
+def lines(path, texts):
+    path.write_text("".join(f"{text}\n" for text in texts))
+
+
+def tasks(folder):
+    def grouped(place, count):
+        lines(place / "known", (f"t[a=*,n={n}]" for n in range(0, count // 10, 2)))
+        suite(
+            place,
+            f"""
+            axes = {{ n.range = [0, {count // 10 - 1}], a.range = [1, 10] }}
+            tasks.build.run = ["{TRUE}", "{{n}}"]
+            tasks.all.needs = "t"
+            [tasks.t]
+            run = ["{TRUE}", "{{a}}", "{{n}}"]
+            needs = "build"
+            rules = [{{ when.listed = "known", skip = "known" }}]
+            """,
+        )
+
+    def chain(place, count):
+        links = (f't{n} = {{ run = ["{TRUE}"], needs = "t{n - 1}" }}\n' for n in range(1, count))
+        suite(place, f'[tasks]\nt0.run = ["{TRUE}"]\n{"".join(links)}')
+
+    def children(place, count):
+        lines(place / "children", (json.dumps({"name": f"c{n}", "run": [TRUE]}) for n in range(count)))
+        suite(place, 'tasks.parent.run = "cat children >{children}"')
+
+    def demands(place, count):
+        suite(place, f'axes.n.range = [10001, {10000 + count}]\ntasks.t = {{ run = ["{TRUE}"], memory = "{{n}}K" }}')
+
+    reading = ("run", "run --resume", "list", f"report {ALL_REPORTS}", "diff 1 1", "rm 1")
+    compare(folder, "tasks with needs, a group and a list of patterns", 2000, grouped, *reading)
+    compare(folder, "tasks in one chain of needs", 500, chain, "run", "run")
+    compare(folder, "children of one task", 1000, children, "run", "run --resume")
+    compare(folder, "tasks that wait for memory, each for another amount", 500, demands, "run --memory 20000K")
+
+
+def cases(folder):
+    def prepare(place, count):
+        outcomes = (f"{'ok' if n % 100 else 'not ok'} {n + 1} - group{n // 10}.c{n}" for n in range(count))
+        lines(place / "tap", [f"1..{count}", *outcomes])
+        lines(place / "known", (f"t::group{n // 10}.c{n}" if n % 200 else f"t::*.c{n}" for n in range(0, count, 100)))
+        rule = '{ when.listed = "known", xfail = "known" }'
+        suite(place, f'tasks.t = {{ run = "cat tap", results.format = "tap", rules = [{rule}] }}')
+
+    reading = ("run", "run", f"report {ALL_REPORTS}", "diff", "show t")
+    compare(folder, "cases of one task, 1% of them listed by id or pattern", 20_000, prepare, *reading)
+
+
+def output(folder):
+    def printed(place, count):
+        run = f"yes a line of some length, as logs have | head -c {count}000000; echo; echo loss=1"
+        suite(place, f"tasks.t = {{ run = '{run}', metrics.loss = 'loss=(.*)' }}")
+
+    def compared(place, count):
+        lines(place / "expected", (f"line {n} at 0x{n:x}" for n in range(count)))
+        fields = "expect = 'expected', scrub = [['0x.*', '']], xfail = 'differs'"
+        suite(place, f"tasks.t = {{ run = 'sed s/7.at/seven/ expected', {fields} }}")
+
+    compare(folder, "megabytes of output, searched for a metric", 100, printed, "run", "show t")
+    compare(folder, "lines of output, a tenth of which differ", 15_000, compared, "run", "show t")
+
+
+def files(folder):
+    def prepare(place, count):
+        for n in range(count):
+            (path := place / f"in/{n // 100}/{n}").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"file {n}\n")
+        suite(
+            place,
+            """
+            defaults.cache = true
+            tasks.copy = { run = "cp -r in {out}", inputs = "in/**" }
+            tasks.read = { run = "ls -R {needs.copy}", needs = "copy" }
+            """,
+        )
+
+    compare(folder, "files, read and kept", 1000, prepare, "run", "run", "fetch 1 fetched", "rm 1 2", "clean")
+    mpiexec = (BIN / "mpiexec", "-n", "2")
+    compare(folder, "files, sent to a worker and back", 1000, prepare, "run --on mpi --ship", launcher=mpiexec)
+
+
+def runs(folder):
+    def prepare(place, count):
+        suite(place, f'axes.n.range = [1, 100]\ntasks.t = {{ run = ["{TRUE}", "{{n}}"], skip = "only stored" }}')
+        for _ in range(count):
+            covey.run(place, state=place / ".covey")
+
+    compare(folder, "stored runs of 100 tasks", 100, prepare, "runs", "diff", "show t[n=1]", "run", "clean --keep 1")
+
+
+if __name__ == "__main__":
+    main(tasks, cases, output, files, runs)
