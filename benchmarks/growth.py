@@ -4,6 +4,7 @@ Time is the CPU's, of covey and its tasks. Work that is linear shows 10, or less
 """
 
 import json
+import os
 
 from measure import BIN, COVEY, TRUE, main, measure
 
@@ -117,6 +118,8 @@ def files(folder):
 
 
 def runs(folder):
+    os.environ["COVEY_KEEP_RUNS"] = "10000"
+
     def prepare(place, count):
         suite(place, f'axes.n.range = [1, 100]\ntasks.t = {{ run = ["{TRUE}", "{{n}}"], skip = "only stored" }}')
         for _ in range(count):

@@ -32,6 +32,8 @@ class Desk:
         """Held for whatever is done to the device."""
         self.trouble = ""
         """Why the device is not to be used just now."""
+        self.complaint = ""
+        """Its health check's, if that is why."""
         self.is_closing = False
 
     def attend(self, connection: socket.socket) -> None:
@@ -87,7 +89,7 @@ class Desk:
     def _examine(self) -> s.Refused | None:
         if not (self._tenure and (complaint := self._tenure.complaint())):
             return None
-        self.trouble = f"its device {self._tenure.device.name} failed: {complaint}"
+        self.complaint, self.trouble = complaint, f"its device {self._tenure.device.name} failed: {complaint}"
         if self._deployer:
             self._deployer.is_busy = False
         self._on_trouble()

@@ -126,10 +126,8 @@ class _Steward:
         self._say(ready)
         try:
             while not self._is_dismissed():
-                if (
-                    self._door.fileno()
-                    in select.select([self._door.fileno(), self._channel.fd], [], [], _LOOK_EVERY)[0]
-                ):
+                readable, _, _ = select.select([self._door.fileno(), self._channel.fd], [], [], _LOOK_EVERY)
+                if self._door.fileno() in readable:
                     threading.Thread(target=desk.attend, args=(self._door.accept()[0],), daemon=True).start()
                 if not tenure:
                     continue
@@ -140,7 +138,7 @@ class _Steward:
                 if desk.trouble:
                     with desk.turn:
                         desk.services.stop()
-                        tenure.recover(desk.trouble.partition(" failed: ")[2])
+                        tenure.recover(desk.complaint)
                         desk.trouble, is_wanted = "", False
                     self._say(ready)
                 if not is_wanted and time.monotonic() - since > _LEAST_HOLD and any(tenure.lock.waiters()):

@@ -15,11 +15,12 @@ from covey.model.verdict import Verdict
 _VERDICTS: list[Verdict | None] = [None, *Verdict]
 _CODES = {verdict: code for code, verdict in enumerate(_VERDICTS)}
 _POSITION_BITS = 32
+_POSITION_MASK = (1 << _POSITION_BITS) - 1
 
 
 def position_of(ticket: int) -> int:
     """A ticket is a rank and a position in one number, so that the lowest is the most urgent."""
-    return ticket & ((1 << _POSITION_BITS) - 1)
+    return ticket & _POSITION_MASK
 
 
 class Job(Struct):
@@ -105,10 +106,9 @@ class Board:
         return None
 
     def job(self, ticket: int) -> Job:
-        position = position_of(ticket)
-        if position not in self.jobs:
-            self.jobs[position] = Job(position, ticket, self.work.task(position))
-        return self.jobs[position]
+        if not (job := self.jobs.get(position := ticket & _POSITION_MASK)):
+            job = self.jobs[position] = Job(position, ticket, self.work.task(position))
+        return job
 
     def enqueue(self, job: Job) -> None:
         heapq.heappush(self.queues.setdefault(job.want, []), job.ticket)

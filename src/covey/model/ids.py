@@ -44,7 +44,7 @@ def task_id(name: str, values: Mapping[str, str]) -> str:
     """The id for escaped values."""
     if not values:
         return name
-    return f"{name}[{','.join([f'{axis}={values[axis]}' for axis in sorted(values)])}]"
+    return f"{name}[{','.join(map('='.join, sorted(values.items())))}]"
 
 
 def child_id(parent: str, name: str) -> str:

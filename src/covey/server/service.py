@@ -94,6 +94,10 @@ class Service:
 
     # One run
 
+    def cpus_held(self) -> dict[str, int]:
+        tenants = self.runs.arbiter.tenants.values()
+        return {user.name: sum(each.cpus for each in tenants if each.user == user.id) for user in self.accounts.users()}
+
     def info(self, entry: Entry) -> wire.RunInfo:
         about = entry.name, entry.description, entry.priority, entry.right
         return wire.RunInfo(entry.number, entry.owner_name, *about, self.runs.tally(entry).summary)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import sqlite3
 import threading
@@ -112,7 +113,7 @@ def for_each_row(connection: sqlite3.Connection, sql: str, rows: Sequence[Sequen
     for first in range(0, len(rows), most):
         chunk = rows[first : first + most]
         marks = ",".join(["(" + ",".join("?" * len(chunk[0])) + ")"] * len(chunk))
-        connection.execute(sql.format(f"VALUES {marks}"), [value for row in chunk for value in row])
+        connection.execute(sql.format(f"VALUES {marks}"), [*itertools.chain.from_iterable(chunk)])
 
 
 def packed(value: object) -> bytes:

@@ -22,6 +22,7 @@ RESERVED = (*BUILT_IN, "case", "listed")
 
 _NUMBERS = ("slot", "cpus", "repeat", "gang.sizes.", *(f"gang.{field}" for field in gang.NUMBERS))
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
+_BARE = [b"", b""]
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_DOTTED}\}})\}}|(?<!\$)\{{({_DOTTED})\}}")
 _INTEGER = re.compile(rb"[+-]?(?:0[xX][0-9a-fA-F]+|[0-9]+)")
 
@@ -81,7 +82,7 @@ class Template(Struct):
         """Several, if the whole text is one placeholder for a list."""
         if not self.refs:
             return self.texts
-        return lookup(self.refs[0]) if self.texts == [b"", b""] else [self.join(lookup)]
+        return lookup(self.refs[0]) if self.texts == _BARE else [self.join(lookup)]
 
 
 class Runnable(Struct):
@@ -95,7 +96,9 @@ class Runnable(Struct):
         if self.is_script:
             (script,) = self.templates
             return [], Script(script.texts, [Hole(ref.quoting, lookup(ref)) for ref in script.refs])
-        argv = [word for template in self.templates for word in template.words(lookup)]
+        argv: list[bytes] = []
+        for template in self.templates:
+            argv += template.words(lookup) if template.refs else template.texts
         if not argv or not argv[0]:
             raise self.place.error("the command is empty")
         return argv, None

@@ -41,6 +41,6 @@ class Metrics:
         for verdict, count in tasks.items():
             self._tasks.labels(verdict).set(count)
         self._cpus.clear()
-        for user in service.accounts.users():
-            self._cpus.labels(user.name).set(sum(t.cpus for t in runs.arbiter.tenants.values() if t.user == user.id))
+        for name, cpus in service.cpus_held().items():
+            self._cpus.labels(name).set(cpus)
         return prometheus.generate_latest(self._registry)

@@ -179,15 +179,13 @@ async def workers_page(request: Asking) -> Response[str]:
         found = await service.workers.survey()
     except CoveyError as error:
         problem = str(error)
-    tenants = service.runs.arbiter.tenants.values()
-    held = {user.name: sum(each.cpus for each in tenants if each.user == user.id) for user in service.accounts.users()}
     runs = [(entry.number, service.steering.glance(entry)) for entry in service.register.active(request.user)]
     return page(
         request,
         "workers.html",
         found=found,
         problem=problem,
-        held={name: cpus for name, cpus in held.items() if cpus},
+        held={name: cpus for name, cpus in service.cpus_held().items() if cpus},
         reservations=service.accounts.reservations(),
         waiting=[(number, [task for task in status.tasks if task.why][:3]) for number, status in runs],
     )
