@@ -94,7 +94,7 @@ def output(folder):
         fields = "expect = 'expected', scrub = [['0x.*', '']], xfail = 'differs'"
         suite(place, f"tasks.t = {{ run = 'sed s/7.at/seven/ expected', {fields} }}")
 
-    compare(folder, "megabytes of output, searched for a metric", 100, printed, "run", "show t")
+    compare(folder, "megabytes of output, searched for a metric", 30, printed, "run", "show t")
     compare(folder, "lines of output, a tenth of which differ", 15_000, compared, "run", "show t")
 
 
@@ -106,7 +106,7 @@ def files(folder):
         suite(
             place,
             """
-            defaults.cache = true
+            defaults = { cache = true, tools = [] }
             tasks.copy = { run = "cp -r in {out}", inputs = "in/**" }
             tasks.read = { run = "ls -R {needs.copy}", needs = "copy" }
             """,

@@ -19,13 +19,13 @@ _LONGEST_PHASE = 1e12
 def judge_metrics(declared: Mapping[str, str], evidence: Evidence, result: Judgement) -> Finding:
     """Fills in the result's metrics and phases. The last value of a name counts, but phases add up."""
     flaw = ""
-    searches = {name: re.compile(pattern).finditer for name, pattern in declared.items() if pattern}
+    searches = [(name, re.compile(pattern).findall) for name, pattern in declared.items() if pattern]
     found: dict[str, str] = {}
     for stream in filter(None, (evidence.errors, evidence.output) if searches else ()):
         for line in text.lines(stream):
-            for name, search in searches.items():
-                for match in search(line):
-                    found[name] = match[1] or ""
+            for name, search in searches:
+                if words := search(line):
+                    found[name] = words[-1]
     for name, word in found.items():
         if (value := _number(word)) is None:
             flaw = flaw or f"the metric {name} is {word[:50]!r}, which is no number"
