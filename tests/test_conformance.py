@@ -72,7 +72,7 @@ def test_verdicts_output_cases_and_metrics(anywhere):
         bytes = { run = "printf 'a\\0\\377'; head -c 3000000 /dev/zero >&2" }
         loss = { run = "echo loss=0.5; echo steps 3 >>$COVEY_METRICS", metrics = { loss = 'loss=(\S+)' } }
         flaky = { run = "test -e $LOG || { touch $LOG; false; }", retries = 1 }
-        leftover = { run = "setsid sleep 99 & echo ok" }
+        leftover = { run = "setsid sleep 999 & echo ok" }
         blocked = { run = "true", needs = "differs" }
     """).run()
     assert outcome.verdicts == {
@@ -139,7 +139,7 @@ def test_out_needs_children_and_the_cache(anywhere):
 
 def test_a_timeout_gives_the_grace_and_leaves_nothing(anywhere):
     task = anywhere.task("""
-        run = "echo hi; setsid sleep 99 & trap 'echo term >>$LOG' TERM; sleep 99 & wait; sleep 99"
+        run = "echo hi; setsid sleep 999 & trap 'echo term >>$LOG' TERM; sleep 999 & wait; sleep 999"
         timeout = 1
         grace = 0.5
     """).only
@@ -154,7 +154,7 @@ def test_the_environment_is_the_workers_own(anywhere):
 
 
 def test_pause_unpause_and_stop(anywhere):
-    process = anywhere.start_run("--timeout", "60", "-a", "n=1..3", "--", "sleep 99; : {n}")
+    process = anywhere.start_run("--timeout", "60", "-a", "n=1..3", "--", "sleep 999; : {n}")
     sleeps = anywhere.wait_for("sleep", 2)
     assert anywhere.covey("pause").status == 0
     wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in sleeps))
@@ -173,7 +173,7 @@ def test_a_signal_leaves_no_process_and_a_run_that_resumes(anywhere, number):
         pytest.skip("a server's run outlives its client")
     anywhere.suite("""
         axes.n.range = [1, 6]
-        tasks.t.run = "echo {n} >>$LOG; [ {n} -lt 4 ] || [ -e $LOG.go ] || { setsid sleep 99 & sleep 99; }"
+        tasks.t.run = "echo {n} >>$LOG; [ {n} -lt 4 ] || [ -e $LOG.go ] || { setsid sleep 999 & sleep 999; }"
     """)
     process = anywhere.start_run()
     anywhere.wait_for("sleep", 4)
@@ -193,7 +193,7 @@ def test_a_suspended_coordinator_keeps_its_tasks(anywhere, monkeypatch):
     if anywhere.server_url:
         pytest.skip("a server's run goes on without its client")
     monkeypatch.setenv("COVEY_SILENCE", "6")
-    process = anywhere.start_run("--", "echo ran >>$LOG; sleep 999; true", process_group=0)
+    process = anywhere.start_run("--", "echo ran >>$LOG; sleep 999 || true", process_group=0)
     (sleep,), coordinator = anywhere.wait_for("sleep"), coordinator_of(process)
     if anywhere.launcher:  # a rank has no terminal, so the system discards its wish to stop
         assert anywhere.covey("pause").status == 0
@@ -261,7 +261,7 @@ def test_the_first_member_to_fail_stops_the_rest_and_is_named_first(anywhere):
         gang.size = 2
         run = '''
         echo I am {gang.rank}
-        if [ {gang.rank} = 0 ]; then setsid sleep 99 & touch $LOG; sleep 99; fi
+        if [ {gang.rank} = 0 ]; then setsid sleep 999 & touch $LOG; sleep 999; fi
         until [ -e $LOG ]; do sleep 0.02; done; exit 3
         '''
     """)
@@ -273,7 +273,7 @@ def test_the_first_member_to_fail_stops_the_rest_and_is_named_first(anywhere):
 
 def test_pause_stop_and_timeout_cover_all_members(anywhere):
     process = anywhere.suite("""
-        defaults = { run = ["sleep", "99"], gang.size = 2 }
+        defaults = { run = ["sleep", "999"], gang.size = 2 }
         tasks = { first = {}, second = { timeout = 0.5 } }
     """).start_run()
     sleeps = anywhere.wait_for("sleep", 2)

@@ -19,7 +19,7 @@ import covey
 
 pytestmark = pytest.mark.slow
 
-ON_A = "echo $WORKER >>log; [ $WORKER != a ] || { setsid sleep 99 & sleep 99; }"
+ON_A = "echo $WORKER >>log; [ $WORKER != a ] || { setsid sleep 999 & sleep 999; }"
 
 
 def workers_of(outcome):
@@ -120,7 +120,7 @@ def test_every_task_that_may_have_run_twice_says_so(project, cluster):
 def test_a_task_that_kills_its_worker_is_given_up(project, cluster):
     for name, worker in zip("abcd", cluster.workers(*"abcd", options=["-j2"]), strict=True):
         project.write(name, str(worker.pid))
-    outcome = project.run("-a", "n=1..30", "--", "[ {n} != 3 ] || { kill -9 $(cat $WORKER); sleep 99; }; sleep 0.3")
+    outcome = project.run("-a", "n=1..30", "--", "[ {n} != 3 ] || { kill -9 $(cat $WORKER); sleep 999; }; sleep 0.3")
     (red,) = [task for task in outcome.tasks if task["verdict"] != "pass"]
     assert (red["id"], red["verdict"], red["attempts"]) == ("cmd[n=3]", "error", 3)
 
@@ -144,7 +144,7 @@ def test_a_stopped_worker_ends_its_tasks_before_they_move_and_comes_back(project
 
 def test_a_dead_scheduler_leaves_a_run_that_resumes(project, cluster):
     cluster.workers("a", "b")
-    process = project.start_run("-a", "n=1..6", "--", "echo {n} >>log; [ {n} -lt 4 ] || [ -e go ] || sleep 99")
+    process = project.start_run("-a", "n=1..6", "--", "echo {n} >>log; [ {n} -lt 4 ] || [ -e go ] || sleep 999")
     project.wait_for("sleep", 2)
     wait_until(lambda: [task.why for task in covey.status().tasks] == ["", "", "waits for 1 cpu (0 free)"])
     cluster.scheduler.kill()
@@ -278,7 +278,7 @@ def test_a_gang_outlives_a_members_worker(project, cluster, options, verdict, lo
         gang = {{ size = 2, {options} }}
         run = '''
         echo {{gang.rank}}:$COVEY_RESTART:$WORKER >>log
-        case $WORKER in a) until [ -e done ]; do sleep 0.05; done ;; b) sleep 99 ;; c) sleep 0.5; touch done ;; esac
+        case $WORKER in a) until [ -e done ]; do sleep 0.05; done ;; b) sleep 999 ;; c) sleep 0.5; touch done ;; esac
         '''
     """).start_run()
     while b"the run has room for 1" not in process.stdout.readline():

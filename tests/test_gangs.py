@@ -189,7 +189,7 @@ def test_retries_children_needs_services_and_the_cache(project):
 def test_a_pause_stops_the_clocks_of_all_and_status_says_why_a_gang_waits(project):
     process = project.suite("""
         axes.n = [1, 2]
-        tasks.t = { run = "[ -e go ] || sleep 99; : {n}", gang.size = 2, timeout = 3 }
+        tasks.t = { run = "[ -e go ] || sleep 99 || : {n}", gang.size = 2, timeout = 3 }
     """).start_run("-j3")
     sleeps = project.wait_for("sleep", 2)
     assert "waits for room for all its members (1 cpu free)" in covey.status().tasks[1].why

@@ -15,7 +15,7 @@ def test_the_compilers_example_survives_a_killed_worker_and_a_cut_one(project):
     shutil.copytree(REPOSITORY / "examples/compilers", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".covey"))
     local = project.run("-s", "opt=all", "--timeout", "2m")
     # On two hosts, gcc hangs until the test has struck, so that both have a task to lose.
-    script = f'#!/bin/sh\n[ ! -e {project.folder.parent}/hang ] || sleep 99\nexec {shutil.which("gcc")} "$@"\n'
+    script = f'#!/bin/sh\n[ ! -e {project.folder.parent}/hang ] || sleep 999\nexec {shutil.which("gcc")} "$@"\n'
     slow = project.write("../slow/gcc", script, executable=True).parent
     hang = project.write("../hang")
 

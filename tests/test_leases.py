@@ -231,7 +231,8 @@ def test_a_driver_comes_through_an_entry_point(project, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(project.folder.parent / "site"))
     project.suite('devices.d = { kind = "loud", word = "hey" }\ntasks.t = { run = ["x"], device = "d" }')
-    assert project.run().status == 0 and project.stdout("t") == b"hey x\n"
+    assert project.covey("run").status == 0 and project.stdout("t") == b"hey x\n"
+    assert '"word"' in project.covey("schema").out
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_a_task_and_an_axis_may_be_mpi_programs_of_their_own(job):
 
 
 def test_no_rank_spins_while_it_waits(job):
-    process = job.start_run("--", "sleep", "99")
+    process = job.start_run("--", "sleep", "999")
     job.wait_for("sleep")
     ranks = ranks_of(process).values()
     before = [sum(rank.cpu_times()[:2]) for rank in ranks]
@@ -61,7 +61,7 @@ def test_no_rank_spins_while_it_waits(job):
 
 @pytest.mark.parametrize("ending", ["a rank is killed", "every process gets TERM"])
 def test_a_job_that_ends_early_leaves_a_run_that_resumes(job, ending):
-    process = job.start_run("-a", "n=1..9", "--", "echo {n} >>log; [ {n} -lt 4 ] || [ -e go ] || sleep 99")
+    process = job.start_run("-a", "n=1..9", "--", "echo {n} >>log; [ {n} -lt 4 ] || [ -e go ] || sleep 999")
     job.wait_for("sleep", 4)
     wait_until(lambda: "3 pass" in job.covey("status").out)
     if "TERM" in ending:  # as Slurm does it, and the tasks first, which is the worst order

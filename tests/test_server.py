@@ -162,7 +162,7 @@ def test_an_upload_is_retried_makes_no_twin_and_is_not_sent_again(project, serve
 
 def test_ctrl_c_during_an_upload_leaves_no_run(project, server):
     with (project / "large").open("wb") as file:
-        file.truncate(1 << 30)
+        file.truncate(1 << 28)
     process = project.suite('tasks.t = { run = "true", inputs = "large" }').start_run()
     partials = lambda: [*(server.state / "users/1/files").glob("partial-*")]  # noqa: E731
     wait_until(lambda: any(each.exists() and each.stat().st_size > 1 << 20 for each in partials()))
@@ -181,7 +181,7 @@ def test_python_gets_events_and_steers(project, server):
             control.stop("enough")
 
     suite = covey.Suite().task("first", run=["echo", "3.10", Path(os.fsdecode(b"caf\xe9"))])
-    suite.task("second", run=["sleep", "99"], needs="first")
+    suite.task("second", run=["sleep", "999"], needs="first")
     run = connection.run(suite, on_event=on_event, control=control, description="why")
     assert (run.state, run.stop_reason, run.description, run.owner) == ("stopped", "enough", "why", "owner")
     kinds = [type(event) for event in events if type(event) is not covey.FilesMoved]
@@ -195,7 +195,7 @@ def test_a_small_run_is_not_stuck_behind_anothers_million_or_pause(project, serv
     assert server.connect().run(small).ok
     assert server.connect("stranger").stop(large).unfinished > 100_000
 
-    frozen = server.detach("-a", "n=1,2", "--", "sleep", "99", user="stranger")
+    frozen = server.detach("-a", "n=1,2", "--", "sleep", "999", user="stranger")
     project.wait_for("sleep", 2)
     waiting = server.connect().submit(small)
     assert {task.why for task in server.connect().status(waiting).tasks} >= {"waits for 1 cpu (0 free)"}
@@ -205,7 +205,7 @@ def test_a_small_run_is_not_stuck_behind_anothers_million_or_pause(project, serv
 
 def test_priority_orders_ones_own_runs_and_no_slot_is_used_twice(project, server):
     log, connection = project / "log", server.connect()
-    gate = server.detach("-a", "n=1,2", "--", "sleep", "99")
+    gate = server.detach("-a", "n=1,2", "--", "sleep", "999")
     project.wait_for("sleep", 2)
     for name in ("low", "high", "raised"):
         command = f"echo {name} >>{log}; mkdir {log}.alone; sleep 0.35; rmdir {log}.alone; : {{n}}"
@@ -252,7 +252,7 @@ def test_ten_kills_leave_the_right_verdicts_and_a_pause_and_a_stop_hold(project,
 
 
 def test_a_task_that_may_not_run_again_does_not_after_a_restart(project, server):
-    project.suite(f'tasks.t = {{ run = "echo ran >>{project / "log"}; sleep 99", rerun = false }}')
+    project.suite(f'tasks.t = {{ run = "echo ran >>{project / "log"}; sleep 999", rerun = false }}')
     number = server.detach()
     project.wait_for("sleep")
     server.kill()
@@ -280,7 +280,7 @@ def test_a_cluster_with_groups_reserved_and_a_scheduler_that_comes_back(project,
         assert "kept is reserved for other users" in outcome.entries["there"]["reason"]
         assert len(outcome.entries["all"]["members"]) == 1 and server.act_as("full").run().status == 0
 
-        number = server.detach("--", f"[ -e {project / 'go'} ] || sleep 99")
+        number = server.detach("--", f"[ -e {project / 'go'} ] || sleep 999")
         project.wait_for("sleep")
         cluster.scheduler.kill()
         wait_until(lambda: re.match("waiting: .*scheduler", server.act_as("owner").covey("status").out))
@@ -299,10 +299,10 @@ def test_devices_are_shared_by_runs_and_lent(project, monkeypatch):
     suite = covey.Suite().axis("n", range(5)).task("t", run=alone, device="rig", where="host")
     with Served(project, monkeypatch, "-j2", "--trust-users", "--devices", devices) as server:
         assert (
-            project.covey("lease", "rig", "--", "echo {device.name} $COVEY_DEVICE_NAME; sleep 99 &").out == "rig rig\n"
+            project.covey("lease", "rig", "--", "echo {device.name} $COVEY_DEVICE_NAME; sleep 999 &").out == "rig rig\n"
         )
         assert "did you mean 'rig'" in project.refusal("lease", "rog", "--", "true")
-        holder = project.start("lease", "rig", "--", "sleep 99; true")
+        holder = project.start("lease", "rig", "--", "sleep 999; true")
         project.wait_for("sleep")
         assert "a lease of owner's" in project.covey("devices").out
         runs = [(user, server.connect(user).submit(suite)) for user in ("reader", "full")]
@@ -327,7 +327,7 @@ def test_local_slots_serve_only_admins_and_limits_are_told(project, monkeypatch)
         assert "server's to choose" in project.refusal(*run, "--gpus", "1", "--", "true")
         assert project.refusal(*run, "--name", "x" * 201, "--", "true").startswith("--name: ")
         assert server.http("admin").put(f"/api/v1/files/{'0' * 64}", content=bytes(2 << 20)).status_code == 413
-        server.detach("--", "sleep", "99", user="admin")
+        server.detach("--", "sleep", "999", user="admin")
         assert project.refusal(*run, "--", "true").endswith("wait for one of yours, or stop it: 1")
         hasty = server.http("reader")
         wait_until(lambda: any(hasty.get("/api/v1/server").status_code == 429 for _ in range(50)))
@@ -341,7 +341,7 @@ def test_users_are_added_replaced_and_removed_while_it_runs(project, server):
     assert "there is a user CI already" in project.refusal("user", "add", "CI", *state)
     assert "is no user's name" in project.refusal("user", "add", "a/b", *state)
     assert not any(token.encode() in path.read_bytes() for path in server.state.glob("server.sqlite*"))
-    run = covey.connect(server.url, token=token).submit(covey.Suite().task("t", run=["sleep", "99"]))
+    run = covey.connect(server.url, token=token).submit(covey.Suite().task("t", run=["sleep", "999"]))
     newer = project.covey("user", "token", "ci", *state).out.splitlines()[-1]
     with pytest.raises(covey.InputError, match="does not know this token"):
         covey.connect(server.url, token=token)
@@ -484,7 +484,7 @@ def test_an_ad_hoc_run_names_its_inputs_and_accept_stays_in_its_checkout(project
 
 
 def test_the_command_of_a_killed_lease_is_ended(project, server):
-    holder = project.suite("devices.rig.kind = 'command'").start("lease", "rig", "--", "sleep 99; true")
+    holder = project.suite("devices.rig.kind = 'command'").start("lease", "rig", "--", "sleep 999; true")
     project.wait_for("sleep")
     holder.kill()
     project.finish(holder)

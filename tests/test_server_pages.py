@@ -24,7 +24,7 @@ def test_sign_in_watch_a_run_turn_red_open_the_diff_and_stop_it(project, server,
     project.suite(f"""
         [tasks]
         judged = {{ run = "until [ -e {project / "go"} ]; do sleep 0.05; done; echo bad", expect = "expected" }}
-        long = {{ run = ["sleep", "99"] }}
+        long = {{ run = ["sleep", "999"] }}
         later = {{ run = "true", needs = "long" }}
     """)
     sign_in(page, server, "no token")
@@ -82,7 +82,7 @@ def test_names_and_output_stay_text_and_files_are_only_saved(project, server, pa
 
 
 def test_sharing_by_the_page_and_what_a_reader_then_sees(project, server, page):
-    server.detach("--", "sleep", "99")
+    server.detach("--", "sleep", "999")
     sign_in(page, server, path="/runs/1")
     page.get_by_text("Sharing").click()
     page.get_by_label("User").fill("reader")

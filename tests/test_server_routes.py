@@ -14,6 +14,7 @@ from support import require_modules, wait_until
 
 import covey
 from covey.remote.wire import Limits
+from covey.server.housekeeping import Retention
 from covey.server.jobs.messages import Pool
 from covey.server.service import Service, Settings
 from covey.server.state import State
@@ -88,7 +89,7 @@ def signed_in(server, user):
 def shared_run(server):
     """One that goes on, and has one result."""
     owner = server.connect()
-    run = owner.submit(covey.Suite().task("told", run="echo secret").task("long", run=["sleep", "99"]), name="secret")
+    run = owner.submit(covey.Suite().task("told", run="echo secret").task("long", run=["sleep", "999"]), name="secret")
     owner.share(run, "reader", "read")
     owner.share(run, "full", "full")
     wait_until(lambda: owner.open_run(run).counts)
@@ -97,7 +98,7 @@ def shared_run(server):
 
 def test_the_walk_knows_every_route(tmp_path):
     require_modules("litestar")
-    settings = Settings(Pool("local", Offer()), False, Limits(), 1, 1, 1)
+    settings = Settings(Pool("local", Offer()), False, Limits(), Retention(1, 1, 1))
     app = application(Service(State(str(tmp_path / "state"), create=True), settings))
     found = {f"{method} {route.path_format}" for route in app.routes for method in route.methods if method != "OPTIONS"}
     assert found - {"GET /api/v1", "GET /api/v1/{path}"} == ROUTES.keys()

@@ -65,7 +65,7 @@ def test_a_recipe_runs_on_both_nodes_and_can_be_cancelled_and_resumed(project, s
     project.suite("""
         axes.n.range = [1, 40]
         tasks.t.run = '''echo $(uname -n)${PMI_RANK:-} >>log
-        [ {n} -lt 30 ] || [ -e go ] || sleep 99; sleep 0.5; [ {n} != 3 ]'''
+        [ {n} -lt 30 ] || [ -e go ] || sleep 999; sleep 0.5; [ {n} != 3 ]'''
     """)
     submit = [*slurm, "sbatch", "--wait", "-N2", REPOSITORY / f"examples/slurm/{recipe}.sbatch", "--json", "r.jsonl"]
     with subprocess.Popen(submit) as job:
