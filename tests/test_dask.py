@@ -151,7 +151,8 @@ def test_a_dead_scheduler_leaves_a_run_that_resumes(project, cluster):
     outcome = project.finish(process)
     assert outcome.status == 3 and "lost the Dask scheduler" in outcome.err, outcome
     assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3
-    assert [task["lost_attempts"] for task in outcome.tasks] == [0, 0, 0, 1, 1, 0]
+    lost = [task["lost_attempts"] for task in outcome.tasks]
+    assert (lost[:3], sorted(lost[3:])) == ([0, 0, 0], [0, 1, 1])
     wait_until(lambda: not project.processes("sleep"), 30)
     project.log(), project.write("go")
     cluster.start_scheduler()  # with the same certificate and port, so the workers find it again

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from boards import declaration
-from support import COVEY, wait_until
+from support import COVEY, cmdline, wait_until
 
 import covey
 
@@ -176,6 +176,14 @@ def test_a_second_release_frees_nothing(project):
     with covey.lease("rig"):
         first.__exit__(None, None, None)
         assert covey.list_devices()[0].state == "leased" and (project / "rig.up").exists()
+
+
+def test_a_lease_that_is_lost_just_before_its_end_says_so(project):
+    rig(project)
+    with pytest.raises(covey.RunError, match="revoked, or lost"), covey.lease("rig"):
+        (steward,) = [each for each in psutil.Process().children() if "steward import serve" in str(cmdline(each))]
+        steward.kill()
+    project.covey("clean")
 
 
 def test_500_contended_leases_with_killed_holders_never_overlap_or_strand_a_device(project):

@@ -121,6 +121,12 @@ def leased(
         with _guarded(name, await_loss, steward.dismiss, on_revoked):
             marks = {steward.mark: "1", f"{steward.mark}_user": "1"}
             yield Lease(name, fields, _variables(fields) | marks, steward.address)
+        if steward.was_killed():  # the next holder may have ended the block's programs before that was heard of
+            raise _lost(name)
+
+
+def _lost(name: str) -> RunError:
+    return RunError(f"the lease of {name} was revoked, or lost")
 
 
 def _variables(fields: dict[str, str]) -> dict[str, str]:
@@ -154,7 +160,7 @@ def _guarded(
         let_go()
         watcher.join()
     if is_lost.is_set():
-        raise RunError(f"the lease of {name} was revoked, or lost")
+        raise _lost(name)
 
 
 def _await_device(

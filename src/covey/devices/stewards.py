@@ -65,10 +65,14 @@ class Steward:
         with contextlib.suppress(OSError):
             self.channel.connection.shutdown(socket.SHUT_WR)
 
+    def was_killed(self) -> bool:
+        """Waits for its end."""
+        return bool(self._process.wait())
+
     def close(self) -> None:
         """Returns once the device is as it was found."""
         self.dismiss()
-        if self._process.wait():
+        if self.was_killed():
             processes.end_marked(self.mark, 0)
             remove_tree(os.fsencode(private_folder(self.mark)))
         self.channel.connection.close()
