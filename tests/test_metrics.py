@@ -86,6 +86,7 @@ def test_the_table_names_the_best_green_task(project):
     assert "did you mean 'batch'" in project.refusal("report", "--metric", "loss", "--by", "bach")
 
 
+@pytest.mark.slow
 def test_timing_and_the_trace(project):
     project.write("job.py", PHASES)
     project.suite(

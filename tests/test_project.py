@@ -32,6 +32,7 @@ def test_the_devices_example(project):
     assert outcome.status == 0 and sum(bool(task["device"]) for task in outcome.tasks) == 5
 
 
+@pytest.mark.slow
 def test_the_incremental_example_reruns_only_what_an_edit_touched(project):
     require("gcc", "clang", "tcc")
     shutil.copytree(EXAMPLES / "incremental", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".covey"))

@@ -70,6 +70,7 @@ def test_a_failure_is_shown_while_the_run_goes_on(project):
     assert project.finish(process).status == 1
 
 
+@pytest.mark.slow
 def test_thousands_of_failures_with_one_cause_take_a_screen(project):
     script = "test {n} != 1999 || { echo rare >&2; exit 1; }; echo cannot open /data/{n}.txt, line {n} >&2; exit 1"
     out = project.run("-a", "n=1..2000", "--", script).out
@@ -191,6 +192,7 @@ def test_junit_keeps_every_failure_when_details_run_out(project, monkeypatch):
     assert (project / "r.xml").stat().st_size < 10_000
 
 
+@pytest.mark.slow
 def test_report_repeats_a_stored_run(mixed):
     mixed.run("--junit", "first.xml")
     first = mixed.report.read_bytes()

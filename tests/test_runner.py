@@ -103,6 +103,7 @@ def test_scratch_is_empty_for_each_attempt_and_removed(project):
     assert os.listdir("fast") == [] and (project / "covey.toml").exists()
 
 
+@pytest.mark.slow
 def test_a_very_deep_scratch_folder_is_removed(project):
     dig = "import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')"
     assert project.task(f"run = {json.dumps([sys.executable, '-c', dig])}\ncwd = '{{scratch}}'").only["notes"] == []

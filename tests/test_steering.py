@@ -53,6 +53,7 @@ def test_status_says_what_runs_and_why_the_rest_wait(project, running):
     assert "nothing to pause" in project.refusal("pause")
 
 
+@pytest.mark.slow
 def test_pause_freezes_processes_and_timeouts(project):
     process = project.start_run("--timeout", "3", "-j1", "-a", "n=1,2", "--", "until test -e go; do sleep 0.05; done")
     project.wait_for("sh")
