@@ -106,7 +106,7 @@ class Board:
         return None
 
     def job(self, ticket: int) -> Job:
-        if not (job := self.jobs.get(position := ticket & _POSITION_MASK)):
+        if not (job := self.jobs.get(position := position_of(ticket))):
             job = self.jobs[position] = Job(position, ticket, self.work.task(position))
         return job
 

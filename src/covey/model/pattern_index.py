@@ -22,10 +22,13 @@ class PatternIndex:
         self._matcher = functools.cache(lambda number: id_matcher([patterns[number]]))
         self._unfiled: list[int] = []
         self._filed: dict[str, list[int]] = {}
+        if len(patterns) <= _FEW:
+            self._unfiled += range(len(patterns))
+            return
         pieces = [{piece for text in re.split("[*?]", pattern) for piece in _pieces(text)} for pattern in patterns]
         uses = Counter(piece for own in pieces for piece in own)
         for number, own in enumerate(pieces):
-            if own and len(patterns) > _FEW:
+            if own:
                 self._filed.setdefault(min(own, key=uses.__getitem__), []).append(number)
             else:
                 self._unfiled.append(number)
