@@ -210,4 +210,14 @@ def test_a_result_is_not_cached_if_its_service_ended_meanwhile(project):
         services.s = { run = "echo up; until test -e begun; do sleep 0.05; done; touch ended", ready = "up" }
         tasks.t = { run = "touch begun; until test -e ended; do sleep 0.05; done; sleep 0.5", services = "s", cache = true, tools = [] }
     """).run()
-    assert "not kept: it has a note" in project.covey("show", "t").out
+    assert "not kept: one of its services ended" in project.covey("show", "t").out
+
+
+def test_a_note_that_is_not_about_its_service_keeps_no_result_out_of_the_cache(project):
+    project.suite("""
+        services.s = { run = "echo up; sleep 300", ready = "up" }
+        tasks.t = { run = "echo ran >> log; sleep 300 &", services = "s", cache = true, tools = [] }
+    """).run()
+    assert "left running" in project.covey("show", "t").out
+    project.run()
+    assert (project.folder / "log").read_text() == "ran\n"

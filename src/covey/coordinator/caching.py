@@ -14,7 +14,7 @@ from covey.model.task import Calls
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.runner.files import path_of
-from covey.runner.messages import Probe, Probed, Start
+from covey.runner.messages import Ended, Probe, Probed, Start
 from covey.store.cache import CacheChange, CacheReader, latest_parts
 from covey.store.database import Database
 
@@ -85,14 +85,14 @@ class Caching:
         self._misses[position] = _Miss(start, why, key, worker.name, remote)
         return None
 
-    def after_attempt(self, position: int, attempt: Attempt, host_parts: Parts | None) -> None:
+    def after_attempt(self, position: int, ended: Ended) -> None:
         """At once, while the files are as the task left them."""
         if not (miss := self._misses.get(position)):
             return
+        attempt = ended.attempt
         attempt.cache_note = miss.why
         if not miss.key or attempt.verdict is Verdict.CANCELLED or attempt.lost or attempt.number > 1:
             return
-        may_have_lost_a_service = bool(miss.start.task.services and attempt.notes)
         attempt.notes += _notes(miss.key)
         if attempt.verdict not in _KEPT:  # an older green result under this key has just been disproved
             self._changes[position] = CacheChange(miss.key.digest, forget=True)
@@ -101,9 +101,9 @@ class Caching:
         try:
             if attempt.may_lack_files:
                 raise Unknowable("it may have missed a file")
-            if may_have_lost_a_service:
-                raise Unknowable("it has a note, which may be about its services")
-            if miss.remote and start.calls and (host_parts or {}) | _SHIPPED != miss.remote[1] | _SHIPPED:
+            if ended.lacked == "service":
+                raise Unknowable("one of its services ended during it")
+            if miss.remote and start.calls and (ended.host_parts or {}) | _SHIPPED != miss.remote[1] | _SHIPPED:
                 self._probed.pop((miss.worker, start.calls), None)
                 raise Unknowable(f"its programs changed on {miss.worker}")
             changes = self._keys.changes(miss.key, self._keys.of(start.task, start.cpus, start.needed, miss.remote))

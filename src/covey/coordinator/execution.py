@@ -41,7 +41,8 @@ if TYPE_CHECKING:
     from covey.coordinator.host import Host
 
 BROKEN = "covey could not go on"
-_RAN_TWICE = "so tasks that were running then have run twice"
+_AFTER_CRASH = "it was resumed after a crash, so tasks that were running then have run twice"
+_AFTER_RESTART = "it was resumed after an interruption, so tasks that were running then have run twice"
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 """With a large fleet's tasks alive, Python's usual 700 would spend half of the time finding no garbage."""
 
@@ -89,11 +90,10 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         if was_cut_short := resumed and (resumed.state == "died" or resumed.stop_reason == BROKEN):
-            cause = "an interruption" if setup.host else "a crash"
-            audience.warnings[f"it was resumed after {cause}, {_RAN_TWICE}"] = None
+            audience.warnings[_AFTER_RESTART if setup.host else _AFTER_CRASH] = None
         caching = _caching(plan, database, setup) if plan.may_cache else None
         if resumed:
-            audience.warnings |= {warning: None for warning in resumed.warnings if warning.endswith(_RAN_TWICE)}
+            audience.warnings |= {each: None for each in resumed.warnings if each in (_AFTER_CRASH, _AFTER_RESTART)}
             carried = carry_over(resumed, plan, caching.is_outdated if caching else lambda _: False)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)
             resumed = Run(database, number)

@@ -1,6 +1,7 @@
 """One attempt of a gang, from those of its members."""
 
-import re
+import contextlib
+import io
 import signal
 import stat
 from collections import Counter
@@ -8,7 +9,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from covey.judge import text
 from covey.judge.evidence import Judgement
+from covey.judge.report import Report, Unreadable
+from covey.judge.tap import read_tap
 from covey.judge.verdict import mark_known_failure
 from covey.model.attempt import Attempt, Contents, KeptFile, Member, add_content, pack_cases, unpack_cases
 from covey.model.gang import member_name
@@ -19,7 +23,6 @@ from covey.model.verdict import Verdict
 from covey.runner.spawn import is_shell
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-_FAILED_POINT = re.compile(rb"(?im)^not ok(?!.*# *(?:todo|skip))")
 
 
 def fatal_signal(task: Task, attempt: Attempt) -> int | None:
@@ -105,8 +108,15 @@ def _unread(task: Task, member: Member, lead: Member, contents: Contents) -> Ite
     if attempt.children not in ("", lead.attempt.children):
         yield f"{name_of(member)} wrote children that do not run; only those of {name_of(lead)} do"
     is_tap = source and source.format == "tap" and not source.file
-    if is_tap and attempt.stdout and _FAILED_POINT.search(contents.get(attempt.stdout.digest, b"")):
+    if is_tap and attempt.stdout and _has_failed_point(contents.get(attempt.stdout.digest, b"")):
         yield f"{name_of(member)} printed `not ok`, which does not count; only the cases of {name_of(lead)} do"
+
+
+def _has_failed_point(output: bytes) -> bool:
+    report = Report()
+    with contextlib.suppress(Unreadable):
+        read_tap(text.lines(io.BytesIO(output)), report)
+    return any(case.verdict is Verdict.FAIL for case in report.cases)
 
 
 def _apart(member: Member) -> list[KeptFile]:

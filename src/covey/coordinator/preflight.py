@@ -46,7 +46,7 @@ class Preflight:
         output = ended.contents[attempt.stdout.digest] if attempt.stdout else b""
         lines = [line.strip()[:200] for line in unicode(to_text(output)).splitlines() if line.strip()]
         if ended.id in self._tools and ended.id not in self.inspection.checks:
-            if attempt.reason.startswith("cannot start"):
+            if ended.lacked == "program":
                 self.worker.lacks |= {self._tools[ended.id]}
             else:
                 version = lines[0] if lines and attempt.exit_status == 0 else "(no --version)"

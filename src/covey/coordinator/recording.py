@@ -48,7 +48,7 @@ class Recorder:
         if attempt.children or attempt.files:
             self.trees.after_attempt(task, fact, functools.partial(self._read, ended.contents))
         if task.cache and self.caching:
-            self.caching.after_attempt(position, attempt, ended.host_parts)
+            self.caching.after_attempt(position, ended)
         return fact
 
     def keep(self, record: Record) -> None:

@@ -5,7 +5,7 @@ from typing import IO
 
 from covey.judge import text
 from covey.judge.evidence import Evidence
-from covey.judge.report import Report, Unreadable
+from covey.judge.report import NotWritten, Report, Unreadable
 from covey.model.attempt import Case
 from covey.model.ids import is_pattern, value_matcher
 from covey.model.pattern_index import PatternIndex
@@ -20,7 +20,7 @@ def read_cases(source: CaseSource, evidence: Evidence, report: Report) -> None:
     elif evidence.results_stale:
         raise Unreadable(f"{evidence.label(source.file)} is from before this attempt, which did not write it")
     elif (file := evidence.open_file(source.file)) is None:
-        raise Unreadable(f"the task did not write {evidence.label(source.file)}")
+        raise NotWritten(f"the task did not write {evidence.label(source.file)}")
     else:
         with file:
             _read(source, file, report)

@@ -17,6 +17,10 @@ class Unreadable(Exception):
     """The results cannot be trusted at all."""
 
 
+class NotWritten(Unreadable):
+    pass
+
+
 class TooManyCases(Unreadable):
     def __init__(self) -> None:
         super().__init__(f"more than {MOST_CASES:,} cases, which is the limit for one task; split the task")

@@ -6,7 +6,7 @@ from collections import Counter
 from covey.judge.cases import apply_rules, as_known_failure, read_cases
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.expect import judge_output
-from covey.judge.report import Report, TooManyCases, Unreadable
+from covey.judge.report import NotWritten, Report, TooManyCases, Unreadable
 from covey.model.attempt import Case
 from covey.model.ids import unicode
 from covey.model.task import CaseSource, Check
@@ -90,6 +90,8 @@ def _with_cases(
         unreadable = str(error)
         if isinstance(error, TooManyCases):
             report.cases.clear()
+        elif isinstance(error, NotWritten) and status.verdict is Verdict.PASS:
+            unreadable += "; if it may have no cases, let it exit with a status that `exit` maps to skip"
     cases = result.cases = report.cases
     red_before_rules = any(case.verdict.red for case in cases)
     if check.case_rules:
@@ -98,8 +100,6 @@ def _with_cases(
     if not cases and status.verdict is Verdict.SKIP:
         return [status]
     if unreadable:
-        if unreadable.startswith("the task did not write") and status.verdict is Verdict.PASS:
-            unreadable += "; if it may have no cases, let it exit with a status that `exit` maps to skip"
         return [Finding(Verdict.ERROR, unreadable), status]
     if not cases:
         if report.skipped_all is not None and not report.incomplete:

@@ -53,7 +53,7 @@ class HostAttempt:
         self.stderr = Capture(settings.spool if check.metrics else None)
 
     def run(self, start: Start) -> Ended:
-        record, workspace = self.record, self.workspace
+        record, workspace, lacked = self.record, self.workspace, None
         try:
             self.prepare(start)
             finding = self.judge(self.execute())
@@ -64,6 +64,7 @@ class HostAttempt:
                 self.keep_children(workspace.values["children"])
         except CannotStart as error:
             record.reason = unicode(str(error).replace(to_text(workspace.values.get(WORKSPACE, b"")), ""))
+            lacked = error.lacked
         finally:
             self.stdout.close()
             self.stderr.close()
@@ -73,7 +74,7 @@ class HostAttempt:
                 os.chdir("/")
                 record.late = workspace.values
                 record.notes += workspace.remove()
-        return Ended(self.task.id, record, self.contents)
+        return Ended(self.task.id, record, self.contents, None, lacked)
 
     def prepare(self, start: Start) -> None:
         if start.values:

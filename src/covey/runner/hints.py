@@ -28,7 +28,7 @@ class Hints:
     def add_to(self, ended: Ended, start: Start) -> None:
         """Also for a green task, since `! grep -r TODO src` passes where there is no src."""
         attempt, command = ended.attempt, start.task.command
-        if attempt.lost or attempt.verdict is Verdict.CANCELLED or attempt.reason.startswith("cannot enter"):
+        if attempt.lost or attempt.verdict is Verdict.CANCELLED or ended.lacked == "folder":
             return
         streams = [ended.contents.get(output.digest, b"") for output in (attempt.stderr, attempt.stdout) if output]
         lines = b"\n".join([to_bytes(attempt.reason), *(stream[-_MOST_READ:] for stream in streams)]).split(b"\n")

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct, msgpack
 
@@ -86,12 +86,17 @@ class Configure(Struct, tag=4, array_like=True):
 Order = Start | Cancel | Pause | Recall | Configure
 
 
+Lack = Literal["folder", "program", "service"]
+
+
 class Ended(Struct, tag=0, array_like=True):
     id: str
     attempt: Attempt
     contents: Contents = {}
     host_parts: dict[str, bytes] | None = None
     """The cache key's parts for the task's `calls`, if they were the same before and after."""
+    lacked: Lack | None = None
+    """What it could not start without, or lost on its way."""
 
 
 class Broken(Struct, tag=1, array_like=True):

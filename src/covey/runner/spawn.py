@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from covey.model.command import Command
 from covey.model.ids import to_text
 from covey.model.script import shell_argv
-from covey.runner.messages import Settings
+from covey.runner.messages import Lack, Settings
 
 _SHELLS = frozenset({b"sh", b"bash", b"dash", b"ash", b"ksh", b"zsh"})
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -17,7 +17,9 @@ _HINTS = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long
 
 
 class CannotStart(Exception):
-    pass
+    def __init__(self, reason: str, lacked: Lack | None = None) -> None:
+        super().__init__(reason)
+        self.lacked = lacked
 
 
 def is_shell(command: Command) -> bool:
@@ -39,7 +41,7 @@ def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int
     try:
         os.chdir(command.cwd)  # a slot has one thread and one task
     except OSError as error:
-        raise CannotStart(f"cannot enter {to_text(command.cwd)}: {error.strerror}") from None
+        raise CannotStart(f"cannot enter {to_text(command.cwd)}: {error.strerror}", "folder") from None
 
     actions = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)]
     stdin = _open_stdin(command.stdin) if command.stdin else None
@@ -55,7 +57,7 @@ def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int
         if error.errno == errno.ENOENT and os.path.isfile(argv[0]):
             exists_here = b"/" not in argv[0]
             hint = " (it is not on PATH; put ./ before it)" if exists_here else " (check its #! line, and for CRLF)"
-        raise CannotStart(f"cannot start {to_text(argv[0])}: {error.strerror}{hint}") from None
+        raise CannotStart(f"cannot start {to_text(argv[0])}: {error.strerror}{hint}", "program") from None
     finally:
         if stdin is not None:
             os.close(stdin)

@@ -7,14 +7,14 @@ import select
 from msgspec.structs import replace
 
 from covey.judge.evidence import Ending, Finding
-from covey.model.attempt import ON_DEVICE, Attempt
+from covey.model.attempt import ON_DEVICE
 from covey.model.command import Command
 from covey.model.task import Task
 from covey.model.verdict import Verdict
 from covey.runner import steward_line as s
 from covey.runner.capture import Capture
 from covey.runner.inbox import Inbox, Interrupted
-from covey.runner.messages import Start, Stewards
+from covey.runner.messages import Ended, Start, Stewards
 
 _LAST_WORDS = 4096
 
@@ -94,12 +94,15 @@ class Visit:
             return replace(ending, interrupted=Finding(Verdict.ERROR, f"it could not start on its device{cause}"))
         return Ending(int(status), None, bool(launch.prefix))
 
-    def review(self, record: Attempt) -> None:
+    def review(self, ended: Ended) -> None:
+        record = ended.attempt
         if record.verdict is Verdict.CANCELLED:
             return
         for address in self._lines:
             reviewed = self._line(address).ask(s.Review(record.verdict is not Verdict.PASS), s.Reviewed)
-            record.notes += reviewed.notes
+            if reviewed.notes:
+                record.notes += reviewed.notes
+                ended.lacked = ended.lacked or "service"
             if reviewed.crash:
                 record.verdict, record.reason = Verdict.ERROR, reviewed.crash
 

@@ -29,7 +29,8 @@ class VisitingAttempt(HostAttempt):
                 record.notes += self.visit.notes
                 if (launch := self.visit.launch) and launch.prefix and start.files is None:  # else the coordinator does
                     Hints(start.stewards.root, "device").add_to(ended, replace(start, files=launch.files))
-                self.visit.review(record)
+                self.visit.review(ended)
+                return ended
             except Interrupted:
                 record.verdict, record.reason = Verdict.CANCELLED, self.inbox.cancel.reason if self.inbox.cancel else ""
             except Refusal as refusal:

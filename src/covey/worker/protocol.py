@@ -16,7 +16,7 @@ from covey.runner.messages import (
 )
 from covey.worker.host import Facts, Offer
 
-VERSION = f"{__version__}+1"
+VERSION = f"{__version__}+2"
 """The number after the + rises with each change to a message."""
 
 SILENCE = 20.0
