@@ -74,7 +74,7 @@ def backends(folder):
 
     def hyperqueue():
         output = subprocess.check_output([sys.executable, "-c", HYPERQUEUE], cwd=folder, stderr=subprocess.DEVNULL)
-        return Usage(float(output.split()[-1]), 0)
+        return Usage(float(output.split()[-1]))
 
     contenders = {
         "xargs": xargs(folder, TASKS, 2),

@@ -53,7 +53,7 @@ def tracker(_folder):
             started = time.perf_counter()
             session.request("k")
             seconds.append(time.perf_counter() - started)
-        return Usage(statistics.median(seconds[1:]), 0)
+        return Usage(statistics.median(seconds[1:]))
 
     def stock(program, port):
         return (

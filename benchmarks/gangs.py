@@ -63,7 +63,7 @@ def race(node):
         started = time.perf_counter()
         for _ in range(times):
             ask(payload)
-        return Usage(time.perf_counter() - started, 0)
+        return Usage(time.perf_counter() - started)
 
     ways = {
         "pyzmq": lambda payload: (bare.send(payload, copy=len(payload) < 1 << 16), bare.recv()),

@@ -6,7 +6,7 @@ Time is the CPU's, of covey and its tasks. Work that is linear shows 10, or less
 import json
 import os
 
-from measure import BIN, COVEY, TRUE, main, measure
+from measure import BIN, COVEY, TRUE, main, measure_with_peak
 
 import covey
 
@@ -20,7 +20,7 @@ def compare(folder, title, size, prepare, *commands, launcher=()):
     for count in (size, size * 10):
         (place := folder / f"{len([*folder.iterdir()])}").mkdir()
         prepare(place, count)
-        usages.append([measure([*launcher, COVEY, *command.split()], place) for command in commands])
+        usages.append([measure_with_peak([*launcher, COVEY, *command.split()], place) for command in commands])
     for command, small, large in zip(commands, *usages, strict=True):
         print(
             f"  {command.replace(ALL_REPORTS, '(3 files)'):<28}{small.cpu_seconds:6.2f} to {large.cpu_seconds:6.2f} s"
@@ -36,6 +36,19 @@ def suite(place, text):
 
 def lines(path, texts):
     path.write_text("".join(f"{text}\n" for text in texts))
+
+
+def children(place, count):
+    lines(place / "children", (json.dumps({"name": f"c{n}", "run": [TRUE]}) for n in range(count)))
+    suite(place, 'tasks.parent.run = "cat children >{children}"')
+
+
+def listed_cases(place, count):
+    outcomes = (f"{'ok' if n % 100 else 'not ok'} {n + 1} - group{n // 10}.c{n}" for n in range(count))
+    lines(place / "tap", [f"1..{count}", *outcomes])
+    lines(place / "known", (f"t::group{n // 10}.c{n}" if n % 200 else f"t::*.c{n}" for n in range(0, count, 100)))
+    rule = '{ when.listed = "known", xfail = "known" }'
+    suite(place, f'tasks.t = {{ run = "cat tap", results.format = "tap", rules = [{rule}] }}')
 
 
 def tasks(folder):
@@ -58,10 +71,6 @@ def tasks(folder):
         links = (f't{n} = {{ run = ["{TRUE}"], needs = "t{n - 1}" }}\n' for n in range(1, count))
         suite(place, f'[tasks]\nt0.run = ["{TRUE}"]\n{"".join(links)}')
 
-    def children(place, count):
-        lines(place / "children", (json.dumps({"name": f"c{n}", "run": [TRUE]}) for n in range(count)))
-        suite(place, 'tasks.parent.run = "cat children >{children}"')
-
     def demands(place, count):
         suite(place, f'axes.n.range = [10001, {10000 + count}]\ntasks.t = {{ run = ["{TRUE}"], memory = "{{n}}K" }}')
 
@@ -73,15 +82,8 @@ def tasks(folder):
 
 
 def cases(folder):
-    def prepare(place, count):
-        outcomes = (f"{'ok' if n % 100 else 'not ok'} {n + 1} - group{n // 10}.c{n}" for n in range(count))
-        lines(place / "tap", [f"1..{count}", *outcomes])
-        lines(place / "known", (f"t::group{n // 10}.c{n}" if n % 200 else f"t::*.c{n}" for n in range(0, count, 100)))
-        rule = '{ when.listed = "known", xfail = "known" }'
-        suite(place, f'tasks.t = {{ run = "cat tap", results.format = "tap", rules = [{rule}] }}')
-
     reading = ("run", "run", f"report {ALL_REPORTS}", "diff", "show t")
-    compare(folder, "cases of one task, 1% of them listed by id or pattern", 20_000, prepare, *reading)
+    compare(folder, "cases of one task, 1% of them listed by id or pattern", 20_000, listed_cases, *reading)
 
 
 def output(folder):
@@ -128,5 +130,20 @@ def runs(folder):
     compare(folder, "stored runs of 100 tasks", 100, prepare, "runs", "diff", "show t[n=1]", "run", "clean --keep 1")
 
 
+def largest(folder):
+    """The work whose memory grows with its size."""
+
+    def needy(place, count):
+        axes = f"axes = {{ n.range = [1, 1000], a.range = [1, {count // 1000}] }}"
+        task = f'tasks.t = {{ run = ["{TRUE}", "{{a}}", "{{n}}"], needs = "build" }}'
+        lines(place / "covey.toml", [axes, f'tasks.build.run = ["{TRUE}", "{{n}}"]', task, 'tasks.all.needs = "t"'])
+
+    compare(
+        folder, "tasks that need one of 1,000 builds, in a group", 100_000, needy, "run", "run --resume", "diff 1 1"
+    )
+    compare(folder, "cases of one task", 100_000, listed_cases, "run --json r.jsonl --junit r.xml")
+    compare(folder, "children of one task", 10_000, children, "run")
+
+
 if __name__ == "__main__":
-    main(tasks, cases, output, files, runs)
+    main(tasks, cases, output, files, runs, largest)

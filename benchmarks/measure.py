@@ -19,8 +19,8 @@ TRUE = "/bin/true" if os.path.exists("/bin/true") else "/usr/bin/true"
 
 class Usage(NamedTuple):
     seconds: float
-    peak_bytes: int
     cpu_seconds: float = 0.0
+    peak_bytes: int | None = None
 
 
 def measure(command, folder, stdin=os.devnull):
@@ -32,7 +32,14 @@ def measure(command, folder, stdin=os.devnull):
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"{command} ended with {process.returncode}")
-    return Usage(seconds, usage.ru_maxrss * system.MAXRSS_UNIT, usage.ru_utime + usage.ru_stime)
+    return Usage(seconds, usage.ru_utime + usage.ru_stime)
+
+
+def measure_with_peak(command, folder):
+    """Through GNU time, since a process inherits the peak of the one that starts it."""
+    with tempfile.NamedTemporaryFile("r") as kibibytes:
+        usage = measure(["time", "--format=%M", f"--output={kibibytes.name}", *command], folder)
+        return usage._replace(peak_bytes=int(kibibytes.read()) * 1024)
 
 
 def in_turns(contenders, rounds):

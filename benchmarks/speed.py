@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from measure import BIN, CORES, COVEY, TRUE, in_turns, main, measure, print_ratios, xargs
+from measure import BIN, CORES, COVEY, TRUE, in_turns, main, measure, measure_with_peak, print_ratios, xargs
 
 import covey
 
@@ -73,7 +73,7 @@ def million(folder):
         """
     )
     started = time.time()
-    usage = measure([COVEY, "run", "--json", "r.jsonl", "--junit", "r.xml"], folder)
+    usage = measure_with_peak([COVEY, "run", "--json", "r.jsonl", "--junit", "r.xml"], folder)
     assert covey.open_run(state=folder / ".covey").counts == {"pass": 1_000_000}
     print(f"  first task after {(folder / 'first').stat().st_mtime - started:.2f} s; all after {usage.seconds:.0f} s")
     print(f"  largest process {usage.peak_bytes / 1e6:.0f} MB, with both reports written")
