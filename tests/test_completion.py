@@ -26,6 +26,7 @@ TYPED = {
     "covey run -t ot\t": "other",
     "covey run --on mpi --junit cove\t": "covey.toml",
     "covey report \t": "1",
+    "covey diff cc=gcc cc=t\t": "cc=tcc",
     "covey show 'exec[cc=t\t": ID,
     "covey show exec\\[cc=t\t": ID,
 }
@@ -52,8 +53,6 @@ def test_what_is_inserted_reads_as_the_word(after_a_run, shell, first):
         terminal.type(f'{first} eval "$(covey completion {shell[0]})"; {last}; last ready\n'.encode())
         terminal.wait_for(b"<ready>")
         for keys, word in TYPED.items():
-            if shell[0] == "zsh" and "--select=" in keys:
-                continue  # click's script for zsh would drop the option's name
             terminal.seen = b""
             terminal.type(f"{keys}\x01last \n".encode())
             terminal.wait_for(b">\r\n")
@@ -63,9 +62,10 @@ def test_what_is_inserted_reads_as_the_word(after_a_run, shell, first):
 @pytest.mark.slow
 def test_fish_is_offered_the_same(after_a_run):
     require("fish")
-    script = "covey completion fish | source; complete -C 'covey run -s cc=t'; complete -C 'covey show exec'"
+    lines = ("run -s cc=t", "run --select=cc=t", "show exec")
+    script = "covey completion fish | source" + "".join(f"; complete -C 'covey {line}'" for line in lines)
     offered = subprocess.check_output(["fish", "-c", script], text=True).splitlines()
-    assert offered == ["cc=tcc", ID.replace("tcc", "gcc"), ID]
+    assert offered == ["cc=tcc", "--select=cc=tcc", ID.replace("tcc", "gcc"), ID]
 
 
 def test_of_very_many_ids_no_more_is_inserted_than_all_share(project):

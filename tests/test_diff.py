@@ -111,7 +111,9 @@ def test_two_values_of_an_axis_are_compared_within_a_run(project):
     """).run()
     found = covey.diff("py=old", "py=n,ew")
     assert [change.id for change in found.newly_red] == ["t[mod=b,py=n%2Cew]", "t[mod=b,py=n%2Cew]::x[py=old%5D"]
-    assert len(found.added) == len(found.gone) == 2 and not found.unfinished
+    assert len(found.added) == 2 and not found.unfinished
+    assert [change.id for change in found.gone] == ["t[mod=a,py=old]::only old", "t[mod=b,py=old]::only old"]
+    assert covey.diff("py=old", r"py=n\,ew").newly_red == found.newly_red
     outcome = project.covey("diff", "py=n,ew", "py=old", "--run", "1")
     assert outcome.status == 0 and outcome.out.endswith("to py=old: 2 fixed, 2 added, 2 only in py=n,ew\n")
     assert "did you mean 'old'" in project.refusal("diff", "py=olt", "py=old")
@@ -127,9 +129,50 @@ def test_failures_are_listed_as_known_and_that_fixes_nothing(project):
         tasks.broken.run = ["./missing"]
     """).run("--repeat", "2")
     lines = project.covey("report", "--known").out
-    assert lines == "cases::a?  # not ok\ncases::b?# c  # not ok\nplain  # exit status 1\n# error: broken\n"
+    assert lines == "\ncases::a%2A  # not ok\ncases::b%20# c  # not ok\nplain  # exit status 1\n# error: broken\n"
     project.run()
     project.write("known.txt", lines)
     assert [task["verdict"] for task in project.run().tasks] == ["pass", "xfail", "error"]
     assert not covey.diff().fixed and len(covey.diff().newly_xfail) == 3
     assert project.covey("show", "cases::b*").out.startswith("XFAIL   cases::b # c")
+
+
+def test_a_diff_says_what_is_red_in_another_way_and_what_was_not_tried(project):
+    project.suite("""
+        axes.cc = ["a", "b"]
+        tasks.build.run = "test {cc} = b"
+        tasks.use = { run = "true {cc}", needs = "build" }
+        tasks.worse.run = "test {cc} = a && exit 1; ./missing"
+    """).run()
+    outcome = project.covey("diff", "cc=a", "cc=b")
+    assert "Red in another way (1)\n  fail -> error  worse[cc=b]" in outcome.out and outcome.status == 0
+    assert outcome.out.endswith(": 1 fixed, 1 red in another way, 1 not tried in cc=a, 1 still red\n")
+    assert "1 task did not run" in project.covey("report", "--known").err
+
+
+def test_a_known_failure_marks_no_case_with_a_like_name(project):
+    project.write("known.txt", "t[v=?]::other")
+    project.write("tap", "1..6\nnot ok p?\nok p1\nnot ok *p\nok **p\nnot ok a\u202e\nok ab\n")
+    project.suite("""
+        defaults.rules = [{ when.listed = "known.txt", xfail = "known" }]
+        axes.v = ["*", "x"]
+        tasks.t = { run = "cat tap", results.format = "tap", over = "v" }
+        tasks.u.run = "test {v} = x"
+    """).run()
+    lines = project.covey("report", "--known").out
+    project.write("known.txt", "t[v=?]::other" + lines)
+    assert project.run().status == 0 and covey.open_run().counts == {"pass": 3, "xfail": 1}
+    project.write("known.txt", "t[*]::p%3F\nt[*]::%2Ap\n*::a%E2%80%AE\nu[v=%2A]")
+    assert project.run().status == 0
+
+
+def test_known_failures_have_a_tasks_own_fault_and_leave_out_what_is_flaky(project):
+    project.suite("""
+        defaults.results.format = "tap"
+        tasks.crash.run = "echo 1..1; echo not ok a; kill -SEGV $$"
+        tasks.short.run = "echo 1..2; echo not ok a"
+        tasks.flaky.run = "echo 1..1; mkdir once && echo ok a || echo not ok a"
+    """).run("--repeat", "2")
+    lines = project.covey("report", "--known").out.splitlines()[1:]
+    assert [line.split("  #")[0] for line in lines] == ["crash::a", "crash", "short::a", "short", "# flaky: flaky::a"]
+    assert lines[1] == "crash  # the task and all its cases: killed by SIGSEGV"

@@ -78,12 +78,21 @@ def test_the_table_names_the_best_green_task(project):
         "1   20            22   20   24      2\n"
         "2   10            22   20   24      2\n"
         "2   20            42   40   44      2\n"
-        "Left out as red or not finite: 1\n"
+        "Left out as not passed or not finite: 1\n"
         "Best (lowest): t[batch=10,lr=1,seed=4] with loss 14\n"
     )
     assert covey.metric_table(covey.open_run(), "loss", maximize=True).best.id == "t[batch=20,lr=2,seed=4]"
     assert "did you mean 'loss'" in project.refusal("report", "--metric", "los")
     assert "did you mean 'batch'" in project.refusal("report", "--metric", "loss", "--by", "bach")
+
+
+def test_the_table_shows_what_it_ranks_by_and_ranks_no_known_failure(project):
+    project.suite("""
+        axes.n = [12345679, 12345678, 0.12345678, 0.12345679, 0]
+        tasks.t = { run = "echo size {n} >{metrics}; test {n} != 0", rules = [{ when.n = 0, xfail = "crash" }] }
+    """).run()
+    rows = [line.split() for line in project.covey("report", "--metric", "size", "--top", "9").out.splitlines()]
+    assert rows[1:5] == [[n, n] for n in ("0.12345678", "0.12345679", "12345678", "12345679")] and len(rows) == 7
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from msgspec import msgpack
 from test_cases import judged
 from test_placeholders import NASTY, filled
 
-from covey.model.ids import id_matcher, unescape
+from covey.model.ids import entry_matcher, unescape
 from covey.model.pattern_index import PatternIndex
 from covey.model.script import shell_argv
 from covey.runner.messages import Frames, Returned, frame
@@ -177,9 +177,12 @@ def test_nonsense_ends_no_more_than_its_own_connection(chunks):
     assert answers([framed([1]), *chunks])[0] == 0
 
 
-@given(st.lists(st.text("ab[]*?", max_size=9), min_size=17, max_size=25), st.data())
+@given(
+    st.lists(st.lists(st.sampled_from([*"ab[]*?", "%2A"]), max_size=9).map("".join), min_size=17, max_size=25),
+    st.data(),
+)
 def test_the_index_finds_the_patterns_that_trying_each_would(patterns, data):
     filler = data.draw(st.text("ab]", max_size=2))
-    for id in [pattern.replace("*", filler).replace("?", "b") for pattern in patterns[:3]]:
-        matching = [number for number, pattern in enumerate(patterns) if id_matcher([pattern])(id)]
+    for id in [pattern.replace("*", filler).replace("?", "b").replace("%2A", "*") for pattern in patterns[:3]]:
+        matching = [number for number, pattern in enumerate(patterns) if entry_matcher(pattern)(id)]
         assert matching and sorted(PatternIndex(patterns).matching(id)) == matching

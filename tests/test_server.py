@@ -477,6 +477,7 @@ def test_an_upload_shows_its_progress_on_a_terminal(project, server):
 def test_an_ad_hoc_run_names_its_inputs_and_accept_stays_in_its_checkout(project, server):
     project.write("a.txt", "text")
     assert project.run("--input", "{f}", "-a", "f=a.txt", "--", "cat", "{f}").status == 0
+    assert "--input src,lib matches no file" in project.refusal("run", "--input", "src,lib", "--", "true")
     project.task("run = 'echo new'\nexpect = 'out'")
     copy = project.write("../copy/covey.toml", (project / "covey.toml").read_text()).parent
     assert f"submitted from {project.folder}" in project.covey("accept", "--run", "2", cwd=copy).err

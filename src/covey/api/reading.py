@@ -25,7 +25,9 @@ def diff(
     one, other = _value(before), _value(after)
     if one or other or run is not None:
         if not (one and other and one[0] == other[0]):
-            raise InputError("to compare within a run, give two values of one axis, such as: cc=gcc cc=tcc")
+            raise InputError(
+                "to compare within one run, as --run does, give two values of one axis, such as: cc=gcc cc=tcc"
+            )
         run = stored_run(run, state)
         return compare(ValueSide(run, *one, other[1]), ValueSide(run, *other, other[1]))
     later = after if isinstance(after, str | os.PathLike) else stored_run(after, state)

@@ -12,6 +12,7 @@ from click.shell_completion import (
     CompletionItem,
     FishComplete,
     ShellComplete,
+    ZshComplete,
     add_completion_class,
     get_completion_class,
     split_arg_string,
@@ -63,8 +64,23 @@ complete -o default -F %(complete_func)s %(prog_name)s"""
         return "\n".join(_quoted(rest, quote) for rest in rests)
 
 
+class _WholeWord(ShellComplete):
+    """For shells that replace all of `--select=cc=t`."""
+
+    def get_completions(self, args: list[str], incomplete: str) -> list[CompletionItem]:
+        items = super().get_completions(args, incomplete)
+        if option := re.match(r"--[\w-]+=", incomplete):
+            return [CompletionItem(option[0] + item.value, item.type) for item in items]
+        return items
+
+
 @add_completion_class
-class _Fish(FishComplete):
+class _Zsh(_WholeWord, ZshComplete):
+    pass
+
+
+@add_completion_class
+class _Fish(_WholeWord, FishComplete):
     """click's own script cuts a word at its first comma."""
 
     source_template = """function %(complete_func)s
@@ -153,6 +169,11 @@ def _runs(context: click.Context, _typed: str) -> Iterable[str]:
     return (str(run.number) for run in list_runs(state=context.params["state"]))
 
 
+def _sides(context: click.Context, typed: str) -> Iterable[str]:
+    axis, equals, _ = typed.partition("=")
+    return [f"{axis}={value}" for value in _of_last_run(context, axis)] if equals else _runs(context, typed)
+
+
 def _places(context: click.Context, _typed: str) -> Iterable[str]:
     from covey.remote.logins import logins
 
@@ -166,5 +187,6 @@ _SOURCES: dict[str, Source] = {
     "tasks": _tasks,
     "on": _places,
     **dict.fromkeys(("id", "match"), _ids),
-    **dict.fromkeys(("run", "runs", "number", *_SIDES), _runs),
+    **dict.fromkeys(("run", "runs", "number"), _runs),
+    **dict.fromkeys(_SIDES, _sides),
 }

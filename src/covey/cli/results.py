@@ -15,7 +15,8 @@ from covey.cli.output import Output
 from covey.model.errors import InputError, listing, suggest
 from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
 from covey.model.result import Result
-from covey.model.units import duration
+from covey.model.units import count, duration
+from covey.model.verdict import UNTRIED
 from covey.reports.detail import one_line
 from covey.reports.live import Teller
 from covey.reports.screen import wants_colour
@@ -115,7 +116,7 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
 @click.option("--by", multiple=True, metavar="AXIS,...", callback=options.names, help="The axes of that table.")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only its N best rows, the best first.")
 @click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
-@click.option("--known", is_flag=True, help="Just print what failed, as the lines of a list of known failures.")
+@click.option("--known", is_flag=True, help="Just print what failed, as a list of known failures, and exit with 0.")
 @click.option("--timing", is_flag=True, help="Say where the time went.")
 @options.store
 @options.reports
@@ -149,7 +150,11 @@ def report_command(
 
         if metric or timing or output.first_file_option():
             raise InputError("--known prints nothing else; ask for the other report apart")
-        sys.stdout.writelines(f"{line}\n" for line in known_lines(run))
+        if lines := [*known_lines(run)]:
+            print("", *lines, sep="\n")  # the file that they are added to may lack its last newline
+        untried = run.tasks - sum(run.counts.values()) + sum(run.counts.get(verdict, 0) for verdict in UNTRIED)
+        if untried:
+            print(f"warning: {count(untried, 'task')} did not run, so the list may be short", file=sys.stderr)
         return 0
     if metric or timing:
         from covey.reports.metrics import metric_lines, metric_table

@@ -7,7 +7,7 @@ from covey.judge import text
 from covey.judge.evidence import Evidence
 from covey.judge.report import NotWritten, Report, Unreadable
 from covey.model.attempt import Case
-from covey.model.ids import is_pattern, value_matcher
+from covey.model.ids import id_in, is_pattern, value_matcher
 from covey.model.pattern_index import PatternIndex
 from covey.model.task import CaseRule, CaseSource
 from covey.model.verdict import Verdict
@@ -85,7 +85,7 @@ def _named_by(rules: list[CaseRule], prefix: str, names: Collection[str]) -> lis
             found += names
         elif is_pattern(rule.id):
             patterns.append((rule.id, found))
-        elif (name := rule.id.removeprefix(prefix)) in names:
+        elif (name := id_in(rule.id).removeprefix(prefix)) in names:
             found.append(name)
     index = PatternIndex([pattern for pattern, _ in patterns])
     for name in names if patterns else ():

@@ -108,7 +108,7 @@ def _with_cases(
         return [Finding(Verdict.ERROR, f"the task reported no case{cause}"), status]
 
     counts = Counter(case.verdict for case in cases)
-    of_cases = _sum_up(cases, counts)
+    of_cases = red_cases(cases) or _sum_up(counts)
     if report.incomplete:
         return [Finding(Verdict.FAIL, report.incomplete), of_cases, status]
     # A test driver exits badly when a case fails, known or not; that needs no second mention.
@@ -122,12 +122,15 @@ def _with_cases(
     return [of_cases, status]
 
 
-def _sum_up(cases: list[Case], counts: Counter[Verdict]) -> Finding:
-    if red := [case for case in cases if case.verdict.red]:
-        worst = max(red, key=lambda case: GRAVITY[case.verdict])
-        others = f" and {len(red) - 1:,} more" if len(red) > 1 else ""
-        share = f"{len(red):,} of {count(len(cases), 'case')}"
-        return Finding(worst.verdict, f"{share} red: {worst.name[:200]}{others}")
+def red_cases(cases: list[Case]) -> Finding | None:
+    if not (red := [case for case in cases if case.verdict.red]):
+        return None
+    worst = max(red, key=lambda case: GRAVITY[case.verdict])
+    others = f" and {len(red) - 1:,} more" if len(red) > 1 else ""
+    return Finding(worst.verdict, f"{len(red):,} of {count(len(cases), 'case')} red: {worst.name[:200]}{others}")
+
+
+def _sum_up(counts: Counter[Verdict]) -> Finding:
     if counts[Verdict.PASS] or counts[Verdict.FLAKY]:
         return Finding(Verdict.PASS)
     if counts[Verdict.XFAIL]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 _NEEDS_ESCAPE = re.compile("[%,\\]\x00-\x1f\x7f-\x9f\udc80-\udcff]")
 _ESCAPED = re.compile(rb"%([0-9A-F]{2})")
+SPELLED = re.compile("(?:%[0-9A-F]{2})+")
+"""In a listed file, any character may be written so."""
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _REPEAT = re.compile(r"\[repeat=\d+\]|,repeat=\d+(?=[,\]])|(?<=\[)repeat=\d+,")
 
@@ -20,13 +22,13 @@ def to_text(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
-def _percent(match: re.Match[str]) -> str:
+def percent(match: re.Match[str]) -> str:
     return "".join(f"%{byte:02X}" for byte in to_bytes(match[0]))
 
 
 def escape(value: str) -> str:
     """A value or a case name as it stands in an id."""
-    return _NEEDS_ESCAPE.sub(_percent, value)
+    return _NEEDS_ESCAPE.sub(percent, value)
 
 
 def unescape(value: str) -> str:
@@ -37,7 +39,7 @@ def unescape(value: str) -> str:
 
 def unicode(text: str) -> str:
     """Text that JSON and SQLite can hold: bytes that are not UTF-8 are written %XX."""
-    return text if text.isascii() else _NOT_UTF8.sub(_percent, text)
+    return text if text.isascii() else _NOT_UTF8.sub(percent, text)
 
 
 def task_id(name: str, values: Mapping[str, str]) -> str:
@@ -97,6 +99,17 @@ def id_matcher(patterns: Iterable[str]) -> Matcher:
     """Matches a whole text against any of the patterns, in which only * and ? are special."""
     regexes = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in patterns]
     return re.compile("|".join(regexes) or "(?!)").match
+
+
+def id_in(entry: str) -> str:
+    """The id that a listed file's entry spells."""
+    return SPELLED.sub(lambda match: escape(unescape(match[0])).replace(":", "%3A").replace("[", "%5B"), entry)
+
+
+def entry_matcher(entry: str) -> Matcher:
+    """For a listed file's pattern, in which %2A and %3F are a plain * and ?."""
+    pattern = entry.replace("[", "[[]").replace("%2A", "[*]").replace("%3F", "[?]")
+    return re.compile(fnmatch.translate(id_in(pattern))).match
 
 
 def value_matcher(patterns: Iterable[str]) -> Matcher:

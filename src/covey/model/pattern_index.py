@@ -1,14 +1,15 @@
-"""Finds which of many patterns match an id, without trying each."""
+"""Finds which of a listed file's patterns match an id, without trying each."""
 
 import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
 
-from covey.model.ids import id_matcher
+from covey.model.ids import SPELLED, entry_matcher
 
 _PIECE = 5
 _FEW = 16
+_NOT_PLAIN = re.compile(f"[*?]|{SPELLED.pattern}")
 
 
 def _pieces(text: str) -> set[str]:
@@ -19,13 +20,13 @@ class PatternIndex:
     """Each pattern is filed under the rarest piece of its plain text, which any id that it matches must have."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._matcher = functools.cache(lambda number: id_matcher([patterns[number]]))
+        self._matcher = functools.cache(lambda number: entry_matcher(patterns[number]))
         self._unfiled: list[int] = []
         self._filed: dict[str, list[int]] = {}
         if len(patterns) <= _FEW:
             self._unfiled += range(len(patterns))
             return
-        pieces = [{piece for text in re.split("[*?]", pattern) for piece in _pieces(text)} for pattern in patterns]
+        pieces = [{piece for text in _NOT_PLAIN.split(pattern) for piece in _pieces(text)} for pattern in patterns]
         uses = Counter(piece for own in pieces for piece in own)
         for number, own in enumerate(pieces):
             if own:

@@ -25,4 +25,5 @@ class Verdict(enum.StrEnum):
 
 
 GREEN = frozenset({Verdict.PASS, Verdict.FLAKY, Verdict.XFAIL, Verdict.SKIP})
+UNTRIED = (Verdict.BLOCKED, Verdict.CANCELLED)
 GRAVITY = {verdict: rank for rank, verdict in enumerate(Verdict)}

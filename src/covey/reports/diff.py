@@ -6,14 +6,13 @@ from msgspec import Struct
 
 from covey.model.ids import split_id
 from covey.model.units import duration
-from covey.model.verdict import Verdict
+from covey.model.verdict import UNTRIED, Verdict
 from covey.reports.detail import one_line
 from covey.reports.sides import Side
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
 
 SLOWER_BY_FACTOR, SLOWER_BY_SECONDS = 2.0, 0.5
 _SHOWN = 30
-_UNTRIED = (Verdict.CANCELLED, Verdict.BLOCKED)
 
 
 class Change(Struct, frozen=True, gc=False):
@@ -41,6 +40,10 @@ class Diff(Struct):
     newly_xfail: list[Change] = []
     slower: list[Change] = []
     still_red: int = 0
+    otherwise_red: list[Change] = []
+    """Those of the still red whose verdict has changed."""
+    untried_before: int = 0
+    """Green tasks that the earlier side had blocked or cancelled."""
 
     @property
     def ok(self) -> bool:
@@ -53,22 +56,22 @@ def change_of(before: Verdict, after: Verdict) -> str:
     if after is Verdict.CANCELLED or after is before:
         return ""
     if after.red:  # that it never ran before does not show that it was red
-        return "newly red" if not before.red or before in _UNTRIED else ""
+        return "newly red" if not before.red or before in UNTRIED else ""
     if after in (Verdict.SKIP, Verdict.XFAIL):
         return "newly skipped" if after is Verdict.SKIP else "newly xfail"
-    return "fixed" if (before.red and before not in _UNTRIED) or before is Verdict.XFAIL else ""
+    return "fixed" if (before.red and before not in UNTRIED) or before is Verdict.XFAIL else ""
 
 
 def compare(a: Side, b: Side) -> Diff:
     old = {entry.id: (entry.verdict, entry.seconds) for entry in a.entries()}
     diff, added, untried = Diff(a.label, b.label, True, ""), set(), set()
     sections = {title: changes for title, (changes, _) in _sections(diff).items()}
-    untried_before = {id for id, (verdict, _) in old.items() if verdict in (*_UNTRIED, Verdict.SKIP)}
+    untried_before = {id for id, (verdict, _) in old.items() if verdict in (*UNTRIED, Verdict.SKIP)}
     for entry in b.entries():
         before, seconds = old.pop(entry.id, (None, None))
         after, change = entry.verdict, Change(entry.id, before, entry.verdict, entry.reason, seconds, entry.seconds)
         task = split_id(entry.id)[0]
-        if after in _UNTRIED:
+        if after in UNTRIED:
             untried.add(entry.id)
         if after is Verdict.CANCELLED:
             continue
@@ -80,12 +83,15 @@ def compare(a: Side, b: Side) -> Diff:
             sections[title].append(change)
         elif after.red:
             diff.still_red += 1
+            diff.otherwise_red += [change] * (after is not before)
+        elif before in UNTRIED:
+            diff.untried_before += 1
         elif not entry.cached and _is_much_slower(seconds, entry.seconds):
             diff.slower.append(change)
     for id, (verdict, _) in old.items():
         task = split_id(id)[0]
         if task not in untried and (task == id or task not in old):
-            diff.gone.append(Change(id, verdict, None))
+            diff.gone.append(Change(a.own_id(id), verdict, None))
     # A task whose red cases were only marked is not mended.
     marked = {split_id(c.id)[0] for c in (*diff.newly_xfail, *diff.newly_skipped) if c.before and c.before.red}
     marked -= {task for change in diff.fixed if (task := split_id(change.id)[0]) != change.id}
@@ -108,6 +114,7 @@ def _sections(diff: Diff) -> dict[str, tuple[list[Change], str]]:
         "fixed": (diff.fixed, GREEN),
         "added": (diff.added, YELLOW),
         "gone": (diff.gone, RED if diff.same_selection else DIM),
+        "red in another way": (diff.otherwise_red, YELLOW),
         "newly skipped": (diff.newly_skipped, YELLOW),
         "newly xfail": (diff.newly_xfail, YELLOW),
         "much slower": (diff.slower, YELLOW),
@@ -116,21 +123,22 @@ def _sections(diff: Diff) -> dict[str, tuple[list[Change], str]]:
 
 def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
     sections = _sections(diff)
+    words = {} if diff.same_selection else {"gone": f"only in {printable(diff.before)}"}
     for title, (changes, colour) in sections.items():
         if not changes:
             continue
-        is_excused = title == "gone" and not diff.same_selection
-        head = paint(f"{title.capitalize()} ({len(changes):,})", f"{BOLD};{colour}")
-        yield f"{head}, with another selection" if is_excused else head
-        shown = changes if everything else changes[: 3 if is_excused else _SHOWN]
+        head = words.get(title, title)
+        yield paint(f"{head[0].upper()}{head[1:]} ({len(changes):,})", f"{BOLD};{colour}")
+        shown = changes if everything else changes[: 3 if title in words else _SHOWN]
         yield from (f"  {_describe(change, paint, title == 'much slower')}" for change in shown)
         if len(shown) < len(changes):
             yield paint(f"  and {len(changes) - len(shown):,} more; -v lists all", DIM)
         yield ""
     if diff.unfinished:
         yield paint(f"Unfinished: {printable(diff.after)} {diff.unfinished}", f"{BOLD};{RED}")
-    words = {} if diff.same_selection else {"gone": f"only in {printable(diff.before)}"}
     counts = [f"{len(found):,} {words.get(title, title)}" for title, (found, _) in sections.items() if found]
+    if diff.untried_before:
+        counts.append(f"{diff.untried_before:,} not tried in {printable(diff.before)}")
     counts = counts or ["no change"]
     if diff.still_red:
         counts.append(f"{diff.still_red:,} still red")

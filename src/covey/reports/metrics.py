@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from covey.model.errors import InputError, suggest
 from covey.model.result import Result
+from covey.model.verdict import Verdict
 from covey.reports.table import table
 from covey.reports.text import DIM, Palette, printable
 from covey.store.run import Run, recorded_results
@@ -26,13 +27,13 @@ class MetricTable(Struct, frozen=True):
     rows: list[MetricRow]
     best: Result | None
     left_out: int
-    """Tasks that have the metric, but are red or have no finite value."""
+    """Tasks that have the metric, but are red or `xfail`, or have no finite value."""
 
 
 def metric_table(
     run: Run, metric: str, *, by: Sequence[str] = (), maximize: bool = False, top: int | None = None
 ) -> MetricTable:
-    """Only green tasks count. Without `by`, each combination of values is a row. `top` keeps the best rows."""
+    """Only tasks that passed count. Without `by`, each combination of values is a row. `top` keeps the best rows."""
     by = [by] if isinstance(by, str) else by
     groups: dict[tuple[tuple[str, str], ...], list[float]] = {}
     names, axes, best, left_out = {"seconds": None}, dict[str, None](), None, 0
@@ -43,7 +44,7 @@ def metric_table(
         if (value := metrics.get(metric)) is None:
             continue
         axes |= dict.fromkeys(values := result.axes)
-        if result.verdict.red or not math.isfinite(value):
+        if result.verdict.red or result.verdict is Verdict.XFAIL or not math.isfinite(value):
             left_out += 1
             continue
         key = tuple((axis, values.get(axis, "-")) for axis in by or values)
@@ -68,13 +69,22 @@ def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator
     axes = list({axis: None for row in found.rows for axis in row.axes})
     several = any(row.tasks > 1 for row in found.rows)
     heads = [*axes, *([f"mean {found.metric}", "min", "max", "tasks"] if several else [found.metric])]
-    rows = []
+    rows, digits = [], _digits_to_tell({row.mean for row in found.rows})
     for row in found.rows:
-        figures = [f"{row.lowest:.6g}", f"{row.highest:.6g}", f"{row.tasks:,}"] if several else []
-        rows.append([*(row.axes.get(axis, "-") for axis in axes), f"{row.mean:.6g}", *figures])
+        figures = [_figure(row.lowest, digits), _figure(row.highest, digits), f"{row.tasks:,}"] if several else []
+        rows.append([*(row.axes.get(axis, "-") for axis in axes), _figure(row.mean, digits), *figures])
     yield from table(heads, rows, len(axes), paint)
     if found.left_out:
-        yield paint(f"Left out as red or not finite: {found.left_out:,}", DIM)
+        yield paint(f"Left out as not passed or not finite: {found.left_out:,}", DIM)
     if best := found.best:
-        value = best.metrics.get(found.metric, best.seconds)
-        yield f"Best ({'highest' if maximize else 'lowest'}): {printable(f'{best.id} with {found.metric}')} {value:.6g}"
+        value = _figure(best.metrics.get(found.metric, best.seconds or 0), digits)
+        yield f"Best ({'highest' if maximize else 'lowest'}): {printable(f'{best.id} with {found.metric}')} {value}"
+
+
+def _digits_to_tell(values: set[float]) -> int:
+    """The fewest that keep them apart, but for the noise of arithmetic."""
+    return max(range(6, 13), key=lambda digits: len({f"{value:.{digits}g}" for value in values}))
+
+
+def _figure(value: float, digits: int) -> str:
+    return f"{value:.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"

@@ -43,6 +43,10 @@ class Side:
         if cancelled and not self.unfinished:
             self.unfinished = f"has {count(cancelled, 'cancelled task')}"
 
+    def own_id(self, id: str) -> str:
+        """What an entry is called on this side alone."""
+        return id
+
     def _of_run(self, run: Run) -> Iterator[Entry]:
         self.selection = request_of(run).scope()
         self.unfinished = "is still running" if run.state == "running" else ""
@@ -102,18 +106,26 @@ class ValueSide(Side):
         if not known:
             axes = {name: None for space in matrix_of(run).spaces.values() for name in space.axes()}
             raise InputError(f"{axis}={value}: run {run.number} has no axis {axis!r}; {suggest(axis, axes)}")
-        self._axis, self._value, self._called = (
-            axis,
-            *(each if each in known else escape(each) for each in (value, called)),
+        self._axis = axis
+        self._value, self._called = (
+            each if each in known else escape(each.replace("\\,", ",")) for each in (value, called)
         )
         if self._value not in known:
             raise InputError(f"{axis} has no value {value!r} in run {run.number}; {suggest(value, known)}")
         self.label = f"{axis}={value}"
 
+    def own_id(self, id: str) -> str:
+        return self._with(self._value, id)
+
+    def _with(self, value: str, id: str) -> str:
+        name, values = parse_task_id(id)
+        return task_id(name, values | {self._axis: value}) + id.partition("]")[2]
+
     def _of_run(self, run: Run) -> Iterator[Entry]:
         for entry in super()._of_run(run):
             name, values = parse_task_id(entry.id)
             if values.get(self._axis) == self._value and re.fullmatch(r"[\w.+-]+", name):
-                entry.id = task_id(name, values | {self._axis: self._called}) + entry.id.partition("]")[2]
+                entry.id = self._with(self._called, entry.id)
                 yield entry
         self.selection = self.label
+        self.unfinished = self.unfinished and f"is in run {run.number}, which {self.unfinished}"

@@ -1,5 +1,6 @@
 """A suite of one task, made from `-a AXIS=VALUES ... -- COMMAND`."""
 
+import glob
 import json
 import os
 import re
@@ -39,6 +40,9 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs
         if name in definitions:
             raise InputError(f"-a {name} is given twice; join its values with commas")
         definitions[name] = _definition(name, values, place / "axes", sort)
+    for pattern in inputs:
+        if "{" not in pattern and not (os.path.lexists(pattern) or any(glob.iglob(pattern, recursive=True))):
+            raise InputError(f"--input {pattern} matches no file; give one path or glob to each --input")
     task = {"run": command[0] if len(command) == 1 else list(command), "over": list(definitions)}
     task |= {"inputs": list(inputs)} if inputs else {}
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from covey.model.ids import is_pattern, split_id
+from covey.model.ids import id_in, is_pattern, split_id
 from covey.model.pattern_index import PatternIndex
 
 # In a case's id, "#2" tells it from its namesake.
@@ -41,16 +41,16 @@ class Listed:
         self._exact: dict[str, list[Entry]] = {}
         for entry in self.entries:
             if not is_pattern(entry.id):
-                self._exact.setdefault(split_id(entry.id)[0], []).append(entry)
+                self._exact.setdefault(split_id(id_in(entry.id))[0], []).append(entry)
 
     def for_task(self, id: str) -> list[Entry]:
         """The entries that match the task itself, in the file's order."""
-        exact = [entry for entry in self._exact.get(id, ()) if entry.id == id]
+        exact = [entry for entry in self._exact.get(id, ()) if id_in(entry.id) == id]
         return self._in_order(exact, self._by_id.matching(id))
 
     def for_cases(self, id: str) -> list[Entry]:
         """The other entries that may match cases of the task."""
-        exact = [entry for entry in self._exact.get(id, ()) if entry.id != id]
+        exact = [entry for entry in self._exact.get(id, ()) if id_in(entry.id) != id]
         owning = {self._owners[found][0] for found in self._by_owner.matching(id)}
         return self._in_order(exact, owning.difference(self._by_id.matching(id)))
 

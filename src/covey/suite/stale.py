@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from covey.model.errors import InputError
-from covey.model.ids import is_pattern, parse_task_id, root_id, split_id, task_id
+from covey.model.ids import id_in, is_pattern, parse_task_id, root_id, split_id, task_id
 from covey.model.matrix import Matrix, Point, points
 from covey.suite.axes import Axes, Narrowing
 from covey.suite.definition import Definition
@@ -66,7 +66,7 @@ class StaleRules:
                 yield f"{origin}: {entry.id} matches nothing"
 
     def _exists(self, entry: Entry, rule: Rule, users: list[Definition], point: Point) -> bool:
-        id, case = split_id(entry.id)
+        id, case = split_id(id_in(entry.id))
         name, values = parse_task_id(id)
         user = next((user for user in users if user.name == name), None)
         if not user or sorted(user.axes) != sorted(values) or task_id(name, values) != id:
