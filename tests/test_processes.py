@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import subprocess
 import sys
 import time
 
@@ -209,10 +210,41 @@ def test_a_backtracking_regex_stalls_neither_timeouts_nor_ctrl_c(project):
     assert project.finish(process).verdicts == {"regex": "cancelled", "hang": "timeout"}
 
 
-def test_a_stop_while_an_axis_is_listed_leaves_nothing(project):
-    project.suite('axes.n = { command = "sleep 99 & wait" }\ntasks.t.run = "echo {n}"')
+@pytest.mark.parametrize("command", ["sleep 99 & wait", "exec >&- 2>&-; sleep 99 & wait"])
+def test_a_stop_while_an_axis_is_listed_leaves_nothing(project, command):
+    project.suite(f'axes.n = {{ command = "{command}" }}\ntasks.t.run = "echo {{n}}"')
     process = project.start_run()
     project.wait_for("sleep")
     process.terminate()
     assert project.finish(process).status == 143
+    wait_until(lambda: not project.processes(), seconds=10)
+
+
+@pytest.mark.parametrize("moment", ["start", "end"])
+def test_a_stop_just_as_an_axis_command_starts_or_ends_leaves_nothing(project, monkeypatch, moment):
+    project.suite('axes.n = { command = "sleep 99 & echo 1" }\ntasks.t.run = "echo {n}"')
+    start, kill, groups = subprocess.Popen, os.killpg, []
+
+    def start_then_stop(*arguments, **options):
+        groups.append((process := start(*arguments, **options)).pid)
+        if moment == "start":
+            signal.raise_signal(signal.SIGINT)
+        return process
+
+    def stop_then_kill(group, number):
+        if moment == "end":
+            signal.raise_signal(signal.SIGINT)
+        kill(group, number)
+
+    monkeypatch.setenv("TEST_MARK", project.mark)
+    monkeypatch.setattr(subprocess, "Popen", start_then_stop)
+    monkeypatch.setattr(os, "killpg", stop_then_kill)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(covey.list_tasks(project / "covey.toml"))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert groups
     wait_until(lambda: not project.processes(), seconds=10)

@@ -5,9 +5,13 @@ import os
 import select
 import signal
 import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 from covey.model.errors import InputError
 from covey.model.ids import to_text
+from covey.model.signals import STOP_SIGNALS
 from covey.model.units import signal_name
 from covey.runner.system import task_environment
 from covey.suite.files import Complain, ListBuffer
@@ -16,6 +20,11 @@ _STDERR_KEPT = 2000
 
 
 def output_lines(argv: list[bytes], folder: bytes, complain: Complain) -> list[str]:
+    with _stops_held() as let_stops_through:  # one amid the start or the killing would leave the command running
+        return _run(argv, folder, complain, let_stops_through)
+
+
+def _run(argv: list[bytes], folder: bytes, complain: Complain, let_stops_through: Callable[[], None]) -> list[str]:
     try:
         process = subprocess.Popen(
             argv,
@@ -33,6 +42,7 @@ def output_lines(argv: list[bytes], folder: bytes, complain: Complain) -> list[s
         try:
             pipes = [pipe for pipe in (process.stdout, process.stderr) if pipe]
             while pipes:
+                let_stops_through()
                 # What it left in the background may hold the pipes open for ever.
                 ended = process.poll() is not None
                 ready = select.select(pipes, [], [], 0 if ended else 0.05)[0]
@@ -45,7 +55,10 @@ def output_lines(argv: list[bytes], folder: bytes, complain: Complain) -> list[s
                         output.add(chunk)
                     else:
                         errors = (errors + chunk)[-_STDERR_KEPT:]
-            status = process.wait()
+            while (status := process.poll()) is None:
+                let_stops_through()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.05)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -54,3 +67,28 @@ def output_lines(argv: list[bytes], folder: bytes, complain: Complain) -> list[s
         headline = complain(f"the command {ending}")
         raise InputError("\n  ".join([str(headline), *to_text(errors).splitlines()[-10:]]))
     return output.lines()
+
+
+@contextlib.contextmanager
+def _stops_held() -> Iterator[Callable[[], None]]:
+    """A handler may raise, so it runs only when the yielded function is called, or at the end.
+
+    Blocking the signals would not do: a child inherits the mask, and another thread could take them.
+    """
+    held: list[tuple[int, FrameType | None]] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {int(n): handler for n in STOP_SIGNALS if is_main and callable(handler := signal.getsignal(n))}
+
+    def let_through() -> None:
+        while held:
+            number, frame = held.pop(0)
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: held.append((number, frame)))
+        yield let_through
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        let_through()
