@@ -220,16 +220,27 @@ def test_a_stop_while_an_axis_is_listed_leaves_nothing(project, command):
     wait_until(lambda: not project.processes(), seconds=10)
 
 
+def test_a_kill_while_an_axis_is_listed_leaves_nothing(project):
+    until_covey_reads = "head -c 2000000 /dev/zero >&2"
+    project.suite(f'axes.n.command = "{until_covey_reads}; sleep 99 & wait"\ntasks.t.run = "echo {{n}}"')
+    process = project.start_run()
+    project.wait_for("sleep")
+    process.kill()
+    project.finish(process)
+    wait_until(lambda: not project.processes())
+
+
 @pytest.mark.parametrize("moment", ["start", "end"])
 def test_a_stop_just_as_an_axis_command_starts_or_ends_leaves_nothing(project, monkeypatch, moment):
     project.suite('axes.n = { command = "sleep 99 & echo 1" }\ntasks.t.run = "echo {n}"')
-    start, kill, groups = subprocess.Popen, os.killpg, []
+    kill, groups = os.killpg, []
 
-    def start_then_stop(*arguments, **options):
-        groups.append((process := start(*arguments, **options)).pid)
-        if moment == "start":
-            signal.raise_signal(signal.SIGINT)
-        return process
+    class StartThenStop(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            groups.append(self.pid)
+            if moment == "start" and options["stdout"] == subprocess.PIPE:  # the command, not its guard
+                signal.raise_signal(signal.SIGINT)
 
     def stop_then_kill(group, number):
         if moment == "end":
@@ -237,7 +248,7 @@ def test_a_stop_just_as_an_axis_command_starts_or_ends_leaves_nothing(project, m
         kill(group, number)
 
     monkeypatch.setenv("TEST_MARK", project.mark)
-    monkeypatch.setattr(subprocess, "Popen", start_then_stop)
+    monkeypatch.setattr(subprocess, "Popen", StartThenStop)
     monkeypatch.setattr(os, "killpg", stop_then_kill)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
