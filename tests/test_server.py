@@ -261,6 +261,35 @@ def test_a_task_that_may_not_run_again_does_not_after_a_restart(project, server)
     assert server.connect().watch(number).result("t").verdict == "error" and project.log() == ["ran"]
 
 
+def test_nor_does_it_after_a_power_cut(project, server):
+    project.suite(f"""
+        [tasks]
+        done = {{ run = "true", rerun = false }}
+        once = {{ run = "echo once >>{project / "log"}; sleep 999", rerun = false, needs = "done" }}
+        again = {{ run = "test -e {project / "go"} || sleep 999", needs = "done" }}
+        later = {{ run = "true", rerun = false, needs = "again" }}
+    """)
+    number = server.detach()
+    project.wait_for("sleep", 2)
+    wait_until(lambda: server.connect().open_run(number).counts["pass"])
+    for process in project.processes():  # or one would see another die, and record that
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+    project.kill_leftovers()
+    server.kill()
+    project.write("go")
+    server.start()
+    ended = []
+    run = server.connect().watch(number, on_event=ended.append)
+    expected = {"done": "pass", "once": "error", "again": "pass", "later": "pass"}
+    assert {result.id: result.verdict for result in run.results()} == expected and project.log() == ["once"]
+    assert {event.result.id: event.result.verdict for event in ended if isinstance(event, covey.TaskEnded)} == expected
+    assert run.result("once").reason == "the server died, and may have run it; it has rerun = false"
+    (path,) = server.state.glob("**/store.sqlite")
+    with contextlib.closing(sqlite3.connect(path)) as store:
+        assert store.execute("SELECT count(*) FROM results").fetchone() == (4,)
+
+
 def test_a_cluster_with_groups_reserved_and_a_scheduler_that_comes_back(project, cluster, monkeypatch):
     cluster.workers("open")
     cluster.workers("kept", options=["--label", "gpus"])

@@ -8,6 +8,8 @@ import pytest
 from support import wait_until
 
 import covey
+from covey.store.database import Database
+from covey.store.fallbacks import add_fallback
 
 
 def tree(folder):
@@ -41,6 +43,14 @@ def test_fetch_follows_no_link(project, link, target):
     (project / "got" / link).symlink_to(outside / target)
     assert "in the way" in project.refusal("fetch", "1", "got")
     assert tree(outside) == {"old"} and (outside / "old").read_text() == "old"
+
+
+def test_rm_takes_only_the_fallbacks_of_its_run(project):
+    for number in (1, 2):
+        project.run("--", "true")
+        add_fallback(store := Database(".covey"), number, (0, "cmd", "error", "", b"", b""))
+    project.covey("rm", "1")
+    assert store.query("SELECT run FROM results ORDER BY run") == [(-2,), (2,)]
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from covey.model.task import Labels
 from covey.model.verdict import Verdict
 from covey.runner.system import task_environment
 from covey.store.database import Database
+from covey.store.fallbacks import use_fallbacks
 from covey.store.history import FEW, load_history
 from covey.store.liveness import LifeSign, using_store
 from covey.store.opening import open_again, open_new
@@ -94,6 +95,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         caching = _caching(plan, database, setup) if plan.may_cache else None
         if resumed:
             audience.warnings |= {each: None for each in resumed.warnings if each in (_AFTER_CRASH, _AFTER_RESTART)}
+            use_fallbacks(database, number)
             carried = carry_over(resumed, plan, caching.is_outdated if caching else lambda _: False)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)
             resumed = Run(database, number)
@@ -106,7 +108,8 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         roster = Roster(backend, plan.checks, plan.tools() if site.is_cluster else [], site.only)
         writer = RunWriter(database, number, history, setup.host.on_stored if setup.host else bool)
         origin = Origin(database.folder, number, functools.partial(read_content, database))
-        recorder = Recorder(plan, writer, origin, Trees(plan, resumed, carried.children), caching, audience.tell)
+        trees = Trees(plan, resumed, carried.children)
+        recorder = Recorder(plan, writer, origin, trees, caching, audience.tell, resumes_by_itself=bool(setup.host))
         stop_reason, warnings = BROKEN, []
         try:
             tasks, counts = resumed.tasks if resumed else len(plan.matrix.positions()), carried.counts()
@@ -121,7 +124,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             coordinator.muster(site.muster)
             audience.begin(RunStarted(number, tasks, slots or audience.most_slots, counts, expected))
             stop_reason = coordinator.run(number, plan, life.run_folder)
-            warnings = plan.warnings() + ([] if stop_reason else recorder.trees.warnings())
+            warnings = plan.warnings() + ([] if stop_reason else trees.warnings())
         finally:
             warnings += [*audience.warnings, *roster.warnings()]
             writer.close(stop_reason, warnings, slots or audience.most_slots)

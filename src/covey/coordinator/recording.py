@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from covey.dispatch import messages as m
 from covey.model.attempt import Attempt, Contents
 from covey.model.events import Event, TaskEnded
 from covey.model.result import Origin, Record, Result
+from covey.model.verdict import Verdict
 from covey.runner.messages import Ended
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
@@ -29,11 +31,21 @@ class Recorder:
         trees: Trees,
         caching: Caching | None,
         tell: Callable[[Event], None],
+        resumes_by_itself: bool,
     ) -> None:
         self.writer, self.trees, self.caching = writer, trees, caching
         self._plan, self._origin, self._tell = plan, origin, tell
+        self._resumes_by_itself = resumes_by_itself
         self._contents: dict[int, Contents] = {}
         self._failed: dict[int, list[Attempt]] = {}
+
+    def before_only_try(self, start: m.Start, worker: str) -> None:
+        """A run that goes on by itself after a crash must know that this task may have run."""
+        if self._resumes_by_itself:
+            cause, task = "the server died, and may have run it", start.task
+            lost = Attempt(start.attempt, Verdict.ERROR, cause, worker, start.slot, time.time(), lost=True)
+            reason = f"{cause}; it has rerun = false"
+            self.writer.add_fallback(Record(start.position, task.id, Verdict.ERROR, reason, task, [lost]))
 
     def fact_of(self, start: m.Start, ended: Ended) -> m.AttemptEnded:
         attempt, position, task = ended.attempt, start.position, start.task

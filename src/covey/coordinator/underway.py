@@ -59,6 +59,8 @@ class Underway:
                 self._probing[step.slot] = step
                 self._backend.send(step.slot, found)
                 return
+        if not task.rerun and not task.most_reruns:  # a gang's `restarts` outranks it
+            self._recorder.before_only_try(step, self._roster.worker_of(step.slot).name)
         if step.seats:
             from covey.coordinator.gangs import Gangs
 

@@ -10,6 +10,7 @@ from covey.runner.files import stored_files
 from covey.runner.folders import remove_tree
 from covey.store.cache import forget_keys
 from covey.store.database import FILE_NAME, Database
+from covey.store.fallbacks import sweep_fallbacks
 from covey.store.liveness import bury_dead_runs, is_alive, using_store
 from covey.store.run import Run, run_numbers
 
@@ -88,6 +89,7 @@ def _sweep(database: Database) -> int:
         while run not in kept and _delete_some_results(database, run):
             pass
     with database.transaction() as connection:
+        sweep_fallbacks(connection)
         connection.execute("DELETE FROM uses WHERE owner < '' AND owner NOT IN (SELECT number FROM runs)")
         connection.execute("DELETE FROM history WHERE run NOT IN (SELECT number FROM runs)")
         connection.execute("DELETE FROM contents WHERE digest NOT IN (SELECT digest FROM uses)")

@@ -11,6 +11,7 @@ from covey.model.errors import RunError
 from covey.model.result import Record
 from covey.store.cache import CacheChange, update_cache
 from covey.store.database import Database, for_each_row
+from covey.store.fallbacks import add_fallback, drop_fallbacks
 from covey.store.history import update_history
 
 COMMIT_EVERY = 0.25
@@ -54,6 +55,9 @@ class RunWriter:
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._batch is not batch or self.failure)
 
+    def add_fallback(self, record: Record) -> None:
+        add_fallback(self._database, self.number, _row(record, msgpack.encode))
+
     def close(self, stop_reason: str, warnings: list[str], slots: int) -> None:
         with self._lock:
             self._closing = True
@@ -83,7 +87,7 @@ class RunWriter:
     def _write(self, batch: _Batch, ending: tuple[object, ...] = ()) -> None:
         number, encode, rows, digests = self.number, msgpack.Encoder().encode, [], set()
         for r in batch.records:
-            rows.append((number, r.position, r.id, str(r.verdict), r.reason, encode(r.task), encode(r.attempts)))
+            rows.append((number, *_row(r, encode)))
             for attempt in r.attempts:
                 digests.update(attempt.digests())
         with self._database.transaction() as connection:
@@ -95,4 +99,9 @@ class RunWriter:
             if ending:
                 update = "UPDATE runs SET ended = ?, stop_reason = ?, warnings = ?, slots = ? WHERE number = ?"
                 connection.execute(update, (*ending, number))
+                drop_fallbacks(connection, number)
         self._on_stored(len(rows))
+
+
+def _row(r: Record, encode: Callable[[object], bytes]) -> tuple[object, ...]:
+    return r.position, r.id, str(r.verdict), r.reason, encode(r.task), encode(r.attempts)
