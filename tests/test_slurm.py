@@ -73,6 +73,8 @@ def test_a_recipe_runs_on_both_nodes_and_can_be_cancelled_and_resumed(project, s
         wait_until(lambda: "28 pass" in project.covey("status").out)
         subprocess.run([*slurm, "scancel", "1"], check=True)
         job.wait(90)
+    # sbatch returns once the job is marked as cancelled, but it stays in the queue until its processes have ended.
+    wait_until(lambda: not subprocess.run([*slurm, "squeue", "-h"], capture_output=True, check=True).stdout)
     verdicts = [entry["verdict"] for entry in read_entries("r.jsonl").values()]
     assert verdicts == ["pass", "pass", "fail", *["pass"] * 26, *["cancelled"] * 11]
     assert {*project.log()} == {"a", "b"}
