@@ -21,14 +21,17 @@ class Phone(socketserver.ThreadingTCPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Client)
         self.booted, self.pushed, self.reboots, self.shells = folder / "booted", 0, 0, []
+        self.drops = 0
         self.booted.write_text("1\n")
         (folder / "getprop").write_text(f"#!/bin/sh\ncat {self.booted}\n")
         (folder / "getprop").chmod(0o755)
         self.environment = {"PATH": f"{folder}:/usr/bin:/bin", "TEST_MARK": os.environ["TEST_MARK"]}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
-    def unplug(self):
-        for connection in self.shells:
+    def unplug(self, further_drops=0):
+        """For a moment. So many of the next shells are cut too."""
+        connections, self.drops = self.shells.copy(), further_drops
+        for connection in connections:
             with contextlib.suppress(OSError):
                 connection.shutdown(2)
 
@@ -55,6 +58,9 @@ class _Client(socketserver.StreamRequestHandler):
         return None
 
     def shell(self, command):
+        if self.server.drops:
+            self.server.drops -= 1
+            return
         self.server.shells.append(self.connection)
         pipes, turn = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE), threading.Lock()
 

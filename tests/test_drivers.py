@@ -190,6 +190,37 @@ def test_a_broken_connection_is_no_pass(device):
 
 
 @pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_a_task_runs_again_although_the_connection_breaks_twice(device):
+    script = f"trap '' TERM; test -e {device / 'again'} || sleep 99; sleep 3"  # the first try's KILL must not hit it
+    process = device.suite(f'tasks.t = {{ run = "{script}", device = "board" }}').start_run()
+    wait_until(lambda: any(cmdline(each)[-1:] == ["99"] for each in device.processes("sleep")))
+    device.write("again")
+    device.phone.unplug(further_drops=1)
+    task = device.finish(process).only
+    assert (task["verdict"], task["attempts"], device.phone.drops) == ("pass", 2, 0), task["reason"]
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_the_late_end_of_a_broken_try_spares_the_next(device):
+    script = f"test -e {device / 'again'} || sleep 99; until [ -e {device / 'go'} ]; do sleep 0.05; done"
+    process = device.suite(f'tasks.t = {{ run = "{script}", device = "board", grace = 0.1 }}').start_run()
+    (first,) = wait_until(lambda: [each for each in device.processes("sleep") if cmdline(each)[-1:] == ["99"]])
+    wrapper = first.parent().parent()
+    late = [wrapper, *(each for each in wrapper.children() if each != first.parent())]
+    for each in late:
+        each.suspend()
+    device.write("again")
+    device.phone.unplug()
+    wait_until(lambda: any(cmdline(each)[-1:] == ["0.05"] for each in device.processes("sleep")))
+    for each in reversed(late):
+        each.resume()
+    wait_until(lambda: not any(map(cmdline, late)))
+    device.write("go")
+    task = device.finish(process).only
+    assert (task["verdict"], task["attempts"]) == ("pass", 2), task["reason"]
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
 def test_adb_finds_its_phones_and_reboots_a_sick_one(device):
     assert device.covey("devices").out.split()[6:] == ["board-S1", "board", "adb", "free"]
     device.phone.booted.write_text("")

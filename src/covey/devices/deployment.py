@@ -63,7 +63,9 @@ class Deployer:
             processes.end_marked(self._mark, 0 if was_whole else self._grace)  # it may be no child of the slot's
             return
         if not was_whole:
+            self.is_busy = True  # if this fails, no task may start beside what is left
             remote.settle(self._area, self._grace)
+            self.is_busy = False
         if wants_files and (paths := self._results + [self._metrics] * has_metrics):
             remote.fetch(self._area, paths)
 

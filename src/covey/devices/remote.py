@@ -9,6 +9,7 @@ import shutil
 import stat
 import tarfile
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 
 from covey.devices.driver import ShellDriver
@@ -36,11 +37,11 @@ sleep 0.1; n=$((n-1)); done; hit $1 "$2" KILL; }
 # The command lives while the host holds standard input open. The connection's own exit status is not to be trusted.
 _RUN = """
 exec 3<&0 4>&2 2>/dev/null; trap : HUP
-(trap '' HUP; read x <&3; : >{area}.end; read g <{area}.pid
+(trap '' HUP; read x <&3; : >{own}.end; read g <{own}.pid
 hit {mark} "$g" TERM; settle {mark} "$g" {ticks}) >/dev/null 4>&- & w=$!
 s=$(command -v setsid)
-$s sh -c 'exec 2>&4 4>&-; echo $$ >"$0"; exec env "$@"' {area}.pid {mark}=1 {words} <{stdin} 3<&-
-s=$?; [ -e {area}.end ] && wait $w || kill -KILL $w; read g <{area}.pid; hit {mark} "$g" KILL
+$s sh -c 'exec 2>&4 4>&-; echo $$ >"$0"; exec env "$@"' {own}.pid {mark}=1 {words} <{stdin} 3<&-
+s=$?; [ -e {own}.end ] && wait $w || kill -KILL $w; read g <{own}.pid; hit {mark} "$g" KILL
 [ -e {metrics} ] && s="$s m"; [ -z "$l" ] || s="$s l"; echo "{token} $s" >&4
 """
 
@@ -55,6 +56,7 @@ class Remote:
         self.base = f"{driver.settings.get('dir', driver.DIR).rstrip('/')}/covey-lease-{mark.rpartition('_')[2]}"
         self.sources: dict[str, bytes] = {}
         self._pushed: set[str] = set()
+        self._launches = Counter[str]()
         self._token = f"covey-{os.urandom(8).hex()}"
         self.done = rf"{self._token} (?P<status>\w+)(?P<metrics> m)?(?P<leftovers> l)?\r?\n".encode()
 
@@ -64,18 +66,29 @@ class Remote:
     def area(self, name: str) -> str:
         return f"{self.base}/{name}"
 
+    def _latest(self, name: str) -> tuple[str, str]:
+        """The mark of the area's latest command, and the stem of its notes.
+
+        Each has its own, or the end of one that has lost its connection could kill the next.
+        """
+        number = self._launches[name]
+        return f"{self._mark}_on_{name}_{number}_", _quoted(f"{self.area(name)}.{number}")
+
     def launch(self, name: str, files: list[KeptFile], command: Command, grace: float) -> list[str]:
         """The host's command that lays the files out in the area, and runs this one, whose paths lead there."""
         area = self.area(name)
         self._push(files)
-        setup = "\n".join(_layout(self.base, area, files))
+        _, earlier = self._latest(name)
+        self._launches[name] += 1
+        mark, own = self._latest(name)
+        setup = "\n".join(_layout(self.base, area, f"{earlier}.pid {earlier}.end", files))
         argv = [b"sh", *shell_argv(command.script)[1:]] if command.script else command.argv
         if b"=" in argv[0]:  # env would take it for a variable
             argv = [b"sh", b"-c", b'exec "$@"', b"sh", *argv]
         words = " ".join(map(_quoted, [*(name + b"=" + value for name, value in command.env.items()), *argv]))
         run = _RUN.format(
-            area=_quoted(area),
-            mark=f"{self._mark}_on_{name}",
+            own=own,
+            mark=mark,
             ticks=round(grace * 10),
             words=words,
             stdin=_quoted(command.stdin[0] if command.stdin else "/dev/null"),
@@ -96,8 +109,8 @@ class Remote:
 
     def settle(self, name: str, grace: float) -> None:
         """Returns once the area's processes are gone, whose lifeline has been cut."""
-        pid = f"$(cat {_quoted(self.area(name))}.pid 2>/dev/null)"
-        self._run(f'{_SIGNAL}settle {self._mark}_on_{name} "{pid}" {round(grace * 10)}', 30 + grace)
+        mark, own = self._latest(name)
+        self._run(f'{_SIGNAL}settle {mark} "$(cat {own}.pid 2>/dev/null)" {round(grace * 10)}', 30 + grace)
 
     def fetch(self, name: str, paths: list[bytes]) -> None:
         """Those of the host's paths that exist in the area."""
@@ -142,10 +155,10 @@ class Remote:
         return said.strip()
 
 
-def _layout(base: str, area: str, files: list[KeptFile]) -> Iterator[str]:
+def _layout(base: str, area: str, stale: str, files: list[KeptFile]) -> Iterator[str]:
     here = _quoted(area)
     yield f"[ -d {_quoted(base)} ] || mkdir -p -m 700 {_quoted(base)}"
-    yield f"rm -rf {here} {here}.pid {here}.end 2>/dev/null || {{ chmod -R u+rwx {here}; rm -rf {here}; }}"
+    yield f"rm -rf {here} {stale} 2>/dev/null || {{ chmod -R u+rwx {here}; rm -rf {here}; }}"
     parents = {os.path.dirname(file.path) for file in files if stat.S_ISDIR(file.mode)}
     leaves = [to_text(file.path) for file in files if stat.S_ISDIR(file.mode) and file.path not in parents]
     for first in range(0, len(leaves) or 1, 100):

@@ -72,7 +72,12 @@ class Visit:
                 found = matches[-1].groupdict()
                 stream.drop_tail(len(tail) - matches[-1].start())
         collect = s.Collect(found is not None, bool(found and found.get("metrics")))
-        self._line(self._stewards.device, patient=True).ask(collect, s.Values)
+        try:
+            self._line(self._stewards.device, patient=True).ask(collect, s.Values)
+        except s.Refusal as refusal:
+            has_broken = found is None and launch.prefix and not ending.interrupted
+            if refusal.refused.blames_device or not has_broken:  # else it is one more sign of the same break
+                raise
         if ending.interrupted and launch.prefix:
             said = (found or {}).get("status") or b""
             return Ending(int(said) if said.isdigit() else None, None, True, ending.interrupted)
