@@ -67,12 +67,12 @@ class Remote:
         return f"{self.base}/{name}"
 
     def _latest(self, name: str) -> tuple[str, str]:
-        """The mark of the area's latest command, and the stem of its notes.
+        """The mark of the area's latest command, and the stem of its own files.
 
         Each has its own, or the end of one that has lost its connection could kill the next.
         """
         number = self._launches[name]
-        return f"{self._mark}_on_{name}_{number}_", _quoted(f"{self.area(name)}.{number}")
+        return f"{self._mark}_on_{name}_{number}_", f"{self.area(name)}.{number}"
 
     def launch(self, name: str, files: list[KeptFile], command: Command, grace: float) -> list[str]:
         """The host's command that lays the files out in the area, and runs this one, whose paths lead there."""
@@ -81,13 +81,13 @@ class Remote:
         _, earlier = self._latest(name)
         self._launches[name] += 1
         mark, own = self._latest(name)
-        setup = "\n".join(_layout(self.base, area, f"{earlier}.pid {earlier}.end", files))
+        setup = "\n".join(_layout(self.base, area, earlier, files))
         argv = [b"sh", *shell_argv(command.script)[1:]] if command.script else command.argv
         if b"=" in argv[0]:  # env would take it for a variable
             argv = [b"sh", b"-c", b'exec "$@"', b"sh", *argv]
         words = " ".join(map(_quoted, [*(name + b"=" + value for name, value in command.env.items()), *argv]))
         run = _RUN.format(
-            own=own,
+            own=_quoted(own),
             mark=mark,
             ticks=round(grace * 10),
             words=words,
@@ -103,14 +103,14 @@ class Remote:
                 file.write(os.fsencode(script))
                 file.flush()
                 self._run(f"mkdir -p -m 700 {_quoted(self.base)}")
-                self._driver.push(file.name, f"{area}.sh")
-            script = f". {_quoted(area)}.sh"
+                self._driver.push(file.name, f"{own}.sh")
+            script = f". {_quoted(own)}.sh"
         return self._driver.shell(script)
 
     def settle(self, name: str, grace: float) -> None:
         """Returns once the area's processes are gone, whose lifeline has been cut."""
         mark, own = self._latest(name)
-        self._run(f'{_SIGNAL}settle {mark} "$(cat {own}.pid 2>/dev/null)" {round(grace * 10)}', 30 + grace)
+        self._run(f'{_SIGNAL}settle {mark} "$(cat {_quoted(own)}.pid 2>/dev/null)" {round(grace * 10)}', 30 + grace)
 
     def fetch(self, name: str, paths: list[bytes]) -> None:
         """Those of the host's paths that exist in the area."""
@@ -155,9 +155,10 @@ class Remote:
         return said.strip()
 
 
-def _layout(base: str, area: str, stale: str, files: list[KeptFile]) -> Iterator[str]:
+def _layout(base: str, area: str, earlier: str, files: list[KeptFile]) -> Iterator[str]:
     here = _quoted(area)
     yield f"[ -d {_quoted(base)} ] || mkdir -p -m 700 {_quoted(base)}"
+    stale = " ".join(_quoted(earlier + ending) for ending in (".pid", ".end", ".sh"))
     yield f"rm -rf {here} {stale} 2>/dev/null || {{ chmod -R u+rwx {here}; rm -rf {here}; }}"
     parents = {os.path.dirname(file.path) for file in files if stat.S_ISDIR(file.mode)}
     leaves = [to_text(file.path) for file in files if stat.S_ISDIR(file.mode) and file.path not in parents]
