@@ -26,6 +26,10 @@ def device(request, project, monkeypatch):
         yield project
 
 
+def wait_for_sleep(project, seconds):
+    return wait_until(lambda: [each for each in project.processes("sleep") if cmdline(each)[-1:] == [seconds]])
+
+
 def guests(project):
     return [each for name in ("guest", "qemu-aarch64", "qemu-system-aarch64") for each in project.processes(name)]
 
@@ -180,7 +184,7 @@ def test_each_content_is_pushed_once_and_each_task_gets_it_fresh(device):
 @with_a_shell
 def test_a_broken_connection_is_no_pass(device):
     process = device.suite('tasks.t = { run = "sleep 99", device = "board", rerun = false }').start_run()
-    wait_until(lambda: any(cmdline(each)[-1:] == ["99"] for each in device.processes("sleep")))
+    wait_for_sleep(device, "99")
     if device.kind == "adb":
         device.phone.unplug()
     else:
@@ -193,7 +197,7 @@ def test_a_broken_connection_is_no_pass(device):
 def test_a_task_runs_again_although_the_connection_breaks_twice(device):
     script = f"trap '' TERM; test -e {device / 'again'} || sleep 99; sleep 3"  # the first try's KILL must not hit it
     process = device.suite(f'tasks.t = {{ run = "{script}", device = "board" }}').start_run()
-    wait_until(lambda: any(cmdline(each)[-1:] == ["99"] for each in device.processes("sleep")))
+    wait_for_sleep(device, "99")
     device.write("again")
     device.phone.unplug(further_drops=1)
     task = device.finish(process).only
@@ -204,14 +208,14 @@ def test_a_task_runs_again_although_the_connection_breaks_twice(device):
 def test_the_late_end_of_a_broken_try_spares_the_next(device):
     script = f"test -e {device / 'again'} || sleep 99; until [ -e {device / 'go'} ]; do sleep 0.05; done"
     process = device.suite(f'tasks.t = {{ run = "{script}", device = "board", grace = 0.1 }}').start_run()
-    (first,) = wait_until(lambda: [each for each in device.processes("sleep") if cmdline(each)[-1:] == ["99"]])
+    (first,) = wait_for_sleep(device, "99")
     wrapper = first.parent().parent()
     late = [wrapper, *(each for each in wrapper.children() if each != first.parent())]
     for each in late:
         each.suspend()
     device.write("again")
     device.phone.unplug()
-    wait_until(lambda: any(cmdline(each)[-1:] == ["0.05"] for each in device.processes("sleep")))
+    wait_for_sleep(device, "0.05")
     for each in reversed(late):
         each.resume()
     wait_until(lambda: not any(map(cmdline, late)))
@@ -259,7 +263,7 @@ def test_a_device_without_a_shell_refuses_a_script(device):
 @pytest.mark.parametrize("device", ["ssh"], indirect=True)
 def test_a_task_that_a_pause_could_not_freeze_has_a_note(device):
     process = device.suite('tasks.t = { run = "sleep 99 || true", device = "board" }').start_run()
-    sleeper = wait_until(lambda: [each for each in device.processes("sleep") if cmdline(each)[-1:] == ["99"]])[0]
+    sleeper = wait_for_sleep(device, "99")[0]
     assert device.covey("pause").status == device.covey("unpause").status == 0
     sleeper.kill()
     assert device.finish(process).only["notes"][0].startswith("it went on through a pause")

@@ -58,15 +58,12 @@ class Deployer:
         return replace(launch, done=b"(?m)" + to_bytes(driver.done), lingers=True) if driver.done else launch
 
     def collect(self, was_whole: bool, has_metrics: bool = False, wants_files: bool = True) -> None:
+        if (remote := self._tenure.remote) and not was_whole:
+            remote.settle(self._area, self._grace)  # if this fails it stays busy, so no task starts beside what is left
         self.is_busy = False
-        if not (remote := self._tenure.remote):
+        if not remote:
             processes.end_marked(self._mark, 0 if was_whole else self._grace)  # it may be no child of the slot's
-            return
-        if not was_whole:
-            self.is_busy = True  # if this fails, no task may start beside what is left
-            remote.settle(self._area, self._grace)
-            self.is_busy = False
-        if wants_files and (paths := self._results + [self._metrics] * has_metrics):
+        elif wants_files and (paths := self._results + [self._metrics] * has_metrics):
             remote.fetch(self._area, paths)
 
     def _with_own_files(self, remote: Remote, task: Task, root: bytes, folders: dict[str, bytes]) -> Launch:
