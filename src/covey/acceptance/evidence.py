@@ -22,6 +22,8 @@ def objection(result: Result, now: Task | None) -> str:
         return "it did not run to its end"
     if attempt.verdict is Verdict.TIMEOUT:
         return "it timed out"
+    if attempt.interference:
+        return f"{attempt.interference}; run it again"
     if attempt.may_lack_files:
         return "it may have missed a file that was not shipped; add that to `inputs`"
     status = judge_status(then.check, Ending(attempt.exit_status, attempt.signal, is_shell(then.command)))

@@ -109,6 +109,6 @@ def is_final(record: Record) -> bool:
         return False
     if not record.attempts:
         return record.verdict is not Verdict.ERROR  # it did not fit, and -j may be another now
-    if record.attempts[-1].lost:
+    if record.attempts[-1].lost or record.attempts[-1].interference:
         return not record.task.rerun
     return not record.task.is_retried_after(record.attempts[-1])

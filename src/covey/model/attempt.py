@@ -120,6 +120,8 @@ class Attempt(Struct, omit_defaults=True):
     """How many earlier attempts were lost."""
     members: list[Member] = []
     """The one that decided the verdict comes first."""
+    interference: str = ""
+    """What outside the task may have caused its verdict, such as a dead service. `--resume` runs it again."""
 
     def digests(self) -> list[str]:
         """Of all the contents that it refers to."""

@@ -62,6 +62,8 @@ class Start(Struct, tag=0, array_like=True):
     values: dict[str, bytes] = {}
     """Of its {gang.FIELD}."""
     fallback_env: dict[bytes, bytes] = {}
+    min_seconds: float = 0.0
+    """How long it runs before a Cancel that is not `at_once` takes effect."""
 
 
 class Cancel(Struct, tag=1, array_like=True):
