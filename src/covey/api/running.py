@@ -15,6 +15,7 @@ from covey.coordinator.audience import Listener
 from covey.coordinator.control import Control, steered_by_signals
 from covey.coordinator.execution import Setup, execute
 from covey.model.errors import RunError
+from covey.runner.walking import WalkStopped
 from covey.store.database import Database
 from covey.store.run import Run
 from covey.store.upkeep import after_run
@@ -87,6 +88,9 @@ def run(
                     number = execute(plan, work.request, database, setup, work.resumed)
                 except ClusterLost as error:
                     raise RunError(f"{error}; the same command with --resume goes on") from None
+                except WalkStopped:  # amid the files of the results to keep, so the run is as it was
+                    assert work.resumed
+                    number = work.resumed.number
                 finished = Run(database, number)
     after_run(database, number, keep, cache_size, plan.may_cache)
     return finished

@@ -1,6 +1,5 @@
 """A task's files, and digests of their contents."""
 
-import glob
 import hashlib
 import os
 import stat
@@ -9,6 +8,8 @@ from collections.abc import Callable, Iterator
 
 from covey.model.ids import to_text
 from covey.model.task import Task
+from covey.runner.globbing import glob, has_wildcard
+from covey.runner.walking import NOT_THERE, FileSystem, Folder, check_not_stopped, describe, pass_over, walk
 
 Stamp = tuple[int, int, int, int]
 """Changes whenever a file does, even if it is changed back."""
@@ -24,21 +25,48 @@ class Unknowable(Exception):
     """No key can be made, so the task must run."""
 
 
-class Disk:
+class Alias(bytes):
+    """The path of a folder that a glob has entered by another path, `first`. It stands for that fact alone."""
+
+    first: bytes
+
+
+class Disk(FileSystem):
     """Where tasks' files are looked up. A server's run has what its client uploaded in place of this host's files."""
 
     def glob(self, pattern: bytes) -> list[bytes]:
-        return sorted(glob.glob(pattern, recursive=True))
-
-    def stat(self, path: bytes) -> os.stat_result:
-        return os.stat(path)
+        """Returns the matches that can be read, which is enough for a hint."""
+        return glob(pattern, on_error=pass_over, files=self).paths
 
     def has_entry(self, path: bytes) -> bool:
-        """Also for a link that leads nowhere."""
-        return os.path.lexists(path)
+        """Also for a link that leads nowhere. Raises OSError if it cannot tell."""
+        try:
+            self.lstat(path)
+        except OSError as error:
+            if error.errno not in NOT_THERE:
+                raise
+            return False
+        return True
 
-    def names(self, folder: bytes) -> list[bytes]:
-        return sorted(os.listdir(folder))
+    def leads_somewhere(self, path: bytes) -> bool:
+        """Raises OSError if it cannot tell."""
+        try:
+            self.stat(path)
+        except OSError as error:
+            if error.errno not in NOT_THERE:
+                raise
+            return False
+        return True
+
+    def input_folders(self, top: bytes) -> Iterator[Folder]:
+        """Walks a folder that is an input. Links are followed, since what they lead to may be no other input."""
+        for folder in walk([top], follow_links=True, files=self):
+            folder.entries = [
+                entry
+                for entry in folder.entries
+                if entry.name not in NEVER_INPUTS and not entry.name.startswith(b".covey-probe-")
+            ]
+            yield folder
 
     def known_digest(self, path: bytes) -> bytes | None:
         """If it need not be read for that."""
@@ -60,13 +88,32 @@ THIS_HOST = Disk()
 
 
 def task_files(task: Task, unmatched: list[bytes], disk: Disk) -> Iterator[bytes]:
-    """Its inputs and glob values, stdin and expected files. Some may not exist; a folder stands for all in it."""
+    """Yields its inputs and glob values, stdin and expected files. Raises Unknowable for what cannot be searched.
+
+    Some may not exist, and a folder stands for all in it.
+    """
     for pattern in task.inputs:
-        paths = disk.glob(pattern) if glob.has_magic(pattern) else [pattern] if disk.mode(pattern) else []
+        try:
+            paths = _matches(pattern, disk)
+        except OSError as error:
+            raise Unknowable(f"cannot read {describe(error)}") from None
         yield from paths
-        unmatched += [] if paths else [pattern]
+        if not paths:
+            unmatched.append(pattern)
     named = (*task.command.stdin, *(entry.path for entry in task.check.expect))
     yield from (path for path in named if b"\0" not in path)
+
+
+def _matches(pattern: bytes, disk: Disk) -> list[bytes]:
+    if not has_wildcard(pattern):
+        return [pattern] if disk.leads_somewhere(pattern) else []
+    matches = glob(pattern, files=disk)
+    paths = matches.paths
+    for path, first in matches.aliases.items() if paths else ():
+        alias = Alias(path)
+        alias.first = first
+        paths.append(alias)
+    return paths
 
 
 class Digests:
@@ -76,12 +123,14 @@ class Digests:
         self._is_interrupted, self._disk = is_interrupted, disk
         self._known: dict[bytes, tuple[Stamp, bytes]] = {}
 
-    def of(self, path: bytes, stamps: dict[bytes, Stamp], above: tuple[int, ...] = ()) -> bytes:
+    def of(self, path: bytes, stamps: dict[bytes, Stamp]) -> bytes:
         """Notes in `stamps` the state of each file that it covers."""
+        if type(path) is Alias:
+            return hashlib.sha256(path.first).digest()
         try:
             status = self._disk.stat(path)
             if stat.S_ISDIR(status.st_mode):
-                return self._of_folder(path, stamps, above, status.st_ino)
+                return self._of_folder(path, stamps)
             if not stat.S_ISREG(status.st_mode):
                 if path == os.devnull.encode():
                     return b"empty"
@@ -91,7 +140,7 @@ class Digests:
         except (FileNotFoundError, NotADirectoryError):
             return ABSENT
         except OSError as error:
-            raise Unknowable(f"cannot read {to_text(path)}: {error.strerror}") from None
+            raise Unknowable(f"cannot read {describe(error) if error.filename else to_text(path)}") from None
 
     def of_file(self, path: bytes, status: os.stat_result) -> bytes:
         """The SHA-256 of a plain file."""
@@ -108,14 +157,18 @@ class Digests:
             self._known[path] = stamp, digest
         return digest
 
-    def _of_folder(self, path: bytes, stamps: dict[bytes, Stamp], above: tuple[int, ...], inode: int) -> bytes:
-        if inode in above:
-            return b"loop"
+    def _of_folder(self, top: bytes, stamps: dict[bytes, Stamp]) -> bytes:
         digest = hashlib.sha256(b"d")
-        for name in self._disk.names(path):
-            if name not in NEVER_INPUTS:
-                inner = self.of(os.path.join(path, name), stamps, (*above, inode))
-                digest.update(b"%s\0%s\0" % (name, inner.hex().encode()))
+        start = len(os.path.join(top, b""))
+        for folder in self._disk.input_folders(top):
+            if folder.same_as:
+                digest.update(b"%s\0=%s\0" % (folder.path[start:], folder.same_as[start:]))
+            for entry in folder.entries:
+                check_not_stopped()
+                path = folder.path + entry.name
+                is_folder = entry.is_folder or (entry.is_link and stat.S_ISDIR(self._disk.mode(path)))
+                inner = b"d" if is_folder else self.of(path, stamps)
+                digest.update(b"%s\0%s\0" % (path[start:], inner.hex().encode()))
         return digest.digest()
 
     def _read(self, path: bytes, size: int) -> bytes:
@@ -125,6 +178,7 @@ class Digests:
                 digest.update(chunk)
                 if (size := size - len(chunk)) == 0:
                     break
+                check_not_stopped()
                 if self._is_interrupted():
                     raise Unknowable("reading its files was interrupted")
         finally:

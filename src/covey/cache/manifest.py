@@ -9,11 +9,12 @@ import re
 import stat
 from collections.abc import Callable, Sequence
 
-from covey.cache.files import NEVER_INPUTS, THIS_HOST, Digests, Disk, task_files
+from covey.cache.files import THIS_HOST, Alias, Digests, Disk, Unknowable, task_files
 from covey.cache.key import calls_of, programs_within
 from covey.model.attempt import KeptFile
-from covey.model.ids import to_text, unicode
+from covey.model.ids import unicode
 from covey.model.task import Task
+from covey.runner.walking import check_not_stopped, describe
 
 MOST_FILES = 100_000
 _FOLDER = stat.S_IFDIR | 0o755
@@ -23,6 +24,38 @@ class CannotShip(Exception):
     pass
 
 
+class Layout:
+    """The files to ship, by their places. A folder that has two paths is shipped once, and linked to."""
+
+    def __init__(self) -> None:
+        self.files: dict[bytes, KeptFile] = {}
+        self.aliases: set[tuple[bytes, bytes]] = set()
+        """Each is a further place of a folder, and the place where the folder is."""
+
+    def add_alias(self, path: bytes, first: bytes) -> None:
+        self.aliases.add((place_of(path), place_of(first)))
+
+    def with_links(self) -> list[KeptFile]:
+        """Returns the files, each folder before what is in it, and the links last."""
+        if not self.aliases:
+            return list(self.files.values())
+        files = dict(self.files)
+        pending = [(place, first) for place, first in sorted(self.aliases) if first in files and place != first]
+        links: dict[bytes, KeptFile] = {}
+        for place, _ in pending:
+            add_folders(place, files)
+        names: dict[bytes, set[bytes]] = {}
+        for place in (*files, *(place for place, _ in pending)):
+            names.setdefault(os.path.dirname(place), set()).add(os.path.basename(place))
+        for place, first in pending:
+            if place not in files:
+                link = os.path.relpath(first, os.path.dirname(place))
+                links.setdefault(place, KeptFile(place, stat.S_IFLNK, link=link))
+            else:  # another input went through the link and made it a folder, so what it lacks is linked
+                pending += [(place + b"/" + name, first + b"/" + name) for name in sorted(names.get(first, ()))]
+        return [*files.values(), *links.values()]
+
+
 class Manifests:
     def __init__(self, sources: dict[str, bytes], disk: Disk = THIS_HOST) -> None:
         """It notes in `sources` where each content is."""
@@ -30,43 +63,71 @@ class Manifests:
 
     def of(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[KeptFile], list[bytes]]:
         """Its files and `more`, and the paths to translate. The first of `roots` is the suite's folder."""
-        files, results = dict[bytes, KeptFile](), task.check.results
-        paths = [*task_files(task, [], self._disk), *programs_within(calls_of(task), roots[0]).values(), *more]
+        layout = Layout()
+        paths = self.add(task, roots, more, layout)
+        return layout.with_links(), [*roots, *{path for path in paths if not _is_within(path, roots[0])}]
+
+    def add(self, task: Task, roots: list[bytes], more: Sequence[bytes], layout: Layout) -> list[bytes]:
+        """Adds its files and `more` to the layout, and returns the paths that named them."""
+        try:
+            paths = [*task_files(task, [], self._disk), *programs_within(calls_of(task), roots[0]).values(), *more]
+        except Unknowable as error:
+            raise CannotShip(unicode(f"cannot ship its `inputs`: {error}")) from None
         paths = [path for path in paths if not re.fullmatch(rb"/dev/\w+|/(proc|sys)/.*", path)]
+        results = task.check.results
         for folder in (*roots, task.command.cwd, os.path.dirname(results.file or b"") if results else b""):
             is_ours = any(_is_within(folder, root) for root in roots) and b"\0" not in folder
             if is_ours and stat.S_ISDIR(self._disk.mode(folder)):
-                add_folders(folder + b"/", files)
+                add_folders(folder + b"/", layout.files)
         for path in paths:
             try:
-                self._add(path, files, ())
+                self._add(path, layout)
             except OSError as error:
-                name = to_text(os.fsencode(error.filename or path))
-                raise CannotShip(unicode(f"cannot ship {name}: {error.strerror}")) from None
-        return list(files.values()), [*roots, *{path for path in paths if not _is_within(path, roots[0])}]
+                error.filename = error.filename or path
+                raise CannotShip(unicode(f"cannot ship {describe(error)}")) from None
+        return [path for path in paths if type(path) is not Alias]
 
-    def _add(self, path: bytes, files: dict[bytes, KeptFile], above: tuple[int, ...]) -> None:
-        """Links are followed, since what they lead to may be no file of the task's."""
-        disk = self._disk
-        if not disk.has_entry(path):
-            return
-        if len(files) > MOST_FILES:
-            raise CannotShip(f"it has more than {MOST_FILES:,} files to ship; narrow its `inputs`")
+    def _add(self, path: bytes, layout: Layout) -> None:
+        if type(path) is Alias:
+            layout.add_alias(path, path.first)
+        elif stat.S_ISDIR(self._disk.mode(path)):
+            self._add_folder(path, layout)
+        elif self._disk.has_entry(path):
+            add_folders(path, layout.files)
+            if not self._add_file(path, layout.files):
+                raise OSError(0, "it is no plain file", path)
+
+    def _add_folder(self, top: bytes, layout: Layout) -> None:
+        for folder in self._disk.input_folders(top):
+            if folder.same_as:
+                layout.add_alias(folder.path, folder.same_as)
+                continue
+            add_folders(folder.path, layout.files)
+            _check_count(layout.files)
+            for entry in folder.entries:
+                if not entry.is_folder:
+                    self._add_file(folder.path + entry.name, layout.files)
+
+    def _add_file(self, path: bytes, files: dict[bytes, KeptFile]) -> bool:
+        """Returns False if it is neither a plain file nor a link that leads nowhere."""
+        check_not_stopped()
+        _check_count(files)
         place = place_of(path)
-        add_folders(path, files)
-        if not disk.mode(path):
+        if not self._disk.leads_somewhere(path):
             files[place] = KeptFile(place, stat.S_IFLNK, link=b"nothing/that/was/shipped")
-        elif stat.S_ISDIR((status := disk.stat(path)).st_mode):
-            add_folders(path + b"/", files)
-            for name in disk.names(path) if status.st_ino not in above else ():
-                if name not in NEVER_INPUTS and not name.startswith(b".covey-probe-"):
-                    self._add(os.path.join(path, name), files, (*above, status.st_ino))
-        elif stat.S_ISREG(status.st_mode):
-            digest = self._digests.of_file(path, status).hex()
-            files[place] = KeptFile(place, status.st_mode, status.st_size, digest)
-            self._sources[digest] = disk.source(path)
-        elif not above:
-            raise OSError(0, "it is no plain file", path)
+            return True
+        status = self._disk.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return False
+        digest = self._digests.of_file(path, status).hex()
+        files[place] = KeptFile(place, status.st_mode, status.st_size, digest)
+        self._sources[digest] = self._disk.source(path)
+        return True
+
+
+def _check_count(files: dict[bytes, KeptFile]) -> None:
+    if len(files) > MOST_FILES:
+        raise CannotShip(f"it has more than {MOST_FILES:,} files to ship; narrow its `inputs`")
 
 
 def place_of(path: bytes) -> bytes:
@@ -79,9 +140,12 @@ def _is_within(path: bytes, root: bytes) -> bool:
 
 def add_folders(path: bytes, files: dict[bytes, KeptFile]) -> None:
     """Each that is passed on the way to it, so also one that `..` leaves again."""
+    parents = []
     parent = path.rpartition(b"/")[0]
-    if parent and (parent not in files or b".." in parent):
-        add_folders(parent, files)
+    while parent and (parent not in files or b".." in parent):
+        parents.append(parent)
+        parent = parent.rpartition(b"/")[0]
+    for parent in reversed(parents):
         if (place := place_of(parent)) != b"/":
             files.setdefault(place, KeptFile(place, _FOLDER))
 

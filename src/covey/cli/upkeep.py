@@ -7,7 +7,7 @@ import click
 from covey.api.arguments import Store
 from covey.api.stored import RUNS_AFTER_CLEAN, clean, remove_runs
 from covey.cli import options
-from covey.model.errors import InputError
+from covey.model.errors import InputError, RunError
 from covey.model.units import count, size
 from covey.reports.text import printable
 from covey.store.upkeep import Cleaned
@@ -80,3 +80,5 @@ def _tell(cleaned: Cleaned) -> None:
         return
     later = "a run is going on, so the space comes back with a later `covey clean`"
     print(f"Removed {', '.join(parts)}; {later if cleaned.deferred else f'{size(cleaned.freed_bytes)} freed'}")
+    if cleaned.left:
+        raise RunError(f"cannot remove {'; '.join(cleaned.left)}")

@@ -15,6 +15,7 @@ from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.runner.files import path_of
 from covey.runner.messages import Ended, Probe, Probed, Start
+from covey.runner.walking import WalkStopped
 from covey.store.cache import CacheChange, CacheReader, latest_parts
 from covey.store.database import Database
 
@@ -48,7 +49,10 @@ class Caching:
         if not (record.task and record.task.cache and record.verdict in _KEPT and not self._repeats):
             return False
         earlier = latest_parts(self._database, record.id)
-        return earlier is not None and not self._keys.has_same_files(record.task, earlier)
+        try:
+            return earlier is not None and not self._keys.has_same_files(record.task, earlier)
+        except Unknowable:
+            return True
 
     def look_up(self, position: int, start: Start, worker: Worker, slot: int) -> Attempt | Probe | None:
         """Before a task's first attempt. A Probe is what the worker must be asked first."""
@@ -110,6 +114,8 @@ class Caching:
             obstacle = changes and f"{changes} changed while it ran"
         except Unknowable as error:
             obstacle = unicode(str(error))
+        except WalkStopped:
+            obstacle = "the run was stopped"
         if obstacle:
             attempt.cache_note += f"; not kept: {obstacle}"
         else:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from covey.backends.backend import Backend
 from covey.coordinator.audience import Audience, Listener
 from covey.coordinator.control import Control, wishes_of
-from covey.coordinator.loop import Coordinator
+from covey.coordinator.loop import Coordinator, is_asked_to_stop
 from covey.coordinator.order import urgent_first
 from covey.coordinator.recording import Recorder
 from covey.coordinator.resuming import Carried, carry_over
@@ -27,6 +27,7 @@ from covey.model.result import Origin
 from covey.model.task import Labels
 from covey.model.verdict import Verdict
 from covey.runner.system import task_environment
+from covey.runner.walking import stopped_when
 from covey.store.database import Database
 from covey.store.fallbacks import use_fallbacks
 from covey.store.history import FEW, load_history
@@ -96,7 +97,8 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         if resumed:
             audience.warnings |= {each: None for each in resumed.warnings if each in (_AFTER_CRASH, _AFTER_RESTART)}
             use_fallbacks(database, number)
-            carried = carry_over(resumed, plan, caching.is_outdated if caching else lambda _: False)
+            with stopped_when(functools.partial(is_asked_to_stop, control)):
+                carried = carry_over(resumed, plan, caching.is_outdated if caching else lambda _: False)
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)
             resumed = Run(database, number)
         is_small = len(plan.matrix.positions()) <= FEW and not plan.adds_children

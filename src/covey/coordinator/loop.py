@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -30,6 +31,12 @@ _GLANCE = 0.05
 _DEVICE_STATES = {"queued": "queued", "coming": "booting", "ready": "ready", "out": "set aside"}
 
 
+def is_asked_to_stop(control: Control) -> bool:
+    """Says whether a wish to stop waits for the loop to grant it."""
+    wishes = wishes_of(control)
+    return bool(wishes) and any(isinstance(wish, m.StopAsked) for wish in wishes.copy())
+
+
 class Coordinator:
     def __init__(
         self,
@@ -45,7 +52,8 @@ class Coordinator:
         self._backend, self._roster, self._recorder, self._tell, self._host = backend, roster, recorder, tell, host
         self._wishes = wishes_of(control)
         self._dispatcher = Dispatcher(assignment, bool(host), host.most_cpus if host else None)
-        self._underway = Underway(backend, roster, recorder, interface, self._handle, tell)
+        must_stop = functools.partial(is_asked_to_stop, control)
+        self._underway = Underway(backend, roster, recorder, interface, self._handle, tell, must_stop)
         self._will_be_taken_up = False
         """A server goes on with a run that it abandons, so what that cuts short is no result, and no news."""
         self._closed: m.Close | None = None

@@ -16,6 +16,7 @@ from covey.model.events import AttemptStarted, Event
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.runner import messages as orders
+from covey.runner.walking import WalkStopped, stopped_when
 
 if TYPE_CHECKING:
     from covey.coordinator.gangs import Gangs
@@ -30,10 +31,12 @@ class Underway:
         interface: str,
         handle: Callable[[m.Fact], None],
         tell: Callable[[Event], None],
+        must_stop: Callable[[], bool],
     ) -> None:
         """`handle` gives a fact to the dispatcher, and `tell` an event to the listener."""
         self._backend, self._roster, self._recorder, self._interface = backend, roster, recorder, interface
         self._handle, self._tell = handle, tell
+        self._must_stop = must_stop
         self.since: dict[int, float] = {}
         """When each running task started, by position."""
         self.own_news: deque[orders.Ended | orders.Returned | m.SeatLost | tuple[m.Start, orders.Ended]] = deque()
@@ -44,6 +47,16 @@ class Underway:
         self._gangs: Gangs | None = None
 
     def start(self, step: m.Start) -> None:
+        if step.seats or not step.task.inputs:  # a gang that is half started could not be given back
+            self._start(step)
+            return
+        try:
+            with stopped_when(self._must_stop):
+                self._start(step)
+        except WalkStopped:  # amid its files, so it has not begun
+            self.own_news.append(orders.Returned(step.slot, [step.task.id]))
+
+    def _start(self, step: m.Start) -> None:
         task, caching = step.task, self._recorder.caching
         order, line = orders.Start(task, step.attempt, step.cpus, step.gpus, device=step.device), self._lines[step.slot]
         if not step.seats:
@@ -132,7 +145,12 @@ class Underway:
     def _on_ended(self, start: m.Start, ended: orders.Ended) -> None:
         has_followers = bool(line := self._lines[start.slot])
         self.since.pop(start.position, None)
-        self._handle(self._recorder.fact_of(start, ended))
+        if start.task.cache:  # its files are read once more
+            with stopped_when(self._must_stop):
+                fact = self._recorder.fact_of(start, ended)
+        else:
+            fact = self._recorder.fact_of(start, ended)
+        self._handle(fact)
         if has_followers and line:
             self._note_start(next(iter(line.values())))
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from covey.model.errors import InputError
 from covey.model.request import Request
 from covey.model.task import Labels
+from covey.runner.walking import OnError
 from covey.suite.ad_hoc import from_recipe
 from covey.suite.files import Complain, Number
 from covey.suite.place import Place
@@ -74,8 +75,8 @@ class _Recorded(Surroundings):
     def __init__(self, answers: dict[str, Any], may_ask: bool) -> None:
         self._answers, self._may_ask = answers, may_ask
 
-    def glob(self, root: str, pattern: str) -> list[str]:
-        return self._answer(f"glob {pattern}", lambda: sorted(Surroundings().glob(root, pattern)))
+    def glob(self, root: str, pattern: str, on_error: OnError) -> list[str]:
+        return self._answer(f"glob {pattern}", lambda: Surroundings().glob(root, pattern, on_error))
 
     def lines(self, root: str, path: str, label: str, complain: Complain) -> list[str] | None:
         return self._answer(f"lines {path}", lambda: Surroundings().lines(root, path, label, complain))

@@ -1,9 +1,6 @@
 """A client's files: those that it uploads, and how a server's run looks them up in place of its own disk."""
 
 import errno
-import fnmatch
-import glob
-import heapq
 import itertools
 import os
 import stat
@@ -11,49 +8,62 @@ from collections.abc import Iterable, Iterator
 
 from covey.cache.files import NEVER_INPUTS, Disk
 from covey.cache.key import calls_of
-from covey.cache.manifest import CannotShip, Manifests, place_of
+from covey.cache.manifest import CannotShip, Layout, Manifests, place_of
 from covey.model.attempt import KeptFile
 from covey.model.errors import InputError
 from covey.runner.files import path_of
+from covey.runner.walking import Entry, pass_over, walk
 from covey.suite.plan import Plan
 
 MOST_NAMES = 50_000
+_MOST_LINKS = 40
 _FOLDER, _FILE = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o644
 
 
 def files_of(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> list[KeptFile]:
     """Those of its checks and tasks. It notes in `sources` where each content is."""
-    manifests, files, seen = Manifests(sources), dict[bytes, KeptFile](), set[object]()
+    manifests = Manifests(sources)
+    whole = Layout()
+    seen = set[object]()
     for task in itertools.chain(plan.checks, map(plan.task, plan.matrix.positions() if with_tasks else ())):
         command, check = task.command, task.check
         named = (*task.inputs, b"", *command.stdin, *(entry.path for entry in check.expect))
         deciding = named, command.cwd, calls_of(task).programs, check.results and check.results.file
         if not task.skip and deciding not in seen:
             seen.add(deciding)
+            own = Layout()
             try:
-                files |= {file.path: file for file in manifests.of(task, [plan.root])[0]}
+                manifests.add(task, [plan.root], (), own)
             except CannotShip as error:
                 raise InputError(f"{task.id}: {error}") from None
-    return sorted(files.values(), key=lambda file: file.path)
+            whole.files |= own.files
+            whole.aliases |= own.aliases
+    return sorted(whole.with_links(), key=lambda file: file.path)
 
 
 def other_names(root: bytes, files: Iterable[KeptFile]) -> list[KeptFile]:
     """The names alone of the suite's other files, the shallowest first, so that a task that misses one is told so."""
-    known, found, folders = {file.path for file in files}, list[KeptFile](), [(False, 0, root)]
-    while folders:
-        is_hidden, depth, folder = heapq.heappop(folders)  # a .venv must not crowd the sources out
-        try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError:
-            continue
-        for entry in [entry for entry in entries if entry.name not in NEVER_INPUTS]:
-            if len(found) == MOST_NAMES:
-                return found
-            if (is_folder := os.path.isdir(entry)) and not entry.is_symlink():
-                heapq.heappush(folders, (is_hidden or entry.name.startswith(b"."), depth + 1, entry.path))
-            if entry.path not in known and (is_folder or os.path.isfile(entry)):
-                found.append(KeptFile(entry.path, _FOLDER if is_folder else _FILE))
-    return found
+    known = {file.path for file in files}
+    others = (file for file in _names_below(root) if file.path not in known)
+    return list(itertools.islice(others, MOST_NAMES))
+
+
+def _names_below(root: bytes) -> Iterator[KeptFile]:
+    hidden: list[bytes] = []  # they come last, so that a .venv does not crowd the sources out
+    for tops in ([root], hidden):
+        for folder in walk(tops, on_error=pass_over):
+            entered = []
+            for entry in [entry for entry in folder.entries if entry.name not in NEVER_INPUTS]:
+                path = folder.path + entry.name
+                if entry.is_folder and entry.name.startswith(b".") and tops is not hidden:
+                    hidden.append(path)
+                else:
+                    entered.append(entry)
+                if os.path.isdir(path):
+                    yield KeptFile(path, _FOLDER)
+                elif os.path.isfile(path):
+                    yield KeptFile(path, _FILE)
+            folder.entries = entered
 
 
 class Snapshot(Disk):
@@ -62,52 +72,59 @@ class Snapshot(Disk):
         self._state = state
         self._files = {b"/": (0, KeptFile(b"/", _FOLDER))}
         self._files |= {place_of(file.path): (number, file) for number, file in enumerate(files, 1)}
-        self._names: dict[bytes, list[bytes]] = {}
+        self._entries: dict[bytes, list[Entry]] = {}
         for path in sorted(self._files)[1:]:
-            self._names.setdefault(os.path.dirname(path), []).append(os.path.basename(path))
+            mode = self._files[path][1].mode
+            entry = Entry(os.path.basename(path), stat.S_ISDIR(mode), stat.S_ISLNK(mode))
+            self._entries.setdefault(os.path.dirname(path), []).append(entry)
 
-    def glob(self, pattern: bytes) -> list[bytes]:
-        return sorted(self._matches(b"/", pattern.lstrip(b"/").split(b"/")))
+    def entries(self, folder: bytes) -> list[Entry]:
+        return list(self._entries.get(self.real_path(folder), ()))
 
     def stat(self, path: bytes) -> os.stat_result:
-        number, file = self._files.get(place_of(path), (0, None))
-        if not file or stat.S_ISLNK(file.mode) or (path.endswith(b"/") and not stat.S_ISDIR(file.mode)):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        return os.stat_result((file.mode, number, 0, 1, 0, 0, file.size, 0, 0, 0))
+        status = self._status(self.real_path(path), path)
+        if stat.S_ISLNK(status.st_mode):
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+        return status
 
-    def has_entry(self, path: bytes) -> bool:
-        return place_of(path) in self._files
+    def lstat(self, path: bytes) -> os.stat_result:
+        if path.endswith(b"/"):
+            return self.stat(path)
+        folder, name = os.path.split(place_of(path))
+        return self._status(os.path.join(self.real_path(folder), name), path)
 
-    def names(self, folder: bytes) -> list[bytes]:
-        return self._names.get(place_of(folder), [])
+    def real_path(self, path: bytes) -> bytes:
+        """Follows links within the snapshot, and never looks at this host's disk."""
+        place = place_of(path)
+        if place in self._files and not self._link_at(place):
+            return place
+        real = b"/"
+        remaining = place.split(b"/")[::-1]
+        links_left = _MOST_LINKS + len(remaining)
+        while remaining:
+            step = place_of(os.path.join(real, remaining.pop()))
+            if (link := self._link_at(step)) and links_left:
+                links_left -= 1
+                remaining += link.split(b"/")[::-1]
+            else:
+                real = step
+        return real
 
     def known_digest(self, path: bytes) -> bytes:
-        if not (digest := self._files[place_of(path)][1].digest):
+        if not (digest := self._files[self.real_path(path)][1].digest):
             raise OSError(0, "it was not uploaded; name it in the `inputs` of a task of the suite", path)
         return bytes.fromhex(digest)
 
     def source(self, path: bytes) -> bytes:
-        _, file = self._files.get(place_of(path), (0, None))
+        _, file = self._files.get(self.real_path(path), (0, None))
         return path_of(self._state, file.digest) if file and file.digest else b""
 
-    def _matches(self, path: bytes, parts: list[bytes]) -> Iterator[bytes]:
-        """`path` ends with a slash."""
-        if not stat.S_ISDIR(self.mode(path)):
-            return
-        part, rest = parts[0], parts[1:]
-        if part == b"**":
-            yield from self._matches(path, rest) if rest else [path]
-            for below in self._below(path):
-                yield from self._matches(below + b"/", rest) if rest else [below]
-            return
-        names = [part] if self.has_entry(path + part) and not glob.has_magic(part) else []
-        if glob.has_magic(part):
-            names = fnmatch.filter(self.names(path), part)
-            names = [name for name in names if part.startswith(b".") or not name.startswith(b".")]
-        for name in names:
-            yield from self._matches(path + name + b"/", rest) if rest else [path + name]
+    def _link_at(self, place: bytes) -> bytes:
+        _, file = self._files.get(place, (0, None))
+        return file.link if file and stat.S_ISLNK(file.mode) else b""
 
-    def _below(self, folder: bytes) -> Iterator[bytes]:
-        for name in [name for name in self.names(folder) if not name.startswith(b".")]:
-            yield folder + name
-            yield from self._below(folder + name + b"/")
+    def _status(self, place: bytes, path: bytes) -> os.stat_result:
+        number, file = self._files.get(place, (0, None))
+        if not file or (path.endswith(b"/") and not stat.S_ISDIR(file.mode)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return os.stat_result((file.mode, number, 0, 1, 0, 0, file.size, 0, 0, 0))

@@ -8,6 +8,7 @@ import time
 
 from covey.model.attempt import KeptFile
 from covey.model.ids import to_text, unicode
+from covey.runner.walking import pass_over, walk
 
 _CHUNK = 1 << 20
 
@@ -18,29 +19,31 @@ def path_of(state: bytes, digest: str) -> bytes:
 
 def keep_folder(folder: bytes, state: bytes, notes: list[str]) -> list[KeptFile]:
     """Stores what is below the folder. Links are recorded and never followed."""
-    kept = []
-    pending = [b""] if os.path.isdir(folder) and not os.path.islink(folder) else []
-    for parent in pending:
-        _make_readable(folder + b"/" + parent, stat.S_IRWXU)
-        for entry in sorted(os.scandir(folder + b"/" + parent), key=lambda entry: entry.name):
-            path, mode = parent + entry.name, entry.stat(follow_symlinks=False).st_mode
+    kept: list[KeptFile] = []
+    if os.path.islink(folder) or not os.path.isdir(folder):
+        return kept
+    _make_readable(folder, os.R_OK | os.X_OK)
+    for each in walk([folder]):
+        for entry in each.entries:
+            source = each.path + entry.name
+            path = source[len(folder) + 1 :]
+            mode = os.lstat(source).st_mode
             if stat.S_ISDIR(mode):
+                _make_readable(source, os.R_OK | os.X_OK)
                 kept.append(KeptFile(path, mode))
-                pending.append(path + b"/")
             elif stat.S_ISLNK(mode):
-                kept.append(KeptFile(path, mode, link=os.readlink(entry.path)))
+                kept.append(KeptFile(path, mode, link=os.readlink(source)))
             elif stat.S_ISREG(mode):
-                _make_readable(entry.path, stat.S_IRUSR)
-                kept.append(KeptFile(path, mode, *_store(entry.path, state)))
+                _make_readable(source, os.R_OK)
+                kept.append(KeptFile(path, mode, *_store(source, state)))
             else:
                 notes.append(unicode(f"did not keep {{out}}/{to_text(path)}, which is no plain file"))
     return kept
 
 
 def _make_readable(path: bytes, rights: int) -> None:
-    mode = os.stat(path).st_mode
-    if mode & rights != rights:
-        os.chmod(path, mode | rights)
+    if not os.access(path, rights):
+        os.chmod(path, os.stat(path).st_mode | rights << 6)  # the owner's bits
 
 
 def _store(source: bytes, state: bytes) -> tuple[int, str]:
@@ -109,10 +112,12 @@ def restore(file: KeptFile, path: bytes, state: bytes) -> None:
 
 def stored_files(state: str) -> dict[str, str]:
     """Paths by digest, with the partial files that a crash left, and nothing of the user's."""
-    top, paths = os.path.join(state, "files"), {}
-    for folder, _, names in os.walk(top):
-        for name in names:
-            within = os.path.relpath(path := os.path.join(folder, name), top)
-            if re.fullmatch("[0-9a-f]{2}/[0-9a-f]{62}|partial-[0-9a-f]{16}", within):
-                paths[within.replace("/", "")] = path
+    top = os.fsencode(os.path.join(state, "files", ""))
+    paths = {}
+    for folder in walk([top], on_error=pass_over):
+        for entry in folder.entries:
+            path = folder.path + entry.name
+            within = path[len(top) :]
+            if not entry.is_folder and re.fullmatch(b"[0-9a-f]{2}/[0-9a-f]{62}|partial-[0-9a-f]{16}", within):
+                paths[within.replace(b"/", b"").decode()] = os.fsdecode(path)
     return paths

@@ -8,6 +8,7 @@ from covey.model.attempt import KeptFile
 from covey.runner.files import restore
 from covey.runner.folders import make_folder, remove_tree
 from covey.runner.messages import Settings
+from covey.runner.walking import walk
 
 _Stamp = tuple[int, ...]
 
@@ -35,22 +36,25 @@ class Mirror:
         return self._folder
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, RecursionError):
+        with contextlib.suppress(OSError):
             if self._folder:
                 remove_tree(self._folder)
 
     def _keep_only(self, wanted: dict[bytes, KeptFile]) -> None:
         if not stat.S_ISDIR(os.lstat(self._folder).st_mode):
             raise NotADirectoryError
-        kept, pending = {}, [b""]
-        for parent in pending:
-            for entry in list(os.scandir(self._folder + parent)):
-                path, status = parent + b"/" + entry.name, entry.stat(follow_symlinks=False)
-                if path in wanted and self._copies.get(path) == (wanted[path], _stamp(status)):
+        kept = {}
+        for folder in walk([self._folder]):
+            untouched = []
+            for entry in folder.entries:
+                copy = folder.path + entry.name
+                path = copy[len(self._folder) :]
+                if path in wanted and self._copies.get(path) == (wanted[path], _stamp(os.lstat(copy))):
                     kept[path] = self._copies[path]
-                    pending += [path] if stat.S_ISDIR(status.st_mode) else []
+                    untouched.append(entry)
                 else:
-                    remove_tree(entry.path)
+                    remove_tree(copy)
+            folder.entries = untouched
         self._copies = kept
 
 

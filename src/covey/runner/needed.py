@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import stat
 from collections.abc import Collection
 
 from msgspec import msgpack
@@ -11,6 +10,7 @@ from covey.model.attempt import KeptFile
 from covey.runner.files import restore
 from covey.runner.folders import make_folder, remove_tree
 from covey.runner.messages import Settings
+from covey.runner.walking import walk
 
 _KEPT = 4
 
@@ -29,7 +29,7 @@ class NeededFolders:
         while key in self._folders and self._folders[key][0] in in_use:
             key += b"+"  # two needs with the same files still get a folder each
         folder, fingerprint = self._folders.pop(key, (b"", []))
-        if not folder or _fingerprint(folder) != fingerprint:
+        if not fingerprint or _fingerprint(folder) != fingerprint:
             self._discard(folder)
             idle = [other for other, (path, _) in self._folders.items() if path not in in_use]
             for other in idle[: max(0, len(idle) + 1 - _KEPT)]:
@@ -54,19 +54,18 @@ class NeededFolders:
         return folder
 
     def _discard(self, folder: bytes) -> None:
-        with contextlib.suppress(OSError, RecursionError):
+        with contextlib.suppress(OSError):
             if folder:
                 remove_tree(folder)
 
 
 def _fingerprint(folder: bytes) -> _Fingerprint:
-    found, pending = [], [folder]
+    """It is empty if the folder cannot be read."""
+    found = []
     try:
-        for path in pending:
+        for path in [folder, *(each.path + entry.name for each in walk([folder]) for entry in each.entries)]:
             status = os.lstat(path)
             found.append((path, status.st_mode, status.st_mtime_ns, status.st_ctime_ns))
-            if stat.S_ISDIR(status.st_mode):
-                pending += sorted(path + b"/" + name for name in os.listdir(path))
     except OSError:
         return []
     return found

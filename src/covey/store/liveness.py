@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from covey.model.errors import InputError
 from covey.runner.folders import remove_tree
+from covey.runner.walking import OnError, pass_over
 
 _SCRATCH_NAME = b"covey-"
 
@@ -33,14 +34,15 @@ class LifeSign:
         else:
             os.close(self._fd)
             raise InputError(f"run {number} is still running; see `covey status`, or end it with `covey stop`")
-        _remove_leftovers(folder, number)
+        with contextlib.suppress(OSError):  # what stays has another prefix, and is in no task's way
+            _remove_leftovers(folder, number)
         self.scratch_prefix = os.path.join(
             os.fsencode(scratch_root), _SCRATCH_NAME + os.urandom(6).hex().encode() + b"-"
         )
         os.ftruncate(self._fd, 0)
         os.write(self._fd, self.scratch_prefix)
         self.run_folder = run_folder(folder, number)
-        os.mkdir(self.run_folder, 0o711)  # a worker of another account looks for one name in it
+        os.makedirs(self.run_folder, 0o711, exist_ok=True)  # a worker of another account looks for one name in it
 
     def end(self) -> None:
         with contextlib.suppress(OSError):
@@ -66,25 +68,34 @@ def is_alive(folder: str, number: int) -> bool:
 
 
 def _remove_leftovers(folder: str, number: int) -> int:
-    """Returns how many scratch folders went."""
+    """Returns how many scratch folders went. If something stays, it raises OSError once the rest has gone."""
     with open(_path(folder, number), "rb") as file:
         root, start = os.path.split(file.read())
     leftovers = []
     if start.startswith(_SCRATCH_NAME) and len(start) == len(_SCRATCH_NAME) + 13:
         with contextlib.suppress(FileNotFoundError, PermissionError):
             leftovers = [os.path.join(root, name) for name in os.listdir(root) if name.startswith(start)]
-    for path in (*leftovers, os.fsencode(run_folder(folder, number))):
-        remove_tree(path)
+    with contextlib.ExitStack() as removals:
+        for path in (*leftovers, os.fsencode(run_folder(folder, number))):
+            removals.callback(remove_tree, path)
     return len(leftovers)
 
 
-def bury_dead_runs(folder: str) -> int:
-    """Removes what runs left when they were killed, and returns the number of scratch folders."""
+def bury_dead_runs(folder: str, on_error: OnError = pass_over) -> int:
+    """Removes what runs left when they were killed, and returns the number of scratch folders.
+
+    `on_error` hears of what will not go, such as a mount. A later call tries that again.
+    """
     removed = 0
     for name in filter(str.isdigit, os.listdir(_path(folder, ""))):
         with contextlib.suppress(FileNotFoundError), open(_path(folder, name), "r+b") as file:
-            if _lock(file.fileno(), fcntl.LOCK_EX):
+            if not _lock(file.fileno(), fcntl.LOCK_EX):
+                continue
+            try:
                 removed += _remove_leftovers(folder, int(name))
+            except OSError as error:
+                on_error(error)
+            else:
                 os.unlink(file.name)
     return removed
 

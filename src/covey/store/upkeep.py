@@ -8,6 +8,7 @@ from msgspec import Struct
 from covey.model.errors import CoveyError, InputError
 from covey.runner.files import stored_files
 from covey.runner.folders import remove_tree
+from covey.runner.walking import describe
 from covey.store.cache import forget_keys
 from covey.store.database import FILE_NAME, Database
 from covey.store.fallbacks import sweep_fallbacks
@@ -30,6 +31,8 @@ class Cleaned(Struct, frozen=True):
     """The bytes freed on each worker, if workers were cleaned."""
     devices: list[str] = []
     """Those that a killed covey had left booted or in use."""
+    left: list[str] = []
+    """What could not be removed, each with the reason."""
 
 
 def after_run(database: Database, number: int, keep: int, cache_size: int, cache_grew: bool) -> None:
@@ -61,9 +64,15 @@ def clean(database: Database, runs: list[int], cache_size: int | None = None, sh
         evicted = 0 if cache_size is None else _evict(database, cache_size)
         if alone:
             freed += _sweep(database)
+        failures: list[OSError] = []
         if shared:
-            remove_tree(os.fsencode(os.path.join(folder, "shared")))
-        return Cleaned(runs, evicted, bury_dead_runs(folder), max(0, freed - os.path.getsize(file)), not alone)
+            try:
+                remove_tree(os.fsencode(os.path.join(folder, "shared")))
+            except OSError as error:
+                failures.append(error)
+        scratch_folders = bury_dead_runs(folder, failures.append)
+        freed = max(0, freed - os.path.getsize(file))
+        return Cleaned(runs, evicted, scratch_folders, freed, not alone, left=[*map(describe, failures)])
 
 
 def _cache_size(database: Database) -> int:

@@ -1,6 +1,5 @@
 """A suite of one task, made from `-a AXIS=VALUES ... -- COMMAND`."""
 
-import glob
 import json
 import os
 import re
@@ -11,6 +10,8 @@ from collections.abc import Sequence
 from covey.model.errors import InputError
 from covey.model.ids import is_pattern, unescape, unicode
 from covey.model.request import Recipe
+from covey.runner.globbing import glob
+from covey.runner.walking import describe
 from covey.suite.axes import Axes
 from covey.suite.files import read_lines
 from covey.suite.listing import range_listing
@@ -41,13 +42,22 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs
             raise InputError(f"-a {name} is given twice; join its values with commas")
         definitions[name] = _definition(name, values, place / "axes", sort)
     for pattern in inputs:
-        if "{" not in pattern and not (os.path.lexists(pattern) or any(glob.iglob(pattern, recursive=True))):
-            raise InputError(f"--input {pattern} matches no file; give one path or glob to each --input")
+        if "{" not in pattern and not os.path.lexists(pattern):
+            _check_input(pattern)
     task = {"run": command[0] if len(command) == 1 else list(command), "over": list(definitions)}
     task |= {"inputs": list(inputs)} if inputs else {}
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
     label = unicode(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
     return from_recipe(Recipe("command", os.getcwdb(), document.encode(), label))
+
+
+def _check_input(pattern: str) -> None:
+    try:
+        matches = glob(os.fsencode(pattern))
+    except OSError as error:
+        raise InputError(f"--input {pattern}: cannot read {describe(error, b'.')}; narrow the glob") from None
+    if not matches.paths:
+        raise InputError(f"--input {pattern} matches no file; give one path or glob to each --input")
 
 
 def from_recipe(recipe: Recipe) -> Suite:

@@ -1,10 +1,12 @@
 """Where an axis gets its values."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from covey.model.ids import to_text, value_matcher
+from covey.model.ids import to_bytes, to_text, value_matcher
 from covey.model.script import shell_argv
+from covey.runner.walking import OnError, describe, pass_over
 from covey.suite import scalars
 from covey.suite.files import Number
 from covey.suite.listing import Listing, listing_of, range_listing
@@ -60,18 +62,18 @@ class Source:
 
     def read(self, lookup: Lookup, context: str) -> Listing:
         """`context` names the values of the axes that this one depends on."""
-        listing, emptiness = self._read(lookup, context)
+        patterns = [to_text(word) for template in self.exclude for word in template.words(lookup)]
+        listing, emptiness = self._read(lookup, context, patterns)
         if self.exclude and listing.values:
-            patterns = [to_text(word) for template in self.exclude for word in template.words(lookup)]
             excluded = value_matcher(patterns)
-            also = set(listing_of(self._glob(patterns), self.place)) if self.kind == "glob" else set()
+            also = set(listing_of(self._glob(patterns, pass_over), self.place)) if self.kind == "glob" else set()
             listing = Listing([v for v in listing if not excluded(v) and v not in also], listing.fields)
             emptiness = "`exclude` removes every value"
         if not listing.values and not self.optional:
             raise self.place.error(f"{emptiness}{context}; {self.place.hint_for_empty_axis}")
         return listing
 
-    def _read(self, lookup: Lookup, context: str) -> tuple[Listing, str]:
+    def _read(self, lookup: Lookup, context: str, excluded: list[str]) -> tuple[Listing, str]:
         """The values, and what to say if there are none."""
         place, given = self.place, self.given
         if isinstance(given, range) and given.step == 1:
@@ -83,10 +85,12 @@ class Source:
                 return range_listing(first, last, place), f"the range from {first} to {last} is empty"
             case "glob":
                 quoted = [to_text(template.glob(lookup)) for template in given]
+                on_error = self._refusal_unless(excluded)
                 for pattern in quoted if quoted[1:] and not (self.parents or self.optional) else ():
-                    if not self._glob([pattern]):
+                    if not self._glob([pattern], on_error):
                         self.warnings.append(f"{place}: no file matches {pattern}")
-                return listing_of(self._glob(quoted), place), f"no file matches {', '.join(quoted)} in {self.root}"
+                paths = self._glob(quoted, on_error)
+                return listing_of(paths, place), f"no file matches {', '.join(quoted)} in {self.root}"
             case "lines":
                 path = to_text(given.join(lookup))
                 lines = self._surroundings.lines(self.root, path, path, place.error)
@@ -96,8 +100,21 @@ class Source:
                 return self._of_lines(self._run(given, lookup, context), "its output"), "it printed no values"
         return listing_of(_expanded(given, lookup), place), "there are no values"
 
-    def _glob(self, patterns: list[str]) -> list[str]:
-        return sorted({path for each in patterns for path in self._surroundings.glob(self.root, each)})
+    def _glob(self, patterns: list[str], on_error: OnError) -> list[str]:
+        return sorted({path for each in patterns for path in self._surroundings.glob(self.root, each, on_error)})
+
+    def _refusal_unless(self, excluded: list[str]) -> OnError:
+        """A folder that a glob cannot read may hold tests, so it is a mistake unless all in it is excluded."""
+        is_excluded = value_matcher([pattern for pattern in excluded if pattern.endswith("*")])
+
+        def on_error(error: OSError) -> None:
+            path = os.fsdecode(error.filename or "")
+            folder = os.path.join(path, "")
+            if not is_excluded(folder) and not is_excluded(folder.removeprefix(os.path.join(self.root, ""))):
+                fix = 'narrow the glob, or leave the folder out with exclude = "FOLDER/*"'
+                raise self.place.error(f"cannot read {describe(error, to_bytes(self.root))}; {fix}")
+
+        return on_error
 
     def _run(self, command: Runnable, lookup: Lookup, context: str) -> list[str]:
         argv, script = command.fill(lookup)

@@ -2,7 +2,8 @@
 
 import os
 
-from covey.model.ids import to_bytes
+from covey.model.ids import to_bytes, to_text
+from covey.runner.walking import OnError
 from covey.suite.files import Complain, read_list
 
 
@@ -11,10 +12,10 @@ class Unread(Exception):
 
 
 class Surroundings:
-    def glob(self, root: str, pattern: str) -> list[str]:
-        import glob
+    def glob(self, root: str, pattern: str, on_error: OnError) -> list[str]:
+        from covey.runner.globbing import glob
 
-        return glob.glob(pattern, root_dir=root, recursive=True)
+        return [*map(to_text, glob(to_bytes(pattern), to_bytes(root), on_error=on_error).paths)]
 
     def lines(self, root: str, path: str, label: str, complain: Complain) -> list[str] | None:
         """None if there is no such file."""
