@@ -43,7 +43,10 @@ def test_each_kind_of_change_for_tasks_and_cases(project):
     }
     outcome = project.covey("diff")
     assert outcome.status == 1 and "Newly red (2)\n  pass -> fail  t[f=t/breaks]: 1 of 3 cases red" in outcome.out
-    assert outcome.out.endswith("2 newly red, 2 fixed, 2 added, 2 gone, 1 newly skipped, 1 much slower, 2 still red\n")
+    assert outcome.out.endswith("2 added, 1 lost in a failure, 1 gone, 1 newly skipped, 1 much slower, 2 still red\n")
+    assert (
+        "Exit status 1 for: 2 newly red, 1 lost in a failure, 1 gone, 1 passed before and now skipped\n" in outcome.out
+    )
 
 
 @pytest.mark.parametrize(
@@ -176,3 +179,79 @@ def test_known_failures_have_a_tasks_own_fault_and_leave_out_what_is_flaky(proje
     lines = project.covey("report", "--known").out.splitlines()[1:]
     assert [line.split("  #")[0] for line in lines] == ["crash::a", "crash", "short::a", "short", "# flaky: flaky::a"]
     assert lines[1] == "crash  # the task and all its cases: killed by SIGSEGV"
+
+
+def diff_of(project, fields, before, after, *options):
+    """Runs one task with each script, and checks that runs and files give the same diff."""
+    project.suite(f"axes.n = [1, 2]\n[tasks.t]\nover = 'n'\nrun = 'sh script'\n{fields}")
+    for name, script, own in (("a", before, ()), ("b", after, options)):
+        project.write("script", script)
+        project.covey("run", "--json", name, *own)
+    outcome, of_files = project.covey("diff"), project.covey("diff", "a", "b")
+    assert (of_files.status, of_files.out.count("\n")) == (outcome.status, outcome.out.count("\n"))
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("fields", "before", "after", "status", "words"),
+    [
+        ("expect = 'e'", "echo 2", "kill -SEGV $$", 1, "Exit status 1 for: 2 newly crashing"),
+        ("", "exit 1", "exit 2", 0, "was exit status 1, now exit status 2"),
+        ("", "kill -SEGV $$", "exit 1", 0, "was SIGSEGV, now exit status 1"),
+        ("", "echo 1 >&2; exit 1", "echo 2 >&2; exit 1", 0, "no change"),
+        ("xfail = 'known'", "exit 1", "kill -KILL $$", 1, "was exit status 1, now SIGKILL"),
+        (
+            "xfail = 'known'\nresults.format = 'tap'",
+            "echo 1..1; echo ok; exit 3",
+            "echo 1..1; echo not ok",
+            1,
+            "now failing cases",
+        ),
+        (
+            "xfail = 'known'\nresults.format = 'tap'",
+            "printf '1..2\nok\nnot ok'",
+            "printf '1..2\nnot ok\nnot ok'",
+            1,
+            "xfail covers it",
+        ),
+        ("exit = { 0 = 'pass', 77 = 'skip' }", "true", "exit 77", 1, "2 passed before and now skipped"),
+    ],
+)
+def test_a_failure_of_another_kind_is_a_change(project, fields, before, after, status, words):
+    project.write("e", "1")
+    outcome = diff_of(project, fields, before, after)
+    assert outcome.status == status and words in outcome.out, outcome
+
+
+def test_cases_that_a_crash_loses_count_under_any_selection(project):
+    outcome = diff_of(
+        project, "results.format = 'tap'", "printf '1..2\nok a\nnot ok b'", "echo 1..1; echo not ok b", "-s", "n=1"
+    )
+    assert outcome.status == 1 and "Exit status 1 for: 1 lost in a failure\n" in outcome.out
+
+
+def test_a_skip_that_the_suite_asks_for_counts_only_if_nothing_is_left(project):
+    suite = "axes.n = [1, 2]\n[tasks.t]\nrun = 'true {n}'\n"
+    project.suite(suite).run()
+    project.suite(suite + "rules = { when.n = 1, skip = 'slow' }").run()
+    assert project.covey("diff").status == 0
+    project.suite(suite + "skip = 'slow'").run()
+    assert project.covey("diff").status == 1
+
+
+def test_runs_of_what_failed_are_passed_over(project):
+    project.suite("axes.n = [1, 2]\ntasks.t.run = 'test ! -e broken{n}'").run()
+    project.write("broken2")
+    project.run()
+    project.run("--failed")
+    outcome = project.covey("diff")
+    assert outcome.status == 1 and "--failed: run 3" in outcome.out and "From run 1 to run 2" in outcome.out
+    project.run()
+    assert "From run 2 to run 4: no change" in project.covey("diff").out
+    assert "From run 2 to run 3" in project.covey("diff", "2", "3").out
+
+
+def test_a_file_without_line_ends_is_refused(project):
+    with open("zeros", "wb") as file:
+        file.truncate(3 << 30)
+    assert "more than 128 MiB, which is the limit" in project.refusal("diff", "zeros", "zeros")

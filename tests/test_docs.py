@@ -231,6 +231,7 @@ def of_judging(page):
     writers = [
         "echo 1..1; echo ok a",
         """echo '<testsuite><testcase name="a"/></testsuite>' >{scratch}/r.xml""",
+        """mkdir -p target/surefire-reports; echo '<testsuite><testcase name="a"/></testsuite>' >target/surefire-reports/TEST-A.xml""",
         "echo a: ok",
     ]
     for line, writer in zip(page.take("toml").splitlines(), writers, strict=True):

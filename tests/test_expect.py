@@ -131,3 +131,21 @@ def test_a_difference_that_cannot_be_seen_is_named(project, expected):
         "fail",
         "output differs from expected only in white space or line ends",
     )
+
+
+@pytest.mark.parametrize("script", ["echo 41 | tee right", "echo 42 | tee right", "rm right", "echo 41 | tee nearer"])
+def test_a_task_that_changes_its_expected_file_is_an_error(project, script):
+    project.write("right", "42\n")
+    task = project.task(f"run = '{script}'\nexpect = ['nearer', 'right']\nxfail = 'known'").only
+    assert task["verdict"] == "error" and "was changed while it ran" in task["reason"]
+
+
+def test_a_task_may_make_its_expected_file_in_its_own_folder(project):
+    assert project.task("run = 'echo 41 | tee {scratch}/right'\nexpect = '{scratch}/right'").only["verdict"] == "pass"
+
+
+def test_silent_tasks_of_which_none_has_an_expected_file_get_a_warning(project):
+    project.write("right/a")
+    suite = "axes.p = ['a', 'b']\n[tasks.t]\nrun = 'true'\nexpect = '%s/{p}'"
+    assert "no task of t has an expected file such as rihgt/" in project.suite(suite % "rihgt").run().out
+    assert "warning" not in project.suite(suite % "right").run().out

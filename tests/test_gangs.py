@@ -97,7 +97,7 @@ def test_each_member_gets_gpus_of_its_own_but_under_torch_sees_its_neighbours(pr
     assert (outputs("own"), outputs("torch")) == ({0: "0\n", 1: "1\n"}, {0: "0,1\n", 1: "0,1\n"})
 
 
-def test_expect_and_cases_read_the_first_rank_that_is_no_helper(project):
+def test_expect_reads_the_first_rank_that_is_no_helper(project):
     project.write("expected", "1..1\nok 1 rank1\n")
     outcome = project.suite("""
         [defaults]
@@ -107,7 +107,7 @@ def test_expect_and_cases_read_the_first_rank_that_is_no_helper(project):
         t = { expect = "expected", results = { format = "tap" } }
         new = { expect = "absent" }
     """).run("-j3")
-    assert outcome.verdicts == {"t": "pass", "t::rank1": "pass", "new": "new"}
+    assert outcome.verdicts == {"t": "pass", "t::rank1": "pass", "t::rank2": "pass", "new": "new"}
     assert {"f", "rank-2/f"} <= outcome.entries["t"]["files"].keys()
     assert project.covey("accept").status == 0 and (project / "absent").read_text() == "1..1\nok 1 rank1\n"
 
@@ -269,7 +269,55 @@ def test_new_output_of_the_lead_stops_nobody_and_is_not_accepted_beside_a_failur
     assert project.covey("accept").status == 1 and not (project / "out").exists()
 
 
-def test_what_only_the_lead_is_read_for_gets_a_note_from_another(project):
-    script = "echo 1..1; if [ {gang.rank} = 0 ]; then echo ok; else echo not ok; echo x >{children}; fi"
-    notes = project.task(f"run = '{script}'\ngang.size = 2\nresults.format = 'tap'", "-j2").only["notes"]
-    assert [note.split()[:3] for note in notes] == [["rank", "1", "wrote"], ["rank", "1", "printed"]]
+def test_children_of_another_member_than_the_lead_get_a_note(project):
+    notes = project.task("run = '[ {gang.rank} = 0 ] || echo x >{children}'\ngang.size = 2", "-j2").only["notes"]
+    assert [note.split()[:3] for note in notes] == [["rank", "1", "wrote"]]
+
+
+@pytest.mark.parametrize(
+    ("lead", "other", "marks", "verdicts"),
+    [
+        ("1..1,ok a", "1..1,not ok a", "", {"t": "fail", "t::a": "fail"}),
+        ("1..1,ok a", "not ok b", "", {"t": "fail", "t::a": "pass", "t::b": "fail"}),
+        ("1..1,ok a", "1..2,ok a", "", {"t": "fail", "t::a": "pass"}),
+        ("1..1,ok a", "a log", "", {"t": "pass", "t::a": "pass"}),
+        ("1..1,ok a", "1..1,not ok a", "a", {"t": "xfail", "t::a": "xfail"}),
+        ("1..1,not ok a", "1..1,ok a", "a", {"t": "xfail", "t::a": "xfail"}),
+        ("1..1,ok a", "1..1,ok a", "a", {"t": "xpass", "t::a": "xpass"}),
+    ],
+)
+def test_the_cases_of_every_member_count(project, lead, other, marks, verdicts):
+    project.write("0", lead.replace(",", "\n"))
+    project.write("1", other.replace(",", "\n"))
+    rule = f"rules = {{ when.case = '{marks}', xfail = 'known' }}" if marks else ""
+    assert (
+        project.task(f"run = 'cat {{gang.rank}}'\ngang.size = 2\nresults.format = 'tap'\n{rule}", "-j2").verdicts
+        == verdicts
+    )
+
+
+def test_each_members_own_results_file_and_expected_file_count(project):
+    project.write("0", "<testsuite><testcase name='a'/></testsuite>")
+    project.write("1", "<testsuite><testcase name='a'><failure/></testcase></testsuite>")
+    outcome = project.suite("""
+        defaults.gang.size = 2
+        tasks.cases = { run = "cp {gang.rank} r{gang.rank}", results = { format = "junit", file = "r{gang.rank}" } }
+        tasks.output = { run = "cat 0", expect = "{gang.rank}" }
+    """).run("-j2")
+    assert outcome.verdicts == {"cases": "fail", "cases::a": "fail", "output": "fail"}
+    assert all(task["reason"].startswith("rank 1") for task in outcome.tasks)
+
+
+def test_a_failure_that_a_stopped_helper_has_printed_counts(project):
+    script = "if [ {gang.rank} = 0 ]; then echo 1..1; echo ok a; else echo not ok b; sleep 99; fi"
+    fields = f"run = '{script}'\ngang = {{ roles = {{ w = 1, s = 1 }}, helpers = ['s'] }}\nresults.format = 'tap'"
+    assert project.task(fields, "-j2").verdicts == {"t": "fail", "t::a": "pass", "t::b": "fail"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ['["./{gang.role}"]', '"./{gang.role}"'])
+@pytest.mark.parametrize("options", [[], ["--ship"]])
+def test_a_helper_that_cannot_start_is_seen_although_the_others_end_at_once(project, run, options):
+    project.write("worker", "#!/bin/sh\n", executable=True)
+    fields = f"run = {run}\ninputs = 'worker'\ngang = {{ roles = {{ worker = 1, server = 1 }}, helpers = ['server'] }}"
+    assert {*project.task(fields, "-j2", "--repeat", "10", *options).verdicts.values()} == {"error"}

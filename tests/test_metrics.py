@@ -121,3 +121,9 @@ def test_top_keeps_the_best_rows_in_order(project):
     project.suite("axes.n = [2, 9, 1, 5]\ntasks.t.run = 'echo loss {n} >{metrics}'").run()
     rows = project.covey("report", "--metric", "loss", "--top", "2", "--maximize").out.splitlines()[1:-1]
     assert [row.split()[0] for row in rows] == ["9", "5"]
+
+
+def test_a_metric_overwrites_nothing_in_the_trace(project):
+    project.run("--trace", "trace", "--", "echo verdict 1 >{metrics}")
+    facts = json.loads((project / "trace").read_text())["traceEvents"][0]["args"]
+    assert (facts["verdict"], facts["metric verdict"]) == ("pass", 1)

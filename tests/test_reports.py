@@ -4,6 +4,7 @@ import io
 import json
 import re
 import subprocess
+from xml.etree import ElementTree
 
 import junitparser
 import pytest
@@ -160,6 +161,17 @@ def test_json_has_tasks_and_cases(project):
     assert task.keys() & case.keys() >= {"axes", "reason", "seconds", "attempts", "cached", "worker"}
 
 
+XUNIT_ATTRIBUTES = {
+    "testsuites": ("", "name time tests failures errors"),
+    "testsuite": ("name tests failures errors", "time skipped timestamp hostname"),
+    "testcase": ("name", "time classname"),
+    **dict.fromkeys(("failure", "error", "skipped"), ("", "type message")),
+    "flakyFailure": ("type", "message"),
+    "stackTrace": ("", ""),
+}
+"""What the schema of Jenkins' xUnit plugin requires and allows. The plugin drops a file that has anything else."""
+
+
 def test_junit_has_every_verdict_where_ci_servers_look(project):
     project.suite("""
         [tasks]
@@ -172,6 +184,9 @@ def test_junit_has_every_verdict_where_ci_servers_look(project):
         error.run = ["./missing"]
         cases = { run = "echo 1..2; echo ok a; echo ok a; false", results.format = "tap" }
     """).run("--junit", "deep/r.xml")
+    for element in ElementTree.parse("deep/r.xml").iter():
+        required, optional = XUNIT_ATTRIBUTES[element.tag]
+        assert {*required.split()} <= element.attrib.keys() <= {*required.split(), *optional.split()}
     (suite,) = junitparser.JUnitXml.fromfile("deep/r.xml")
     assert {case.name: [type(result).__name__ for result in case.result] for case in suite} == {
         **{name: [] for name in ("pass", "flaky", "cases::a", "cases::a#2")},

@@ -1,7 +1,9 @@
 """Compares stored runs, and copies out what they kept."""
 
+import itertools
 import os
 import re
+from collections.abc import Iterable
 
 from covey.api.arguments import Path, Store, Words, stored_run, words
 from covey.model.errors import InputError
@@ -9,7 +11,7 @@ from covey.model.ids import id_matcher
 from covey.reports.diff import Diff, compare
 from covey.reports.sides import Side, ValueSide
 from covey.reports.tree import write_result
-from covey.store.run import Run, earlier_runs, recorded_results
+from covey.store.run import Run, earlier_runs, recorded_results, request_of
 from covey.suite.template import NAME
 
 Source = Run | int | Path
@@ -18,7 +20,9 @@ Source = Run | int | Path
 def diff(
     before: Source | None = None, after: Source | None = None, *, run: Run | int | None = None, state: Store = None
 ) -> Diff:
-    """Each side is a run, its number, or a file that --json wrote. By default they are the last two runs.
+    """Each side is a run, its number, or a file that --json wrote.
+
+    By default they are the last two runs that were made without --failed.
 
     Two texts such as "py=3.11" and "py=3.12" compare two values of an axis within `run`, by default the latest.
     """
@@ -30,12 +34,48 @@ def diff(
             )
         run = stored_run(run, state)
         return compare(ValueSide(run, *one, other[1]), ValueSide(run, *other, other[1]))
+    passed_over: list[int] = []
+    if after is None:
+        latest = stored_run(None, state)
+        runs = itertools.chain([latest], earlier_runs(latest))
+        whole = _first_whole(runs, passed_over)
+        # With no whole run to compare it with, the latest run will do after all.
+        if whole is None or (before is None and _first_whole(earlier_runs(whole), []) is None):
+            whole = latest
+            passed_over.clear()
+        after = whole
     later = after if isinstance(after, str | os.PathLike) else stored_run(after, state)
     if before is None:
-        latest = later if isinstance(later, Run) else stored_run(None, state)
-        if (before := latest if latest is not later else next(earlier_runs(latest), None)) is None:
-            raise InputError(f"there is no run before run {latest.number} to compare it with; name a --json file")
-    return compare(Side(before if isinstance(before, str | os.PathLike) else stored_run(before, state)), Side(later))
+        before = _run_before(later, state, passed_over)
+    found = compare(Side(before if isinstance(before, str | os.PathLike) else stored_run(before, state)), Side(later))
+    found.passed_over = sorted(passed_over)
+    return found
+
+
+def _run_before(later: Run | Path, state: Store, passed_over: list[int]) -> Run:
+    """Returns the run to compare `later` with. For a file, that is the latest."""
+    if isinstance(later, Run):
+        runs = earlier_runs(later)
+    else:
+        latest = stored_run(None, state)
+        runs = itertools.chain([latest], earlier_runs(latest))
+    partial: list[int] = []
+    if whole := _first_whole(runs, partial):
+        passed_over += partial
+        return whole
+    if partial:
+        return stored_run(partial[0], state)
+    assert isinstance(later, Run)
+    raise InputError(f"there is no run before run {later.number} to compare it with; name a --json file")
+
+
+def _first_whole(runs: Iterable[Run], passed_over: list[int]) -> Run | None:
+    """Returns the first that is no --failed run, since such a run has only what was red already."""
+    for run in runs:
+        if not request_of(run).failed_in:
+            return run
+        passed_over.append(run.number)
+    return None
 
 
 def _value(side: Source | None) -> tuple[str, str] | None:

@@ -21,8 +21,8 @@ from covey.reports.text import DIM, GREEN, RED, Palette, printable
 def diff_command(before: str | None, after: str | None, number: int | None, verbose: bool, state: Store) -> int:
     """Say what changed from A to B: runs' numbers, --json files, or two values of an axis.
 
-    By default they are the last two runs. The exit status is 1 if anything is newly red or added and red, if B is
-    unfinished, or if something is gone although the selections match.
+    By default they are the last two runs without --failed. The exit status is 1 if B is worse, and a line says why:
+    something is newly red, crashing or skipped, a known failure has changed, results are gone, or B is unfinished.
 
     \b
     Examples:

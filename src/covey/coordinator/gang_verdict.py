@@ -1,25 +1,22 @@
 """One attempt of a gang, from those of its members."""
 
-import contextlib
-import io
 import signal
 import stat
 from collections import Counter
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from covey.judge import text
 from covey.judge.evidence import Judgement
-from covey.judge.report import Report, Unreadable
-from covey.judge.tap import read_tap
-from covey.judge.verdict import mark_known_failure
-from covey.model.attempt import Attempt, Contents, KeptFile, Member, add_content, pack_cases, unpack_cases
+from covey.judge.known_failures import mark_task
+from covey.judge.verdict import red_cases
+from covey.model.attempt import Attempt, Case, Contents, KeptFile, Member, keep_cases, unpack_cases
+from covey.model.failure import FAILING_CASES
 from covey.model.gang import member_name
 from covey.model.ids import to_text, unicode
+from covey.model.signals import STOP_SIGNALS
 from covey.model.task import Task
 from covey.model.units import signal_name
-from covey.model.verdict import Verdict
+from covey.model.verdict import GRAVITY, Verdict
 from covey.runner.spawn import is_shell
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -37,9 +34,10 @@ def has_crashed(task: Task, attempt: Attempt) -> bool:
     return fatal_signal(task, attempt) not in (None, *_FROM_OUTSIDE)
 
 
-def has_only_other_output(attempt: Attempt) -> bool:
-    """It has done its part, so the others may do theirs."""
-    return bool(attempt.compared and attempt.exit_status == 0)
+def has_done_its_part(attempt: Attempt) -> bool:
+    """Says whether a red member ran to a normal end, so that the others may do so too."""
+    is_red_by_what_it_said = attempt.compared or attempt.cases
+    return bool(is_red_by_what_it_said and (attempt.exit_status == 0 or attempt.verdict is Verdict.XPASS))
 
 
 def name_of(member: Member) -> str:
@@ -48,17 +46,20 @@ def name_of(member: Member) -> str:
 
 def _declines(attempt: Attempt) -> bool:
     """It skips, or fails as is known, by its exit status."""
-    return attempt.verdict is not Verdict.PASS and bool(attempt.exit_status)
+    return attempt.verdict in (Verdict.SKIP, Verdict.XFAIL) and bool(attempt.exit_status)
 
 
 def merged(task: Task, members: list[Member], lead: int, contents: Contents, stop_reason: str) -> Attempt:
-    """`members` are in the order in which they ended. Output, cases and children are those of the rank `lead`."""
+    """`members` are in the order in which they ended. Output and children are those of the rank `lead`."""
     counted = [member for member in members if not member.attempt.lost or member.is_last]
     own = next(member for member in reversed(members) if member.rank == lead)
+    cases = _merged_cases([own, *(member for member in counted if member is not own)], contents)
     red = [member for member in counted if member.attempt.verdict.red and not member.was_stopped]
+    if not any(case.verdict is Verdict.XPASS for case in cases):  # the known failure has happened on another rank
+        red = [member for member in red if not member.attempt.case_counts.get(Verdict.XPASS) or _is_worse(member)]
     # A death comes first, since the others may report their broken connections sooner than it is reported.
     red.sort(key=lambda member: not (member.attempt.lost or fatal_signal(task, member.attempt) in _FROM_OUTSIDE))
-    red.sort(key=lambda member: has_only_other_output(member.attempt))
+    red.sort(key=lambda member: has_done_its_part(member.attempt))
     if task.check.xfail:  # which must not hide what it does not cover
         red.sort(key=lambda member: member.attempt.verdict in (Verdict.FAIL, Verdict.NEAR))
     first = next(iter(red or [m for m in counted if _declines(m.attempt) and not m.was_stopped]), own)
@@ -71,6 +72,9 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
         exit_status=first.attempt.exit_status,
         signal=first.attempt.signal,
         lost=first.attempt.lost,
+        failure=first.attempt.failure,
+        interference=next((attempt.interference for attempt in attempts if attempt.interference), ""),
+        matched_rules=[*{origin: None for attempt in attempts for origin in attempt.matched_rules}],
         started=started,
         seconds=max(attempt.started + attempt.seconds for attempt in attempts) - started,
         cpu_seconds=sum(attempt.cpu_seconds for attempt in attempts),
@@ -85,38 +89,68 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
     for member in members:
         if member.was_stopped and member.attempt.signal not in (None, *_FROM_OUTSIDE):
             whole.notes.append(f"{name_of(member)} crashed with {signal_name(member.attempt.signal or 0)} on its stop")
-    whole.notes += [note for member in counted if member is not own for note in _unread(task, member, own, contents)]
+    for member in counted:
+        if member.attempt.children not in ("", own.attempt.children):
+            whole.notes.append(f"{name_of(member)} wrote children that do not run; only those of {name_of(own)} do")
+    if cases:
+        keep_cases(whole, cases, contents)
+        if not red:
+            _judge_by_cases(whole, cases, counted)
     taken = Counter(file.path for file in whole.files)
     if not whole.verdict.red and (clashes := [path for path, count in taken.items() if count > 1]):
         whole.verdict, whole.files = Verdict.ERROR, own.attempt.files
         whole.reason = (
             f"the lead wrote {{out}}/{unicode(to_text(clashes[0]))}, where another rank's files go; rename it"
         )
-    if stop_reason and not red:
+    if stop_reason and (not red or fatal_signal(task, red[0].attempt) in STOP_SIGNALS):
         whole.verdict, whole.reason = Verdict.CANCELLED, stop_reason
     if first is not own or whole.verdict is Verdict.CANCELLED:
         whole.children = ""
     for attempt in attempts:
         attempt.files = []
     if task.check.xfail and not whole.lost:
-        _excuse(whole, task.check.xfail, contents)
+        _mark(whole, task, cases, contents)
     return whole
 
 
-def _unread(task: Task, member: Member, lead: Member, contents: Contents) -> Iterator[str]:
-    attempt, source = member.attempt, task.check.results
-    if attempt.children not in ("", lead.attempt.children):
-        yield f"{name_of(member)} wrote children that do not run; only those of {name_of(lead)} do"
-    is_tap = source and source.format == "tap" and not source.file
-    if is_tap and attempt.stdout and _has_failed_point(contents.get(attempt.stdout.digest, b"")):
-        yield f"{name_of(member)} printed `not ok`, which does not count; only the cases of {name_of(lead)} do"
+def _merged_cases(members: list[Member], contents: Contents) -> list[Case]:
+    """Returns each case once, with the worst verdict that any member gives it. The lead comes first."""
+    cases: dict[str, Case] = {}
+    for member in members:
+        for case in unpack_cases(contents[member.attempt.cases]) if member.attempt.cases else ():
+            if member.was_stopped and member is not members[0] and not case.verdict.red:
+                continue  # how far it came is a matter of chance
+            if member is not members[0] and case.verdict.red:
+                case.reason = f"{name_of(member)}: {case.reason or case.verdict}"
+            known = cases.setdefault(case.name, case)
+            if _weight(case.verdict) > _weight(known.verdict):
+                cases[case.name] = case
+    return list(cases.values())
 
 
-def _has_failed_point(output: bytes) -> bool:
-    report = Report()
-    with contextlib.suppress(Unreadable):
-        read_tap(text.lines(io.BytesIO(output)), report)
-    return any(case.verdict is Verdict.FAIL for case in report.cases)
+def _weight(verdict: Verdict) -> float:
+    """A case that some rank has run is not skipped, and one that fails on any is no unexpected pass."""
+    return {Verdict.SKIP: -1, Verdict.XFAIL: GRAVITY[Verdict.XPASS] + 0.5}.get(verdict, GRAVITY[verdict])
+
+
+def _is_worse(member: Member) -> bool:
+    return member.attempt.verdict is not Verdict.XPASS
+
+
+def _judge_by_cases(whole: Attempt, cases: list[Case], members: list[Member]) -> None:
+    """For a gang with no red member. A helper that was stopped can still have reported a failure."""
+    verdicts = {case.verdict for case in cases}
+    if found := red_cases(cases):
+        whole.verdict = found.verdict
+        whole.reason = found.reason
+        whole.failure = FAILING_CASES
+    elif not any(_declines(member.attempt) for member in members if not member.was_stopped):
+        if flaky := next((member for member in members if member.attempt.verdict is Verdict.FLAKY), None):
+            whole.verdict = Verdict.FLAKY
+            whole.reason = f"{name_of(flaky)}: {flaky.attempt.reason}"
+        elif whole.verdict is Verdict.XPASS:
+            whole.verdict = Verdict.PASS if Verdict.PASS in verdicts else Verdict.XFAIL
+            whole.reason = ""
 
 
 def _apart(member: Member) -> list[KeptFile]:
@@ -125,10 +159,11 @@ def _apart(member: Member) -> list[KeptFile]:
     return [KeptFile(folder, stat.S_IFDIR | 0o755), *moved] if files else []
 
 
-def _excuse(whole: Attempt, reason: str, contents: Contents) -> None:
-    judgement = Judgement(whole.verdict, whole.reason, cases=unpack_cases(contents[whole.cases]) if whole.cases else [])
-    mark_known_failure(judgement, reason)
-    whole.verdict, whole.reason = judgement.verdict, judgement.reason
-    if judgement.cases:
-        whole.cases = add_content(contents, pack_cases(judgement.cases))
-        whole.case_counts = dict(Counter(case.verdict for case in judgement.cases))
+def _mark(whole: Attempt, task: Task, cases: list[Case], contents: Contents) -> None:
+    judgement = Judgement(whole.verdict, whole.reason, cases=cases, kind=whole.failure)
+    mark_task(judgement, task.check.xfail)
+    whole.verdict = judgement.verdict
+    whole.reason = judgement.reason
+    whole.notes += judgement.notes
+    if cases:
+        keep_cases(whole, cases, contents)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from covey.backends.backend import Backend, News
 from covey.coordinator import gang_verdict
-from covey.coordinator.membership import Membership
+from covey.coordinator.membership import HELPER_SECONDS, Membership
 from covey.coordinator.roster import Roster
 from covey.dispatch import messages as m
 from covey.model.attempt import Attempt, Contents, Member
@@ -15,6 +15,7 @@ from covey.model.worker import Worker
 from covey.runner import messages as orders
 
 _MEETING, _DUE, _RUNNING, _UNSEATED, _OVER = range(5)
+_OTHERS_ENDED = "stopped, since the others have ended"
 
 
 class Gangs:
@@ -67,6 +68,9 @@ class _Attempt:
         self._members: list[Member] = []
         self._contents: Contents = {}
         self._is_frozen = self._is_ending = False
+        self._is_complete = False
+        """Whether it is ending because all but its helpers have."""
+        self._tried_helpers: set[int] = set()
         self._stop_reason = ""
         self._since = [time.time()] * len(workers)
         gangs.by_slot |= {seat.slot: (self, rank) for rank, seat in enumerate(step.seats)}
@@ -123,9 +127,12 @@ class _Attempt:
 
     def _end(self, rank: int, attempt: Attempt) -> None:
         was_running, self._states[rank] = self._states[rank] != _MEETING, _OVER
+        if rank in self._tried_helpers and attempt.verdict is Verdict.TIMEOUT:
+            attempt.verdict = Verdict.CANCELLED
+            attempt.reason = _OTHERS_ENDED
         was_stopped = self._is_ending and attempt.verdict is Verdict.CANCELLED
         self._members.append(member := Member(rank, self._who.ranks[rank][0], attempt, was_stopped))
-        if self._is_ending or not attempt.verdict.red or gang_verdict.has_only_other_output(attempt):
+        if self._is_ending or not attempt.verdict.red or gang_verdict.has_done_its_part(attempt):
             return
         is_dead = attempt.lost or gang_verdict.fatal_signal(self._task, attempt)
         # Rank 0's address is what the others know, so it cannot move alone.
@@ -150,10 +157,14 @@ class _Attempt:
         if not self._is_ending and all(
             s == _OVER or role in helpers for s, (role, _) in zip(states, self._who.ranks, strict=True)
         ):
-            self._stop_all("stopped, since the others have ended")
+            self._stop_all(_OTHERS_ENDED)
+            self._is_complete = True
         for rank, state in enumerate(states):
             if self._is_ending and state == _UNSEATED:
                 states[rank], self._last_of(rank).is_last = _OVER, self._last_of(rank).role not in helpers
+            elif self._is_complete and state == _DUE and not (self._stop_reason or self._restarts[rank]):
+                if not self._is_frozen:
+                    self._try_helper(rank)
             elif self._is_ending and state in (_MEETING, _DUE):
                 self._end(rank, self._stand_in(rank, Verdict.CANCELLED, "never started"))
             elif state == _DUE and not self._is_frozen:
@@ -163,6 +174,14 @@ class _Attempt:
                 )
         if all(state == _OVER for state in states):
             self._conclude()
+
+    def _try_helper(self, rank: int) -> None:
+        """Runs for a moment a helper whose files came only after the others had ended, to see that it can start."""
+        order = self._who.order(rank, self._ports, 0, self._base)
+        order.task.timeout = HELPER_SECONDS
+        self._states[rank] = _RUNNING
+        self._tried_helpers.add(rank)
+        self._send(self._who.seats[rank].slot, order)
 
     def _stop_all(self, reason: str, at_once: bool = False) -> None:
         if at_once or not self._is_ending:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from covey.coordinator.rendezvous import interface_of
 from covey.dispatch.messages import Seat, Start
-from covey.model.command import filled
+from covey.model.command import filled, late_mark
 from covey.model.gang import GANG, Gang
 from covey.model.ids import to_bytes
 from covey.model.task import Check
@@ -14,6 +14,9 @@ from covey.model.worker import Worker
 from covey.runner import messages as orders
 
 _VARIABLES = ("rank", "size", "role", "role_rank", "restart")
+_OF_ONE_MEMBER = tuple(GANG + name for name in ("rank", "role", "role_rank", "local_rank", "host_rank"))
+HELPER_SECONDS = 0.5
+"""How long a helper runs at least, so that one that cannot start is seen although the others end at once."""
 
 
 class Membership:
@@ -23,6 +26,7 @@ class Membership:
         self.seats: list[Seat] = list(step.seats)
         self.ranks = gang.ranks(len(workers))
         self.lead = next(rank for rank, (role, _) in enumerate(self.ranks) if role not in gang.helpers)
+        self._check_of_others = _check_of_others(step.task.check)
         self._secret, self.id = os.urandom(32).hex(), os.urandom(8).hex()
         self._survey()
         self.host = self._interfaces[workers[0].name].address
@@ -68,11 +72,28 @@ class Membership:
         env = {f"COVEY_{name.upper()}".encode(): values[GANG + name] for name in _VARIABLES}
         roles = ",".join(f"{name}={count}" for name, count in sizes.items())
         env[b"COVEY_GANG"] = to_bytes(f"{self.host}:{ports[1]} {interface.address} {roles} {self._secret}")
-        check = replace(task.check, xfail="") if rank == self.lead else Check(task.check.exit, task.check.any_exit)
-        own = replace(task, command=replace(task.command, env=task.command.env | env), check=check, gang=None)
+        check = replace(task.check, xfail="") if rank == self.lead else self._check_of_others
+        command = replace(task.command, env=task.command.env | env)
+        own = replace(task, command=command, check=check, gang=None, is_member=True)
         fallback = {
             name: filled(text, {**values, "cpus": b"%d" % seat.cpus}) for name, text in gang.fallback_env.items()
         }
         gpus = [gpu for other in local for gpu in self.seats[other].gpus] if gang.shares_gpus else seat.gpus
         named = {name: values[name] for name in task.command.late if name in values}
-        return replace(base, task=own, cpus=seat.cpus, gpus=gpus, values=named, fallback_env=fallback)
+        order = replace(base, task=own, cpus=seat.cpus, gpus=gpus, values=named, fallback_env=fallback)
+        if role in gang.helpers:
+            order.min_seconds = HELPER_SECONDS
+        return order
+
+
+def _check_of_others(check: Check) -> Check:
+    """Returns how the members other than the lead are judged: by all that is theirs alone."""
+    results = check.results and replace(check.results, optional=True)
+    if results and results.file and not _names_any(results.file + results.glob, ("scratch", "out", *_OF_ONE_MEMBER)):
+        results = None
+    has_own_output = any(_names_any(entry.path, _OF_ONE_MEMBER) for entry in check.expect)
+    return replace(check, results=results, expect=check.expect if has_own_output else [], xfail="", metrics={})
+
+
+def _names_any(path: bytes, placeholders: tuple[str, ...]) -> bool:
+    return any(late_mark(name) in path for name in placeholders)

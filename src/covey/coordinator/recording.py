@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from covey.coordinator.retrying import check_retry
+from covey.coordinator.retrying import carry_cases_over
 from covey.coordinator.trees import Trees
 from covey.dispatch import messages as m
 from covey.model.attempt import Attempt, Contents
@@ -37,7 +37,8 @@ class Recorder:
         self._plan, self._origin, self._tell = plan, origin, tell
         self._resumes_by_itself = resumes_by_itself
         self._contents: dict[int, Contents] = {}
-        self._failed: dict[int, list[Attempt]] = {}
+        self._failed: dict[int, Attempt] = {}
+        """For each task that is being retried, its latest attempt with cases."""
 
     def before_only_try(self, start: m.Start, worker: str) -> None:
         """A run that goes on by itself after a crash must know that this task may have run."""
@@ -53,10 +54,10 @@ class Recorder:
         if ended.contents:
             self._contents.setdefault(position, {}).update(ended.contents)
         if task.retries:
-            for earlier in self._failed.get(position, ()):
-                check_retry(attempt, earlier, self._contents.get(position, {}))
-            if task.is_retried_after(attempt):
-                self._failed.setdefault(position, []).append(attempt)
+            if earlier := self._failed.get(position):
+                carry_cases_over(attempt, earlier, self._contents[position])
+            if attempt.cases and not attempt.lost and task.is_retried_after(attempt):
+                self._failed[position] = attempt
         if attempt.children or attempt.files:
             self.trees.after_attempt(task, fact, functools.partial(self._read, ended.contents))
         if task.cache and self.caching:

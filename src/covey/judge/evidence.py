@@ -5,7 +5,9 @@ from typing import IO
 
 from msgspec import Struct
 
+from covey.judge.diagnosis import Diagnosis
 from covey.model.attempt import Case, Compared, Phase
+from covey.model.ids import to_text
 from covey.model.verdict import Verdict
 
 
@@ -21,6 +23,8 @@ class Ending(Struct):
 
 
 class Evidence(Struct):
+    """What a task has left to be judged by."""
+
     output: IO[bytes]
     """The whole of the stream that is judged."""
     open_file: Callable[[bytes], IO[bytes] | None]
@@ -29,22 +33,44 @@ class Evidence(Struct):
     """A path as messages name it."""
     folders: list[tuple[bytes, bytes]] = []
     """Paths that differ for each attempt, and what they read as."""
-    results_stale: bool = False
+    results: list[bytes] = []
+    """The results files that this attempt wrote."""
+    stale_results: list[bytes] = []
+    """Those that were there before it."""
     errors: IO[bytes] | None = None
-    """The whole of standard error, if metrics are looked for in it."""
+    """Standard error, which may be `output` itself. It is whole if the task has metrics or rules on cases."""
     metrics_file: bytes | None = None
+    rewritten: list[bytes] = []
+    """The expected files that changed while the task ran."""
+
+    def streams(self) -> list[IO[bytes]]:
+        return [self.errors, self.output] if self.errors and self.errors is not self.output else [self.output]
+
+    def without_folders(self, text: str) -> str:
+        for path, placeholder in self.folders:
+            text = text.replace(to_text(path), to_text(placeholder))
+        return text
 
 
 class Finding(Struct):
+    """What one check says: that of the exit status, the output, the cases or the metrics."""
+
     verdict: Verdict
     reason: str = ""
     diff: bytes = b""
     compared: Compared | None = None
+    kind: str = ""
+    """The kind of failure, from `model/failure.py`."""
+    is_of_status: bool = False
+    diagnosis: Diagnosis | None = None
+    missing_expected: str = ""
 
 
 class Judgement(Finding):
+    """All the findings together."""
+
     cases: list[Case] = []
     matched_rules: list[str] = []
     metrics: dict[str, float] = {}
     phases: list[Phase] = []
-    note: str = ""
+    notes: list[str] = []

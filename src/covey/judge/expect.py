@@ -8,7 +8,8 @@ from typing import IO
 from covey.judge import text
 from covey.judge.evidence import Evidence, Finding
 from covey.model.attempt import Compared
-from covey.model.ids import to_bytes
+from covey.model.failure import CHANGED_EXPECTED, WRONG_OUTPUT
+from covey.model.ids import to_bytes, unicode
 from covey.model.task import Check
 from covey.model.verdict import Verdict
 
@@ -16,6 +17,10 @@ _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def judge_output(check: Check, evidence: Evidence) -> Finding:
+    if evidence.rewritten:
+        label = evidence.label(evidence.rewritten[0])
+        reason = f"its expected file {label} was changed while it ran; a file that it makes belongs in {{scratch}}"
+        return Finding(Verdict.ERROR, reason, kind=CHANGED_EXPECTED)
     with contextlib.ExitStack() as files:
         opened = ((index, evidence.open_file(entry.path)) for index, entry in enumerate(check.expect))
         existing = ((index, files.enter_context(file)) for index, file in opened if file is not None)
@@ -24,10 +29,10 @@ def judge_output(check: Check, evidence: Evidence) -> Finding:
         if missing and not (file and check.expect[index].from_needed_task):
             return Finding(Verdict.ERROR, f"the needed task did not write {evidence.label(missing[-1].path)}")
         if file is None:
+            label = evidence.label(check.expect[-1].path)
             if matches(check, evidence, io.BytesIO()):
-                return Finding(Verdict.PASS)
-            reason = f"has output, but there is no {evidence.label(check.expect[-1].path)}"
-            return Finding(Verdict.NEW, reason, compared=Compared(None))
+                return Finding(Verdict.PASS, missing_expected=unicode(label))
+            return Finding(Verdict.NEW, f"has output, but there is no {label}", compared=Compared(None))
 
         entry = check.expect[index]
         label = evidence.label(entry.path)
@@ -35,7 +40,7 @@ def judge_output(check: Check, evidence: Evidence) -> Finding:
         offset = comparison.difference()
         if offset is None:
             if entry.known_wrong:
-                return Finding(Verdict.XFAIL, f"known-wrong output, as in {label}")
+                return Finding(Verdict.XFAIL, f"known-wrong output, as in {label}", kind=WRONG_OUTPUT)
             return Finding(Verdict.PASS)
         if entry.known_wrong:
             right = [file for later, file in existing if not check.expect[later].known_wrong]
@@ -52,7 +57,7 @@ def judge_output(check: Check, evidence: Evidence) -> Finding:
         elif comparison.differs_only_in_space():
             cause = " only in white space or line ends"
         reason = f"output differs from {label}{cause}"
-        return Finding(verdict, reason, comparison.diff(offset, label), Compared(index, digest_of(file)))
+        return Finding(verdict, reason, comparison.diff(offset, label), Compared(index, digest_of(file)), WRONG_OUTPUT)
 
 
 def matches(check: Check, evidence: Evidence, expected: IO[bytes]) -> bool:

@@ -1,17 +1,19 @@
-"""Reads JUnit XML as Surefire, pytest, GoogleTest, CTest and CPython write it."""
+"""Reads JUnit XML as Surefire, pytest, GoogleTest, CTest, Catch2, bats, node and CPython write it."""
 
 import math
 from collections.abc import Mapping
-from typing import IO, NoReturn
-from xml.parsers import expat
+from typing import IO
 
-from covey.judge.report import LONGEST_OUTPUT, Report, Unreadable
+from msgspec import Struct
+
+from covey.judge.report import CaseOutput, Report, Scope, Unreadable
+from covey.judge.xml_stream import BadXml, parse, without_colours
+from covey.model.units import count
 from covey.model.verdict import GRAVITY, Verdict
 
-CHUNK = 1 << 20
-LONGEST_TAG = 32 << 20
 DEEPEST = 200
 
+_SUITES = ("testsuites", "testsuite")
 _BY_CHILD = {
     "error": Verdict.ERROR,
     "failure": Verdict.FAIL,
@@ -31,104 +33,180 @@ _BY_ATTRIBUTE = {
     "failure": Verdict.FAIL,
     "error": Verdict.ERROR,
 }
-_CTEST_COULD_NOT_START = ("Unable to find executable", "Required Files Missing", "Fixture dependency failed")
-"""CTest writes these as <skipped>, although it counts them as failures."""
+_CTEST_SKIPS = ("SKIP_", "Disabled")
+"""CTest writes <skipped> also for a test that it could not start, with any other message, and counts it as failed."""
 
 
 def read_junit(stream: IO[bytes], report: Report, renamed: Mapping[str, Verdict]) -> None:
     """`renamed` gives other verdicts to the elements `failure`, `error` and `skipped`."""
     reader = _Reader(report, {**_BY_CHILD, **renamed})
-    parser = expat.ParserCreate()
-    parser.buffer_text = True
-    parser.StartDoctypeDeclHandler = _check_doctype
-    parser.StartElementHandler = reader.start
-    parser.EndElementHandler = reader.end
-    parser.CharacterDataHandler = reader.text
-    stream.seek(0)
     try:
-        while chunk := stream.read(CHUNK):
-            parser.Parse(chunk)
-            if stream.tell() - parser.CurrentByteIndex > LONGEST_TAG:
-                _refuse(f"has a tag of more than {LONGEST_TAG >> 20} MiB")
-        parser.Parse(b"", True)
-    except (expat.ExpatError, LookupError, ValueError) as error:  # the last two: its declared encoding
-        _refuse(f"is not well-formed XML: {error}")
-    if reader.claims_failures and not reader.saw_failure:
-        report.incomplete = "the JUnit report counts failures that none of its cases shows"
+        parse(stream, reader.start, reader.end, reader.text)
+    except BadXml as error:
+        raise Unreadable(f"{reader.title} {error}") from None
 
 
-def _refuse(what: str) -> NoReturn:
-    raise Unreadable(f"the JUnit report {what}")
+class _Suite(Struct):
+    """An open <testsuite> or <testsuites>: what it says that it holds, and what has come in it."""
 
-
-def _check_doctype(_name: str, system_id: str | None, _public_id: str | None, has_subset: int) -> None:
-    if system_id or has_subset:
-        _refuse("has a DTD, which could declare entities, and is refused")
+    name: str
+    outer_scope: Scope
+    promised_cases: int
+    promised_failures: int
+    counts_cases: bool
+    """False for the producers whose `tests` counts assertions or subtests."""
+    is_catch2: bool
+    cases: int = 0
+    failures: int = 0
 
 
 class _Case:
+    """An open <testcase>."""
+
     def __init__(self, name: str, seconds: float | None, depth: int) -> None:
-        self.name, self.seconds, self.depth = name, seconds, depth
-        self.verdict, self.reason, self.output = Verdict.PASS, "", ""
+        self.name = name
+        self.seconds = seconds
+        self.depth = depth
+        self.verdict = Verdict.PASS
+        self.reason = ""
+        self.output = CaseOutput()
+        self.failures = 0
+        self.may_fail = False
+        """Its framework tolerates its failure."""
+        self.is_from_ctest_unrun = False
 
     def raise_to(self, verdict: Verdict, reason: str) -> None:
         if GRAVITY[verdict] > GRAVITY[self.verdict] or (verdict is self.verdict and not self.reason):
-            self.verdict, self.reason = verdict, reason
+            self.verdict = verdict
+            self.reason = reason
 
 
 class _Reader:
     def __init__(self, report: Report, by_child: Mapping[str, Verdict]) -> None:
-        self.report, self.by_child = report, by_child
-        self.names: list[str] = []
-        """The `name` of each open element."""
+        self.report = report
+        self.by_child = by_child
+        self.title = report.scope.file or "the JUnit report"
+        self.depth = 0
+        self.suites: list[_Suite] = []
         self.case: _Case | None = None
-        self.claims_failures = self.saw_failure = False
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
-        depth, name = len(self.names), attributes.get("name", "")
-        if not depth and tag not in ("testsuites", "testsuite"):
-            _refuse(f"begins with <{tag[:50]}>, not <testsuites> or <testsuite>")
-        if depth > DEEPEST:
-            _refuse(f"is nested more than {DEEPEST} deep")
+        if not self.depth and tag not in _SUITES:
+            raise BadXml(f"begins with <{tag[:50]}>, not <testsuites> or <testsuite>")
+        if self.depth > DEEPEST:
+            raise BadXml(f"is nested more than {DEEPEST} deep")
         if tag == "testcase":
-            if self.case:
-                _refuse("has a <testcase> within a <testcase>")
-            full_name = ".".join(filter(None, (attributes.get("classname"), name))) or "unnamed"
-            self.case = _Case(full_name, _seconds(attributes.get("time", "")), depth)
-            if not name and not attributes.get("classname"):  # as pytest writes the test that it was interrupted in
-                self.case.raise_to(Verdict.ERROR, "the case has no name")
-            for word in (attributes.get("status"), attributes.get("result")):
-                if word and word.lower() in _BY_ATTRIBUTE:
-                    self.case.raise_to(_BY_ATTRIBUTE[word.lower()], "")
+            self.start_case(attributes)
         elif tag in ("error", "failure") and not self.case:  # the suite itself broke
-            self.case = _Case(self.names[-1] or "suite", None, depth)
-        elif not self.case and tag in ("testsuites", "testsuite"):
-            counts = (attributes.get(key, "0") for key in ("failures", "errors"))
-            self.claims_failures |= any(count.isdigit() and count.strip("0") for count in counts)
+            self.case = _Case(self.suites[-1].name or "suite", None, self.depth)
+        elif tag in _SUITES and not self.case:
+            self.start_suite(tag, attributes)
         if self.case and tag in self.by_child:
-            self.saw_failure |= tag != "skipped"
-            verdict = Verdict.XFAIL if attributes.get("type") == "pytest.xfail" else self.by_child[tag]
-            if attributes.get("message") in _CTEST_COULD_NOT_START:
-                verdict = Verdict.ERROR
-            self.case.raise_to(verdict if tag == "skipped" else self.by_child[tag], attributes.get("message", ""))
-        self.names.append(name)
+            self.on_outcome(self.case, tag, attributes)
+        self.depth += 1
+
+    def start_suite(self, tag: str, attributes: dict[str, str]) -> None:
+        name = without_colours(attributes.get("name", ""))
+        scope = self.report.scope
+        self.report.has_begun = True
+        is_catch2 = attributes.get("hostname") == "tbd"
+        is_pytest = name in ("pytest", "pytest tests")
+        counts_cases = not (is_catch2 or is_pytest or "doctest_version" in attributes)
+        suite = _Suite(
+            name,
+            outer_scope=scope,
+            promised_cases=_number(attributes, "tests"),
+            promised_failures=_number(attributes, "failures") + _number(attributes, "errors"),
+            counts_cases=counts_cases and all(outer.counts_cases for outer in self.suites),
+            is_catch2=is_catch2,
+        )
+        self.suites.append(suite)
+        if tag == "testsuite" and name:
+            self.report.scope = Scope(scope.file, f"{scope.suite}/{name}" if scope.suite else name)
+
+    def start_case(self, attributes: dict[str, str]) -> None:
+        if self.case:
+            raise BadXml("has a <testcase> within a <testcase>")
+        name = attributes.get("name")
+        classname = attributes.get("classname")
+        full_name = ".".join(filter(None, (classname, name))) or "unnamed"
+        case = self.case = _Case(full_name, _seconds(attributes.get("time", "")), self.depth)
+        if name is None and classname is None:  # as pytest writes the test that it was interrupted in
+            case.raise_to(Verdict.ERROR, "the case has no name")
+        for word in (attributes.get("status"), attributes.get("result")):
+            if word and word.lower() in _BY_ATTRIBUTE:
+                case.raise_to(_BY_ATTRIBUTE[word.lower()], "")
+        case.is_from_ctest_unrun = attributes.get("status") == "notrun" and classname in (name, None)
+
+    def on_outcome(self, case: _Case, tag: str, attributes: dict[str, str]) -> None:
+        verdict = self.by_child[tag]
+        message = attributes.get("message", "")
+        if tag != "skipped":
+            case.failures += 1
+        elif attributes.get("type") == "pytest.xfail":
+            verdict = Verdict.XFAIL
+        elif case.is_from_ctest_unrun and message and not message.startswith(_CTEST_SKIPS):
+            verdict = Verdict.ERROR
+        # Only for Catch2's and node's marks: pytest and GoogleTest write both elements for a real failure.
+        elif attributes.get("type") == "todo" or "!mayfail" in message:
+            case.may_fail = True
+            message = "TODO" if message == "true" else message
+        case.raise_to(verdict, message)
 
     def text(self, text: str) -> None:
-        if self.case and len(self.case.output) < LONGEST_OUTPUT:
-            self.case.output += text
+        if self.case:
+            self.case.output.add(text)
 
     def end(self, tag: str) -> None:
-        self.names.pop()
-        if not (case := self.case):
+        self.depth -= 1
+        case = self.case
+        if not case:
+            if tag in _SUITES:
+                self.end_suite()
             return
         if tag in self.by_child and not case.reason:
-            case.reason = case.output.strip()
-        if len(self.names) == case.depth:
-            self.saw_failure |= case.verdict.red
-            self.report.add(case.name, case.verdict, case.reason, case.seconds, case.output.strip())
-            self.case = None
-        elif not case.output.endswith("\n"):
-            self.text("\n")
+            case.reason = case.output.text().strip()
+        if self.depth == case.depth:
+            self.end_case(case)
+        else:
+            case.output.add("\n")
+
+    def end_case(self, case: _Case) -> None:
+        self.case = None
+        suite = self.suites[-1]
+        suite.cases += 1
+        is_tolerated = case.may_fail and case.failures
+        if is_tolerated:
+            case.verdict = Verdict.XFAIL
+        if not (is_tolerated and suite.is_catch2):  # node counts those as failures, and Catch2 does not
+            suite.failures += case.failures or case.verdict.red
+        name = without_colours(case.name)
+        added = self.report.add(name, case.verdict, without_colours(case.reason), case.seconds, case.name)
+        if case.verdict.red:
+            self.report.explain(added, without_colours(case.output.text()).strip())
+
+    def end_suite(self) -> None:
+        suite = self.suites.pop()
+        report = self.report
+        report.scope = suite.outer_scope
+        if self.suites:
+            outer = self.suites[-1]
+            outer.cases += suite.cases
+            outer.failures += suite.failures
+            outer.counts_cases &= suite.counts_cases
+        if suite.promised_failures and not suite.failures:
+            report.incomplete = report.incomplete or f"{self.title} counts failures that none of its cases shows"
+        elif suite.counts_cases and not report.shortfall:
+            if suite.promised_cases > suite.cases:
+                report.shortfall = f"{self.title} counts {count(suite.promised_cases, 'test')}, but has {suite.cases:,}"
+            elif suite.promised_failures > suite.failures:
+                promised = count(suite.promised_failures, "failure")
+                report.shortfall = f"{self.title} counts {promised}, but has {suite.failures:,}"
+
+
+def _number(attributes: dict[str, str], name: str) -> int:
+    text = attributes.get(name, "").strip()
+    return int(text[:18]) if text.isascii() and text.isdigit() else 0
 
 
 def _seconds(time: str) -> float | None:

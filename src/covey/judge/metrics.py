@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from covey.judge import text
 from covey.judge.evidence import Evidence, Finding, Judgement
 from covey.model.attempt import Phase
+from covey.model.failure import BAD_METRIC
 from covey.model.ids import unicode
 from covey.model.verdict import Verdict
 
@@ -21,7 +22,7 @@ def judge_metrics(declared: Mapping[str, str], evidence: Evidence, result: Judge
     flaw = ""
     searches = [(name, re.compile(pattern).findall) for name, pattern in declared.items() if pattern]
     found: dict[str, str] = {}
-    for stream in filter(None, (evidence.errors, evidence.output) if searches else ()):
+    for stream in evidence.streams() if searches else ():
         for line in text.lines(stream):
             for name, search in searches:
                 if words := search(line):
@@ -35,11 +36,11 @@ def judge_metrics(declared: Mapping[str, str], evidence: Evidence, result: Judge
         with file:
             flaw = _read_file(text.lines(file), result) or flaw
     if flaw:
-        return Finding(Verdict.ERROR, flaw)
+        return Finding(Verdict.ERROR, flaw, kind=BAD_METRIC)
     if missing := [name for name in declared if name not in result.metrics]:
-        return Finding(Verdict.FAIL, f"did not report the metric {', '.join(missing)}")
+        return Finding(Verdict.FAIL, f"did not report the metric {', '.join(missing)}", kind=BAD_METRIC)
     if undefined := [name for name in declared if math.isnan(result.metrics[name])]:
-        return Finding(Verdict.FAIL, f"the metric {', '.join(undefined)} is NaN")
+        return Finding(Verdict.FAIL, f"the metric {', '.join(undefined)} is NaN", kind=BAD_METRIC)
     return Finding(Verdict.PASS)
 
 

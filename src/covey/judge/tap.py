@@ -1,87 +1,202 @@
-"""Reads the Test Anything Protocol, versions 12 to 14."""
+"""Reads the Test Anything Protocol, versions 12 to 14, and the Linux kernel's KTAP."""
 
 import re
 from collections.abc import Iterable
 
-from covey.judge.report import LONGEST_OUTPUT, MOST_CASES, Report, TooManyCases
+from msgspec import Struct
+
+from covey.judge.report import MOST_CASES, OUTPUT_OF_ALL_CASES, CaseOutput, Report, TooManyCases, one_line
+from covey.judge.text import plain
 from covey.model.attempt import Case
+from covey.model.ids import escape, unescape
+from covey.model.task import CaseSource
 from covey.model.verdict import Verdict
 
 _POINT = re.compile(r"(not )?ok(?:[ \t]+([0-9]{1,18}))?(?=[ \t#]|$)[ \t]*(?:-(?:[ \t]+|$))?(.*)", re.DOTALL)
 _PLAN = re.compile(r"1\.\.([0-9]{1,18})[ \t]*(?:#[ \t]*(?:(?i:skip)\S*)?(.*))?")
 _HASH_OR_ESCAPE = re.compile(r"\\[\\#]|(?<!\S)#")
-_DIRECTIVE = re.compile(r"#[ \t]*(skip|todo)\S*(.*)", re.IGNORECASE | re.DOTALL)
-_EXCUSE = re.compile(r"#[ \t]*(skip|todo)(?:\b\S*|(?<=\sskip)ped\b\S*)(.*)", re.IGNORECASE | re.DOTALL)
+_DIRECTIVE = re.compile(r"#[ \t]*(skip|todo|(?-i:XFAIL\b))\S*(.*)", re.IGNORECASE | re.DOTALL)
+_EXCUSE = re.compile(r"#[ \t]*(skip|todo|(?-i:XFAIL))(?:\b\S*|(?<=\sskip)ped\b\S*)(.*)", re.IGNORECASE | re.DOTALL)
 """Stricter, since "# todolist" must not turn a failure green."""
-_ESCAPE = re.compile(r"\\([\\#])")
+_REMARK = re.compile(r"(?:^|\s)# (time=(\d+(?:\.\d+)?)(m?s)|exit=\d+|timeout after \d+s|(?:TIMEOUT|ERROR|XPASS)\b.*)$")
+"""What node-tap, kselftest, bats and KTAP add to a point's name."""
+_BATS_TIME = re.compile(r" in (\d{1,12})(ms|sec)(?= #|$)")
+_BATS_HOOK = re.compile(r"(?:setup|teardown)_(?:file|suite)\b")
+_BATS_TRACE = ("(in test file ", "(from function ")
+_OPENING_BRACE = re.compile(r"\s\{(?=\s+#|\s*$)")
 _BAIL_OUT = re.compile(r"(?: {4})*bail out!(.*)", re.IGNORECASE)
 _SUBTEST = re.compile(r"(?: {4})?# Subtest(?::(.*))?")
-_NESTED = re.compile(r"(?: {4})+(?:(?:not )?ok\b|1\.\.)")
+_OF_THE_KERNEL = ("KTAP version", "# selftests: ", "# Totals: pass:")
 
 
-def read_tap(lines: Iterable[str], report: Report) -> None:
-    _Reader(report).read(lines)
+def read_tap(lines: Iterable[str], source: CaseSource, report: Report) -> None:
+    _Reader(source, report).read(lines)
+
+
+class _Subtest(Struct):
+    """The points at one depth of indentation, until a point further out closes them."""
+
+    indent: int
+    planned: int | None = None
+    points: int = 0
+    failure: str = ""
+
+    def fault(self) -> str:
+        if self.failure or self.planned in (None, self.points):
+            return self.failure
+        return f"the plan has {self.planned:,} points, but {self.points:,} came"
+
+
+class _RedPoint(Struct):
+    """A red case and the text around it. Which side explains it is known only once the producer is."""
+
+    case: Case
+    before: str
+    own: CaseOutput
+    """Its subtests and its YAML."""
+    after: CaseOutput
 
 
 class _Reader:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, source: CaseSource, report: Report) -> None:
         self.report = report
-        self.escapes = False
+        self.passing_todo = source.verdicts.get("xpass", Verdict.XPASS)
+        self.needs_plan = not source.optional
+        self.first_case = len(report.cases)
+        self.version = 12
+        self.has_subtest_headers = False
+        self.is_from_kernel = False
+        self.all_have_bats_times = True
         self.planned: int | None = None
         self.points_before_plan = 0
         self.numbers: set[int] = set()
-        self.last: Case | None = None
         self.after_point = False
         self.yaml_indent = 0
-        self.open_subtest: str | None = None
-        self.subtest_text = ""
+        self.subtests: list[_Subtest] = []
+        self.announced: str | None = None
+        """The name of the subtest that a `# Subtest` line has opened."""
+        self.in_braces = False
+        """Whether the last point's subtests follow it, up to a closing brace."""
+        self.excused_description = ""
+        """The whole description of the last point, if that was `not ok` with a directive."""
+        self.red_points: list[_RedPoint] = []
+        self.last_red: _RedPoint | None = None
+        """Set while the text that comes may belong to it."""
+        self.comments = CaseOutput()
+        self.subtest_text = CaseOutput()
+        self.text_left = OUTPUT_OF_ALL_CASES
+
+    @property
+    def count(self) -> int:
+        return len(self.report.cases) - self.first_case
 
     def read(self, lines: Iterable[str]) -> None:
-        for line in lines:
+        for raw in lines:
+            line = plain(raw)
             if point := _POINT.match(line):
-                self.on_point(*point.groups())
+                self.on_point(point, point if line is raw else _POINT.match(raw))
             elif self.is_yaml(line):
-                self.keep(line)
+                if self.excused_description and line.lstrip().startswith(_BATS_TRACE):
+                    self.take_back_directive()
+                self.keep_own(line)
             elif plan := _PLAN.fullmatch(line):
                 self.on_plan(int(plan[1]), plan[2] or "")
             elif bail_out := _BAIL_OUT.match(line):
-                self.report.incomplete = f"TAP bailed out: {bail_out[1].strip()[:200] or 'no reason given'}"
-                return
+                self.report.has_begun = True
+                self.flaw(f"TAP bailed out: {bail_out[1].strip()[:200] or 'no reason given'}")
+                break
             else:
                 self.on_other(line)
-        self.finish()
+        self.check_plan()
+        self.drop_bats_times()
+        self.explain_red_points()
 
-    def on_point(self, negated: str | None, written_number: str | None, rest: str) -> None:
-        count = len(self.report.cases) + 1
-        number = int(written_number) if written_number else count
+    def on_point(self, point: re.Match[str], raw_point: re.Match[str] | None) -> None:
+        negated, written_number, description = point.groups()
+        if self.in_braces:
+            self.close_braces()
+        number = int(written_number) if written_number else self.count + 1
         if number in self.numbers:
             self.flaw(f"TAP point {number} comes twice")
         self.numbers.add(number)
+        if self.all_have_bats_times:
+            self.all_have_bats_times = bool(_BATS_TIME.search(description) or _BATS_HOOK.match(description))
+
+        name = description
         verdict, reason = (Verdict.FAIL, "not ok") if negated else (Verdict.PASS, "")
-        if "#" in rest and (directive := _directive(rest, _EXCUSE if negated else _DIRECTIVE)):
-            rest, reason = rest[: directive.start()], directive[2]
-            if directive[1].lower() == "skip":
-                verdict = Verdict.SKIP
-            elif negated:
-                verdict = Verdict.XFAIL
-            else:
-                verdict, reason = Verdict.XPASS, f"passed, but is marked TODO{reason}"
-        name = (_ESCAPE.sub(r"\1", rest) if self.escapes else rest).strip()
-        self.last = self.report.add(name or str(number), verdict, reason, None, self.subtest_text)
-        self.after_point, self.yaml_indent, self.open_subtest, self.subtest_text = True, 0, None, ""
+        seconds = None
+        if "{" in name and _OPENING_BRACE.search(name):
+            name = _OPENING_BRACE.sub("", name)
+            self.in_braces = True
+        if "#" in name:
+            if directive := _directive(name, bool(negated)):
+                name = name[: directive.start()]
+                verdict, reason = self.directed(directive, bool(negated))
+            elif remark := _REMARK.search(name):
+                name = name[: remark.start()]
+                seconds = _seconds(remark[2], remark[3]) if remark[2] else None
+                reason = remark[1] if negated and seconds is None else reason
+        former_name = description if raw_point is None else raw_point[3]
+        if "#" in former_name or "\\" in former_name:
+            name = self.unescaped(name)
+            former_name = _former_name(former_name, bool(negated), self.version >= 14)
+        name = name.strip() or str(number)
+        case = self.report.add(name, verdict, reason, seconds, former_name.strip() or str(number))
+
+        self.excused_description = description if negated and not verdict.red else ""
+        self.last_red = None
+        if self.subtests:
+            self.close_subtests(case)
+        if case.verdict.red:
+            self.follow(case)
+        self.after_point = True
+        self.yaml_indent = 0
+        self.announced = None
+        self.comments = CaseOutput()
+        self.subtest_text = CaseOutput()
+
+    def directed(self, directive: re.Match[str], negated: bool) -> tuple[Verdict, str]:
+        word, reason = directive[1].lower(), directive[2]
+        if word == "skip":
+            return Verdict.SKIP, reason
+        if negated or word == "xfail":
+            return Verdict.XFAIL, reason
+        # Node's runner announces every test as a subtest, and writes one that has no body yet as a passing TODO.
+        if self.version == 13 and self.announced is not None and not self.subtests:
+            return Verdict.SKIP, f"TODO{reason}"
+        return self.passing_todo, f"passed, but is marked TODO{reason}"
+
+    def unescaped(self, name: str) -> str:
+        """Perl escapes only #. Node escapes backslashes too, as version 14 does, although it says 13."""
+        escapes_backslashes = self.version >= 14 or (self.version == 13 and self.has_subtest_headers)
+        return re.sub(r"\\([\\#])" if escapes_backslashes else r"\\(#)", r"\1", name)
+
+    def follow(self, case: Case) -> None:
+        """Begins to collect the text around a red point, while there is room."""
+        if self.text_left > 0:
+            self.last_red = _RedPoint(case, self.comments.text(), self.subtest_text, CaseOutput())
+            self.red_points.append(self.last_red)
+            self.text_left -= len(self.last_red.before) + len(self.subtest_text.text())
 
     def on_plan(self, planned: int, comment: str) -> None:
         if planned > MOST_CASES:
             raise TooManyCases
+        if self.in_braces:
+            self.close_braces()
         if self.planned is not None:
             self.flaw("the TAP has two plans")
-        self.planned, self.points_before_plan, self.last = planned, len(self.report.cases), None
+        self.report.has_begun |= planned > 0
+        self.planned = planned
+        self.points_before_plan = self.count
+        self.last_red = None
         if not planned:
             self.report.skipped_all = comment.strip()[:200] or "the TAP plan is 1..0"
 
     def is_yaml(self, line: str) -> bool:
-        content, after_point = line.lstrip(" "), self.after_point
-        indent, self.after_point = len(line) - len(content), False
+        content = line.lstrip(" ")
+        indent = len(line) - len(content)
+        after_point = self.after_point
+        self.after_point = False
         if self.yaml_indent and (indent >= self.yaml_indent or not content):
             if indent == self.yaml_indent and content.rstrip() == "...":
                 self.yaml_indent = 0
@@ -90,27 +205,119 @@ class _Reader:
         return self.yaml_indent > 0
 
     def on_other(self, line: str) -> None:
-        if line.rstrip() == "TAP version 14":
-            self.escapes = True
-        elif (subtest := _SUBTEST.fullmatch(line)) and self.open_subtest is None:
-            self.open_subtest, self.last = (subtest[1] or "").strip()[:200], None
-        elif _NESTED.match(line):
-            self.after_point, self.last = True, None
-        self.keep(line)
+        content = line.lstrip(" ")
+        indent = len(line) - len(content)
+        if version := re.fullmatch(r"TAP version (1[3-9])\s*", line):
+            self.version = int(version[1])
+        elif line.startswith(_OF_THE_KERNEL):
+            self.is_from_kernel = True
+        elif self.excused_description and line.removeprefix("# ").startswith(_BATS_TRACE):
+            self.take_back_directive()
+        elif line.rstrip() == "}" and self.in_braces:
+            self.close_braces()
+            return
+        elif (subtest := _SUBTEST.fullmatch(line)) and self.announced is None and not self.in_braces:
+            self.announced = (subtest[1] or "").strip()[:200]
+            self.has_subtest_headers = True
+        elif indent and not indent % (2 if self.is_from_kernel else 4):
+            self.on_nested(indent, content)
+        if indent and (self.subtests or self.in_braces or self.announced is not None):
+            self.keep_own(line)
+        elif self.announced is None:
+            self.comments.add(line + "\n")
+            if self.last_red:
+                self.last_red.after.add(line + "\n")
+                self.text_left -= len(line)
 
-    def keep(self, line: str) -> None:
-        """Text after a point explains it; text within a subtest explains the point that closes it."""
-        if self.last:
-            self.report.add_output(self.last, line + "\n")
-        elif line.startswith("    "):
-            self.subtest_text = (self.subtest_text + line + "\n")[-LONGEST_OUTPUT:]
+    def keep_own(self, line: str) -> None:
+        """Subtests explain the point that closes them. YAML, and what stands in braces, explains the one before."""
+        if (self.subtests or self.announced is not None) and not self.in_braces:
+            self.subtest_text.add(line + "\n")
+        elif self.last_red:
+            self.last_red.own.add(line + "\n")
+            self.text_left -= len(line)
 
-    def finish(self) -> None:
-        count = len(self.report.cases)
-        if self.open_subtest is not None:
-            self.flaw(f"the TAP subtest {self.open_subtest!r} never ended")
+    def on_nested(self, indent: int, content: str) -> None:
+        point = _POINT.match(content)
+        plan = _PLAN.fullmatch(content)
+        if not (point or plan):
+            return
+        inner_fault = self.pop_subtests(indent)
+        if not self.subtests or self.subtests[-1].indent < indent:
+            self.subtests.append(_Subtest(indent))
+        subtest = self.subtests[-1]
+        if point:
+            self.after_point = True
+            subtest.points += 1
+            if not _directive(point[3], bool(point[1])):
+                subtest.failure = subtest.failure or inner_fault or (content if point[1] else "")
+        elif plan:
+            subtest.planned = int(plan[1])
+            subtest.failure = subtest.failure or inner_fault
+
+    def pop_subtests(self, indent: int) -> str:
+        """Ends those that are deeper than `indent`, and returns what was wrong in them."""
+        fault = ""
+        while self.subtests and self.subtests[-1].indent > indent:
+            fault = self.subtests.pop().fault() or fault
+        return fault
+
+    def close_subtests(self, case: Case) -> None:
+        fault = self.pop_subtests(0)
+        if fault and case.verdict is Verdict.PASS:
+            case.verdict = Verdict.FAIL
+            case.reason = one_line(f"it is `ok`, but within it: {fault}")
+
+    def close_braces(self) -> None:
+        self.in_braces = False
+        self.close_subtests(self.report.cases[-1])
+        self.last_red = None
+
+    def take_back_directive(self) -> None:
+        """bats does not escape names, and prints a trace only for a test that has failed."""
+        case = self.report.cases[-1]
+        case.verdict = Verdict.FAIL
+        case.reason = "not ok"
+        self.report.rename(len(self.report.cases) - 1, self.excused_description.strip())
+        self.excused_description = ""
+        self.follow(case)
+
+    def drop_bats_times(self) -> None:
+        """`bats --timing` ends every name in its time. In only some names, such words are the author's."""
+        self.report.stable_name = self.stable_name
+        if not self.all_have_bats_times or self.version > 12:
+            return
+        for index in range(self.first_case, len(self.report.cases)):
+            case = self.report.cases[index]
+            name = unescape(case.name)
+            if times := list(_BATS_TIME.finditer(name)):
+                case.seconds = _seconds(times[-1][1], times[-1][2])
+                self.report.rename(index, name[: times[-1].start()])
+
+    def stable_name(self, former_name: str) -> str:
+        name = _REMARK.sub("", _OPENING_BRACE.sub("", unescape(former_name))).rstrip()
+        if self.all_have_bats_times:
+            name = re.sub(r" in \d+(?:ms|sec)$", "", name)
+        return escape(self.unescaped(name))
+
+    def explain_red_points(self) -> None:
+        for point in self.red_points:
+            own = point.own.text()
+            # With YAML or subtests, a producer has no need of comments, and tape's are about the next test.
+            output = point.before + own if self.is_from_kernel else own or point.after.text()
+            self.report.explain(point.case, output)
+
+    def check_plan(self) -> None:
+        count = self.count
+        if self.in_braces:
+            self.close_braces()
+        if self.announced is not None:
+            self.flaw(f"the TAP subtest {self.announced!r} never ended")
+        if fault := self.pop_subtests(0):
+            self.flaw(f"a TAP subtest never ended, and within it: {fault[:200]}")
         if self.planned is None:
-            self.flaw("the TAP has no plan (1..N)")
+            if self.needs_plan:
+                self.flaw("the TAP has no plan (1..N)")
         elif count != self.planned:
             self.flaw(f"the TAP plan has {self.planned:,} points, but {count:,} came")
         elif stray := [number for number in self.numbers if not 1 <= number <= count]:
@@ -119,12 +326,29 @@ class _Reader:
             self.flaw("the TAP plan stands between points")
 
     def flaw(self, reason: str) -> None:
-        self.report.incomplete = self.report.incomplete or reason
+        file = self.report.scope.file
+        self.report.incomplete = self.report.incomplete or (f"{file}: {reason}" if file else reason)
 
 
-def _directive(description: str, form: re.Pattern[str]) -> re.Match[str] | None:
-    """Only the first # that is neither escaped nor part of a word can begin one."""
+def _directive(description: str, negated: bool) -> re.Match[str] | None:
+    """It begins at the first # with white space on both sides, or at an earlier one with SKIP or TODO right after."""
+    form = _EXCUSE if negated else _DIRECTIVE
     for found in _HASH_OR_ESCAPE.finditer(description):
         if found[0] == "#":
-            return form.match(description, found.start())
+            directive = form.match(description, found.start())
+            if directive or description[found.end() : found.end() + 1].isspace():
+                return directive
     return None
+
+
+def _former_name(description: str, negated: bool, escapes: bool) -> str:
+    """covey 0.1 looked for SKIP and TODO at the first # alone, and kept all else in the name."""
+    first = next((found for found in _HASH_OR_ESCAPE.finditer(description) if found[0] == "#"), None)
+    directive = first and (_EXCUSE if negated else _DIRECTIVE).match(description, first.start())
+    if directive and directive[1] != "XFAIL":
+        description = description[: directive.start()]
+    return re.sub(r"\\([\\#])", r"\1", description) if escapes else description
+
+
+def _seconds(amount: str, unit: str) -> float:
+    return float(amount) / (1000 if unit == "ms" else 1)

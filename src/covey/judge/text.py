@@ -10,6 +10,10 @@ from covey.model.ids import to_bytes, to_text
 BLOCK = 4 << 20
 LONGEST_LINE = 1 << 20
 
+_DIAGNOSED_AT_EACH_END = 1 << 20
+_TERMINAL_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[()][0-9A-B])"
+_CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
+
 Blocks = Iterator[bytes]
 
 
@@ -40,6 +44,31 @@ def lines(stream: IO[bytes]) -> Iterator[str]:
     finally:
         if not stream.closed:
             text.detach()
+
+
+def plain(line: str) -> str:
+    """Returns the line without colour codes and control bytes; the same object if it has none."""
+    if line.isprintable() or not re.search(_CONTROL, line):
+        return line
+    return re.sub(f"{_TERMINAL_CODE}|{_CONTROL}", "", line)
+
+
+def without_colours(output: str) -> str:
+    """Returns output as a terminal would show it, with LF for line ends."""
+    if "\x1b" in output:
+        output = re.sub(_TERMINAL_CODE, "", output)
+    return output.replace("\r\n", "\n")
+
+
+def both_ends(stream: IO[bytes]) -> str:
+    """Returns the start and the end of a stream, without colours."""
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    data = stream.read(_DIAGNOSED_AT_EACH_END)
+    if size > 2 * _DIAGNOSED_AT_EACH_END:
+        data += b"\n"
+        stream.seek(-_DIAGNOSED_AT_EACH_END, io.SEEK_END)
+    return without_colours(to_text(data + stream.read()))
 
 
 def replaced(source: Blocks, pairs: Sequence[tuple[bytes, bytes]]) -> Blocks:

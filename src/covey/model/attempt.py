@@ -1,6 +1,7 @@
 """What one try of a task leaves behind. The store keeps these as they are encoded here."""
 
 import zlib
+from collections import Counter
 
 from msgspec import Struct, msgpack
 
@@ -32,6 +33,8 @@ class Case(Struct, array_like=True, omit_defaults=True, gc=False):
     reason: str = ""
     seconds: float | None = None
     output: str = ""
+    crash: str = ""
+    """The kind of crash that its output reports, if any."""
 
 
 class Output(Struct, omit_defaults=True):
@@ -122,6 +125,12 @@ class Attempt(Struct, omit_defaults=True):
     """The one that decided the verdict comes first."""
     interference: str = ""
     """What outside the task may have caused its verdict, such as a dead service. `--resume` runs it again."""
+    failure: str = ""
+    """How it failed, also under an xfail; see `model/failure.py`."""
+    is_diagnosed: bool = False
+    """Its reason quotes the line of its output that says what went wrong."""
+    missing_expected: str = ""
+    """The expected file that did not exist, if it passed by printing nothing."""
 
     def digests(self) -> list[str]:
         """Of all the contents that it refers to."""
@@ -145,6 +154,11 @@ def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:
 
 def pack_cases(cases: list[Case]) -> bytes:
     return zlib.compress(msgpack.encode(cases), 1)
+
+
+def keep_cases(attempt: Attempt, cases: list[Case], contents: Contents) -> None:
+    attempt.cases = add_content(contents, pack_cases(cases))
+    attempt.case_counts = dict(Counter(case.verdict for case in cases))
 
 
 def unpack_cases(data: bytes) -> list[Case]:

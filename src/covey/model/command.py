@@ -47,6 +47,8 @@ class Command(Struct, omit_defaults=True):
     late: list[str] = []
     needs: dict[str, str] = {}
     """For each {needs.NAME}, the id of the task whose {out} it is."""
+    written: list[bytes] = []
+    """The script's texts as the suite has them, if covey has added to them."""
 
 
 def filled(text: bytes, values: Mapping[str, bytes]) -> bytes:

@@ -172,7 +172,7 @@ class Result:
         red_before = {
             case.name
             for attempt in self._record.attempts[:-1]
-            if attempt.cases
+            if attempt.cases and not attempt.lost
             for case in unpack_cases(self._read(attempt.cases))
             if case.verdict.red
         }
@@ -225,6 +225,22 @@ def record_of(result: Result) -> Record:
 def processes_of(result: Result) -> list[Attempt]:
     """All that held a slot for it in this run."""
     return [] if result.cached else [each for attempt in result._record.attempts for each in attempt.processes()]
+
+
+def failure_of(result: Result) -> str:
+    """Returns the kinds of its failure, which are unknown for a result that covey 0.1 stored."""
+    return result._last.failure
+
+
+def is_diagnosed(result: Result) -> bool:
+    return result._last.is_diagnosed
+
+
+def case_crashes(result: Result) -> dict[str, str]:
+    """Returns the kind of each crash among its cases, by the case's name."""
+    if all(verdict in (Verdict.PASS, Verdict.SKIP) for verdict in result._last.case_counts):
+        return {}
+    return {case.name: case.crash for case in unpack_cases(result._read(result._last.cases)) if case.crash}
 
 
 def origin_of(result: Result) -> Origin:

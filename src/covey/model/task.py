@@ -31,6 +31,12 @@ class CaseSource(Struct, omit_defaults=True):
     pattern: str = ""
     ignore: str | None = None
     verdicts: dict[str, Verdict] = {}
+    glob: bytes = b""
+    """If set, `file` is a folder, and this matches the files below it."""
+    exit: list[int] | None = None
+    """The exit statuses that mean only that a case has failed. By default any may."""
+    optional: bool = False
+    """Set for a gang's members other than the lead, which need not report."""
 
 
 class CaseRule(Struct, omit_defaults=True):
@@ -97,6 +103,8 @@ class Task(Struct, omit_defaults=True):
     services: list[Service] = []
     """Each after those whose values it names."""
     gang: Gang | None = None
+    is_member: bool = False
+    """Set in the copy of a gang's task that each member gets."""
 
     @property
     def most_reruns(self) -> int:

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from covey.judge.diagnosis import diagnose
+from covey.judge.text import without_colours
 from covey.model.gang import member_name
+from covey.model.ids import to_text
 from covey.model.result import CaseResult, MemberResult, Result, record_of
 from covey.model.units import count, duration
 from covey.model.verdict import Verdict
@@ -28,6 +31,8 @@ BRIEF = Limits(diff=40, output=15, cases=10, case_output=8, line=400, members=4)
 LONG = Limits(diff=400, output=200, cases=50, case_output=0, line=2000)
 WHOLE = Limits(*[sys.maxsize] * 6)
 
+_LEAD = 2
+"""How many lines are shown before the one that says what went wrong."""
 _DIFF_COLOURS = {"-": RED, "+": GREEN, "@": CYAN}
 
 
@@ -93,9 +98,7 @@ def _cases(result: Result, limits: Limits, paint: Palette) -> Iterator[str]:
         word = paint(case.verdict, colour_of(case.verdict))
         yield f"  {word} {shortened(printable(case.name) + reason, limits.line)}"
         if case.output and limits.case_output and case.output != case.reason:
-            yield from (
-                f"    {shortened(line, limits.line)}" for line in output_lines(case.output)[-limits.case_output :]
-            )
+            yield from (f"    {line}" for line in _excerpt(case.output, limits.case_output, limits.line, paint)[0])
     if len(shown) > limits.cases:
         yield paint(f"  [{len(shown) - limits.cases:,} more red cases]", DIM)
 
@@ -103,11 +106,32 @@ def _cases(result: Result, limits: Limits, paint: Palette) -> Iterator[str]:
 def _stream(name: str, data: bytes, limits: Limits, paint: Palette) -> Iterator[str]:
     if not data:
         return
-    tail = data[-limits.output * limits.line :]
-    lines = output_lines(tail)
-    is_cut = len(tail) < len(data) or len(lines) > limits.output
-    yield paint(f"{name}, the end of it:" if is_cut else f"{name}:", DIM)
-    yield from (f"  {shortened(line, limits.line)}" for line in lines[-limits.output :])
+    lines, part = _excerpt(to_text(data), limits.output, limits.line, paint)
+    yield paint(f"{name}, {part}:" if part else f"{name}:", DIM)
+    yield from (f"  {line}" for line in lines)
+
+
+def _excerpt(output: str, most: int, longest: int, paint: Palette) -> tuple[list[str], str]:
+    """Returns about `most` lines and, unless they are all, which part they are.
+
+    They begin just before the line that says what went wrong, if there is one, and are else the end.
+    """
+    room = most * longest
+    end = output_lines(output[-room:])
+    is_whole = len(output) <= room and len(end) <= most
+    output = "" if is_whole else without_colours(output)
+    found = diagnose(output)
+    if not found or (len(output) - found.offset <= room and output.count("\n", found.offset, -1) < most - _LEAD):
+        return [shortened(line, longest) for line in end[-most:]], "" if is_whole else "the end of it"
+    lead = output[max(0, found.offset - longest) : found.offset].splitlines()[-_LEAD:]
+    lead = [line for line in lead if line.strip(" =-")]
+    around = output_lines("\n".join([*lead, output[found.offset : found.offset + room]]))[: most - 1]
+    first = output.count("\n", 0, found.offset) - len(lead)
+    left_out = output.count("\n", 0, -1) + 1 - first - len(around)
+    lines = [shortened(line, longest) for line in around]
+    if left_out > 0:
+        lines.append(paint(f"[{count(left_out, 'more line')}]", DIM))
+    return lines, "where it went wrong"
 
 
 def indented(head: str, lines: Iterator[str]) -> str:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from covey.model.errors import listing
+from covey.model.failure import crash_in
 from covey.model.ids import split_id
 from covey.model.units import duration
 from covey.model.verdict import UNTRIED, Verdict
 from covey.reports.detail import one_line
-from covey.reports.sides import Side
+from covey.reports.sides import Entry, Side
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
 
 SLOWER_BY_FACTOR, SLOWER_BY_SECONDS = 2.0, 0.5
@@ -41,14 +44,21 @@ class Diff(Struct):
     slower: list[Change] = []
     still_red: int = 0
     otherwise_red: list[Change] = []
-    """Those of the still red whose verdict has changed."""
+    """Those of the still red whose verdict, or kind of failure, has changed."""
     untried_before: int = 0
     """Green tasks that the earlier side had blocked or cancelled."""
+    otherwise_xfail: list[Change] = []
+    """Known failures that now fail in another way, or whose mark now covers a case that passed."""
+    lost: list[Change] = []
+    """Those of `gone` that are passing cases of a task that has run, and has failed."""
+    passed_over: list[int] = []
+    """The --failed runs that were left out in choosing the two sides."""
+    problems: list[str] = []
+    """The changes that make it not `ok`, such as "2 newly red"."""
 
     @property
     def ok(self) -> bool:
-        added_red = any(change.after and change.after.red for change in self.added)
-        return not (self.newly_red or added_red or self.unfinished or (self.gone and self.same_selection))
+        return not self.problems
 
 
 def change_of(before: Verdict, after: Verdict) -> str:
@@ -63,44 +73,131 @@ def change_of(before: Verdict, after: Verdict) -> str:
 
 
 def compare(a: Side, b: Side) -> Diff:
-    old = {entry.id: (entry.verdict, entry.seconds) for entry in a.entries()}
-    diff, added, untried = Diff(a.label, b.label, True, ""), set(), set()
-    sections = {title: changes for title, (changes, _) in _sections(diff).items()}
-    untried_before = {id for id, (verdict, _) in old.items() if verdict in (*UNTRIED, Verdict.SKIP)}
+    comparison = _Comparison(Diff(a.label, b.label, True, ""), a)
     for entry in b.entries():
-        before, seconds = old.pop(entry.id, (None, None))
-        after, change = entry.verdict, Change(entry.id, before, entry.verdict, entry.reason, seconds, entry.seconds)
+        comparison.add(entry)
+    return comparison.finish(a, b)
+
+
+class _Before(Struct, gc=False):
+    """What is kept of each entry of the earlier side, of which there may be millions."""
+
+    verdict: Verdict
+    seconds: float | None
+    failure: str | None
+    signal: str | None
+
+
+class _Comparison:
+    """Sorts the later side's entries into a diff. A task must come before its cases."""
+
+    def __init__(self, diff: Diff, earlier: Side) -> None:
+        self._diff = diff
+        self._sections = {title: changes for title, (changes, _) in _sections(diff).items()}
+        self._old = {
+            each.id: _Before(each.verdict, each.seconds, each.failure, each.signal) for each in earlier.entries()
+        }
+        self._untried_before = {id for id, old in self._old.items() if old.verdict in (*UNTRIED, Verdict.SKIP)}
+        self._added: set[str] = set()
+        self._untried: set[str] = set()
+        self._failed: set[str] = set()
+        self._still_xfail: set[str] = set()
+        self._new_crashes = 0
+        self._passes_skipped = 0
+        self._skipped_themselves = 0
+        self._has_pass = False
+
+    def add(self, entry: Entry) -> None:
+        diff = self._diff
+        old = self._old.pop(entry.id, None)
+        after = entry.verdict
         task = split_id(entry.id)[0]
+        self._has_pass |= after in (Verdict.PASS, Verdict.FLAKY)
         if after in UNTRIED:
-            untried.add(entry.id)
+            self._untried.add(entry.id)
+        elif task == entry.id and (after.red or after is Verdict.XFAIL):
+            self._failed.add(task)
         if after is Verdict.CANCELLED:
-            continue
-        if before is None:
-            added.add(entry.id)
-            if task == entry.id or after.red or not (task in added or task in untried_before):
-                diff.added.append(change)
-        elif title := change_of(before, after):
-            sections[title].append(change)
+            return
+        if old is None:
+            self._added.add(entry.id)
+            if task == entry.id or after.red or not (task in self._added or task in self._untried_before):
+                diff.added.append(Change(entry.id, None, after, entry.reason, None, entry.seconds))
+            return
+        change = Change(entry.id, old.verdict, after, entry.reason, old.seconds, entry.seconds)
+        has_passed = old.verdict in (Verdict.PASS, Verdict.FLAKY)
+        if after is Verdict.XFAIL and has_passed and task in self._still_xfail:
+            diff.otherwise_xfail.append(replace(change, reason="its task's xfail covers it"))
+        elif title := change_of(old.verdict, after):
+            self._sections[title].append(change)
+            if after is Verdict.SKIP and has_passed:
+                self._passes_skipped += 1
+                self._skipped_themselves += entry.attempts != 0
         elif after.red:
-            diff.still_red += 1
-            diff.otherwise_red += [change] * (after is not before)
-        elif before in UNTRIED:
+            self._add_still_red(old, entry, change)
+        elif old.verdict in UNTRIED:
             diff.untried_before += 1
-        elif not entry.cached and _is_much_slower(seconds, entry.seconds):
+        elif after is Verdict.XFAIL and (how := _other_failure(old, entry)):
+            diff.otherwise_xfail.append(replace(change, reason=how))
+        elif not entry.cached and _is_much_slower(old.seconds, entry.seconds):
             diff.slower.append(change)
-    for id, (verdict, _) in old.items():
-        task = split_id(id)[0]
-        if task not in untried and (task == id or task not in old):
-            diff.gone.append(Change(a.own_id(id), verdict, None))
-    # A task whose red cases were only marked is not mended.
-    marked = {split_id(c.id)[0] for c in (*diff.newly_xfail, *diff.newly_skipped) if c.before and c.before.red}
-    marked -= {task for change in diff.fixed if (task := split_id(change.id)[0]) != change.id}
-    diff.fixed = [change for change in diff.fixed if change.id not in marked]
-    diff.same_selection = None in (a.selection, b.selection) or a.selection == b.selection
-    diff.unfinished = b.unfinished
-    diff.slower.sort(key=lambda change: (change.seconds_before or 0) - (change.seconds_after or 0))
-    diff.added.sort(key=lambda change: not (change.after and change.after.red))
-    return diff
+        if task == entry.id and old.verdict is after is Verdict.XFAIL:
+            self._still_xfail.add(task)
+
+    def _add_still_red(self, old: _Before, entry: Entry, change: Change) -> None:
+        self._diff.still_red += 1
+        if how := _other_failure(old, entry):
+            self._new_crashes += bool(_crash_of(entry) and not _crash_of(old))
+            self._diff.otherwise_red.append(replace(change, reason=f"{how}: {entry.reason}"))
+        elif entry.verdict is not old.verdict:
+            self._diff.otherwise_red.append(change)
+
+    def finish(self, a: Side, b: Side) -> Diff:
+        diff = self._diff
+        for id, old in self._old.items():
+            task = split_id(id)[0]
+            if task not in self._untried and (task == id or task not in self._old):
+                diff.gone.append(Change(a.own_id(id), old.verdict, None))
+                if task in self._failed and old.verdict in (Verdict.PASS, Verdict.FLAKY):
+                    diff.lost.append(diff.gone[-1])
+        # A task whose red cases were only marked is not mended.
+        marked = {split_id(c.id)[0] for c in (*diff.newly_xfail, *diff.newly_skipped) if c.before and c.before.red}
+        marked -= {task for change in diff.fixed if (task := split_id(change.id)[0]) != change.id}
+        diff.fixed = [change for change in diff.fixed if change.id not in marked]
+        diff.same_selection = None in (a.selection, b.selection) or a.selection == b.selection
+        diff.unfinished = b.unfinished
+        diff.slower.sort(key=lambda change: (change.seconds_before or 0) - (change.seconds_after or 0))
+        diff.added.sort(key=lambda change: not (change.after and change.after.red))
+        diff.problems = self._problems()
+        return diff
+
+    def _problems(self) -> list[str]:
+        diff = self._diff
+        numbers = {
+            "newly red": len(diff.newly_red),
+            "added and red": sum(bool(change.after and change.after.red) for change in diff.added),
+            "newly crashing": self._new_crashes,
+            "xfail in another way": len(diff.otherwise_xfail),
+            "lost in a failure": len(diff.lost),
+            "gone": len(diff.gone) - len(diff.lost) if diff.same_selection else 0,
+            # A skip that the suite asks for is meant, unless it leaves nothing.
+            "passed before and now skipped": self._skipped_themselves if self._has_pass else self._passes_skipped,
+        }
+        problems = [f"{number:,} {words}" for words, number in numbers.items() if number]
+        return [*problems, f"{diff.after} is unfinished"] if diff.unfinished else problems
+
+
+def _other_failure(old: _Before, entry: Entry) -> str:
+    """Says how the kind of failure has changed, if it has."""
+    is_task = split_id(entry.id)[1] is None
+    before, after = old.failure, entry.failure
+    if before is None or after is None or (is_task and not (before and after)):
+        before, after = old.signal or "", entry.signal or ""
+    return "" if before == after else f"was {before or 'a plain failure'}, now {after or 'a plain failure'}"
+
+
+def _crash_of(entry: _Before | Entry) -> str:
+    return entry.signal or crash_in(entry.failure or "")
 
 
 def _is_much_slower(before: float | None, after: float | None) -> bool:
@@ -109,12 +206,15 @@ def _is_much_slower(before: float | None, after: float | None) -> bool:
 
 def _sections(diff: Diff) -> dict[str, tuple[list[Change], str]]:
     """By title, each with its colour."""
+    lost = {change.id for change in diff.lost}
     return {
         "newly red": (diff.newly_red, RED),
         "fixed": (diff.fixed, GREEN),
         "added": (diff.added, YELLOW),
-        "gone": (diff.gone, RED if diff.same_selection else DIM),
+        "lost in a failure": (diff.lost, RED),
+        "gone": ([change for change in diff.gone if change.id not in lost], RED if diff.same_selection else DIM),
         "red in another way": (diff.otherwise_red, YELLOW),
+        "xfail in another way": (diff.otherwise_xfail, RED),
         "newly skipped": (diff.newly_skipped, YELLOW),
         "newly xfail": (diff.newly_xfail, YELLOW),
         "much slower": (diff.slower, YELLOW),
@@ -136,6 +236,11 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
         yield ""
     if diff.unfinished:
         yield paint(f"Unfinished: {printable(diff.after)} {diff.unfinished}", f"{BOLD};{RED}")
+    if diff.passed_over:
+        runs = listing([str(number) for number in diff.passed_over], 5)
+        yield paint(f"Passed over for --failed: run {runs}; name a run to compare it", DIM)
+    if diff.problems:
+        yield paint(printable(f"Exit status 1 for: {', '.join(diff.problems)}"), RED)
     counts = [f"{len(found):,} {words.get(title, title)}" for title, (found, _) in sections.items() if found]
     if diff.untried_before:
         counts.append(f"{diff.untried_before:,} not tried in {printable(diff.before)}")

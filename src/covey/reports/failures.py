@@ -4,7 +4,7 @@ import re
 
 from msgspec import Struct
 
-from covey.model.result import Result
+from covey.model.result import Result, is_diagnosed
 from covey.model.verdict import Verdict
 from covey.reports.detail import BRIEF, detail, headline, indented, one_line
 from covey.reports.text import DIM, Palette, output_lines, shortened
@@ -52,7 +52,7 @@ def _clue(result: Result) -> str:
     """The line of output that most likely tells one failure from another."""
     if members := result.members():
         result = members[0].result
-    if result.case_counts() or result.verdict is Verdict.NEW:
+    if result.case_counts() or result.verdict is Verdict.NEW or is_diagnosed(result):
         return ""
     if (result.exit_status != 0 or not result.diff) and (stderr := result.stderr[-2000:].strip()):
         lines = output_lines(stderr)

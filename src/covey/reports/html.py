@@ -38,8 +38,9 @@ def write_html(run: Run, path: Path) -> None:
 
 def _data(run: Run) -> dict[str, object]:
     request = request_of(run)
+    requests = ((other, request_of(other)) for other in earlier_runs(run))
     previous = next(
-        (other for other in earlier_runs(run) if request_of(other).recipe.path == request.recipe.path), None
+        (other for other, its in requests if its.recipe.path == request.recipe.path and not its.failed_in), None
     )
     before = {id: _NUMBERS[Verdict(word)] for _, id, word in recorded_verdicts(previous)} if previous else {}
     was_whole = previous is not None and previous.state == "finished"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import json
 
 from covey.model.ids import unicode
-from covey.model.result import MemberResult, Result, record_of
+from covey.model.result import MemberResult, Result, case_crashes, failure_of, record_of
 from covey.model.units import signal_name
 from covey.reports.target import Path, writing
 from covey.store.run import Run, request_of
@@ -39,6 +39,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "peak_memory": result.peak_memory,
         "exit_status": result.exit_status,
         "signal": result.signal and signal_name(result.signal),
+        "failure": failure_of(result),
         "device": result.device,
         "notes": result.notes,
         "lost_attempts": sum(attempt.lost for attempt in record_of(result).attempts),
@@ -48,6 +49,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "members": [_member(member) for member in result.members()],
         **of_run,
     }
+    crashes = case_crashes(result)
     for case in result.cases():
         yield common | {
             "id": case.id,
@@ -57,6 +59,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
             "seconds": case.seconds,
             "name": case.name,
             "parent": result.id,
+            "failure": crashes.get(case.name, ""),
         }
 
 

@@ -38,12 +38,13 @@ def write_junit(run: Run, path: Path) -> None:
         counts = cases.counts
         totals = (
             f'tests="{counts.total()}" failures="{counts["failure"]}" errors="{counts["error"]}" '
-            f'skipped="{counts["skipped"]}" time="{run.seconds or 0:.3f}"'
+            f'time="{run.seconds or 0:.3f}"'
         )
         stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(run.started))
+        # The schema of Jenkins' xUnit plugin allows `skipped` only on the inner element.
         file.write(
             f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites name="covey" {totals}>\n'
-            f'<testsuite name="covey" {totals} timestamp="{stamp}">\n'.encode()
+            f'<testsuite name="covey" {totals} skipped="{counts["skipped"]}" timestamp="{stamp}">\n'.encode()
         )
         body.seek(0)
         shutil.copyfileobj(body, file)

@@ -4,16 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from covey.judge.diagnosis import mentions
+from covey.judge.known_failures import COVERED
 from covey.judge.verdict import red_cases
 from covey.model.attempt import Case
+from covey.model.failure import FAILING_CASES, crash_in
 from covey.model.ids import percent, split_id, without_repeat
-from covey.model.result import Result, record_of
+from covey.model.result import Result, case_crashes, failure_of, record_of
 from covey.model.verdict import UNTRIED, Verdict
 from covey.reports.detail import one_line
 from covey.reports.text import printable, shortened
 from covey.store.run import Run, notable_results, request_of
 
-_COVERED = (Verdict.FAIL, Verdict.NEAR)
 _MAY_BE_MISREAD = re.compile(r"[*?]|\s(?=#|$)|[^ -~]")
 
 
@@ -31,22 +33,33 @@ def known_lines(run: Run) -> Iterator[str]:
                 failed[id] += 1
     turns = request_of(run).selection.repeat or 1
     for id, (verdict, reason) in first.items():
-        if verdict in _COVERED and failed[id] < turns - untried[split_id(id)[0]]:
+        if verdict in COVERED and failed[id] < turns - untried[split_id(id)[0]]:
             verdict = Verdict.FLAKY
         entry = _MAY_BE_MISREAD.sub(_spelled, id)
-        reason = shortened(one_line(reason), 100) or verdict
-        yield f"{entry}  # {reason}" if verdict in _COVERED else f"# {verdict}: {entry}"
+        yield f"{entry}  # {reason}" if verdict in COVERED else f"# {verdict}: {entry}"
 
 
 def _failures(result: Result) -> Iterator[tuple[str, Verdict, str]]:
     """Red cases stand for their task, unless it has a fault of its own too."""
-    id, cases = without_repeat(result.id), [Case(case.name, case.verdict, case.reason) for case in result.cases()]
-    yield from ((f"{id}::{case.name}", case.verdict, case.reason) for case in cases if case.verdict.red)
+    id = without_repeat(result.id)
+    cases = [Case(case.name, case.verdict, case.reason) for case in result.cases()]
+    crashes = case_crashes(result)
+    for case in cases:
+        if case.verdict.red:
+            yield f"{id}::{case.name}", case.verdict, _comment(case.reason or case.verdict, crashes.get(case.name, ""))
     of_cases = red_cases(cases)
-    if of_cases and result.reason.endswith(of_cases.reason) and "; " not in result.reason.replace(of_cases.reason, ""):
-        return
     own = "; ".join(filter(None, result.reason.replace(of_cases.reason if of_cases else "", "").split("; ")))
-    yield id, result.verdict, f"the task and all its cases: {own}" if cases else own
+    failure = failure_of(result)
+    if of_cases and (failure == FAILING_CASES if failure else not own):
+        return
+    own = f"the task and all its cases: {own}" if cases else own
+    yield id, result.verdict, _comment(own or result.verdict, crash_in(failure))
+
+
+def _comment(reason: str, crash: str) -> str:
+    """It becomes the reason of the xfail, and so must name a crash that it is to cover."""
+    comment = shortened(one_line(reason), 100)
+    return comment if mentions(comment, crash) else f"{one_line(crash)}: {comment}"
 
 
 def _spelled(match: re.Match[str]) -> str:

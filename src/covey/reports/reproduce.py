@@ -2,7 +2,7 @@
 
 import os
 
-from covey.model.command import Command, late_mark
+from covey.model.command import Command, Script, late_mark
 from covey.model.ids import root_id, to_bytes, to_text, without_repeat
 from covey.model.result import Result, origin_of, record_of
 from covey.model.script import SHELL, quote, readable, variable
@@ -16,7 +16,8 @@ _BUILT_INS = (b"echo", b"printf", b"test", b"[", b"time", b"kill", b"pwd")
 
 
 def command_text(command: Command) -> str:
-    text = readable(command.script) if command.script else b" ".join(map(quote, command.argv))
+    script = command.script and Script(command.written or command.script.texts, command.script.holes)
+    text = readable(script) if script else b" ".join(map(quote, command.argv))
     for name in command.late:
         text = text.replace(quote(late_mark(name)), b"{%s}" % name.encode())
     return printable(text.strip())

@@ -10,10 +10,12 @@ from msgspec import DecodeError, Struct, json
 
 from covey.model.errors import InputError, suggest
 from covey.model.ids import escape, parse_task_id, split_id, task_id
-from covey.model.units import count
+from covey.model.result import case_crashes, failure_of
+from covey.model.units import count, signal_name, size
 from covey.model.verdict import GRAVITY, Verdict
 from covey.store.run import Run, matrix_of, request_of
 
+LONGEST_LINE = 128 << 20
 _SHARD = re.compile(r"(?:^| )--shard ([0-9]+)/([0-9]+)")
 
 
@@ -25,6 +27,10 @@ class Entry(Struct, gc=False):
     cached: bool = False
     selection: str | None = None
     run_tasks: int | None = None
+    failure: str | None = None
+    """The kinds of its failure; None if it was recorded without them."""
+    signal: str | None = None
+    attempts: int | None = None
 
 
 class Side:
@@ -51,8 +57,15 @@ class Side:
         self.selection = request_of(run).scope()
         self.unfinished = "is still running" if run.state == "running" else ""
         for result in run.results():
-            yield Entry(result.id, result.verdict, result.reason, result.seconds, result.cached)
-            yield from (Entry(c.id, c.verdict, c.reason, c.seconds, result.cached) for c in result.cases())
+            entry = Entry(result.id, result.verdict, result.reason, result.seconds, result.cached)
+            entry.failure = failure_of(result) or None
+            entry.signal = signal_name(result.signal) if result.signal else None
+            entry.attempts = result.attempts
+            yield entry
+            crashes = case_crashes(result)
+            for case in result.cases():
+                crash = crashes.get(case.name, "")
+                yield Entry(case.id, case.verdict, case.reason, case.seconds, result.cached, failure=crash)
 
     def _of_file(self) -> Iterator[Entry]:
         """It may be the files of a run's shards, joined. A task that several of them needed counts at its worst."""
@@ -88,7 +101,10 @@ class Side:
         decode, number = json.Decoder(Entry).decode, 0
         try:
             with open(self.label, "rb") as file:
-                for number, line in enumerate(file, 1):  # noqa: B007 (for the message)
+                for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), b""), 1):
+                    if len(line) > LONGEST_LINE:
+                        limit = f"it has more than {size(LONGEST_LINE)}, which is the limit"
+                        raise InputError(f"{self.label}:{number}: not a line that --json wrote: {limit}")
                     if line := line.removeprefix(codecs.BOM_UTF8).strip():
                         yield decode(line)
         except OSError as error:

@@ -1,7 +1,10 @@
 """What is said at the end of a run."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+
+from msgspec import Struct
 
 from covey.model.result import Result, record_of
 from covey.model.units import count, duration
@@ -13,8 +16,17 @@ from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, printable
 from covey.store.run import Run, cached_count, notable_results
 
 _CAUSES_SHOWN = 10
-_REMARKS_SHOWN = 5
+_REMARKS_SHOWN = 10
 _WARNINGS_SHOWN = 20
+_PARTICULARS = re.compile(r"(?<=known failure of ).*?(?= is a crash|, but it also|$)|(?<=failing case)s? \(.*\)|\d+")
+
+
+class _Remark(Struct):
+    """A note on a green task, or the headline of a flaky one, which has no `id`."""
+
+    id: str
+    text: str
+    others: int = 0
 
 
 class Summary:
@@ -22,7 +34,7 @@ class Summary:
         self._run, self._paint = run, paint
         self._causes = Causes()
         self._cases = Counter[Verdict]()
-        self._remarks: list[str] = []
+        self._remarks: dict[str, _Remark] = {}
         self._more_remarks = self._left_out = 0
         self._example = ""
         for result in notable_results(run):
@@ -37,14 +49,25 @@ class Summary:
         if result.verdict is Verdict.SKIP and (task := record_of(result).task) and not (task.skip or result.attempts):
             self._left_out += not task.is_group
             self._example = self._example or ("" if task.is_group else f"{result.id}: {result.reason}")
-        remarks = [f"{self._paint('note', YELLOW)}    {printable(f'{result.id}: {note}')}" for note in result.notes]
+        for note in result.notes:
+            # Notes of one kind take one line, so that hundreds of them hide no other.
+            self._remark(_PARTICULARS.sub("", note), result.id, note)
         if result.verdict is Verdict.FLAKY:
-            remarks.insert(0, headline(result, self._paint))
-        for remark in remarks:
-            if len(self._remarks) < _REMARKS_SHOWN:
-                self._remarks.append(remark)
-            else:
-                self._more_remarks += 1
+            self._remark(result.id, "", headline(result, self._paint))
+
+    def _remark(self, kind: str, id: str, text: str) -> None:
+        if kind in self._remarks:
+            self._remarks[kind].others += 1
+        elif len(self._remarks) < _REMARKS_SHOWN:
+            self._remarks[kind] = _Remark(id, text)
+        else:
+            self._more_remarks += 1
+
+    def _remark_line(self, remark: _Remark) -> str:
+        if not remark.id:
+            return remark.text
+        others = self._paint(f" [and {remark.others:,} more like it]", DIM) if remark.others else ""
+        return f"{self._paint('note', YELLOW)}    {printable(f'{remark.id}: {remark.text}')}{others}"
 
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """`show_command` is how to call `covey show` for this run."""
@@ -52,7 +75,11 @@ class Summary:
         if self._left_out:
             text = f"{count(self._left_out, 'task')} did not run for a need that is skip or xfail; {self._example}"
             more.append(f"{self._paint('note', YELLOW)}    {printable(text)}")
-        parts = (self._remarks + more, self._red(show_command), axis_table(self._run, self._paint))
+        parts = (
+            [*map(self._remark_line, self._remarks.values()), *more],
+            self._red(show_command),
+            axis_table(self._run, self._paint),
+        )
         return filter(None, map("\n".join, parts))
 
     def _red(self, show_command: str) -> Iterator[str]:

@@ -43,7 +43,9 @@ def _events(result: Result, attempt: Attempt, zero: float) -> Iterator[dict[str,
         }
 
     first, last = span(attempt.started, attempt.seconds)
-    facts = {"verdict": attempt.verdict, "reason": attempt.reason, "attempt": attempt.number, **attempt.metrics}
+    facts: dict[str, object] = {"verdict": attempt.verdict, "reason": attempt.reason, "attempt": attempt.number}
+    # A metric's name has no space, so no other metric can take this one.
+    facts |= {f"metric {name}" if name in facts else name: value for name, value in attempt.metrics.items()}
     yield event(result.id, attempt.verdict, first, last) | {"args": facts}
     # Events in one lane must nest, so a phase that outlasts the one that it began in is cut short.
     ends = [last]

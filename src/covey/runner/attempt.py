@@ -4,12 +4,11 @@ import errno
 import os
 import stat
 import time
-from collections import Counter
 from typing import IO
 
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.verdict import judge, judge_status
-from covey.model.attempt import WORKSPACE, Attempt, Contents, add_content, pack_cases, varying_paths
+from covey.model.attempt import WORKSPACE, Attempt, Contents, add_content, keep_cases, varying_paths
 from covey.model.command import Command
 from covey.model.errors import DISK_FULL, RunError
 from covey.model.ids import to_text, unicode
@@ -20,7 +19,7 @@ from covey.runner.files import keep_folder
 from covey.runner.folders import remove_tree
 from covey.runner.inbox import Inbox, Interrupted
 from covey.runner.messages import Ended, Returned, Settings, Start
-from covey.runner.results_file import ResultsFile, is_older
+from covey.runner.results_file import ResultsFiles, Snapshot
 from covey.runner.spawn import CannotStart, is_shell, spawn
 from covey.runner.watch import Proxy, Watch
 from covey.runner.workspace import Workspace
@@ -39,25 +38,29 @@ def run_attempt(start: Start, settings: Settings, inbox: Inbox, workspace: Works
 
 
 class HostAttempt:
-    __slots__ = ("contents", "inbox", "record", "results_file", "settings", "stderr", "stdout", "task", "workspace")
+    """One attempt of a task whose processes run on this host."""
 
     def __init__(self, start: Start, settings: Settings, inbox: Inbox, workspace: Workspace) -> None:
         self.task, self.settings, self.inbox = start.task, settings, inbox
         self.record = Attempt(start.attempt, Verdict.ERROR, "", settings.worker, settings.slot, time.time())
         self.contents: Contents = {}
         self.workspace = workspace
-        self.results_file: ResultsFile | None = None
+        self.min_seconds = start.min_seconds
+        self.results_files: ResultsFiles | None = None
+        self.expected_files: Snapshot | None = None
         check = start.task.check
-        is_judged = check.expect or check.metrics or (check.results and check.results.file is None)
+        is_judged = check.expect or check.metrics or check.case_rules or (check.results and check.results.file is None)
         self.stdout = Capture(settings.spool if is_judged else None)
-        self.stderr = Capture(settings.spool if check.metrics else None)
+        self.stderr = Capture(settings.spool if check.metrics or check.case_rules else None)
 
     def run(self, start: Start) -> Ended:
         record, workspace, lacked = self.record, self.workspace, None
         try:
             self.prepare(start)
             finding = self.judge(self.execute())
-            record.verdict, record.reason = finding.verdict, finding.reason
+            record.verdict = finding.verdict
+            record.reason = finding.reason
+            record.failure = finding.kind
             if "out" in workspace.values:
                 self.keep_files(workspace.values["out"])
             if "children" in workspace.values:
@@ -68,8 +71,8 @@ class HostAttempt:
         finally:
             self.stdout.close()
             self.stderr.close()
-            if self.results_file:
-                self.results_file.close()
+            if self.results_files:
+                self.results_files.close()
             if workspace.values:
                 os.chdir("/")
                 record.late = workspace.values
@@ -85,13 +88,16 @@ class HostAttempt:
             self.task = self.workspace.prepare(start, self.settings)
         if start.env:
             self.task.command.env |= start.env
-        if (results := self.task.check.results) and results.file:
-            private = tuple(folder + b"/" for folder in self.workspace.private_folders())
-            if not os.path.normpath(results.file).startswith(private):
-                self.results_file = ResultsFile(results.file, self.settings.state, self.inbox)
+        check = self.task.check
+        if check.results and (place := check.results.file):
+            is_private = self.workspace.is_private(place)
+            self.results_files = ResultsFiles(check.results, place, is_private, self.settings.state, self.inbox)
+        if check.expect:
+            paths = (entry.path for entry in check.expect if entry.path != os.devnull.encode())
+            self.expected_files = Snapshot(path for path in paths if not self.workspace.is_private(path))
 
     def execute(self) -> Ending:
-        if self.inbox.cancel:
+        if self.inbox.cancel and (self.inbox.cancel.at_once or not self.min_seconds):
             return Ending(None, None, False, Finding(Verdict.CANCELLED, self.inbox.cancel.reason))
         return self.keep_ending(self.start_and_watch(self.task.command, None))
 
@@ -105,7 +111,7 @@ class HostAttempt:
         started = self.inbox.clock()
         try:
             watch = Watch(task, spawn(command, self.settings, out_writer, err_writer), pipes, self.inbox, proxy)
-            record.seconds = watch.run(started)
+            record.seconds = watch.run(started, self.min_seconds)
         finally:
             # The writing ends stay open until now, or each pipe's end would wake the slot once more.
             for fd in {*pipes, out_writer, err_writer}:
@@ -129,6 +135,7 @@ class HostAttempt:
         has_metrics = os.access(metrics_file, os.F_OK)
         try:
             needs_judging = check.expect or check.results or check.xfail or check.metrics or has_metrics
+            needs_judging = needs_judging or self.may_have_diagnosis(ending)
             if not needs_judging or ((self.stdout.problem or self.stderr.problem) and ending.interrupted):
                 return judge_status(check, ending)
             return self.judge_in_full(ending, metrics_file if has_metrics else None)
@@ -136,17 +143,28 @@ class HostAttempt:
             if has_metrics:
                 remove_tree(metrics_file)
 
+    def may_have_diagnosis(self, ending: Ending) -> bool:
+        if ending.interrupted or not (self.stderr.size or self.stdout.size):
+            return False
+        return bool(self.stderr.size or self.task.command.merged or ending.exit_status != 0)
+
     def judge_in_full(self, ending: Ending, metrics_file: bytes | None) -> Finding:
         check = self.task.check
-        if self.results_file:
-            stale = self.results_file.is_stale()
-        else:
-            stale = bool(check.results and check.results.file and is_older(check.results.file, self.record.started))
-        folders = varying_paths(self.workspace.values)
-        evidence = Evidence(self.stdout.whole(), _open, self.label, folders, stale, self.stderr.whole(), metrics_file)
+        output = self.stdout.whole()
+        evidence = Evidence(
+            output,
+            _open,
+            self.label,
+            varying_paths(self.workspace.values),
+            errors=output if self.task.command.merged else self.stderr.whole(),
+            metrics_file=metrics_file,
+            rewritten=self.expected_files.changed() if self.expected_files else [],
+        )
         limit = JUDGING_SECONDS + JUDGING_SECONDS_PER_MIB * ((self.stdout.size + self.stderr.size) >> 20)
         try:
             with self.inbox.interruptible(limit):
+                if self.results_files:
+                    evidence.results, evidence.stale_results = self.results_files.fresh_and_stale()
                 judgement = judge(self.task.id, check, ending, evidence)
         except Interrupted:
             if self.inbox.cancel:
@@ -169,12 +187,13 @@ class HostAttempt:
         record = self.record
         record.matched_rules, record.compared = judgement.matched_rules, judgement.compared
         record.metrics, record.phases = judgement.metrics, judgement.phases
-        record.notes += [judgement.note] if judgement.note else []
+        record.notes += judgement.notes
+        record.is_diagnosed = bool(judgement.diagnosis)
+        record.missing_expected = judgement.missing_expected
         if judgement.diff:
             record.diff = add_content(self.contents, judgement.diff)
         if judgement.cases:
-            record.cases = add_content(self.contents, pack_cases(judgement.cases))
-            record.case_counts = dict(Counter(case.verdict for case in judgement.cases))
+            keep_cases(record, judgement.cases, self.contents)
 
     def keep_children(self, path: bytes) -> None:
         record = self.record

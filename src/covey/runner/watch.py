@@ -8,6 +8,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from covey.judge.evidence import Finding
+from covey.model.signals import STOP_SIGNALS
 from covey.model.task import Task
 from covey.model.units import count, duration
 from covey.model.verdict import Verdict
@@ -20,6 +21,7 @@ LINGER = 0.1
 """How long a process that outlives the task's first may take to end by itself, as a filter does."""
 KILL_WAIT = 5.0
 _AFTER_DONE = 0.3
+_STOP_FOLLOWS_WITHIN = 0.5
 _ROUND_TRIP = 1.0
 _STEP = 0.02
 _LONGEST_POLL = 3600.0
@@ -48,8 +50,11 @@ class Watch:
         self._frozen = False
         self._recording = True
 
-    def run(self, started: float) -> float:
-        """Returns the seconds until the first process ended or, if it was stopped, until all had."""
+    def run(self, started: float, min_seconds: float) -> float:
+        """Returns the seconds until the first process ended or, if it was stopped, until all had.
+
+        For its first `min_seconds`, only a cancel that is `at_once` stops it.
+        """
         inbox, tree = self._inbox, self.tree
         for fd in self._pipes:
             inbox.poller.register(fd, select.POLLIN)
@@ -59,6 +64,8 @@ class Watch:
                 inbox.give_back()
             if not inbox.cancel:
                 self._listen(min(deadline, started + inbox.patience) if inbox.lined_up else deadline)
+            if inbox.cancel and min_seconds and self._ends_by_itself(started + min_seconds):
+                break
             if inbox.cancel:
                 self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
             elif self._proxy and self._proxy.is_done():
@@ -72,12 +79,37 @@ class Watch:
         if self.interrupted:
             self._stop()
         seconds = inbox.clock() - started
+        if tree.wait_status and not self.interrupted:
+            self._wait_for_stop(tree.wait_status)
         if not self.interrupted and not tree.is_gone():
             self._stop_leftovers()
         self._read_what_is_there()  # and no more: a stranger may hold a pipe and write for ever
         for fd in self._pipes:
             inbox.poller.unregister(fd)
         return seconds
+
+    def _ends_by_itself(self, deadline: float) -> bool:
+        inbox = self._inbox
+        while self.tree.wait_status is None and inbox.clock() < deadline:
+            if inbox.cancel and inbox.cancel.at_once:
+                break
+            self._listen(deadline)
+        return self.tree.wait_status is not None
+
+    def _wait_for_stop(self, wait_status: int) -> None:
+        """A signal to a whole job may reach a task before it reaches covey. What came of it is no result."""
+        code = os.waitstatus_to_exitcode(wait_status)
+        if (-code if code < 0 else code - 128) not in STOP_SIGNALS:
+            return
+        inbox = self._inbox
+        inbox.give_back()
+        deadline = inbox.clock() + _STOP_FOLLOWS_WITHIN
+        while not inbox.cancel and inbox.clock() < deadline:
+            self._listen(deadline)
+        # A member's cancel may come of its own death, through the others. Its gang can tell.
+        if inbox.cancel and not self._task.is_member:
+            self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
+            self._stop()
 
     def _listen(self, deadline: float) -> None:
         inbox = self._inbox

@@ -44,11 +44,20 @@ class Workspace:
         except OSError as error:
             place = to_text(os.path.dirname(settings.shared if name == "shared" else settings.scratch_prefix))
             raise CannotStart(f"cannot make {{{name}}} in {place}: {error.strerror}") from None
-        return with_texts(start.task, lambda text: filled(text, self.values))
+        task = with_texts(start.task, lambda text: filled(text, self.values))
+        # A path that began with a value such as {gang.rank} is still relative.
+        for entry in task.check.expect:
+            entry.path = os.path.join(task.command.cwd, entry.path)
+        if task.check.results and task.check.results.file:
+            task.check.results.file = os.path.join(task.command.cwd, task.check.results.file)
+        return task
 
     def private_folders(self) -> list[bytes]:
         """Those that were made empty for this attempt."""
         return [self.values[name] for name in _PRIVATE if name in self.values]
+
+    def is_private(self, path: bytes) -> bool:
+        return (os.path.normpath(path) + b"/").startswith(tuple(folder + b"/" for folder in self.private_folders()))
 
     def remove(self) -> list[str]:
         """Returns notes on what would not go."""
@@ -66,7 +75,7 @@ def with_texts(task: Task, fill: Callable[[bytes], bytes]) -> Task:
     command, check = with_words(task.command, fill), task.check
     results = check.results
     if results and results.file:
-        results = replace(results, file=fill(results.file))
+        results = replace(results, file=fill(results.file), glob=fill(results.glob))
     expect = [replace(entry, path=fill(entry.path)) for entry in check.expect]
     return replace(task, command=command, check=replace(check, expect=expect, results=results))
 

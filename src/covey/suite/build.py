@@ -6,14 +6,15 @@ from msgspec.structs import replace
 
 from covey.model.command import Command
 from covey.model.device import HOST, Service
-from covey.model.ids import to_text, unicode
+from covey.model.ids import root_id, to_text, unicode
 from covey.model.matrix import Point
 from covey.model.task import DEFAULT_GRACE, NEEDS, ONE_CPU, CaseRule, Check, Demand, Expected, Task
 from covey.runner.spawn import runs_shell_text
 from covey.suite.axes import Axes
 from covey.suite.fields import Fields
 from covey.suite.place import Place
-from covey.suite.template import Names, Template, glob_escape, refs_in
+from covey.suite.runnable import Runnable
+from covey.suite.template import Lookup, Names, Template, glob_escape, refs_in
 
 AMOUNTS = ("cpus", "memory", "gpus")
 _STATUS_ALONE = Check()
@@ -29,8 +30,7 @@ def build_task(
 ) -> Task:
     lookup, get, root = axes.lookup(point), fields.get, axes.root_path
     if len(fields) == 2 and "run" in fields and not (fields["env"] or axes.names.services):  # `run` alone
-        argv, script = fields["run"].fill(lookup)
-        return Task(id, Command(root, argv, script, late=late), _STATUS_ALONE)
+        return Task(id, _command(id, fields, late, axes, lookup), _STATUS_ALONE)
 
     def path(template: Template) -> bytes:
         return axes.in_root(template.join(lookup))
@@ -40,8 +40,8 @@ def build_task(
 
     if get("skip") or "run" not in fields:
         return Task(id, Command(root), Check(), skip=reason("skip") if get("skip") else "")
-    argv, script = fields["run"].fill(lookup)
-    command, check = Command(root, argv, script, late=late), Check()
+    command = _command(id, fields, late, axes, lookup)
+    check = Check()
     task = Task(id, command, check, get("timeout"), get("grace", DEFAULT_GRACE), get("retries", 0))
     if "cwd" in fields:
         command.cwd = path(fields["cwd"]).removesuffix(b"/.") or b"/"
@@ -59,7 +59,9 @@ def build_task(
         check.exact, check.scrub, check.loose = get("exact", False), get("scrub", []), get("loose", [])
     if results := get("results"):
         source, file = results
-        check.results, check.case_rules = replace(source, file=file and path(file)), case_rules
+        folder, glob = file.folder_and_glob(lookup) if file else (None, b"")
+        check.results = replace(source, file=None if folder is None else axes.in_root(folder), glob=glob)
+        check.case_rules = case_rules
     if "labels" in fields or "device" in fields or not fields.keys().isdisjoint(AMOUNTS):
         amounts = {key: fields[key] for key in AMOUNTS if key in fields}
         for key, amount in amounts.items():
@@ -88,6 +90,23 @@ def build_task(
     if task.cache and "tools" not in fields and runs_shell_text(command):
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
     return task
+
+
+def _command(id: str, fields: Fields, late: list[str], axes: Axes, lookup: Lookup) -> Command:
+    """Also notes the script's traps, since only here is it known which `pipefail` goes with which `run`."""
+    run: Runnable = fields["run"]
+    pipefail = fields.get("pipefail")
+    argv, script = run.fill(lookup, bool(pipefail))
+    command = Command(axes.root_path, argv, script, late=late)
+    if script and script.texts is not run.templates[0].texts:
+        command.written = run.templates[0].texts
+    traps = run.traps + run.empty_lines(script.holes) if script else run.traps
+    if traps and pipefail is not False:
+        owner = run if id == root_id(id) else "children"
+        for trap in traps:
+            if not (pipefail and trap.kind == "pipeline"):
+                axes.names.traps.setdefault((owner, trap.kind), (run, trap))
+    return command
 
 
 def _services(wanted: list[str], names: Names) -> list[Service]:

@@ -14,7 +14,7 @@ from covey.suite.template import Names, Template, axes_in
 
 TIMEOUT = 30.0
 MOST_VALUES = 1000
-_KEYS = ("run", "env", "cwd", "timeout", "inputs", "labels")
+_KEYS = ("run", "env", "cwd", "timeout", "inputs", "labels", "pipefail")
 _NAMES = Names((), ("root", "scratch"))
 
 

@@ -16,6 +16,7 @@ def doubts(axes: Axes, definitions: Mapping[str, Definition], matrix: Matrix, se
         yield from source.warnings
         if name not in used:
             yield f"{source.place}: no task uses this axis; name it as {{{name}}} or in `over`"
+    yield from (run.warning(trap) for run, trap in axes.names.traps.values())
     for name, space in matrix.spaces.items():
         definition = definitions[name]
         if not space.size and not selection.values:

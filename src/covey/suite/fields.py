@@ -1,6 +1,7 @@
 """Checks the fields of a task, a rule or the defaults."""
 
 import re
+import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,10 +24,12 @@ PerValue = tuple[Template, Callable[[str], int]]
 OF_STATUS = ("pass", "skip", "xfail", "fail", "error")
 OF_CASES = ("pass", "flaky", "xfail", "skip", "xpass", "new", "near", "fail", "timeout", "error")
 _RESULTS_KEYS = {
-    "tap": ("format", "file"),
-    "junit": ("format", "file", "verdicts"),
-    "lines": ("format", "file", "pattern", "ignore", "verdicts"),
+    "tap": ("format", "file", "exit", "verdicts"),
+    "junit": ("format", "file", "exit", "verdicts"),
+    "lines": ("format", "file", "exit", "pattern", "ignore", "verdicts"),
 }
+_RESULTS_WORDS = {"tap": ("xpass",), "junit": ("failure", "error", "skipped")}
+"""What `verdicts` may rename. Lines have words of their own."""
 
 
 def parse_fields(table: Mapping[str, Any], place: Place, names: Names) -> Fields:
@@ -97,7 +100,9 @@ def _results(value: object, place: Place, names: Names) -> tuple[CaseSource, Tem
         raise place.error('expected a table with a format, such as { format = "tap" }')
     source = CaseSource(scalars.choice(value["format"], place / "format", _RESULTS_KEYS))
     table = place.table(value, _RESULTS_KEYS[source.format])
-    words = ("failure", "error", "skipped") if source.format == "junit" else None
+    words = _RESULTS_WORDS.get(source.format)
+    if "exit" in table:
+        source.exit = [_status_of_failed_case(*item) for item in (place / "exit").each(table["exit"])]
     source.verdicts = {
         str(word): Verdict(scalars.choice(verdict, place / "verdicts" / word, OF_CASES))
         for word, verdict in (place / "verdicts").table(table.get("verdicts", {}), words).items()
@@ -111,6 +116,13 @@ def _results(value: object, place: Place, names: Names) -> tuple[CaseSource, Tem
         if "ignore" in table:
             source.ignore = scalars.regex(table["ignore"], place / "ignore").pattern
     return source, names.path(table["file"], place / "file") if "file" in table else None
+
+
+def _status_of_failed_case(value: object, place: Place) -> int:
+    status = scalars.integer(value, place, 1, 255)
+    if 126 <= status < 128 + signal.NSIG:
+        raise place.error(f"a shell exits with {status} for a crash or a missing command, so no case can excuse it")
+    return status
 
 
 def _reason(value: object, place: Place, names: Names) -> Template | None:
@@ -187,6 +199,7 @@ PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
     "env": _env,
     "cwd": lambda value, place, names: names.path(value, place),
     "stdin": lambda value, place, names: [names.path(*item) for item in place.each(value)],
+    "pipefail": lambda value, place, _: scalars.boolean(value, place),
     "timeout": _timeout,
     "grace": lambda value, place, _: scalars.seconds(value, place, zero=True),
     "exit": _exit,

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from covey.model.device import HOST, Device
-from covey.model.ids import to_text, unicode, without_repeat
+from covey.model.ids import task_name, to_text, unicode, without_repeat
 from covey.model.matrix import points
 from covey.model.request import Selection
 from covey.model.result import Record
 from covey.model.task import Child, Task
+from covey.model.verdict import Verdict
 from covey.suite.axes import Axes, Narrowing
 from covey.suite.definition import Definition, Section
 from covey.suite.doubts import doubts
@@ -78,6 +79,8 @@ class Plan:
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
         self._reported_cases: set[str] = set()
         self._matched_rules: set[str] = set()
+        self._missing_expected: dict[str, str] = {}
+        """By a task's name: an expected file that does not exist, or nothing once any of its tasks has found one."""
 
     def _rehearse(self, definition: Definition, narrowing: Narrowing) -> None:
         """Raises now what making a task could raise later, without making them all."""
@@ -127,7 +130,13 @@ class Plan:
         return parse_children(data, parent, self._defaults, self._forced, self._axes)
 
     def note(self, record: Record) -> None:
-        """Learns from a result which rules on cases are in use."""
+        """Learns from a result which expected files, and which rules on cases, are in use."""
+        if record.task and record.task.check.expect and record.attempts:
+            name = task_name(record.id)
+            if missing := record.attempts[-1].missing_expected:
+                self._missing_expected.setdefault(name, missing)
+            elif record.verdict is not Verdict.SKIP:
+                self._missing_expected[name] = ""
         if self._rules and record.attempts and (last := record.attempts[-1]).cases:
             self._matched_rules.update(last.matched_rules)
             if last.exit_status is not None:
@@ -135,6 +144,12 @@ class Plan:
 
     def warnings(self) -> list[str]:
         found = list(doubts(self._axes, self._definitions, self.matrix, self.selection))
+        found += [
+            f"no task of {name} has an expected file such as {file}, so they pass by printing nothing; "
+            "correct `expect`, or create the file"
+            for name, file in self._missing_expected.items()
+            if file
+        ]
         if self._rules:
             from covey.suite.stale import StaleRules
 

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from covey.model import gang
-from covey.model.command import Hole, Quoting, Script
+from covey.model.command import Quoting
 from covey.model.device import Service
 from covey.model.errors import suggest
 from covey.model.ids import to_bytes, to_text
 from covey.model.task import LATE_NAMES
 from covey.suite import scalars
 from covey.suite.place import Place
+from covey.suite.runnable import Runnable as Runnable
+
+if TYPE_CHECKING:
+    from covey.suite.shell.trap import Trap
 
 NAME = r"[^\W\d][\w-]*"
 BUILT_IN = ("root", "repeat", "needs", "device", "gang", *LATE_NAMES)
@@ -78,30 +83,21 @@ class Template(Struct):
         """A value that stands in a glob is text, not a further pattern."""
         return self.join(lambda ref: [*map(glob_escape, lookup(ref))])
 
+    def folder_and_glob(self, lookup: Lookup) -> tuple[bytes, bytes]:
+        """Cuts a path before its first part with a * or ? that is no value's. Without one, the glob is empty."""
+        for index, text in enumerate(self.texts):
+            if wildcard := re.search(rb"[*?]", text):
+                head = Template([*self.texts[:index], text[: wildcard.start()]], self.refs[:index]).join(lookup)
+                tail = Template([text[wildcard.start() :], *self.texts[index + 1 :]], self.refs[index:]).glob(lookup)
+                folder, slash, start = head.rpartition(b"/")
+                return folder or slash or b".", glob_escape(start) + tail
+        return self.join(lookup), b""
+
     def words(self, lookup: Lookup) -> list[bytes]:
         """Several, if the whole text is one placeholder for a list."""
         if not self.refs:
             return self.texts
         return lookup(self.refs[0]) if self.texts == _BARE else [self.join(lookup)]
-
-
-class Runnable(Struct):
-    """A shell script if there is one template and `is_script`, or else an argv."""
-
-    templates: list[Template]
-    is_script: bool
-    place: Place
-
-    def fill(self, lookup: Lookup) -> tuple[list[bytes], Script | None]:
-        if self.is_script:
-            (script,) = self.templates
-            return [], Script(script.texts, [Hole(ref.quoting, lookup(ref)) for ref in script.refs])
-        argv: list[bytes] = []
-        for template in self.templates:
-            argv += template.words(lookup) if template.refs else template.texts
-        if not argv or not argv[0]:
-            raise self.place.error("the command is empty")
-        return argv, None
 
 
 class Names:
@@ -115,6 +111,8 @@ class Names:
         services: Mapping[str, Service] | None = None,
     ) -> None:
         self.axes, self.built_in, self.tasks, self.services = axes, built_in, tasks, services or {}
+        self.traps: dict[object, tuple[Runnable, Trap]] = {}
+        """Those of the commands that tasks have been made from, each once."""
 
     def services_in(self, late: Iterable[str]) -> list[str]:
         """The services whose values these placeholders are."""
@@ -145,18 +143,11 @@ class Names:
             return Runnable([self.template(*item) for item in place.each(value)], False, place)
         if not scalars.string(value, place, "a shell string or a list of words").strip():
             raise place.error("the command is empty")
-        script = self.template(value, place)
-        if script.refs:
-            from covey.suite.shell import Misplaced, quotings
-
-            try:
-                for ref, quoting in zip(script.refs, quotings(script.texts), strict=True):
-                    ref.quoting = quoting
-                    if ref.is_number and not ref.is_axis and not ref.dotted.startswith(_NUMBERS):
-                        raise place.error(f"{ref} stands in $((...)), but is no integer")
-            except Misplaced as error:
-                raise place.error(f"{script.refs[error.hole]} {error.reason}") from None
-        return Runnable([script], True, place)
+        runnable = Runnable([self.template(value, place)], True, place)
+        for ref in runnable.templates[0].refs:
+            if ref.is_number and not ref.is_axis and not ref.dotted.startswith(_NUMBERS):
+                raise place.error(f"{ref} stands in $((...)), but is no integer")
+        return runnable
 
     def task(self, name: str, place: Place) -> str:
         if name not in self.tasks:

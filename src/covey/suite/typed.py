@@ -22,6 +22,8 @@ Off = Literal[False]
 Unchecked = Mapping[str, Any]
 """Lets a program pass a plain dict where a table has fixed keys. The schema leaves it out."""
 
+Pipefail = Annotated[bool, "Whether any stage can fail a pipeline; `false` also ends the warnings about shell traps."]
+
 _OPEN = ("additionalProperties", True)
 
 
@@ -53,11 +55,12 @@ class KnownWrong(TypedDict):
 
 class Results(TypedDict, total=False):
     format: Required[Annotated[Literal["tap", "junit", "lines"], "How the cases are written."]]
-    file: Annotated[Path, "Where the task writes them; by default standard output."]
+    file: Annotated[Path, "The file, folder or glob where the task writes them; by default standard output."]
+    exit: Annotated[int | Sequence[int], "The exit statuses that mean only that a case has failed; by default any."]
     pattern: Annotated[str, "For `lines`: a regex with the groups `name`, `verdict` and perhaps `reason`."]
     ignore: Annotated[str, "For `lines`: a regex that every other line must match, or be an `error` case."]
     verdicts: Annotated[
-        Mapping[str, Annotated[str, ("enum", OF_CASES)]], "For `lines` and `junit`: covey's verdict for each word."
+        Mapping[str, Annotated[str, ("enum", OF_CASES)]], "covey's verdict for each of the format's words."
     ]
 
 
@@ -82,6 +85,7 @@ class _Process(TypedDict, total=False):
 class CheckFields(_Process, total=False):
     timeout: Annotated[Time, "By default 30 s."]
     labels: Annotated[Labels, "The workers that it concerns."]
+    pipefail: Pipefail
 
 
 class CheckTable(CheckFields):
@@ -93,6 +97,7 @@ class _Running(TypedDict, total=False):
 
 
 class _Overridable(_Running, _Process, total=False):
+    pipefail: Pipefail
     stdin: Annotated[Paths, "The first of these files that exists; end with `/dev/null` to make it optional."]
     timeout: Annotated[Time | Off, 'Seconds, or a time such as `"90s"` or `"1h30m"`; by default none.']
     grace: Annotated[Time, "The wait between TERM and KILL; by default 2 s."]

@@ -1,4 +1,4 @@
-"""Finds how each placeholder in a shell script is quoted.
+"""Cuts a shell script into words and operators, and finds how each placeholder in it is quoted.
 
 Values never enter a script, only references to them do. So a mistake here could split a value into
 words, but could not make the shell run it.
@@ -8,12 +8,13 @@ import re
 
 from covey.model.command import Quoting
 
-_HOLE = b"\0"
+HOLE = b"\0"
 _HERE_DOCUMENT = re.compile(rb"""<<(-?)[ \t]*((?:[^\s;&|<>()'"\\`]|\\.|'[^']*'|"[^"]*")+)""")
 _KEYWORD = re.compile(rb"(case|esac)(?=[\s;)&|]|\Z)")
 _BEFORE_COMMAND = re.compile(rb"(?:\A|[;&|(){!\n]|\b(?:then|do|else|elif|if|while|until|in))[ \t]*\Z")
 _WITH_DEFAULT = re.compile(rb"\{\w+:?[-+=?]")
-_DEEPEST = 100
+_OPERATOR = re.compile(rb";;&|;;|;&|&&|\|\||\|&|[;&|()\n]")
+DEEPEST = 100
 
 
 class Misplaced(Exception):
@@ -21,11 +22,22 @@ class Misplaced(Exception):
         self.hole, self.reason = hole, reason
 
 
-def quotings(texts: list[bytes]) -> list[Quoting]:
-    """One for the hole between each two texts."""
-    found: list[Quoting] = []
-    _Scanner(_HOLE.join(texts), found).commands(b"")
-    return found
+class Token:
+    """A word or an operator. A redirection counts as a word."""
+
+    def __init__(self, text: bytes, start: int, end: int, is_operator: bool = False) -> None:
+        self.text = text
+        self.start = start
+        self.end = end
+        self.is_operator = is_operator
+        self.substitutions: list[list[Token]] = []
+        """The tokens of each $(...) and `...` in it."""
+
+
+def scan(texts: list[bytes]) -> tuple[list[Quoting], list[Token]]:
+    """Returns the quoting of the hole between each two texts, and the tokens of the texts joined by HOLE."""
+    quotings: list[Quoting] = []
+    return quotings, _Scanner(HOLE.join(texts), quotings).commands(b"")
 
 
 class _Scanner:
@@ -33,6 +45,8 @@ class _Scanner:
         self.script, self.found, self.depth = script, found, depth
         self.at = 0
         self.documents: list[tuple[bytes, bytes]] = []
+        self.substitutions: list[list[Token]] = []
+        """Those of the word that is being read."""
 
     def take(self) -> bytes:
         self.at += 1
@@ -44,55 +58,87 @@ class _Scanner:
     def skip_to(self, end: bytes, quoting: Quoting) -> None:
         stop = self.script.find(end, self.at)
         stop = len(self.script) if stop < 0 else stop
-        self.found += [quoting] * self.script.count(_HOLE, self.at, stop)
+        self.found += [quoting] * self.script.count(HOLE, self.at, stop)
         self.at = stop
 
-    def commands(self, end: bytes) -> None:
-        parentheses, word_starts = 0, True
+    def commands(self, end: bytes) -> list[Token]:
+        tokens: list[Token] = []
+        word: Token | None = None
+        parentheses = 0
+        word_starts = True
         cases: list[int] = []  # the depth of parentheses at each open `case`
         while char := self.take():
             start = self.at - 1
             in_case_pattern = cases[-1:] == [parentheses]
             if char == end and (char == b"`" or not (parentheses or in_case_pattern)):
-                return
-            if char == b"(":
-                parentheses += 1
-            elif char == b")" and not in_case_pattern:
-                parentheses = max(0, parentheses - 1)
+                break
+            if operator := _OPERATOR.match(self.script, start):
+                self.at = operator.end()
+                tokens.append(Token(operator[0], start, self.at, is_operator=True))
+                if char == b"(":
+                    parentheses += 1
+                elif char == b")" and not in_case_pattern:
+                    parentheses = max(0, parentheses - 1)
+                elif char == b"\n":
+                    self.here_documents()
+                word = None
+            elif char in b" \t":
+                word = None
             elif char == b"#" and word_starts:
                 self.skip_to(b"\n", Quoting.COMMENT)
-            elif char == b"\n":
-                self.here_documents()
-            elif self.script.startswith(b"<<<", start):
-                self.at += 2
-            elif redirection := _HERE_DOCUMENT.match(self.script, start):
-                if _HOLE in redirection[2]:
-                    raise self.refuse("cannot name the end of a here-document")
-                self.documents.append((redirection[1], redirection[2]))
-                self.at = redirection.end()
-            elif word_starts and (keyword := self.keyword(start)):
-                cases = [*cases, parentheses] if keyword == b"case" else cases[:-1]
+            elif word is None and self.script.startswith(b"\\\n", start):
+                self.at += 1
+                continue
             else:
-                self.word_part(char, Quoting.BARE, quoted=False)
+                if word is None or (char in b"<>" and not self.script[word.start : start].isdigit()):
+                    word = Token(b"", start, start)
+                    tokens.append(word)
+                self.substitutions = word.substitutions
+                if word_starts and (keyword := self.keyword(start)):
+                    cases = [*cases, parentheses] if keyword == b"case" else cases[:-1]
+                elif char in b"<>":
+                    self.redirection(start)
+                else:
+                    self.word_part(char, Quoting.BARE, quoted=False)
+                word.end = min(self.at, len(self.script))
             word_starts = char in b" \t\n;&|()<>"
+        for token in tokens:
+            token.text = self.script[token.start : token.end]
+        return tokens
+
+    def substitution(self, end: bytes) -> None:
+        of_the_word = self.substitutions
+        of_the_word.append(self.commands(end))
+        self.substitutions = of_the_word
+
+    def redirection(self, start: int) -> None:
+        if self.script.startswith(b"<<<", start):
+            self.at += 2
+        elif document := _HERE_DOCUMENT.match(self.script, start):
+            if HOLE in document[2]:
+                raise self.refuse("cannot name the end of a here-document")
+            self.documents.append((document[1], document[2]))
+            self.at = document.end()
+        elif self.script.startswith((b">&", b"<&", b">|", b">>", b"<>"), start):
+            self.at += 1
 
     def keyword(self, start: int) -> bytes | None:
         keyword = _KEYWORD.match(self.script, start)
         return keyword[1] if keyword and _BEFORE_COMMAND.search(self.script[max(0, start - 80) : start]) else None
 
     def word_part(self, char: bytes, quoting: Quoting, quoted: bool) -> None:
-        if char == _HOLE:
+        if char == HOLE:
             self.found.append(quoting)
         elif char == b"\\":
-            if self.take() == _HOLE:
+            if self.take() == HOLE:
                 raise self.refuse("follows a backslash; double the backslash, or the braces to mean the text")
         elif char == b"'" and not quoted:
             self.skip_to(b"'", Quoting.SINGLE)
             self.at += 1
         elif char in b'"`$':
-            if self.depth > _DEEPEST and _HOLE in self.script[self.at :]:
+            if self.depth > DEEPEST and HOLE in self.script[self.at :]:
                 raise self.refuse("is nested too deeply")
-            if self.depth <= _DEEPEST:
+            if self.depth <= DEEPEST:
                 self.depth += 1
                 self.nested(char, quoting, quoted)
                 self.depth -= 1
@@ -101,7 +147,7 @@ class _Scanner:
         in_arithmetic = quoting is Quoting.ARITHMETIC
         if char == b"`":
             start, holes = self.at, len(self.found)
-            self.commands(b"`")
+            self.substitution(b"`")
             if len(self.found) > holes and re.search(rb'\\["`]', self.script[start : self.at]):
                 raise Misplaced(
                     holes, "stands in backquotes with escaped quotes, which shells read differently; use $(...)"
@@ -113,7 +159,7 @@ class _Scanner:
             self.arithmetic()
         elif self.script.startswith(b"(", self.at):
             self.at += 1
-            self.commands(b")")
+            self.substitution(b")")
         elif self.script.startswith(b"{", self.at):
             # In "${x:-word}" the word is quoted already, and ksh would take further quotes to undo that.
             inherits = in_arithmetic or (quoting is Quoting.DOUBLE and _WITH_DEFAULT.match(self.script, self.at))
@@ -140,6 +186,6 @@ class _Scanner:
             body = self.script[self.at : end.start() if end else None]
             if delimiter == word:
                 _Scanner(body, self.found, self.depth).until(b"", Quoting.DOUBLE, quoted=True)
-            elif _HOLE in body:
+            elif HOLE in body:
                 raise self.refuse("stands in a quoted here-document, where nothing is filled in; drop the quotes")
             self.at = end.end() + 1 if end else len(self.script)

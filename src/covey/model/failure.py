@@ -1,0 +1,29 @@
+"""The kinds of failure, by which two runs tell whether a task still fails in the same way.
+
+An attempt's `failure` joins its kinds, as in "exit status 1, wrong output". The words are stored, so they never change.
+Any kind that is not named here is a crash: a signal's name, or what a sanitizer reports.
+"""
+
+from collections.abc import Iterable
+
+EXIT_STATUS = "exit status "
+WRONG_OUTPUT = "wrong output"
+CHANGED_EXPECTED = "a changed expected file"
+FAILING_CASES = "failing cases"
+NO_CASES = "no cases"
+INCOMPLETE_REPORT = "an incomplete report"
+UNREADABLE_RESULTS = "unreadable results"
+BAD_METRIC = "a bad metric"
+
+_PLAIN = (WRONG_OUTPUT, CHANGED_EXPECTED, FAILING_CASES, NO_CASES, INCOMPLETE_REPORT, UNREADABLE_RESULTS, BAD_METRIC)
+_SEPARATOR = ", "
+
+
+def joined(kinds: Iterable[str]) -> str:
+    return _SEPARATOR.join(sorted({kind.replace(_SEPARATOR, " ") for kind in kinds if kind}))
+
+
+def crash_in(failure: str) -> str:
+    """Returns the kind of crash among a failure's kinds; empty if there is none."""
+    crashes = (kind for kind in failure.split(_SEPARATOR) if kind not in _PLAIN and not kind.startswith(EXIT_STATUS))
+    return next(crashes, "")

@@ -1,0 +1,66 @@
+"""Rewrites a script so that any stage can fail its pipeline.
+
+The shell's own option will not do: dash and older devices lack it, and it counts the SIGPIPE that ends `yes | head`.
+So each stage writes its number and status to a further pipe, whose reader exits with the last bad one:
+
+    { { (trap 'echo 1 $? >&9' EXIT; (a)) | (trap 'echo 2 $? >&9' EXIT; (b) >&8); } 9>&1 | _covey_pipe 2; } 8>&1
+
+No line is added, so the shell's messages keep their line numbers and here-documents their place.
+"""
+
+import re
+
+from covey.suite.shell.syntax import AndOr, Pipeline, pipelines_in
+
+# A shell reports SIGPIPE as 141. A stage that has not reported was killed with its subshell.
+_READER = (
+    b"_covey_pipe() { _covey_left=$1 _covey_at=0 _covey_worst=0; "
+    b"while IFS=' ' read -r _covey_stage _covey_status; do _covey_left=$((_covey_left - 1)); "
+    b"case $_covey_status in 0) continue;; 141) [ $_covey_stage = $1 ] || continue;; esac; "
+    b"[ $_covey_stage -lt $_covey_at ] || _covey_at=$_covey_stage _covey_worst=$_covey_status; done; "
+    b"[ $_covey_left = 0 ] || return 137; "
+    b"return $_covey_worst; }; "
+)
+
+
+class TooManyDescriptors(Exception):
+    pass
+
+
+def with_pipefail(script: bytes, statements: list[AndOr]) -> bytes:
+    pipelines = [pipeline for pipeline in pipelines_in(statements) if len(pipeline.stages) > 1]
+    if not pipelines:
+        return script
+    free = [fd for fd in range(9, 2, -1) if not re.search(rb"(?<!\w)%d[<>]|[<>]& *%d|/fd/%d" % (fd, fd, fd), script)]
+    if len(free) < 2:
+        raise TooManyDescriptors
+    openings: dict[int, bytes] = {}
+    closings: dict[int, bytes] = {}
+    for pipeline in pipelines:  # the outer ones come first
+        for start, opening, end, closing in _insertions(script, pipeline, status_fd=free[0], output_fd=free[1]):
+            openings[start] = openings.get(start, b"") + opening
+            closings[end] = closing + closings.get(end, b"")
+    pieces = [_READER]
+    copied = 0
+    for offset in sorted(openings.keys() | closings.keys()):
+        pieces += [script[copied:offset], closings.get(offset, b""), openings.get(offset, b"")]
+        copied = offset
+    return b"".join([*pieces, script[copied:]])
+
+
+def _insertions(
+    script: bytes, pipeline: Pipeline, status_fd: int, output_fd: int
+) -> list[tuple[int, bytes, int, bytes]]:
+    """Returns where each bracket opens, its opening, where it closes and its closing."""
+    stages = pipeline.stages
+    ending = b"; } %d>&1 | _covey_pipe %d; } %d>&1 " % (status_fd, len(stages), output_fd)
+    found = [(stages[0].start, b" { { ", stages[-1].end, ending)]
+    for number, stage in enumerate(stages, 1):
+        opening = b"trap 'echo %d $? >&%d' EXIT; " % (number, status_fd)
+        if b"$?" in script[stage.start : stage.end]:  # which `trap` would reset
+            opening = b"_covey_before=$?; " + opening + b"(exit $_covey_before) && :; "
+        output = b">&%d " % output_fd if stage is stages[-1] else b""
+        # Closed, so that a process in the background does not keep the reader waiting.
+        opening += b"( exec %s%d>&- %d>&-; " % (output, status_fd, output_fd)
+        found.append((stage.start, b"( " + opening, stage.end, b" ); exit )"))
+    return found
