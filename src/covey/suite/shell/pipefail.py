@@ -3,7 +3,7 @@
 The shell's own option will not do: dash and older devices lack it, and it counts the SIGPIPE that ends `yes | head`.
 So each stage writes its number and status to a further pipe, whose reader exits with the last bad one:
 
-    { { (trap 'echo 1 $? >&9' EXIT; (a)) | (trap 'echo 2 $? >&9' EXIT; (b) >&8); } 9>&1 | _covey_pipe 2; } 8>&1
+    { { ( (a); echo 1 $? >&9 ) | ( (b) >&8; echo 2 $? >&9 ); } 9>&1 | _covey_pipe 2; } 8>&1
 
 No line is added, so the shell's messages keep their line numbers and here-documents their place.
 """
@@ -20,6 +20,10 @@ _READER = (
     b"[ $_covey_stage -lt $_covey_at ] || _covey_at=$_covey_stage _covey_worst=$_covey_status; done; "
     b"[ $_covey_left = 0 ] || return 137; "
     b"return $_covey_worst; }; "
+)
+# The outer subshell must outlive a failure, while the stage keeps the script's -e.
+_OPEN_STAGE = (
+    b"( _covey_before=$? _covey_options=$-; set +e; ( exec %s%d>&- %d>&-; case $_covey_options in *e*) set -e;; esac; "
 )
 
 
@@ -56,11 +60,10 @@ def _insertions(
     ending = b"; } %d>&1 | _covey_pipe %d; } %d>&1 " % (status_fd, len(stages), output_fd)
     found = [(stages[0].start, b" { { ", stages[-1].end, ending)]
     for number, stage in enumerate(stages, 1):
-        opening = b"trap 'echo %d $? >&%d' EXIT; " % (number, status_fd)
-        if b"$?" in script[stage.start : stage.end]:  # which `trap` would reset
-            opening = b"_covey_before=$?; " + opening + b"(exit $_covey_before) && :; "
         output = b">&%d " % output_fd if stage is stages[-1] else b""
-        # Closed, so that a process in the background does not keep the reader waiting.
-        opening += b"( exec %s%d>&- %d>&-; " % (output, status_fd, output_fd)
-        found.append((stage.start, b"( " + opening, stage.end, b" ); exit )"))
+        # The descriptors are closed so that a process in the background does not keep the reader waiting.
+        opening = _OPEN_STAGE % (output, status_fd, output_fd)
+        if b"$?" in script[stage.start : stage.end]:
+            opening += b"(exit $_covey_before) && :; "
+        found.append((stage.start, opening, stage.end, b" ); echo %d $? >&%d )" % (number, status_fd)))
     return found
