@@ -85,8 +85,8 @@ class Accounts:
 
     def reservations(self) -> dict[str, list[str]]:
         """A group whose users are all removed stays reserved."""
-        query = """SELECT r.name, iif(token IS NULL, NULL, users.name) FROM reservations AS r JOIN users ON id = user
-            ORDER BY 1, 2"""
+        query = """SELECT r.name, CASE WHEN token IS NOT NULL THEN users.name END
+            FROM reservations AS r JOIN users ON id = user ORDER BY 1, 2"""
         found: dict[str, list[str]] = {}
         for group, user in self._catalogue.query(query):
             found.setdefault(group, []).extend([user] if user else [])

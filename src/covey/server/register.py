@@ -15,10 +15,11 @@ from covey.store.database import Database
 Right = Literal["read", "full", "owner", "admin"]
 _RANKS = {"read": 0, "full": 1, "owner": 2, "admin": 2}
 _LARGEST_NUMBER = 1 << 62
-_ENTRIES = """SELECT number, owner, users.name || iif(token IS NULL, ' (removed)', '') AS owner_name,
+_ENTRIES = """SELECT number, owner,
+    users.name || CASE WHEN token IS NULL THEN ' (removed)' ELSE '' END AS owner_name,
     runs.name, description, priority, ended IS NULL, parts, tally,
-    iif(owner = :id, 'owner', iif(:is_admin, 'admin',
-        (SELECT right FROM shares WHERE run = number AND user = :id))) AS r
+    CASE WHEN owner = :id THEN 'owner' WHEN :is_admin THEN 'admin'
+        ELSE (SELECT right FROM shares WHERE run = number AND user = :id) END AS r
     FROM runs JOIN users ON users.id = owner WHERE tally IS NOT NULL AND r IS NOT NULL"""
 SERVER = User(0, "", True)
 """For what the server does by itself."""
