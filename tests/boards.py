@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -32,8 +33,32 @@ def compiler(kind):
     return words + [*bare, "-Wl,-Ttext=0x40100000,--build-id=none"] * (kind == "qemu")
 
 
+def path_of(programs, folder):
+    """Makes the PATH of a device that has these programs and no others."""
+    if programs == "debian":
+        return "/usr/bin:/bin"
+    (tools := folder / "bin").mkdir()
+    box, shell = ("busybox", "busybox") if "busybox" in programs else ("toybox", "mksh")
+    require(box, shell)
+    listing = subprocess.check_output([box, "--list"] if box == "busybox" else [box], text=True)
+    for name in set(listing.split()) - {"sh"}:
+        (tools / name).symlink_to(shutil.which(box))
+    (tools / "sh").symlink_to(shutil.which(shell))
+    replacements = {}
+    if programs == "android 11":  # its setsid always forks, and exits with 0 at once
+        require("setsid")
+        replacements["setsid"] = f'exec {shutil.which("setsid")} --fork -- "$@"'
+    if programs == "android 9":  # its tar fails to change the owner of what it unpacks, unless it has -o
+        replacements["tar"] = f'case $1 in *o*) ;; *x*) exit 1;; esac; exec {shutil.which(box)} tar "$@"'
+    for name, script in replacements.items():
+        (tools / name).unlink()
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+    return str(tools)
+
+
 @contextlib.contextmanager
-def sshd(folder, launcher=()):
+def sshd(folder, launcher=(), path="/usr/bin:/bin"):
     """Yields the settings of a device behind a private sshd."""
     require("ssh", "ssh-keygen")
     program = "/usr/sbin/sshd" if os.path.exists("/usr/sbin/sshd") else missing("the program sshd")
@@ -45,7 +70,7 @@ def sshd(folder, launcher=()):
     (folder / "known").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
     (folder / "config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/id.pub\nPidFile none\n"
-        f"StrictModes no\nUsePAM no\nSetEnv HOME={folder} TEST_MARK={os.environ.get('TEST_MARK')}\n"
+        f"StrictModes no\nUsePAM no\nSetEnv HOME={folder} PATH={path} TEST_MARK={os.environ.get('TEST_MARK')}\n"
     )
     with subprocess.Popen([*launcher, program, "-D", "-E", folder / "sshd.log", "-f", folder / "config"]) as server:
         try:
@@ -64,7 +89,7 @@ def simulators(folder, monkeypatch):
 
 
 @contextlib.contextmanager
-def board(kind, project, monkeypatch):
+def board(kind, project, monkeypatch, programs="debian"):
     """Declares it with the key `board`, in COVEY_DEVICES. The test fails if it leaves files on it."""
     (folder := project.folder.parent / kind).mkdir()
     (disk := folder / "disk").mkdir()
@@ -80,10 +105,12 @@ def board(kind, project, monkeypatch):
             # As root, the board is kept from seeing the suite, so that a path left untranslated shows.
             hide = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', project.folder]
             can_hide = not subprocess.run([*hide, "true"], capture_output=True).returncode
-            settings = stack.enter_context(sshd(folder, hide * can_hide)) | {"dir": str(disk)}
+            settings = stack.enter_context(sshd(folder, hide * can_hide, path_of(programs, folder))) | {
+                "dir": str(disk)
+            }
         elif kind == "adb":
             require("adb")
-            project.phone = stack.enter_context(Phone(folder))
+            project.phone = stack.enter_context(Phone(folder, path_of(programs, folder)))
             stack.callback(project.phone.shutdown)
             settings = {"options": ["-H", "127.0.0.1", "-P", str(project.phone.server_address[1])], "dir": str(disk)}
         else:

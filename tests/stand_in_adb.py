@@ -18,14 +18,15 @@ ROWS = (
 class Phone(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
-    def __init__(self, folder):
+    def __init__(self, folder, path="/usr/bin:/bin"):
         super().__init__(("127.0.0.1", 0), _Client)
         self.booted, self.pushed, self.reboots, self.shells = folder / "booted", 0, 0, []
         self.drops = 0
+        self.serial = "S1"
         self.booted.write_text("1\n")
         (folder / "getprop").write_text(f"#!/bin/sh\ncat {self.booted}\n")
         (folder / "getprop").chmod(0o755)
-        self.environment = {"PATH": f"{folder}:/usr/bin:/bin", "TEST_MARK": os.environ["TEST_MARK"]}
+        self.environment = {"PATH": f"{folder}:{path}", "TEST_MARK": os.environ["TEST_MARK"]}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def unplug(self, further_drops=0):
@@ -42,10 +43,12 @@ class _Client(socketserver.StreamRequestHandler):
     def handle(self):
         while size := self.rfile.read(4):
             request = os.fsdecode(self.rfile.read(int(size, 16)))
-            answers = {"host:version": "0029", "host:devices-l": ROWS, "host-serial:S1:features": "shell_v2"}
+            serial = self.server.serial
+            rows = ROWS.replace("S1", serial)
+            answers = {"host:version": "0029", "host:devices-l": rows, f"host-serial:{serial}:features": "shell_v2"}
             if request in answers:
                 return self.wfile.write(b"OKAY%04x%s" % (len(answers[request]), answers[request].encode()))
-            if request.startswith("host") and not request.endswith(":S1"):
+            if request.startswith("host") and not request.endswith(f":{serial}"):
                 return self.wfile.write(b"FAIL0010device not found")
             self.wfile.write(b"OKAY" + bytes(8 * request.startswith("host:tport")))
             if request.startswith("shell"):

@@ -13,7 +13,7 @@ import time
 
 import psutil
 import pytest
-from support import require_modules, wait_until
+from support import mpiexec, require_modules, wait_until
 
 import covey
 
@@ -292,3 +292,19 @@ def test_a_gang_outlives_a_members_worker(project, cluster, options, verdict, lo
     task = project.finish(process).entries["t"]
     assert (task["verdict"], sorted(project.log())) == (verdict, log)
     assert verdict == "pass" or task["reason"].startswith("rank 1: the worker b is lost")
+
+
+def test_a_worker_under_a_launcher_keeps_its_rank_from_tasks(project, cluster):
+    cluster.workers("a", launcher=mpiexec(1), SLURM_PROCID="3")
+    script = f'{sys.executable} -c "from mpi4py import MPI"; echo "${{PMI_RANK-none}} ${{SLURM_PROCID-none}}"'
+    assert project.run("--", script).status == 0
+    assert project.stdout("cmd") == b"none none\n"
+
+
+def test_other_versions_of_dasks_own_libraries_get_no_warning(project, cluster, monkeypatch):
+    cluster.workers("a")
+    project.write("site/toolz-0.0.1.dist-info/METADATA", "Name: toolz\nVersion: 0.0.1\n")
+    monkeypatch.setenv("PYTHONPATH", str(project / "site"), prepend=os.pathsep)
+    assert project.run("--", "true").err == ""
+    monkeypatch.setenv("COVEY_DEBUG", "1")
+    assert "VersionMismatchWarning" in project.run("--", "true").err

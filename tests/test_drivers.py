@@ -2,27 +2,32 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
+import stand_in_adb
 from boards import HERE, KINDS, board, compiler
 from support import COVEY, cmdline, wait_until
 
 pytestmark = pytest.mark.slow
-with_a_shell = pytest.mark.parametrize("device", ["ssh", "adb"], indirect=True)
+SHELLS = ["ssh", "adb", "ssh:busybox", "ssh:android 11", "adb:android", "adb:android 11", "adb:android 9"]
+"""A kind of device, and after the colon the programs that it has."""
+with_a_shell = pytest.mark.parametrize("device", SHELLS, indirect=True)
 
 
 @pytest.fixture(params=KINDS)
 def device(request, project, monkeypatch):
     shutil.copy(HERE / "guest.c", ".")
-    project.kind = request.param
-    build = json.dumps([*compiler(request.param), "-w", "guest.c", "-o", "{out}/guest"])
+    project.kind, _, programs = request.param.partition(":")
+    build = json.dumps([*compiler(project.kind), "-w", "guest.c", "-o", "{out}/guest"])
     project.build = (
         f"tasks.build = {{ run = {build}, device = 'host', inputs = 'guest.c' }}\ndefaults.device = 'board'\n"
     )
-    with board(request.param, project, monkeypatch):
+    with board(project.kind, project, monkeypatch, programs or "debian"):
         yield project
 
 
@@ -122,7 +127,7 @@ def test_shell_strings_streams_stdin_metrics_children_and_leftovers(device):
         crash = { run = ["sh", "-c", "kill -SEGV $$"], exit = "any" }
         leaves = { run = "setsid sleep 99 & sleep 98 & mkdir {out}/d; ln -s /etc {out}/l; echo >{out}/d/x; chmod 711 {out}/d/x" }
         parent = { run = '''echo '{"name": "c", "run": "echo $(uname) {device.kind}"}' >{children}''' }
-        graced = { run = "(trap 'echo bye; sleep 0.3; echo >{out}/tidied' TERM; sleep 99 & wait) & wait", timeout = 1 }
+        graced = { run = "(trap 'echo bye; sleep 0.3; echo >{out}/tidied' TERM; sleep 99 & wait || :) & wait", timeout = 1 }
     """).run()
     by_task = {task["id"].partition("[")[0]: task for task in outcome.tasks}
     assert {name: task["verdict"] for name, task in by_task.items()} == {
@@ -140,6 +145,48 @@ def test_shell_strings_streams_stdin_metrics_children_and_leftovers(device):
     assert (by_task["leaves"]["files"], by_task["graced"]["files"]) == ({"d/x": 1}, {"tidied": 1})
     assert device.stdout("graced") == b"bye\n" and not device.processes("sleep")
     assert [name for name, task in by_task.items() if "left running" in str(task["notes"])] == ["leaves"]
+
+
+@with_a_shell
+def test_every_ending_gets_its_verdict(device):
+    device.write("in.txt", "content\n")
+    outcome = device.suite("""
+        defaults.device = "board"
+        [tasks]
+        file = { run = "cat in.txt", inputs = "in.txt", expect = "in.txt" }
+        late.run = "sleep 0.5; exit 7"
+        argv.run = ["false"]
+        hangs = { run = "sleep 99", timeout = 1 }
+        deaf = { run = "trap '' TERM; env -i sleep 99; :", timeout = 1, grace = 0.2 }
+        group.run = "kill -KILL 0"
+    """).run()
+    assert outcome.verdicts == {
+        "file": "pass",
+        **dict.fromkeys(["late", "argv", "group"], "fail"),
+        **dict.fromkeys(["hangs", "deaf"], "timeout"),
+    }, outcome
+    assert [outcome.entries[id]["exit_status"] for id in ("late", "argv", "group")] == [7, 1, 137]
+    assert not device.processes("sleep")
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_an_adb_serial_may_have_a_space(device):
+    device.phone.serial = "adb-R5CT1-abcDEF (2)._adb-tls-connect._tcp"
+    assert device.task('run = "echo {device.serial}"\ndevice = "board"').status == 0
+    assert device.stdout("t").decode() == device.phone.serial + "\n"
+
+
+@pytest.mark.parametrize("device", ["ssh"], indirect=True)
+@pytest.mark.parametrize(
+    "line", ["RemoteCommand tmux", "SessionType none", "StdinNull yes", "ForkAfterAuthentication yes"]
+)
+def test_what_ssh_is_configured_to_do_on_a_login_does_not_apply(device, line):
+    config = device.write("../ssh_config", f"{line}\nRequestTTY force\n")
+    declared = Path(os.environ["COVEY_DEVICES"])
+    declared.write_text(declared.read_text().replace('"none"', f'"{config}"'))
+    device.write("in", "input\n")
+    assert device.task('run = "sleep 0.2; cat in"\ninputs = "in"\ndevice = "board"').status == 0
+    assert device.stdout("t") == b"input\n"
 
 
 @with_a_shell
@@ -191,6 +238,41 @@ def test_a_broken_connection_is_no_pass(device):
         next(each for each in device.processes("ssh") if "-M" in each.cmdline()).kill()
     task = device.finish(process).only
     assert task["verdict"] == "error" and task["reason"].startswith("the connection to its device broke")
+
+
+@pytest.mark.parametrize("device", ["ssh"], indirect=True)
+def test_a_board_that_vanishes_is_said_to_have_and_during_which_task(device):
+    process = device.suite('defaults.device = "board"\ntasks.t.run = "sleep 99"\ntasks.u.run = "true"').start_run("-j1")
+    wait_for_sleep(device, "99")
+    for server in [each for each in psutil.Process().children(recursive=True) if each.name().startswith("sshd")]:
+        server.kill()
+    outcome = device.finish(process)
+    assert re.search(r"the device board is set aside: ssh: connect .* \(it was lost while t ran\)", outcome.out)
+    assert "its device board was lost during this attempt" in outcome.entries["t"]["notes"]
+    assert outcome.verdicts == {"t": "error", "u": "error"}
+    wait_until(lambda: not device.processes())
+    for left in (device.board_folder / "disk").iterdir():  # covey can no longer reach it
+        shutil.rmtree(left)
+
+
+@pytest.mark.parametrize("device", ["ssh"], indirect=True)
+def test_a_count_that_only_repeats_one_board_is_an_error(device):
+    with open(os.environ["COVEY_DEVICES"], "a") as file:
+        file.write('count = 2\nuser = "user{device.index}"')
+    task = device.task('run = "true"\ndevice = "board"').only
+    assert task["verdict"] == "error" and "board-0 and board-1 are one device" in task["reason"]
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_adb_heeds_a_count_and_a_model_beside_a_serial(device, monkeypatch):
+    monkeypatch.setattr(stand_in_adb, "ROWS", stand_in_adb.ROWS + "S4   device 1-4 model:Pixel_9\n")
+    declared = Path(os.environ["COVEY_DEVICES"])
+    text = declared.read_text()
+    assert device.covey("devices").out.count("free") == 2
+    declared.write_text(text + "count = 1")
+    assert device.covey("devices").out.count("free") == 1
+    declared.write_text(text + 'serial = "S1"\nmodel = "Galaxy*"')
+    assert "S1 is Pixel_8, and `model` asks for Galaxy*" in device.covey("devices").out
 
 
 @pytest.mark.parametrize("device", ["adb"], indirect=True)

@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-import subprocess
 import sys
 import time
 
@@ -13,6 +12,8 @@ import pytest
 from support import COVEY, Terminal, require, wait_until
 
 import covey
+from covey.runner.forks import Helper
+from covey.runner.messages import Channel
 
 pytestmark = [pytest.mark.usefixtures("either_system"), pytest.mark.slow]
 
@@ -233,29 +234,55 @@ def test_a_kill_while_an_axis_is_listed_leaves_nothing(project):
 @pytest.mark.parametrize("moment", ["start", "end"])
 def test_a_stop_just_as_an_axis_command_starts_or_ends_leaves_nothing(project, monkeypatch, moment):
     project.suite('axes.n = { command = "sleep 99 & echo 1" }\ntasks.t.run = "echo {n}"')
-    kill, groups = os.killpg, []
+    send = Channel.send
 
-    class StartThenStop(subprocess.Popen):
-        def __init__(self, *arguments, **options):
-            super().__init__(*arguments, **options)
-            groups.append(self.pid)
-            if moment == "start" and options["stdout"] == subprocess.PIPE:  # the command, not its guard
-                signal.raise_signal(signal.SIGINT)
-
-    def stop_then_kill(group, number):
-        if moment == "end":
+    def send_then_stop(channel, message):
+        send(channel, message)
+        if os.getpid() == test_process:
             signal.raise_signal(signal.SIGINT)
-        kill(group, number)
 
-    monkeypatch.setenv("TEST_MARK", project.mark)
-    monkeypatch.setattr(subprocess, "Popen", StartThenStop)
-    monkeypatch.setattr(os, "killpg", stop_then_kill)
+    def stop(_channel):
+        signal.raise_signal(signal.SIGINT)
+
+    test_process = os.getpid()
+    if moment == "start":
+        monkeypatch.setattr(Channel, "send", send_then_stop)
+    else:
+        monkeypatch.setattr(Helper, "close", stop)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             list(covey.list_tasks(project / "covey.toml"))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, before)
-    assert groups
     wait_until(lambda: not project.processes(), seconds=10)
+
+
+def test_a_daemon_of_an_axis_command_is_killed(project):
+    require("setsid")
+    project.suite("""
+        axes.n.command = "(setsid sh -c 'touch detached; sleep 99' &); until test -e detached; do sleep 0.02; done; echo 1"
+        tasks.t.run = "echo {n}"
+    """)
+    assert project.ids() == ["t[n=1]"]
+    assert not project.processes()
+
+
+@pytest.mark.parametrize("whom", ["$PPID", "$(ps -o ppid= $PPID)", "$(ps -o ppid= $PPID) $PPID"])
+def test_a_stopped_slot_or_keeper_holds_up_no_timeout_and_no_end(project, whom):
+    require("ps")
+    assert project.run("--timeout", "1", "--", f"kill -STOP {whom}; sleep 99").only["verdict"] == "timeout"
+
+
+def test_a_stopped_steward_holds_up_no_task(project):
+    project.suite("""
+        services.s = { run = "echo steward $PPID.; sleep 99", ready = 'steward (?P<pid>.*)[.]' }
+        tasks.t.run = "kill -STOP {s.pid}"
+    """)
+    assert project.run().status == 0
+
+
+def test_a_task_whose_slot_was_killed_runs_again_on_resume(project):
+    assert project.run("--", "test -e again || kill -9 $PPID").only["verdict"] == "error"
+    project.write("again")
+    assert project.run("--resume").only["verdict"] == "pass"

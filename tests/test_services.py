@@ -7,7 +7,7 @@ import urllib.request
 
 import pytest
 from boards import simulators
-from support import wait_until
+from support import require, wait_until
 
 import covey
 
@@ -221,3 +221,52 @@ def test_a_note_that_is_not_about_its_service_keeps_no_result_out_of_the_cache(p
     assert "left running" in project.covey("show", "t").out
     project.run()
     assert (project.folder / "log").read_text() == "ran\n"
+
+
+DIES_WHEN_ASKED = """
+    [services.db]
+    run = "echo up; until test -e asked; do sleep 0.02; done; rm asked; echo $$ >pid; exit 9"
+    ready = "up"
+    [tasks.t]
+    services = "db"
+"""
+KILL_IT = "touch asked; until test -s pid; do sleep 0.02; done; until ps -o stat= $(cat pid) | grep -q Z; do sleep 0.02; done; rm pid"
+DEATH = "the service db ended with exit status 9 during the task"
+
+
+@pytest.mark.parametrize(
+    ("ending", "fields"),
+    [
+        ("exit 1", 'xfail = "known"'),
+        ("exit 77", 'exit = { 77 = "skip" }'),
+        ("echo 1..1; echo not ok 1 a '# TODO'", 'results.format = "tap"'),
+        ("echo 1..1; echo not ok 1 a", 'results.format = "tap"\nrules = [{ when.case = "a", xfail = "known" }]'),
+        ("exit 1", 'xfail = "known"\ngang.size = 1'),
+    ],
+)
+def test_nothing_excuses_a_failure_while_a_service_died(project, ending, fields):
+    require("ps")
+    outcome = project.suite(f'{DIES_WHEN_ASKED}run = """{KILL_IT}; {ending}"""\n{fields}').run()
+    assert outcome.only["verdict"] == "error" and DEATH in outcome.only["reason"]
+    assert "xfail" not in outcome.cases.values()
+
+
+def test_what_came_of_a_dead_service_is_neither_accepted_nor_kept_by_resume(project):
+    require("ps")
+    project.write("expected", "answer\n")
+    script = f"if test -e healthy; then echo answer; else {KILL_IT}; echo refused; fi"
+    assert project.suite(f'{DIES_WHEN_ASKED}run = "{script}"\nexpect = "expected"').run().only["verdict"] == "fail"
+    assert DEATH in project.covey("accept").out
+    assert (project / "expected").read_text() == "answer\n"
+    project.write("healthy")
+    assert project.run("--resume").only["verdict"] == "pass"
+
+
+def test_resume_tries_a_service_again_that_did_not_start(project):
+    project.suite("""
+        services.s = { run = "test -e mended; echo up; sleep 99", ready = "up" }
+        tasks.t = { run = "true", services = "s" }
+    """)
+    assert project.run().only["verdict"] == "error"
+    project.write("mended")
+    assert project.run("--resume").only["verdict"] == "pass"

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import wait_until
+from support import require, wait_until
 
 import covey
 from covey.model.attempt import KeptFile
@@ -69,6 +69,21 @@ def test_a_missed_file_gets_a_hint_even_if_the_task_passes(project):
     assert "`inputs`" in notes["header"] and notes.pop("unrelated") == ""
     missed = [note.removeprefix("it may have missed ").partition(":")[0] for note in notes.values()]
     assert missed == ["src/util.h", "helper.py", "helper.py", "src"]
+
+
+def test_a_missing_module_program_or_loader_is_not_called_a_missed_file(project):
+    require("gcc")
+    project.write("main.c", "int main(void) { return 0; }")
+    subprocess.run(["gcc", "main.c", "-o", "foreign", "-Wl,--dynamic-linker=/lib/ld-other.so.1"], check=True)
+    outcome = project.suite(f"""
+        [tasks]
+        module = {{ run = ["{sys.executable}", "-c", "import not_installed"] }}
+        program = {{ run = "not-installed" }}
+        argv = {{ run = ["./foreign"] }}
+        string = {{ run = "./foreign", inputs = "foreign" }}
+        data = {{ run = "cat /no/such/data" }}
+    """).run("--ship")
+    assert [task["id"] for task in outcome.tasks if "missed" in str(task["notes"])] == ["data"]
 
 
 def test_what_cannot_be_shipped_is_an_error_and_never_an_absent_file(project):

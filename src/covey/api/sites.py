@@ -17,6 +17,7 @@ from covey.coordinator.execution import Site
 from covey.model.ids import to_bytes
 from covey.model.task import Demand, Labels
 from covey.model.worker import MOST_CROWDED, parse_labels, wanted_labels
+from covey.runner.process_limit import thread_failures_explained
 from covey.runner.slots import check_room
 from covey.suite import scalars
 from covey.suite.place import Place
@@ -99,7 +100,8 @@ class Sites:
         if plan and plan.is_equipped:
             self._offer.devices, self._offer.device_keys = plan.devices, plan.device_keys()
         if self._where.is_alone and not (self._ship or clean):
-            yield self._local(plan)
+            with thread_failures_explained():
+                yield self._local(plan)
             return
         from covey.backends.switchboard import Terms
 
@@ -112,7 +114,7 @@ class Sites:
         root, wants_gpus = plan.root if plan else to_bytes(os.path.abspath(state)), not plan or "gpus" in plan.used
         spare = MOST_CROWDED if plan and plan.oversubscribes else 0
         terms = Terms(root, os.getcwdb(), offer, wants_gpus, self._ship, seconds, clean, spare)
-        with where.carrier(seconds) as carrier:
+        with thread_failures_explained(), where.carrier(seconds) as carrier:
             yield cluster_site(where, carrier, terms, self._only, self._wait)
 
     def _local(self, plan: Plan | None) -> Site:
@@ -127,8 +129,9 @@ class Sites:
         counts_memory = not plan or plan.adds_children or "memory" in plan.used
         gpus = host.gpus_of(offer, not plan or "gpus" in plan.used)
         capacity = Demand(cpus, host.memory_of(offer) if counts_memory else 0, len(gpus.entries) if gpus else 0)
+        scratch_root = host.scratch_of(offer)
 
         def backend(state: str, run_folder: str, scratch_prefix: bytes) -> Backend:
-            return LocalBackend(capacity, gpus, equipment, state, run_folder, scratch_prefix)
+            return LocalBackend(capacity, gpus, equipment, state, run_folder, scratch_prefix, scratch_root)
 
-        return Site(backend, cpus, host.scratch_of(offer), False, self._only, 0.0, math.inf)
+        return Site(backend, cpus, scratch_root, False, self._only, 0.0, math.inf)

@@ -28,10 +28,11 @@ class LocalBackend:
         state: str,
         run_folder: str,
         scratch_prefix: bytes,
+        scratch_root: str,
     ) -> None:
         """A run with devices or services has `equipment`: the offer that names them, and the suite's folder."""
         worker = Worker(host.host_name(), capacity, host.labels_of(host.Offer()))
-        self._news = [Arrived(worker, host.facts_of(capacity, os.fsdecode(os.path.dirname(scratch_prefix))))]
+        self._news = [Arrived(worker, host.facts_of(capacity, scratch_root))]
         here, own = os.getcwdb(), to_bytes(state)
         folders = here, here, scratch_prefix, own, own, own + b"/shared", to_bytes(run_folder)
         settings = Settings(worker.name, task_environment(), *folders, NEAR.patience)

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import queue
-import re
 import select
 import signal
 import socket
@@ -19,7 +18,8 @@ from typing import Any
 
 from covey.backends.carrier import Closed, Data, Members, Signal
 from covey.backends.extras import require_extra
-from covey.model.errors import InputError
+from covey.backends.ranks import without_rank_variables
+from covey.model.errors import InputError, RunError
 from covey.model.signals import STOP_SIGNALS
 from covey.runner.system import task_environment
 from covey.worker.host import Offer, host_name
@@ -27,12 +27,6 @@ from covey.worker.launch import launch_agent
 
 _OPEN, _DATA, _CLOSE, _RELEASE = range(4)
 _FIRST_NAP, _LONGEST_NAP = 0.001, 0.02
-_OF_THE_LAUNCHER = re.compile(
-    r"PMI_.*|PMIX_.*|MPI_LOCAL(RANKID|NRANKS)|HYDI_CONTROL_FD|MPIR_CVAR_CH3_INTERFACE_HOSTNAME|PRTE_.*"
-    r"|GFORTRAN_UNBUFFERED_PRECONNECTED"
-    r"|OMPI_(?!MCA_|ALLOW_RUN_AS_ROOT|CC$|CXX$|FC$).*|OMPI_MCA_(orte_|ess|pmix|initial_wdir|shmem_RUNTIME).*"
-    r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|GTIDS|TASK_PID|STEP_.*|STEPID|PMIX_.*)"
-)
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -116,16 +110,6 @@ def leave_job() -> None:
         _post.cache_clear()
 
 
-@contextlib.contextmanager
-def without_rank_variables() -> Iterator[None]:
-    """A child that has them takes itself for this rank, and may hang in MPI_Init."""
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if _OF_THE_LAUNCHER.fullmatch(name)}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
-
-
 def _relay(post: _Post) -> None:
     agents: dict[socket.socket, tuple[int, subprocess.Popen[bytes], bytearray]] = {}
     is_released = False
@@ -133,7 +117,12 @@ def _relay(post: _Post) -> None:
         for kind, line, data in post.receive():
             is_released |= kind == _RELEASE
             if kind == _OPEN:
-                connection, process = launch_agent(post.offer, task_environment())
+                try:
+                    connection, process = launch_agent(post.offer, task_environment())
+                except RunError as error:
+                    post.send(0, _CLOSE, line, str(error).encode())
+                    continue
+                connection.setblocking(False)
                 agents[connection] = line, process, bytearray()
             for connection, (own, _, unsent) in agents.items():
                 if kind == _DATA and own == line:
@@ -145,7 +134,9 @@ def _relay(post: _Post) -> None:
         for connection in writable:
             unsent = agents[connection][2]
             try:
-                del unsent[: connection.send(unsent, socket.MSG_DONTWAIT)]
+                del unsent[: connection.send(unsent)]
+            except BlockingIOError:
+                continue
             except OSError:
                 unsent.clear()
         for connection in readable:
@@ -188,7 +179,7 @@ class MpiCarrier:
             self._flush()
             for kind, line, data in self._post.receive():
                 line -= self._first
-                signals.append(Data(line, data) if kind == _DATA else Closed(line, "its agent ended"))
+                signals.append(Data(line, data) if kind == _DATA else Closed(line, data.decode() or "its agent ended"))
             if signals or time.monotonic() >= deadline:
                 return signals
             self._has_mail.wait(self._post.nap())

@@ -4,9 +4,9 @@ import contextlib
 import queue
 import socket
 import subprocess
-import threading
 
 from covey.backends.carrier import Closed, Data, Members, Signal
+from covey.runner.process_limit import start_thread
 from covey.runner.system import task_environment
 from covey.worker.host import Offer
 from covey.worker.launch import launch_agent
@@ -32,8 +32,8 @@ class NearbyCarrier:
     def open(self, line: int, address: str) -> None:
         connection, process = launch_agent(self._offer, task_environment())
         self._outboxes[line] = connection, (outbox := queue.SimpleQueue[bytes]())
-        threading.Thread(target=self._read, args=(line, connection, process), daemon=True).start()
-        threading.Thread(target=_write, args=(connection, outbox), daemon=True).start()
+        start_thread(self._read, line, connection, process)
+        start_thread(_write, connection, outbox)
 
     def send(self, line: int, data: bytes) -> None:
         if found := self._outboxes.get(line):

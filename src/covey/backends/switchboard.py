@@ -17,6 +17,7 @@ from covey.model.events import FilesMoved
 from covey.model.units import duration
 from covey.model.worker import Worker
 from covey.runner.messages import Ended, HostNews, Probed, Returned
+from covey.runner.process_limit import start_thread
 from covey.worker import protocol as p
 from covey.worker.host import Offer
 
@@ -65,8 +66,7 @@ class Switchboard:
         self._names: dict[str, str] = {}
         self._lines, self._slots = itertools.count(1), 0
         self._moved_on_old_lines, self._last_moved = 0, FilesMoved(0, 0)
-        self.thread = threading.Thread(target=self._serve, name="covey-switchboard", daemon=True)
-        self.thread.start()
+        self.thread = start_thread(self._serve, name="covey-switchboard")
 
     def flush(self, peer: Peer) -> None:
         if peer.unsent:
@@ -173,11 +173,11 @@ class Switchboard:
         elif isinstance(message, p.Rest):
             peer.is_resting = message.resting
         elif isinstance(message, p.Version):
-            if message.version == p.VERSION:
+            if message.version == p.version():
                 peer.say(p.Greeting(terms.defaults, terms.wants_gpus, terms.silence, self._tokens.offer()))
             else:
                 peer.is_unfit = True
-                self._drop(peer, f"is left out: it has covey {message.version}, and this is {p.VERSION}")
+                self._drop(peer, f"is left out: it has covey {message.version}, and this is {p.version()}")
         elif isinstance(message, p.Hello):
             self._on_hello(peer, message)
         elif isinstance(message, p.Swept) and peer.worker:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from covey.backends.extras import require_extra
+from covey.backends.extras import load_dask, require_extra
 from covey.model.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Where:
         """Within it, what this process starts is no rank of its job."""
         with contextlib.ExitStack() as stack:
             if self.kind == "mpi":
-                from covey.backends.mpi import without_rank_variables
+                from covey.backends.ranks import without_rank_variables
 
                 stack.enter_context(without_rank_variables())
             yield
@@ -79,6 +79,7 @@ class Where:
         from covey.backends.dask.solo import solo_cluster
 
         on, solo = self._on, stack.enter_context(solo_cluster()) if self.kind == "dask" else None
+        load_dask()
         from msgspec import json
 
         from covey.backends.dask.carrier import DaskCarrier
@@ -95,5 +96,5 @@ class Where:
                 join = read_join(os.path.join(on, JOIN_FILE) if os.path.isdir(on) else on)
             address, security = join.address, join.security()
         carrier = stack.enter_context(contextlib.closing(DaskCarrier(address, security, silence)))
-        carrier.wait_until_connected()
+        carrier.connect()
         return carrier

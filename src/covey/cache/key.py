@@ -17,6 +17,7 @@ from covey.model.ids import to_bytes, to_text, unicode
 from covey.model.script import SHELL
 from covey.model.task import Calls, Task
 from covey.runner.spawn import find_program
+from covey.runner.system import libc_version
 
 _DEFINITION, _PLATFORM = "its definition", "the platform"
 _TELLING_VARIABLE = re.compile(rb"LD_\w+|DYLD_\w+|LANG|LC_\w+|TZ|PYTHONPATH")
@@ -46,9 +47,7 @@ class Keys:
     ) -> None:
         self._environment, self._disk = environment, disk
         self._digests = Digests(is_interrupted, disk)
-        system = os.uname()
-        libc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else system.release
-        self._common = {_PLATFORM: f"{sys.platform} {system.machine} {libc}".encode()}
+        self._common = {_PLATFORM: f"{sys.platform} {os.uname().machine} {libc_version()}".encode()}
         self._common |= self._variables(filter(_TELLING_VARIABLE.fullmatch, sorted(environment)))
         self._here = os.path.join(os.getcwdb(), b"")
         self._encode = msgpack.Encoder().encode

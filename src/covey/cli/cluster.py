@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from covey.api.sites import offer_of
-from covey.backends.extras import require_extra, silence_libraries
+from covey.backends.extras import load_dask, require_extra, silence_libraries
 from covey.cli import options
 from covey.model.errors import InputError
 from covey.model.worker import parse_labels
@@ -122,6 +122,7 @@ def worker_command(
 def _nodes() -> Any:
     require_extra("dask", "distributed", "cryptography")
     silence_libraries()
+    load_dask()
     from covey.backends.dask import nodes
 
     return nodes

@@ -13,6 +13,7 @@ from covey import __version__
 from covey.cli.signals import Stopped, stop_on_signals
 from covey.model.errors import CoveyError, InputError, suggest
 from covey.reports.text import printable
+from covey.runner.process_limit import thread_failures_explained
 
 _SECTIONS = {
     "Running": {"run": ["run", "list"], "steering": ["status", "pause", "unpause", "stop"]},
@@ -87,7 +88,10 @@ def execute(arguments: list[str]) -> int:
         _check_working_folder()
         if "_COVEY_COMPLETE" in os.environ:
             import_module("covey.cli.completion")  # it replaces click's scripts
-        status = covey.main(arguments, "covey", standalone_mode=False)
+        if "LC_CTYPE" in os.environ:
+            import_module("covey.runner.system").restore_locale(os.environb)  # for all that this process starts
+        with thread_failures_explained():
+            status = covey.main(arguments, "covey", standalone_mode=False)
         with contextlib.suppress(BrokenPipeError):
             sys.stdout.flush()
         return int(status or 0)

@@ -15,6 +15,7 @@ from covey.model.device import Service
 from covey.model.errors import RunError
 from covey.model.ids import to_bytes, to_text, unicode
 from covey.model.units import duration, signal_name
+from covey.runner.process_limit import cause_of, start_thread
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]|\r+$")
 _LONGEST_LINE, _LINES_KEPT = 8192, 100
@@ -39,12 +40,17 @@ class Console:
         except OSError as error:
             os.close(ours)
             raise RunError(
-                unicode(f"cannot start {os.fsdecode(error.filename or argv[0])}: {error.strerror}")
+                unicode(f"cannot start {os.fsdecode(error.filename or argv[0])}: {cause_of(error)}")
             ) from None
         finally:
             os.close(theirs)
-        self._reader = threading.Thread(target=self._read, args=(ours,), daemon=True)
-        self._reader.start()
+        self.pid: int = self._process.pid
+        try:
+            self._reader = start_thread(self._read, ours)
+        except RunError:
+            os.close(ours)
+            self.stop()
+            raise
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self.service.timeout
@@ -61,6 +67,10 @@ class Console:
                         f"did not print {self._awaited[0].pattern!r} within {duration(self.service.timeout)}"
                     )
             processes.pause(0.01)
+
+    def wait_for_end(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
 
     def trouble(self) -> str:
         """Empty while it lives."""

@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from msgspec import msgpack
@@ -18,7 +19,10 @@ from covey.model.errors import RunError
 from covey.model.ids import to_text, unicode
 from covey.runner import steward_line as s
 from covey.runner.messages import Channel, Settings
+from covey.runner.process_limit import start_thread
 
+_TIME_TO_DIE = 0.1
+"""A dying service closes its connections before it ends, so the task that this fails may end first."""
 _DECODER: msgpack.Decoder[s.Request] = msgpack.Decoder(s.Request)
 
 
@@ -35,6 +39,15 @@ class Desk:
         self.complaint = ""
         """Its health check's, if that is why."""
         self.is_closing = False
+        self._task = ""
+        """The id of the task that has the device."""
+
+    def attend_in_thread(self, connection: socket.socket) -> None:
+        try:
+            start_thread(self.attend, connection)
+        except RunError as error:
+            with connection:
+                Channel(connection, _DECODER).send(s.Refused(str(error), is_interference=True))
 
     def attend(self, connection: socket.socket) -> None:
         channel, used = Channel(connection, _DECODER), list[Console]()
@@ -74,7 +87,7 @@ class Desk:
             self.services.stop([console.service.name for console in used])
             return s.Values()
         if isinstance(request, s.Review):
-            return (request.is_red and self._examine()) or _review(used)
+            return (request.has_failure and self._examine()) or _review(used, request.has_failure)
         assert tenure and deployer
         if deployer.is_busy and not isinstance(request, s.Collect):  # its slot was killed
             deployer.collect(was_whole=False, wants_files=False)
@@ -83,24 +96,31 @@ class Desk:
         if isinstance(request, s.Collect):
             deployer.collect(request.was_whole, request.has_metrics)
             return s.Values()
+        self._task = ""
         is_sick = "health" in tenure.device.hooks and self._examine()
+        self._task = request.task
         return is_sick or s.Values(tenure.values, {mark.encode(): b"1" for mark in (self._mark, f"{self._mark}_user")})
 
     def _examine(self) -> s.Refused | None:
         if not (self._tenure and (complaint := self._tenure.complaint())):
             return None
-        self.complaint, self.trouble = complaint, f"its device {self._tenure.device.name} failed: {complaint}"
+        self.complaint = f"{complaint} (it was lost while {self._task} ran)" if self._task else complaint
+        self.trouble = f"its device {self._tenure.device.name} failed: {complaint}"
         if self._deployer:
             self._deployer.is_busy = False
         self._on_trouble()
         return s.Refused(self.trouble, blames_device=True)
 
 
-def _review(used: list[Console]) -> s.Reviewed:
+def _review(used: list[Console], has_failure: bool) -> s.Reviewed:
     reviewed = s.Reviewed()
+    deadline = time.monotonic() + _TIME_TO_DIE
     for console in used:
+        if has_failure:
+            console.wait_for_end(max(0.0, deadline - time.monotonic()))
         if trouble := console.trouble():
             text = f"the service {console.service.name} {trouble} during the task"
+            reviewed.death = reviewed.death or text
             reviewed.crash = reviewed.crash or (text if console.crash else "")
             tail = " | ".join(unicode(to_text(console.tail())).splitlines()[-5:])[-600:]
             reviewed.notes.append(f"{text}; its last lines: {tail}" if tail else text)

@@ -9,6 +9,7 @@ from typing import IO, Any, ClassVar
 
 from covey.devices import processes
 from covey.model.errors import RunError
+from covey.runner.process_limit import cause_of
 from covey.runner.system import task_environment
 
 Settings = dict[str, Any]
@@ -21,6 +22,8 @@ class Driver:
     SETTINGS: ClassVar[Mapping[str, type]] = {}
     """The keys of its declaration: each a str, int, bool or list (of words)."""
     REQUIRED: ClassVar[Sequence[str]] = ()
+    ADDRESS: ClassVar[Sequence[str]] = ()
+    """The settings that say which device is meant. If any is given, a `count` needs {device.index}."""
     BOOT_TIMEOUT: ClassVar[float] = 60
 
     done = ""
@@ -84,11 +87,13 @@ class Driver:
         """Starts a program that is ended with the lease. Returns it, and the file of its output."""
         log, env = tempfile.TemporaryFile(), task_environment() | {self._mark.encode(): b"1"}  # noqa: SIM115
         try:
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True
-            ), log
+            )
         except OSError as error:
-            raise RunError(f"cannot start {argv[0]}: {error.strerror}") from None
+            raise RunError(f"cannot start {argv[0]}: {cause_of(error)}") from None
+        processes.note_started(self._mark, process.pid)
+        return process, log
 
 
 class ShellDriver(Driver):

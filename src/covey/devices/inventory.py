@@ -1,6 +1,7 @@
 """From declarations to the devices that this host has, and their states."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from covey.devices.drivers import driver_of
 from covey.devices.locks import DeviceLock
 from covey.model.device import Device, DeviceStatus
-from covey.model.errors import CoveyError
+from covey.model.errors import CoveyError, RunError
 from covey.model.units import duration
 
 DISCOVERED = {
@@ -34,12 +35,22 @@ def look_for(declared: Iterable[Device]) -> tuple[list[Device], list[DeviceStatu
     missing = []
     for device in declared:
         try:
-            for each in _expanded(device):
-                identity = driver_of(each.kind)(each.name, each.settings).identity()
+            for identity, each in _identified(_expanded(device)).items():
                 found.setdefault((each.key, identity), replace(each, identity=identity))
         except CoveyError as error:
             missing.append(DeviceStatus(device.name, device.key, device.kind, "missing", note=str(error)))
     return list(found.values()), missing
+
+
+def _identified(members: list[Device]) -> dict[str, Device]:
+    """Returns those of one declaration by identity. Raises RunError if its `count` only repeats one device."""
+    identified: dict[str, Device] = {}
+    for member in members:
+        identity = driver_of(member.kind)(member.name, member.settings).identity()
+        first = identified.setdefault(identity, member)
+        if first is not member and "count" in member.settings:
+            raise RunError(f"{first.name} and {member.name} are one device; give each its address, or remove `count`")
+    return identified
 
 
 def _expanded(device: Device) -> list[Device]:
@@ -48,7 +59,7 @@ def _expanded(device: Device) -> list[Device]:
         members = {f"{device.name}-{index}": {} for index in range(count)}
     return [
         replace(device, name=name, settings={**_numbered(device.settings, name, index), **added, "index": index})
-        for index, (name, added) in enumerate(members.items())
+        for index, (name, added) in enumerate(itertools.islice(members.items(), device.settings.get("count")))
     ]
 
 

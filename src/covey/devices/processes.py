@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -12,7 +13,9 @@ from typing import IO
 
 from covey.model.errors import RunError
 from covey.model.ids import to_text, unicode
+from covey.model.script import SHELL
 from covey.model.units import duration
+from covey.runner.process_limit import cause_of
 from covey.runner.system import system, task_environment
 from covey.runner.tree import send
 
@@ -55,13 +58,17 @@ def call(
 ) -> str:
     """Returns its output. A daemon that it starts lives on, and holds up nothing."""
     name, deadline = unicode(os.path.basename(os.fsdecode(argv[0]))), time.monotonic() + timeout
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors, _status_file() as status_file:
+        if status_file:
+            if b"/" not in os.fsencode(argv[0]) and not shutil.which(argv[0]):
+                raise RunError(f"cannot start {name}: No such file or directory")
+            argv = [SHELL, b"-c", b'"$@"; echo $? >"$0"', status_file.name, *argv]
         streams = {"stdin": stdin or subprocess.DEVNULL, "stdout": stdout or output, "stderr": errors}
         try:
             environment = {**task_environment(), **(env or {})}
             process = subprocess.Popen(argv, env=environment, cwd=cwd, start_new_session=True, **streams)  # type: ignore[call-overload]
         except OSError as error:
-            raise RunError(f"cannot start {name}: {error.strerror}") from None
+            raise RunError(f"cannot start {name}: {cause_of(error)}") from None
         try:
             nap = 0.001
             while process.poll() is None:
@@ -73,10 +80,18 @@ def call(
                 send([-process.pid], signal.SIGKILL)
                 process.wait()
         said, complained = (unicode(to_text(os.pread(file.fileno(), 16 << 20, 0))) for file in (output, errors))
-    if process.returncode:
+        status = int(status_file.read() or 128 + signal.SIGKILL) if status_file else process.returncode
+    if status:
         words = " ".join((complained.strip() or said.strip()).splitlines()[-3:])[-500:]
-        raise RunError(f"{name} ended with exit status {process.returncode}" + (words and f": {words}"))
+        raise RunError(f"{name} ended with exit status {status}" + (words and f": {words}"))
     return said
+
+
+def _status_file() -> contextlib.AbstractContextManager[IO[bytes] | None]:
+    """Opens a file for the exit status, if the calling program ignores SIGCHLD or may reap in a handler."""
+    if signal.getsignal(signal.SIGCHLD) is signal.SIG_DFL:
+        return contextlib.nullcontext()
+    return tempfile.NamedTemporaryFile()
 
 
 def new_mark() -> str:
@@ -84,16 +99,38 @@ def new_mark() -> str:
     return f"COVEY_MARK_{os.urandom(8).hex()}"
 
 
-def end_marked(mark: str, grace: float, leader: int | None = None) -> None:
-    """Ends the processes that have the variable, their descendants, and the group of a `leader` not yet reaped."""
+def private_folder(mark: str) -> str:
+    """The folder of the steward with this mark. It is not below $TMPDIR, since a socket's path must be short."""
+    return f"/tmp/covey-{mark.rpartition('_')[2]}"
+
+
+def note_started(mark: str, pid: int) -> None:
+    """Records a process of a steward's for `end_started`, since macOS hides the variables of its own programs."""
+    with contextlib.suppress(OSError):  # the mark remains
+        os.symlink(system.start_time(pid), os.path.join(private_folder(mark), f"pid-{pid}"))
+
+
+def end_started(mark: str, grace: float) -> None:
+    """Ends the processes that the steward with this mark has started. The steward itself may be dead."""
+    folder = private_folder(mark)
+    noted = {}
+    with contextlib.suppress(OSError):
+        if os.lstat(folder).st_uid == os.geteuid():
+            names = [name for name in os.listdir(folder) if name.startswith("pid-")]
+            noted = {int(name.removeprefix("pid-")): os.readlink(os.path.join(folder, name)) for name in names}
+    end_marked(mark, grace, known=noted)
+
+
+def end_marked(mark: str, grace: float, leader: int | None = None, known: dict[int, str] | None = None) -> None:
+    """Ends the processes that have the variable or are `known`, the session of a `leader`, and their descendants."""
     group = [-leader] if leader else []
-    known = system.marked(mark, {})
+    known = system.marked(mark, known or {}, leader)
     if grace:
         for number in (signal.SIGTERM, signal.SIGCONT):
             send(group + [pid for pid in known if _group_of(pid) != leader], number)
     deadline = time.monotonic() + grace
     for _ in range(2):  # one that is just calling exec shows no variables
-        while known := system.marked(mark, known):
+        while known := system.marked(mark, known, leader):
             if time.monotonic() > deadline + _KILL_WAIT:
                 return
             if time.monotonic() >= deadline:

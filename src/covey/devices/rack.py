@@ -86,6 +86,11 @@ class Rack(Slots):
         for steward in sorted(stewards, key=lambda steward: steward is self._stewards.get("")):
             steward.close()
 
+    def _wake_helpers(self) -> None:
+        super()._wake_helpers()
+        for steward, _ in self._heard.values():
+            steward.wake()
+
     def _meet(self, meeting: Meet) -> Met | None:
         ports = Ports()
         try:

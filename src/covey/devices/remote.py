@@ -39,11 +39,21 @@ _RUN = """
 exec 3<&0 4>&2 2>/dev/null; trap : HUP
 (trap '' HUP; read x <&3; : >{own}.end; read g <{own}.pid
 hit {mark} "$g" TERM; settle {mark} "$g" {ticks}) >/dev/null 4>&- & w=$!
-s=$(command -v setsid)
-$s sh -c 'exec 2>&4 4>&-; echo $$ >"$0"; exec env "$@"' {own}.pid {mark}=1 {words} <{stdin} 3<&-
-s=$?; [ -e {own}.end ] && wait $w || kill -KILL $w; read g <{own}.pid; hit {mark} "$g" KILL
+{start}
+[ -e {own}.end ] && wait $w || kill -KILL $w; read g <{own}.pid; hit {mark} "$g" KILL
 [ -e {metrics} ] && s="$s m"; [ -z "$l" ] || s="$s l"; echo "{token} $s" >&4
 """
+
+# Each of these runs the command, and leaves its status in $s. Android's mksh passes on no descriptor that `exec`
+# opened, unless the command names it again.
+_START = """{setsid} sh -c 'exec 2>&4 4>&-; echo $$ >"$0"; exec env "$@"' {arguments} 3<&- 4>&4; s=$?"""
+# A setsid that forks, as Android 11's does, exits with 0 at once. So a shell stays, and says the status through a pipe.
+_START_AFTER_FORK = """{{ s=$(setsid sh -c 'trap : HUP INT QUIT TERM USR1 USR2; echo $$ >"$0"
+(exec env "$@" 2>&4 4>&- 5>&-); echo $? >&5' {arguments} 3<&- 4>&4 5>&1 >&6 6>&-); }} 6>&1
+[ -n "$s" ] || {{ [ -e {own}.pid ] && s=137 || s=setup; }}"""
+# Prints "waits", "forks", or nothing if there is no setsid that works.
+_TRY_SETSID = """s=0; x=$(setsid sh -c 'echo started; exit 7' 2>/dev/null) || s=$?
+case $s$x in 7started) echo waits;; *started) echo forks;; esac"""
 
 
 def _quoted(path: bytes | str) -> str:
@@ -57,6 +67,7 @@ class Remote:
         self.sources: dict[str, bytes] = {}
         self._pushed: set[str] = set()
         self._launches = Counter[str]()
+        self._setsid: str | None = None
         self._token = f"covey-{os.urandom(8).hex()}"
         self.done = rf"{self._token} (?P<status>\w+)(?P<metrics> m)?(?P<leftovers> l)?\r?\n".encode()
 
@@ -86,12 +97,12 @@ class Remote:
         if b"=" in argv[0]:  # env would take it for a variable
             argv = [b"sh", b"-c", b'exec "$@"', b"sh", *argv]
         words = " ".join(map(_quoted, [*(name + b"=" + value for name, value in command.env.items()), *argv]))
+        stdin = _quoted(command.stdin[0] if command.stdin else "/dev/null")
         run = _RUN.format(
             own=_quoted(own),
             mark=mark,
             ticks=round(grace * 10),
-            words=words,
-            stdin=_quoted(command.stdin[0] if command.stdin else "/dev/null"),
+            start=self._start_line(_quoted(own), f"{_quoted(own)}.pid {mark}=1 {words} <{stdin}"),
             metrics=_quoted(command.env.get(b"COVEY_METRICS", b"")),
             token=self._token,
         )
@@ -106,6 +117,13 @@ class Remote:
                 self._driver.push(file.name, f"{own}.sh")
             script = f". {_quoted(own)}.sh"
         return self._driver.shell(script)
+
+    def _start_line(self, own: str, arguments: str) -> str:
+        if self._setsid is None:
+            self._setsid = self._run(_TRY_SETSID).rpartition("\n")[2]
+        if self._setsid == "forks":
+            return _START_AFTER_FORK.format(own=own, arguments=arguments)
+        return _START.format(setsid="setsid" if self._setsid == "waits" else "", arguments=arguments)
 
     def settle(self, name: str, grace: float) -> None:
         """Returns once the area's processes are gone, whose lifeline has been cut."""
@@ -143,7 +161,8 @@ class Remote:
                         archive.addfile(entry, source)
             self._run(f"mkdir -p -m 700 {_quoted(self.base)}; mkdir -p {folder}")
             self._driver.push(file.name, f"{self.base}/files/new.tar")
-        self._run(f"cd {folder}; tar -xf new.tar; rm new.tar", _SLOW)
+        # Without -o, the tar of Android 9 tries to give the files to their owner in the archive, and fails.
+        self._run(f"cd {folder}; tar -xof new.tar; rm new.tar", _SLOW)
         self._pushed |= new
 
     def _run(self, script: str, timeout: float = 60) -> str:

@@ -12,18 +12,18 @@ from msgspec.structs import replace
 from covey.cache.manifest import Manifests
 from covey.devices.console import Console
 from covey.devices.deployment import Deployer, host_launch, text_env
-from covey.devices.processes import patiently, pause
+from covey.devices.processes import note_started, patiently, pause
 from covey.devices.tenure import Tenure
 from covey.model.attempt import WORKSPACE
 from covey.model.command import Command, filled, with_words
 from covey.model.device import Service
 from covey.model.errors import RunError
 from covey.model.ids import to_text
-from covey.model.script import shell_argv
 from covey.model.task import Check, Task
 from covey.runner.folders import make_folder, remove_tree
 from covey.runner.messages import Settings
 from covey.runner.mirror import Mirror
+from covey.runner.spawn import command_argv
 from covey.runner.steward_line import Refusal, Refused, Serve
 
 _MOST_FAILURES = 2
@@ -64,7 +64,7 @@ class Services:
                 return console
             except RunError as error:
                 reason = f"the service {service.name} {error}" if console else f"the service {service.name}: {error}"
-                entry.refused = Refused(reason, console=console.tail() if console else b"")
+                entry.refused = Refused(reason, console=console.tail() if console else b"", is_interference=True)
                 entry.failures += 1
                 raise Refusal(entry.refused) from None
             finally:
@@ -102,11 +102,10 @@ class Services:
             raise RunError(f"cannot make its folders: {error.strerror}") from None
         if self._tenure and service.on_device:
             command = self._on_device(service, self._tenure, request.root, folders, stack)
-        argv = shell_argv(command.script) if command.script else command.argv
-        console = Console(
-            service, argv, {**settings.environment, **command.env, self._mark.encode(): b"1"}, command.cwd
-        )
+        environment = {**settings.environment, **command.env, self._mark.encode(): b"1"}
+        console = Console(service, command_argv(command, environment), environment, command.cwd)
         stack.callback(console.stop)
+        note_started(self._mark, console.pid)
         return console
 
     def _on_device(

@@ -13,8 +13,9 @@ from msgspec import msgpack
 from covey.devices import processes
 from covey.devices.desk import Desk
 from covey.devices.locks import Card, DeviceLock
+from covey.devices.processes import private_folder
 from covey.devices.stewards import Charge, Report
-from covey.devices.tenure import GRACE, Tenure, clear_up_after_crashes, private_folder
+from covey.devices.tenure import GRACE, Tenure, clear_up_after_crashes
 from covey.model.device import Device
 from covey.model.errors import CoveyError, RunError
 from covey.model.signals import STOP_SIGNALS
@@ -128,7 +129,7 @@ class _Steward:
             while not self._is_dismissed():
                 readable, _, _ = select.select([self._door.fileno(), self._channel.fd], [], [], _LOOK_EVERY)
                 if self._door.fileno() in readable:
-                    threading.Thread(target=desk.attend, args=(self._door.accept()[0],), daemon=True).start()
+                    desk.attend_in_thread(self._door.accept()[0])
                 if not tenure:
                     continue
                 if self._is_revoked():
@@ -154,7 +155,7 @@ class _Steward:
         """Before the device is cleaned. Its driver's own processes are spared until then."""
         processes.end_marked(f"{self._mark}_user", GRACE)
         if not tenure:
-            processes.end_marked(self._mark, GRACE)
+            processes.end_started(self._mark, GRACE)
 
     def _stop_holder(self, name: str) -> None:
         self._say(Report("idle", name, note="revoked"))

@@ -3,16 +3,18 @@
 import contextlib
 import os
 import pwd
+import signal
 import socket
 import subprocess
 
 from msgspec import Struct, msgpack
 
 from covey.devices import processes
-from covey.devices.tenure import private_folder
+from covey.devices.processes import private_folder
 from covey.model.device import Device, Standing
 from covey.runner.folders import remove_tree
 from covey.runner.messages import Channel, Settings
+from covey.runner.process_limit import starting
 from covey.runner.python import python_command
 from covey.runner.system import task_environment
 
@@ -46,7 +48,7 @@ class Steward:
             "", task_environment(), b"", b"", own + b"/", own, own, own + b"/shared", own, 0
         )
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, starting("the process that holds devices and services"):
             self._process = subprocess.Popen(
                 python_command(_START, str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
@@ -61,19 +63,24 @@ class Steward:
             Charge(devices, settings, self.mark, f"{_user()}: {purpose} (pid {os.getpid()})", holder_uses_it)
         )
 
+    def wake(self) -> None:
+        """Continues it if somebody has stopped it."""
+        self._process.send_signal(signal.SIGCONT)
+
     def dismiss(self) -> None:
+        self.wake()
         with contextlib.suppress(OSError):
             self.channel.connection.shutdown(socket.SHUT_WR)
 
     def was_killed(self) -> bool:
-        """Waits for its end."""
-        return bool(self._process.wait())
+        """Waits for its end. Where SIGCHLD is ignored its status reads 0, but it has left its folder behind."""
+        return bool(self._process.wait()) or os.path.exists(private_folder(self.mark))
 
     def close(self) -> None:
         """Returns once the device is as it was found."""
         self.dismiss()
         if self.was_killed():
-            processes.end_marked(self.mark, 0)
+            processes.end_started(self.mark, 0)
             remove_tree(os.fsencode(private_folder(self.mark)))
         self.channel.connection.close()
 

@@ -9,13 +9,14 @@ from covey.devices import processes
 from covey.devices.driver import Driver, ShellDriver
 from covey.devices.drivers import driver_of
 from covey.devices.locks import DeviceLock, Traces, read_traces
+from covey.devices.processes import private_folder
 from covey.devices.remote import Remote
 from covey.model.command import filled, with_words
 from covey.model.device import DEVICE, Device
 from covey.model.errors import CoveyError, RunError
 from covey.model.ids import to_bytes
-from covey.model.script import shell_argv
 from covey.runner.folders import remove_tree
+from covey.runner.spawn import command_argv
 from covey.runner.system import devices_with_traces
 
 GRACE = 2.0
@@ -26,11 +27,6 @@ def _complain(text: str) -> None:
     """Its owner may be gone."""
     with contextlib.suppress(OSError):
         print(f"covey: {text}", file=sys.stderr, flush=True)
-
-
-def private_folder(mark: str) -> str:
-    """Not below $TMPDIR, since a socket's path must be short."""
-    return f"/tmp/covey-{mark.rpartition('_')[2]}"
 
 
 class Tenure:
@@ -86,7 +82,7 @@ class Tenure:
             else:
                 self._await_health(self._boot_timeout if self.driver.restart() else 0)
         except RunError as error:
-            raise RunError(cause if str(error) == cause else f"{cause}; after a reboot: {error}") from None
+            raise RunError(cause if cause.startswith(str(error)) else f"{cause}; after a reboot: {error}") from None
 
     def end(self, is_reachable: bool = True) -> None:
         """What this user booted stays up for their next holder, if one waits."""
@@ -103,13 +99,13 @@ class Tenure:
             except RunError as error:
                 _complain(f"could not shut {self.device.name} down: {error}")
             traces.booted = False
-        processes.end_marked(self.mark, GRACE)
+        processes.end_started(self.mark, GRACE)
         traces.mark = ""
         self.lock.write_traces(traces if traces.booted or traces.folder or traces.apps else None)
 
     def _end_earlier_processes(self) -> None:
         if (mark := self.traces.mark) and mark != self.mark:
-            processes.end_marked(mark, 0)
+            processes.end_started(mark, 0)
             remove_tree(os.fsencode(private_folder(mark)))
 
     def _undo(self) -> None:
@@ -140,7 +136,7 @@ class Tenure:
             return
         try:
             command = with_words(command, lambda text: filled(text, self.values))
-            argv = shell_argv(command.script) if command.script else command.argv
+            argv = command_argv(command, os.environb)
             processes.call(argv, timeout, cwd=command.cwd if os.path.isdir(command.cwd) else None)
         except KeyError as error:
             raise RunError(f"its `{name}` names {{{error.args[0]}}}, which it does not have") from None

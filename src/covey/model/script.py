@@ -1,6 +1,7 @@
 """Turns a script and its values into something to run, and into something to read."""
 
 import re
+from collections.abc import Sequence
 
 from covey.model.command import Hole, Quoting, Script
 
@@ -11,8 +12,11 @@ _ASSIGNMENT = re.compile(rb"\w+\+?=")
 _RESERVED = re.compile(rb"case|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while")
 
 
-def shell_argv(script: Script) -> list[bytes]:
-    """The values travel as parameters and the script holds only references, so none is parsed."""
+def shell_argv(script: Script, exports: Sequence[bytes] = ()) -> list[bytes]:
+    """The values travel as parameters and the script holds only references, so none is parsed.
+
+    The shell first exports each NAME=VALUE of `exports`.
+    """
     values: list[bytes] = []
     parts = [script.texts[0]]
     for hole, text in zip(script.holes, script.texts[1:], strict=True):
@@ -20,7 +24,9 @@ def shell_argv(script: Script) -> list[bytes]:
     # Named copies, since $1 means something else within a function. On one line, to keep line numbers.
     copies = [b"_covey_%d=${%d}" % (number, number) for number in range(1, len(values) + 1)]
     prologue = b" ".join(copies) + b"; set --; " if values else b""
-    return [SHELL, b"-e", b"-c", b"--", prologue + b"".join(parts), b"sh", *values]
+    if exports:
+        prologue = b'export "$1"; shift; ' * len(exports) + prologue
+    return [SHELL, b"-e", b"-c", b"--", prologue + b"".join(parts), b"sh", *exports, *values]
 
 
 def readable(script: Script) -> bytes:

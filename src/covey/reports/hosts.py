@@ -4,23 +4,22 @@ from collections import Counter
 from collections.abc import Iterator
 
 from covey.model.errors import listing
-from covey.model.inspection import Inspection
+from covey.model.inspection import UNKNOWN_SPACE, Inspection
 from covey.model.units import count, size
 from covey.reports.table import table
 from covey.reports.text import GREEN, RED, Palette, printable, shortened
 
 _COLUMNS, _WIDEST = 3, 34
 _FREE = "scratch free"
+_NEARLY = 0.1
 _MAY_DIFFER = ("slots", "memory", "gpus", _FREE, "files", "labels")
 
 
 def host_lines(coordinator: Inspection | None, workers: list[Inspection], paint: Palette) -> Iterator[str]:
-    groups: dict[object, list[Inspection]] = {"": [coordinator]} if coordinator else {}
-    for worker in filter(lambda worker: worker.covey, workers):
-        groups.setdefault(tuple({**_facts(worker), _FREE: ""}.items()), []).append(worker)
-    heads = [_head(group, group[0] is coordinator) for group in groups.values()]
-    columns = [_facts(min(group, key=lambda host: host.scratch_free)) for group in groups.values()]
-    rows = [_row(name, columns, [*groups.values()]) for name in {name: None for facts in columns for name in facts}]
+    groups = ([[coordinator]] if coordinator else []) + _grouped([worker for worker in workers if worker.covey])
+    heads = [_head(group, group[0] is coordinator) for group in groups]
+    columns = [{**_facts(group[0]), _FREE: _free_space(group)} for group in groups]
+    rows = [_row(name, columns, groups) for name in {name: None for facts in columns for name in facts}]
     for first in range(0, len(columns), _COLUMNS):
         block = slice(first + 1, first + 1 + _COLUMNS)
         yield from table(["", *["", *heads][block]], [[row[0], *row[block]] for row in rows], 1 + _COLUMNS, paint)
@@ -29,13 +28,35 @@ def host_lines(coordinator: Inspection | None, workers: list[Inspection], paint:
         yield "* differs between hosts"
     for worker in workers:
         missing = [tool for tool, version in worker.tools.items() if version is None]
-        for problem in filter(None, (worker.problem, missing and f"lacks {listing(missing)}")):
+        no_room = worker.is_full and f"has no room for scratch folders ({size(worker.scratch_free)} free)"
+        for problem in filter(None, (worker.problem, missing and f"lacks {listing(missing)}", no_room)):
             yield paint(printable(f"{worker.name} {problem}"), RED)
     ready = [worker for worker in workers if worker.ok]
     slots = count(sum(worker.slots for worker in ready), "slot")
     yield paint(
         f"{len(ready):,} of {count(len(workers), 'worker')} ready, with {slots}", GREEN if ready == workers else RED
     )
+
+
+def _grouped(workers: list[Inspection]) -> list[list[Inspection]]:
+    """Hosts share a column if all their facts are equal, and their free space nearly so."""
+    alike: dict[object, list[list[Inspection]]] = {}
+    for worker in sorted(workers, key=lambda worker: worker.scratch_free):
+        groups = alike.setdefault((worker.is_full, *_facts(worker).items()), [])
+        if groups and worker.scratch_free - groups[-1][0].scratch_free <= abs(worker.scratch_free) * _NEARLY:
+            groups[-1].append(worker)
+        else:
+            groups.append([worker])
+    order = {worker.name: index for index, worker in enumerate(workers)}
+    columns = [sorted(group, key=lambda worker: order[worker.name]) for groups in alike.values() for group in groups]
+    return sorted(columns, key=lambda group: order[group[0].name])
+
+
+def _free_space(group: list[Inspection]) -> str:
+    amounts = sorted(host.scratch_free for host in group)
+    if amounts[0] == UNKNOWN_SPACE:
+        return "unknown"
+    return " to ".join(dict.fromkeys([size(amounts[0]), size(amounts[-1])]))
 
 
 def _head(group: list[Inspection], is_coordinator: bool) -> str:
@@ -51,7 +72,7 @@ def _facts(host: Inspection) -> dict[str, str]:
         "slots": str(host.slots),
         "memory": size(host.memory),
         "gpus": str(host.gpus),
-        _FREE: size(host.scratch_free),
+        _FREE: "",
         "files": "in place" if host.sees_suite else "shipped",
         "labels": " ".join(labels) or "-",
         **{f"tool {tool}": "MISSING" if version is None else version for tool, version in host.tools.items()},

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 from covey.reports.table import width
+from covey.runner.process_limit import start_thread
 
 _REDRAW = 0.1
 _MOST_WAITING = 100_000
@@ -40,8 +41,7 @@ class Screen:
         self._stream, self._footer, self._tick = stream, footer, tick
         self._queue: queue.Queue[str | threading.Event | None] = queue.Queue(_MOST_WAITING)
         self._footer_lines = 0
-        self._thread = threading.Thread(target=self._serve, name="covey-screen", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._serve, name="covey-screen")
 
     def say(self, text: str) -> None:
         self._queue.put(text + "\n")

@@ -10,14 +10,16 @@ from collections.abc import Sequence
 from covey.model.errors import InputError
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+OPENCL = "GPU_DEVICE_ORDINAL"
 _MOST = 4096
+_NVIDIA_DRIVER = "/dev/nvidiactl"
+_AMD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 class Gpus:
     def __init__(self, declared: int | Sequence[str] | None) -> None:
         """`declared` is how many there are, or their entries for the variable."""
-        environment = os.environ
-        self._is_amd = ROCR in environment or HIP in environment or (os.path.exists("/dev/kfd") and not _nvidia())
+        self._is_amd = _is_amd()
         allowed = self._inherited()
         if isinstance(declared, int):
             if not 0 <= declared <= _MOST:
@@ -39,7 +41,7 @@ class Gpus:
         if not self._is_amd:
             return _entries(CUDA)
         outer, inner = _entries(ROCR), _entries(HIP) or _entries(CUDA)
-        if not inner or outer is None:
+        if not inner or outer is None or inner == outer:  # Slurm gives every layer the same list
             return inner or outer
         return [outer[int(index)] for index in inner if index.isdigit() and int(index) < len(outer)]
 
@@ -51,8 +53,18 @@ class Gpus:
         within = ",".join(map(str, range(len(indexes)))).encode()
         return {
             ROCR.encode(): os.fsencode(own),
-            **{name.encode(): within for name in (HIP, CUDA) if name in os.environ},
+            **{name.encode(): within for name in (HIP, CUDA, OPENCL) if name in os.environ},
         }
+
+
+def _is_amd() -> bool:
+    """The hardware decides, since Slurm sets the variables of every vendor. They settle only a tie."""
+    has_amd = bool(_amd())
+    only_amd_is_named = (ROCR in os.environ or HIP in os.environ) and CUDA not in os.environ
+    if not (has_amd or only_amd_is_named):
+        return False
+    has_nvidia = os.path.exists(_NVIDIA_DRIVER) or bool(_nvidia())
+    return only_amd_is_named if has_amd == has_nvidia else has_amd
 
 
 def _entries(name: str) -> list[str] | None:
@@ -76,7 +88,7 @@ def _nvidia() -> list[str]:
 
 def _amd() -> list[str]:
     count = 0
-    for path in glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties"):
+    for path in glob.glob(f"{_AMD_NODES}/*/properties"):
         try:
             with open(path) as file:
                 count += bool(re.search(r"(?m)^simd_count [1-9]", file.read()))

@@ -13,10 +13,22 @@ from covey.model.verdict import Verdict
 from covey.runner.messages import Ended, Start
 
 _COMPLAINT = re.compile(rb"(?i)no such file|not found|can(?:no|')t (?:open|find|access|stat)|no module named|not exist")
+_NOT_ABOUT_DATA = re.compile(
+    rb"(?i)no module named|cannot find (?:module|package)|can't locate \S+ in @INC|command not found"
+    rb"|sh(?:\[\d+\])?: (?:\S+: )+(?:inaccessible or )?not found"
+    rb"|shared (?:object|librar)|library not loaded|(?:library|version) \S+ not found|cannot link executable"
+    rb"|/ld-[\w.-]+\.so|bad interpreter|required file not found|^(?:/usr/bin/)?env: |^(?:it )?c(?:an|ould )not start "
+)
+"""A program, module or library that is not installed, or a program for another system."""
+_COULD_NOT_RUN = (126, 127)
 _WORD = re.compile(rb"[\w./*+@\x80-\xff-]+")
 _WRITTEN = re.compile(rb">\s*\S+")
 _MOST_READ, _MOST_WORDS = 1 << 16, 300
 _ADVICE = "this {} does not see the suite's folder, and gets only the files that `inputs` or --input names"
+
+
+def _may_name_data(line: bytes) -> bool:
+    return bool(_COMPLAINT.search(line)) and not _NOT_ABOUT_DATA.search(line)
 
 
 class Hints:
@@ -46,7 +58,7 @@ class Hints:
             attempt.notes.append(f"it may have missed {listing(missed, 3)}: {self._advice}")
             if named and attempt.verdict is Verdict.XFAIL:
                 attempt.verdict, attempt.reason = Verdict.ERROR, f"it missed {named[0]}, which is not its known failure"
-        elif complaints and has_failed:
+        elif has_failed and attempt.exit_status not in _COULD_NOT_RUN and any(map(_may_name_data, lines)):
             attempt.notes.append(f"it may have missed a file: {self._advice}")
 
     def _missed(self, words: list[bytes], start: Start) -> list[str]:

@@ -13,6 +13,7 @@ from msgspec import msgpack
 
 from covey.model.signals import STOP_SIGNALS
 from covey.model.units import signal_name
+from covey.runner.forks import wakeup_pipe
 from covey.runner.messages import Cancel, Channel, Configure, Order, Recall, Returned, Start
 
 _GLANCE = 0.05
@@ -34,9 +35,7 @@ class Inbox:
         self._current: Start | Configure | None = None
         self._deadline: float | None = None
 
-        self._wake, wake_writer = os.pipe()
-        os.set_blocking(wake_writer, False)
-        signal.set_wakeup_fd(wake_writer, warn_on_full_buffer=False)
+        self._wake, _ = wakeup_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGALRM, self._glance)
         for number in STOP_SIGNALS:

@@ -5,71 +5,33 @@ leaves once the coordinator and every slot have.
 """
 
 import contextlib
-import gc
 import os
 import select
 import signal
 import socket
-import sys
 import time
-from collections.abc import Callable
-from typing import NoReturn
 
-from covey.model.signals import STOP_SIGNALS
 from covey.runner import slot
+from covey.runner.forks import run_and_exit, wakeup_pipe
+from covey.runner.keeper_line import SLOT_REQUEST_WITH_RECEIPT
+from covey.runner.messages import Broken, frame
+from covey.runner.process_limit import cause_of
+from covey.runner.spawn import prepare_to_spawn
 from covey.runner.system import system
 from covey.runner.tree import send
 from covey.runner.watch import KILL_WAIT
 
 
-def keep(fd: int) -> NoReturn:
-    """Takes over a new process, whether forked or started afresh."""
-    _run_and_exit(lambda: _Keeper(_isolate(fd)).run())
-
-
-def _run_and_exit(work: Callable[[], None]) -> NoReturn:
-    """A fork must never return into its parent's stack or run its exit handlers."""
-    try:
-        work()
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
-        os._exit(1)
-    os._exit(0)
-
-
-def _isolate(fd: int) -> socket.socket:
-    """Leaves the terminal, and all that tasks should not inherit: descriptors, ignored and blocked signals."""
-    gc.freeze()  # a collection would copy the shared pages, and close descriptors by their old numbers
-    gc.enable()
-    if os.getsid(0) != os.getpid():
-        os.setsid()
-    os.chdir("/")
-    if fd != 3:
-        os.dup2(fd, 3)
-    os.set_inheritable(3, False)
-    null = os.open(os.devnull, os.O_RDWR)
-    for standard in (0, 1):
-        os.dup2(null, standard)
-    for number in map(int, os.listdir("/dev/fd")):
-        if number > 3:
-            with contextlib.suppress(OSError):
-                os.close(number)
-    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
-        if signal.getsignal(number) is signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    for number in (signal.SIGCHLD, *STOP_SIGNALS):
-        signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    return socket.socket(fileno=3)
+def serve(requests: socket.socket) -> None:
+    prepare_to_spawn()
+    _Keeper(requests).run()
 
 
 class _Keeper:
     def __init__(self, requests: socket.socket) -> None:
         self.requests = requests
         self.slots: set[int] = set()
-        self.wake, self.wake_writer = os.pipe()
-        os.set_blocking(self.wake_writer, False)
-        signal.set_wakeup_fd(self.wake_writer, warn_on_full_buffer=False)
+        self.wake, self.wake_writer = wakeup_pipe()
         system.claim_descendants("task-keeper")
 
     def run(self) -> None:
@@ -87,14 +49,25 @@ class _Keeper:
             data, fds, _, _ = socket.recv_fds(self.requests, 1, 1)
         except ConnectionError:
             return False
+        if data == SLOT_REQUEST_WITH_RECEIPT:
+            with contextlib.suppress(ConnectionError):
+                self.requests.send(data)
         for fd in fds:
-            with socket.socket(fileno=fd) as connection, contextlib.suppress(BlockingIOError):
-                connection.set_inheritable(False)
-                if pid := os.fork():
-                    self.slots.add(pid)
-                else:
-                    _run_and_exit(lambda: self.become_slot(connection))
+            with socket.socket(fileno=fd) as connection:
+                self.start_slot(connection)
         return bool(data)
+
+    def start_slot(self, connection: socket.socket) -> None:
+        connection.set_inheritable(False)
+        try:
+            pid = os.fork()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                connection.send(frame(Broken(f"cannot start a slot: {cause_of(error)}")))
+            return
+        if not pid:
+            run_and_exit(lambda: self.become_slot(connection))
+        self.slots.add(pid)
 
     def become_slot(self, connection: socket.socket) -> None:
         signal.set_wakeup_fd(-1)
@@ -116,8 +89,11 @@ class _Keeper:
     def reap_killed_slots(self) -> list[int]:
         killed = []
         with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = child
+                if os.WIFSTOPPED(status):
+                    send([pid], signal.SIGCONT)  # a stopped slot would neither time its task out nor end it
+                    continue
                 if pid in self.slots and status:
                     killed.append(pid)
                 self.slots.discard(pid)

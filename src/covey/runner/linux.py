@@ -2,15 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 _MEMBERSHIP, _MOUNT = "/proc/self/cgroup", "/sys/fs/cgroup"
+_SESSION = 3
+_START_TIME = 19
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
 MAXRSS_UNIT = 1024
 ORPHANS_COME_HOME = True
 """Whether a process without children has no descendants either."""
+SENT_SOCKETS_SURVIVE = True
+"""Whether a socket may be closed while a copy of it is on its way to another process."""
 
 
 def claim_descendants(name: str) -> dict[bytes, bytes]:
@@ -22,6 +26,10 @@ def claim_descendants(name: str) -> dict[bytes, bytes]:
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
     prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
     return {}
+
+
+def note_session(session: int) -> None:
+    """Records the session of the task that has just started, for `orphans`. A subreaper needs no record."""
 
 
 def descendants(session: int | None) -> list[int]:
@@ -44,19 +52,44 @@ def orphans(dead_slot: int, living_slots: set[int]) -> list[int]:
     return [pid for pid, _, parent in _all_processes() if parent == me and pid not in living_slots]
 
 
-def marked(variable: str, known: dict[int, object]) -> dict[int, object]:
-    """The living processes that have the variable or are `known`, and their descendants, each with its start time."""
-    entry, found, others = b"\0%s=" % variable.encode(), dict[int, object](), []
+def marked(variable: str, known: dict[int, str], session: int | None = None) -> dict[int, str]:
+    """Finds the living processes that have the variable, are `known` or are in the session, and their descendants.
+
+    Each comes with its `start_time`.
+    """
+    entry = b"\0%s=" % variable.encode()
+    found: dict[int, str] = {}
+    others = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-        if fields and fields[0] != b"Z" and pid != os.getpid():
-            if known.get(pid) == fields[19] or entry in b"\0" + _read(f"/proc/{pid}/environ"):
-                found[pid] = fields[19]
-            else:
-                others.append((int(fields[19]), pid, int(fields[1]), fields[19]))
-    for _, pid, parent, started in sorted(others):
-        found |= {pid: started} if parent in found else {}
+        fields = _all_of_stat(pid)
+        if not fields or fields[0] == b"Z" or pid == os.getpid():
+            continue
+        started = fields[_START_TIME].decode()
+        is_known = known.get(pid) == started or int(fields[_SESSION]) == session
+        if is_known or entry in b"\0" + _read(f"/proc/{pid}/environ"):
+            found[pid] = started
+        else:
+            others.append((int(started), pid, int(fields[1])))
+    for ticks, pid, parent in sorted(others):
+        if parent in found:
+            found[pid] = str(ticks)
     return found
+
+
+def start_time(pid: int) -> str:
+    """Tells a process from a later one with the same id. It is empty if there is none."""
+    fields = _all_of_stat(pid)
+    return fields[_START_TIME].decode() if fields else ""
+
+
+def has_one_thread() -> bool:
+    """Whether this process is known to have no other thread, not even a native library's."""
+    return not _has_other_threads(os.getpid())
+
+
+def variables_lost_by_shell(environment: Mapping[bytes, bytes]) -> Sequence[bytes]:
+    """Lists as NAME=VALUE those that the system removes when it starts /bin/sh."""
+    return ()
 
 
 def is_stopped(pid: int) -> bool:
@@ -68,9 +101,9 @@ def name_of(pid: int) -> str:
     return _read(f"/proc/{pid}/comm").strip().decode(errors="replace")
 
 
-def starting_environment() -> set[bytes]:
-    """The names of the variables that this process had before Python ran."""
-    return {entry.partition(b"=")[0] for entry in _read("/proc/self/environ").split(b"\0")}
+def starting_environment() -> dict[bytes, bytes]:
+    """The variables that this process had before Python ran."""
+    return dict(entry.partition(b"=")[::2] for entry in _read("/proc/self/environ").split(b"\0"))
 
 
 def usable_cpus() -> int:
@@ -115,6 +148,10 @@ def _all_processes() -> Iterator[tuple[int, bytes, int]]:
 
 def _stat(pid: int) -> list[bytes]:
     return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 2)
+
+
+def _all_of_stat(pid: int) -> list[bytes]:
+    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def _has_other_threads(pid: int) -> bool:

@@ -1,6 +1,7 @@
 """What a slot is told and what it answers, and the socket that carries both."""
 
 import os
+import select
 import socket
 from collections.abc import Iterator, Sequence
 from typing import Generic, Literal, TypeVar
@@ -88,7 +89,7 @@ class Configure(Struct, tag=4, array_like=True):
 Order = Start | Cancel | Pause | Recall | Configure
 
 
-Lack = Literal["folder", "program", "service"]
+Lack = Literal["folder", "program", "service", "process"]
 
 
 class Ended(Struct, tag=0, array_like=True):
@@ -102,7 +103,7 @@ class Ended(Struct, tag=0, array_like=True):
 
 
 class Broken(Struct, tag=1, array_like=True):
-    """The slot cannot keep a result, so the run cannot go on."""
+    """The slot cannot start, or cannot keep a result, so the run cannot go on."""
 
     reason: str
 
@@ -202,6 +203,7 @@ class Channel(Generic[Incoming]):
         """Whether the other end is gone."""
         self._frames = Frames(incoming)
         self.unsent = bytearray()
+        self._may_block = True
 
     def send(self, message: Struct) -> None:
         self.put(message)
@@ -212,20 +214,36 @@ class Channel(Generic[Incoming]):
 
     def flush(self, wait: bool = False) -> None:
         """Only one end may wait, or each could wait for the other. A peer that is gone shows in `receive`."""
-        try:
-            while self.unsent:
-                del self.unsent[: self.connection.send(self.unsent, 0 if wait else socket.MSG_DONTWAIT)]
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            self.unsent.clear()
+        if self._may_block and not wait:
+            self.connection.setblocking(False)  # macOS ignores MSG_DONTWAIT when the buffer is full
+            self._may_block = False
+        while self.unsent:
+            try:
+                del self.unsent[: self.connection.send(self.unsent)]
+            except BlockingIOError:
+                if not wait:
+                    return
+                self._wait_for(select.POLLOUT)
+            except ConnectionError:
+                self.unsent.clear()
 
     def receive(self) -> list[Incoming]:
         """Reads once, and returns the messages which that completes."""
-        try:
-            data = os.read(self.fd, 65536)
-        except ConnectionError:
-            data = b""
+        data = self._read()
         if not data:
             self.closed = True
         return list(self._frames.feed(data))
+
+    def _read(self) -> bytes:
+        while True:
+            try:
+                return os.read(self.fd, 65536)
+            except BlockingIOError:
+                self._wait_for(select.POLLIN)
+            except ConnectionError:
+                return b""
+
+    def _wait_for(self, event: int) -> None:
+        poller = select.poll()
+        poller.register(self.fd, event)
+        poller.poll()

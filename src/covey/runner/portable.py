@@ -5,13 +5,26 @@ descends from one that does.
 """
 
 import contextlib
+import mmap
 import os
+import re
 import sys
+from collections.abc import Mapping, Sequence
 
 import psutil
 
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 ORPHANS_COME_HOME = False
+SENT_SOCKETS_SURVIVE = False
+
+_MOST_PIDS = 1 << 22
+_LOADER_VARIABLE = re.compile(rb"DYLD_\w+|LD_LIBRARY_PATH")
+
+_sessions = memoryview(mmap.mmap(-1, 4 * _MOST_PIDS)).cast("i")
+"""The session of each slot's task, by the slot's process id. The keeper and its slots share this memory.
+
+The mark would not do, since macOS shows nobody the variables of its own programs, such as /bin/sleep.
+"""
 
 _strangers: set[int] = set()
 """Processes that were there before the current task. Each is looked at once."""
@@ -27,17 +40,25 @@ def claim_descendants(name: str) -> dict[bytes, bytes]:
     return {_mark(os.getpid()).encode(): b"1"}
 
 
+def note_session(session: int) -> None:
+    _sessions[os.getpid()] = session
+
+
 def descendants(session: int | None) -> list[int]:
     pids = set(psutil.pids())
     _strangers.intersection_update(pids)
     found = _family(pids - _strangers, _mark(os.getpid()), session)
     if not found:
         _strangers.update(pids)
+        note_session(0)
     return found
 
 
 def orphans(dead_slot: int, living_slots: set[int]) -> list[int]:
-    return _family(set(psutil.pids()) - _strangers, _mark(dead_slot), None)
+    found = _family(set(psutil.pids()) - _strangers, _mark(dead_slot), _sessions[dead_slot] or None)
+    if not found:
+        _sessions[dead_slot] = 0
+    return found
 
 
 def _family(pids: set[int], mark: str, session: int | None) -> list[int]:
@@ -56,15 +77,37 @@ def _family(pids: set[int], mark: str, session: int | None) -> list[int]:
     return found
 
 
-def marked(variable: str, known: dict[int, object]) -> dict[int, object]:
-    found: dict[int, object] = {}
+def marked(variable: str, known: dict[int, str], session: int | None = None) -> dict[int, str]:
+    found: dict[int, str] = {}
     living = [each.info for each in psutil.process_iter(["pid", "ppid", "create_time", "status", "environ"])]
     for facts in sorted(living, key=lambda facts: (facts["create_time"] or 0, facts["pid"])):
-        pid, started = facts["pid"], facts["create_time"]
-        is_ours = known.get(pid, "") == started or variable in (facts["environ"] or ()) or facts["ppid"] in found
+        pid = facts["pid"]
+        started = str(facts["create_time"])
+        is_known = known.get(pid) == started or facts["ppid"] in found or _is_in_session(pid, session)
+        is_ours = is_known or variable in (facts["environ"] or ())
         if is_ours and facts["status"] != psutil.STATUS_ZOMBIE and pid != os.getpid():
             found[pid] = started
     return found
+
+
+def _is_in_session(pid: int, session: int | None) -> bool:
+    with contextlib.suppress(OSError):
+        return session is not None and os.getsid(pid) == session
+    return False
+
+
+def start_time(pid: int) -> str:
+    with contextlib.suppress(psutil.Error):
+        return str(psutil.Process(pid).create_time())
+    return ""
+
+
+def has_one_thread() -> bool:
+    return False  # on macOS a fork is unsafe once a system framework is loaded
+
+
+def variables_lost_by_shell(environment: Mapping[bytes, bytes]) -> Sequence[bytes]:
+    return [name + b"=" + value for name, value in environment.items() if _LOADER_VARIABLE.fullmatch(name)]
 
 
 def is_stopped(pid: int) -> bool:
@@ -79,8 +122,8 @@ def name_of(pid: int) -> str:
     return ""
 
 
-def starting_environment() -> set[bytes]:
-    return set(map(os.fsencode, psutil.Process().environ()))
+def starting_environment() -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in psutil.Process().environ().items()}
 
 
 def usable_cpus() -> int:

@@ -6,7 +6,7 @@ import socket
 from covey.model.errors import RunError
 from covey.runner.attempt import run_attempt
 from covey.runner.inbox import Inbox
-from covey.runner.messages import Broken, Configure, Start
+from covey.runner.messages import Broken, Configure, Ended, Start
 from covey.runner.mirror import Mirror
 from covey.runner.needed import NeededFolders
 from covey.runner.system import system
@@ -25,6 +25,9 @@ def serve(connection: socket.socket) -> None:
     with contextlib.closing(NeededFolders(settings)) as needed, contextlib.closing(Mirror(settings)) as mirror:
         while isinstance(start := inbox.next_job(), Start):
             try:
-                inbox.channel.send(run_attempt(start, settings, inbox, Workspace(needed, mirror)))
+                answer = run_attempt(start, settings, inbox, Workspace(needed, mirror))
+                if type(answer) is Ended and answer.lacked == "process":
+                    answer.attempt.interference = answer.attempt.reason
+                inbox.channel.send(answer)
             except RunError as error:
                 inbox.channel.send(Broken(str(error)))

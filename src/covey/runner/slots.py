@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import resource
 import select
 import socket
@@ -16,7 +15,8 @@ from msgspec import msgpack
 from covey.model.attempt import Attempt
 from covey.model.errors import InputError, RunError
 from covey.model.verdict import Verdict
-from covey.runner.keeper_line import keeper_line
+from covey.runner.forks import hang_up
+from covey.runner.keeper_line import SLOT_REQUEST, SLOT_REQUEST_WITH_RECEIPT, start_keeper
 from covey.runner.messages import (
     Answer,
     Broken,
@@ -30,11 +30,14 @@ from covey.runner.messages import (
     Settings,
     Start,
 )
+from covey.runner.process_limit import starting
+from covey.runner.system import system
 
 if TYPE_CHECKING:
     from covey.runner.gpus import Gpus
 
 _SPARE_FILES = 64
+_WAKE_EVERY = 0.25
 _WELL_STOCKED, _DOZE = 20, 0.006
 
 
@@ -49,7 +52,8 @@ class Slots:
     """A slot's process starts when it gets its first task."""
 
     def __init__(self, settings: Settings, gpus: Gpus | None) -> None:
-        self._keeper, self._wait_for_keeper = keeper_line()
+        with starting("the process that starts slots"):
+            self._keeper = start_keeper()
         self._settings, self._gpus = settings, gpus
         self._decoder: msgpack.Decoder[Answer] = msgpack.Decoder(Answer)
         self._channels: dict[int, Channel[Answer]] = {}
@@ -58,6 +62,7 @@ class Slots:
         """For each slot, the task that it runs and those lined up behind it."""
         self._since: dict[int, float] = {}
         self._unflushed: set[int] = set()
+        self._wake_at = time.monotonic() + _WAKE_EVERY
         self.poller = select.poll()
         """A further descriptor in it ends a `wait`, and is left to its owner."""
 
@@ -92,7 +97,11 @@ class Slots:
         elif seconds and self.lines and all(len(line) > _WELL_STOCKED for line in self.lines.values()):
             time.sleep(_DOZE)  # waking for each result would cost more than dealing with it
         answers: list[Ended | Returned] = []
-        for fd, _ in self.poller.poll(seconds * 1000):
+        ready = self.poller.poll(seconds * 1000)
+        if time.monotonic() > self._wake_at:
+            self._wake_at = time.monotonic() + _WAKE_EVERY
+            self._wake_helpers()
+        for fd, _ in ready:
             if fd not in self._slot_of_fd:
                 continue
             slot = self._slot_of_fd[fd]
@@ -116,15 +125,27 @@ class Slots:
         """Returns once no process of the run is left: a slot that loses its line kills its task."""
         for slot in list(self._channels):
             self._drop(slot)
-        _hang_up(self._keeper)
-        with contextlib.suppress(ChildProcessError):
-            self._wait_for_keeper()
+        self._keeper.close()
+
+    def _wake_helpers(self) -> None:
+        """Continues those that somebody has stopped. The keeper does the same for the slots."""
+        self._keeper.wake()
+
+    def _request_slot(self, line: socket.socket) -> None:
+        keeper = self._keeper.connection
+        if system.SENT_SOCKETS_SURVIVE:
+            socket.send_fds(keeper, [SLOT_REQUEST], [line.fileno()])
+            return
+        self._keeper.wake()
+        socket.send_fds(keeper, [SLOT_REQUEST_WITH_RECEIPT], [line.fileno()])
+        if not keeper.recv(1):
+            raise ConnectionResetError
 
     def _open(self, slot: int) -> None:
         try:
             ours, theirs = socket.socketpair()
             with theirs:
-                socket.send_fds(self._keeper, [b"+"], [theirs.fileno()])
+                self._request_slot(theirs)
         except OSError as error:
             cause = "covey's task-keeper process was killed" if isinstance(error, ConnectionError) else error.strerror
             raise RunError(f"cannot start slot {slot}: {cause}") from None
@@ -140,19 +161,15 @@ class Slots:
         self.poller.unregister(channel.fd)
         del self._slot_of_fd[channel.fd], self.lines[slot]
         self._unflushed.discard(slot)
-        _hang_up(channel.connection)
+        hang_up(channel.connection)
 
     def _lost(self, slot: int) -> list[Ended | Returned]:
         line, started = self.lines[slot], self._since[slot]
         self._drop(slot)
         if not line:
             return []
-        reason = "the process that watched it was killed, or could not start"
+        reason = "the process that watched it was killed"
         first, seconds = line.popleft(), time.time() - started
         attempt = Attempt(first.attempt, Verdict.ERROR, reason, self._settings.worker, slot, started, seconds)
+        attempt.interference = reason
         return [Returned(slot, [start.task.id for start in line]), Ended(first.task.id, attempt)]
-
-
-def _hang_up(connection: socket.socket) -> None:
-    with connection, contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # a fork of the calling program may hold a copy

@@ -1,6 +1,8 @@
 """Starts a task's first process."""
 
+import contextlib
 import errno
+import functools
 import os
 import re
 import signal
@@ -10,6 +12,8 @@ from covey.model.command import Command
 from covey.model.ids import to_text
 from covey.model.script import shell_argv
 from covey.runner.messages import Lack, Settings
+from covey.runner.process_limit import cause_of
+from covey.runner.system import system
 
 _SHELLS = frozenset({b"sh", b"bash", b"dash", b"ash", b"ksh", b"zsh"})
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -32,27 +36,25 @@ def runs_shell_text(command: Command) -> bool:
 
 def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int:
     """The process leads a new session, so it has no terminal to disturb or to wait for."""
-    argv = shell_argv(command.script) if command.script else command.argv
     environment = settings.environment
     if command.cwd != settings.start_folder and b"PWD" in environment:
         environment = {**environment, b"PWD": command.cwd}
     if command.env:
         environment = {**environment, **command.env}
+    argv = command_argv(command, environment)
     try:
         os.chdir(command.cwd)  # a slot has one thread and one task
     except OSError as error:
         raise CannotStart(f"cannot enter {to_text(command.cwd)}: {error.strerror}", "folder") from None
 
-    actions = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)]
     stdin = _open_stdin(command.stdin) if command.stdin else None
-    if stdin is not None:
-        actions.append((os.POSIX_SPAWN_DUP2, stdin, 0))
     try:
         program = argv[0] if b"/" in argv[0] else find_program(argv[0], environment)
-        return os.posix_spawn(
-            program, argv, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
-        )
+        start = _with_posix_spawn if _posix_spawn_has_setsid() else _with_subprocess
+        return start(program, argv, environment, stdin, stdout, stderr)
     except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.ENOMEM):
+            raise CannotStart(f"cannot start {to_text(argv[0])}: {cause_of(error)}", "process") from None
         hint = _HINTS.get(error.errno or 0, "")
         if error.errno == errno.ENOENT and os.path.isfile(argv[0]):
             exists_here = b"/" not in argv[0]
@@ -61,6 +63,60 @@ def spawn(command: Command, settings: Settings, stdout: int, stderr: int) -> int
     finally:
         if stdin is not None:
             os.close(stdin)
+
+
+def command_argv(command: Command, environment: Mapping[bytes, bytes]) -> list[bytes]:
+    """The words that start the command on this host, where it will have this environment."""
+    if not command.script:
+        return command.argv
+    return shell_argv(command.script, system.variables_lost_by_shell(environment))
+
+
+def prepare_to_spawn() -> None:
+    """Does once, before the slots are forked, what each would otherwise do for itself."""
+    if not _posix_spawn_has_setsid():
+        import subprocess  # noqa: F401
+
+
+@functools.cache
+def _posix_spawn_has_setsid() -> bool:
+    """It has not in a Python that was built for an old libc, as those of conda-forge and uv are."""
+    try:
+        # CPython looks at `setsid` first, and then the wrong signal ends the call before anything starts.
+        with contextlib.suppress(ValueError):
+            os.posix_spawn(os.devnull, [os.devnull], {}, setsid=True, setsigdef=[-1])
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _with_posix_spawn(
+    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], stdin: int | None, stdout: int, stderr: int
+) -> int:
+    actions = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)]
+    if stdin is not None:
+        actions.append((os.POSIX_SPAWN_DUP2, stdin, 0))
+    return os.posix_spawn(program, argv, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+
+
+def _with_subprocess(
+    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], stdin: int | None, stdout: int, stderr: int
+) -> int:
+    """On Linux this uses vfork too, where `os.fork` would copy the slot's page tables for each task."""
+    import subprocess
+
+    process = subprocess.Popen(
+        argv,
+        executable=program,
+        env=environment,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        close_fds=False,  # a slot has none that a child inherits
+        start_new_session=True,
+    )
+    process.returncode = 0  # the slot reaps it, so Popen must not
+    return process.pid
 
 
 def find_program(name: bytes, environment: Mapping[bytes, bytes], cwd: bytes = b".") -> bytes:

@@ -16,6 +16,8 @@ from covey.runner.messages import Channel
 class Begin(Struct, tag=0, array_like=True):
     """A task is about to use the device."""
 
+    task: str
+
 
 class Serve(Struct, tag=1, array_like=True):
     service: Service
@@ -46,7 +48,10 @@ class Collect(Struct, tag=4, array_like=True):
 
 
 class Review(Struct, tag=5, array_like=True):
-    is_red: bool
+    """Asks whether the device and the services have lasted through the task."""
+
+    has_failure: bool
+    """Whether it did not pass, or has a case that failed as is known."""
 
 
 class Values(Struct, tag=0, array_like=True):
@@ -73,6 +78,9 @@ class Launch(Struct, tag=1, array_like=True):
 
 class Reviewed(Struct, tag=2, array_like=True):
     crash: str = ""
+    """Names a service that printed one of its `failed` lines."""
+    death: str = ""
+    """Names one that did so, or ended."""
     notes: list[str] = []
 
 
@@ -80,6 +88,8 @@ class Refused(Struct, tag=3, array_like=True):
     reason: str
     blames_device: bool = False
     console: bytes = b""
+    is_interference: bool = False
+    """The cause lies outside the task, as with a service that does not start."""
 
 
 Request = Begin | Serve | Dismiss | Deploy | Collect | Review

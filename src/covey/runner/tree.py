@@ -21,6 +21,7 @@ class Tree:
     __slots__ = ("_childless", "_frozen", "_largest", "cpu_seconds", "pid", "wait_status")
 
     def __init__(self, pid: int) -> None:
+        system.note_session(pid)
         self.pid = pid
         self.wait_status: int | None = None
         self.cpu_seconds = 0.0

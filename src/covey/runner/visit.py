@@ -3,11 +3,12 @@
 import os
 import re
 import select
+from collections import Counter
 
 from msgspec.structs import replace
 
 from covey.judge.evidence import Ending, Finding
-from covey.model.attempt import ON_DEVICE
+from covey.model.attempt import ON_DEVICE, Attempt, add_content, pack_cases, unpack_cases
 from covey.model.command import Command
 from covey.model.task import Task
 from covey.model.verdict import Verdict
@@ -36,7 +37,7 @@ class Visit:
         """Returns what {device.FIELD} and {SERVICE.GROUP} stand for."""
         stewards, values = self._stewards, {}
         if stewards.device:
-            begun = self._line(stewards.device).ask(s.Begin(), s.Values)
+            begun = self._line(stewards.device).ask(s.Begin(self._start.task.id), s.Values)
             values, self.env, self.has_begun = begun.values, begun.env, True
         for service in self._start.task.services:
             if service.per_device and not stewards.device:
@@ -103,13 +104,25 @@ class Visit:
         record = ended.attempt
         if record.verdict is Verdict.CANCELLED:
             return
+        is_plain_pass = record.verdict is Verdict.PASS and record.case_counts.keys() <= {Verdict.PASS}
+        has_failure = record.verdict is not Verdict.PASS or Verdict.XFAIL in record.case_counts
         for address in self._lines:
-            reviewed = self._line(address).ask(s.Review(record.verdict is not Verdict.PASS), s.Reviewed)
+            reviewed = self._line(address).ask(s.Review(has_failure), s.Reviewed)
             if reviewed.notes:
                 record.notes += reviewed.notes
                 ended.lacked = ended.lacked or "service"
-            if reviewed.crash:
-                record.verdict, record.reason = Verdict.ERROR, reviewed.crash
+            if reviewed.crash or (reviewed.death and not is_plain_pass):
+                record.interference = reviewed.crash or reviewed.death
+            if reviewed.crash or (reviewed.death and self._would_be_excused(record)):
+                record.verdict = Verdict.ERROR
+                record.reason = record.interference
+                _withdraw_known_failures(ended)
+
+    def _would_be_excused(self, record: Attempt) -> bool:
+        """Whether a failure counts as known or as a skip. For a gang's member that is only decided later."""
+        if record.verdict in (Verdict.XFAIL, Verdict.SKIP) or Verdict.XFAIL in record.case_counts:
+            return True
+        return b"COVEY_GANG" in self._start.task.command.env and record.verdict.red
 
     def close(self) -> None:
         self.cut_lifeline()
@@ -142,6 +155,19 @@ class Visit:
         finally:
             inbox.poller.unregister(fd)
         raise Interrupted
+
+
+def _withdraw_known_failures(ended: Ended) -> None:
+    record = ended.attempt
+    if Verdict.XFAIL not in record.case_counts:
+        return
+    cases = unpack_cases(ended.contents.pop(record.cases))
+    for case in cases:
+        if case.verdict is Verdict.XFAIL:
+            case.verdict = Verdict.ERROR
+            case.reason = record.reason
+    record.cases = add_content(ended.contents, pack_cases(cases))
+    record.case_counts = dict(Counter(case.verdict for case in cases))
 
 
 def _own_complaint(launcher: bytes, streams: list[Capture]) -> str:

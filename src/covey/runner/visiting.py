@@ -39,6 +39,10 @@ class VisitingAttempt(HostAttempt):
                     return Returned(record.slot, [start.task.id])
                 record.verdict, record.reason, record.lost = Verdict.ERROR, refused.reason, refused.blames_device
                 record.children = ""
+                if refused.blames_device and start.device:
+                    record.notes.append(f"its device {start.device} was lost during this attempt")
+                if refused.is_interference:
+                    record.interference = refused.reason
                 if refused.console:
                     record.stderr = Output(add_content(self.contents, refused.console), len(refused.console))
         return Ended(start.task.id, record, self.contents)

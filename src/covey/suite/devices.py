@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from covey.devices.driver import ShellDriver
+from covey.devices.driver import Driver, ShellDriver
 from covey.devices.drivers import driver_of
 from covey.model.command import Command, late_mark
 from covey.model.device import HOST, Device
@@ -60,6 +60,7 @@ def _device(name: str, given: object, place: Place, root: str) -> Device:
         if not device.settings.get(key):
             raise place.error(f"a device of the kind {kind} needs `{key}`")
     _check_settings(device, table, place, root)
+    _refuse_idle_settings(device, driver, table, place)
     if issubclass(driver, ShellDriver) and not device.settings.get("dir", "/").startswith("/"):
         raise (place / "dir").error("give an absolute path on the device")
     for hook in table.keys() & _HOOKS:
@@ -82,6 +83,23 @@ def _check_settings(device: Device, table: Mapping[str, Any], place: Place, root
         labels = [f"{name}={scalars.text(*item)}" for name in labels for item in (place / "labels").each(labels[name])]
     words = [scalars.string(*item) for item in (place / "labels").each(labels)]
     device.labels = wanted_labels(parse_labels(words, f"{place / 'labels'}:"))
+
+
+def _refuse_idle_settings(device: Device, driver: type[Driver], table: Mapping[str, Any], place: Place) -> None:
+    """Raises InputError for a setting that could have no effect."""
+    settings = device.settings
+    given = [key for key in driver.ADDRESS if key in settings]
+    # Only {device.index} and {device.name} are still unfilled, and each is a mark between NULs.
+    is_numbered = any("\0" in "".join(value) for value in settings.values() if isinstance(value, str | list))
+    if settings.get("count", 1) > 1 and given and not is_numbered:
+        raise (place / "count").error(
+            f"`{given[0]}` names one device, which runs one task at a time; "
+            f"put {{device.index}} in `{given[0]}`, declare each device with the same `key`, or remove `count`"
+        )
+    if "shutdown" in table and "boot" not in table and driver.boot is Driver.boot:
+        raise (place / "shutdown").error("covey shuts down only what it has booted; add `boot`, or remove `shutdown`")
+    if device.kind == "ssh" and not 0 < settings.get("port", 22) < 1 << 16:
+        raise (place / "port").error("give a port from 1 to 65535")
 
 
 def _setting(value: object, kind: type, place: Place, root: str) -> object:

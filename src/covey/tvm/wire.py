@@ -32,7 +32,8 @@ class Wire:
         self.address = (writer.get_extra_info("peername") or ("", 0))[:2]
         # A phone that leaves the network says nothing, and a busy server is silent for hours.
         self._set(socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
-        for option, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
+        idle = "TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE"  # as macOS calls it
+        for option, value in ((idle, 20), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
             self._set(socket.IPPROTO_TCP, option, value)
 
     async def read_integer(self) -> int:

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import socket
-import threading
 import time
 from typing import NoReturn
 
@@ -34,6 +33,7 @@ from covey.runner.messages import (
     Settings,
     Start,
 )
+from covey.runner.process_limit import start_thread
 from covey.runner.slots import Slots, check_room
 from covey.runner.system import task_environment
 from covey.store.liveness import LifeSign, using_store
@@ -81,7 +81,7 @@ class _Agent:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         channel, poller = self.channel, select.poll()
         poller.register(channel.fd, select.POLLIN)
-        self._say(p.Version(p.VERSION))
+        self._say(p.Version(p.version()))
         while not channel.closed and (now := time.monotonic()) < self._lease_ends:
             self._speak(now)
             seconds = 0.002 if channel.unsent else max(self._send_at, self._not_before) - now if self._outbox else 0.1
@@ -207,7 +207,7 @@ class _Agent:
 
     def _open(self, order: p.Open) -> None:
         own, enter = self._home, self.stack
-        (tidying := threading.Thread(target=host.put_devices_back)).start()  # it may take longer than a lease
+        tidying = start_thread(host.put_devices_back)  # it may take longer than a lease
         enter.callback(tidying.join)
         enter.callback(home.sweep, own, home.MOST_KEPT)
         enter.callback(signal.alarm, 0)

@@ -14,10 +14,11 @@ from covey.model.device import Device, Offered
 from covey.model.errors import InputError
 from covey.model.gang import Interface
 from covey.model.ids import unicode
+from covey.model.inspection import UNKNOWN_SPACE
 from covey.model.task import Demand
 from covey.model.worker import GROUP, Worker, parse_labels
 from covey.runner.slots import check_room
-from covey.runner.system import devices_with_traces, system
+from covey.runner.system import devices_with_traces, libc_version, system
 
 if TYPE_CHECKING:
     from covey.runner.gpus import Gpus
@@ -188,10 +189,17 @@ def check_offer(offer: Offer) -> None:
 
 
 def facts_of(capacity: Demand, scratch: str) -> Facts:
-    kernel, space = os.uname(), os.statvfs(scratch)
-    libc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else kernel.release
-    platform = f"{sys.platform} {kernel.machine}, {libc}"
-    return Facts(__version__, sys.version.split()[0], platform, capacity, space.f_bavail * space.f_frsize)
+    platform = f"{sys.platform} {os.uname().machine}, {libc_version()}"
+    return Facts(__version__, sys.version.split()[0], platform, capacity, _free_space(scratch))
+
+
+def _free_space(folder: str) -> int:
+    space = os.statvfs(folder)
+    if not space.f_blocks:  # as on ramfs
+        return UNKNOWN_SPACE
+    if space.f_files and not space.f_favail:
+        return 0
+    return space.f_bavail * space.f_frsize
 
 
 def identity_of(folder: bytes) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import json
 
+from covey.runner.process_limit import starting
 from covey.runner.python import python_command
 from covey.worker.host import Offer
 
@@ -16,9 +17,9 @@ serve(int(sys.argv[1]), sys.argv[2])"""
 
 
 def launch_agent(offer: Offer, environment: Mapping[bytes, bytes]) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    """Its tasks get this environment. It ends, after them, when the socket is shut."""
+    """Its tasks get this environment. It ends, after them, when the socket is shut. Raises RunError."""
     ours, theirs = socket.socketpair()
-    with theirs:
+    with theirs, starting("an agent"):
         process = subprocess.Popen(
             python_command(_START, str(theirs.fileno()), json.encode(offer).decode()),
             stdin=subprocess.DEVNULL,

@@ -1,8 +1,11 @@
 """What a coordinator and an agent say to each other. A carrier moves the bytes, in order, and knows none of this."""
 
+import functools
+
 from msgspec import Struct
 
 from covey import __version__
+from covey.model.attempt import Case
 from covey.model.device import Offered
 from covey.model.gang import Interface
 from covey.runner.messages import (
@@ -15,9 +18,6 @@ from covey.runner.messages import (
     Returned,
 )
 from covey.worker.host import Facts, Offer
-
-VERSION = f"{__version__}+2"
-"""The number after the + rises with each change to a message."""
 
 SILENCE = 20.0
 """The seconds after which a coordinator gives a silent worker up. The fractions below are of these."""
@@ -115,3 +115,11 @@ class Bye(Struct, tag=114, array_like=True):
 
 ToAgent = Greeting | Open | ToSlot | Ping | Rest | Fetch | Chunk | Probe | Clean | Bye
 FromAgent = Version | Hello | Ended | Returned | Ping | Rest | Fetch | Chunk | Probed | HostNews | Swept | Unfit
+
+
+@functools.cache
+def version() -> str:
+    """The release and a digest of the messages' types. A decoder drops unknown fields, so both sides must agree."""
+    from covey.worker.fingerprint import fingerprint
+
+    return f"{__version__}+{fingerprint(ToAgent, FromAgent, Case)}"  # cases travel packed, as bytes

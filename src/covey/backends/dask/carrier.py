@@ -3,19 +3,23 @@
 import asyncio
 import contextlib
 import functools
+import os
 import queue
 import threading
+import warnings
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
 from distributed import Client, Security
+from distributed.versions import VersionMismatchWarning
 
 from covey.backends.backend import ClusterLost
 from covey.backends.carrier import Closed, Data, Members, Signal
 from covey.backends.dask import relay
 from covey.backends.nearby import drain
 from covey.model.errors import RunError
+from covey.runner.process_limit import start_thread
 
 CONNECT_WITHIN = 10
 _LIST_EVERY = 1.0
@@ -42,11 +46,15 @@ class DaskCarrier:
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
         self._life = self._loop.create_task(self._live())
-        self._thread = threading.Thread(target=self._run_loop, name="covey-dask", daemon=True)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
 
-    def wait_until_connected(self) -> None:
-        self._connected.result()
+    def connect(self) -> None:
+        with warnings.catch_warnings():
+            if not os.environ.get("COVEY_DEBUG"):
+                # Dask carries only bytes for covey, whose agents compare their own versions.
+                warnings.simplefilter("ignore", VersionMismatchWarning)
+            self._thread = start_thread(self._run_loop, name="covey-dask")
+            self._connected.result()
 
     def open(self, line: int, address: str) -> None:
         self._later(self._open, line, address)
@@ -64,7 +72,8 @@ class DaskCarrier:
 
     def close(self) -> None:
         self._later(self._life.cancel)
-        self._thread.join(5)
+        if self._thread:
+            self._thread.join(5)
 
     def _later(self, function: Any, *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
@@ -166,6 +175,8 @@ class DaskCarrier:
             reason = "its agent ended"
         except ImportError as error:
             reason = f"it has no covey that works ({error}); install the same version there"
+        except RunError as error:
+            reason = str(error)
         except Exception as error:
             reason = f"Dask says {error!r}"
         self._signals.put(Closed(number, reason))

@@ -15,6 +15,7 @@ import dask.config
 import psutil
 from distributed import Status
 
+from covey.backends.ranks import is_rank_variable
 from covey.runner.system import task_environment
 from covey.worker.host import Offer
 from covey.worker.launch import launch_agent
@@ -125,16 +126,20 @@ def _offer(worker: Any) -> Offer:
 
 
 def _environment(worker: Any) -> dict[bytes, bytes]:
-    """Without what a nanny added."""
-    environment = task_environment()
+    """The worker's environment, without what a launcher such as srun or a nanny added."""
+    environment = {name: value for name, value in task_environment().items() if not is_rank_variable(os.fsdecode(name))}
     for name in [name for name in environment if name.startswith((b"DASK_INTERNAL_", b"__DASK_PARENT"))]:
         del environment[name]
     if worker.nanny:
         original = {}
         with contextlib.suppress(psutil.Error):
             original = psutil.Process(os.getppid()).environ()
-        added = {"PYTHONHASHSEED": "6640", **dask.config.get("distributed.nanny.pre-spawn-environ")}
+        added = {
+            "PYTHONHASHSEED": "6640",
+            "LC_CTYPE": "C.UTF-8",  # by its Python, in the C locale
+            **dask.config.get("distributed.nanny.pre-spawn-environ"),
+        }
         for name in [name for name, value in added.items() if os.environ.get(name) == str(value)]:
-            del environment[name.encode()]
+            environment.pop(name.encode(), None)
             environment |= {name.encode(): os.fsencode(original[name])} if name in original else {}
     return environment

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
 from msgspec import json
 
+from covey.backends.extras import load_dask, silence_libraries
 from covey.model.errors import RunError
+from covey.runner.process_limit import starting, thread_failures_explained
 from covey.runner.python import python_command
 from covey.runner.serving import run_until_signalled
 from covey.runner.system import task_environment
@@ -22,7 +25,9 @@ def solo_cluster() -> Iterator[Callable[[], bytes]]:
     """Yields a function that waits for the cluster's join data, so that the caller can load Dask meanwhile."""
     command = python_command(_START)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=task_environment(), start_new_session=True, **pipes) as process:  # type: ignore[call-overload]
+    with starting("the local Dask cluster"):
+        process = subprocess.Popen(command, env=task_environment(), start_new_session=True, **pipes)  # type: ignore[call-overload]
+    with process:
 
         def join() -> bytes:
             if not (line := process.stdout.readline()):
@@ -33,11 +38,13 @@ def solo_cluster() -> Iterator[Callable[[], bytes]]:
 
 
 def serve() -> None:
-    import logging
-
-    logging.disable(logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
-        run_until_signalled(_serve(folder))
+    silence_libraries()
+    try:
+        with thread_failures_explained(), tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
+            load_dask()
+            run_until_signalled(_serve(folder))
+    except RunError as error:
+        print(f"covey: {error}", file=sys.stderr, flush=True)
     os._exit(0)
 
 

@@ -2,27 +2,29 @@
 
 import re
 import shlex
+from collections.abc import Iterator
 
 from covey.devices.driver import Settings, ShellDriver, Words
 from covey.model.errors import RunError
 from covey.model.ids import id_matcher
 
 _TRANSFER_WITHIN = 3600
-_ROW = re.compile(r"(?m)^(?!List of devices|\* )(\S+)\s+(\S.*)$")
+# A serial may have spaces, so the state is known by what follows it: nothing, a USB port, or NAME:VALUE pairs.
+_ROW = re.compile(r"(?m)^(?!List of devices|\* )(\S.*?)[ \t]+(no permissions.*|[a-z]+(?: +\w+:.*| +\d+-.*)?)[ \r]*$")
 
 
 class AdbDriver(ShellDriver):
     SETTINGS = {"serial": str, "model": str, "options": list, "dir": str}
+    ADDRESS = ("serial",)
     DIR = "/data/local/tmp"
     BOOT_TIMEOUT = 180
 
     def find(self) -> dict[str, Settings]:
         if "serial" in self.settings:
+            self._check_model()
             return {self.name: {}}
         found, others, matches = {}, [], id_matcher([self.settings.get("model", "*")])
-        for serial, facts in _ROW.findall(self.call([*self._adb(), "devices", "-l"])):
-            model = match[1] if (match := re.search(r"\bmodel:(\S+)", facts)) else ""
-            state = "without permissions" if facts.startswith("no permissions") else facts.split()[0]
+        for serial, state, model in self._attached():
             if state == "device" and matches(model):
                 found[f"{self.name}-{serial}"] = {"serial": serial, "model": model}
             else:
@@ -30,6 +32,20 @@ class AdbDriver(ShellDriver):
         if not found:
             raise RunError("adb finds no such device" + "".join(f"; {other}" for other in others[:5]))
         return found
+
+    def _attached(self) -> Iterator[tuple[str, str, str]]:
+        """Yields the serial, state and model of each device."""
+        for serial, facts in _ROW.findall(self.call([*self._adb(), "devices", "-l"])):
+            model = match[1] if (match := re.search(r"\bmodel:(\S+)", facts)) else ""
+            state = "without permissions" if facts.startswith("no permissions") else facts.split()[0]
+            yield serial, state, model
+
+    def _check_model(self) -> None:
+        if not (wanted := self.settings.get("model")):
+            return
+        for serial, _, model in self._attached():
+            if serial == self.settings["serial"] and model and not id_matcher([wanted])(model):
+                raise RunError(f"{serial} is {model}, and `model` asks for {wanted}")
 
     def identity(self) -> str:
         return f"adb {self.settings['serial']}"
@@ -44,7 +60,7 @@ class AdbDriver(ShellDriver):
         return True
 
     def shell(self, script: str) -> Words:
-        return [*self._device(), "shell", "-T", f"sh -c {shlex.quote(script)}"]
+        return [*self._device(), "shell", "-T", f"exec sh -c {shlex.quote(script)}"]
 
     def push(self, local: str, remote: str) -> None:
         self.call([*self._device(), "push", local, remote], _TRANSFER_WITHIN)

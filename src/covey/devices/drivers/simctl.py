@@ -29,22 +29,23 @@ class _List(Struct):
 
 class SimctlDriver(Driver):
     SETTINGS = {"os": str, "version": str, "model": str, "udid": str}
+    ADDRESS = ("udid",)
     BOOT_TIMEOUT = 240
 
     def find(self) -> dict[str, Settings]:
         """The newest system first, and on it the model with the highest number."""
         wanted, everything = self.settings, list(self._simulators())
         version, fits_model = wanted.get("version", "*"), id_matcher([wanted.get("model", "*").lower()])
-        if "udid" in wanted:
-            fitting = [facts for facts, _ in everything if facts["udid"].lower() == wanted["udid"].lower()]
-        else:
-            fitting = [
-                facts
-                for facts, _ in everything
-                if facts["os"].lower() == wanted.get("os", "iOS").lower()
-                and id_matcher([version, f"{version}.*"])(facts["version"])
-                and fits_model(facts["model"].lower())
-            ]
+        udid = wanted.get("udid", "").lower()
+        system = wanted.get("os", "" if udid else "iOS").lower()
+        fitting = [
+            facts
+            for facts, _ in everything
+            if udid in ("", facts["udid"].lower())
+            and system in ("", facts["os"].lower())
+            and id_matcher([version, f"{version}.*"])(facts["version"])
+            and fits_model(facts["model"].lower())
+        ]
         if not fitting:
             there = listing(
                 sorted({f"{facts['model']} ({facts['os']} {facts['version']})" for facts, _ in everything}), 8

@@ -3,12 +3,21 @@
 import os
 import shlex
 import subprocess
+from collections.abc import Sequence
 
 from covey.devices.driver import ShellDriver, Words
 from covey.devices.processes import pause
 from covey.model.errors import RunError
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3", "LogLevel=ERROR")
+_FOR_COMMANDS = {
+    "remotecommand": "none",
+    "sessiontype": "default",
+    "stdinnull": "no",
+    "forkafterauthentication": "no",
+    "permitlocalcommand": "no",
+}
+"""What must hold whatever the user has configured for logging in. Each is given only if this ssh lists it."""
 _TRANSFER_WITHIN = 3600
 _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 
@@ -16,12 +25,14 @@ _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 class SshDriver(ShellDriver):
     SETTINGS = {"host": str, "port": int, "user": str, "identity_file": str, "options": list, "dir": str}
     REQUIRED = ("host",)
+    ADDRESS = ("host",)
 
     _master: "subprocess.Popen[bytes] | None" = None
+    _overrides: Sequence[str] = ()
 
     def identity(self) -> str:
         """Not by DNS: a board's name may resolve only while it is on, and it must have one lock all the time."""
-        known = dict(line.partition(" ")[::2] for line in self.call(self._ssh("-G", command=[])).splitlines())
+        known = self._configuration()
         host, port = known["hostname"].lower().removesuffix("."), known["port"]
         if host in _THIS_HOST:
             return f"ssh localhost:{port} {known.get('proxyjump', '')}"
@@ -49,7 +60,13 @@ class SshDriver(ShellDriver):
         with open(local, "wb") as file:
             self.call(self.shell(f"cat {shlex.quote(remote)}"), _TRANSFER_WITHIN, stdout=file)
 
+    def _configuration(self) -> dict[str, str]:
+        return dict(line.partition(" ")[::2] for line in self.call(self._ssh("-G", "-N", command=[])).splitlines())
+
     def _connect(self) -> None:
+        if not self._master:
+            known = self._configuration()
+            self._overrides = [f"-o{name}={own}" for name, own in _FOR_COMMANDS.items() if name in known]
         if os.path.exists(socket := f"{self.folder}/ssh"):
             os.unlink(socket)
         self._master, log = self.start(self._ssh("-M", "-N", "-o", "ControlPersist=no", command=[]))
@@ -65,7 +82,7 @@ class SshDriver(ShellDriver):
         settings = self.settings
         named = {"-p": settings.get("port"), "-l": settings.get("user"), "-i": settings.get("identity_file")}
         return [
-            *("ssh", "-S", f"{self.folder}/ssh", *own),
+            *("ssh", "-S", f"{self.folder}/ssh", *own, *self._overrides),
             *(word for flag, value in named.items() if value for word in (flag, str(value))),
             *settings.get("options", ()),
             *(word for option in _OPTIONS for word in ("-o", option)),
