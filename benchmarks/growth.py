@@ -81,6 +81,35 @@ def tasks(folder):
     compare(folder, "tasks that wait for memory, each for another amount", 500, demands, "run --memory 20000K")
 
 
+def needs(folder):
+    def all_to_all(place, count):
+        suite(
+            place,
+            f"""
+            axes = {{ a.range = [1, {count}], b.range = [1, {count}] }}
+            tasks.build.run = ["{TRUE}", "{{a}}"]
+            tasks.own.run = ["{TRUE}", "{{b}}"]
+            tasks.test = {{ run = ["{TRUE}", "{{b}}"], needs = ["build", "own"] }}
+            """,
+        )
+
+    commands = ("run -q", "run -q --resume", "list -t test")
+    compare(folder, "N tasks that each need the same N, and one of their own", 1000, all_to_all, *commands)
+
+
+def rules(folder):
+    def ruled(condition):
+        def prepare(place, count):
+            task = f'axes.n.range = [1, {count}]\n[tasks.t]\nrun = ["{TRUE}", "{{n}}"]\nskip = "only planned"'
+            each = (f'[[tasks.t.rules]]\nwhen.n = "{condition.format(n)}"\ntimeout = 5' for n in range(1, count, 4))
+            lines(place / "covey.toml", [task, *each])
+
+        return prepare
+
+    compare(folder, "tasks with a rule for every fourth", 4000, ruled("{}"), "run -q", "run -q --resume", "list")
+    compare(folder, "the same with patterns, most of which match nothing", 4000, ruled("{}?"), "run -q", "list")
+
+
 def cases(folder):
     reading = ("run", "run", f"report {ALL_REPORTS}", "diff", "show t")
     compare(folder, "cases of one task, 1% of them listed by id or pattern", 20_000, listed_cases, *reading)
@@ -146,4 +175,4 @@ def largest(folder):
 
 
 if __name__ == "__main__":
-    main(tasks, cases, output, files, runs, largest)
+    main(tasks, needs, rules, cases, output, files, runs, largest)

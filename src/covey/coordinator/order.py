@@ -5,16 +5,22 @@ import itertools
 from collections.abc import Iterator
 
 from covey.model.ids import parse_task_id, root_id, task_id
+from covey.model.needs import LARGE, Group, groups_of
 from covey.store.history import History
 from covey.suite.plan import Plan
 
 _MOST_RANKED = 50_000
 _MOST_EDGES = 2_000_000
+_NO_GROUP = 0
+
+Urgency = tuple[bool, float]
+"""Whether the task or one that needs it was red, and the seconds of the longest chain that it begins."""
+_CALM = (False, 0.0)
 
 
 def urgent_first(plan: Plan, history: History) -> tuple[Iterator[int], dict[str, float]]:
     """Every selected position, and the seconds that the tasks in the history are expected to take."""
-    own: dict[int, tuple[bool, float]] = {}
+    own: dict[int, Urgency] = {}
     expected = {}
     for id, (red, seconds) in history.items():
         for position, root in _positions(plan, root_id(id)) if len(own) < _MOST_RANKED else ():
@@ -22,19 +28,48 @@ def urgent_first(plan: Plan, history: History) -> tuple[Iterator[int], dict[str,
             own[position] = was_red or red, so_far + seconds  # a parent is as urgent as its whole tree
             expected[root + id.removeprefix(root_id(id))] = seconds
 
-    # Needs have lower positions, so going down finds each chain's length before its first task is ranked.
-    urgency, pending, edges = dict(own), [-position for position in own], 0
-    heapq.heapify(pending)
-    while pending and edges < _MOST_EDGES:
-        red, chain = urgency[position := -heapq.heappop(pending)]
-        edges += len(needs := plan.needs(position))
-        for need in needs[:_MOST_RANKED]:
-            if need not in urgency:
-                heapq.heappush(pending, -need)
-            was_red, longest = urgency.get(need, (False, 0.0))
-            urgency[need] = was_red or red, max(longest, own.get(need, (False, 0.0))[1] + chain)
+    urgency = _with_chains(plan, own)
     ranked = sorted(urgency, key=lambda position: (not urgency[position][0], -urgency[position][1], position))
     return itertools.chain(ranked, itertools.filterfalse(urgency.__contains__, plan.matrix.positions())), expected
+
+
+def _with_chains(plan: Plan, own: dict[int, Urgency]) -> dict[int, Urgency]:
+    """Passes each task's urgency on to its needs.
+
+    Needs have lower positions, so going down finds each chain's length before its first task is ranked. A large group
+    gathers the urgency of all that need it, and passes it on just before its last member's turn.
+    """
+    urgency = dict(own)
+    gathered: dict[int, tuple[Group, Urgency]] = {}
+    pending = [(-position, _NO_GROUP) for position in own]
+    heapq.heapify(pending)
+    edges = 0
+
+    def pass_on(group: Group, red: bool, chain: float) -> int:
+        for need in group[:_MOST_RANKED]:
+            if need not in urgency:
+                heapq.heappush(pending, (-need, _NO_GROUP))
+            was_red, longest = urgency.get(need, _CALM)
+            urgency[need] = was_red or red, max(longest, own.get(need, _CALM)[1] + chain)
+        return len(group)
+
+    while pending and edges < _MOST_EDGES:
+        negated, key = heapq.heappop(pending)
+        if key != _NO_GROUP:
+            group, (red, chain) = gathered.pop(key)
+            edges += pass_on(group, red, chain)
+            continue
+        red, chain = urgency[-negated]
+        for group in groups_of(plan.needs(-negated)):
+            if len(group) < LARGE:
+                edges += pass_on(group, red, chain)
+                continue
+            key = -id(group)  # below _NO_GROUP, so that it comes before the member
+            if key not in gathered:
+                heapq.heappush(pending, (-group[-1], key))
+            was_red, longest = gathered.get(key, (group, _CALM))[1]
+            gathered[key] = group, (was_red or red, max(longest, chain))
+    return urgency
 
 
 def _positions(plan: Plan, id: str) -> Iterator[tuple[int, str]]:

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from covey.dispatch.messages import Assignment
 from covey.dispatch.pool import ANYWHERE, Grant, Want
+from covey.dispatch.waiting import Waiting
 from covey.model.attempt import Attempt
 from covey.model.ids import task_id
+from covey.model.needs import Group, PerGroup
 from covey.model.task import Child, Task
 from covey.model.verdict import Verdict
 
@@ -77,8 +79,9 @@ class Board:
         """The position and rank of each member that waits for a new worker."""
         self.stranded: dict[Want, Stranded] = {}
         self.given_up: set[Want] = set()
-        self.parked: dict[int, list[int]] = {}
-        """Tickets, by the position of a task that they wait for."""
+        self.waiting = Waiting(self._verdicts.__getitem__)
+        self.not_passed = PerGroup(self._not_passed)
+        """For a group of needs that has ended, it gives the red ones, and those that are skip or xfail."""
         self.held: set[int] = set()
         self.set_aside: list[int] = []
         """Tickets that came up while their tasks were held."""
@@ -97,6 +100,17 @@ class Board:
 
     def needs(self, position: int) -> Sequence[int]:
         return self.added[position].needs if position in self.added else self.work.needs(position)
+
+    def _not_passed(self, group: Group) -> tuple[list[int], list[int]]:
+        red = []
+        excused = []
+        for need in group:
+            verdict = self.verdict(need)
+            if verdict in (Verdict.SKIP, Verdict.XFAIL):
+                excused.append(need)
+            elif verdict and verdict.red:
+                red.append(need)
+        return red, excused
 
     def next_ticket(self) -> int | None:
         if self.woken:
@@ -159,8 +173,9 @@ class Board:
         self._verdicts[position] = _CODES[verdict]
         self.unfinished -= 1
         self.jobs.pop(position, None)
-        for ticket in self.parked.pop(position, ()):
-            heapq.heappush(self.woken, ticket)
+        if position in self.waiting.by_need:
+            for ticket in self.waiting.released_by(position):
+                heapq.heappush(self.woken, ticket)
 
     def add_children(self, parent: Job, children: Sequence[Child]) -> None:
         """They take their parent's rank, so that a started tree is finished first."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from covey.dispatch.board import Board, Job
+from covey.model.needs import groups_of
 from covey.model.units import count
 from covey.model.verdict import Verdict
 
@@ -29,12 +30,14 @@ def of_attempts(job: Job, stop_reason: str = "") -> Outcome:
 
 def of_needs(board: Board, needs: Sequence[int]) -> Outcome | None:
     """None if they all passed."""
-    verdicts = [(need, verdict) for need in needs if (verdict := board.verdict(need))]
-    red = [pair for pair in verdicts if pair[1].red]
-    if not (culprits := red or [pair for pair in verdicts if pair[1] in (Verdict.SKIP, Verdict.XFAIL)]):
+    groups = [board.not_passed(group) for group in groups_of(needs)]
+    red = [red for red, _ in groups if red]
+    if not (culprits := red or [excused for _, excused in groups if excused]):
         return None
-    others = f" and {len(culprits) - 1:,} more" if culprits[1:] else ""
-    return Verdict.BLOCKED if red else Verdict.SKIP, f"needs {board.id(culprits[0][0])} ({culprits[0][1]}){others}"
+    first = culprits[0][0]
+    more = sum(map(len, culprits)) - 1
+    others = f" and {more:,} more" if more else ""
+    return Verdict.BLOCKED if red else Verdict.SKIP, f"needs {board.id(first)} ({board.verdict(first)}){others}"
 
 
 def with_children(board: Board, job: Job) -> Outcome:

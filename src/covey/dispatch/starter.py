@@ -143,7 +143,7 @@ class Starter:
                 board.dequeue(queued)
                 return queued
             # A task that waits for its needs may soon be ready, and is more urgent than any that come after it.
-            if board.parked or self._has_looked_far() or board.stop_reason or self._fleet.has_room():
+            if board.waiting.by_need or self._has_looked_far() or board.stop_reason or self._fleet.has_room():
                 return None
             if (due := board.next_ticket()) is None:
                 return None
@@ -160,10 +160,8 @@ class Starter:
         if board.verdict(position):
             return None
         needs = board.needs(position)
-        for need in reversed(needs):  # the last is likely to end last, which saves looking again
-            if not board.verdict(need):
-                board.parked.setdefault(need, []).append(ticket)
-                return None
+        if needs and board.waiting.holds(ticket, needs):
+            return None
         if position in board.held:
             board.set_aside.append(ticket)
             return None

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from covey.dispatch.board import Board, Job
 from covey.dispatch.fleet import Fleet
 from covey.dispatch.pool import Want
+from covey.model.needs import PerGroup, groups_of
 
 
 class View:
     def __init__(self, board: Board, fleet: Fleet, want_of: Callable[[Job], Want]) -> None:
         self._board, self._fleet, self._want_of = board, fleet, want_of
         self.paused, self.count = board.paused, board.unfinished
+        self._unfinished_of = PerGroup(lambda group: [need for need in group if not board.verdict(need)])
 
     def unfinished(self) -> Iterator[tuple[int, str]]:
         """The position and id of each task without a result, the running ones first."""
@@ -34,8 +36,9 @@ class View:
             return "waiting", "the run is stopping"
         if board.paused or position in board.held:
             return "paused", ""
-        if needs := [need for need in board.needs(position) if not board.verdict(need)]:
-            return "waiting", f"needs {board.id(needs[0])}" + (f" and {len(needs) - 1:,} more" if needs[1:] else "")
+        if awaited := [*filter(None, map(self._unfinished_of, groups_of(board.needs(position))))]:
+            more = sum(map(len, awaited)) - 1
+            return "waiting", f"needs {board.id(awaited[0][0])}" + (f" and {more:,} more" if more else "")
         want = self._want_of(job or Job(position, 0, board.work.task(position)))
         return "waiting", self._fleet.why_never(want) or self._fleet.why_not_now(want)
 

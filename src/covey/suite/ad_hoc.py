@@ -13,8 +13,8 @@ from covey.model.request import Recipe
 from covey.runner.globbing import glob
 from covey.runner.walking import describe
 from covey.suite.axes import Axes
-from covey.suite.files import read_lines
-from covey.suite.listing import range_listing
+from covey.suite.files import MOST_TASKS, read_lines
+from covey.suite.listing import range_listing, too_many
 from covey.suite.place import Place
 from covey.suite.suite import Suite, assembled
 
@@ -22,6 +22,7 @@ TASK_NAME = "cmd"
 
 _ESCAPE = re.compile(r"\\([\\,*?@.])")
 _ITEM = re.compile(r"((?:\\[\\,*?@.]|[^,])*)(,?)", re.DOTALL)
+_RANGE = re.compile(r"(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})")
 
 
 class _Argument(Place):
@@ -65,18 +66,36 @@ def from_recipe(recipe: Recipe) -> Suite:
 
 
 def _definition(name: str, values: str, place: Place, sort: bool) -> object:
-    items, at = [], 0
+    items = []
+    at = 0
     while match := _ITEM.match(values, at):
-        items.append(_source(match[1], place / name, sort))
+        items.append(match[1])
         if not match[2]:
             break
         at = match.end()
     if len(items) == 1:
-        return items[0]
+        return _source(items[0], place / name, sort)
+    # Ranges are counted before any is spelled out.
+    ranges = [_RANGE.fullmatch(item) for item in items]
+    total = sum(max(0, int(ends[2]) - int(ends[1]) + 1) for ends in ranges if ends)
+    others = {}
+    for index, item in enumerate(items):
+        if not ranges[index] and total <= MOST_TASKS:
+            others[index] = _spelled_out(name, item, place, sort)
+            total += len(others[index])
+    if total > MOST_TASKS:
+        raise too_many(place / name)
     joined: list[str] = []
-    for item in items:
-        joined += item if isinstance(item, list) else map(unescape, Axes({name: item}, place, ".").listing(name, {}))
+    for index, item in enumerate(items):
+        joined += others[index] if index in others else _spelled_out(name, item, place, sort)
     return joined
+
+
+def _spelled_out(name: str, item: str, place: Place, sort: bool) -> list[str]:
+    source = _source(item, place / name, sort)
+    if isinstance(source, list):
+        return source
+    return [*map(unescape, Axes({name: source}, place, ".").listing(name, {}))]
 
 
 def _source(item: str, place: Place, sort: bool) -> object:
@@ -85,7 +104,7 @@ def _source(item: str, place: Place, sort: bool) -> object:
         return sorted(lines) if sort else lines
     if item.startswith("@"):
         return {"lines": _ESCAPE.sub(r"\1", item[1:])}
-    if ends := re.fullmatch(r"(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})", item):
+    if ends := _RANGE.fullmatch(item):
         first, last = int(ends[1]), int(ends[2])
         if re.match("0[0-9]", ends[1]):  # 001..100 keeps its width
             return [value.zfill(len(ends[1])) for value in range_listing(first, last, place)]

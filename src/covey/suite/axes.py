@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from covey.model.command import late_mark
 from covey.model.errors import InputError, suggest
-from covey.model.ids import to_bytes, unescape
+from covey.model.ids import is_pattern, to_bytes, unescape
 from covey.model.matrix import Column, Point, Product, Space, Sum
 from covey.suite.files import MOST_TASKS
 from covey.suite.listing import Field, Listing
@@ -19,6 +19,8 @@ Narrowing = Mapping[str, Sequence[str]]
 """Patterns for the values of some axes."""
 
 _OF_PATHS = ("stem", "name", "dir", "abs")
+MOST_AXES = 256
+LONGEST_CHAIN = 32
 
 
 class Axes:
@@ -32,6 +34,8 @@ class Axes:
     ) -> None:
         self.surroundings = around = surroundings or Surroundings()
         table = place.table(definitions)
+        if len(table) > MOST_AXES:
+            raise place.error(f"more than {MOST_AXES} axes, which is the limit; one axis of tables can stand for many")
         for name in table:
             if not isinstance(name, str) or not re.fullmatch(NAME, name):
                 raise (place / name).error("an axis's name is a letter, then letters, digits, _ or -")
@@ -43,8 +47,10 @@ class Axes:
         self.sources = {name: Source(table[name], place / name, self.names.early(), root, around) for name in table}
         self.read: dict[str, dict[tuple[str, ...], Listing]] = {name: {} for name in table}
         self.may_read = True
+        self._expected: dict[str, set[str]] = {name: set() for name in table}
         self._parents = {name: sorted(source.parents) for name, source in self.sources.items()}
         self._ancestors: dict[str, set[str]] = {}
+        self._depths: dict[str, int] = {}
         for name in table:
             self._trace(name, [])
 
@@ -53,9 +59,17 @@ class Axes:
             cycle = " -> ".join([*trail[trail.index(name) :], name])
             raise self.sources[name].place.error(f"axes depend on each other in a circle: {cycle}")
         if name not in self._ancestors:
-            above = (self._trace(parent, [*trail, name]) for parent in self._parents[name])
+            above = [self._trace(parent, [*trail, name]) for parent in self._parents[name]]
             self._ancestors[name] = {name}.union(*above)
+            self._depths[name] = 1 + max((self._depths[parent] for parent in self._parents[name]), default=0)
+            if self._depths[name] > LONGEST_CHAIN:
+                limit = f"more than {LONGEST_CHAIN} axes depend on each other in a row, which is the limit"
+                raise self.sources[name].place.error(limit)
         return self._ancestors[name]
+
+    def expect_patterns(self, name: str, patterns: Sequence[str]) -> None:
+        """Notes patterns that the axis will be narrowed to, so that its values are searched once for all of them."""
+        self._expected[name].update(filter(is_pattern, patterns))
 
     def check_name(self, name: str, place: Place) -> str:
         if name not in self.sources:
@@ -88,7 +102,7 @@ class Axes:
             root = next(name for name in group if not any(parent in group for parent in self._parents[name]))
             listing = self.listing(root, point)
             if root in narrowing:
-                listing = Listing(listing.matching(narrowing[root]))
+                listing = Listing(listing.matching(narrowing[root], self._expected[root]))
             if sort and self.sources[root].kind == "command":
                 listing = Listing(sorted(listing))
             if not (rest := [name for name in group if name != root]):

@@ -11,6 +11,7 @@ from covey.suite.definition import NO_DEVICE, Section, parse_needs
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.files import ListBuffer, Number
 from covey.suite.graph import in_order_of_needs
+from covey.suite.listing import check_length
 from covey.suite.place import Place
 from covey.suite.rules import ruled
 from covey.suite.template import Names, axes_in, needs_in
@@ -31,7 +32,8 @@ def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields,
     names = Names([axis for axis in point if axis in axes.sources], tasks=ids, services=axes.names.services)
     inherited = {key: value for key, value in defaults.fields.items() if key == "env" or _fits(value, names)}
     inherited["env"] = {name: value for name, value in inherited.get("env", {}).items() if _fits(value, names)}
-    rules = [rule for rule in defaults.rules if rule.concerns(point) and _fits(rule.fields, names)]
+    candidates = defaults.rule_index.candidates(point)
+    rules = [rule for rule in candidates if rule.concerns(point) and _fits(rule.fields, names)]
     indexes = {name: index for index, name in enumerate(lines)}
 
     children, siblings = [], {}
@@ -74,6 +76,7 @@ def _read(data: bytes, whole: Place) -> dict[str, tuple[Fields, Place]]:
         except (ValueError, RecursionError) as error:
             raise place.error(f"not JSON: {getattr(error, 'msg', error)}") from None
         name = scalars.text(table.get("name", ""), place / "name")
+        check_length(name, place / "name")
         if not name or name in found:
             raise place.error(f"the name {name!r} comes twice" if name else 'the child has no "name"')
         found[name] = table, place

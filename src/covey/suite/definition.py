@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 
 from covey.model.ids import task_id, to_bytes, unescape, without_repeat
 from covey.model.matrix import Point
@@ -11,6 +12,7 @@ from covey.suite.axes import Axes
 from covey.suite.build import AMOUNTS, build_task, late_names
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.place import Place
+from covey.suite.rule_index import RuleIndex
 from covey.suite.rules import Rule, ruled
 from covey.suite.template import Names, Ref, Template, axes_in, glob_escape, needs_in, refs_in
 
@@ -39,6 +41,10 @@ class Section:
         self.needs: list[str] | None = None
         if "needs" in table:
             self.needs = parse_needs(table["needs"], place / "needs", axes.names)
+
+    @cached_property
+    def rule_index(self) -> RuleIndex:
+        return RuleIndex(self.rules)
 
 
 def parse_needs(value: object, place: Place, names: Names) -> list[str]:
@@ -74,6 +80,7 @@ class Definition:
         borrowed = [axis for name in self.uses_out_of for axis in others[name].axes]
         named = axes.closure({*over, *borrowed, *axes_in([self._fields, [rule.fields for rule in own.rules]])})
         self.rules = [rule for rule in self._offered_rules if rule.concerns(named)]
+        self._rule_index = RuleIndex(self.rules)
         self.axes: list[str] = axes.closure({*named, *axes_in([rule.fields for rule in self.rules])})
         self._axes_of_needs = {name: [*others[name].axes, "repeat"] for name in self.uses_out_of}
         self._glob_axes = [axis for axis in self.axes if axes.sources[axis].kind == "glob"]
@@ -118,7 +125,8 @@ class Definition:
         id, fields, late = task_id(self.name, point), self._fields, self._late
         case_rules: list[CaseRule] = []
         if self.rules:
-            fields, case_rules = ruled(fields, self.rules, without_repeat(id), point, self.has_cases, self._forced)
+            rules = self._rule_index.candidates(point)
+            fields, case_rules = ruled(fields, rules, without_repeat(id), point, self.has_cases, self._forced)
             late = late if fields is self._fields else late_names(fields)
             for rule in case_rules if "repeat" in point else ():
                 rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from covey.model.errors import InputError
 from covey.model.units import size
+from covey.suite.toml_text import MOST_KEY_PARTS, line_of_long_key
 
 MOST_TASKS = 10_000_000
 LARGEST_LIST = 512 << 20
@@ -42,6 +43,8 @@ def read_toml(path: str, what: str = "the suite") -> tuple[dict[str, Any], str]:
     _refuse_wide_text(data, complain)
     try:
         text = data.decode("utf-8-sig")
+        if number := line_of_long_key(text):
+            raise complain(f"the key on line {number} has more than {MOST_KEY_PARTS} parts, which is the limit")
         return _with_spelled_numbers(text), text
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1

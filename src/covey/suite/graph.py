@@ -1,12 +1,15 @@
 """Which task needs which. Edges are computed from the axes when they are asked for."""
 
-import functools
+import array
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from covey.model.matrix import Matrix
+from covey.model.matrix import Matrix, Point
+from covey.model.needs import LARGE, Group, Needs, groups_of
 from covey.suite.definition import Definition
 from covey.suite.place import Place
+
+_MOST_RECENT = 1024
 
 
 def in_order_of_needs(needs: Mapping[str, Sequence[str]], place: Place) -> list[str]:
@@ -33,44 +36,68 @@ class Graph:
 
     def __init__(self, matrix: Matrix, definitions: Mapping[str, Definition]) -> None:
         self._matrix, self._definitions = matrix, definitions
-        self._needs = {name: definitions[name].needs for name in matrix.spaces if definitions[name].needs}
         axes = {name: space.axes() for name, space in matrix.spaces.items()}
-        self._shared = {
-            name: [axis for axis in axes[name] if any(axis in axes[need] for need in needs)]
-            for name, needs in self._needs.items()
+        self._shared_axes = {
+            name: {need: [axis for axis in axes[need] if axis in axes[name]] for need in definitions[name].needs}
+            for name in matrix.spaces
+            if definitions[name].needs
         }
-        self._find = functools.lru_cache(maxsize=256)(self._search)
+        self._large: dict[tuple[str, ...], Group] = {}
+        """They are kept for good: those of one task and set of axes hold each of its positions once at most."""
+        self._recent: dict[tuple[str, ...], Group] = {}
 
     def needs(self, position: int) -> Sequence[int]:
-        if not self._needs:
+        """Returns their positions, in one group for each task of the suite that they come from."""
+        if not self._shared_axes:
             return ()
         name, point = self._matrix.at(position)
-        return self._find(name, tuple([point[axis] for axis in self._shared[name]])) if name in self._needs else ()
+        if name not in self._shared_axes:
+            return ()
+        groups = [self._group(need, axes, point) for need, axes in self._shared_axes[name].items()]
+        return groups[0] if len(groups) == 1 else Needs([group for group in groups if group])
 
-    def _search(self, name: str, values: tuple[str, ...]) -> Sequence[int]:
-        matrix, fixed = self._matrix, dict(zip(self._shared[name], values, strict=True))
-        return [matrix.ranges[need][index] for need in self._needs[name] for index in matrix.spaces[need].find(fixed)]
+    def _group(self, need: str, axes: list[str], point: Point) -> Group:
+        key = (need, *axes, *[point[axis] for axis in axes])
+        if group := self._large.get(key) or self._recent.get(key):
+            return group
+        start = self._matrix.ranges[need].start
+        group = [start + index for index in self._matrix.spaces[need].find({axis: point[axis] for axis in axes})]
+        if len(group) >= LARGE:
+            group = self._large[key] = array.array("I", group)
+        else:
+            if len(self._recent) == _MOST_RECENT:
+                self._recent.clear()
+            self._recent[key] = group
+        return group
+
+    def _unseen_needs(self, position: int, seen: set[int]) -> Iterator[int]:
+        """Passes over the large groups that `seen` has the ids of, and adds the others to it."""
+        for group in groups_of(self.needs(position)):
+            if id(group) not in seen:
+                yield from group
+                if len(group) >= LARGE:
+                    seen.add(id(group))
 
     def with_needs(self, positions: Iterable[int]) -> Iterable[int]:
         """These and all that they need, ascending."""
         marks = bytearray(self._matrix.extent)
         for position in positions:
             marks[position] = 1
-        position, last_needs = len(marks), None
+        position = len(marks)
+        seen_groups: set[int] = set()
         while (position := marks.rfind(1, 0, position)) >= 0:
-            if (needs := self.needs(position)) is not last_needs:
-                last_needs = needs
-                for need in needs:
-                    marks[need] = 1
+            for need in self._unseen_needs(position, seen_groups):
+                marks[need] = 1
         return itertools.compress(range(len(marks)), marks)
 
     def with_members(self, positions: Iterable[int]) -> list[int]:
         """These and, for each group among them, what it groups."""
         found = list(positions)
         seen = set(found)
+        seen_groups: set[int] = set()
         for position in found:
             if position < self._matrix.extent and self._definitions[self._matrix.at(position)[0]].is_group:
-                fresh = [need for need in self.needs(position) if need not in seen]
+                fresh = [need for need in self._unseen_needs(position, seen_groups) if need not in seen]
                 seen.update(fresh)
                 found += fresh
         return found

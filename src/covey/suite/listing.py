@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,14 @@ from covey.model.matrix import Column, Span
 from covey.suite import scalars
 from covey.suite.files import MOST_TASKS
 from covey.suite.place import Place
+from covey.suite.value_index import ValueIndex
 
 Field = str | list[str] | dict[str, "Field"]
+
+LONGEST_VALUE = 1 << 17
+"""Linux passes no longer word to a program."""
+_DEEPEST_FIELD = 64
+_FEW_PATTERNS = 4
 
 
 class Listing:
@@ -21,6 +27,7 @@ class Listing:
     def __init__(self, values: list[str] | range, fields: dict[str, dict[str, Field]] | None = None) -> None:
         self.values = values
         self.fields = fields or {}
+        self._matches: dict[str, list[str]] = {}
 
     def __iter__(self) -> Iterator[str]:
         return map(str, self.values)
@@ -37,11 +44,24 @@ class Listing:
     def index(self, value: str) -> int:
         return self.values.index(int(value)) if isinstance(self.values, range) else self._indexes[value]
 
-    def matching(self, patterns: Sequence[str]) -> list[str]:
-        if any(map(is_pattern, patterns)):
+    def matching(self, patterns: Sequence[str], expected: Collection[str] = ()) -> list[str]:
+        """`expected` has wildcards that will be asked about in turn, and one pass answers for all of them."""
+        wildcards = [pattern for pattern in patterns if is_pattern(pattern)]
+        if wildcards and (len(expected) <= _FEW_PATTERNS or not all(each in expected for each in wildcards)):
             return list(filter(value_matcher(patterns), self))
-        spellings = {spelling for pattern in patterns for spelling in (pattern, escape(pattern))}
-        return sorted(filter(self.__contains__, spellings), key=self.index)
+        if wildcards and len(self._matches) != len(expected):
+            self._match_all(expected)
+        plain = [pattern for pattern in patterns if not is_pattern(pattern)]
+        found = {spelling for pattern in plain for spelling in (pattern, escape(pattern)) if spelling in self}
+        found.update(value for pattern in wildcards for value in self._matches[pattern])
+        return sorted(found, key=self.index)
+
+    def _match_all(self, patterns: Collection[str]) -> None:
+        index = ValueIndex(patterns)
+        self._matches = {pattern: [] for pattern in patterns}
+        for value in self:
+            for pattern in index.matching(value):
+                self._matches[pattern].append(value)
 
     def space(self, axis: str) -> Column | Span:
         if isinstance(self.values, range):
@@ -53,12 +73,16 @@ def listing_of(items: Iterable[object], place: Place) -> Listing:
     """From scalars, or tables with a name."""
     values, fields = [], {}
     for index, item in enumerate(items):
+        if isinstance(item, str) and len(item) > LONGEST_VALUE:
+            check_length(item, place / index)
         if type(item) is str and item.isascii() and "\0" not in item:
             values.append(escape(item))
         elif isinstance(item, Mapping):
             if "name" not in item:
                 raise (place / index).error('a value that is a table needs a name: add name = "..."')
-            values.append(escape(scalars.text(item["name"], place / index / "name")))
+            name = scalars.text(item["name"], place / index / "name")
+            check_length(name, place / index / "name")
+            values.append(escape(name))
             fields[values[-1]] = _table(item, place / index)
         elif isinstance(item, list | tuple):
             raise (place / index).error('a value cannot be a list; write { name = "...", words = [...] }')
@@ -70,7 +94,7 @@ def listing_of(items: Iterable[object], place: Place) -> Listing:
         seen: set[str] = set()
         for value in values:
             if value in seen:
-                raise place.error(f"the value {unescape(value)!r} comes twice; remove one")
+                raise place.error(f"the value {unescape(value)[:200]!r} comes twice; remove one")
             seen.add(value)
     return Listing(values, fields)
 
@@ -83,11 +107,20 @@ def range_listing(first: int, last: int, place: Place) -> Listing:
     return Listing(range(first, last + 1))
 
 
+def check_length(text: str, place: Place) -> None:
+    """Refuses a value or a name that is too long for an id, which is printed and stored for each task."""
+    if len(text) > LONGEST_VALUE:
+        limit = f"has {len(text):,} characters, and {LONGEST_VALUE:,} is the limit"
+        raise place.error(f"{text[:20]!r}... {limit}; put long data in a file, and give its name")
+
+
 def too_many(place: Place) -> Exception:
     return place.error(f"more than {MOST_TASKS:,} values, which is the limit of tasks in a run")
 
 
 def _table(table: Mapping[str, Any], place: Place) -> dict[str, Field]:
+    if len(place.path) > _DEEPEST_FIELD:
+        raise place.error(f"tables are nested more than {_DEEPEST_FIELD} deep, which is the limit")
     fields: dict[str, Field] = {}
     for key, value in table.items():
         if isinstance(value, Mapping):

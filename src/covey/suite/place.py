@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import tomllib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from covey.model.errors import InputError, suggest
-
-_MOST_PARSED = 2 << 20
-"""Bytes of TOML that the search for one line number may parse."""
+from covey.suite.toml_text import line_of
 
 
 class Place:
@@ -24,7 +19,7 @@ class Place:
         return type(self)(self.file, self.text, (*self.path, key))
 
     def __str__(self) -> str:
-        line = self._line()
+        line = line_of(self.text, self.path)
         return ": ".join(filter(None, (f"{self.file}:{line}" if line else self.file, self.key_path)))
 
     @property
@@ -51,35 +46,6 @@ class Place:
         if isinstance(value, list | tuple):
             return [(item, self / index) for index, item in enumerate(value)]
         return [(value, self)]
-
-    def _line(self) -> int | None:
-        """tomllib gives no positions; so find the first mention of the key after which it exists."""
-        keys = [index for index, key in enumerate(self.path) if isinstance(key, str)]
-        if not keys:
-            return None
-        lines, budget = self.text.split("\n"), _MOST_PARSED
-        ends = list(itertools.accumulate(len(line) + 1 for line in lines))
-        key = str(self.path[keys[-1]])
-        for number, line in enumerate(lines):
-            if key not in line or line.lstrip().startswith("#"):
-                continue
-            for end in ends[number:]:
-                if (budget := budget - end) < 0:
-                    return None
-                with contextlib.suppress(tomllib.TOMLDecodeError):
-                    if _has(tomllib.loads(self.text[:end]), self.path):
-                        return number + 1
-                    break
-        return None
-
-
-def _has(document: Any, path: tuple[str | int, ...]) -> bool:
-    try:
-        for key in path:
-            document = document[key]
-    except (LookupError, TypeError):
-        return False
-    return True
 
 
 def _describe(value: object) -> str:

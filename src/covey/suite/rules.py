@@ -10,6 +10,7 @@ from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.listed import Listed
+from covey.suite.listing import LONGEST_VALUE, check_length
 from covey.suite.place import Place
 from covey.suite.template import Template, axes_in
 
@@ -33,11 +34,15 @@ class Rule:
                 self.listed = axes.names.early().path(value, at)
             elif key == "case" or key in axes.sources:
                 self.patterns[key] = [scalars.text(*item) for item in at.each(value)]
+                for pattern in self.patterns[key]:
+                    check_length(pattern, at)
             else:
                 raise at.error(f"there is no axis {key!r}; {suggest(key, [*axes.sources, 'case', 'listed'])}")
         self.cases = self.patterns.pop("case", None)
         if self.cases is not None and (others := [key for key in self.fields if key not in MARKS]):
             raise (place / others[0]).error("a rule on cases can set only skip and xfail")
+        for axis, patterns in self.patterns.items():
+            axes.expect_patterns(axis, patterns)
         self.condition_axes = {*self.patterns, *axes_in(self.listed)}
         self._matchers = [(axis, value_matcher(patterns)) for axis, patterns in self.patterns.items()]
         self._files: dict[bytes, Listed] = {}
@@ -57,6 +62,9 @@ class Rule:
             # With known/{cc}.txt, a compiler without known failures needs no file.
             if lines is None and not axes_in(self.listed):
                 raise place.error(f"there is no file {label}")
+            for number, line in enumerate(lines or (), 1):
+                if len(line) > LONGEST_VALUE:
+                    check_length(line, Place(f"{label}:{number}"))
             self._files[path] = Listed(lines or [], label)
         return self._files[path]
 

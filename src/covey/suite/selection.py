@@ -21,12 +21,14 @@ def select(
     """`definitions` has each after those that it needs. `only` narrows the selection to these ids."""
     chosen = _task_names(selection.tasks, list(definitions))
     names = list(chosen)
+    wanted = set(chosen)
     for name in names:
-        names += [need for need in definitions[name].needs if need not in names]
+        names += [need for need in definitions[name].needs if need not in wanted]
+        wanted.update(definitions[name].needs)
     narrowing = _narrowing(selection, axes)
     sort = selection.shard is not None
     matrix = Matrix(
-        {name: axes.space(definitions[name].axes, narrowing, sort) for name in definitions if name in names}
+        {name: axes.space(definitions[name].axes, narrowing, sort) for name in definitions if name in wanted}
     )
     for axis, patterns in narrowing.items():
         place = Place(f"-s {axis}") if axis in selection.values else axes.sources[axis].default_place
@@ -35,7 +37,7 @@ def select(
     if (total := matrix.extent * (selection.repeat or 1)) > MOST_TASKS:
         raise too_many_tasks(f"this one has {total:,}")
     if len(names) > len(chosen):
-        _pick(matrix, itertools.chain.from_iterable(at for name, at in matrix.ranges.items() if name in chosen))
+        _pick(matrix, itertools.chain.from_iterable(matrix.ranges[name] for name in chosen))
     if not matrix.positions():
         cause = "the chosen values never occur together" if narrowing else "an optional axis is empty"
         raise InputError(f"no task is selected: {cause}")

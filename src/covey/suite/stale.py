@@ -21,9 +21,16 @@ class StaleRules:
 
     def __init__(self, axes: Axes, reported: Collection[str], matched: Collection[str]) -> None:
         self._axes, self._reported, self._matched = axes, reported, matched
+        self._users: dict[Rule, list[Definition]] | None = None
 
     def warnings(self, rule: Rule, definitions: Collection[Definition]) -> list[str]:
-        users = [definition for definition in definitions if rule in definition.rules]
+        """`definitions` are the same in every call."""
+        if self._users is None:
+            self._users = {}
+            for definition in definitions:
+                for each in definition.rules:
+                    self._users.setdefault(each, []).append(definition)
+        users = self._users.get(rule, [])
         # What cannot be known without running a further command, or reading a broken source, goes unsaid.
         with contextlib.suppress(Unread, InputError):
             return list(self._warnings(rule, users))
