@@ -1,6 +1,7 @@
 """A server from its users' side: the same commands, uploads, fairness, devices, and what an operator does."""
 
 import contextlib
+import hashlib
 import os
 import random
 import re
@@ -407,10 +408,15 @@ def test_old_runs_go_with_their_files(project, monkeypatch):
         for word in ("first", "second"):
             project.write("input", word)
             assert project.task('run = "true"\ninputs = "input"').status == 0
-        contents = lambda: [path.read_bytes() for path in server.state.glob("users/1/files/*/*")]  # noqa: E731
+
+        def is_kept(content):
+            """It asks for the one path, since the server is removing the folders round it."""
+            digest = hashlib.sha256(content).hexdigest()
+            return (server.state / "users/1/files" / digest[:2] / digest[2:]).exists()
+
         wait_until(lambda: [run.number for run in server.connect().list_runs()] == [2])
-        wait_until(lambda: b"first" not in contents())
-        assert b"second" in contents()
+        wait_until(lambda: not is_kept(b"first"))
+        assert is_kept(b"second")
 
 
 def test_it_listens_beyond_loopback_only_with_tls_and_is_alone_with_its_state(project, monkeypatch):

@@ -85,14 +85,13 @@ def run(
             database = Database(folder, create=True)
             with steered_by_signals(control):
                 try:
-                    number = execute(plan, work.request, database, setup, work.resumed)
+                    finished = execute(plan, work.request, database, setup, work.resumed)
                 except ClusterLost as error:
                     raise RunError(f"{error}; the same command with --resume goes on") from None
                 except WalkStopped:  # amid the files of the results to keep, so the run is as it was
                     assert work.resumed
-                    number = work.resumed.number
-                finished = Run(database, number)
-    after_run(database, number, keep, cache_size, plan.may_cache)
+                    finished = work.resumed
+    after_run(database, finished.number, keep, cache_size, plan.may_cache)
     return finished
 
 

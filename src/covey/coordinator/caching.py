@@ -1,8 +1,7 @@
 """Serves tasks from the cache, and decides which results go into it."""
 
-import os
-
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.cache.files import Unknowable
 from covey.cache.key import Key, Keys
@@ -13,11 +12,12 @@ from covey.model.result import Record
 from covey.model.task import Calls
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
-from covey.runner.files import path_of
+from covey.runner.files import Damaged, is_sound
 from covey.runner.messages import Ended, Probe, Probed, Start
 from covey.runner.walking import WalkStopped
 from covey.store.cache import CacheChange, CacheReader, latest_parts
 from covey.store.database import Database
+from covey.store.run import read_content
 
 _KEPT = (Verdict.PASS, Verdict.XFAIL)
 _SHIPPED = {"whether its files are shipped": b"yes"}
@@ -80,14 +80,29 @@ class Caching:
             earlier = latest_parts(self._database, start.task.id)
             changed = earlier and listing(self._keys.differences(earlier, key.parts), 5)
             why = f"missed: {changed} changed" if changed else "missed: it has no green result of this task"
-        elif all(os.path.exists(path_of(to_bytes(self._database.folder), f.digest)) for f in attempt.files if f.digest):
+        elif self._is_whole(attempt):
             attempt.cached, attempt.cache_note, attempt.notes, attempt.slot = True, "", _notes(key), slot
             self._changes[position] = CacheChange(key.digest)
             return attempt
         else:
-            why = "missed: a file of its {out} is gone from the store"
+            why = "missed: its output or a file of its {out} is damaged, or gone from the store"
         self._misses[position] = _Miss(start, why, key, worker.name, remote)
         return None
+
+    def _is_whole(self, attempt: Attempt) -> bool:
+        """Says whether all that a cached attempt has left still matches its hash. A miss then stores it anew."""
+        if not (digests := attempt.digests()):
+            return True
+        state = to_bytes(self._database.folder)
+        if not all(is_sound(state, digest) for digest in {file.digest for file in attempt.files} if digest):
+            return False
+        outputs = replace(attempt, files=[]).digests() if attempt.files else digests
+        try:
+            for digest in outputs:
+                read_content(self._database, digest)
+        except Damaged:
+            return False
+        return True
 
     def after_attempt(self, position: int, ended: Ended) -> None:
         """At once, while the files are as the task left them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,12 @@ from msgspec import Struct
 
 from covey.backends.backend import Backend
 from covey.coordinator.audience import Audience, Listener
+from covey.coordinator.collecting import rare_collections
 from covey.coordinator.control import Control, wishes_of
 from covey.coordinator.loop import Coordinator, is_asked_to_stop
 from covey.coordinator.order import urgent_first
 from covey.coordinator.recording import Recorder
-from covey.coordinator.resuming import Carried, carry_over
+from covey.coordinator.resuming import DROPPED, Carried, carry_over
 from covey.coordinator.roster import Roster
 from covey.coordinator.trees import Trees
 from covey.dispatch.messages import Assignment
@@ -45,8 +46,6 @@ if TYPE_CHECKING:
 BROKEN = "covey could not go on"
 _AFTER_CRASH = "it was resumed after a crash, so tasks that were running then have run twice"
 _AFTER_RESTART = "it was resumed after an interruption, so tasks that were running then have run twice"
-_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
-"""With a large fleet's tasks alive, Python's usual 700 would spend half of the time finding no garbage."""
 
 
 class Site(Struct):
@@ -76,8 +75,8 @@ class Setup(Struct):
     host: Host | None = None
 
 
-def execute(plan: Plan, request: Request, database: Database, setup: Setup, resumed: Run | None) -> int:
-    """Returns the run's number once no process of it is left."""
+def execute(plan: Plan, request: Request, database: Database, setup: Setup, resumed: Run | None) -> Run:
+    """Returns the run once no process of it is left."""
     site, control, carried = setup.site, setup.control, Carried()
     slots, audience = site.slots, Audience(setup.listener, control)
     with contextlib.ExitStack() as stack:
@@ -88,17 +87,19 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             else:
                 number, life = open_new(database, request, plan.matrix, slots, site.scratch_root)
         stack.callback(life.end)
+        began = time.monotonic()
         if site.is_cluster:
-            stack.callback(gc.set_threshold, *gc.get_threshold())
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+            stack.enter_context(rare_collections())
         if was_cut_short := resumed and (resumed.state == "died" or resumed.stop_reason == BROKEN):
             audience.warnings[_AFTER_RESTART if setup.host else _AFTER_CRASH] = None
         caching = _caching(plan, database, setup) if plan.may_cache else None
         if resumed:
-            audience.warnings |= {each: None for each in resumed.warnings if each in (_AFTER_CRASH, _AFTER_RESTART)}
+            lasting = (_AFTER_CRASH, _AFTER_RESTART, DROPPED)
+            audience.warnings |= {each: None for each in resumed.warnings if each.startswith(lasting)}
             use_fallbacks(database, number)
             with stopped_when(functools.partial(is_asked_to_stop, control)):
                 carried = carry_over(resumed, plan, caching.is_outdated if caching else lambda _: False)
+            audience.warnings |= dict.fromkeys(carried.warnings())
             open_again(database, number, request, plan.matrix, slots, carried.seconds, carried.moves)
             resumed = Run(database, number)
         is_small = len(plan.matrix.positions()) <= FEW and not plan.adds_children
@@ -110,7 +111,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         roster = Roster(backend, plan.checks, plan.tools() if site.is_cluster else [], site.only)
         writer = RunWriter(database, number, history, setup.host.on_stored if setup.host else bool)
         origin = Origin(database.folder, number, functools.partial(read_content, database))
-        trees = Trees(plan, resumed, carried.children)
+        trees = Trees(plan, resumed, carried)
         recorder = Recorder(plan, writer, origin, trees, caching, audience.tell, resumes_by_itself=bool(setup.host))
         stop_reason, warnings = BROKEN, []
         try:
@@ -126,13 +127,14 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
             coordinator.muster(site.muster)
             audience.begin(RunStarted(number, tasks, slots or audience.most_slots, counts, expected))
             stop_reason = coordinator.run(number, plan, life.run_folder)
-            warnings = plan.warnings() + ([] if stop_reason else trees.warnings())
+            warnings = plan.warnings() + trees.warnings(is_finished=not stop_reason)
         finally:
             warnings += [*audience.warnings, *roster.warnings()]
-            writer.close(stop_reason, warnings, slots or audience.most_slots)
+            writer.close(stop_reason, warnings, slots or audience.most_slots, time.monotonic() - began)
+        finished = Run(database, number)  # while no `clean` can take it
     if audience.error:
         raise audience.error
-    return number
+    return finished
 
 
 def _caching(plan: Plan, database: Database, setup: Setup) -> Caching:

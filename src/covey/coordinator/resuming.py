@@ -5,13 +5,17 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from covey.model.errors import InputError
+from covey.model.errors import InputError, listing
 from covey.model.ids import root_id
+from covey.model.needs import PerGroup, groups_of
 from covey.model.result import Record, origin_of, record_of
+from covey.model.units import count
 from covey.model.verdict import Verdict
 from covey.store.run import Run, matrix_of, recorded_results
 from covey.suite.plan import Plan
 
+DROPPED = "the resume dropped "
+"""The start of each warning about results that have gone without a successor."""
 _FROM_NEEDS = (Verdict.BLOCKED, Verdict.SKIP)
 
 
@@ -22,6 +26,17 @@ class Carried(Struct):
     children: dict[str, Record] = {}
     """Results of children whose parents will run again, and may add them again."""
     seconds: float = 0.0
+    gone: dict[str, Verdict] = {}
+    """The verdicts of the tasks that the suite no longer has."""
+    red_children: dict[str, Verdict] = {}
+    """Those whose results go, and whose parents will run again."""
+
+    def warnings(self) -> list[str]:
+        if not self.gone:
+            return []
+        red_first = sorted(self.gone.items(), key=lambda item: not item[1].red)
+        names = listing([f"{id} ({verdict})" for id, verdict in red_first], 5)
+        return [f"{DROPPED}the results of {count(len(self.gone), 'task')} that the suite no longer has: {names}"]
 
     def counts(self) -> Counter[Verdict]:
         return Counter(self.verdicts.values())
@@ -47,12 +62,18 @@ def carry_over(run: Run, plan: Plan, has_other_files: Callable[[Record], bool]) 
         if record.attempts and record.attempts[-1].children:
             parents.append((record, origin_of(result).read))
         if record.position >= old_extent:
+            if matrix.position_of(root_id(record.id)) is None:
+                carried.gone[record.id] = record.verdict
+            elif record.verdict.red:
+                carried.red_children[record.id] = record.verdict
             if has_other_files(record):
                 carried.moves.append((record.position, None))
             else:
                 children[record.id] = record
             continue
         new = matrix.position_of(record.id)
+        if new is None:
+            carried.gone[record.id] = record.verdict
         if new is not None and record.task and (record.task != plan.task(new) or has_other_files(record)):
             outdated.add(new)
         if new is None or new in outdated or not is_final(record):
@@ -67,9 +88,15 @@ def carry_over(run: Run, plan: Plan, has_other_files: Callable[[Record], bool]) 
         root = matrix.position_of(root_id(parent.id))
         if root is not None and root in kept and not _children_hold(plan, parent, read, children):
             drop(root)
+    # Needs have lower positions, so what is kept of a group is settled by the time that it is asked about.
+    has_passed = PerGroup(lambda group: all(kept.get(need) in (Verdict.PASS, Verdict.FLAKY) for need in group))
+
+    def needs_hold(position: int) -> bool:
+        return all(map(has_passed, groups_of(plan.needs(position))))
+
     for position in sorted(kept):
         # A result that came from its needs alone is worked out again, since the needs may be others now.
-        if plan.needs(position) and (kept[position] in _FROM_NEEDS or not _needs_hold(plan, position, kept)):
+        if plan.needs(position) and (kept[position] in _FROM_NEEDS or not needs_hold(position)):
             drop(position)
     carried.moves += [(old, new) for new, old in old_positions.items()]
 
@@ -78,17 +105,14 @@ def carry_over(run: Run, plan: Plan, has_other_files: Callable[[Record], bool]) 
         if (root := matrix.position_of(root_id(record.id))) in kept:
             kept[free] = record.verdict
             carried.moves.append((record.position, free))
+            carried.red_children.pop(record.id, None)
             free += 1
             continue
         carried.moves.append((record.position, None))
         is_leaf = record.attempts and not record.attempts[-1].children
-        if is_leaf and is_final(record) and root is not None and root not in outdated and _needs_hold(plan, root, kept):
+        if is_leaf and is_final(record) and root is not None and root not in outdated and needs_hold(root):
             carried.children[record.id] = record
     return carried
-
-
-def _needs_hold(plan: Plan, position: int, kept: dict[int, Verdict]) -> bool:
-    return all(kept.get(need) in (Verdict.PASS, Verdict.FLAKY) for need in plan.needs(position))
 
 
 def _children_hold(plan: Plan, parent: Record, read: Callable[[str], bytes], stored: dict[str, Record]) -> bool:

@@ -2,21 +2,26 @@
 
 from collections.abc import Callable
 
+from covey.coordinator.resuming import DROPPED, Carried
 from covey.dispatch.messages import AttemptEnded
 from covey.model.attempt import KeptFile
 from covey.model.errors import InputError, listing
-from covey.model.ids import root_id, task_name, unicode
-from covey.model.result import Record, record_of
+from covey.model.ids import root_id, task_name, to_bytes, unicode
+from covey.model.result import record_of
 from covey.model.task import Task
 from covey.model.verdict import Verdict
-from covey.store.run import Run
+from covey.runner.files import open_checked
+from covey.store.run import Run, folder_of
 from covey.suite.files import MOST_TASKS
 from covey.suite.plan import Plan
 
 
 class Trees:
-    def __init__(self, plan: Plan, resumed: Run | None, earlier_children: dict[str, Record]) -> None:
-        self._plan, self._resumed, self._earlier_children = plan, resumed, earlier_children
+    def __init__(self, plan: Plan, resumed: Run | None, carried: Carried) -> None:
+        self._plan = plan
+        self._resumed = resumed
+        self._earlier_children = carried.children
+        self._red_children = carried.red_children
         self._outs: dict[str, list[KeptFile]] = {}
         self._child_ids: set[str] = set()
 
@@ -29,13 +34,20 @@ class Trees:
                 attempts = record_of(self._resumed.result(id)).attempts
             except KeyError:
                 attempts = []
-            self._outs[id] = attempts[-1].files if attempts else []
+            files = attempts[-1].files if attempts else []
+            for digest in {file.digest for file in files if file.digest}:  # or a worker would take the blame
+                open_checked(to_bytes(folder_of(self._resumed)), digest).close()
+            self._outs[id] = files
         return self._outs.get(id, [])
 
-    def warnings(self) -> list[str]:
-        """Once a resumed run has finished."""
-        red = [f"{id} ({record.verdict})" for id, record in self._earlier_children.items() if record.verdict.red]
-        return [f"the resume dropped {listing(red, 5)}, which the parent did not add again"] if red else []
+    def warnings(self, is_finished: bool) -> list[str]:
+        """Names the red children of a resumed run that have not come back."""
+        red = [f"{id} ({verdict})" for id, verdict in self._red_children.items() if id not in self._child_ids]
+        if not red:
+            return []
+        if is_finished:
+            return [f"{DROPPED}{listing(red, 5)}, which the parent did not add again"]
+        return [f"the run stopped before the parents of {listing(red, 5)} had added them again"]
 
     def after_attempt(self, task: Task, fact: AttemptEnded, read: Callable[[str], bytes]) -> None:
         """Adds the children to the fact; a mistake in them makes the attempt an error."""

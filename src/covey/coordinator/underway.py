@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from covey.backends.backend import Backend, News
+from covey.coordinator.clock import RunClock
 from covey.coordinator.recording import Recorder
 from covey.coordinator.roster import Roster
 from covey.dispatch import messages as m
@@ -37,6 +38,7 @@ class Underway:
         self._backend, self._roster, self._recorder, self._interface = backend, roster, recorder, interface
         self._handle, self._tell = handle, tell
         self._must_stop = must_stop
+        self._clock = RunClock()
         self.since: dict[int, float] = {}
         """When each running task started, by position."""
         self.own_news: deque[orders.Ended | orders.Returned | m.SeatLost | tuple[m.Start, orders.Ended]] = deque()
@@ -47,7 +49,7 @@ class Underway:
         self._gangs: Gangs | None = None
 
     def start(self, step: m.Start) -> None:
-        if step.seats or not step.task.inputs:  # a gang that is half started could not be given back
+        if step.seats or not (step.task.inputs or step.task.cache):  # half a gang could not be given back
             self._start(step)
             return
         try:
@@ -145,6 +147,7 @@ class Underway:
     def _on_ended(self, start: m.Start, ended: orders.Ended) -> None:
         has_followers = bool(line := self._lines[start.slot])
         self.since.pop(start.position, None)
+        self._clock.correct(ended.attempt)
         if start.task.cache:  # its files are read once more
             with stopped_when(self._must_stop):
                 fact = self._recorder.fact_of(start, ended)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import os
+import re
 import tempfile
 import time
 from collections import Counter
@@ -15,6 +18,8 @@ from covey.model.result import Origin
 from covey.model.status import Question, Status
 from covey.remote import wire
 from covey.remote.connection import PATIENCE, Connection
+from covey.runner.files import checked, damaged_content
+from covey.runner.sparse import write_sparsely
 from covey.store.run import RowKind, Run
 from covey.store.upkeep import Cleaned
 from covey.suite.suite import SUITE_FILE
@@ -42,8 +47,7 @@ class ServerRun(Run):
         self.suite, self.problem = summary.suite, summary.problem
         self.started, self.seconds = summary.started, summary.seconds
         self.tasks, self.slots, self.counts = summary.tasks, summary.slots, Counter(summary.counts)
-        read = functools.lru_cache(8)(lambda digest: client.content(f"{self._path}/contents/{digest}"))
-        self._origin = Origin(client.url, info.number, read, self._download)
+        self._origin = Origin(client.url, info.number, functools.lru_cache(8)(self._read), self._download)
 
     def _packed(self, column: str) -> bytes:
         return self._client.content(f"{self._path}/packed/{column}")
@@ -66,12 +70,31 @@ class ServerRun(Run):
         folder = self._info.summary.folder
         return (run for run in self._client.runs(self.owner, self.number) if run._info.summary.folder == folder)
 
+    def _check_not_resumed(self) -> None:
+        if self._client.run(self.number)._info.summary != self._info.summary:
+            raise InputError(f"run {self.number} was resumed while it was being read; try again when it has ended")
+
+    def _content_path(self, digest: str) -> str:
+        if not re.fullmatch(wire.DIGEST, digest):
+            raise self._damaged()
+        return f"{self._path}/contents/{digest}"
+
+    def _read(self, digest: str) -> bytes:
+        return checked(self._client.content(self._content_path(digest)), digest, self._client.url)
+
     def _download(self, digest: str) -> IO[bytes]:
         def once() -> IO[bytes]:
-            file = tempfile.TemporaryFile()  # noqa: SIM115
-            with self._client.stream("GET", f"{self._path}/contents/{digest}") as response:
-                file.writelines(response.iter_bytes())
-            file.seek(0)
+            found = hashlib.sha256()
+            with contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(tempfile.TemporaryFile())
+                with self._client.stream("GET", self._content_path(digest)) as response:
+                    for chunk in response.iter_bytes(1 << 20):
+                        found.update(chunk)
+                        write_sparsely(file, chunk)
+                if found.hexdigest() != digest:
+                    raise damaged_content(self._client.url, digest, "does not match its hash")
+                file.seek(0)
+                on_failure.pop_all()
             return file
 
         return self._client.insisting(once)

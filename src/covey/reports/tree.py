@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import io
 import os
-import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from typing import IO
@@ -13,7 +12,8 @@ from covey.judge.expect import digest_of
 from covey.model.errors import InputError, RunError
 from covey.model.ids import parse_task_id, root_id, to_bytes, to_text
 from covey.model.result import Result, origin_of, record_of
-from covey.runner.files import path_of
+from covey.runner.files import open_checked
+from covey.runner.sparse import copy_sparsely
 
 _LONGEST_NAME = 200
 
@@ -46,7 +46,7 @@ def write_out(result: Result, top: bytes, below: Sequence[bytes] = ()) -> None:
             with _inside(top, [*parts, b""]):
                 pass
         elif file.digest:
-            with download(file.digest) if download else open(path_of(to_bytes(state), file.digest), "rb") as source:
+            with download(file.digest) if download else open_checked(to_bytes(state), file.digest) as source:
                 _put(top, parts, source, file.mode & 0o777 | 0o400)
         else:
             with _inside(top, parts) as folder:
@@ -99,5 +99,9 @@ def _put(top: bytes, parts: Sequence[bytes], source: IO[bytes], mode: int) -> No
                     if digest_of(there) == digest_of(source):
                         return
             raise
-        with open(fd, "wb") as target:
-            shutil.copyfileobj(source, target)
+        try:
+            with open(fd, "wb") as target:
+                copy_sparsely(source, target)
+        except BaseException:  # a part must not pass for the whole, or be in the next try's way
+            os.unlink(parts[-1], dir_fd=folder)
+            raise

@@ -5,12 +5,35 @@ import os
 import re
 import stat
 import time
+from collections.abc import Iterator
+from typing import IO
 
 from covey.model.attempt import KeptFile
+from covey.model.errors import RunError
 from covey.model.ids import to_text, unicode
-from covey.runner.walking import pass_over, walk
+from covey.runner.sparse import write_sparsely
+from covey.runner.walking import check_not_stopped, pass_over, walk
 
 _CHUNK = 1 << 20
+_DIGEST = "[0-9a-f]{64}"
+
+
+class Damaged(RunError):
+    """Something in a store is not what was put there."""
+
+
+def damaged_content(place: str, digest: str, state: str) -> Damaged:
+    fix = "a new run of the task that made it mends that"
+    return Damaged(unicode(f"the store in {place} is damaged: the output or file {digest[:12]} {state}; {fix}"))
+
+
+def checked(data: bytes, digest: str, place: str) -> bytes:
+    """Returns the data if it has this hash, and raises Damaged if not."""
+    import hashlib
+
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise damaged_content(place, digest, "does not match its hash")
+    return data
 
 
 def path_of(state: bytes, digest: str) -> bytes:
@@ -68,14 +91,15 @@ class Partial:
 
     def write(self, data: bytes) -> None:
         self._hash.update(data)
-        self.size += self._file.write(data)
+        write_sparsely(self._file, data)
+        self.size += len(data)
 
     def digest(self) -> str:
         return self._hash.hexdigest()
 
     def keep(self) -> None:
         self._file.flush()
-        if not is_kept(self._state, self.digest(), self.size):
+        if not is_sound(self._state, self.digest()):
             target, fd = path_of(self._state, self.digest()), self._file.fileno()
             os.fchmod(fd, 0o444 & os.fstat(fd).st_mode)
             os.fsync(fd)
@@ -96,18 +120,90 @@ def is_kept(state: bytes, digest: str, size: int) -> bool:
         return False
 
 
-def restore(file: KeptFile, path: bytes, state: bytes) -> None:
-    import shutil
+def is_sound(state: bytes, digest: str) -> bool:
+    """Says whether the file is there and matches its hash."""
+    try:
+        open_checked(state, digest).close()
+    except Damaged:
+        return False
+    return True
 
+
+def open_checked(state: bytes, digest: str) -> IO[bytes]:
+    """Opens a stored file once all of it has been found to match its hash. Raises Damaged."""
+    file = _open(state, digest)
+    try:
+        for _ in _checked_chunks(file, state, digest):
+            check_not_stopped()
+        file.seek(0)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def read_checked(state: bytes, digest: str) -> bytes:
+    with _open(state, digest) as file:
+        return b"".join(_checked_chunks(file, state, digest))
+
+
+def copy_checked(state: bytes, digest: str, path: bytes) -> None:
+    """Copies a stored file to a new one, which must not be used if this raises."""
+    with _open(state, digest) as source, open(path, "xb") as target:
+        for chunk in _checked_chunks(source, state, digest):
+            write_sparsely(target, chunk)
+
+
+def _open(state: bytes, digest: str) -> IO[bytes]:
+    if not re.fullmatch(_DIGEST, digest):
+        raise damaged_content(to_text(state), ascii(digest), "has a name that is no hash")
+    try:
+        return open(path_of(state, digest), "rb")
+    except OSError as error:
+        raise damaged_content(to_text(state), digest, f"cannot be read ({error.strerror})") from None
+
+
+def _checked_chunks(file: IO[bytes], state: bytes, digest: str) -> Iterator[bytes]:
+    """It raises Damaged after the last chunk."""
+    import hashlib
+
+    found = hashlib.sha256()
+    try:
+        while chunk := file.read(_CHUNK):
+            found.update(chunk)
+            yield chunk
+    except OSError as error:
+        raise damaged_content(to_text(state), digest, f"cannot be read ({error.strerror})") from None
+    if found.hexdigest() != digest:
+        raise damaged_content(to_text(state), digest, "does not match its hash")
+
+
+def restore(file: KeptFile, path: bytes, state: bytes) -> None:
+    """Raises Damaged if the stored file is not what was kept."""
     if stat.S_ISDIR(file.mode):
         os.mkdir(path)
     elif file.digest:
-        shutil.copyfile(path_of(state, file.digest), path)
+        try:
+            copy_checked(state, file.digest, path)
+        except Damaged:
+            _discard_if_damaged(state, file.digest)
+            raise
         os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
         before = time.time() - 10  # so that any later write shows, however coarse the clock
         os.utime(path, (before, before))
     else:
         os.symlink(file.link, path)
+
+
+def _discard_if_damaged(state: bytes, digest: str) -> None:
+    """A worker that lacks a file fetches it anew, where it would take one of the right size for good."""
+    import hashlib
+
+    if not re.fullmatch(_DIGEST, digest):
+        return
+    with contextlib.suppress(OSError), open(path_of(state, digest), "rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            os.unlink(path_of(state, digest))
 
 
 def stored_files(state: str) -> dict[str, str]:

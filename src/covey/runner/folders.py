@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -15,6 +16,18 @@ def make_folder(prefix: bytes, kind: str) -> bytes:
     folder = b"%s%s-%s" % (prefix, kind.encode(), os.urandom(4).hex().encode())
     os.mkdir(folder, 0o700)
     return folder
+
+
+@contextlib.contextmanager
+def temporary_folder(prefix: str) -> Iterator[str]:
+    """Lends a folder that tasks may write in. tempfile's own removal would go through what they have mounted."""
+    import tempfile
+
+    folder = tempfile.mkdtemp(prefix=prefix)
+    try:
+        yield folder
+    finally:
+        remove_tree(os.fsencode(folder))
 
 
 def remove_tree(folder: bytes) -> None:

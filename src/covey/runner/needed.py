@@ -7,7 +7,7 @@ from collections.abc import Collection
 from msgspec import msgpack
 
 from covey.model.attempt import KeptFile
-from covey.runner.files import restore
+from covey.runner.files import Damaged, restore
 from covey.runner.folders import make_folder, remove_tree
 from covey.runner.messages import Settings
 from covey.runner.walking import walk
@@ -48,7 +48,7 @@ class NeededFolders:
         try:
             for file in files:
                 restore(file, folder + b"/" + file.path, self._settings.state)
-        except OSError:
+        except (OSError, Damaged):
             self._discard(folder)
             raise
         return folder

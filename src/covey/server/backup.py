@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import shutil
 import sqlite3
 import tempfile
 
 from covey.model.errors import InputError
-from covey.runner.files import path_of
+from covey.runner.files import copy_checked, path_of
+from covey.runner.folders import remove_tree
 from covey.server.state import State
 from covey.store.database import Database
 from covey.store.liveness import using_store
@@ -34,7 +34,8 @@ def back_up(state: State, target: str) -> int:
         os.sync()
         os.rename(partial, target)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            remove_tree(os.fsencode(partial))
     return int(runs)
 
 
@@ -45,7 +46,8 @@ def _copy_store(store: Database, folder: str) -> None:
             source, target = (path_of(os.fsencode(each), digest) for each in (store.folder, folder))
             if os.path.exists(source):
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-                shutil.copy(source, target)
+                copy_checked(os.fsencode(store.folder), digest, target)
+                os.chmod(target, os.stat(source).st_mode & 0o777)
 
 
 def _copy(database: Database, folder: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable
 
@@ -14,9 +15,10 @@ from covey.backends.backend import Barred
 from covey.coordinator.execution import BROKEN
 from covey.dispatch.arbiter import Arbiter
 from covey.dispatch.claims import Allotted, Claim
-from covey.model.errors import CoveyError, listing
+from covey.model.errors import CoveyError, RunError, listing
 from covey.model.status import Question, Status
 from covey.remote import wire
+from covey.runner.files import Damaged
 from covey.server.accounts import Accounts, User
 from covey.server.jobs import messages as j
 from covey.server.jobs.process import Job, started
@@ -30,6 +32,7 @@ from covey.store.opening import NOT_BEGUN, close_idle
 from covey.store.run import Run
 
 _MOST_CRASHES, _STALLED_FOR = 3, 2.0
+_OWN_FAULT = "the server has met a fault of its own; its log has the details"
 
 
 class Active(Struct):
@@ -75,7 +78,7 @@ class Runs:
     def tally(self, entry: Entry) -> Tally:
         if not (entry.is_active and (run := self.active.get(entry.number)) and run.tally):
             return entry.tally
-        summary = replace(run.tally.summary, seconds=time.time() - run.tally.since, problem=run.waits_for)
+        summary = replace(run.tally.summary, seconds=max(0.0, time.time() - run.tally.since), problem=run.waits_for)
         if not run.has_mailbox:
             summary.paused = Question("pause") in self._register.questions(run.number)
         return replace(run.tally, summary=summary)
@@ -88,7 +91,7 @@ class Runs:
         if key not in self._arriving and not self._register.with_key(user, submission.key):
             uploaded = Uploaded(self._state.store(user.id).folder, submission.parts)
             self._check_room(user, submission)
-            await asyncio.to_thread(uploaded.check, self._limits)
+            await asyncio.to_thread(uploaded.check, self._limits, reads_files=True)
         if number := self._register.with_key(user, submission.key):
             return number
         if key not in self._arriving:
@@ -114,13 +117,28 @@ class Runs:
         run.task = asyncio.create_task(self._see_through(run, submission))
 
     async def _see_through(self, run: Active, submission: wire.Submission | None) -> None:
+        """Whatever goes wrong, the run ends, or it would be listed as running until the next restart."""
+        try:
+            problem = await self._supervise(run, submission)
+        except Exception as error:
+            if not isinstance(error, CoveyError | OSError):
+                traceback.print_exception(error)
+                error = RunError(_OWN_FAULT)
+            if not run.tally:
+                self._turn_down(run, submission, error)
+                return
+            problem = str(error)
+        await self._conclude(run, problem)
+
+    async def _supervise(self, run: Active, submission: wire.Submission | None) -> str:
+        """Starts the run's job until it is done. Returns what kept it from that, if anything."""
         crashes, problem = Counter[int](), ""  # by the number of results, so that only those without progress add up
         while not (run.stop_reason or problem):
             try:
                 last = await self._stretch(run, submission)
             except (CoveyError, OSError) as error:
-                if not run.tally:
-                    return self._turn_down(run, submission, error)
+                if not run.tally or isinstance(error, Damaged):
+                    raise
                 last = j.Stalled(f"the server cannot start a process: {error}")
             submission = None
             if isinstance(last, j.Done):
@@ -138,7 +156,7 @@ class Runs:
                 crashes[done := sum(run.tally.summary.counts.values()) if run.tally else 0] += 1
                 if crashes[done] == _MOST_CRASHES:
                     problem = f"the run's process on the server has crashed {_MOST_CRASHES} times; --resume goes on"
-        return await self._conclude(run, "" if run.stop_reason else problem)
+        return "" if run.stop_reason else problem
 
     def _note_wait(self, run: Active, reason: str) -> None:
         if reason != run.waits_for:
@@ -193,15 +211,30 @@ class Runs:
     async def _conclude(self, run: Active, problem: str) -> None:
         while True:
             try:
-                tally = await asyncio.to_thread(self._last_tally, run)
-                tally.summary.problem = problem
-                self._register.end(run.number, tally)
+                self._register.end(run.number, await self._final_tally(run, problem))
                 break
             except CoveyError as error:  # such as a full disk
                 self._note_wait(run, str(error))
                 await asyncio.sleep(_STALLED_FOR)
         del self.active[run.number]
         self._on_end(run.owner)
+
+    async def _final_tally(self, run: Active, problem: str) -> Tally:
+        """If the store cannot tell how the run ended, and never will, it counts as dead."""
+        try:
+            tally = await asyncio.to_thread(self._last_tally, run)
+        except Exception as error:
+            if isinstance(error, RunError) and not isinstance(error, Damaged):
+                raise
+            if not isinstance(error, CoveyError):
+                traceback.print_exception(error)
+            assert run.tally
+            tally = run.tally
+            problem = str(error) if isinstance(error, CoveyError) else _OWN_FAULT
+            tally.summary.state = "died"
+            tally.summary.stop_reason = problem
+        tally.summary.problem = problem
+        return tally
 
     def _last_tally(self, run: Active) -> Tally:
         store = self._state.store(run.owner)

@@ -9,7 +9,7 @@ from covey.reports.html import write_html
 from covey.reports.json_lines import write_json
 from covey.reports.junit import write_junit
 from covey.reports.trace import write_trace
-from covey.runner.files import path_of
+from covey.runner.files import checked, open_checked
 from covey.server.jobs.messages import Report
 from covey.server.refusals import NotFound
 from covey.store.database import Database
@@ -39,18 +39,22 @@ class ServedRun(Run):
         return self._database.query(query, (self.number, f"{id}/", f"{id}0", most))
 
     def _open(self, digest: str) -> IO[bytes]:
-        return open(path_of(os.fsencode(self._database.folder), digest), "rb")
+        return open_checked(os.fsencode(self._database.folder), digest)
 
     def _earlier(self) -> Iterator[Run]:
         return super()._earlier() if self._compares else iter(())
 
 
-def content_of(database: Database, number: int, digest: str) -> bytes | str:
-    """The bytes, or the path of their file. Only what the run itself has: the store has its owner's other runs too."""
+def content_of(database: Database, number: int, digest: str) -> bytes | IO[bytes]:
+    """Returns the bytes or their open file, which match their hash.
+
+    It gives only what the run itself has, since the store has its owner's other runs too.
+    """
     if not database.query("SELECT 1 FROM uses WHERE owner = ? AND digest = ?", (number, digest)):
         raise NotFound(f"run {number} has no such content")
-    rows = database.query("SELECT data FROM contents WHERE digest = ?", [digest])
-    return bytes(rows[0][0]) if rows else os.fsdecode(path_of(os.fsencode(database.folder), digest))
+    for (data,) in database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
+        return checked(data, digest, database.label)
+    return open_checked(os.fsencode(database.folder), digest)
 
 
 def write_report(work: Report) -> None:

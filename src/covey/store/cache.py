@@ -6,7 +6,8 @@ import time
 from msgspec import Struct, msgpack
 
 from covey.model.attempt import Attempt, Parts
-from covey.store.database import Database, for_each_row
+from covey.store.checksums import with_checksum, without_checksum
+from covey.store.database import UNDECODABLE, Database, for_each_row
 
 _ROW_BYTES = 300
 _PAGE = 64
@@ -40,20 +41,29 @@ class CacheReader:
             query = (
                 f"SELECT key, attempt FROM cache WHERE rowid >= (SELECT rowid FROM cache WHERE key = ?) LIMIT {_PAGE}"
             )
-            self._near.update(self._database.query(query, [key]))
-        return _decode_attempt(self._near.pop(key)) if key in self._near else None
+            self._near.update(self._database.rows(list[tuple[str, bytes]], query, [key]))
+        if key not in self._near:
+            return None
+        try:
+            return _decode_attempt(without_checksum(self._near.pop(key), key.encode()))
+        except UNDECODABLE:
+            raise self._database.damaged() from None
 
 
 def latest_parts(database: Database, id: str) -> Parts | None:
     rows = database.query("SELECT parts FROM cache WHERE id = ? ORDER BY used DESC LIMIT 1", [id])
-    return msgpack.decode(rows[0][0], type=Parts) if rows else None
+    try:
+        return msgpack.decode(rows[0][0], type=Parts) if rows else None
+    except UNDECODABLE:
+        raise database.damaged() from None
 
 
 def update_cache(connection: sqlite3.Connection, changes: list[CacheChange]) -> None:
     now, entries, uses = time.time(), [], []
     for change in changes:
         if attempt := change.attempt:
-            encoded, parts = msgpack.encode(attempt), msgpack.encode(change.parts)
+            encoded = with_checksum(msgpack.encode(attempt), change.key.encode())
+            parts = msgpack.encode(change.parts)
             outputs = sum(min(output.size, 2 << 20) for output in (attempt.stdout, attempt.stderr) if output)
             size = _ROW_BYTES + len(encoded) + len(parts) + outputs + sum(file.size for file in attempt.files)
             entries.append((change.key, change.id, now, size, encoded, parts))

@@ -8,17 +8,37 @@ import sqlite3
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from msgspec import msgpack
+from msgspec import MsgspecError, convert, msgpack
 
 from covey.model.errors import DISK_FULL, InputError, RunError
+from covey.runner.files import Damaged
 from covey.store.schema import STORE, Layout, bring_up_to_date
 
 FILE_NAME = STORE.file_name
 LOCK_WAIT = 20.0
 _ROWS_AT_ONCE = 1000
+_PAGES_AT_ONCE = 4096
+
+UNDECODABLE = (MsgspecError, zlib.error, ValueError, TypeError, OverflowError, RecursionError)
+"""What decoding a damaged value may raise."""
+_FAILURES = (sqlite3.DatabaseError, OSError, UnicodeDecodeError)
+"""The last is for a message of SQLite's that quotes damaged text."""
+_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_CONSTRAINT", "SQLITE_MISMATCH", "SQLITE_TOOBIG")
+_SIGNS_OF_DAMAGE = ("no such table", "no such column", "has no column", "Could not decode", "unsupported file format")
+
+T = TypeVar("T")
+
+
+class DiskFull(RunError):
+    """The store's disk has no room."""
+
+
+def damaged(place: str, file_name: str = FILE_NAME) -> Damaged:
+    fix = "move it away, or choose another folder with --state"
+    return Damaged(f"cannot use the store in {place}: {file_name} is damaged; {fix}")
 
 
 class Database:
@@ -47,8 +67,19 @@ class Database:
         try:
             with self._turn:
                 return self._connection.execute(sql, parameters).fetchall()
-        except sqlite3.DatabaseError as error:
+        except _FAILURES as error:
             raise self._explain(error) from None
+
+    def rows(self, kind: type[T], sql: str, parameters: Sequence[object] = ()) -> T:
+        """Returns the rows as `kind`, a list of tuples. SQLite itself hands out a damaged value of any type."""
+        found = self.query(sql, parameters)
+        try:
+            return convert(found, kind, builtin_types=(bytes,))
+        except UNDECODABLE:
+            raise self.damaged() from None
+
+    def damaged(self) -> Damaged:
+        return damaged(self.label, os.path.basename(self.path))
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -56,31 +87,66 @@ class Database:
             self._connection.execute("BEGIN IMMEDIATE")
             yield self._connection
 
+    def remove(self, step: Callable[[sqlite3.Connection], T]) -> T:
+        """Runs a transaction that only deletes, even if the disk has no room for its journal."""
+
+        def attempt() -> T:
+            with self.transaction() as connection:
+                return step(connection)
+
+        return self._even_on_a_full_disk(attempt)
+
     def give_space_back(self) -> None:
-        with self._turn, self.explained():
-            self._connection.executescript("PRAGMA incremental_vacuum")
+        """It goes in steps, so that each makes room for the journal of the next."""
+
+        def step() -> None:
+            with self._turn, self.explained():
+                self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+
+        ((free_pages,),) = self.query("PRAGMA freelist_count")
+        for _ in range(0, min(free_pages, os.path.getsize(self.path) // 512), _PAGES_AT_ONCE):
+            self._even_on_a_full_disk(step)
+
+    def _even_on_a_full_disk(self, step: Callable[[], T]) -> T:
+        """A journal in memory is the last resort, since a crash amid the commit would then damage the store."""
+        try:
+            return step()
+        except DiskFull:
+            if self.query("PRAGMA journal_mode") != [("delete",)]:
+                raise
+        for setting in ("secure_delete = OFF", "temp_store = MEMORY"):  # both would need room on the disk
+            self.query(f"PRAGMA {setting}")
+        with contextlib.suppress(DiskFull):
+            return step()
+        self.query("PRAGMA journal_mode = MEMORY")
+        try:
+            return step()
+        finally:
+            self.query("PRAGMA journal_mode = DELETE")
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.DatabaseError, OSError) as error:
+        except _FAILURES as error:
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> RunError:
-        return RunError(f"cannot use the store in {self.label}: {self._cause(error)}")
-
-    def _cause(self, error: Exception) -> str:
-        code, number = getattr(error, "sqlite_errorname", ""), getattr(error, "errno", None)
+        code = getattr(error, "sqlite_errorname", "")
+        number = getattr(error, "errno", None)
+        lead = f"cannot use the store in {self.label}"
         if self._is_open and not os.path.exists(self.path):
-            return "it was removed while in use, perhaps by a task; choose a folder out of their way with --state"
+            fix = "choose a folder out of their way with --state"
+            return RunError(f"{lead}: it was removed while in use, perhaps by a task; {fix}")
+        is_unreadable = isinstance(error, UnicodeDecodeError) or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE)
+        if code.startswith(_OF_DAMAGE) or is_unreadable:
+            return self.damaged()
         if code == "SQLITE_FULL" or number in (errno.ENOSPC, errno.EDQUOT) or self._disk_is_full():
-            return DISK_FULL
+            return DiskFull(f"{lead}: {DISK_FULL}")
         if "BUSY" in code or "LOCK" in code or number in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
-            return "it stays locked, or its filesystem has no locks; choose a local folder with --state"
-        if code in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
-            return f"{os.path.basename(self.path)} is damaged; move it away, or choose another folder with --state"
-        return f"{getattr(error, 'strerror', None) or error}; choose another folder with --state"
+            fix = "choose a local folder with --state"
+            return RunError(f"{lead}: it stays locked, or its filesystem has no locks; {fix}")
+        return RunError(f"{lead}: {getattr(error, 'strerror', None) or error}; choose another folder with --state")
 
     def _disk_is_full(self) -> bool:
         with contextlib.suppress(OSError):

@@ -2,6 +2,9 @@
 
 import sqlite3
 from collections.abc import Collection, Container, Iterable
+from typing import Annotated
+
+from msgspec import Meta
 
 from covey.model.ids import without_repeat
 from covey.model.result import Record
@@ -21,11 +24,12 @@ History = dict[str, tuple[bool, float]]
 def load_history(database: Database, few_ids: Collection[str] | None) -> History:
     """Of these tasks; without any, of the few thousand longest red ones and as many green ones."""
     query = "SELECT id, red, seconds FROM history WHERE "
+    kind = list[tuple[str, int, Annotated[float, Meta(gt=-1e11, lt=1e11)]]]
     if few_ids is not None:
-        rows = database.query(query + f"id IN ({','.join('?' * len(few_ids))})", [*few_ids])
+        rows = database.rows(kind, query + f"id IN ({','.join('?' * len(few_ids))})", [*few_ids])
     else:
         query += f"red = ? ORDER BY seconds DESC LIMIT {_MOST}"
-        rows = [*database.query(query, [False]), *database.query(query, [True])]
+        rows = [*database.rows(kind, query, [False]), *database.rows(kind, query, [True])]
     return {id: (bool(red), seconds) for id, red, seconds in rows}
 
 

@@ -11,6 +11,7 @@ from covey.runner.folders import remove_tree
 from covey.runner.walking import OnError, pass_over
 
 _SCRATCH_NAME = b"covey-"
+_REPORTING = ".reporting"
 
 
 def _path(folder: str, name: int | str) -> str:
@@ -59,12 +60,36 @@ def _lock(fd: int, kind: int) -> bool:
     return True
 
 
-def is_alive(folder: str, number: int) -> bool:
+def _is_locked(path: str) -> bool:
     try:
-        with open(_path(folder, number), "rb") as file:
+        with open(path, "rb") as file:
             return not _lock(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
+
+
+def is_alive(folder: str, number: int) -> bool:
+    return _is_locked(_path(folder, number))
+
+
+def is_in_use(folder: str, number: int) -> bool:
+    """Says whether the run goes on, or its process has yet to write its reports."""
+    return is_alive(folder, number) or _is_locked(_path(folder, f"{number}{_REPORTING}"))
+
+
+@contextlib.contextmanager
+def held_for_reports(folder: str, number: int) -> Iterator[None]:
+    """Keeps a run from being removed after its end. It must be entered while the run is alive."""
+    path = _path(folder, f"{number}{_REPORTING}")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # the store will say what is wrong with its folder
+            file = stack.enter_context(open(path, "ab"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _remove_leftovers(folder: str, number: int) -> int:
@@ -72,8 +97,8 @@ def _remove_leftovers(folder: str, number: int) -> int:
     with open(_path(folder, number), "rb") as file:
         root, start = os.path.split(file.read())
     leftovers = []
-    if start.startswith(_SCRATCH_NAME) and len(start) == len(_SCRATCH_NAME) + 13:
-        with contextlib.suppress(FileNotFoundError, PermissionError):
+    if start.startswith(_SCRATCH_NAME) and len(start) == len(_SCRATCH_NAME) + 13 and b"\0" not in root:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             leftovers = [os.path.join(root, name) for name in os.listdir(root) if name.startswith(start)]
     with contextlib.ExitStack() as removals:
         for path in (*leftovers, os.fsencode(run_folder(folder, number))):
@@ -87,7 +112,13 @@ def bury_dead_runs(folder: str, on_error: OnError = pass_over) -> int:
     `on_error` hears of what will not go, such as a mount. A later call tries that again.
     """
     removed = 0
-    for name in filter(str.isdigit, os.listdir(_path(folder, ""))):
+    names = os.listdir(_path(folder, ""))
+    for name in names:
+        number = name.removesuffix(_REPORTING)
+        if number != name and number.isdecimal() and not is_in_use(folder, int(number)):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(_path(folder, name))
+    for name in filter(str.isdecimal, names):
         with contextlib.suppress(FileNotFoundError), open(_path(folder, name), "r+b") as file:
             if not _lock(file.fileno(), fcntl.LOCK_EX):
                 continue

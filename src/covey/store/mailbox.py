@@ -23,11 +23,21 @@ def _put(path: str, data: bytes) -> None:
 
 
 def answer_requests(folder: str, answer: Callable[[bytes], bytes]) -> None:
-    with contextlib.suppress(OSError):  # the asker gave up, or the disk is full; it will say so
-        for name in sorted(name for name in os.listdir(folder) if name.startswith(_REQUEST)):
+    """What `answer` raises is the run's own failure, and is passed on."""
+    try:
+        names = sorted(name for name in os.listdir(folder) if name.startswith(_REQUEST))
+    except OSError:
+        return
+    for name in names:
+        try:
             with open(os.path.join(folder, name), "rb") as file:
                 os.unlink(file.name)
-                _put(os.path.join(folder, name.replace(_REQUEST, _ANSWER)), answer(file.read()))
+                request = file.read()
+        except OSError:  # the asker gave up
+            continue
+        reply = answer(request)
+        with contextlib.suppress(OSError):  # the disk is full; the asker will say that it got no answer
+            _put(os.path.join(folder, name.replace(_REQUEST, _ANSWER)), reply)
 
 
 def ask(state: str, number: int, request: bytes) -> bytes | None:

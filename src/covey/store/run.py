@@ -10,20 +10,21 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import msgpack
+from msgspec import Meta, msgpack
 
 from covey.model.attempt import Attempt
-from covey.model.errors import InputError, RunError
+from covey.model.errors import InputError
 from covey.model.ids import task_id, to_bytes, unicode
 from covey.model.matrix import Matrix
 from covey.model.request import Request
 from covey.model.result import Origin, Record, Result
 from covey.model.task import Task
 from covey.model.verdict import Verdict
-from covey.runner.files import path_of
-from covey.store.database import Database
+from covey.runner.files import Damaged, checked, read_checked
+from covey.store.checksums import rest_of_result, without_checksum
+from covey.store.database import UNDECODABLE, Database, damaged
 from covey.store.liveness import is_alive
 
 _PAGE = 1000
@@ -35,6 +36,18 @@ _KINDS = {
     "notable": (_COLUMNS, f"(verdict != 'pass' OR {_HAS('case_counts')} OR {_HAS('notes')})"),
     "verdicts": ("position, id, verdict", "1"),
 }
+_ROW_TYPES: dict[RowKind, Any] = {
+    "all": list[tuple[int, str, str, str, bytes, bytes]],
+    "notable": list[tuple[int, str, str, str, bytes, bytes]],
+    "verdicts": list[tuple[int, str, str]],
+}
+_LATEST = 1e11
+"""No time or duration has more seconds than this, which is in the year 5138."""
+_Seconds = Annotated[float, Meta(gt=-_LATEST, lt=_LATEST)]
+_Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
+_RunRow = tuple[_Seconds, _Seconds, _Seconds | None, str, _Count, bytes | None, _Count, _Count]
+_VERDICTS = {str(verdict): verdict for verdict in Verdict}
+T = TypeVar("T")
 _decode_task = msgpack.Decoder(Task | None).decode
 _decode_attempts = msgpack.Decoder(list[Attempt]).decode
 
@@ -62,15 +75,19 @@ class Run:
         query = """SELECT started, ifnull(resumed, started) - earlier_seconds, ended, stop_reason, slots,
             warnings, extent, tasks + (SELECT count(*) FROM results WHERE run = number AND position >= extent)
             FROM runs WHERE number = ?"""
-        if not 0 < number < 1 << 62 or not (rows := database.query(query, [number])):
+        if not 0 < number < 1 << 62 or not (rows := database.rows(list[_RunRow], query, [number])):
             raise InputError(f"there is no run {number} in {database.label}; `covey runs` lists them")
         self.started, since, ended, self.stop_reason, self.slots, warnings, self._extent, self.tasks = rows[0]
-        self.warnings = msgpack.decode(warnings) if warnings else []
         self._origin = Origin(database.folder, number, functools.partial(read_content, database))
+        self.warnings = self._decoded(warnings, list[str]) if warnings else []
+        self._ended = ended
+        # Another process can tell only by the wall clock how long a run has gone on, and that may have been set back.
         if ended is not None:
-            self.state, self.seconds = "stopped" if self.stop_reason else "finished", ended - since
+            self.state = "stopped" if self.stop_reason else "finished"
+            self.seconds = max(0.0, ended - since)
         elif alive or is_alive(database.folder, number):
-            self.state, self.seconds = "running", time.time() - since
+            self.state = "running"
+            self.seconds = max(0.0, time.time() - since)
         else:
             self.state, self.seconds, self.stop_reason = "died", None, "covey was killed, or lost its store"
 
@@ -85,10 +102,13 @@ class Run:
             SELECT verdict, position FROM results WHERE run = ? AND position > ? ORDER BY position LIMIT 50000
         ) GROUP BY verdict"""
         after = -1
-        while rows := self._database.query(query, (self.number, after)):
-            counts.update({Verdict(verdict): number for verdict, number, _ in rows})
-            after = max(row[2] for row in rows)
+        while rows := self._database.rows(list[tuple[Verdict, int, int]], query, (self.number, after)):
+            counts.update({verdict: number for verdict, number, _ in rows})
+            after = self._advanced(after, max(row[2] for row in rows))
         self._check_not_removed()
+        if self.state == "finished" and counts.total() != self.tasks:
+            self._check_not_resumed()
+            raise self._damaged()
         if self.state != "running" and counts.total() < self.tasks:
             counts[Verdict.CANCELLED] += self.tasks - counts.total()
         return counts
@@ -124,30 +144,56 @@ class Run:
 
     @cached_property
     def _matrix(self) -> Matrix:
-        return msgpack.decode(zlib.decompress(self._packed("matrix")), type=Matrix)
+        return self._decoded(self._packed("matrix"), Matrix, is_packed=True)
 
     def _rows(self, kind: RowKind) -> Iterator[Any]:
         after: int | None = -1
+        seen = 0
         while after is not None:
-            rows, after = self._page(kind, after)
+            rows, following = self._page(kind, after)
+            after = None if following is None else self._advanced(after, following)
+            seen += len(rows)
             yield from rows
+        # A damaged index hides rows without an error, and the rest might all be green.
+        if self.state == "finished" and kind != "notable" and seen != self.tasks:
+            self._check_not_resumed()
+            raise self._damaged()
+
+    def _advanced(self, before: int, after: int) -> int:
+        """A damaged index could otherwise give the same page for ever."""
+        if after <= before:
+            raise self._damaged()
+        return after
+
+    def _decoded(self, data: bytes, kind: type[T], is_packed: bool = False) -> T:
+        try:
+            return msgpack.decode(zlib.decompress(data) if is_packed else data, type=kind)
+        except UNDECODABLE:
+            raise self._damaged() from None
+
+    def _damaged(self) -> Damaged:
+        return damaged(self._origin.folder)
 
     # A server's client overrides these, and `counts`.
 
     def _packed(self, column: Literal["matrix", "request"]) -> bytes:
-        rows = self._database.query(f"SELECT {column} FROM runs WHERE number = ?", [self.number])
+        rows = self._database.rows(list[tuple[bytes]], f"SELECT {column} FROM runs WHERE number = ?", [self.number])
         self._check_not_removed()
-        return bytes(rows[0][0])
+        return rows[0][0]
 
     def _row(self, id: str) -> Sequence[Any] | None:
         query = f"SELECT {_COLUMNS} FROM results WHERE run = ? AND id = ?"
-        return next(iter(self._database.query(query, (self.number, id))), None)
+        rows = self._database.rows(_ROW_TYPES["all"], query, (self.number, id))
+        return next(iter(rows), None)
 
     def _page(self, kind: RowKind, after: int, most: int = _PAGE) -> tuple[Sequence[Any], int | None]:
         """Rows after a position, and where the next page begins, if there may be one."""
         columns, condition = _KINDS[kind]
         query = f"SELECT {columns} FROM results WHERE run = ? AND position > ? AND {condition} ORDER BY position"
-        if len(rows := self._database.query(f"{query} LIMIT {most}", (self.number, after))) == most:
+        rows = self._database.rows(_ROW_TYPES[kind], f"{query} LIMIT {most}", (self.number, after))
+        if kind == "verdicts" and any(row[2] not in _VERDICTS for row in rows):
+            raise self._damaged()
+        if len(rows) == most:
             return rows, rows[-1][0]
         self._check_not_removed()
         return rows, None
@@ -160,13 +206,21 @@ class Run:
     def _earlier(self) -> Iterator[Run]:
         return (Run(self._database, number) for number in run_numbers(self._database)[::-1] if number < self.number)
 
+    def _check_not_resumed(self) -> None:
+        if Run(self._database, self.number)._ended != self._ended:
+            raise InputError(f"run {self.number} was resumed while it was being read; try again when it has ended")
+
     def _check_not_removed(self) -> None:
         """Or it would read as a run without failures."""
         if not self._database.query("SELECT 1 FROM runs WHERE number = ?", [self.number]):
             raise InputError(f"run {self.number} has been removed from {self._database.label}")
 
     def _result(self, position: int, id: str, verdict: str, reason: str, task: bytes, attempts: bytes) -> Result:
-        record = Record(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
+        try:
+            task = without_checksum(task, rest_of_result(id, verdict, reason, attempts))
+            record = Record(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
+        except UNDECODABLE:
+            raise self._damaged() from None
         return Result(record, self._origin)
 
     def _never_started(self, position: int, id: str) -> Result:
@@ -175,13 +229,10 @@ class Run:
 
 
 def read_content(database: Database, digest: str) -> bytes:
-    for (data,) in database.query("SELECT data FROM contents WHERE digest = ?", [digest]):
-        return bytes(data)
-    try:
-        with open(path_of(to_bytes(database.folder), digest), "rb") as file:
-            return file.read()
-    except OSError as error:
-        raise RunError(f"cannot read a kept file from {database.label}: {error.strerror}") from None
+    """Returns an output or a kept file, once it is found to match its hash."""
+    for (data,) in database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
+        return checked(data, digest, database.label)
+    return read_checked(to_bytes(database.folder), digest)
 
 
 def recorded_results(run: Run) -> Iterator[Result]:
@@ -213,11 +264,11 @@ def store_option(run: Run) -> tuple[str, str]:
 
 
 def run_numbers(database: Database) -> list[int]:
-    return [number for (number,) in database.query("SELECT number FROM runs ORDER BY number")]
+    return [number for (number,) in database.rows(list[tuple[int]], "SELECT number FROM runs ORDER BY number")]
 
 
 def request_of(run: Run) -> Request:
-    request = msgpack.decode(zlib.decompress(run._packed("request")), type=Request)
+    request = run._decoded(run._packed("request"), Request, is_packed=True)
     folder, recipe = os.fsencode(os.path.realpath(folder_of(run))), request.recipe
     recipe.path = recipe.path and os.path.normpath(os.path.join(folder, recipe.path))
     return request

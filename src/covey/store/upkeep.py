@@ -1,7 +1,9 @@
 """Keeps the store from growing for ever."""
 
 import contextlib
+import functools
 import os
+import sqlite3
 
 from msgspec import Struct
 
@@ -12,12 +14,13 @@ from covey.runner.walking import describe
 from covey.store.cache import forget_keys
 from covey.store.database import FILE_NAME, Database
 from covey.store.fallbacks import sweep_fallbacks
-from covey.store.liveness import bury_dead_runs, is_alive, using_store
+from covey.store.liveness import bury_dead_runs, is_in_use, using_store
 from covey.store.run import Run, run_numbers
 
 _SLACK = 10
 """Runs are let go in tens, since a sweep reads the whole index."""
 _ROWS_AT_ONCE = 20_000
+_NEXT_RUN = "SELECT min(run) FROM results WHERE run > ?"
 
 
 class Cleaned(Struct, frozen=True):
@@ -47,7 +50,7 @@ def after_run(database: Database, number: int, keep: int, cache_size: int, cache
 
 def old_runs(database: Database, keep: int) -> list[int]:
     numbers = run_numbers(database)
-    return [number for number in numbers[: max(0, len(numbers) - keep)] if not is_alive(database.folder, number)]
+    return [number for number in numbers[: max(0, len(numbers) - keep)] if not is_in_use(database.folder, number)]
 
 
 def clean(database: Database, runs: list[int], cache_size: int | None = None, shared: bool = False) -> Cleaned:
@@ -55,13 +58,15 @@ def clean(database: Database, runs: list[int], cache_size: int | None = None, sh
     for number in runs:
         if Run(database, number).state == "running":
             raise InputError(f"run {number} is still running; end it with `covey stop {number}` first")
+        if is_in_use(folder, number):
+            raise InputError(f"run {number} is still writing its reports; try again when it has ended")
     with database.explained(), using_store(folder, alone=True) as alone:
         if shared and not alone:
             raise InputError("a run is going on and may use {shared}; try again when it has ended")
         freed = os.path.getsize(file)
-        with database.transaction() as connection:
-            connection.executemany("DELETE FROM runs WHERE number = ?", [(number,) for number in runs])
-        evicted = 0 if cache_size is None else _evict(database, cache_size)
+        numbers = [(number,) for number in runs]
+        database.remove(lambda connection: connection.executemany("DELETE FROM runs WHERE number = ?", numbers))
+        evicted = 0 if cache_size is None else database.remove(lambda connection: _evict(connection, cache_size))
         if alone:
             freed += _sweep(database)
         failures: list[OSError] = []
@@ -76,41 +81,51 @@ def clean(database: Database, runs: list[int], cache_size: int | None = None, sh
 
 
 def _cache_size(database: Database) -> int:
-    return int(database.query("SELECT total(size) FROM cache")[0][0])
+    return int(database.query("SELECT min(max(total(size), 0), 1e18) FROM cache")[0][0])
 
 
-def _evict(database: Database, most: int) -> int:
+def _evict(connection: sqlite3.Connection, most: int) -> int:
     """The entries that were used longest ago go first."""
-    with database.transaction() as connection:
-        keys = connection.execute(
-            """SELECT key FROM (SELECT key, sum(size) OVER (ORDER BY used DESC, key) AS so_far FROM cache)
-            WHERE so_far > ?""",
-            [most],
-        ).fetchall()
-        forget_keys(connection, keys)
+    keys = connection.execute(
+        """SELECT key FROM (SELECT key, sum(size) OVER (ORDER BY used DESC, key) AS so_far FROM cache)
+        WHERE so_far > ?""",
+        [most],
+    ).fetchall()
+    forget_keys(connection, keys)
     return len(keys)
 
 
 def _sweep(database: Database) -> int:
     """Removes what no run or cache entry owns, also after a crash midway. Returns the bytes of the files."""
-    kept, run = set(run_numbers(database)), 0
-    while run := database.query("SELECT min(run) FROM results WHERE run > ?", [run])[0][0]:
-        while run not in kept and _delete_some_results(database, run):
+    kept = set(run_numbers(database))
+    database.remove(_delete_unowned_uses)
+    freed = _sweep_files(database)  # first, since a full disk then has room for the journal
+    run = 0
+    while following := database.rows(list[tuple[int | None]], _NEXT_RUN, [run])[0][0]:
+        if following <= run:
+            raise database.damaged()
+        run = following
+        while run not in kept and database.remove(functools.partial(_delete_some_results, run)):
             pass
-    with database.transaction() as connection:
-        sweep_fallbacks(connection)
-        connection.execute("DELETE FROM uses WHERE owner < '' AND owner NOT IN (SELECT number FROM runs)")
-        connection.execute("DELETE FROM history WHERE run NOT IN (SELECT number FROM runs)")
-        connection.execute("DELETE FROM contents WHERE digest NOT IN (SELECT digest FROM uses)")
+    database.remove(_delete_unowned_rest)
     database.give_space_back()
-    return _sweep_files(database)
+    return freed
 
 
-def _delete_some_results(database: Database, run: int) -> int:
+def _delete_unowned_uses(connection: sqlite3.Connection) -> None:
+    connection.execute("DELETE FROM uses WHERE owner < '' AND owner NOT IN (SELECT number FROM runs)")
+
+
+def _delete_unowned_rest(connection: sqlite3.Connection) -> None:
+    sweep_fallbacks(connection)
+    connection.execute("DELETE FROM history WHERE run NOT IN (SELECT number FROM runs)")
+    connection.execute("DELETE FROM contents WHERE digest NOT IN (SELECT digest FROM uses)")
+
+
+def _delete_some_results(run: int, connection: sqlite3.Connection) -> int:
     """In steps, so that readers get their turn and a nearly full disk has room for the journal."""
-    with database.transaction() as connection:
-        some = f"SELECT rowid FROM results WHERE run = ? LIMIT {_ROWS_AT_ONCE}"
-        return connection.execute(f"DELETE FROM results WHERE rowid IN ({some})", [run]).rowcount
+    some = f"SELECT rowid FROM results WHERE run = ? LIMIT {_ROWS_AT_ONCE}"
+    return connection.execute(f"DELETE FROM results WHERE rowid IN ({some})", [run]).rowcount
 
 
 def _sweep_files(database: Database) -> int:
@@ -120,7 +135,8 @@ def _sweep_files(database: Database) -> int:
                 paths.pop(digest, None)
     freed = 0
     for path in paths.values():
-        freed += os.lstat(path).st_size
+        status = os.lstat(path)
+        freed += min(status.st_size, status.st_blocks * 512)
         os.unlink(path)
         with contextlib.suppress(OSError):
             os.rmdir(os.path.dirname(path))

@@ -1,7 +1,6 @@
 """Records one run. Results go to disk in batches, from a thread, so that the disk holds up no task."""
 
 import threading
-import time
 from collections.abc import Callable, Container
 
 from msgspec import Struct, msgpack
@@ -10,6 +9,7 @@ from covey.model.attempt import Contents
 from covey.model.errors import RunError
 from covey.model.result import Record
 from covey.store.cache import CacheChange, update_cache
+from covey.store.checksums import rest_of_result, with_checksum
 from covey.store.database import Database, for_each_row
 from covey.store.fallbacks import add_fallback, drop_fallbacks
 from covey.store.history import update_history
@@ -17,6 +17,10 @@ from covey.store.history import update_history
 COMMIT_EVERY = 0.25
 _MOST_WAITING = 32 << 20
 _ROW_BYTES = 2000
+_ADD_CONTENTS = (
+    "INSERT INTO contents {} ON CONFLICT (digest) DO UPDATE SET data = excluded.data WHERE data != excluded.data"
+)
+"""A content that is there already is replaced if it has been damaged."""
 
 
 class _Batch(Struct):
@@ -58,14 +62,15 @@ class RunWriter:
     def add_fallback(self, record: Record) -> None:
         add_fallback(self._database, self.number, _row(record, msgpack.encode))
 
-    def close(self, stop_reason: str, warnings: list[str], slots: int) -> None:
+    def close(self, stop_reason: str, warnings: list[str], slots: int, seconds: float) -> None:
+        """`seconds` is how long this stretch of the run took, which the wall clock cannot be trusted to tell."""
         with self._lock:
             self._closing = True
             self._changed.notify_all()
         self._thread.join()
         if self.failure:
             raise self.failure
-        self._write(self._batch, (time.time(), stop_reason, msgpack.encode(warnings), slots))
+        self._write(self._batch, (seconds, stop_reason, msgpack.encode(warnings), slots))
 
     def _write_batches(self) -> None:
         while True:
@@ -91,17 +96,21 @@ class RunWriter:
             for attempt in r.attempts:
                 digests.update(attempt.digests())
         with self._database.transaction() as connection:
-            for_each_row(connection, "INSERT OR IGNORE INTO contents {}", list(batch.contents.items()))
+            for_each_row(connection, _ADD_CONTENTS, list(batch.contents.items()))
             for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
             for_each_row(connection, "INSERT INTO results {}", rows)
             update_history(connection, number, batch.records, self._in_history)
             update_cache(connection, batch.cache)
             if ending:
-                update = "UPDATE runs SET ended = ?, stop_reason = ?, warnings = ?, slots = ? WHERE number = ?"
+                update = """UPDATE runs SET ended = ifnull(resumed, started) + ?,
+                    stop_reason = ?, warnings = ?, slots = ? WHERE number = ?"""
                 connection.execute(update, (*ending, number))
                 drop_fallbacks(connection, number)
         self._on_stored(len(rows))
 
 
 def _row(r: Record, encode: Callable[[object], bytes]) -> tuple[object, ...]:
-    return r.position, r.id, str(r.verdict), r.reason, encode(r.task), encode(r.attempts)
+    verdict = str(r.verdict)
+    attempts = encode(r.attempts)
+    task = with_checksum(encode(r.task), rest_of_result(r.id, verdict, r.reason, attempts))
+    return r.position, r.id, verdict, r.reason, task, attempts

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from covey.model.ids import to_text, unicode
 from covey.model.request import Selection
 from covey.remote import wire
 from covey.remote.snapshot import Snapshot
+from covey.runner.folders import temporary_folder
 from covey.runner.messages import DeviceNews, Lend
 from covey.server.jobs import messages as j
 from covey.server.jobs.line import Line
@@ -83,7 +83,7 @@ def _visit(line: Line, pool: j.Pool, offer: Offer, uploaded: Uploaded | None) ->
     disk = uploaded.snapshot() if uploaded else Snapshot(b"", [])
     with (
         open_site(line, pool, offer, plan, disk, bundle) as site,
-        tempfile.TemporaryDirectory(prefix="covey-visit-") as state,
+        temporary_folder("covey-visit-") as state,
         opened_backend(site, state) as backend,
     ):
         yield backend, mustered(backend, plan, site.only, (bundle and bundle.options.wait) or 0)

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from litestar import Response
 from litestar.response import Stream
@@ -20,8 +20,10 @@ _CHUNK = 1 << 18
 
 def file_response(path: str, media_type: str, headers: dict[str, str]) -> Response[Any]:
     """It opens the file at once, since a newer one may soon take its name."""
-    file = open(path, "rb")  # noqa: SIM115
+    return _streamed(open(path, "rb"), media_type, headers)
 
+
+def _streamed(file: IO[bytes], media_type: str, headers: dict[str, str]) -> Response[Any]:
     def chunks() -> Iterator[bytes]:
         with file:
             yield from iter(functools.partial(file.read, _CHUNK), b"")
@@ -30,13 +32,15 @@ def file_response(path: str, media_type: str, headers: dict[str, str]) -> Respon
     return Stream(chunks(), media_type=media_type, headers=headers | length)
 
 
-def attachment(content: bytes | str, name: str) -> Response[Any]:
-    """`content` is the bytes, or a path."""
+def attachment(content: bytes | str | IO[bytes], name: str) -> Response[Any]:
+    """`content` is the bytes, a path or an open file."""
     name = re.sub(r"[^\w.+=-]", "_", name, flags=re.ASCII)[-100:]
     headers = {"content-security-policy": "default-src 'none'; sandbox"}
     headers["content-disposition"] = f'attachment; filename="{name}"'
     if isinstance(content, str):
         return file_response(content, OCTETS, headers)
+    if not isinstance(content, bytes):
+        return _streamed(content, OCTETS, headers)
     return Response(content, media_type=OCTETS, headers=headers)
 
 

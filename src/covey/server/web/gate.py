@@ -54,9 +54,12 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.monotonic()
+        has_answered = False
 
         async def send_safely(message: Message) -> None:
+            nonlocal has_answered
             if message["type"] == "http.response.start":
+                has_answered = True
                 message["headers"] = [*(_HEADERS | dict(message["headers"])).items()]
                 self._metrics.note_request(message["status"], time.monotonic() - began)
             await send(message)
@@ -72,6 +75,10 @@ class Gate:
         except asyncio.CancelledError:
             if not self._service.is_closing:
                 raise
+            if not has_answered:
+                # It is no refusal but what a proxy would say, so that a client tries again.
+                away = Response("the server is stopping\n", status_code=503, headers={"connection": "close"})
+                await away.to_asgi_response(None, request, media_type="text/plain")(scope, receive, send_safely)
 
     def _admit(self, request: Asking) -> Response[Any] | None:
         path, user = request.scope["path"], identify(self._service, request)

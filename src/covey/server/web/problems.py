@@ -19,6 +19,12 @@ def is_page(path: str) -> bool:
     return not path.startswith(("/api/", "/metrics", "/healthz"))
 
 
+def _is_from_the_body(error: Exception) -> bool:
+    """Says whether it arose while the framework decoded the request, and so before any route of covey's ran."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not any(module.startswith("covey.") and module != "covey.server.web.gate" for module in modules)
+
+
 def problem(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
     if isinstance(error, HTTPException):
         extra = error.extra if isinstance(error.extra, list) else []
@@ -27,6 +33,10 @@ def problem(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
     elif isinstance(error, CoveyError | OSError):
         status = getattr(error, "status", 400 if isinstance(error, InputError) else 503)
         text, headers = getattr(error, "strerror", None) or str(error), _HEADERS.get(status)
+    elif isinstance(error, RecursionError | UnicodeDecodeError) and _is_from_the_body(error):
+        status = 400
+        text = "the request is nested too deeply" if isinstance(error, RecursionError) else "the request is not UTF-8"
+        headers = None
     else:
         traceback.print_exception(error)
         status, text, headers = 500, "the server has met a fault of its own; its log has the details", None
