@@ -3,13 +3,12 @@
 import glob as pythons_glob
 import os
 import random
-import shutil
 import stat
 import subprocess
 import sys
 
 import pytest
-from support import missing
+from namespaces import unshare, without_privileges
 
 import covey
 from covey.cache.files import Digests, Disk
@@ -20,18 +19,6 @@ from covey.remote.snapshot import Snapshot
 from covey.runner.folders import remove_tree
 from covey.runner.globbing import glob
 from covey.runner.walking import MOST_DEPTH, FileSystem, WalkStopped, stopped_when
-
-
-def unshare(*options):
-    """The words that start a command in namespaces of its own."""
-    words = ["unshare", *options]
-    if not shutil.which("unshare") or subprocess.run([*words, "true"], capture_output=True).returncode:
-        missing("user namespaces")
-    return words
-
-
-def without_privileges():
-    return unshare("-U", "--map-user=1000", "--map-group=1000") if os.geteuid() == 0 else []
 
 
 def make_deep(top, depth):

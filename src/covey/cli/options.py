@@ -119,13 +119,14 @@ naming = all_of(
 )
 
 reports = all_of(
-    click.option("--junit", metavar="FILE", help="Write JUnit XML."),
-    click.option("--json", metavar="FILE", help="Write JSON Lines; - is standard output."),
-    click.option("--html", metavar="FILE", help="Write a page with the matrix, failures, metrics and timeline."),
-    click.option("--trace", metavar="FILE", help="Write a trace for Perfetto."),
+    click.option("--junit", multiple=True, metavar="FILE", help="Write JUnit XML."),
+    click.option("--json", multiple=True, metavar="FILE", help="Write JSON Lines; - is standard output."),
+    click.option("--html", multiple=True, metavar="FILE",
+                 help="Write a page with the matrix, failures, metrics and timeline."),
+    click.option("--trace", multiple=True, metavar="FILE", help="Write a trace for Perfetto."),
     click.option("-q", "--quiet", is_flag=True, help="Show only failures and the last line."),
     click.option("-v", "--verbose", count=True, help="Show a line for every task; twice, its output too."),
-)
+)  # fmt: skip
 
 
 class WithCommand(click.Command):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
 import covey
@@ -17,25 +18,26 @@ from covey.store.run import Run, store_option
 
 
 class Output:
-    def __init__(self, quiet: bool, verbose: int, **files: str | None) -> None:
+    def __init__(self, quiet: bool, verbose: int, **files: Sequence[str]) -> None:
         if quiet and verbose:
             raise InputError("-q and -v contradict each other; give one")
         self.verbosity = -1 if quiet else verbose
-        self._files = {kind: path for kind, path in files.items() if path is not None}
-        places = [os.path.realpath("/dev/stdout" if path == "-" else path) for path in self._files.values()]
+        self._files = [(kind, path) for kind, paths in files.items() for path in dict.fromkeys(paths)]
+        paths = [path for _, path in self._files]
+        places = [os.path.realpath("/dev/stdout" if path == "-" else path) for path in paths]
         if len(set(places)) < len(places):
             raise InputError("two reports would go to the same file; give each its own")
-        for kind, path in self._files.items():
+        for kind, path in self._files:
             check_target(path, f"--{kind}")
-        self.stream: TextIO = sys.stderr if {*STANDARD_OUTPUT} & {*self._files.values()} else sys.stdout
+        self.stream: TextIO = sys.stderr if {*STANDARD_OUTPUT} & {*paths} else sys.stdout
         self.paint = Palette(wants_colour(self.stream))
 
     def first_file_option(self) -> str | None:
-        return next((f"--{kind}" for kind in self._files), None)
+        return next((f"--{kind}" for kind, _ in self._files), None)
 
     def clear_files(self) -> None:
         """If this run is killed, an earlier run's report must not pass for its own."""
-        for path in self._files.values():
+        for _, path in self._files:
             if path not in STANDARD_OUTPUT and os.path.isfile(path):
                 with writing(path):
                     pass
@@ -47,13 +49,13 @@ class Output:
     def write_files(self, run: Run) -> None:
         """One report's failure keeps none of the others from being written."""
         failures = []
-        for kind, path in self._files.items():
+        for kind, path in self._files:
             try:
                 getattr(covey, f"write_{kind}")(run, path)
             except RunError as error:
                 failures.append(str(error))
         if failures:
-            raise RunError("; ".join(failures))
+            raise RunError("; ".join(dict.fromkeys(failures)))
 
     def finish(self, run: Run, spaced: bool, is_latest: bool = True) -> None:
         try:

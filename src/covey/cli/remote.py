@@ -75,7 +75,7 @@ def login_command(url: str, token: str | None, ca: str | None) -> None:
 @click.argument("run", type=int, required=False)
 @_on
 @options.reports
-def watch_command(run: int | None, on: str | None, quiet: bool, verbose: int, **files: str | None) -> int:
+def watch_command(run: int | None, on: str | None, quiet: bool, verbose: int, **files: Sequence[str]) -> int:
     """Follow a server's run, by default your latest, and exit as `covey run` would. Ctrl-C leaves it running.
 
     \b

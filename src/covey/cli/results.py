@@ -112,7 +112,7 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
 
 @click.command("report")
 @click.argument("number", metavar="[RUN]", type=int, required=False)
-@click.option("--metric", metavar="NAME", help="Tabulate a metric, and name the best task.")
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric, and name the best task.")
 @click.option("--by", multiple=True, metavar="AXIS,...", callback=options.names, help="The axes of that table.")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only its N best rows, the best first.")
 @click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
@@ -123,7 +123,7 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
 def report_command(
     number: int | None,
     state: Store,
-    metric: str | None,
+    metrics: Sequence[str],
     by: list[str],
     top: int | None,
     maximize: bool,
@@ -131,7 +131,7 @@ def report_command(
     timing: bool,
     quiet: bool,
     verbose: int,
-    **files: str | None,
+    **files: Sequence[str],
 ) -> int:
     """Report on a stored run, by default the latest. The exit status is 0 only if all of it is green.
 
@@ -142,13 +142,13 @@ def report_command(
       covey report --known >>known.txt
     """
     output = Output(quiet, verbose, **files)
-    if (by or top or maximize) and not metric:
+    if (by or top or maximize) and not metrics:
         raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
     run = stored.open_run(number, state=state)
     if known:
         from covey.reports.known import known_lines
 
-        if metric or timing or output.first_file_option():
+        if metrics or timing or output.first_file_option():
             raise InputError("--known prints nothing else; ask for the other report apart")
         if lines := [*known_lines(run)]:
             print("", *lines, sep="\n")  # the file that they are added to may lack its last newline
@@ -156,12 +156,12 @@ def report_command(
         if untried:
             print(f"warning: {count(untried, 'task')} did not run, so the list may be short", file=sys.stderr)
         return 0
-    if metric or timing:
+    if metrics or timing:
         from covey.reports.metrics import metric_lines, metric_table
         from covey.reports.timing import timing as timing_of, timing_lines
 
         tables = [timing_lines(timing_of(run), output.paint)] if timing else []
-        if metric:
+        for metric in dict.fromkeys(metrics):
             found = metric_table(run, metric, by=by, maximize=maximize, top=top)
             tables.append(metric_lines(found, maximize, output.paint))
         output.say("\n\n".join(map("\n".join, tables)))

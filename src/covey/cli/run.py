@@ -18,6 +18,7 @@ from covey.model.errors import CoveyError, InputError, RunError
 from covey.model.events import Event, RunStarted
 from covey.reports.live import Live
 from covey.reports.text import printable
+from covey.store.liveness import held_for_reports
 from covey.store.run import Run
 from covey.suite.plan import Plan
 from covey.suite.suite import SUITE_FILE, Suite, load
@@ -49,10 +50,10 @@ def run_command(
     command: list[str] | None,
     quiet: bool,
     verbose: int,
-    junit: str | None,
-    json: str | None,
-    html: str | None,
-    trace: str | None,
+    junit: Sequence[str],
+    json: Sequence[str],
+    html: Sequence[str],
+    trace: Sequence[str],
     detach: bool,
     **arguments: Any,
 ) -> int:
@@ -86,24 +87,29 @@ def followed(work: Callable[[Listener], Run], output: Output, state: Store, defe
     """Shows a run as it goes, and reports on it. Returns the exit status."""
     signals, live = Deferred(), Live(output.stream, output.verbosity)
     number = None
+    holds = contextlib.ExitStack()
 
     def on_event(event: Event) -> None:
         nonlocal number
         if type(event) is RunStarted:
             number, signals.armed = event.run, defers_signals
+            if isinstance(state, str):
+                holds.enter_context(held_for_reports(state, number))
             output.clear_files()
         live(event)
 
-    try:
-        with contextlib.closing(live):
-            run = work(on_event)
-    except RunError as error:
-        if number and not getattr(error, "is_out_of_reach", False):  # report what the store still has
-            with contextlib.suppress(CoveyError):
-                output.finish(stored_run(number, state), live.has_spoken)
-        raise
-    output.finish(run, live.has_spoken)
-    return 128 + signals.received[0] if signals.received else 0 if run.ok else 1
+    with holds:
+        try:
+            with contextlib.closing(live):
+                run = work(on_event)
+        except RunError as error:
+            if number and not getattr(error, "is_out_of_reach", False):  # report what the store still has
+                with contextlib.suppress(CoveyError):
+                    output.finish(stored_run(number, state), live.has_spoken)
+            raise
+        output.finish(run, live.has_spoken)
+        is_green = run.ok
+    return 128 + signals.received[0] if signals.received else 0 if is_green else 1
 
 
 @click.command("list", cls=options.WithCommand)

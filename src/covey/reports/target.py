@@ -41,9 +41,20 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             sys.stdout.buffer.flush()
             return
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with open(path, "ab" if os.fspath(path).startswith("/dev/std") else "wb") as file:
-            yield file
+        is_stream = os.fspath(path).startswith("/dev/std")
+        with contextlib.ExitStack() as on_failure:
+            with open(path, "ab" if is_stream else "wb") as file:
+                if not is_stream:
+                    on_failure.callback(_empty, path)
+                yield file
+            on_failure.pop_all()
     except BrokenPipeError:
         return
     except OSError as error:
         raise RunError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+
+
+def _empty(path: Path) -> None:
+    """The first part of a report might have none of the failures."""
+    with contextlib.suppress(OSError):
+        os.truncate(path, 0)

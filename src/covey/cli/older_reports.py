@@ -1,0 +1,64 @@
+"""Keeps an earlier report from passing for that of a command that has failed.
+
+It reads the arguments itself, since the failure may be that click cannot.
+"""
+
+import contextlib
+import itertools
+import os
+import stat
+
+_COMMANDS = ("run", "report", "watch")
+_OPTIONS = ("--junit", "--json", "--html", "--trace")
+_SIGNS = (
+    (b"<?xml", b"<testsuite"),
+    (b"<testsuite", b""),
+    (b'{"id":', b'"kind":"task"'),
+    (b'{"traceEvents":', b""),
+    (b"<!doctype html>", b"covey"),
+)
+"""How a report of each kind begins, and something that it has soon after."""
+_MOST_READ = 1 << 20
+
+
+class OlderReports:
+    """The files that a command line names as its reports, as they were before it ran."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self._stamps = {path: _stamp(path) for path in _named_reports(arguments)}
+
+    def empty(self) -> None:
+        """Empties each that is still as it was, and holds a report. Any other file was named by mistake."""
+        for path, stamp in self._stamps.items():
+            with contextlib.suppress(OSError):
+                if stamp and stamp == _stamp(path) and _holds_a_report(path):
+                    os.truncate(path, 0)
+
+
+def _named_reports(arguments: list[str]) -> list[str]:
+    words = list(itertools.takewhile("--".__ne__, arguments))
+    commands = [word for word in words if not word.startswith("-")]
+    is_misplaced = bool(words) and words[0].startswith("-")  # options before the command hide which word it is
+    if not any(word in _COMMANDS for word in (commands if is_misplaced else commands[:1])):
+        return []
+    paths = []
+    for word, following in itertools.pairwise([*words, ""]):
+        option, equals, value = word.partition("=")
+        if option in _OPTIONS:
+            paths.append(value if equals else following)
+    return [path for path in paths if path != "-" and not path.startswith(("/dev/std", "/dev/fd/", "/proc/"))]
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    """It is None for all but a plain file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+def _holds_a_report(path: str) -> bool:
+    with open(path, "rb") as file:
+        head = file.read(_MOST_READ).lower()
+    return any(head.startswith(start.lower()) and sign in head for start, sign in _SIGNS)
