@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 from clusters import Cluster
-from support import mpiexec, require_modules, wait_until
+from support import mpiexec, require, require_modules, wait_until
 
 slow = pytest.mark.slow
 
@@ -150,6 +150,7 @@ def test_a_timeout_gives_the_grace_and_leaves_nothing(anywhere):
 def test_the_environment_is_the_workers_own(anywhere):
     assert anywhere.task('run = ["env", "-0"]').status == 0
     seen = {entry.partition(b"=")[0].decode() for entry in anywhere.stdout("t").split(b"\0") if entry}
+    seen -= {"COLUMNS", "LINES"}  # readline may set them in this process, unknown to os.environ
     assert seen - {*os.environ, "WORKER"} == {"COVEY_METRICS"} and "TEST_MARK" in seen
 
 
@@ -304,3 +305,11 @@ def test_gangs_recover_crowd_and_span_all_workers(anywhere):
         "crowd": ("pass", 1, 5),
         "all": ("pass", 1, 2 if anywhere.backend in ("cluster", "mpi", "mpi-shipped") else 1),
     }
+
+
+def test_a_task_that_stops_the_processes_above_it_still_times_out(anywhere):
+    require("ps")
+    above = "slot=$PPID; keeper=$(ps -o ppid= $slot); owner=$(ps -o ppid= $keeper)"
+    agent = "case $(ps -ww -o args= $owner) in *covey.worker.agent*) kill -STOP $owner;; esac"
+    task = anywhere.task(f'run = "{above}; {agent}; kill -STOP $keeper $slot; sleep 99"\ntimeout = 1').only
+    assert (task["verdict"], task["attempts"]) == ("timeout", 1)

@@ -12,6 +12,7 @@ from boards import free_port
 from support import REPOSITORY, require_modules, wait_until
 
 import covey
+from covey.node.handlers import Handlers, Message
 
 pytestmark = pytest.mark.slow
 
@@ -214,3 +215,18 @@ def test_no_way_of_ending_loses_a_send_or_its_failure(project, lead, other, verd
         f'run = ["{sys.executable}", "member.py"]\ngang = {{ roles = {{ lead = 1, other = 1 }}, helpers = {helpers} }}'
     )
     assert project.task(fields, "-j2").only["verdict"] == verdict
+
+
+def test_a_message_whose_thread_cannot_start_is_refused(monkeypatch):
+    def at_the_limit(_thread):
+        raise RuntimeError("can't start new thread")
+
+    replies = []
+    handlers = Handlers(lambda _sender, _message, answer, is_fault: replies.append((answer, is_fault)))
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", at_the_limit)
+        handlers.deliver(1, Message("asked", b"", 7, 0))
+        handlers.deliver(1, Message("told", b"", 0, 0))
+    ((answer, is_fault),) = replies
+    assert is_fault and b"cannot handle 'asked': can't start new thread" in answer
+    assert "cannot handle 'told'" in str(handlers.unheard_error)

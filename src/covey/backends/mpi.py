@@ -23,7 +23,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.signals import STOP_SIGNALS
 from covey.runner.system import task_environment
 from covey.worker.host import Offer, host_name
-from covey.worker.launch import launch_agent
+from covey.worker.launch import launch_agent, wake_agent
 
 _OPEN, _DATA, _CLOSE, _RELEASE = range(4)
 _FIRST_NAP, _LONGEST_NAP = 0.001, 0.02
@@ -131,6 +131,9 @@ def _relay(post: _Post) -> None:
                     with contextlib.suppress(OSError):
                         connection.shutdown(socket.SHUT_WR)
         readable, writable, _ = select.select(agents, [each for each in agents if agents[each][2]], [], post.nap())
+        if not (readable or writable):
+            for _, process, _ in agents.values():
+                wake_agent(process)
         for connection in writable:
             unsent = agents[connection][2]
             try:

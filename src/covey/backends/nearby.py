@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import select
 import socket
 import subprocess
 
@@ -9,7 +10,9 @@ from covey.backends.carrier import Closed, Data, Members, Signal
 from covey.runner.process_limit import start_thread
 from covey.runner.system import task_environment
 from covey.worker.host import Offer
-from covey.worker.launch import launch_agent
+from covey.worker.launch import launch_agent, wake_agent
+
+_WAKE_EVERY_MS = 250
 
 
 def drain(signals: "queue.SimpleQueue[Signal]", seconds: float) -> list[Signal]:
@@ -53,8 +56,14 @@ class NearbyCarrier:
             self.hang_up(line)
 
     def _read(self, line: int, connection: socket.socket, process: "subprocess.Popen[bytes]") -> None:
+        poller = select.poll()
+        poller.register(connection, select.POLLIN)
         with contextlib.suppress(OSError):
-            while data := connection.recv(1 << 20):
+            while True:
+                while not poller.poll(_WAKE_EVERY_MS):
+                    wake_agent(process)
+                if not (data := connection.recv(1 << 20)):
+                    break
                 self._signals.put(Data(line, data))
         process.wait()
         self._signals.put(Closed(line, "its agent ended"))

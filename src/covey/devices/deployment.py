@@ -15,8 +15,8 @@ from covey.model.attempt import WORKSPACE, KeptFile
 from covey.model.command import Quoting, Script, with_words
 from covey.model.errors import RunError
 from covey.model.ids import to_bytes, to_text
-from covey.model.script import shell_argv
 from covey.model.task import NEEDS, Task
+from covey.runner.spawn import command_argv
 from covey.runner.steward_line import Launch
 
 _SHELL_SYNTAX = re.compile(rb"[;&|<>()`$*?#\n]|^\s*\w+=")
@@ -48,7 +48,7 @@ class Deployer:
         driver, command = self._tenure.driver, task.command
         argv = command.argv
         if command.script:
-            argv = shell_argv(command.script) if driver.has_shell else _plain_words(command.script, driver.name)
+            argv = command_argv(command, command.env) if driver.has_shell else _plain_words(command.script, driver.name)
         if not driver.has_shell and b"/" in argv[0] and not os.path.exists(os.path.join(command.cwd, argv[0])):
             raise RunError(f"cannot start {to_text(argv[0])}: No such file or directory")
         env = {**text_env(command.env), self._mark: "1", self._tenure.mark: "1"}

@@ -45,7 +45,14 @@ class Handlers:
                 target=self._serve, args=(sender, inbox), name=f"covey-from-{sender}", daemon=True
             )
             self._inboxes[sender] = inbox, thread
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError as error:
+                del self._inboxes[sender]
+                self._report_fault(
+                    sender, message, RunError(f"cannot handle {message.topic!r}: {error}; see `ulimit -u`")
+                )
+                return
         self._inboxes[sender][0].put(message)
 
     def finish(self, seconds: float) -> None:
@@ -75,15 +82,17 @@ class Handlers:
             if message.number:
                 self._reply(sender, message, b"" if answer is None else as_bytes(answer), False)
         except BaseException as error:
-            text = f"{error!r}\n{''.join(traceback.format_exception(error)[2:])}".rstrip().encode(
-                errors="backslashreplace"
-            )
-            if message.number:
-                self._reply(sender, message, text, True)
-            else:
-                traceback.print_exception(error)
-                self.unheard_error = self.unheard_error or error
-                self._faults.setdefault(sender, message.topic.encode() + b"\0" + text)
+            self._report_fault(sender, message, error)
+
+    def _report_fault(self, sender: int, message: Message, error: BaseException) -> None:
+        trace = "".join(traceback.format_exception(error)[2:])
+        text = f"{error!r}\n{trace}".rstrip().encode(errors="backslashreplace")
+        if message.number:
+            self._reply(sender, message, text, True)
+        else:
+            traceback.print_exception(error)
+            self.unheard_error = self.unheard_error or error
+            self._faults.setdefault(sender, message.topic.encode() + b"\0" + text)
 
 
 def as_bytes(payload: Any) -> bytes:

@@ -1,5 +1,6 @@
 """Starts an agent: a process of its own, so that it ends its tasks even if its carrier is killed or stopped."""
 
+import signal
 import socket
 import subprocess
 from collections.abc import Mapping
@@ -29,3 +30,8 @@ def launch_agent(offer: Offer, environment: Mapping[bytes, bytes]) -> tuple[sock
             start_new_session=True,
         )
     return ours, process
+
+
+def wake_agent(process: subprocess.Popen[bytes]) -> None:
+    """Continues an agent that somebody has stopped. Its tasks would otherwise outlast its lease, and the run."""
+    process.send_signal(signal.SIGCONT)

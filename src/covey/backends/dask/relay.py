@@ -18,7 +18,7 @@ from distributed import Status
 from covey.backends.ranks import is_rank_variable
 from covey.runner.system import task_environment
 from covey.worker.host import Offer
-from covey.worker.launch import launch_agent
+from covey.worker.launch import launch_agent, wake_agent
 
 EXCHANGE = "covey_exchange"
 _MOST_AT_ONCE = 4 << 20
@@ -80,6 +80,7 @@ class _Line:
         await asyncio.wait(helpers)
         self._connection.close()
         while self._process.poll() is None:
+            wake_agent(self._process)
             await asyncio.sleep(_LOOK_EVERY)
 
     async def _read(self) -> None:
@@ -105,6 +106,7 @@ class _Line:
         ask_at, ended_at = 0.0, None
         while not self._is_over and self._worker.status in (Status.running, Status.paused, Status.closing_gracefully):
             await asyncio.sleep(_LOOK_EVERY)
+            wake_agent(self._process)
             now = time.monotonic()
             ended_at = ended_at or (now if self._has_ended else None)
             if ended_at and now - ended_at > 60:
