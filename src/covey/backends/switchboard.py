@@ -50,6 +50,7 @@ class Switchboard:
 
     def __init__(self, carrier: Carrier, terms: Terms) -> None:
         self._carrier, self._terms = carrier, terms
+        self._version = p.version()  # here, since it recurses deeply and a thread on musl may have a small stack
         self.lock = threading.Condition()
         self.news: deque[News] = deque()
         self.failure: Exception | None = None
@@ -173,11 +174,11 @@ class Switchboard:
         elif isinstance(message, p.Rest):
             peer.is_resting = message.resting
         elif isinstance(message, p.Version):
-            if message.version == p.version():
+            if message.version == self._version:
                 peer.say(p.Greeting(terms.defaults, terms.wants_gpus, terms.silence, self._tokens.offer()))
             else:
                 peer.is_unfit = True
-                self._drop(peer, f"is left out: it has covey {message.version}, and this is {p.version()}")
+                self._drop(peer, f"is left out: it has covey {message.version}, and this is {self._version}")
         elif isinstance(message, p.Hello):
             self._on_hello(peer, message)
         elif isinstance(message, p.Swept) and peer.worker:
