@@ -107,7 +107,7 @@ def rules(folder):
         return prepare
 
     compare(folder, "tasks with a rule for every fourth", 4000, ruled("{}"), "run -q", "run -q --resume", "list")
-    compare(folder, "the same with patterns, most of which match nothing", 4000, ruled("{}?"), "run -q", "list")
+    compare(folder, "the same with patterns, most of which match nothing", 4000, ruled("{}?"), "run -q")
 
 
 def cases(folder):
