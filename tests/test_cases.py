@@ -195,7 +195,7 @@ def test_a_lost_attempt_makes_no_case_flaky():
     contents, attempts = {}, [Attempt(1, Verdict.ERROR, lost=True), Attempt(2, Verdict.PASS, losses=1)]
     for attempt in attempts:
         keep_cases(attempt, [Case("a", attempt.verdict)], contents)
-    result = Result(Record(0, "t", Verdict.PASS, attempts=attempts), Origin("", 1, contents.get))
+    result = Result(Record(0, "t", Verdict.PASS, attempts=attempts), Origin("", 1, contents.get, request=None))
     assert [case.verdict for case in result.cases()] == ["pass"]
 
 

@@ -6,6 +6,8 @@ import signal
 import pytest
 from support import require
 
+import covey
+
 LINES = "results = { format = 'lines', pattern = '^(?P<name>\\w+): (?P<verdict>\\w+)$'%s }\n"
 KNOWN_B = "rules = { when.case = 'b', xfail = 'known' }\n"
 OVERFLOW = "==1==ERROR: AddressSanitizer: heap-buffer-overflow on address 0x1"
@@ -160,3 +162,30 @@ def test_a_signal_that_reaches_a_task_before_covey_leaves_no_result(project, scr
     assert project.finish(process).verdicts == {"t": "cancelled"}
     project.write("again")
     assert project.run("--resume").verdicts == {"t": "xpass"}
+
+
+def test_what_a_task_makes_of_the_signal_that_stops_the_run_is_not_accepted_or_kept(project):
+    project.suite("""
+        tasks.other.run = "test -e again || sleep 99"
+        [tasks.t]
+        run = "echo first; test -e again || { sleep 0.3; exit; }; echo second"
+        expect = "right"
+    """)
+    verdicts = []
+
+    def on_event(event):
+        if isinstance(event, covey.TaskEnded) and event.result.id == "t":
+            verdicts.append(event.result.verdict)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        covey.run(jobs=2, on_event=on_event)
+    assert verdicts == ["new"]
+    assert "it ended just as the run was stopped by SIGINT" in project.covey("accept").out
+    project.write("again")
+    project.run("--resume")
+    assert project.stdout("t") == b"first\nsecond\n"
+
+
+def test_a_quiet_run_shows_the_notes_too(project):
+    assert "is a crash (SIGSEGV)" in project.task("run = 'kill -SEGV $$'\nxfail = 'known'", "-q").out

@@ -159,3 +159,9 @@ def test_the_examples_and_the_starter_have_no_trap(project):
     project.covey("init")
     for suite in [project / "covey.toml", *REPOSITORY.glob("examples/*/covey.toml")]:
         assert "of the script" not in project.covey("list", suite).err
+
+
+def test_the_command_of_an_axis_has_pipefail_too(project):
+    suite = "tasks.t.run = 'true {n}'\n[axes.n]\ncommand = '{ echo 1; false; } | sort'\n"
+    assert "axes.n.command: line 1 of the script" in project.suite(suite).run().out
+    assert "failed with exit status 1" in project.suite(suite + "pipefail = true").refusal("run")

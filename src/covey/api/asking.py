@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from covey.api.arguments import Path, Store, server_of, state_folder
 from covey.model.errors import InputError
+from covey.model.ids import unicode
 from covey.model.request import Request, Selection
+from covey.model.task import Labels
 from covey.store.run import Run
 from covey.suite import scalars
 from covey.suite.fields import parse_fields
@@ -63,3 +65,16 @@ def limit_of_failures(given: int | None) -> int | None:
 class _Options(Place):
     def __str__(self) -> str:
         return f"--{self.key_path}"
+
+
+def placement_words(only: Labels, **options: object) -> list[str]:
+    """Returns the command line's words for the options that are given, such as jobs=4."""
+    words = [word for name, values in only for word in ("--only", f"{name}={','.join(values)}")]
+    for name, value in options.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif isinstance(value, list | tuple):
+            words += [f"--{name}", ",".join(map(str, value)) + ","]  # a single one would read as a count
+        elif value is not None and value is not False and value != "":
+            words += [f"--{name}", str(value)]
+    return [*map(unicode, words)]

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from covey.api.arguments import Path, Words, limit_of_cache, limit_of_runs, selection_of, server_at, state_folder
-from covey.api.asking import asked, limit_of_failures
-from covey.api.sites import Sites, offer_of
+from covey.api.asking import asked, limit_of_failures, placement_words
+from covey.api.sites import Sites, labels_wanted, offer_of
 from covey.backends.backend import ClusterLost
 from covey.backends.extras import require_extra
 from covey.backends.where import Where
@@ -15,6 +15,7 @@ from covey.coordinator.audience import Listener
 from covey.coordinator.control import Control, steered_by_signals
 from covey.coordinator.execution import Setup, execute
 from covey.model.errors import RunError
+from covey.model.ids import unicode
 from covey.runner.walking import WalkStopped
 from covey.store.database import Database
 from covey.store.run import Run
@@ -78,6 +79,11 @@ def run(
     sites = Sites(where, offer, ship, only, wait)
     max_failures, keep, cache_size = limit_of_failures(max_failures), limit_of_runs(), limit_of_cache()
     work, control = asked(suite, selection, resume, failed, timeout, retries, state), control or Control()
+    work.request.launcher = where.launcher
+    work.request.placement = [
+        *map(unicode, where.option()),
+        *placement_words(labels_wanted(only), jobs=jobs, memory=memory, gpus=gpus, ship=ship, interface=interface),
+    ]
     with where.environment():
         plan = Plan(work.suite, work.request.selection, work.request.forced, work.ids)
         with sites.open(plan, folder := state_folder(work.store)) as site:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict, Unpack
 import msgspec
 
 from covey.api.arguments import Path, Words, selection_of
-from covey.api.asking import asked, limit_of_failures
+from covey.api.asking import asked, limit_of_failures, placement_words
 from covey.api.sites import labels_wanted, offer_of, patience_of
 from covey.coordinator.audience import Listener
 from covey.coordinator.control import Control, steered_by_signals
@@ -102,6 +102,7 @@ def submit(
         given.get("retries"),
         client,
     )
+    work.request.placement = placement_words(options.only, jobs=given.get("jobs"), interface=options.interface)
     ids = None if work.ids is None else sorted(work.ids)
     upload = Upload(client, *bundled(work.suite, work.request, ids, options), tell or bool)
     submission = wire.Submission(secrets.token_hex(16), upload.parts, edit.name or "", edit.description or "")

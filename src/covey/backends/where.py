@@ -25,12 +25,22 @@ class Where:
         self.kind: str = on if isinstance(on, str) and on in NAMED else "cluster"
         self.is_alone = self.kind == "local"
         """Whether this process is the only worker."""
+        self.launcher: list[str] = []
         if self.kind == "mpi":
             from covey.backends.mpi import join_job
 
-            self.is_alone = not join_job()
+            others = join_job()
+            self.is_alone = not others
+            self.launcher = ["mpiexec", "-n", str(others + 1)] if others else []
         elif self.kind == "cluster":
             self._check_cluster()
+
+    def option(self) -> list[str]:
+        """Returns the words that name it on a command line, in any folder."""
+        if self.kind != "cluster":
+            return [] if self.kind == "local" else ["--on", self.kind]
+        on = self._on if isinstance(self._on, str) else self._on.scheduler.address
+        return ["--on", on if "://" in on else os.path.abspath(on)]
 
     def _check_cluster(self) -> None:
         on = self._on

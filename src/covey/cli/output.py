@@ -66,8 +66,9 @@ class Output:
     def _sum_up(self, run: Run, spaced: bool, is_latest: bool) -> None:
         summary = Summary(run, self.paint)
         paragraphs = [] if self.verbosity < 0 else [*summary.paragraphs(_show_command(run, is_latest))]
+        last_lines = [*(summary.notes() if self.verbosity < 0 else ()), *summary.last_lines()]
         lead = "\n" if spaced or (paragraphs and is_latest) else ""
-        self.say(lead + "\n\n".join([*paragraphs, "\n".join(summary.last_lines())]))
+        self.say(lead + "\n\n".join([*paragraphs, "\n".join(last_lines)]))
 
 
 def _show_command(run: Run, is_latest: bool) -> str:

@@ -52,7 +52,7 @@ def steered_by_signals(control: Control, numbers: Iterable[int] = (*STOP_SIGNALS
     def on_stop(number: int, _frame: object) -> None:
         # `timeout` and batch systems may send TERM twice; only a person's second Ctrl-C means haste.
         hasty = number == signal.SIGQUIT or (number == signal.SIGINT and bool(received))
-        control.stop(f"stopped by {signal_name(number)}", at_once=hasty)
+        control._wishes.append(StopAsked(f"stopped by {signal_name(number)}", hasty, by_signal=True))
         received.append(number)
 
     def on_suspend(_number: int, _frame: object) -> None:

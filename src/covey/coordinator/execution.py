@@ -110,7 +110,7 @@ def execute(plan: Plan, request: Request, database: Database, setup: Setup, resu
         stack.callback(backend.close)
         roster = Roster(backend, plan.checks, plan.tools() if site.is_cluster else [], site.only)
         writer = RunWriter(database, number, history, setup.host.on_stored if setup.host else bool)
-        origin = Origin(database.folder, number, functools.partial(read_content, database))
+        origin = Origin(database.folder, number, functools.partial(read_content, database), lambda: request)
         trees = Trees(plan, resumed, carried)
         recorder = Recorder(plan, writer, origin, trees, caching, audience.tell, resumes_by_itself=bool(setup.host))
         stop_reason, warnings = BROKEN, []

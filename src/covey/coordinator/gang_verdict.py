@@ -2,7 +2,7 @@
 
 import signal
 import stat
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
@@ -65,6 +65,9 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
     first = next(iter(red or [m for m in counted if _declines(m.attempt) and not m.was_stopped]), own)
     attempts = [member.attempt for member in members]
     started = min(attempt.started for attempt in attempts)
+    seconds_by_rank: dict[int, float] = defaultdict(float)
+    for member in members:
+        seconds_by_rank[member.rank] += member.attempt.seconds
     whole = replace(
         own.attempt,
         verdict=first.attempt.verdict,
@@ -76,7 +79,7 @@ def merged(task: Task, members: list[Member], lead: int, contents: Contents, sto
         interference=next((attempt.interference for attempt in attempts if attempt.interference), ""),
         matched_rules=[*{origin: None for attempt in attempts for origin in attempt.matched_rules}],
         started=started,
-        seconds=max(attempt.started + attempt.seconds for attempt in attempts) - started,
+        seconds=max(seconds_by_rank.values()),
         cpu_seconds=sum(attempt.cpu_seconds for attempt in attempts),
         peak_memory=max(attempt.peak_memory or 0 for attempt in attempts) or None,
         may_lack_files=any(attempt.may_lack_files for attempt in attempts),

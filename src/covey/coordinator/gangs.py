@@ -219,4 +219,6 @@ class _Attempt:
 
     def _stand_in(self, rank: int, verdict: Verdict, reason: str, lost: bool = False) -> Attempt:
         worker, slot, since = self._who.workers[rank].name, self._who.seats[rank].slot, self._since[rank]
-        return Attempt(self._step.attempt, verdict, reason, worker, slot, since, time.time() - since, lost=lost)
+        return Attempt(
+            self._step.attempt, verdict, reason, worker, slot, since, max(0.0, time.time() - since), lost=lost
+        )

@@ -110,7 +110,9 @@ class Coordinator:
     def _grant_wishes(self) -> None:
         while self._wishes:
             self._handle(wish := self._wishes.popleft())
-            if isinstance(wish, m.Suspended):
+            if isinstance(wish, m.StopAsked) and wish.by_signal:
+                self._recorder.on_stop_signal(wish.reason)
+            elif isinstance(wish, m.Suspended):
                 self._backend.rest(True)
                 suspend_this_process()
                 self._handle(m.Suspended(False))

@@ -97,6 +97,7 @@ class StopAsked(Struct):
     at_once: bool = False
     positions: Sequence[int] | None = None
     """None for the whole run. The children of these are meant too."""
+    by_signal: bool = False
 
 
 class PauseAsked(Struct):

@@ -34,6 +34,10 @@ class Request(Struct, omit_defaults=True):
     """Task fields that outrank the suite."""
     failed_in: int | None = None
     """The run whose red tasks it was narrowed to."""
+    placement: list[str] = []
+    """The options that chose its workers and their slots, such as --on and -j, for a line that runs a task again."""
+    launcher: list[str] = []
+    """What stood before `covey`, such as mpiexec."""
 
     def scope(self) -> str:
         """Equal for two runs that were meant to have the same tasks."""

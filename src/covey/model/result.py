@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from covey.model.attempt import Attempt, Output, unpack_cases
 from covey.model.ids import parse_task_id, task_name, unescape, unicode
+from covey.model.request import Request
 from covey.model.task import Task
 from covey.model.verdict import Verdict
 
@@ -34,6 +35,8 @@ class Origin(Struct):
     run: int
     read: Callable[[str], bytes]
     """Gives a content by its digest."""
+    request: Callable[[], Request]
+    """Gives what the run was asked to do."""
     download: Callable[[str], IO[bytes]] | None = None
     """On a server: opens a kept file by its digest."""
 

@@ -20,7 +20,7 @@ from covey.remote import wire
 from covey.remote.connection import PATIENCE, Connection
 from covey.runner.files import checked, damaged_content
 from covey.runner.sparse import write_sparsely
-from covey.store.run import RowKind, Run
+from covey.store.run import RowKind, Run, lazy_request
 from covey.store.upkeep import Cleaned
 from covey.suite.suite import SUITE_FILE
 
@@ -47,7 +47,9 @@ class ServerRun(Run):
         self.suite, self.problem = summary.suite, summary.problem
         self.started, self.seconds = summary.started, summary.seconds
         self.tasks, self.slots, self.counts = summary.tasks, summary.slots, Counter(summary.counts)
-        self._origin = Origin(client.url, info.number, functools.lru_cache(8)(self._read), self._download)
+        self._origin = Origin(
+            client.url, info.number, functools.lru_cache(8)(self._read), lazy_request(self), self._download
+        )
 
     def _packed(self, column: str) -> bytes:
         return self._client.content(f"{self._path}/packed/{column}")

@@ -1,12 +1,16 @@
 """A task's command as text to read, and as one line that runs it again by hand."""
 
+import json
 import os
+import shlex
 
 from covey.model.command import Command, Script, late_mark
+from covey.model.device import HOST
 from covey.model.ids import root_id, to_bytes, to_text, without_repeat
-from covey.model.result import Result, origin_of, record_of
+from covey.model.request import Request
+from covey.model.result import Origin, Record, Result, origin_of, record_of
 from covey.model.script import SHELL, quote, readable, variable
-from covey.model.task import NEEDS
+from covey.model.task import NEEDS, Task
 from covey.reports.text import printable
 
 _NEWLINE = '"${_nl%.}"'
@@ -25,32 +29,95 @@ def command_text(command: Command) -> str:
 
 def reproduce_line(result: Result) -> str:
     """For any POSIX shell, from any folder. It holds printable characters only, and is empty if nothing ran."""
-    record, origin = record_of(result), origin_of(result)
+    record = record_of(result)
+    origin = origin_of(result)
     if not (record.task and record.attempts):
         return ""
     if record.task.demand.device or record.task.services or record.task.gang:  # it takes covey to bring them up
-        on = f" --on {_literal(to_bytes(origin.folder))}" if origin.download else ""
-        return f"covey run{on} --no-cache -vv -k " + _literal(to_bytes(without_repeat(root_id(record.id))))
-    command, steps = record.task.command, []
-    for name in command.late:
-        target = variable(name.encode()).decode()
-        if name in ("shared", "slot", "cpus") or ("." in name and not name.startswith(NEEDS)):
-            steps.append(f"export {target}={_word(record.attempts[-1].late.get(name, b'1'))}")
-        else:
-            steps.append(f"export {target}=$(mktemp{'' if name in ('children', 'metrics') else ' -d'})")
-        if name.startswith(NEEDS):
-            where = (*origin.option, "--run", str(origin.run), command.needs[name.removeprefix(NEEDS)])
-            steps.append(f'covey show --out "${target}" ' + " ".join(_word(to_bytes(word)) for word in where))
+        steps = _through_covey(without_repeat(root_id(record.id)), origin)
+    else:
+        steps = _by_hand(record, record.task, origin)
+    line = " && ".join(steps)
+    return f"({_DEFINE_NEWLINE if _NEWLINE in line else ''}{line})"
+
+
+def _through_covey(id: str, origin: Origin) -> list[str]:
+    """Returns the steps that run one task of the same suite in the same place."""
+    request = origin.request()
+    recipe = request.recipe
+    if recipe.kind == "python":
+        advice = f"its suite was built in Python; call covey.run(suite, match={id!r}, cache=False) there"
+        return [f"echo {_literal(to_bytes(advice))} >&2", "false"]
+    words = [*request.launcher, "covey", "run"]
+    if recipe.kind == "file":
+        folder, file = os.path.split(recipe.path)
+        words.append(os.path.join(".", to_text(file)))
+    else:
+        folder = recipe.path
+        words += shlex.split(recipe.label)[:-1]
+    words += [*origin.option, *request.placement, *_narrowing(request), "--no-cache", "-vv", "-k", id]
+    if recipe.kind == "command":
+        (task,) = json.loads(recipe.document)["tasks"].values()
+        words += [word for pattern in task.get("inputs", ()) for word in ("--input", pattern)]
+        words += ["--", *([task["run"]] if isinstance(task["run"], str) else task["run"])]
+    return [f"cd {_literal(folder)}", " ".join(_literal(to_bytes(word)) for word in words)]
+
+
+def _narrowing(request: Request) -> list[str]:
+    """Without its -s, a value beyond an axis's default would not be selected."""
+    words = []
+    for axis, values in request.selection.values.items():
+        words += ["-s", f"{axis}=" + ",".join(value.replace(",", "\\,") for value in values)]
+    for name, value in request.forced.items():
+        words += [f"--{name}", str(value)] if value is not None else []
+    return words
+
+
+def _by_hand(record: Record, task: Task, origin: Origin) -> list[str]:
+    command = task.command
+    steps = [step for name in command.late for step in _late_steps(name, record, task, origin)]
     argv = command.argv
     if command.script:
         script = readable(command.script).strip(b"\n")
         argv = [SHELL, b"-ec", *([b"--"] if script.startswith((b"-", b"+")) else []), script]
-    if command.env or argv[0] in _BUILT_INS:
-        argv = [b"env", *(name + b"=" + value for name, value in command.env.items()), *argv]
-    stdin = next((path for path in command.stdin if os.path.exists(path.replace(b"\0", b""))), b"/dev/null")
-    steps += [f"cd {_word(command.cwd)}", " ".join(map(_word, argv)) + f" <{_word(stdin)}"]
-    line = " && ".join(steps) + (" 2>&1" if command.merged else "")
-    return f"({_DEFINE_NEWLINE if _NEWLINE in line else ''}{line})"
+    last = record.attempts[-1]
+    if task.check.metrics or last.metrics or any(b"COVEY_METRICS" in word for word in argv):
+        steps.append("export COVEY_METRICS=" + ('"$metrics"' if "metrics" in command.late else "$(mktemp)"))
+    env = command.env | ({b"CUDA_VISIBLE_DEVICES": to_bytes(last.gpus)} if last.gpus else {})
+    if b"=" in argv[0] or argv[0].startswith(b"-"):  # which env would not take for a program
+        argv = [SHELL, b"-c", b'exec "$@"', b"sh", *argv]
+    if env or argv[0] in _BUILT_INS:
+        argv = [b"env", *(name + b"=" + value for name, value in env.items()), *argv]
+    steps.append(f"cd {_word(command.cwd)}")
+    stdin = _word(command.stdin[0]) if command.stdin else "/dev/null"
+    if command.stdin[1:]:
+        steps.append(f'for _in in {" ".join(map(_word, command.stdin))}; do [ ! -e "$_in" ] || break; done')
+        stdin = '"$_in"'
+    return [*steps, " ".join(map(_word, argv)) + f" <{stdin}" + (" 2>&1" if command.merged else "")]
+
+
+def _late_steps(name: str, record: Record, task: Task, origin: Origin) -> list[str]:
+    """Returns the steps that give a variable what a placeholder such as {scratch} stood for."""
+    target = variable(name.encode()).decode()
+    if name in ("children", "metrics"):
+        return [f"export {target}=$(mktemp)"]
+    if name.startswith(NEEDS):
+        where = (*origin.option, "--run", str(origin.run), "--", task.command.needs[name.removeprefix(NEEDS)])
+        fetch = f'covey show --out "${target}" ' + " ".join(_word(to_bytes(word)) for word in where)
+        return [f"export {target}=$(mktemp -d)", fetch]
+    # An attempt that was lost with its worker has told nothing.
+    known = next((attempt.late[name] for attempt in reversed(record.attempts) if name in attempt.late), None)
+    if name == "shared" and (known or not origin.download):
+        return [
+            f"export shared={_word(known or to_bytes(os.path.join(origin.folder, 'shared')))}",
+            'mkdir -p "$shared"',
+        ]
+    if name in ("scratch", "out", "shared"):
+        return [f"export {target}=$(mktemp -d)"]
+    if name == "cpus" and not known and not task.demand.cpus:
+        return ["export cpus=$(getconf _NPROCESSORS_ONLN)"]
+    likely = {"slot": str(record.attempts[-1].slot), "cpus": str(task.demand.cpus)}.get(name, HOST)
+    return [f"export {target}={_word(known or to_bytes(likely))}"]
 
 
 def _word(word: bytes) -> str:

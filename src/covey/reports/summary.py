@@ -69,6 +69,10 @@ class Summary:
         others = self._paint(f" [and {remark.others:,} more like it]", DIM) if remark.others else ""
         return f"{self._paint('note', YELLOW)}    {printable(f'{remark.id}: {remark.text}')}{others}"
 
+    def notes(self) -> list[str]:
+        """Returns the notes on green tasks, which even a quiet run shows, since they tell what a green may hide."""
+        return [self._remark_line(remark) for remark in self._remarks.values() if remark.id]
+
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """`show_command` is how to call `covey show` for this run."""
         more = [self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)] if self._more_remarks else []

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, Literal
 
-from covey.model.result import Origin
+from msgspec.structs import replace
+
 from covey.reports.html import write_html
 from covey.reports.json_lines import write_json
 from covey.reports.junit import write_junit
@@ -22,7 +23,7 @@ class ServedRun(Run):
     def __init__(self, database: Database, number: int, is_running: bool, url: str, compares: bool = False) -> None:
         super().__init__(database, number)
         self._compares = compares
-        self._origin = Origin(url, number, self._origin.read, self._open)
+        self._origin = replace(self._origin, folder=url, download=self._open)
         if is_running:
             self.state, self.stop_reason = "running", ""
 

@@ -8,7 +8,7 @@ import os
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -78,7 +78,7 @@ class Run:
         if not 0 < number < 1 << 62 or not (rows := database.rows(list[_RunRow], query, [number])):
             raise InputError(f"there is no run {number} in {database.label}; `covey runs` lists them")
         self.started, since, ended, self.stop_reason, self.slots, warnings, self._extent, self.tasks = rows[0]
-        self._origin = Origin(database.folder, number, functools.partial(read_content, database))
+        self._origin = Origin(database.folder, number, functools.partial(read_content, database), lazy_request(self))
         self.warnings = self._decoded(warnings, list[str]) if warnings else []
         self._ended = ended
         # Another process can tell only by the wall clock how long a run has gone on, and that may have been set back.
@@ -272,6 +272,11 @@ def request_of(run: Run) -> Request:
     folder, recipe = os.fsencode(os.path.realpath(folder_of(run))), request.recipe
     recipe.path = recipe.path and os.path.normpath(os.path.join(folder, recipe.path))
     return request
+
+
+def lazy_request(run: Run) -> Callable[[], Request]:
+    """Returns a function that reads the run's request, once."""
+    return functools.cache(functools.partial(request_of, run))
 
 
 def cached_count(run: Run) -> int:

@@ -98,7 +98,7 @@ class RunWriter:
         with self._database.transaction() as connection:
             for_each_row(connection, _ADD_CONTENTS, list(batch.contents.items()))
             for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
-            for_each_row(connection, "INSERT INTO results {}", rows)
+            for_each_row(connection, "INSERT OR REPLACE INTO results {}", rows)
             update_history(connection, number, batch.records, self._in_history)
             update_cache(connection, batch.cache)
             if ending:

@@ -100,12 +100,9 @@ def _command(id: str, fields: Fields, late: list[str], axes: Axes, lookup: Looku
     command = Command(axes.root_path, argv, script, late=late)
     if script and script.texts is not run.templates[0].texts:
         command.written = run.templates[0].texts
-    traps = run.traps + run.empty_lines(script.holes) if script else run.traps
-    if traps and pipefail is not False:
+    for trap in run.traps_despite(pipefail, script):
         owner = run if id == root_id(id) else "children"
-        for trap in traps:
-            if not (pipefail and trap.kind == "pipeline"):
-                axes.names.traps.setdefault((owner, trap.kind), (run, trap))
+        axes.names.traps.setdefault((owner, trap.kind), (run, trap))
     return command
 
 

@@ -52,6 +52,13 @@ class Runnable:
             raise self.place.error("the command is empty")
         return argv, None
 
+    def traps_despite(self, pipefail: bool | None, script: Script | None = None) -> list[Trap]:
+        """Returns the traps to warn of, given the suite's `pipefail`, and the script as it was filled."""
+        traps = self.traps + self.empty_lines(script.holes) if script and self._vanishing else self.traps
+        if pipefail is None or not traps:
+            return traps
+        return [trap for trap in traps if trap.kind != "pipeline"] if pipefail else []
+
     def empty_lines(self, holes: list[Hole]) -> list[Trap]:
         """Returns the commands that these values leave without a word."""
         return [trap for trap, numbers in self._vanishing if not any(holes[number].words for number in numbers)]

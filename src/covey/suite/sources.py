@@ -15,7 +15,7 @@ from covey.suite.surroundings import Surroundings
 from covey.suite.template import Lookup, Names, Runnable, Template, axes_in
 
 KINDS = ("values", "glob", "range", "lines", "command")
-KEYS = (*KINDS, "exclude", "json", "optional", "default")
+KEYS = (*KINDS, "exclude", "json", "optional", "default", "pipefail")
 
 
 class Source:
@@ -37,6 +37,12 @@ class Source:
         self.json = scalars.boolean(table.get("json", False), place / "json")
         if self.json and self.kind not in ("lines", "command"):
             raise (place / "json").error("only `lines` and `command` can be JSON")
+        self._pipefail = scalars.boolean(table["pipefail"], place / "pipefail") if "pipefail" in table else None
+        if self.kind == "command":
+            assert isinstance(self.given, Runnable)
+            self.warnings += map(self.given.warning, self.given.traps_despite(self._pipefail))
+        elif self._pipefail is not None:
+            raise (place / "pipefail").error("only a `command` has pipelines")
         self.default: list[str] | None = None
         self.default_place = place / "default"
         if "default" in table:
@@ -117,7 +123,7 @@ class Source:
         return on_error
 
     def _run(self, command: Runnable, lookup: Lookup, context: str) -> list[str]:
-        argv, script = command.fill(lookup)
+        argv, script = command.fill(lookup, bool(self._pipefail))
         argv = shell_argv(script) if script else argv
         return self._surroundings.output(self.root, argv, lambda message: self.place.error(message + context))
 

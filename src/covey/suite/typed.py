@@ -39,6 +39,7 @@ class AxisSource(TypedDict, total=False):
     range: Annotated[Sequence[int | str], "`[first, last]`: the integers, both ends included."]
     lines: Annotated[Path, "A file with a value on each line."]
     command: Annotated[Command, "Prints a value on each line. It runs in the suite's folder."]
+    pipefail: Pipefail
     exclude: Annotated[Words, "Patterns of values to leave out."]
     json: Annotated[bool, "Each line is a JSON object with a `name`."]
     optional: Annotated[bool, "An empty or missing source makes no tasks, and is no error."]
