@@ -349,3 +349,30 @@ def test_a_task_that_a_pause_could_not_freeze_has_a_note(device):
     assert device.covey("pause").status == device.covey("unpause").status == 0
     sleeper.kill()
     assert device.finish(process).only["notes"][0].startswith("it went on through a pause")
+
+
+@with_a_shell
+def test_a_folder_arrives_by_each_of_its_paths(device):
+    device.write("data/real/f", "content\n")
+    (device / "data/alias").symlink_to("real")
+    assert (
+        device.task('run = "cat data/alias/f data/real/f"\ninputs = "data"\ndevice = "board"').only["verdict"] == "pass"
+    )
+
+
+@with_a_shell
+def test_results_come_back_from_a_glob_or_a_folder(device):
+    outcome = device.suite("""
+        defaults = { device = "board", run = "for f in {scratch}/a {out}/a; do printf '1..1\\\\nok a' >$f.tap; done" }
+        tasks.glob.results = { format = "tap", file = "{scratch}/*.tap" }
+        tasks.folder.results = { format = "tap", file = "{out}" }
+        tasks.here.results = { format = "tap", file = "*.tap" }
+    """).run()
+    assert outcome.verdicts == {
+        "glob": "pass",
+        "glob::a": "pass",
+        "folder": "pass",
+        "folder::a": "pass",
+        "here": "error",
+    }
+    assert "must be in {scratch} or {out}" in outcome.entries["here"]["reason"]

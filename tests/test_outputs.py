@@ -87,12 +87,6 @@ def test_each_of_several_metrics_gets_its_table(project):
     assert re.findall("Best.*", said) == ["Best (lowest): cmd[n=1] with up 1", "Best (lowest): cmd[n=2] with down -2"]
 
 
-def test_a_value_that_a_later_one_replaces_gets_a_warning(project):
-    outcome = project.covey("run", "-j1", "--jobs=2", "-k", "cmd", "-k", "c*", "-vv", "--", "echo", "-j1", "-j1")
-    assert outcome.err == "warning: --jobs is given 2 times, and only the last counts\n"
-    assert "exclude each other" in project.covey("show", "cmd", "--stdout", "--stderr").err
-
-
 @pytest.mark.parametrize("step", ["-1h", "+1h"])
 def test_a_step_of_the_wall_clock_changes_no_duration(project, step):
     if not (libraries := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):

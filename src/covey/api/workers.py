@@ -24,6 +24,7 @@ from covey.model.ids import to_bytes
 from covey.model.inspection import Inspection
 from covey.model.request import Request
 from covey.model.task import Labels
+from covey.runner.folders import temporary_folder
 from covey.store.upkeep import Cleaned
 from covey.suite.plan import Plan
 from covey.suite.suite import SUITE_FILE, Suite, load, recipe_of
@@ -50,7 +51,7 @@ def check(
     """Looks at this host, and then at every worker. Without a suite it takes the covey.toml here, if there is one."""
     server = server_at(on)
     where = Where("local" if server else on)
-    with where.environment(), tempfile.TemporaryDirectory(prefix="covey-check-") as state:
+    with where.environment(), temporary_folder("covey-check-") as state:
         if suite is None and not os.path.exists(SUITE_FILE):
             suite = Suite().task("none", run="true")
         loaded = suite if isinstance(suite, Suite) else load(suite or SUITE_FILE)
@@ -93,7 +94,7 @@ def devices_of_workers(on: On, offer: Offer) -> list[DeviceStatus]:
     where, found = Where(on), list[DeviceStatus]()
     with (
         where.environment(),
-        tempfile.TemporaryDirectory(prefix="covey-devices-") as state,
+        temporary_folder("covey-devices-") as state,
         Sites(where, offer, ship=True).open(None, state) as site,
         opened_backend(site, state) as backend,
     ):
@@ -109,7 +110,7 @@ def clean_workers(where: Where, shared: bool, state: Path | None) -> Cleaned:
     with (
         where.environment(),
         Sites(where, Offer()).open(None, state_folder(state), Clean(shared)) as site,
-        tempfile.TemporaryDirectory(prefix="covey-clean-") as folder,
+        temporary_folder("covey-clean-") as folder,
         opened_backend(site, folder) as backend,
     ):
         assert isinstance(backend, ClusterBackend)

@@ -34,13 +34,11 @@ def main() -> None:
 
 
 def _execute(arguments: list[str]) -> int:
-    from covey.cli.group import covey, execute
-    from covey.cli.repeats import warn_of_repeats
+    from covey.cli.group import execute
 
     older_reports = OlderReports(arguments)
     status = None
     try:
-        warn_of_repeats(covey, arguments)
         status = execute(arguments)
     finally:
         if status not in (0, 1):

@@ -21,7 +21,7 @@ from covey.model.events import DeviceChanged, Event, FilesMoved, WorkerJoined, W
 from covey.model.ids import to_text, unicode
 from covey.model.worker import Worker
 from covey.runner import messages as orders
-from covey.store.mailbox import answer_requests
+from covey.store.mailbox import answer_requests, wait_until_answers_are_read
 from covey.suite.plan import Plan
 
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ class Coordinator:
                 answer_requests(run_folder, answer)
             if self._recorder.writer.failure:
                 raise self._recorder.writer.failure
+        wait_until_answers_are_read(run_folder)
         return self._closed.stop_reason
 
     def _grant_wishes(self) -> None:

@@ -71,13 +71,16 @@ class Deployer:
         results = results and os.path.normpath(results)
         inputs = [path for name, path in folders.items() if name == WORKSPACE or name.startswith(NEEDS)]
         empty = [folders[name] for name in ("scratch", "out") if name in folders]
+        is_own = results and any((results + b"/").startswith(path + b"/") for path in empty)
+        if results and task.check.results and not is_own and (task.check.results.glob or os.path.isdir(results)):
+            raise RunError("on a device, a results glob or folder must be in {scratch} or {out}")
         notes = [folders[name] for name in ("children", "metrics") if name in folders]
         task = replace(task, inputs=[] if WORKSPACE in folders else task.inputs, check=replace(task.check, expect=[]))
         try:
             listed, roots = self._manifests.of(task, [folders.get(WORKSPACE, root), *empty], inputs)
         except CannotShip as error:
             raise RunError(str(error)) from None
-        files = {file.path: file for file in listed if file.path != results}
+        files = {file.path: file for file in listed if file.path != results or stat.S_ISDIR(file.mode)}
         for path in (*notes, *([folders["shared"]] if "shared" in folders else [])):
             add_folders(path, files)
             roots.append(path)
@@ -91,7 +94,7 @@ class Deployer:
         env = {**task.command.env, b"COVEY_METRICS": self._metrics} if self._metrics else task.command.env
         command = with_words(replace(task.command, stdin=stdin or [], env=env), relocation(roots, prefix))
         self._results = [folders[name] for name in ("out", "children") if name in folders]
-        if results and not any(results.startswith(path + b"/") for path in self._results):
+        if results and not any((results + b"/").startswith(path + b"/") for path in self._results):
             self._results.append(results)
         argv = remote.launch(self._area, list(files.values()), command, task.grace)
         return Launch([*map(to_bytes, argv)], done=remote.done, prefix=prefix, files=listed)

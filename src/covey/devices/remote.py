@@ -189,6 +189,8 @@ def _layout(base: str, area: str, earlier: str, files: list[KeptFile]) -> Iterat
             yield f"cp {_quoted(base)}/files/{file.digest} {path}; chmod {file.mode & 0o777:o} {path}"
         elif file.link == SHARED:
             yield f"mkdir -p {_quoted(base)}/shared; ln -s {_quoted(base)}/shared {path}"
+        elif file.link:
+            yield f"ln -s -- {_quoted(file.link)} {path}"
 
 
 def _unpack(path: str, wanted: list[bytes]) -> None:

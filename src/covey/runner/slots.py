@@ -169,7 +169,7 @@ class Slots:
         if not line:
             return []
         reason = "the process that watched it was killed"
-        first, seconds = line.popleft(), time.time() - started
+        first, seconds = line.popleft(), max(0.0, time.time() - started)
         attempt = Attempt(first.attempt, Verdict.ERROR, reason, self._settings.worker, slot, started, seconds)
         attempt.interference = reason
         return [Returned(slot, [start.task.id for start in line]), Ended(first.task.id, attempt)]

@@ -12,6 +12,7 @@ from covey.model.errors import InputError, RunError
 from covey.store.liveness import is_alive, run_folder
 
 PATIENCE = 30.0
+_READ_WITHIN = 1.0
 _REQUEST, _ANSWER = "request-", "answer-"
 
 
@@ -38,6 +39,14 @@ def answer_requests(folder: str, answer: Callable[[bytes], bytes]) -> None:
         reply = answer(request)
         with contextlib.suppress(OSError):  # the disk is full; the asker will say that it got no answer
             _put(os.path.join(folder, name.replace(_REQUEST, _ANSWER)), reply)
+
+
+def wait_until_answers_are_read(folder: str) -> None:
+    """A run that has ended removes its folder, and with it an answer that the asker has yet to see."""
+    deadline = time.monotonic() + _READ_WITHIN
+    with contextlib.suppress(OSError):
+        while any(name.startswith(_ANSWER) for name in os.listdir(folder)) and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 def ask(state: str, number: int, request: bytes) -> bytes | None:
