@@ -178,8 +178,11 @@ def test_what_a_task_makes_of_the_signal_that_stops_the_run_is_not_accepted_or_k
             verdicts.append(event.result.verdict)
             os.kill(os.getpid(), signal.SIGINT)
 
-    with pytest.raises(KeyboardInterrupt):
+    handler = signal.signal(signal.SIGINT, lambda *_: None)  # covey passes the signal on to it
+    try:
         covey.run(jobs=2, on_event=on_event)
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert verdicts == ["new"]
     assert "it ended just as the run was stopped by SIGINT" in project.covey("accept").out
     project.write("again")
