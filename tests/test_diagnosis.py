@@ -133,6 +133,12 @@ def test_the_excerpt_is_the_diagnosis_and_not_the_end(project):
             "WARNING: ThreadSanitizer: data race (pid=9)\n    #0 work /s/a.c:4 (a.out+0x1)\n",
             "ThreadSanitizer: data race in work at /s/a.c:4",
         ),
+        ("--- FAIL: TestA (0.00s)\n=== RUN TestB\nb/b.go:2:11: undefined: x\n", "b/b.go:2:11: undefined: x"),
+        ("a.c:1:1: error: no\nTraceback (most recent call last):\n  File x\nKeyError: 1\n", "KeyError: 1"),
+        (
+            "a.c:1:1: error: no\nTraceback (most recent call last):\n  File x\nsubprocess.CalledProcessError: cc\n",
+            "a.c:1:1: error: no",
+        ),
         ("all is well\n0 errors\n", None),
     ],
 )

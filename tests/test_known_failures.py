@@ -29,6 +29,8 @@ def test_an_excused_status_is_noted(project):
     [
         ("kill -SEGV $$", "", "", "killed by SIGSEGV"),
         ("exit 139", "", "", "exit status 139, a shell's way to report SIGSEGV"),
+        ("printf 'panic: nil map\\ngoroutine 1:'; exit 1", "", "", "exit status 1: panic: nil map"),
+        ("echo '!!! stopping after 1 failures !!!'; exit 1", "", "", "exit status 1, and the driver has stopped"),
         ("exit 139", "", "exit = 'any'", "exit status 139"),
         ("exit 2", ", exit = [1]", "", "exit status 2, which `results.exit` does not list"),
         (f"echo '{OVERFLOW}' >&2; exit 1", ", exit = [1]", "", "exit status 1: AddressSanitizer: heap-buffer-overflow"),
@@ -192,3 +194,29 @@ def test_what_a_task_makes_of_the_signal_that_stops_the_run_is_not_accepted_or_k
 
 def test_a_quiet_run_shows_the_notes_too(project):
     assert "is a crash (SIGSEGV)" in project.task("run = 'kill -SEGV $$'\nxfail = 'known'", "-q").out
+
+
+def test_a_cached_result_keeps_its_notes(project):
+    fields = "run = 'kill -SEGV $$'\nxfail = 'known'\ncache = true\ntools = []"
+    first, second = project.task(fields).only, project.task(fields).only
+    assert second["cached"] and second["notes"] == first["notes"] != []
+
+
+@pytest.mark.parametrize("statuses", ["1", "'any'", "{ 1 = 'xfail' }"])
+def test_a_sanitizers_report_is_noted_where_its_status_is_allowed(project, statuses):
+    outcome = project.task(f"run = 'echo {OVERFLOW} >&2; exit 1'\nexit = {statuses}")
+    assert outcome.status == 0 and "it exited with 1 after a sanitizer's report" in outcome.out
+
+
+@pytest.mark.parametrize(("script", "is_said"), [("sh first", False), ("sh first; sh second", True)])
+def test_the_note_says_if_a_script_may_have_steps_left(project, script, is_said):
+    project.write("first", "echo b: fail; exit 1")
+    assert ("may not be its last" in project.task(f"run = '{script}'\n{LINES % ''}{KNOWN_B}").out) == is_said
+
+
+def test_a_further_failure_within_a_known_subtest_is_shown(project):
+    listed(project, "tap", "1..1\n    not ok a\n    ok b\nnot ok s", "t::s")
+    assert (
+        "covers 2 failing subtests" in listed(project, "tap", "1..1\n    not ok a\n    not ok b\nnot ok s", "t::s").out
+    )
+    assert project.covey("diff").status == 1

@@ -175,3 +175,22 @@ def test_files_as_surefire_writes_them(project, file):
     run = "for f in made/*; do tee target/surefire-reports/$(basename $f .in) <$f; done"
     outcome = read(project, run, "junit", file)
     assert outcome.verdicts == {"t": "flaky", "t::org.x.ATest.adds": "pass", "t::org.x.BTest.adds": "flaky"}
+
+
+@pytest.mark.parametrize(
+    ("later", "kind"), [("kill -SEGV $$", "SIGSEGV"), ("kill -ABRT $$", "SIGABRT"), ("exec sleep 99", "timeout")]
+)
+@pytest.mark.parametrize("runner", ["ctest", "bats"])
+def test_a_known_case_that_begins_to_crash_or_hang_is_shown(project, runner, later, kind):
+    require(runner)
+    project.write("CTestTestfile.cmake", "add_test(known sh t.sh)\nset_tests_properties(known PROPERTIES TIMEOUT 2)")
+    project.write("a.bats", 'BATS_TEST_TIMEOUT=2\n@test "known" { sh t.sh; }\n')
+    how = {
+        "ctest": ("ctest --output-junit {scratch}/r.xml", "junit", "{scratch}"),
+        "bats": ("bats --tap a.bats", "tap"),
+    }
+    for script in ("exit 1", later):
+        project.write("t.sh", script)
+        outcome = read(project, *how[runner], known="known*")
+    assert outcome.status == 0 and f"is a crash ({kind})" in outcome.out
+    assert f"now {kind}" in project.covey("diff").out

@@ -165,3 +165,8 @@ def test_the_command_of_an_axis_has_pipefail_too(project):
     suite = "tasks.t.run = 'true {n}'\n[axes.n]\ncommand = '{ echo 1; false; } | sort'\n"
     assert "axes.n.command: line 1 of the script" in project.suite(suite).run().out
     assert "failed with exit status 1" in project.suite(suite + "pipefail = true").refusal("run")
+
+
+def test_a_trace_shows_the_script_and_nothing_of_pipefails(project):
+    project.task("run = 'set -x; echo a | false | cat'\npipefail = true")
+    assert "cat" in (trace := project.covey("show", "t", "--stderr").out) and "_covey" not in trace

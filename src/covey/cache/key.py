@@ -20,6 +20,8 @@ from covey.runner.spawn import find_program
 from covey.runner.system import libc_version
 
 _DEFINITION, _PLATFORM = "its definition", "the platform"
+_JUDGING_REVISION = b"2"
+"""Raised whenever something that was green no longer is, so that the cache does not serve it."""
 _TELLING_VARIABLE = re.compile(rb"LD_\w+|DYLD_\w+|LANG|LC_\w+|TZ|PYTHONPATH")
 """Inherited variables that change what almost any program does. Others count if the command names them."""
 _NAMED_VARIABLE = re.compile(rb"\$\{?#?([A-Za-z_]\w*)")
@@ -48,6 +50,7 @@ class Keys:
         self._environment, self._disk = environment, disk
         self._digests = Digests(is_interrupted, disk)
         self._common = {_PLATFORM: f"{sys.platform} {os.uname().machine} {libc_version()}".encode()}
+        self._common["covey's way of judging"] = _JUDGING_REVISION
         self._common |= self._variables(filter(_TELLING_VARIABLE.fullmatch, sorted(environment)))
         self._here = os.path.join(os.getcwdb(), b"")
         self._encode = msgpack.Encoder().encode

@@ -81,7 +81,10 @@ class Caching:
             changed = earlier and listing(self._keys.differences(earlier, key.parts), 5)
             why = f"missed: {changed} changed" if changed else "missed: it has no green result of this task"
         elif self._is_whole(attempt):
-            attempt.cached, attempt.cache_note, attempt.notes, attempt.slot = True, "", _notes(key), slot
+            attempt.cached = True
+            attempt.cache_note = ""
+            attempt.notes = list(dict.fromkeys([*attempt.notes, *_notes(key)]))
+            attempt.slot = slot
             self._changes[position] = CacheChange(key.digest)
             return attempt
         else:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
+from covey.model.units import signal_name
+
 LONGEST = 300
 _REPORT_SIZE = 64 << 10
 """How far past its first line a report is searched for its details."""
@@ -82,6 +84,17 @@ def _python_exception(_line: str, rest: str) -> _Reading:
     return exception[1] if exception else "", ""
 
 
+def _final_python_exception(line: str, rest: str) -> _Reading:
+    """One that ends the output outranks an earlier error, unless it only tells that a command has failed."""
+    exception, _ = _python_exception(line, rest)
+    is_cause = rest.rstrip().endswith(exception) and "CalledProcessError" not in exception
+    return exception if is_cause else "", ""
+
+
+def _go_test(line: str, rest: str) -> _Reading:
+    return _with_next_line(line, rest) if rest.startswith("\n ") else (line, "")
+
+
 def _pytest(line: str, rest: str) -> _Reading:
     summary = re.search(r"^(?:FAILED|ERROR) (\S+)", rest, re.MULTILINE)
     said = line.removeprefix("E").strip()
@@ -108,7 +121,9 @@ def _uncaught_in_cpp(line: str, rest: str) -> _Reading:
 
 
 def _fatal_signal(line: str, _rest: str) -> _Reading:
-    return line, "segmentation fault" if re.search("(?i)seg", line) else "fatal signal"
+    if status := re.search(r"status (1\d\d)$", line):
+        return line, signal_name(int(status[1]) - 128)
+    return line, "SIGSEGV" if re.search("(?i)seg", line) else "SIGABRT" if "abort" in line else "fatal signal"
 
 
 def _first_line(text: str) -> str:
@@ -126,12 +141,17 @@ _SANITIZERS = [
         _valgrind,
     ),
 ]
-_FORMS = [
+_FATAL = [
     *_SANITIZERS,
     _Form(("Fatal Python error: ",), r"Fatal Python error: ", _python_crash),
+    _Form(("goroutine ",), r"^(?:panic|fatal error): ", lambda line, _rest: (line, "panic")),
+]
+"""The reports after which a test driver runs no further case."""
+_TRACEBACK = r"Traceback \(most recent call last\):$"
+_FORMS = [
+    *_FATAL,
     _Form(("internal compiler error", "LLVM ERROR"), r"internal compiler error: |^LLVM ERROR: "),
     _Form(("panicked at",), r"^thread '.{0,300}panicked at ", _rust_panic),
-    _Form(("goroutine ",), r"^(?:panic|fatal error): "),
     _Form(("Assertion ", "Check failed"), r"Assertion [`'].{0,1000}' failed|Assertion failed: |\] Check failed: "),
     _Form(("terminate called", "libc++abi"), r"^terminate called |^libc\+\+abi.{0,10}: terminating", _uncaught_in_cpp),
     _Form(
@@ -139,18 +159,21 @@ _FORMS = [
         r"^(?:double free|\w+\(\): (?:invalid|double free)|\*\*\* .{1,40} detected)",
     ),
     _Form(("\nE   ",), r"^E {3,}\S", _pytest),
+    _Form(("Traceback (most",), _TRACEBACK, _final_python_exception, prefers_last=True),
     _Form(("error",), r"^\S{1,400}?(?::\d+|\(\d+(?:,\d+)?\)): (?:fatal )?error\b|^error\[E\d+\]: "),
+    _Form((".go:",), r"^\S{1,400}?\.go:\d+:\d+: "),
     _Form(("undefined ",), r"undefined reference to |undefined symbol: "),
     _Form((": Failure\n", ": FAILED:\n"), r":\d+: (?:Failure|FAILED:)$", _with_next_line),
-    _Form(("--- FAIL: ",), r"^--- FAIL: ", _with_next_line),
-    _Form(("Traceback (most",), r"Traceback \(most recent call last\):$", _python_exception, prefers_last=True),
+    _Form(("--- FAIL: ",), r"^--- FAIL: ", _go_test),
+    _Form(("Traceback (most",), _TRACEBACK, _python_exception, prefers_last=True),
     _Form(
         ("\n\tat ",), r'^(?:Exception in thread "|(?:[a-z]\w*\.)+[\w$]*(?:Exception|Error|Failure)\b)', _java_exception
     ),
     _Form(("Error",), r"^[A-Z]\w{0,60}Error(?: \[\w+\])?: |^Error: "),
     _Form(
-        ("Segmentation fault", "SEGFAULT", "***Exception", "Subprocess aborted", "core dumped", "SIGSEGV"),
-        r"Segmentation fault(?: +\(core dumped\))?$|^SEGFAULT$|\*\*\*Exception: |^Subprocess aborted$|SIGSEGV - ",
+        ("Segmentation fault", "SEGFAULT", "***Exception", "Subprocess aborted", "with status 1", "SIGSEGV"),
+        r"Segmentation fault(?: +\(core dumped\))?$|^SEGFAULT$|\*\*\*Exception: |^Subprocess aborted$|SIGSEGV - "
+        r"|' failed with status (?:129|1[3-5]\d)$",
         _fatal_signal,
     ),
     _Form(("error: ",), r"^(?:[\w./+-]{1,200}: )?(?:fatal )?error: "),
@@ -168,9 +191,9 @@ def diagnose(output: str) -> Diagnosis | None:
     return None
 
 
-def sanitizer_reports(output: str) -> Iterator[Diagnosis]:
-    """Yields every report of a sanitizer or of valgrind. One report may come twice."""
-    for rank, form in enumerate(_SANITIZERS):
+def fatal_reports(output: str) -> Iterator[Diagnosis]:
+    """Yields every report of a sanitizer, of valgrind, and of Python or Go as it dies. One may come twice."""
+    for rank, form in enumerate(_FATAL):
         for start in _starts(form, output):
             yield _read(form, rank, output, start)
 

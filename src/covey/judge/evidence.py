@@ -20,6 +20,8 @@ class Ending(Struct):
     """A shell reports its command's death by signal N as the status 128+N."""
     interrupted: "Finding | None" = None
     """Set if covey ended it; this outranks all else."""
+    has_several_steps: bool = False
+    """It is a script that `sh -e` may have left before its end."""
 
 
 class Evidence(Struct):

@@ -1,13 +1,15 @@
 """Reads JUnit XML as Surefire, pytest, GoogleTest, CTest, Catch2, bats, node and CPython write it."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import IO
 
 from msgspec import Struct
 
-from covey.judge.report import CaseOutput, Report, Scope, Unreadable
+from covey.judge.report import NO_REASON, TIMEOUT, CaseOutput, Report, Scope, Unreadable
 from covey.judge.xml_stream import BadXml, parse, without_colours
+from covey.model.ids import escape, unicode
 from covey.model.units import count
 from covey.model.verdict import GRAVITY, Verdict
 
@@ -33,6 +35,7 @@ _BY_ATTRIBUTE = {
     "failure": Verdict.FAIL,
     "error": Verdict.ERROR,
 }
+_CTEST_CRASHES = {"SEGFAULT": "SIGSEGV", "Subprocess aborted": "SIGABRT", "Timeout": TIMEOUT}
 _CTEST_SKIPS = ("SKIP_", "Disabled")
 """CTest writes <skipped> also for a test that it could not start, with any other message, and counts it as failed."""
 
@@ -44,6 +47,19 @@ def read_junit(stream: IO[bytes], report: Report, renamed: Mapping[str, Verdict]
         parse(stream, reader.start, reader.end, reader.text)
     except BadXml as error:
         raise Unreadable(f"{reader.title} {error}") from None
+
+
+def read_ctest_summary(output: str, report: Report) -> None:
+    """CTest's JUnit does not tell a crash or a timeout from any failure, but the end of its own output does."""
+    summary = output.partition("The following tests FAILED:")[2]
+    outcomes = {}
+    for name, outcome in re.findall(r"^\s+\d+ - (.*) \(([^()]*)\)", summary, re.MULTILINE):
+        if outcome not in ("Failed", "Not Run"):
+            outcomes[escape(f"{name}.{name}")] = outcome
+    for case in report.cases if outcomes else ():
+        if case.verdict.red and not case.crash and (outcome := outcomes.get(case.name)):
+            case.crash = _CTEST_CRASHES.get(outcome, "fatal signal")
+            case.reason = unicode(outcome) if case.reason in NO_REASON else case.reason
 
 
 class _Suite(Struct):

@@ -59,6 +59,9 @@ def apply_rules(task_id: str, report: Report, rules: list[CaseRule]) -> Marked:
             marked.covered.append(case)
     if crashed:
         report.notes.append(_crash_note(f"the known failure of {names_of(crashed)}", crashed[0].crash))
+    for case in marked.covered:
+        if case.failed_subtests > 1:
+            report.notes.append(f"the mark on {names_of([case])} covers {case.failed_subtests:,} failing subtests")
     return marked
 
 

@@ -1,5 +1,6 @@
 """The cases that one task reports, whatever their format."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -17,6 +18,8 @@ LONGEST_OUTPUT = 8000
 OUTPUT_OF_ALL_CASES = 32 << 20
 NO_REASON = ("", "not ok", "Failed")
 """What producers write when they have nothing to say."""
+TIMEOUT = "timeout"
+"""A case that its driver has had to stop counts as a kind of crash."""
 _SEARCHED_AT_EACH_END = 64 << 10
 _CUT = "\n[covey: output cut here]\n"
 
@@ -109,6 +112,8 @@ class Report:
         found = diagnose(output) if output else None
         crash = found if found and found.crash else diagnose(case.reason) if case.reason not in NO_REASON else None
         case.crash = unicode(crash.crash) if crash else ""
+        if not crash and re.fullmatch(r"Timeout|timeout after \d+s|TIMEOUT.*", case.reason):  # CTest, bats, KTAP
+            case.crash = TIMEOUT
         if crash and is_from_sanitizer(crash):
             self.sanitized.append(case)
         if found and (case.reason in NO_REASON or is_from_sanitizer(found)):

@@ -73,6 +73,7 @@ class _Reader:
         self.after_point = False
         self.yaml_indent = 0
         self.subtests: list[_Subtest] = []
+        self.failed_subtests = 0
         self.announced: str | None = None
         """The name of the subtest that a `# Subtest` line has opened."""
         self.in_braces = False
@@ -251,6 +252,7 @@ class _Reader:
             subtest.points += 1
             if not _directive(point[3], bool(point[1])):
                 subtest.failure = subtest.failure or inner_fault or (content if point[1] else "")
+                self.failed_subtests += bool(point[1] and not inner_fault)
         elif plan:
             subtest.planned = int(plan[1])
             subtest.failure = subtest.failure or inner_fault
@@ -264,6 +266,8 @@ class _Reader:
 
     def close_subtests(self, case: Case) -> None:
         fault = self.pop_subtests(0)
+        case.failed_subtests = self.failed_subtests if fault else 0
+        self.failed_subtests = 0
         if fault and case.verdict is Verdict.PASS:
             case.verdict = Verdict.FAIL
             case.reason = one_line(f"it is `ok`, but within it: {fault}")

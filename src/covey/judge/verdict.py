@@ -1,11 +1,12 @@
 """Weighs exit status, output and cases into one verdict."""
 
+import re
 import signal
 from collections import Counter
 
 from covey.judge import text
 from covey.judge.cases import read_cases
-from covey.judge.diagnosis import Diagnosis, diagnose, mentions, sanitizer_reports
+from covey.judge.diagnosis import Diagnosis, diagnose, fatal_reports, is_from_sanitizer, mentions
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.expect import judge_output
 from covey.judge.known_failures import Marked, apply_rules, mark_task, names_of
@@ -18,6 +19,8 @@ from covey.model.units import count, signal_name
 from covey.model.verdict import GRAVITY, Verdict
 
 _SHELL_FAILURES = {126: "a command could not be run", 127: "a command was not found"}
+_STOPPED_EARLY = r"^!+ stopping after \d+ failures? !+$"
+"""What pytest says under -x or --maxfail."""
 
 
 def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Judgement:
@@ -38,10 +41,11 @@ def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Jud
 
     if ending.interrupted:
         findings = [ending.interrupted]
-    elif any(finding.is_of_status and finding.verdict is not Verdict.PASS for finding in findings):
-        _add_diagnosis(findings, ending, evidence)
-    elif status.verdict is Verdict.PASS and not ending.exit_status and not ending.signal:
-        _note_sanitizer(evidence, result)
+    else:
+        if any(finding.is_of_status for finding in findings):
+            _add_diagnosis(findings, ending, evidence)
+        if not status.verdict.red and not any(case.crash for case in result.cases):
+            _note_sanitizer(ending, evidence, result)
     _conclude(findings, result)
     if check.xfail:
         mark_task(result, check.xfail)
@@ -109,10 +113,14 @@ def _add_diagnosis(findings: list[Finding], ending: Ending, evidence: Evidence) 
         status.reason += f": {evidence.without_folders(found.text)}"
 
 
-def _note_sanitizer(evidence: Evidence, result: Judgement) -> None:
-    """UBSan goes on after a report by default, and a pipeline loses the status of any other."""
-    if evidence.errors and (found := next(sanitizer_reports(text.both_ends(evidence.errors)), None)):
-        result.notes.append(f"it exited with 0 after a sanitizer's report: {evidence.without_folders(found.text)}")
+def _note_sanitizer(ending: Ending, evidence: Evidence, result: Judgement) -> None:
+    """UBSan goes on after a report by default, and ASan exits with the 1 that a negative test expects."""
+    reports = fatal_reports(text.both_ends(evidence.errors)) if evidence.errors else ()
+    if found := next(filter(is_from_sanitizer, reports), None):
+        status = 128 + ending.signal if ending.signal else ending.exit_status
+        result.notes.append(
+            f"it exited with {status} after a sanitizer's report: {evidence.without_folders(found.text)}"
+        )
 
 
 def _conclude(findings: list[Finding], result: Judgement) -> None:
@@ -143,6 +151,10 @@ class _CaseJudge:
         report = self._report
         unreadable = self._read(source, status)
         cases = self._result.cases = report.cases
+        if source.format == "junit" and source.file and self._ending.exit_status:
+            from covey.judge.junit import read_ctest_summary
+
+            read_ctest_summary(text.both_ends(self._evidence.output), report)
         if self._check.case_rules:
             self._marked = apply_rules(self._task_id, report, self._check.case_rules)
         self._result.matched_rules = self._marked.matched_rules
@@ -190,7 +202,7 @@ class _CaseJudge:
                 else _bad_status(ending, remark=f", a shell's way to report {signal_name(number)}")
             )
         cases = self._report.cases
-        if found := self._unexplained_sanitizer_report():
+        if found := self._unexplained_fatal_report():
             status = _bad_status(ending)
             status.diagnosis = found
             return status
@@ -206,30 +218,37 @@ class _CaseJudge:
         if not has_red:
             if self._report.shortfall:
                 return _bad_status(ending, remark=f", and {self._report.shortfall}")
+            if re.search(_STOPPED_EARLY, text.both_ends(self._evidence.output), re.MULTILINE):
+                return _bad_status(ending, remark=", and the driver has stopped at a failure; let it run every case")
             self._note_excuse(source)
         return Finding(Verdict.PASS)
 
-    def _unexplained_sanitizer_report(self) -> Diagnosis | None:
-        """Returns a report in the task's output, unless a case has it too, and is red or marked for it."""
-        explained = {
-            case.crash for case in self._report.sanitized if case.verdict.red or mentions(case.reason, case.crash)
-        }
+    def _unexplained_fatal_report(self) -> Diagnosis | None:
+        """Returns a report in the task's output, unless a case has it too, or a mark's reason names it."""
+        of_cases = {case.crash for case in self._report.cases}
+        of_cases -= {case.crash for case in self._report.sanitized if not mentions(case.reason, case.crash)}
+        of_cases |= {case.crash for case in self._report.sanitized if case.verdict.red}
+        reasons = "\n".join({case.reason for case in self._marked.covered})
         for stream in self._evidence.streams():
             for block in text.blocks(stream):
-                for found in sanitizer_reports(text.without_colours(to_text(block))):
-                    if unicode(found.crash) not in explained:
+                for found in fatal_reports(text.without_colours(to_text(block))):
+                    is_named = not is_from_sanitizer(found) and mentions(reasons, found.crash)
+                    if unicode(found.crash) not in of_cases and not is_named:
                         return found
         return None
 
     def _note_excuse(self, source: CaseSource) -> None:
         covered = self._marked.covered
-        note = f"exit status {self._ending.exit_status} is put down to the known failure of {names_of(covered)}"
+        ending = self._ending
+        note = f"exit status {ending.exit_status} is put down to the known failure of {names_of(covered)}"
         # A driver that dies half-way exits like one whose case has failed, but often says more.
         for stream in self._evidence.streams():
             found = diagnose(text.both_ends(stream))
             if found and (found.crash or (stream is self._evidence.errors and source.exit is None)):
                 note += f", but it also said: {self._evidence.without_folders(found.text)}"
                 break
+        if ending.has_several_steps:
+            note += "; the script has ended at the line that failed, which may not be its last"
         self._result.notes.append(note)
 
 

@@ -35,6 +35,7 @@ class Case(Struct, array_like=True, omit_defaults=True, gc=False):
     output: str = ""
     crash: str = ""
     """The kind of crash that its output reports, if any."""
+    failed_subtests: int = 0
 
 
 class Output(Struct, omit_defaults=True):

@@ -7,6 +7,7 @@ Any kind that is not named here is a crash: a signal's name, or what a sanitizer
 from collections.abc import Iterable
 
 EXIT_STATUS = "exit status "
+FAILING_SUBTESTS = "failing subtests: "
 WRONG_OUTPUT = "wrong output"
 CHANGED_EXPECTED = "a changed expected file"
 FAILING_CASES = "failing cases"
@@ -16,6 +17,7 @@ UNREADABLE_RESULTS = "unreadable results"
 BAD_METRIC = "a bad metric"
 
 _PLAIN = (WRONG_OUTPUT, CHANGED_EXPECTED, FAILING_CASES, NO_CASES, INCOMPLETE_REPORT, UNREADABLE_RESULTS, BAD_METRIC)
+_NUMBERED = (EXIT_STATUS, FAILING_SUBTESTS)
 _SEPARATOR = ", "
 
 
@@ -23,7 +25,13 @@ def joined(kinds: Iterable[str]) -> str:
     return _SEPARATOR.join(sorted({kind.replace(_SEPARATOR, " ") for kind in kinds if kind}))
 
 
+def of_case(crash: str, failed_subtests: int) -> str:
+    if not failed_subtests:
+        return crash
+    return joined([crash, f"{FAILING_SUBTESTS}{failed_subtests}"])
+
+
 def crash_in(failure: str) -> str:
     """Returns the kind of crash among a failure's kinds; empty if there is none."""
-    crashes = (kind for kind in failure.split(_SEPARATOR) if kind not in _PLAIN and not kind.startswith(EXIT_STATUS))
+    crashes = (kind for kind in failure.split(_SEPARATOR) if kind not in _PLAIN and not kind.startswith(_NUMBERED))
     return next(crashes, "")

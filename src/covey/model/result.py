@@ -8,6 +8,7 @@ from typing import IO
 
 from msgspec import Struct
 
+from covey.model import failure
 from covey.model.attempt import Attempt, Output, unpack_cases
 from covey.model.ids import parse_task_id, task_name, unescape, unicode
 from covey.model.request import Request
@@ -239,11 +240,12 @@ def is_diagnosed(result: Result) -> bool:
     return result._last.is_diagnosed
 
 
-def case_crashes(result: Result) -> dict[str, str]:
-    """Returns the kind of each crash among its cases, by the case's name."""
+def case_failures(result: Result) -> dict[str, str]:
+    """Returns the kinds of failure by the case's name, for each case that has crashed or has failing subtests."""
     if all(verdict in (Verdict.PASS, Verdict.SKIP) for verdict in result._last.case_counts):
         return {}
-    return {case.name: case.crash for case in unpack_cases(result._read(result._last.cases)) if case.crash}
+    cases = unpack_cases(result._read(result._last.cases))
+    return {case.name: kinds for case in cases if (kinds := failure.of_case(case.crash, case.failed_subtests))}
 
 
 def origin_of(result: Result) -> Origin:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import json
 
 from covey.model.ids import unicode
-from covey.model.result import MemberResult, Result, case_crashes, failure_of, record_of
+from covey.model.result import MemberResult, Result, case_failures, failure_of, record_of
 from covey.model.units import signal_name
 from covey.reports.target import Path, writing
 from covey.store.run import Run, request_of
@@ -49,7 +49,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "members": [_member(member) for member in result.members()],
         **of_run,
     }
-    crashes = case_crashes(result)
+    failures = case_failures(result)
     for case in result.cases():
         yield common | {
             "id": case.id,
@@ -59,7 +59,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
             "seconds": case.seconds,
             "name": case.name,
             "parent": result.id,
-            "failure": crashes.get(case.name, ""),
+            "failure": failures.get(case.name, ""),
         }
 
 

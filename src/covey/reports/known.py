@@ -10,7 +10,7 @@ from covey.judge.verdict import red_cases
 from covey.model.attempt import Case
 from covey.model.failure import FAILING_CASES, crash_in
 from covey.model.ids import percent, split_id, without_repeat
-from covey.model.result import Result, case_crashes, failure_of, record_of
+from covey.model.result import Result, case_failures, failure_of, record_of
 from covey.model.verdict import UNTRIED, Verdict
 from covey.reports.detail import one_line
 from covey.reports.text import printable, shortened
@@ -43,10 +43,14 @@ def _failures(result: Result) -> Iterator[tuple[str, Verdict, str]]:
     """Red cases stand for their task, unless it has a fault of its own too."""
     id = without_repeat(result.id)
     cases = [Case(case.name, case.verdict, case.reason) for case in result.cases()]
-    crashes = case_crashes(result)
+    failures = case_failures(result)
     for case in cases:
         if case.verdict.red:
-            yield f"{id}::{case.name}", case.verdict, _comment(case.reason or case.verdict, crashes.get(case.name, ""))
+            yield (
+                f"{id}::{case.name}",
+                case.verdict,
+                _comment(case.reason or case.verdict, crash_in(failures.get(case.name, ""))),
+            )
     of_cases = red_cases(cases)
     own = "; ".join(filter(None, result.reason.replace(of_cases.reason if of_cases else "", "").split("; ")))
     failure = failure_of(result)

@@ -10,7 +10,7 @@ from msgspec import DecodeError, Struct, json
 
 from covey.model.errors import InputError, suggest
 from covey.model.ids import escape, parse_task_id, split_id, task_id
-from covey.model.result import case_crashes, failure_of
+from covey.model.result import case_failures, failure_of
 from covey.model.units import count, signal_name, size
 from covey.model.verdict import GRAVITY, Verdict
 from covey.store.run import Run, matrix_of, request_of
@@ -62,10 +62,10 @@ class Side:
             entry.signal = signal_name(result.signal) if result.signal else None
             entry.attempts = result.attempts
             yield entry
-            crashes = case_crashes(result)
+            failures = case_failures(result)
             for case in result.cases():
-                crash = crashes.get(case.name, "")
-                yield Entry(case.id, case.verdict, case.reason, case.seconds, result.cached, failure=crash)
+                failure = failures.get(case.name, "")
+                yield Entry(case.id, case.verdict, case.reason, case.seconds, result.cached, failure=failure)
 
     def _of_file(self) -> Iterator[Entry]:
         """It may be the files of a run's shards, joined. A task that several of them needed counts at its worst."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 import time
 from typing import IO
@@ -150,6 +151,9 @@ class HostAttempt:
 
     def judge_in_full(self, ending: Ending, metrics_file: bytes | None) -> Finding:
         check = self.task.check
+        if check.case_rules and (script := self.task.command.script):
+            written = b"x".join(self.task.command.written or script.texts).replace(b"\\\n", b"")
+            ending.has_several_steps = bool(re.search(rb"\S\s*(?:[;\n]|&&)\s*[^\s#]", written))
         output = self.stdout.whole()
         evidence = Evidence(
             output,

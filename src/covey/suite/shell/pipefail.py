@@ -21,9 +21,10 @@ _READER = (
     b"[ $_covey_left = 0 ] || return 137; "
     b"return $_covey_worst; }; "
 )
-# The outer subshell must outlive a failure, while the stage keeps the script's -e.
+# The outer subshell must outlive a failure, and stay out of a trace, while the stage keeps the script's -e and -x.
 _OPEN_STAGE = (
-    b"( _covey_before=$? _covey_options=$-; set +e; ( exec %s%d>&- %d>&-; case $_covey_options in *e*) set -e;; esac; "
+    b"( { _covey_before=$? _covey_options=$-; set +ex; } 2>/dev/null; ( exec %s%d>&- %d>&-; "
+    b"case $_covey_options in *e*) set -e;; esac; case $_covey_options in *x*) set -x;; esac; "
 )
 
 
@@ -57,7 +58,7 @@ def _insertions(
 ) -> list[tuple[int, bytes, int, bytes]]:
     """Returns where each bracket opens, its opening, where it closes and its closing."""
     stages = pipeline.stages
-    ending = b"; } %d>&1 | _covey_pipe %d; } %d>&1 " % (status_fd, len(stages), output_fd)
+    ending = b"; } %d>&1 | { set +x; _covey_pipe %d; } 2>/dev/null; } %d>&1 " % (status_fd, len(stages), output_fd)
     found = [(stages[0].start, b" { { ", stages[-1].end, ending)]
     for number, stage in enumerate(stages, 1):
         output = b">&%d " % output_fd if stage is stages[-1] else b""

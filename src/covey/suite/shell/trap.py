@@ -15,7 +15,7 @@ _ADVICE: dict[TrapKind, str] = {
         "or add pipefail = false if that is meant"
     ),
     "and": (
-        "goes on although the left of && fails; give each command a line of its own, "
+        "goes on although the left of && fails; give each command a line of its own, write a condition with `if`, "
         "or add pipefail = false if that is meant"
     ),
     "not": "goes on although the command after ! succeeds; add `|| exit 1`, or pipefail = false if that is meant",
