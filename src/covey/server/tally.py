@@ -27,7 +27,7 @@ class Red(Struct):
     reason: str
 
 
-class Tally(Struct, tag=True):
+class Tally(Struct, tag="Tally"):
     summary: Summary
     reds: list[Red] = []
     """The first few."""
