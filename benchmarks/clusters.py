@@ -12,17 +12,17 @@ from collections import deque
 from measure import BIN, COVEY, TRUE, Usage, in_turns, main, measure, print_ratios, xargs
 
 import covey
-from covey.backends.backend import Arrived
-from covey.coordinator.execution import Setup, Site, execute
+from covey.backends.backend import BackendConfig, WorkerConnected
+from covey.coordinator.run import RunSetup, execute
 from covey.model.attempt import Attempt
-from covey.model.request import Request, Selection
-from covey.model.task import Demand
+from covey.model.request import RunRequest, Selection
+from covey.model.task import Resources
 from covey.model.worker import Worker
-from covey.runner.messages import Ended, Returned, Start
-from covey.runner.system import system
+from covey.protocol.slot import AttemptFinished, StartTask, TasksReturned
 from covey.store.database import Database
 from covey.suite.plan import Plan
 from covey.suite.suite import recipe_of
+from covey.system.host import native
 from covey.worker.host import facts_of
 
 TASKS = 20_000
@@ -92,8 +92,10 @@ class SimulatedFleet:
     """Each task passes at once, and is said to have taken `seconds`. Slots answer in turn."""
 
     def __init__(self, workers, slots, seconds):
-        facts = facts_of(Demand(slots), ".")
-        self.news = [Arrived(Worker(f"w{n}", Demand(slots), {}, n * slots, True), facts) for n in range(workers)]
+        facts = facts_of(Resources(slots), ".")
+        self.news = [
+            WorkerConnected(Worker(f"w{n}", Resources(slots), {}, n * slots, True), facts) for n in range(workers)
+        ]
         self.lines, self.busy = [deque() for _ in range(workers * slots)], deque()
         self.slots, self.seconds = slots, seconds
 
@@ -102,11 +104,11 @@ class SimulatedFleet:
 
     def send(self, slot, order):
         line = self.lines[slot]
-        if isinstance(order, Start):
+        if isinstance(order, StartTask):
             self.busy += [] if line else [slot]
             line.append(order)
         else:
-            self.news.append(Returned(slot, [line.pop().task.id for _ in range(len(line) - 1)]))
+            self.news.append(TasksReturned(slot, [line.pop().task.id for _ in range(len(line) - 1)]))
 
     def wait(self, _seconds):
         news, self.news = self.news, []
@@ -114,7 +116,7 @@ class SimulatedFleet:
             start = (line := self.lines[slot := self.busy.popleft()]).popleft()
             self.busy += [slot] if line else []
             attempt = Attempt(1, covey.Verdict.PASS, "", f"w{slot // self.slots}", slot, time.time(), self.seconds)
-            news.append(Ended(start.task.id, attempt))
+            news.append(AttemptFinished(start.task.id, attempt))
         return news
 
     def close(self):
@@ -123,12 +125,12 @@ class SimulatedFleet:
 
 def simulate(folder, seconds, size=1000):
     suite = covey.Suite(folder).axis("a", range(size)).axis("b", range(1000)).task("t", run=[TRUE, "{a}", "{b}"])
-    site = Site(lambda *_: SimulatedFleet(1000, 32, seconds), 0, str(folder), True, (), 0, math.inf)
+    site = BackendConfig(lambda *_: SimulatedFleet(1000, 32, seconds), 0, str(folder), True, (), 0, math.inf)
     started, state = time.perf_counter(), f"{folder}/{seconds}"
-    plan, request = Plan(suite, Selection(), {}), Request(recipe_of(suite), Selection())
-    execute(plan, request, Database(state, create=True), Setup(site, None, True, covey.Control(), None), None)
+    plan, request = Plan(suite, Selection(), {}), RunRequest(recipe_of(suite), Selection())
+    execute(plan, request, Database(state, create=True), RunSetup(site, None, True, covey.Control(), None), None)
     rate = size * 1000 / (time.perf_counter() - started)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * system.MAXRSS_UNIT
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * native.MAXRSS_UNIT
     assert covey.open_run(state=state).counts == {"pass": size * 1000}
     print(f"  tasks of {seconds} s: {rate:,.0f} results a second, {peak / 1e6:.0f} MB")
 

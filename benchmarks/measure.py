@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from covey.runner.system import system
+from covey.system.host import native
 
 BIN = Path(sys.executable).parent
 COVEY = str(BIN / "covey")
-CORES = system.usable_cpus()
+CORES = native.usable_cpus()
 TRUE = "/bin/true" if os.path.exists("/bin/true") else "/usr/bin/true"
 
 

@@ -2,11 +2,11 @@ import os
 import uuid
 
 import pytest
-from browser import chromium_page
-from clusters import Cluster
 from hypothesis import HealthCheck, settings
-from servers import Served
 from support import Project
+from support.browser import chromium_page
+from support.clusters import Cluster
+from support.servers import Served
 
 settings.register_profile(
     "covey", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -9,8 +9,8 @@ import sys
 from collections import deque
 
 import pytest
-from boards import declaration, free_port, sshd
 from support import REPOSITORY, mpiexec, require, require_modules, schema_errors, wait_until
+from support.boards import declaration, free_port, sshd
 
 import covey
 

@@ -5,7 +5,7 @@ The names here are the whole public API; the modules below may change in any rel
 
 from importlib import import_module
 
-__version__ = "0.1.0"
+from covey.version import __version__ as __version__
 
 # Loaded on first use, since every process of covey's imports this file, as do tasks that report metrics.
 _HOMES = {
@@ -17,7 +17,7 @@ _HOMES = {
     "api.running": ["list_tasks", "run"],
     "api.server": ["Server", "connect"],
     "api.services": ["service"],
-    "api.steering": ["pause", "status", "stop", "unpause"],
+    "api.control": ["pause", "status", "stop", "unpause"],
     "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
     "api.workers": ["check"],
     "coordinator.control": ["Control"],
@@ -40,13 +40,13 @@ _HOMES = {
         "WorkerJoined",
         "WorkerLeft",
     ],
-    "model.inspection": ["Inspection"],
+    "model.worker": ["Inspection"],
     "model.result": ["CaseResult", "MemberResult", "Result"],
-    "model.status": ["Status", "TaskStatus"],
+    "model.control": ["Status", "TaskStatus"],
     "model.verdict": ["Verdict"],
     "node.errors": ["HandlerError", "NodeTimeout"],
     "node.node": ["Node"],
-    "remote.runs": ["ServerRun"],
+    "client.runs": ["ServerRun"],
     "reports.diff": ["Change", "Diff"],
     "reports.html": ["write_html"],
     "reports.json_lines": ["write_json"],
@@ -55,7 +55,7 @@ _HOMES = {
     "reports.timing": ["TimeShare", "Timing", "timing"],
     "reports.trace": ["write_trace"],
     "store.run": ["Run"],
-    "store.upkeep": ["Cleaned"],
+    "store.maintenance": ["Cleaned"],
     "suite.suite": ["Suite", "load"],
 }
 
@@ -63,13 +63,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from covey.acceptance.choice import Accepted as Accepted
     from covey.api.accepting import accept as accept
+    from covey.api.control import pause as pause, status as status, stop as stop, unpause as unpause
     from covey.api.devices import list_devices as list_devices
     from covey.api.leasing import Lease as Lease, lease as lease, revoke as revoke
     from covey.api.reading import diff as diff, fetch as fetch
     from covey.api.running import list_tasks as list_tasks, run as run
     from covey.api.server import Server as Server, connect as connect
     from covey.api.services import service as service
-    from covey.api.steering import pause as pause, status as status, stop as stop, unpause as unpause
     from covey.api.stored import (
         clean as clean,
         list_runs as list_runs,
@@ -77,9 +77,11 @@ if TYPE_CHECKING:
         remove_runs as remove_runs,
     )
     from covey.api.workers import check as check
+    from covey.client.runs import ServerRun as ServerRun
     from covey.coordinator.control import Control as Control
     from covey.devices.driver import Driver as Driver, ShellDriver as ShellDriver
     from covey.measuring import metric as metric, phase as phase
+    from covey.model.control import Status as Status, TaskStatus as TaskStatus
     from covey.model.device import DeviceStatus as DeviceStatus
     from covey.model.errors import CoveyError as CoveyError, InputError as InputError, RunError as RunError
     from covey.model.events import (
@@ -97,13 +99,11 @@ if TYPE_CHECKING:
         WorkerJoined as WorkerJoined,
         WorkerLeft as WorkerLeft,
     )
-    from covey.model.inspection import Inspection as Inspection
     from covey.model.result import CaseResult as CaseResult, MemberResult as MemberResult, Result as Result
-    from covey.model.status import Status as Status, TaskStatus as TaskStatus
     from covey.model.verdict import Verdict as Verdict
+    from covey.model.worker import Inspection as Inspection
     from covey.node.errors import HandlerError as HandlerError, NodeTimeout as NodeTimeout
     from covey.node.node import Node as Node
-    from covey.remote.runs import ServerRun as ServerRun
     from covey.reports.diff import Change as Change, Diff as Diff
     from covey.reports.html import write_html as write_html
     from covey.reports.json_lines import write_json as write_json
@@ -111,8 +111,8 @@ if TYPE_CHECKING:
     from covey.reports.metrics import MetricRow as MetricRow, MetricTable as MetricTable, metric_table as metric_table
     from covey.reports.timing import TimeShare as TimeShare, Timing as Timing, timing as timing
     from covey.reports.trace import write_trace as write_trace
+    from covey.store.maintenance import Cleaned as Cleaned
     from covey.store.run import Run as Run
-    from covey.store.upkeep import Cleaned as Cleaned
     from covey.suite.suite import Suite as Suite, load as load
 else:
     __all__ = sorted(name for names in _HOMES.values() for name in names)

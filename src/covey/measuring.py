@@ -15,7 +15,8 @@ def metric(name: str, value: SupportsFloat) -> None:
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
     """Adds the time spent in the block to the metric phase.NAME."""
-    started, clock = time.time(), time.perf_counter()
+    started = time.time()
+    clock = time.perf_counter()
     try:
         yield
     finally:

@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from covey.acceptance.evidence import content_for, gave, objection, other_trouble
 from covey.judge.expect import digest_of
-from covey.model.ids import root_id, to_text
+from covey.model.ids import root_id
 from covey.model.result import Result, record_of
-from covey.model.task import Expected, Task
+from covey.model.task import ExpectedFile, Task
+from covey.model.text import to_text
 from covey.model.verdict import Verdict
 from covey.suite.plan import Plan
 
@@ -34,7 +35,8 @@ class Acceptor:
     """Every choice is made before any file is written, so that none depends on the order of the tasks."""
 
     def __init__(self, whole_suite: Plan, root: str, results: Iterable[Result]) -> None:
-        self._plan, self._root = whole_suite, os.fsencode(os.path.realpath(root))
+        self._plan = whole_suite
+        self._root = os.fsencode(os.path.realpath(root))
         self._results = {result.id: result for result in results}
         self._real = functools.cache(os.path.realpath)
         self._exists = functools.cache(os.path.lexists)
@@ -43,7 +45,8 @@ class Acceptor:
 
     def accept(self, wanted: list[Result]) -> list[Accepted]:
         self._find_readers({self._real(e.path) for r in wanted for e in _entries(r) if b"\0" not in e.path})
-        choices, contents = [], {}
+        choices = []
+        contents = {}
         for result in wanted:
             try:
                 if choice := self._choose(result):
@@ -64,7 +67,7 @@ class Acceptor:
     def _find_readers(self, paths: set[bytes]) -> None:
         """For each file, the tasks that would be judged by it if it existed."""
         for task in self._all_tasks():
-            for entry in self._reach(task.check.expect):
+            for entry in self._reach(task.judging.expect):
                 if b"\0" not in entry.path and self._real(entry.path) in paths:
                     self._readers[self._real(entry.path)].append(task)
 
@@ -74,7 +77,7 @@ class Acceptor:
             if id != root_id(id) and (child := record_of(result).task):
                 yield child
 
-    def _reach(self, entries: list[Expected]) -> list[Expected]:
+    def _reach(self, entries: list[ExpectedFile]) -> list[ExpectedFile]:
         """Up to the first that exists."""
         existing = (n for n, entry in enumerate(entries) if b"\0" in entry.path or self._exists(entry.path))
         return entries[: next(existing, len(entries)) + 1]
@@ -94,7 +97,8 @@ class Acceptor:
         if why := other_trouble(result):
             raise _Refused(why)
         entries = _entries(result)
-        reach, content = self._reach(entries), content_for(result)
+        reach = self._reach(entries)
+        content = content_for(result)
         if b"\0" in (deciding := reach[-1].path):
             raise _Refused("its expected file is made while the run goes on")
         now = (len(reach) - 1, self._digest(deciding)) if self._exists(deciding) else (None, "")
@@ -110,8 +114,9 @@ class Acceptor:
             obstacle = obstacle or why
         raise _Refused(obstacle + ("; `expect` names no more specific file" if " also " in obstacle else ""))
 
-    def _obstacle(self, entry: Expected, content: bytes) -> str:
-        path, label = self._real(entry.path), self._label(entry.path)
+    def _obstacle(self, entry: ExpectedFile, content: bytes) -> str:
+        path = self._real(entry.path)
+        label = self._label(entry.path)
         if not path.startswith(os.path.join(self._root, b"")):
             return f"{label} is outside the suite's folder, or is reached by a link that leaves it"
         if entry.known_wrong:
@@ -141,9 +146,9 @@ class Acceptor:
         return to_text(os.path.relpath(path, self._root))
 
 
-def _entries(result: Result) -> list[Expected]:
+def _entries(result: Result) -> list[ExpectedFile]:
     task = record_of(result).task
-    return task.check.expect if task else []
+    return task.judging.expect if task else []
 
 
 def _write(path: bytes, content: bytes) -> str:

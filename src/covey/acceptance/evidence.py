@@ -11,13 +11,13 @@ from covey.model.attempt import varying_paths
 from covey.model.result import Result, record_of
 from covey.model.task import Task
 from covey.model.verdict import Verdict
-from covey.runner.spawn import is_shell
 
 
 def objection(result: Result, now: Task | None) -> str:
     """Why its output cannot stand for the task as it is `now`; empty if it can."""
     record = record_of(result)
-    then, attempt = record.task, record.attempts[-1] if record.attempts else None
+    then = record.task
+    attempt = record.attempts[-1] if record.attempts else None
     if not (then and attempt) or attempt.verdict in (Verdict.ERROR, Verdict.CANCELLED):
         return "it did not run to its end"
     if attempt.verdict is Verdict.TIMEOUT:
@@ -26,7 +26,7 @@ def objection(result: Result, now: Task | None) -> str:
         return f"{attempt.interference}; run it again"
     if attempt.may_lack_files:
         return "it may have missed a file that was not shipped; add that to `inputs`"
-    status = judge_status(then.check, Ending(attempt.exit_status, attempt.signal, is_shell(then.command)))
+    status = judge_status(then.judging, Ending(attempt.exit_status, attempt.signal, then.command.is_shell))
     if status.verdict is not Verdict.PASS:
         return f"it ended badly: {status.reason}"
     if attempt.stdout and attempt.stdout.cut:
@@ -41,12 +41,15 @@ def other_trouble(result: Result) -> str:
     task = record_of(result).task
     if any(verdict.red for verdict in result.case_counts()):
         return "some of its cases are red"
-    lacking = [name for name in (task.check.metrics if task else ()) if math.isnan(result.metrics.get(name, math.nan))]
+    lacking = [
+        name for name in (task.judging.metrics if task else ()) if math.isnan(result.metrics.get(name, math.nan))
+    ]
     return f"the metric {lacking[0]} is missing or NaN" if lacking else ""
 
 
 def _essence(task: Task) -> object:
-    command, check = task.command, task.check
+    command = task.command
+    check = task.judging
     return (
         command.argv,
         command.script,
@@ -63,12 +66,12 @@ def gave(result: Result, content: bytes) -> bool:
     """Whether it would match an expected file with this content."""
     record = record_of(result)
     evidence = Evidence(io.BytesIO(result.stdout), lambda _: None, str, varying_paths(record.attempts[-1].late))
-    return record.task is not None and matches(record.task.check, evidence, io.BytesIO(content))
+    return record.task is not None and matches(record.task.judging, evidence, io.BytesIO(content))
 
 
 def content_for(result: Result) -> bytes:
     """Its output without what differs each time, if that still matches."""
     record = record_of(result)
     (plain,) = text.replaced(iter([result.stdout]), varying_paths(record.attempts[-1].late))
-    (scrubbed,) = text.scrubbed(iter([plain]), record.task.check.scrub if record.task else [])
+    (scrubbed,) = text.scrubbed(iter([plain]), record.task.judging.scrub if record.task else [])
     return scrubbed if gave(result, scrubbed) else plain

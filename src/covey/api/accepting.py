@@ -31,7 +31,7 @@ def accept(
     elif server and not suite:
         _check_folder(run)
     patterns = words(match, "-k")
-    results = [r for r in recorded_results(run) if (task := record_of(r).task) and task.check.expect]
+    results = [r for r in recorded_results(run) if (task := record_of(r).task) and task.judging.expect]
     for pattern in patterns:
         if not any(map(id_matcher([pattern]), (result.id for result in results))):
             raise InputError(

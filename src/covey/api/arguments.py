@@ -8,35 +8,35 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from covey.model.errors import InputError
-from covey.model.ids import unicode
 from covey.model.request import Selection
+from covey.model.text import escape_surrogates
 from covey.store.database import Database
 from covey.store.run import Run, run_numbers
 from covey.suite import scalars
 from covey.suite.place import Place
 
 if TYPE_CHECKING:
-    from covey.remote.runs import Client
+    from covey.client.runs import ServerClient
 
 Path = str | os.PathLike[str]
-Store: TypeAlias = "Path | Client | None"
+Store: TypeAlias = "Path | ServerClient | None"
 """Where runs are: a folder, or the client of a server."""
 Words = str | Iterable[str]
 STATE_FOLDER = ".covey"
 
 
-def server_at(on: object) -> Client | None:
+def server_at(on: object) -> ServerClient | None:
     """If `on` is a server's URL, or its client."""
     if isinstance(on, str) and on.lower().startswith(("http://", "https://")):
-        from covey.remote.runs import Client
+        from covey.client.runs import ServerClient
 
-        return Client(on)
+        return ServerClient(on)
     return server_of(on)
 
 
-def server_of(state: object) -> Client | None:
-    runs = sys.modules.get("covey.remote.runs")  # loading it would cost a local command a third of its time
-    return cast("Client", state) if runs and isinstance(state, runs.Client) else None
+def server_of(state: object) -> ServerClient | None:
+    runs = sys.modules.get("covey.client.runs")  # loading it would cost a local command a third of its time
+    return cast("ServerClient", state) if runs and isinstance(state, runs.ServerClient) else None
 
 
 def state_folder(state: Store, root: str = ".") -> str:
@@ -84,7 +84,7 @@ def selection_of(
 
 def words(given: object, option: str) -> list[str]:
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return [unicode(scalars.text(item, Place(option))) for item in items]
+    return [escape_surrogates(scalars.text(item, Place(option))) for item in items]
 
 
 def limit_of_runs() -> int:

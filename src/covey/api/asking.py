@@ -6,20 +6,20 @@ from msgspec import Struct
 
 from covey.api.arguments import Path, Store, server_of, state_folder
 from covey.model.errors import InputError
-from covey.model.ids import unicode
-from covey.model.request import Request, Selection
+from covey.model.request import RunRequest, Selection
 from covey.model.task import Labels
+from covey.model.text import escape_surrogates
 from covey.store.run import Run
 from covey.suite import scalars
 from covey.suite.fields import parse_fields
 from covey.suite.place import Place
 from covey.suite.suite import Suite, load, recipe_of
-from covey.suite.template import Names
+from covey.suite.template import PlaceholderScope
 
 
 class Asked(Struct):
     suite: Suite
-    request: Request
+    request: RunRequest
     ids: Iterable[str] | None
     """Those that the selection is narrowed to."""
     resumed: Run | None
@@ -38,23 +38,27 @@ def asked(
     if resume and failed:
         raise InputError("--resume and --failed do not go together; resume first, then run what failed")
     given = {key: value for key, value in {"timeout": timeout, "retries": retries}.items() if value is not None}
-    forced = parse_fields(given, _Options(), Names(()))
-    loaded, server = suite if isinstance(suite, Suite | None) else load(suite), server_of(state)
+    forced = parse_fields(given, _Options(), PlaceholderScope(()))
+    loaded = suite if isinstance(suite, Suite | None) else load(suite)
+    server = server_of(state)
     root = loaded.root if loaded else "."
-    store, earlier, ids = server or state_folder(state, root), None, None
+    store = server or state_folder(state, root)
+    earlier = None
+    ids = None
     if resume or failed:
-        from covey.api import again
+        from covey.api.again import last_run, suite_of
+        from covey.coordinator.resume import to_rerun_red, to_resume
 
-        if earlier := again.last_run(store, recipe_of(loaded) if loaded else None, root):
-            loaded = loaded or again.suite_of(earlier)
+        if earlier := last_run(store, recipe_of(loaded) if loaded else None, root):
+            loaded = loaded or suite_of(earlier)
         elif failed:
             raise InputError(
                 f"--failed needs an earlier run of the suite, and {server.url if server else store} has none"
             )
     loaded = loaded or load()
-    request = Request(recipe_of(loaded), selection, forced)
+    request = RunRequest(recipe_of(loaded), selection, forced)
     if earlier:
-        request, ids = (again.to_resume if resume else again.to_rerun_red)(earlier, request)
+        request, ids = (to_resume if resume else to_rerun_red)(earlier, request)
     return Asked(loaded, request, ids, earlier if resume else None, store)
 
 
@@ -77,4 +81,4 @@ def placement_words(only: Labels, **options: object) -> list[str]:
             words += [f"--{name}", ",".join(map(str, value)) + ","]  # a single one would read as a count
         elif value is not None and value is not False and value != "":
             words += [f"--{name}", str(value)]
-    return [*map(unicode, words)]
+    return [*map(escape_surrogates, words)]

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from covey.api.arguments import Path, server_at
 from covey.devices.inventory import DISCOVERED
 from covey.model.device import Device, DeviceStatus
+from covey.model.worker import WorkerConfig
 from covey.suite.devices import parse_devices
 from covey.suite.suite import SUITE_FILE, Suite, load, parts_of
-from covey.worker import host
+from covey.worker.host import devices_of
 
 if TYPE_CHECKING:
     from covey.api.running import On
@@ -26,15 +27,15 @@ def declared_devices(suite: Suite | Path | None) -> list[Device]:
 
 def list_devices(suite: Suite | Path | None = None, *, on: On = "local", discover: bool = False) -> list[DeviceStatus]:
     """Those of the suite (by default the one here) and of COVEY_DEVICES; with `on`, those of every worker."""
-    offer = host.Offer(
+    offer = WorkerConfig(
         devices=declared_devices(suite), device_keys=[*DISCOVERED] if discover else [], lists_devices=True
     )
     if server := server_at(on):
-        from covey.remote.leasing import devices_on
+        from covey.client.lease import devices_on
 
         return devices_on(server, offer.devices, offer.device_keys)
     if on == "local":
-        return [offered.status for offered in host.devices_of(offer)[1]]
+        return [offered.status for offered in devices_of(offer)[1]]
     from covey.api.workers import devices_of_workers
 
     return devices_of_workers(on, offer)

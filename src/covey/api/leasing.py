@@ -16,13 +16,13 @@ from msgspec import Struct
 
 from covey.api.arguments import Path, server_at
 from covey.api.devices import declared_devices
+from covey.devices.handle import DeviceDaemonHandle
 from covey.devices.inventory import DISCOVERED, look_for, status_of, with_discovered
 from covey.devices.locks import DeviceLock
-from covey.devices.stewards import Steward
-from covey.model.device import DEVICE, HOST, Device, DeviceStatus
+from covey.model.device import DEVICE_PREFIX, NO_DEVICE, Device, DeviceState, DeviceStatus
 from covey.model.errors import InputError, RunError, suggest
-from covey.model.ids import to_text, unicode
-from covey.model.units import duration
+from covey.model.text import duration, escape_surrogates, to_text
+from covey.model.worker import WorkerConfig
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.suite.suite import Suite
@@ -30,7 +30,7 @@ from covey.worker import host
 
 if TYPE_CHECKING:
     from covey.api.running import On
-    from covey.remote.runs import Client
+    from covey.client.runs import ServerClient
 
 _REVOKE_WITHIN = 180
 
@@ -47,13 +47,13 @@ class Lease(Struct, frozen=True):
 def _checked(key: object) -> str:
     if not isinstance(key, str):
         raise InputError(f"a device's key or name is a string, not {key!r}")
-    return unicode(key)
+    return escape_surrogates(key)
 
 
 def _candidates(key: str, suite: Suite | Path | None) -> list[Device]:
     """By key, or else by name."""
     key = _checked(key)
-    declared = host.declared_devices(host.Offer(devices=declared_devices(suite)))
+    declared = host.declared_devices(WorkerConfig(devices=declared_devices(suite)))
     keyed = with_discovered(declared, [key])
     found, missing = look_for(keyed or [device for device in declared if key.startswith(device.name)])
     if not keyed:
@@ -71,12 +71,12 @@ def lease(
     key: str, suite: Suite | Path | None = None, *, wait: float | str | None = None, on: On = "local"
 ) -> Iterator[Lease]:
     """Holds a device with this key or name, booted and healthy. If the lease is revoked, the block raises RunError."""
-    purpose = unicode(os.path.basename(sys.argv[0]) or "python")
+    purpose = escape_surrogates(os.path.basename(sys.argv[0]) or "python")
     with leased(key, suite, wait, on, purpose, lambda _: None, _interrupt) as held:
         yield held
 
 
-def _lender(on: On) -> Client | None:
+def _lender(on: On) -> ServerClient | None:
     if not (server := server_at(on)) and on != "local":
         raise InputError(f"--on {on}: only this host or a server lends devices; run `covey lease` on the worker")
     return server
@@ -98,10 +98,10 @@ def leased(
     on_revoked: Callable[[], object],
 ) -> Iterator[Lease]:
     seconds = None if wait is None else scalars.seconds(wait, Place("--wait"), zero=True)
-    if key == HOST:
-        raise InputError(f"the key {HOST!r} means no device, so there is nothing to lease")
+    if key == NO_DEVICE:
+        raise InputError(f"the key {NO_DEVICE!r} means no device, so there is nothing to lease")
     if server := _lender(on):
-        from covey.remote.leasing import RemoteLease
+        from covey.client.lease import RemoteLease
 
         with contextlib.closing(RemoteLease(server, declared_devices(suite), _checked(key))) as remote:
             remote.await_device(seconds, say)
@@ -110,12 +110,12 @@ def leased(
                     remote.info.device, remote.info.fields, _variables(remote.info.fields) | {remote.mark: "1"}, b""
                 )
         return
-    with contextlib.closing(Steward(_candidates(key, suite), None, purpose)) as steward:
+    with contextlib.closing(DeviceDaemonHandle(_candidates(key, suite), None, purpose)) as steward:
         name, values = _await_device(steward, key, seconds, say)
-        fields = {field.removeprefix(DEVICE): to_text(value) for field, value in values.items()}
+        fields = {field.removeprefix(DEVICE_PREFIX): to_text(value) for field, value in values.items()}
 
         def await_loss() -> None:
-            while not (steward.channel.closed or any(r.standing in ("idle", "out") for r in steward.channel.receive())):
+            while not (steward.channel.closed or any(r.state.is_released for r in steward.channel.receive())):
                 pass
 
         with _guarded(name, await_loss, steward.dismiss, on_revoked):
@@ -137,7 +137,9 @@ def _variables(fields: dict[str, str]) -> dict[str, str]:
 def _guarded(
     name: str, await_loss: Callable[[], None], let_go: Callable[[], None], on_revoked: Callable[[], object]
 ) -> Iterator[None]:
-    is_over, is_lost, turn = threading.Event(), threading.Event(), threading.Lock()
+    is_over = threading.Event()
+    is_lost = threading.Event()
+    turn = threading.Lock()
 
     def watch() -> None:
         await_loss()
@@ -164,19 +166,19 @@ def _guarded(
 
 
 def _await_device(
-    steward: Steward, key: str, seconds: float | None, say: Callable[[str], object]
+    steward: DeviceDaemonHandle, key: str, seconds: float | None, say: Callable[[str], object]
 ) -> tuple[str, dict[str, bytes]]:
     patience = None
     while not steward.channel.closed:
         if not select.select([steward.channel.fd], [], [], patience)[0]:
             raise RunError(f"no device for {key} came free within {duration(seconds or 0)}; see `covey devices`")
         for report in steward.channel.receive():
-            patience = seconds if report.standing == "queued" else None
-            if report.standing == "ready":
+            patience = seconds if report.state == DeviceState.QUEUED else None
+            if report.state == DeviceState.READY:
                 return report.device, report.values
-            if report.standing == "out":
+            if report.state == DeviceState.FAILED:
                 raise RunError(f"cannot use {report.device or key}: {report.note}")
-            if report.standing == "queued":
+            if report.state == DeviceState.QUEUED:
                 say(f"waiting for {report.device}" + (report.note and f", held by {report.note}"))
     raise RunError(f"the lease for {key} was revoked, or lost, before it began")
 
@@ -188,7 +190,9 @@ def revoke(key: str, suite: Suite | Path | None = None, *, on: On = "local") -> 
     revoked = []
     for device in _candidates(key, suite):
         with contextlib.closing(DeviceLock(device.identity)) as lock:
-            status, mark, deadline = status_of(device), lock.card().mark, time.monotonic() + _REVOKE_WITHIN
+            status = status_of(device)
+            mark = lock.card().mark
+            deadline = time.monotonic() + _REVOKE_WITHIN
             if status.holder:
                 revoked.append(status)
                 with lock.revoking(mark):

@@ -26,7 +26,8 @@ def diff(
 
     Two texts such as "py=3.11" and "py=3.12" compare two values of an axis within `run`, by default the latest.
     """
-    one, other = _value(before), _value(after)
+    one = _value(before)
+    other = _value(after)
     if one or other or run is not None:
         if not (one and other and one[0] == other[0]):
             raise InputError(
@@ -86,7 +87,8 @@ def _value(side: Source | None) -> tuple[str, str] | None:
 
 def fetch(run: Run | int | None, folder: Path, *, match: Words = (), state: Store = None) -> dict[str, str]:
     """Writes each task's verdict, output and kept files below the folder. Returns their folders by id."""
-    run, patterns = stored_run(run, state), words(match, "-k")
+    run = stored_run(run, state)
+    patterns = words(match, "-k")
     matches = id_matcher(patterns or ["*"])
     results = (result for result in recorded_results(run) if matches(result.id))
     folders = {result.id: os.fsdecode(write_result(result, os.fsencode(folder))) for result in results}

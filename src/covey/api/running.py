@@ -9,24 +9,24 @@ from covey.api.arguments import Path, Words, limit_of_cache, limit_of_runs, sele
 from covey.api.asking import asked, limit_of_failures, placement_words
 from covey.api.sites import Sites, labels_wanted, offer_of
 from covey.backends.backend import ClusterLost
-from covey.backends.extras import require_extra
-from covey.backends.where import Where
-from covey.coordinator.audience import Listener
-from covey.coordinator.control import Control, steered_by_signals
-from covey.coordinator.execution import Setup, execute
+from covey.backends.spec import BackendSpec
+from covey.coordinator.control import Control, controlled_by_signals
+from covey.coordinator.events import Listener
+from covey.coordinator.run import RunSetup, execute
 from covey.model.errors import RunError
-from covey.model.ids import unicode
-from covey.runner.walking import WalkStopped
+from covey.model.text import escape_surrogates
 from covey.store.database import Database
+from covey.store.maintenance import after_run
 from covey.store.run import Run
-from covey.store.upkeep import after_run
 from covey.suite.plan import Plan
 from covey.suite.suite import Suite, load
+from covey.system.extras import require_extra
+from covey.system.walk import WalkStopped
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from covey.remote.runs import Client as ServersClient
+    from covey.client.runs import ServerClient as ServersClient
 
 On: TypeAlias = "Path | Client | ServersClient"
 
@@ -71,25 +71,29 @@ def run(
         limits = {"jobs": jobs, "max_failures": max_failures, "timeout": timeout, "retries": retries, "wait": wait}
         others: dict[str, Any] = {"resume": resume, "failed": failed, "cache": cache, "interface": interface}
         return submitting.run(server, suite, on_event, control, chosen | limits | others)
-    where, selection = Where(on), selection_of(select, tasks, match, shard, repeat)
+    where = BackendSpec(on)
+    selection = selection_of(select, tasks, match, shard, repeat)
     offer = offer_of(jobs, memory, gpus, scratch)
     if interface:
         require_extra("gang", "psutil")
-        offer.tells_addresses = True
+        offer.reports_interfaces = True
     sites = Sites(where, offer, ship, only, wait)
-    max_failures, keep, cache_size = limit_of_failures(max_failures), limit_of_runs(), limit_of_cache()
-    work, control = asked(suite, selection, resume, failed, timeout, retries, state), control or Control()
+    max_failures = limit_of_failures(max_failures)
+    keep = limit_of_runs()
+    cache_size = limit_of_cache()
+    work = asked(suite, selection, resume, failed, timeout, retries, state)
+    control = control or Control()
     work.request.launcher = where.launcher
     work.request.placement = [
-        *map(unicode, where.option()),
+        *map(escape_surrogates, where.option()),
         *placement_words(labels_wanted(only), jobs=jobs, memory=memory, gpus=gpus, ship=ship, interface=interface),
     ]
     with where.environment():
         plan = Plan(work.suite, work.request.selection, work.request.forced, work.ids)
         with sites.open(plan, folder := state_folder(work.store)) as site:
-            setup = Setup(site, max_failures, cache, control, on_event, interface or "")
+            setup = RunSetup(site, max_failures, cache, control, on_event, interface or "")
             database = Database(folder, create=True)
-            with steered_by_signals(control):
+            with controlled_by_signals(control):
                 try:
                     finished = execute(plan, work.request, database, setup, work.resumed)
                 except ClusterLost as error:

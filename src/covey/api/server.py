@@ -9,19 +9,19 @@ from typing import Literal, Unpack
 from urllib.parse import quote
 
 from covey.acceptance.choice import Accepted
-from covey.api import accepting, devices, leasing, reading, steering, submitting, workers
+from covey.api import accepting, control, devices, leasing, reading, submitting, workers
 from covey.api.arguments import Path, Words
-from covey.coordinator.audience import Listener
+from covey.client.runs import ServerClient, ServerRun
 from covey.coordinator.control import Control
+from covey.coordinator.events import Listener
+from covey.model.control import Status
 from covey.model.device import DeviceStatus
-from covey.model.ids import unicode
-from covey.model.inspection import Inspection
-from covey.model.status import Status
-from covey.remote import wire
-from covey.remote.runs import Client, ServerRun
+from covey.model.text import escape_surrogates
+from covey.model.worker import Inspection
+from covey.protocol import http
 from covey.reports.diff import Diff
+from covey.store.maintenance import Cleaned
 from covey.store.run import Run
-from covey.store.upkeep import Cleaned
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.suite.suite import Suite
@@ -29,14 +29,16 @@ from covey.suite.suite import Suite
 
 def connect(url: str, *, token: str | None = None, ca: Path | None = None) -> Server:
     """The token is by default COVEY_TOKEN, or else the one of `covey login`. `ca` is a certificate to trust."""
-    return Server(Client(scalars.string(url, Place("the URL")), token, os.fspath(ca) if ca else None))
+    return Server(ServerClient(scalars.string(url, Place("the URL")), token, os.fspath(ca) if ca else None))
 
 
 class Server:
     """What `covey.connect` returns. A method is as covey's function of its name; "the latest run" is one's own."""
 
-    def __init__(self, client: Client) -> None:
-        self._client, self.url, self.user = client, client.url, client.about.user
+    def __init__(self, client: ServerClient) -> None:
+        self._client = client
+        self.url = client.url
+        self.user = client.about.user
 
     def __enter__(self) -> Server:
         return self
@@ -84,19 +86,19 @@ class Server:
         self, run: Run | int, *, name: str | None = None, description: str | None = None, priority: int | None = None
     ) -> ServerRun:
         edit = submitting.edit_of(name, description, priority)
-        return ServerRun(self._client, self._client.send("PATCH", self._path(run), edit, wire.RunInfo))
+        return ServerRun(self._client, self._client.send("PATCH", self._path(run), edit, http.RunInfo))
 
     def status(self, run: Run | int | None = None, *, match: Words = (), most: int = 1000) -> Status:
-        return steering.status(_number(run), match=match, most=most, state=self._client)
+        return control.status(_number(run), match=match, most=most, state=self._client)
 
     def pause(self, run: Run | int | None = None, *, match: Words = ()) -> Status:
-        return steering.pause(_number(run), match=match, state=self._client)
+        return control.pause(_number(run), match=match, state=self._client)
 
     def unpause(self, run: Run | int | None = None, *, match: Words = ()) -> Status:
-        return steering.unpause(_number(run), match=match, state=self._client)
+        return control.unpause(_number(run), match=match, state=self._client)
 
     def stop(self, run: Run | int | None = None, *, match: Words = (), at_once: bool = False) -> Status:
-        return steering.stop(_number(run), match=match, at_once=at_once, state=self._client)
+        return control.stop(_number(run), match=match, at_once=at_once, state=self._client)
 
     def diff(
         self, before: reading.Source | None = None, after: reading.Source | None = None, *, run: Run | int | None = None
@@ -111,7 +113,7 @@ class Server:
         return accepting.accept(self.open_run(run), match=match, suite=suite, state=self._client)
 
     def share(self, run: Run | int, user: str, right: Literal["read", "full"]) -> None:
-        share = wire.Share("read" if scalars.choice(right, Place("the right"), ("read", "full")) == "read" else "full")
+        share = http.Share("read" if scalars.choice(right, Place("the right"), ("read", "full")) == "read" else "full")
         self._client.send("PUT", self._share_path(run, user), share, object)
 
     def unshare(self, run: Run | int, user: str) -> None:
@@ -123,10 +125,12 @@ class Server:
 
     def reserve(self, group: str, *users: str) -> None:
         """Keeps a group of workers for these users, and admins. It takes an admin."""
-        self._client.send("PUT", "/reservations", wire.Reservation(unicode(group), [*map(unicode, users)]), object)
+        self._client.send(
+            "PUT", "/reservations", http.Reservation(escape_surrogates(group), [*map(escape_surrogates, users)]), object
+        )
 
     def unreserve(self, group: str) -> None:
-        self._client.send("DELETE", "/reservations", None, object, group=unicode(group))
+        self._client.send("DELETE", "/reservations", None, object, group=escape_surrogates(group))
 
     def reservations(self) -> dict[str, list[str]]:
         """Users by group."""
@@ -158,7 +162,7 @@ class Server:
         return f"/runs/{self.open_run(run).number}"
 
     def _share_path(self, run: Run | int, user: str) -> str:
-        return f"{self._path(run)}/shares/{quote(wire.checked_name(user))}"
+        return f"{self._path(run)}/shares/{quote(http.checked_name(user))}"
 
 
 def _number(run: Run | int | None) -> int | None:

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Unpack
 
 from covey.api.leasing import Lease
-from covey.devices.stewards import Steward
-from covey.model.device import DEVICE
+from covey.devices.handle import DeviceDaemonHandle
+from covey.model.device import DEVICE_PREFIX
 from covey.model.errors import InputError, RunError
-from covey.model.ids import to_bytes, to_text, unicode
-from covey.runner import steward_line as s
+from covey.model.text import escape_surrogates, to_bytes, to_text
+from covey.protocol import device as s
 from covey.suite.place import Place
 from covey.suite.services import parse_services
 
@@ -31,22 +31,22 @@ def service(*, device: Lease | None = None, **fields: Unpack[ServiceFields]) -> 
         raise InputError("a service cannot start on a device that a server lends; have a task list it in `services`")
     with contextlib.ExitStack() as stack:
         if not device:
-            (steward := stack.enter_context(contextlib.closing(Steward([], None, "")))).channel.receive()
-        line = stack.enter_context(contextlib.closing(s.StewardLine(device._door if device else steward.address)))
-        values = {DEVICE + field: to_bytes(value) for field, value in device.fields.items()} if device else {}
+            (steward := stack.enter_context(contextlib.closing(DeviceDaemonHandle([], None, "")))).channel.receive()
+        line = stack.enter_context(contextlib.closing(s.DaemonClient(device._door if device else steward.address)))
+        values = {DEVICE_PREFIX + field: to_bytes(value) for field, value in device.fields.items()} if device else {}
         try:
-            served = line.ask(s.Serve(parsed, values, os.getcwdb()), s.Values)
+            served = line.ask(s.StartService(parsed, values, os.getcwdb()), s.PlaceholderValues)
             try:
                 yield {group.partition(".")[2]: to_text(value) for group, value in served.values.items()}
-                reviewed = line.ask(s.Review(False), s.Reviewed)
+                reviewed = line.ask(s.CheckHealth(False), s.HealthReport)
             finally:
-                with contextlib.suppress(s.Refusal):
-                    line.ask(s.Dismiss(), s.Values)
+                with contextlib.suppress(s.DaemonError):
+                    line.ask(s.StopServices(), s.PlaceholderValues)
             if reviewed.crash:
-                raise s.Refusal(s.Refused(reviewed.notes[0].replace(" during the task", "")))
-        except s.Refusal as refusal:
+                raise s.DaemonError(s.RequestFailed(reviewed.notes[0].replace(" during the task", "")))
+        except s.DaemonError as refusal:
             tail = "".join(f"\n  {line}" for line in to_text(refusal.refused.console).splitlines()[-20:])
-            raise RunError(unicode(refusal.refused.reason.replace(f" {name}", "", 1) + tail)) from None
+            raise RunError(escape_surrogates(refusal.refused.reason.replace(f" {name}", "", 1) + tail)) from None
 
 
 class _Unnamed(Place):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from covey.api.arguments import Path, Store, limit_of_cache, server_of, state_folder, stored_run
-from covey.store import upkeep
+from covey.store import maintenance
 from covey.store.database import Database
+from covey.store.maintenance import Cleaned
 from covey.store.run import Run, run_numbers
-from covey.store.upkeep import Cleaned
 from covey.suite import scalars
 from covey.suite.place import Place
-from covey.worker.host import put_devices_back
+from covey.worker.host import restore_devices
 
 if TYPE_CHECKING:
     from covey.api.running import On
@@ -39,7 +39,7 @@ def remove_runs(*numbers: int, state: Store = None) -> Cleaned:
     """Removes the runs, and the output and files that only they had."""
     if server := server_of(state):
         return server.remove(list(dict.fromkeys(numbers)))
-    return upkeep.clean(Database(state_folder(state)), list(dict.fromkeys(numbers)))
+    return maintenance.clean(Database(state_folder(state)), list(dict.fromkeys(numbers)))
 
 
 def clean(
@@ -56,12 +56,14 @@ def clean(
     """
     if on != "local":
         from covey.api.workers import clean_workers
-        from covey.backends.where import Where
+        from covey.backends.spec import BackendSpec
 
-        return clean_workers(Where(on), shared, state)
+        return clean_workers(BackendSpec(on), shared, state)
     most = limit_of_cache() if cache_size is None else scalars.size(cache_size, Place("--cache-size"))
-    keep, folder, devices = scalars.integer(keep, Place("--keep"), 0), state_folder(state), put_devices_back(True)
+    keep = scalars.integer(keep, Place("--keep"), 0)
+    folder = state_folder(state)
+    devices = restore_devices(True)
     if devices and not os.path.exists(folder):
         return Cleaned([], 0, 0, 0, False, devices=devices)
     database = Database(folder)
-    return replace(upkeep.clean(database, upkeep.old_runs(database, keep), most, shared), devices=devices)
+    return replace(maintenance.clean(database, maintenance.old_runs(database, keep), most, shared), devices=devices)

@@ -12,17 +12,18 @@ import msgspec
 from covey.api.arguments import Path, Words, selection_of
 from covey.api.asking import asked, limit_of_failures, placement_words
 from covey.api.sites import labels_wanted, offer_of, patience_of
-from covey.coordinator.audience import Listener
-from covey.coordinator.control import Control, steered_by_signals
+from covey.client.bundle import SuiteBundle, make_bundle
+from covey.client.runs import ServerClient, ServerRun
+from covey.client.upload import Upload
+from covey.client.watching import Watcher
+from covey.coordinator.control import Control, controlled_by_signals
+from covey.coordinator.events import Listener
+from covey.model.control import ControlRequest
 from covey.model.errors import CoveyError, InputError, RunError
-from covey.model.ids import unicode
-from covey.model.inspection import Inspection
-from covey.model.status import Question
-from covey.remote import wire
-from covey.remote.bundle import Bundle, Options, bundled
-from covey.remote.runs import Client, ServerRun
-from covey.remote.upload import Upload
-from covey.remote.watching import Watcher
+from covey.model.request import RunOptions
+from covey.model.text import escape_surrogates
+from covey.model.worker import Inspection
+from covey.protocol import http
 from covey.reports.text import printable
 from covey.suite.plan import Plan
 from covey.suite.suite import Suite
@@ -64,18 +65,18 @@ def refuse_local_options(**options: object) -> None:
         raise InputError(f"--{name} is the server's to choose; leave it out with --on URL")
 
 
-def edit_of(name: str | None, description: str | None, priority: int | None) -> wire.Edit:
+def edit_of(name: str | None, description: str | None, priority: int | None) -> http.Edit:
     texts = {"name": name, "description": description}
-    given = {key: unicode(text) if isinstance(text, str) else text for key, text in texts.items()}
+    given = {key: escape_surrogates(text) if isinstance(text, str) else text for key, text in texts.items()}
     try:
-        return msgspec.convert(given | {"priority": priority}, wire.Edit)
+        return msgspec.convert(given | {"priority": priority}, http.Edit)
     except msgspec.ValidationError as error:
         key = str(error).rpartition("$.")[2].rstrip("`")
         raise InputError(f"--{key}: expected {_WANTED[key]}") from None
 
 
 def submit(
-    client: Client, suite: Suite | Path | None, tell: Listener | None, /, **given: Unpack[Submitting]
+    client: ServerClient, suite: Suite | Path | None, tell: Listener | None, /, **given: Unpack[Submitting]
 ) -> ServerRun:
     """Returns once the server has the run on its disk."""
     if unknown := given.keys() - Submitting.__optional_keys__:
@@ -85,13 +86,13 @@ def submit(
     selection = selection_of(
         given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"), given.get("repeat")
     )
-    options = Options(
+    options = RunOptions(
         offer_of(given.get("jobs"), None, None, None).slots,
         limit_of_failures(given.get("max_failures")),
         bool(given.get("cache", True)),
         labels_wanted(given.get("only", ())),
         None if wait is None else patience_of(wait),
-        unicode(given.get("interface") or ""),
+        escape_surrogates(given.get("interface") or ""),
     )
     work = asked(
         suite,
@@ -104,28 +105,29 @@ def submit(
     )
     work.request.placement = placement_words(options.only, jobs=given.get("jobs"), interface=options.interface)
     ids = None if work.ids is None else sorted(work.ids)
-    upload = Upload(client, *bundled(work.suite, work.request, ids, options), tell or bool)
-    submission = wire.Submission(secrets.token_hex(16), upload.parts, edit.name or "", edit.description or "")
-    submission.priority, submission.resume = edit.priority or 0, work.resumed.number if work.resumed else None
+    upload = Upload(client, *make_bundle(work.suite, work.request, ids, options), tell or bool)
+    submission = http.Submission(secrets.token_hex(16), upload.parts, edit.name or "", edit.description or "")
+    submission.priority = edit.priority or 0
+    submission.resume = work.resumed.number if work.resumed else None
     info = upload.until_taken(lambda: _post(client, submission))
-    if work.resumed and edit != wire.Edit():
-        info = client.send("PATCH", f"/runs/{info.number}", edit, wire.RunInfo)
+    if work.resumed and edit != http.Edit():
+        info = client.send("PATCH", f"/runs/{info.number}", edit, http.RunInfo)
     return ServerRun(client, info)
 
 
-def _post(client: Client, submission: wire.Submission) -> wire.RunInfo:
+def _post(client: ServerClient, submission: http.Submission) -> http.RunInfo:
     try:
-        return client.send("POST", "/runs", submission, wire.RunInfo)
+        return client.send("POST", "/runs", submission, http.RunInfo)
     except CoveyError:
         raise
     except BaseException:  # Ctrl-C; the server may have the run by now
         with contextlib.suppress(CoveyError):
-            number = client.send("POST", "/runs", submission, wire.RunInfo, patience=0).number
-            client.ask(number, Question("stop", reason="its submission was interrupted"), patience=0)
+            number = client.send("POST", "/runs", submission, http.RunInfo, patience=0).number
+            client.ask(number, ControlRequest("stop", reason="its submission was interrupted"), patience=0)
         raise
 
 
-def watch(client: Client, run: ServerRun, on_event: Listener | None, control: Control | None) -> ServerRun:
+def watch(client: ServerClient, run: ServerRun, on_event: Listener | None, control: Control | None) -> ServerRun:
     def say(text: str) -> None:
         with contextlib.suppress(OSError):
             print(f"covey: {printable(text)}", file=sys.stderr, flush=True)
@@ -134,10 +136,11 @@ def watch(client: Client, run: ServerRun, on_event: Listener | None, control: Co
 
 
 def run(
-    client: Client, suite: Suite | Path | None, on_event: Listener | None, control: Control | None, given: Any
+    client: ServerClient, suite: Suite | Path | None, on_event: Listener | None, control: Control | None, given: Any
 ) -> ServerRun:
-    submitted, control = submit(client, suite, on_event, **given), control or Control()
-    with steered_by_signals(control, _STOPPING):
+    submitted = submit(client, suite, on_event, **given)
+    control = control or Control()
+    with controlled_by_signals(control, _STOPPING):
         try:
             return watch(client, submitted, on_event, control)
         except CoveyError:
@@ -145,13 +148,13 @@ def run(
         except BaseException as error:  # as in a local run
             with contextlib.suppress(CoveyError):
                 reason = f"the event listener raised {type(error).__name__}"
-                client.ask(submitted.number, Question("stop", reason=reason), patience=0)
+                client.ask(submitted.number, ControlRequest("stop", reason=reason), patience=0)
             raise
 
 
-def check_on(client: Client, bundle: Bundle, plan: Plan) -> list[Inspection]:
+def check_on(client: ServerClient, bundle: SuiteBundle, plan: Plan) -> list[Inspection]:
     upload = Upload(client, bundle, plan, bool, with_tasks=False)
-    if not (workers := upload.until_taken(lambda: client.send("POST", "/checks", upload.parts, wire.Workers)).workers):
+    if not (workers := upload.until_taken(lambda: client.send("POST", "/checks", upload.parts, http.Workers)).workers):
         raise RunError(
             "the server has no worker that you may use" + " and that matches --only" * bool(bundle.options.only)
         )

@@ -16,17 +16,25 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from covey.backends.carrier import Closed, Data, Members, Signal
-from covey.backends.extras import require_extra
-from covey.backends.ranks import without_rank_variables
+from covey.backends.transport import (
+    ConnectionClosed,
+    DataReceived,
+    TransportEvent,
+    WorkersListed,
+    launch_agent,
+    wake_agent,
+    without_rank_variables,
+)
 from covey.model.errors import InputError, RunError
-from covey.model.signals import STOP_SIGNALS
-from covey.runner.system import task_environment
-from covey.worker.host import Offer, host_name
-from covey.worker.launch import launch_agent, wake_agent
+from covey.model.worker import WorkerConfig
+from covey.system.extras import require_extra
+from covey.system.host import task_environment
+from covey.system.signals import STOP_SIGNALS
+from covey.worker.host import host_name
 
 _OPEN, _DATA, _CLOSE, _RELEASE = range(4)
-_FIRST_NAP, _LONGEST_NAP = 0.001, 0.02
+_FIRST_NAP = 0.001
+_LONGEST_NAP = 0.02
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -39,8 +47,10 @@ class _Post:
             from mpi4py import MPI
         except (ImportError, RuntimeError):
             raise InputError("mpi4py finds no MPI library; load your site's, or run: pip install mpich") from None
-        self._mpi, self.world = MPI, MPI.COMM_WORLD.Dup()
-        self.rank, self.size = self.world.Get_rank(), self.world.Get_size()
+        self._mpi = MPI
+        self.world = MPI.COMM_WORLD.Dup()
+        self.rank = self.world.Get_rank()
+        self.size = self.world.Get_size()
         self._sending: list[Any] = []
         self._nap = _FIRST_NAP
         if self.size == 1 and any(os.environ.get(name, "1") != "1" for name in _SIZES):
@@ -50,7 +60,7 @@ class _Post:
         here = [rank for rank in range(1, self.size) if places[rank][0] == host_name()] if self.rank else [0]
         sharers = sum(places[rank][1] == cores for rank in here)
         name = f"{host_name()}/{self.rank}"
-        self.offer = Offer(name=name, share=(here.index(self.rank), len(here)), core_sharers=sharers)
+        self.offer = WorkerConfig(name=name, share=(here.index(self.rank), len(here)), core_sharers=sharers)
 
     def send(self, rank: int, kind: int, line: int = 0, data: bytes = b"") -> None:
         self._sending.append(self.world.Isend(line.to_bytes(4) + data, rank, kind))
@@ -152,21 +162,23 @@ def _relay(post: _Post) -> None:
                 connection.close()
 
 
-class MpiCarrier:
+class MpiTransport:
     """Only `receive` and `close` call MPI."""
 
     _lines_before = 0
     """Of earlier runs in this job, whose agents may still be heard."""
 
     def __init__(self) -> None:
-        self._post, self._first = _post(), MpiCarrier._lines_before
+        self._post = _post()
+        self._first = MpiTransport._lines_before
         self._ranks: dict[int, int] = {}
         self._outbox: queue.SimpleQueue[tuple[int, int, int, bytes]] = queue.SimpleQueue()
         self._has_mail = threading.Event()
-        self._signals: list[Signal] = [Members([f"rank {rank}" for rank in range(1, self._post.size)])]
+        self._signals: list[TransportEvent] = [WorkersListed([f"rank {rank}" for rank in range(1, self._post.size)])]
 
     def open(self, line: int, address: str) -> None:
-        self._ranks[line], MpiCarrier._lines_before = int(address.split()[1]), self._first + line
+        self._ranks[line] = int(address.split()[1])
+        MpiTransport._lines_before = self._first + line
         self._put(_OPEN, line)
 
     def send(self, line: int, data: bytes) -> None:
@@ -175,14 +187,20 @@ class MpiCarrier:
     def hang_up(self, line: int) -> None:
         self._put(_CLOSE, line)
 
-    def receive(self, seconds: float) -> list[Signal]:
-        signals, self._signals, deadline = self._signals, [], time.monotonic() + seconds
+    def receive(self, seconds: float) -> list[TransportEvent]:
+        signals = self._signals
+        self._signals = []
+        deadline = time.monotonic() + seconds
         while True:
             self._has_mail.clear()
             self._flush()
             for kind, line, data in self._post.receive():
                 line -= self._first
-                signals.append(Data(line, data) if kind == _DATA else Closed(line, data.decode() or "its agent ended"))
+                signals.append(
+                    DataReceived(line, data)
+                    if kind == _DATA
+                    else ConnectionClosed(line, data.decode() or "its agent ended")
+                )
             if signals or time.monotonic() >= deadline:
                 return signals
             self._has_mail.wait(self._post.nap())

@@ -8,7 +8,7 @@ import sys
 
 from covey.cli.older_reports import OlderReports
 from covey.cli.streams import open_standard_streams
-from covey.runner.keeper_line import discard_prefork, prefork
+from covey.system.helpers import discard_prefork, prefork
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import click
 
 from covey.api.arguments import Store
 from covey.cli import options
-from covey.model.units import count
+from covey.model.text import count
 from covey.reports.screen import wants_colour
 from covey.reports.text import DIM, GREEN, RED, Palette, printable
 
@@ -55,7 +55,8 @@ def accept_command(match: Sequence[str], number: int | None, state: Store) -> in
     """
     from covey.api.accepting import accept
 
-    outcomes, paint = accept(number, match=match, state=state), Palette(wants_colour(sys.stdout))
+    outcomes = accept(number, match=match, state=state)
+    paint = Palette(wants_colour(sys.stdout))
     written: dict[str, list[str]] = {}
     for outcome in outcomes:
         if outcome.path:

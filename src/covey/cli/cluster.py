@@ -10,16 +10,16 @@ from typing import Any
 import click
 
 from covey.api.sites import offer_of
-from covey.backends.extras import load_dask, require_extra, silence_libraries
 from covey.cli import options
 from covey.model.errors import InputError
 from covey.model.worker import parse_labels
 from covey.reports.screen import wants_colour
 from covey.reports.text import Palette, printable
-from covey.runner.serving import run_until_signalled
 from covey.suite import scalars
 from covey.suite.devices import read_devices
 from covey.suite.place import Place
+from covey.system.extras import load_dask, require_extra, silence_libraries
+from covey.system.signals import run_until_signalled
 from covey.worker import home, host
 
 _JOIN_FILE_WITHIN = 5.0
@@ -97,19 +97,21 @@ def worker_command(
     Example:
       covey worker cluster/join.json -j 8 --label gpu=a100
     """
-    offer, seconds = offer_of(**resources), scalars.seconds(wait, Place("--wait"))
+    offer = offer_of(**resources)
+    seconds = scalars.seconds(wait, Place("--wait"))
     offer.name, offer.labels, offer.slots = name, parse_labels(labels, "--label"), host.slots_of(offer)
     offer.folder = None if folder is None else os.fsencode(os.path.abspath(folder))
     if devices is not None:
         os.environ.pop("COVEY_DEVICES", None)
         offer.devices = read_devices(devices)
     host.declared_devices(offer)
-    host.check_offer(offer)
+    host.check_config(offer)
     own = home.home_of(offer)
-    nodes, deadline = _nodes(), time.monotonic() + _JOIN_FILE_WITHIN
-    from covey.backends.dask.join_file import Join, read_join
+    nodes = _nodes()
+    deadline = time.monotonic() + _JOIN_FILE_WITHIN
+    from covey.backends.dask.nodes import JoinInfo, read_join
 
-    def join() -> Join:
+    def join() -> JoinInfo:
         while not os.path.exists(join_file) and time.monotonic() < deadline:  # the scheduler may be starting too
             time.sleep(0.1)
         if not (found := read_join(join_file)).certificate:

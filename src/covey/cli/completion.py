@@ -20,18 +20,19 @@ from click.shell_completion import (
 
 from covey.api.arguments import stored_run
 from covey.api.stored import list_runs
-from covey.backends.where import NAMED
+from covey.backends.spec import NAMED
 from covey.model.errors import CoveyError
 from covey.model.ids import unescape
 from covey.model.matrix import samples
 from covey.reports.text import printable
 from covey.store.run import matrix_of
 from covey.suite.axes import Axes
+from covey.suite.reader import NotRecorded
 from covey.suite.suite import SUITE_FILE, load, parts_of
-from covey.suite.surroundings import Unread
 
 VARIABLE = "_COVEY_COMPLETE"
-_MOST_OFFERED, _MOST_VALUES = 500, 100_000
+_MAX_OFFERED = 500
+_MAX_VALUES = 100_000
 
 Source = Callable[[click.Context, str], Iterable[str]]
 
@@ -55,7 +56,9 @@ complete -o default -F %(complete_func)s %(prog_name)s"""
         return words, last[:-1]
 
     def complete(self) -> str:
-        line, word, (words, typed) = os.environ["COVEY_LINE"], os.environ["COVEY_WORD"], self.get_completion_args()
+        line = os.environ["COVEY_LINE"]
+        word = os.environ["COVEY_WORD"]
+        (words, typed) = self.get_completion_args()
         quote = line.removesuffix(word)[-1:].strip("=: ")
         own = typed.partition("=")[2] if typed.startswith("--") and "=" in typed else typed
         # bash replaces only `word`: what follows the last = or the open quote.
@@ -126,7 +129,7 @@ def _offer(source: Source | None, takes_paths: bool, context: click.Context, typ
     if not found:
         return [CompletionItem(typed, type="file")] if takes_paths else []
     # The last one stays, or the shell would insert more than all have in common.
-    shown = dict.fromkeys([*heapq.nsmallest(_MOST_OFFERED, found), max(found)])
+    shown = dict.fromkeys([*heapq.nsmallest(_MAX_OFFERED, found), max(found)])
     return [CompletionItem(text) for text in shown if printable(text) == text and "\n" not in text]
 
 
@@ -142,14 +145,14 @@ def _values(context: click.Context, typed: str) -> Iterator[str]:
         with contextlib.suppress(CoveyError):
             try:
                 values += _of_last_run(context, name) if axes.sources[name].parents else axes.listing(name, {})
-            except Unread:
+            except NotRecorded:
                 values += _of_last_run(context, name)
         yield from (f"{name}={earlier}" + unescape(value).replace(",", "\\,") for value in values)
 
 
 def _of_last_run(context: click.Context, axis: str) -> list[str]:
     spaces = matrix_of(stored_run(None, context.params.get("state"))).spaces.values()
-    return [value for space in spaces for name, some in samples(space, _MOST_VALUES) if name == axis for value in some]
+    return [value for space in spaces for name, some in samples(space, _MAX_VALUES) if name == axis for value in some]
 
 
 def _tasks(context: click.Context, _typed: str) -> Iterable[str]:
@@ -175,7 +178,7 @@ def _sides(context: click.Context, typed: str) -> Iterable[str]:
 
 
 def _places(context: click.Context, _typed: str) -> Iterable[str]:
-    from covey.remote.logins import logins
+    from covey.client.logins import logins
 
     takes_backends = any(each.name == "on" and each.metavar == "WHERE" for each in context.command.params)
     return [*(NAMED if takes_backends else ()), *logins()]

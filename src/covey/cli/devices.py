@@ -11,7 +11,7 @@ import click
 from covey.api import devices, leasing
 from covey.cli import options
 from covey.model.errors import InputError
-from covey.model.ids import unicode
+from covey.model.text import escape_surrogates
 from covey.reports.screen import wants_colour
 from covey.reports.table import table
 from covey.reports.text import Palette, printable
@@ -81,7 +81,7 @@ def lease_command(
             process.terminate()
 
     running: list[subprocess.Popen[bytes]] = []
-    purpose = unicode(shlex.join(["covey", "lease", "--", *command]))[:100]
+    purpose = escape_surrogates(shlex.join(["covey", "lease", "--", *command]))[:100]
     with leasing.leased(key, suite, wait, on, purpose, say, stop) as lease:
         argv = _argv(command, lease)
         try:
@@ -96,16 +96,18 @@ def lease_command(
 
 
 def _argv(command: list[str], lease: leasing.Lease) -> list[bytes]:
-    from covey.model.script import shell_argv
+    from covey.model.command import Command
     from covey.suite.place import Place
-    from covey.suite.template import Names, Ref
+    from covey.suite.template import Placeholder, PlaceholderScope
 
-    def lookup(ref: Ref) -> list[bytes]:
+    def lookup(ref: Placeholder) -> list[bytes]:
         if ref.path[0] not in lease.fields:
             raise InputError(f"{lease.name} has no {ref}; it has {', '.join(lease.fields)}")
         return [os.fsencode(lease.fields[ref.path[0]])]
 
     argv, script = (
-        Names((), ("device",)).runnable(command if command[1:] else command[0], Place("the command")).fill(lookup)
+        PlaceholderScope((), ("device",))
+        .runnable(command if command[1:] else command[0], Place("the command"))
+        .fill(lookup)
     )
-    return shell_argv(script) if script else argv
+    return Command(b"", argv, script).to_argv()

@@ -9,11 +9,11 @@ from importlib import import_module
 
 import click
 
-from covey import __version__
 from covey.cli.signals import Stopped, stop_on_signals
 from covey.model.errors import CoveyError, InputError, suggest
 from covey.reports.text import printable
-from covey.runner.process_limit import thread_failures_explained
+from covey.system.limits import explain_thread_failure
+from covey.version import __version__
 
 _SECTIONS = {
     "Running": {"run": ["run", "list"], "steering": ["status", "pause", "unpause", "stop"]},
@@ -89,8 +89,8 @@ def execute(arguments: list[str]) -> int:
         if "_COVEY_COMPLETE" in os.environ:
             import_module("covey.cli.completion")  # it replaces click's scripts
         if "LC_CTYPE" in os.environ:
-            import_module("covey.runner.system").restore_locale(os.environb)  # for all that this process starts
-        with thread_failures_explained():
+            import_module("covey.system.host").restore_locale(os.environb)  # for all that this process starts
+        with explain_thread_failure():
             status = covey.main(arguments, "covey", standalone_mode=False)
         with contextlib.suppress(BrokenPipeError):
             sys.stdout.flush()

@@ -18,7 +18,7 @@ _SIGNS = (
     (b"<!doctype html>", b"covey"),
 )
 """How a report of each kind begins, and something that it has soon after."""
-_MOST_READ = 1 << 20
+_MAX_READ = 1 << 20
 
 
 class OlderReports:
@@ -60,5 +60,5 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
 
 def _holds_a_report(path: str) -> bool:
     with open(path, "rb") as file:
-        head = file.read(_MOST_READ).lower()
+        head = file.read(_MAX_READ).lower()
     return any(head.startswith(start.lower()) and sign in head for start, sign in _SIGNS)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import click
 
 from covey.api.arguments import server_at
-from covey.backends.extras import silence_libraries
 from covey.model.errors import InputError
+from covey.system.extras import silence_libraries
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -13,9 +13,9 @@ from covey.api.server import Server
 from covey.cli import options
 from covey.cli.output import Output
 from covey.cli.run import followed
+from covey.client.logins import Login, latest_url, logins, plain_url, save_login
+from covey.client.runs import ServerClient
 from covey.model.errors import InputError
-from covey.remote.logins import Login, keep_login, latest_url, logins, plain_url
-from covey.remote.runs import Client
 from covey.reports.live import Live
 from covey.reports.text import printable
 from covey.suite.suite import Suite
@@ -24,10 +24,10 @@ _on = click.option("--on", metavar="URL", help="The server. [default: that of th
 
 
 def _server(on: str | None) -> Server:
-    return Server(Client(on or latest_url()))
+    return Server(ServerClient(on or latest_url()))
 
 
-def run_on(client: Client, suite: Suite | None, output: Output, detach: bool, arguments: dict[str, Any]) -> int:
+def run_on(client: ServerClient, suite: Suite | None, output: Output, detach: bool, arguments: dict[str, Any]) -> int:
     submitting.refuse_local_options(**{name: arguments.pop(name) for name in ("memory", "gpus", "state", "scratch")})
     del arguments["on"], arguments["ship"]
     if not detach:
@@ -55,7 +55,8 @@ def login_command(url: str, token: str | None, ca: str | None) -> None:
     Example:
       covey login https://covey.example:8470
     """
-    url, before = plain_url(url), logins()
+    url = plain_url(url)
+    before = logins()
     if not token and sys.stdin.isatty() and not os.environ.get("COVEY_TOKEN"):
         try:
             token = click.prompt("Token", hide_input=True, err=True)
@@ -66,8 +67,8 @@ def login_command(url: str, token: str | None, ca: str | None) -> None:
     if not (token := (token or os.environ.get("COVEY_TOKEN", "")).strip()):
         raise InputError("no token was given; an admin makes one with `covey user add`")
     login = Login(token, os.path.abspath(ca) if ca else before.get(url, Login()).ca)
-    user = Client(url, login.token, login.ca).about.user
-    keep_login(url, login)
+    user = ServerClient(url, login.token, login.ca).about.user
+    save_login(url, login)
     print(f"Logged in to {url} as {user}")
 
 
@@ -82,7 +83,8 @@ def watch_command(run: int | None, on: str | None, quiet: bool, verbose: int, **
     Example:
       covey watch 12 --junit report.xml
     """
-    output, client = Output(quiet, verbose, **files), Client(on or latest_url())
+    output = Output(quiet, verbose, **files)
+    client = ServerClient(on or latest_url())
     watched = client.run(run)
     return followed(lambda on_event: submitting.watch(client, watched, on_event, None), output, client, False)
 

@@ -12,20 +12,20 @@ from covey.api import stored
 from covey.api.arguments import Store, server_of
 from covey.cli import options
 from covey.cli.output import Output
-from covey.model.errors import InputError, listing, suggest
+from covey.model.errors import InputError, suggest
 from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
 from covey.model.result import Result
-from covey.model.units import count, duration
-from covey.model.verdict import UNTRIED
+from covey.model.text import count, duration, join_truncated
+from covey.model.verdict import NOT_RUN
 from covey.reports.detail import one_line
-from covey.reports.live import Teller
+from covey.reports.live import EventPrinter
 from covey.reports.screen import wants_colour
 from covey.reports.show import show_case, show_task
 from covey.reports.table import padded, table, width
 from covey.reports.text import PLAIN, Palette, shortened
 from covey.store.run import Run, matrix_of, notable_results
 
-_MOST_COMPARED = 5000
+_MAX_COMPARED = 5000
 
 
 @click.command("show")
@@ -52,7 +52,8 @@ def show_command(
     Example:
       covey show 'exec[cc=tcc,prog=tests/a.c]'
     """
-    runs, server = list[Run](), server_of(state)
+    runs = list[Run]()
+    server = server_of(state)
     if number is None:
         runs += server.runs_meant() if server else stored.list_runs(state=state)[::-1]
     task, case_name = split_id(id)
@@ -83,9 +84,9 @@ def show_command(
         cases = {case.name: case for case in result.cases()}
         meant = [case_name] if case_name in cases else [*filter(id_matcher([case_name]), cases)]
         if meant[1:]:
-            raise InputError(f"{id} is not one case's id; it could mean {listing(meant, 5)}")
+            raise InputError(f"{id} is not one case's id; it could mean {join_truncated(meant, 5)}")
         if not meant:
-            nearest = suggest(case_name, itertools.islice(cases, _MOST_COMPARED))
+            nearest = suggest(case_name, itertools.islice(cases, _MAX_COMPARED))
             raise InputError(f"{result.id} has no case {case_name!r}; {nearest}")
         print("\n".join(show_case(run, result, cases[meant[0]], paint)))
 
@@ -99,14 +100,16 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
             continue
     latest = runs[0]
     matches = id_matcher([id if is_pattern(id) else f"*{id}*"])
-    similar = list(itertools.islice(filter(matches, matrix_of(latest).ids()), _MOST_COMPARED))
+    similar = list(itertools.islice(filter(matches, matrix_of(latest).ids()), _MAX_COMPARED))
     if id in similar:
         raise InputError(f"{id} has no result yet; run {latest.number} is still running")
     if len(similar) == 1 and is_pattern(id):
         return _find(similar[0], [latest])
     if similar:
-        raise InputError(f"{id} is not one task's id; in run {latest.number} it could mean {listing(similar, 5)}")
-    nearest = suggest(id, itertools.islice(matrix_of(latest).ids(), _MOST_COMPARED))
+        raise InputError(
+            f"{id} is not one task's id; in run {latest.number} it could mean {join_truncated(similar, 5)}"
+        )
+    nearest = suggest(id, itertools.islice(matrix_of(latest).ids(), _MAX_COMPARED))
     raise InputError(f"there is no task {id} in run {latest.number}; {nearest}")
 
 
@@ -152,7 +155,7 @@ def report_command(
             raise InputError("--known prints nothing else; ask for the other report apart")
         if lines := [*known_lines(run)]:
             print("", *lines, sep="\n")  # the file that they are added to may lack its last newline
-        untried = run.tasks - sum(run.counts.values()) + sum(run.counts.get(verdict, 0) for verdict in UNTRIED)
+        untried = run.tasks - sum(run.counts.values()) + sum(run.counts.get(verdict, 0) for verdict in NOT_RUN)
         if untried:
             print(f"warning: {count(untried, 'task')} did not run, so the list may be short", file=sys.stderr)
         return 0
@@ -167,7 +170,8 @@ def report_command(
         output.say("\n\n".join(map("\n".join, tables)))
         output.write_files(run)
         return 0 if run.ok else 1
-    teller, has_spoken = Teller(output.paint, output.verbosity), False
+    teller = EventPrinter(output.paint, output.verbosity)
+    has_spoken = False
     for text in filter(None, map(teller.tell, run.results() if verbose else notable_results(run))):
         output.say(text)
         has_spoken = True
@@ -184,7 +188,8 @@ def runs_command(state: Store) -> None:
     Example:
       covey runs
     """
-    server, paint = server_of(state), Palette(wants_colour(sys.stdout))
+    server = server_of(state)
+    paint = Palette(wants_colour(sys.stdout))
     served = [*server.runs()][::-1] if server else []
     runs: Sequence[Run] = served if server else stored.list_runs(state=state)
     cells = [[run.owner, str(run.priority), shortened(one_line(run.name or run.suite), 40)] for run in served]

@@ -13,7 +13,7 @@ from covey.api.arguments import Store, selection_of, server_at, state_folder, st
 from covey.cli import options
 from covey.cli.output import Output
 from covey.cli.signals import Deferred
-from covey.coordinator.audience import Listener
+from covey.coordinator.events import Listener
 from covey.model.errors import CoveyError, InputError, RunError
 from covey.model.events import Event, RunStarted
 from covey.reports.live import Live
@@ -69,10 +69,8 @@ def run_command(
     if inputs and command is None:
         raise InputError("--input is for a command after --; in a suite, give the task `inputs`")
     loaded = None if is_last_runs else _suite(suite, axes, command, arguments["shard"] is not None, inputs)
-    server, naming = (
-        server_at(arguments["on"]),
-        {key: arguments.pop(key) for key in ("name", "description", "priority")},
-    )
+    server = server_at(arguments["on"])
+    naming = {key: arguments.pop(key) for key in ("name", "description", "priority")}
     if server:
         from covey.cli.remote import run_on
 
@@ -85,14 +83,16 @@ def run_command(
 
 def followed(work: Callable[[Listener], Run], output: Output, state: Store, defers_signals: bool = True) -> int:
     """Shows a run as it goes, and reports on it. Returns the exit status."""
-    signals, live = Deferred(), Live(output.stream, output.verbosity)
+    signals = Deferred()
+    live = Live(output.stream, output.verbosity)
     number = None
     holds = contextlib.ExitStack()
 
     def on_event(event: Event) -> None:
         nonlocal number
         if type(event) is RunStarted:
-            number, signals.armed = event.run, defers_signals
+            number = event.run
+            signals.armed = defers_signals
             if isinstance(state, str):
                 holds.enter_context(held_for_reports(state, number))
             output.clear_files()

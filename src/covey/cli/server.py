@@ -8,19 +8,20 @@ import click
 
 from covey.api.arguments import limit_of_cache
 from covey.api.sites import offer_of
-from covey.backends.extras import require_extra
-from covey.backends.where import Where
+from covey.backends.spec import BackendSpec
 from covey.cli import options
 from covey.model.errors import InputError
-from covey.model.units import count
-from covey.remote.wire import Limits
+from covey.model.text import count
+from covey.model.worker import WorkerConfig
+from covey.protocol.http import Limits
 from covey.reports.text import printable
-from covey.runner.serving import run_until_signalled
 from covey.server.accounts import Accounts
 from covey.server.state import State
 from covey.suite import scalars
 from covey.suite.place import Place
-from covey.worker import host
+from covey.system.extras import require_extra
+from covey.system.signals import run_until_signalled
+from covey.worker.host import check_config, declared_devices
 
 _LIMITS = Limits()
 _state = click.option("--state", required=True, metavar="DIR", help="The server's folder.")
@@ -64,32 +65,34 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     """
     require_extra("server", "jinja2", "litestar", "prometheus_client", "psutil", "uvicorn")
     from covey.server.housekeeping import Retention
-    from covey.server.jobs.messages import Pool
-    from covey.server.service import Settings
-    from covey.server.serving import Door, serve
+    from covey.server.jobs.protocol import ServerWorkers
+    from covey.server.service import ServerConfig
+    from covey.server.serving import ListenConfig, serve
 
     offer = offer_of(*(given[name] for name in ("jobs", "memory", "gpus", "scratch")))
     upload_bytes = scalars.size(given["max_upload"], Place("--max-upload"))
     limits = Limits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
     keep = Retention(given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache())
-    settings = Settings(Pool(_checked_pool(on, offer, state, devices), offer), given["trust_users"], limits, keep)
-    door = Door(*(given[name] for name in ("address", "port", "tls_cert", "tls_key", "behind_proxy")))
+    settings = ServerConfig(
+        ServerWorkers(_checked_pool(on, offer, state, devices), offer), given["trust_users"], limits, keep
+    )
+    door = ListenConfig(*(given[name] for name in ("address", "port", "tls_cert", "tls_key", "behind_proxy")))
     return run_until_signalled(serve(state, door, settings, lambda text: print(printable(text), flush=True)))
 
 
-def _checked_pool(on: str, offer: host.Offer, state: str, devices: str | None) -> str:
+def _checked_pool(on: str, offer: WorkerConfig, state: str, devices: str | None) -> str:
     if on in ("dask", "mpi"):
         raise InputError(f"--on {on} lasts for one run; start `covey scheduler`, and name its join file")
     if on != "local":
         require_extra("dask", "distributed")
         if devices:
             raise InputError("--devices is for the server's own slots; on a cluster, give it to `covey worker`")
-        Where(on)
+        BackendSpec(on)
         return on if "://" in on else os.path.abspath(on)
     os.environ.update({"COVEY_DEVICES": os.path.abspath(devices)} if devices else {})
     offer.folder = os.fsencode(os.path.abspath(os.path.join(state, "worker")))
-    host.declared_devices(offer)
-    host.check_offer(offer)
+    declared_devices(offer)
+    check_config(offer)
     return on
 
 

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable
 
-from covey.model.signals import STOP_SIGNALS
+from covey.system.signals import STOP_SIGNALS
 
 _PATIENCE = 3
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import click
 
-from covey.api import steering
+from covey.api import control
 from covey.api.arguments import Store, server_of
 from covey.api.stored import open_run
 from covey.cli import options
-from covey.model.status import Status
-from covey.model.units import count, duration
+from covey.model.control import Status
+from covey.model.text import count, duration
 from covey.reports.screen import wants_colour
 from covey.reports.text import DIM, Palette, printable
 from covey.worker.host import host_name
@@ -34,7 +34,7 @@ def pause_command(run: int | None, match: Sequence[str], state: Store) -> None:
       covey pause -k 'train*'
     """
     on = f" --on {server.url}" if (server := server_of(state)) else ""
-    print(f"Paused {_what(steering.pause(run, match=match, state=state), match)}; `covey unpause{on}` goes on")
+    print(f"Paused {_what(control.pause(run, match=match, state=state), match)}; `covey unpause{on}` goes on")
 
 
 @click.command("unpause")
@@ -46,7 +46,7 @@ def unpause_command(run: int | None, match: Sequence[str], state: Store) -> None
     Example:
       covey unpause
     """
-    print(f"Unpaused {_what(steering.unpause(run, match=match, state=state), match)}")
+    print(f"Unpaused {_what(control.unpause(run, match=match, state=state), match)}")
 
 
 @click.command("stop")
@@ -59,7 +59,7 @@ def stop_command(run: int | None, match: Sequence[str], state: Store, now: bool)
     Example:
       covey stop -k '*lr=0.1*'
     """
-    status = steering.stop(run, match=match, at_once=now, state=state)
+    status = control.stop(run, match=match, at_once=now, state=state)
     print(f"{'Stopping' if match else 'Stopped'} {_what(status, match)}")
 
 
@@ -73,8 +73,9 @@ def status_command(run: int | None, match: Sequence[str], state: Store, verbose:
     Example:
       covey status
     """
-    status = steering.status(run, match=match, most=sys.maxsize if verbose else _SHOWN, state=state)
-    stored, paint = open_run(status.run, state=state), Palette(wants_colour(sys.stdout))
+    status = control.status(run, match=match, most=sys.maxsize if verbose else _SHOWN, state=state)
+    stored = open_run(status.run, state=state)
+    paint = Palette(wants_colour(sys.stdout))
     for task in status.tasks:
         where = f" on {printable(task.worker)}" if task.worker and task.worker != host_name() else ""
         since = "" if task.seconds is None else paint(f" ({duration(task.seconds)}{where})", DIM)

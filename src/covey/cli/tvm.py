@@ -12,10 +12,10 @@ import click
 
 from covey.cli import options
 from covey.model.errors import InputError, RunError
-from covey.model.units import duration
+from covey.model.text import duration
 from covey.reports.table import table
 from covey.reports.text import PLAIN, printable
-from covey.runner.serving import run_until_signalled
+from covey.system.signals import run_until_signalled
 from covey.tvm import wire
 from covey.tvm.proxy import Proxy
 from covey.tvm.tracker import Tracker

@@ -8,9 +8,9 @@ from covey.api.arguments import Store
 from covey.api.stored import RUNS_AFTER_CLEAN, clean, remove_runs
 from covey.cli import options
 from covey.model.errors import InputError, RunError
-from covey.model.units import count, size
+from covey.model.text import count, size
 from covey.reports.text import printable
-from covey.store.upkeep import Cleaned
+from covey.store.maintenance import Cleaned
 
 
 @click.command("fetch")

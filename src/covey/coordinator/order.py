@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Iterator
 
 from covey.model.ids import parse_task_id, root_id, task_id
-from covey.model.needs import LARGE, Group, groups_of
+from covey.model.matrix import LARGE_GROUP, NeedGroup, groups_of
 from covey.store.history import History
 from covey.suite.plan import Plan
 
-_MOST_RANKED = 50_000
-_MOST_EDGES = 2_000_000
+_MAX_RANKED = 50_000
+_MAX_EDGES = 2_000_000
 _NO_GROUP = 0
 
 Urgency = tuple[bool, float]
@@ -23,7 +23,7 @@ def urgent_first(plan: Plan, history: History) -> tuple[Iterator[int], dict[str,
     own: dict[int, Urgency] = {}
     expected = {}
     for id, (red, seconds) in history.items():
-        for position, root in _positions(plan, root_id(id)) if len(own) < _MOST_RANKED else ():
+        for position, root in _positions(plan, root_id(id)) if len(own) < _MAX_RANKED else ():
             was_red, so_far = own.get(position, (False, 0.0))
             own[position] = was_red or red, so_far + seconds  # a parent is as urgent as its whole tree
             expected[root + id.removeprefix(root_id(id))] = seconds
@@ -40,20 +40,20 @@ def _with_chains(plan: Plan, own: dict[int, Urgency]) -> dict[int, Urgency]:
     gathers the urgency of all that need it, and passes it on just before its last member's turn.
     """
     urgency = dict(own)
-    gathered: dict[int, tuple[Group, Urgency]] = {}
+    gathered: dict[int, tuple[NeedGroup, Urgency]] = {}
     pending = [(-position, _NO_GROUP) for position in own]
     heapq.heapify(pending)
     edges = 0
 
-    def pass_on(group: Group, red: bool, chain: float) -> int:
-        for need in group[:_MOST_RANKED]:
+    def pass_on(group: NeedGroup, red: bool, chain: float) -> int:
+        for need in group[:_MAX_RANKED]:
             if need not in urgency:
                 heapq.heappush(pending, (-need, _NO_GROUP))
             was_red, longest = urgency.get(need, _CALM)
             urgency[need] = was_red or red, max(longest, own.get(need, _CALM)[1] + chain)
         return len(group)
 
-    while pending and edges < _MOST_EDGES:
+    while pending and edges < _MAX_EDGES:
         negated, key = heapq.heappop(pending)
         if key != _NO_GROUP:
             group, (red, chain) = gathered.pop(key)
@@ -61,7 +61,7 @@ def _with_chains(plan: Plan, own: dict[int, Urgency]) -> dict[int, Urgency]:
             continue
         red, chain = urgency[-negated]
         for group in groups_of(plan.needs(-negated)):
-            if len(group) < LARGE:
+            if len(group) < LARGE_GROUP:
                 edges += pass_on(group, red, chain)
                 continue
             key = -id(group)  # below _NO_GROUP, so that it comes before the member

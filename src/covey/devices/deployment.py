@@ -7,24 +7,24 @@ import stat
 
 from msgspec.structs import replace
 
-from covey.cache.manifest import CannotShip, Manifests, add_folders, relocation
-from covey.devices import processes
-from covey.devices.remote import SHARED, Remote
-from covey.devices.tenure import Tenure
-from covey.model.attempt import WORKSPACE, KeptFile
-from covey.model.command import Quoting, Script, with_words
+from covey.devices.lifecycle import DeviceLifecycle
+from covey.devices.shell import SHARED, DeviceShell
+from covey.files.manifest import CannotShip, ManifestBuilder, add_folders, relocation
+from covey.model.attempt import WORKSPACE, FileEntry
+from covey.model.command import Quoting, Script, map_words
 from covey.model.errors import RunError
-from covey.model.ids import to_bytes, to_text
-from covey.model.task import NEEDS, Task
-from covey.runner.spawn import command_argv
-from covey.runner.steward_line import Launch
+from covey.model.task import NEEDS_PREFIX, Task
+from covey.model.text import to_bytes, to_text
+from covey.protocol.device import DeviceLaunch
+from covey.system import processes
+from covey.system.host import command_argv
 
 _SHELL_SYNTAX = re.compile(rb"[;&|<>()`$*?#\n]|^\s*\w+=")
 _HOLE = re.compile(r"\x01(\d+)\x01")
 
 
-def host_launch(argv: list[str], env: dict[str, str]) -> Launch:
-    return Launch([*map(to_bytes, argv)], {to_bytes(name): to_bytes(value) for name, value in env.items()})
+def host_launch(argv: list[str], env: dict[str, str]) -> DeviceLaunch:
+    return DeviceLaunch([*map(to_bytes, argv)], {to_bytes(name): to_bytes(value) for name, value in env.items()})
 
 
 def text_env(env: dict[bytes, bytes]) -> dict[str, str]:
@@ -34,18 +34,25 @@ def text_env(env: dict[bytes, bytes]) -> dict[str, str]:
 class Deployer:
     """For one area of a device, in which one command runs at a time."""
 
-    def __init__(self, tenure: Tenure, area: str, manifests: Manifests) -> None:
-        self._tenure, self._area, self._manifests = tenure, area, manifests
+    def __init__(self, tenure: DeviceLifecycle, area: str, manifests: ManifestBuilder) -> None:
+        self._tenure = tenure
+        self._area = area
+        self._manifests = manifests
         self._mark = f"{tenure.mark}_{area}"
-        self._grace, self._results, self._metrics = 0.0, list[bytes](), b""
+        self._grace = 0.0
+        self._results = list[bytes]()
+        self._metrics = b""
         self.is_busy = False
 
-    def deploy(self, task: Task, root: bytes, folders: dict[str, bytes]) -> Launch:
+    def deploy(self, task: Task, root: bytes, folders: dict[str, bytes]) -> DeviceLaunch:
         """`folders` has the host's path for each late placeholder."""
-        self._grace, self._metrics, self.is_busy = task.grace, folders.get("metrics", b""), True
+        self._grace = task.grace
+        self._metrics = folders.get("metrics", b"")
+        self.is_busy = True
         if self._tenure.remote:
             return self._with_own_files(self._tenure.remote, task, root, folders)
-        driver, command = self._tenure.driver, task.command
+        driver = self._tenure.driver
+        command = task.command
         argv = command.argv
         if command.script:
             argv = command_argv(command, command.env) if driver.has_shell else _plain_words(command.script, driver.name)
@@ -66,16 +73,18 @@ class Deployer:
         elif wants_files and (paths := self._results + [self._metrics] * has_metrics):
             remote.fetch(self._area, paths)
 
-    def _with_own_files(self, remote: Remote, task: Task, root: bytes, folders: dict[str, bytes]) -> Launch:
-        results = task.check.results.file if task.check.results else None
+    def _with_own_files(self, remote: DeviceShell, task: Task, root: bytes, folders: dict[str, bytes]) -> DeviceLaunch:
+        results = task.judging.results.file if task.judging.results else None
         results = results and os.path.normpath(results)
-        inputs = [path for name, path in folders.items() if name == WORKSPACE or name.startswith(NEEDS)]
+        inputs = [path for name, path in folders.items() if name == WORKSPACE or name.startswith(NEEDS_PREFIX)]
         empty = [folders[name] for name in ("scratch", "out") if name in folders]
         is_own = results and any((results + b"/").startswith(path + b"/") for path in empty)
-        if results and task.check.results and not is_own and (task.check.results.glob or os.path.isdir(results)):
+        if results and task.judging.results and not is_own and (task.judging.results.glob or os.path.isdir(results)):
             raise RunError("on a device, a results glob or folder must be in {scratch} or {out}")
         notes = [folders[name] for name in ("children", "metrics") if name in folders]
-        task = replace(task, inputs=[] if WORKSPACE in folders else task.inputs, check=replace(task.check, expect=[]))
+        task = replace(
+            task, inputs=[] if WORKSPACE in folders else task.inputs, judging=replace(task.judging, expect=[])
+        )
         try:
             listed, roots = self._manifests.of(task, [folders.get(WORKSPACE, root), *empty], inputs)
         except CannotShip as error:
@@ -85,19 +94,19 @@ class Deployer:
             add_folders(path, files)
             roots.append(path)
         if "shared" in folders:
-            files[folders["shared"]] = KeptFile(folders["shared"], stat.S_IFLNK, link=SHARED)
+            files[folders["shared"]] = FileEntry(folders["shared"], stat.S_IFLNK, link=SHARED)
 
         prefix = to_bytes(remote.area(self._area))
         stdin = next(([path] for path in task.command.stdin if os.path.exists(path)), None)
         if task.command.stdin and not stdin:
             raise RunError(f"no file for stdin: {', '.join(map(to_text, task.command.stdin))}")
         env = {**task.command.env, b"COVEY_METRICS": self._metrics} if self._metrics else task.command.env
-        command = with_words(replace(task.command, stdin=stdin or [], env=env), relocation(roots, prefix))
+        command = map_words(replace(task.command, stdin=stdin or [], env=env), relocation(roots, prefix))
         self._results = [folders[name] for name in ("out", "children") if name in folders]
         if results and not any((results + b"/").startswith(path + b"/") for path in self._results):
             self._results.append(results)
         argv = remote.launch(self._area, list(files.values()), command, task.grace)
-        return Launch([*map(to_bytes, argv)], done=remote.done, prefix=prefix, files=listed)
+        return DeviceLaunch([*map(to_bytes, argv)], done=remote.done, prefix=prefix, files=listed)
 
 
 def _plain_words(script: Script, device: str) -> list[bytes]:

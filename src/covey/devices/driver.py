@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, ClassVar
 
-from covey.devices import processes
+from covey.devices import programs
 from covey.model.errors import RunError
-from covey.runner.process_limit import cause_of
-from covey.runner.system import task_environment
+from covey.system.host import task_environment
+from covey.system.limits import start_failure_cause
 
 Settings = dict[str, Any]
 Words = list[str]
@@ -33,7 +33,10 @@ class Driver:
 
     def __init__(self, name: str, settings: Settings, folder: str = "", mark: str = "") -> None:
         """It must not touch the device yet. `folder` is private to this lease, and has a short path."""
-        self.name, self.settings, self.folder, self._mark = name, settings, folder, mark
+        self.name = name
+        self.settings = settings
+        self.folder = folder
+        self._mark = mark
 
     def find(self) -> dict[str, Settings]:
         """The devices that the declaration stands for, by name, each with the settings that it adds."""
@@ -81,18 +84,19 @@ class Driver:
         self, argv: Words, timeout: float = 60, stdin: IO[bytes] | None = None, stdout: IO[bytes] | None = None
     ) -> str:
         """Runs a program on the host, and returns its output. Raises RunError if it fails."""
-        return processes.call(argv, timeout, stdin=stdin, stdout=stdout)
+        return programs.call(argv, timeout, stdin=stdin, stdout=stdout)
 
     def start(self, argv: Words) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
         """Starts a program that is ended with the lease. Returns it, and the file of its output."""
-        log, env = tempfile.TemporaryFile(), task_environment() | {self._mark.encode(): b"1"}  # noqa: SIM115
+        log = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+        env = task_environment() | {self._mark.encode(): b"1"}
         try:
             process = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True
             )
         except OSError as error:
-            raise RunError(f"cannot start {argv[0]}: {cause_of(error)}") from None
-        processes.note_started(self._mark, process.pid)
+            raise RunError(f"cannot start {argv[0]}: {start_failure_cause(error)}") from None
+        programs.note_started(self._mark, process.pid)
         return process, log
 
 

@@ -12,7 +12,7 @@ from covey.devices.drivers import driver_of
 from covey.devices.locks import DeviceLock
 from covey.model.device import Device, DeviceStatus
 from covey.model.errors import CoveyError, RunError
-from covey.model.units import duration
+from covey.model.text import duration
 
 DISCOVERED = {
     "android": Device("android", "adb", "android"),
@@ -77,7 +77,8 @@ def _numbered(value: Any, name: str, index: int) -> Any:
 
 def status_of(device: Device) -> DeviceStatus:
     with contextlib.closing(DeviceLock(device.identity)) as lock:
-        card, queue = lock.card(), [who for who, _ in lock.waiters()]
+        card = lock.card()
+        queue = [who for who, _ in lock.waiters()]
         if not lock.is_held():
             return DeviceStatus(device.name, device.key, device.kind, "free", "", queue, card.note)
     holder = f"{card.holder}, for {duration(max(1, round(time.time() - card.since)))}"

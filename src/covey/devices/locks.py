@@ -11,10 +11,10 @@ from msgspec import DecodeError, Struct, json
 
 from covey.model.device import Device
 from covey.model.errors import RunError
-from covey.runner.system import devices_folder
+from covey.system.host import devices_folder
 
 
-class Card(Struct):
+class LockInfo(Struct):
     """What the lock file says. Any user may have written it, so it is only ever shown."""
 
     holder: str = ""
@@ -24,7 +24,7 @@ class Card(Struct):
     note: str = ""
 
 
-class Traces(Struct):
+class UndoLog(Struct):
     """What this user's covey has done to a device, and must undo."""
 
     device: Device
@@ -73,7 +73,8 @@ def _remove(path: str) -> None:
 
 class DeviceLock:
     def __init__(self, identity: str) -> None:
-        self._folder, self._name = devices_folder(), hashlib.sha256(identity.encode()).hexdigest()[:20]
+        self._folder = devices_folder()
+        self._name = hashlib.sha256(identity.encode()).hexdigest()[:20]
         self._path = os.path.join(self._folder, self._name)
         self._traces = f"{self._path}.{os.geteuid()}.traces"
         self._ticket: tuple[str, int] | None = None
@@ -117,12 +118,12 @@ class DeviceLock:
             fcntl.flock(self._fd, fcntl.LOCK_UN)
         return not is_free
 
-    def card(self) -> Card:
+    def card(self) -> LockInfo:
         with contextlib.suppress(DecodeError, ValueError):
-            return json.decode(os.pread(self._fd, 4096, 0).partition(b"\n")[0], type=Card)
-        return Card()
+            return json.decode(os.pread(self._fd, 4096, 0).partition(b"\n")[0], type=LockInfo)
+        return LockInfo()
 
-    def write_card(self, card: Card) -> None:
+    def write_card(self, card: LockInfo) -> None:
         os.pwrite(self._fd, json.encode(card) + b"\n", 0)
 
     @contextlib.contextmanager
@@ -139,10 +140,10 @@ class DeviceLock:
     def _revocation(self, mark: str) -> str:
         return f"{self._path}.revoke-{hashlib.sha256(mark.encode()).hexdigest()[:16]}"
 
-    def traces(self) -> Traces | None:
+    def traces(self) -> UndoLog | None:
         return read_traces(self._traces)
 
-    def write_traces(self, traces: Traces | None) -> None:
+    def write_traces(self, traces: UndoLog | None) -> None:
         if not traces:
             return _remove(self._traces)
         draft = f"{self._traces}-{os.urandom(8).hex()}"
@@ -151,9 +152,9 @@ class DeviceLock:
         return os.rename(draft, self._traces)
 
 
-def read_traces(path: str) -> Traces | None:
+def read_traces(path: str) -> UndoLog | None:
     """They name commands to run, so they must be this user's own."""
     with contextlib.suppress(OSError, DecodeError), open(_open(path, create=False), "rb") as file:
         if os.fstat(file.fileno()).st_uid == os.geteuid():
-            return json.decode(file.read(), type=Traces)
+            return json.decode(file.read(), type=UndoLog)
     return None

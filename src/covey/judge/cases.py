@@ -6,7 +6,7 @@ from covey.judge import text
 from covey.judge.evidence import Evidence
 from covey.judge.report import NotWritten, Report, Scope, Unreadable
 from covey.model.task import CaseSource
-from covey.model.units import count
+from covey.model.text import count
 
 
 def read_cases(source: CaseSource, evidence: Evidence, report: Report) -> None:

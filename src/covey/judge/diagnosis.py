@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from covey.model.units import signal_name
+from covey.model.text import signal_name
 
 LONGEST = 300
 _REPORT_SIZE = 64 << 10

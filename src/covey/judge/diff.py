@@ -23,8 +23,10 @@ def unified_diff(expected: Blocks, output: Blocks, offset: int, label: bytes) ->
         hunks.pop()  # only the edge of the window
     lines = [b"--- " + label + b"\n", b"+++ output\n"]
     for hunk in hunks:
-        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = hunk[0], hunk[-1]
-        old_range, new_range = _range(skipped, old_start, old_end), _range(skipped, new_start, new_end)
+        (_, old_start, _, new_start, _) = hunk[0]
+        (_, _, old_end, _, new_end) = hunk[-1]
+        old_range = _range(skipped, old_start, old_end)
+        new_range = _range(skipped, new_start, new_end)
         lines.append(b"@@ -%s +%s @@\n" % (old_range, new_range))
         for tag, i, i_end, j, j_end in hunk:
             lines += [_marked(b" " if tag == "equal" else b"-", line) for line in old[i:i_end]]
@@ -37,7 +39,9 @@ def unified_diff(expected: Blocks, output: Blocks, offset: int, label: bytes) ->
 
 def _window(source: Blocks, offset: int) -> tuple[int, list[bytes], bool]:
     """How many lines come before the window, its lines, and whether more follow."""
-    to_skip, skipped_lines, data = max(0, offset - BYTES_BEFORE), 0, b""
+    to_skip = max(0, offset - BYTES_BEFORE)
+    skipped_lines = 0
+    data = b""
     lead = offset - to_skip
     for block in source:
         skipped_lines += block.count(b"\n", 0, to_skip)

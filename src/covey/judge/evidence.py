@@ -6,8 +6,8 @@ from typing import IO
 from msgspec import Struct
 
 from covey.judge.diagnosis import Diagnosis
-from covey.model.attempt import Case, Compared, Phase
-from covey.model.ids import to_text
+from covey.model.attempt import Case, ComparedFile, Phase
+from covey.model.text import to_text
 from covey.model.verdict import Verdict
 
 
@@ -60,7 +60,7 @@ class Finding(Struct):
     verdict: Verdict
     reason: str = ""
     diff: bytes = b""
-    compared: Compared | None = None
+    compared: ComparedFile | None = None
     kind: str = ""
     """The kind of failure, from `model/failure.py`."""
     is_of_status: bool = False

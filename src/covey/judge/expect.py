@@ -7,16 +7,16 @@ from typing import IO
 
 from covey.judge import text
 from covey.judge.evidence import Evidence, Finding
-from covey.model.attempt import Compared
+from covey.model.attempt import ComparedFile
 from covey.model.failure import CHANGED_EXPECTED, WRONG_OUTPUT
-from covey.model.ids import to_bytes, unicode
-from covey.model.task import Check
+from covey.model.task import JudgeSpec
+from covey.model.text import escape_surrogates, to_bytes
 from covey.model.verdict import Verdict
 
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def judge_output(check: Check, evidence: Evidence) -> Finding:
+def judge_output(check: JudgeSpec, evidence: Evidence) -> Finding:
     if evidence.rewritten:
         label = evidence.label(evidence.rewritten[0])
         reason = f"its expected file {label} was changed while it ran; a file that it makes belongs in {{scratch}}"
@@ -31,8 +31,8 @@ def judge_output(check: Check, evidence: Evidence) -> Finding:
         if file is None:
             label = evidence.label(check.expect[-1].path)
             if matches(check, evidence, io.BytesIO()):
-                return Finding(Verdict.PASS, missing_expected=unicode(label))
-            return Finding(Verdict.NEW, f"has output, but there is no {label}", compared=Compared(None))
+                return Finding(Verdict.PASS, missing_expected=escape_surrogates(label))
+            return Finding(Verdict.NEW, f"has output, but there is no {label}", compared=ComparedFile(None))
 
         entry = check.expect[index]
         label = evidence.label(entry.path)
@@ -49,18 +49,22 @@ def judge_output(check: Check, evidence: Evidence) -> Finding:
             if any(matches(check, evidence, file) for file in right):
                 return Finding(Verdict.XPASS, f"the output is right now; remove {label}")
 
-        verdict, cause = Verdict.FAIL, ""
+        verdict = Verdict.FAIL
+        cause = ""
         if check.loose and comparison.difference(loosely=True) is None:
-            verdict, cause = Verdict.NEAR, " only in loose lines"
+            verdict = Verdict.NEAR
+            cause = " only in loose lines"
         elif _start(file).startswith(_UTF16_MARKS) and not _start(evidence.output).startswith(_UTF16_MARKS):
             cause = ", which is UTF-16; save it as UTF-8"
         elif comparison.differs_only_in_space():
             cause = " only in white space or line ends"
         reason = f"output differs from {label}{cause}"
-        return Finding(verdict, reason, comparison.diff(offset, label), Compared(index, digest_of(file)), WRONG_OUTPUT)
+        return Finding(
+            verdict, reason, comparison.diff(offset, label), ComparedFile(index, digest_of(file)), WRONG_OUTPUT
+        )
 
 
-def matches(check: Check, evidence: Evidence, expected: IO[bytes]) -> bool:
+def matches(check: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> bool:
     return _Comparison(check, evidence, expected).difference() is None
 
 
@@ -79,8 +83,10 @@ def _start(stream: IO[bytes]) -> bytes:
 
 
 class _Comparison:
-    def __init__(self, check: Check, evidence: Evidence, expected: IO[bytes]) -> None:
-        self._check, self._evidence, self._expected = check, evidence, expected
+    def __init__(self, check: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> None:
+        self._check = check
+        self._evidence = evidence
+        self._expected = expected
         # An editor may add a byte order mark; one that the program prints is output like any other.
         self._drop_mark = not check.exact and _start(evidence.output) != codecs.BOM_UTF8
 

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from covey.judge.report import NO_REASON, TIMEOUT, CaseOutput, Report, Scope, Unreadable
 from covey.judge.xml_stream import BadXml, parse, without_colours
-from covey.model.ids import escape, unicode
-from covey.model.units import count
-from covey.model.verdict import GRAVITY, Verdict
+from covey.model.ids import escape
+from covey.model.text import count, escape_surrogates
+from covey.model.verdict import SEVERITY, Verdict
 
 DEEPEST = 200
 
@@ -59,7 +59,7 @@ def read_ctest_summary(output: str, report: Report) -> None:
     for case in report.cases if outcomes else ():
         if case.verdict.red and not case.crash and (outcome := outcomes.get(case.name)):
             case.crash = _CTEST_CRASHES.get(outcome, "fatal signal")
-            case.reason = unicode(outcome) if case.reason in NO_REASON else case.reason
+            case.reason = escape_surrogates(outcome) if case.reason in NO_REASON else case.reason
 
 
 class _Suite(Struct):
@@ -92,7 +92,7 @@ class _Case:
         self.is_from_ctest_unrun = False
 
     def raise_to(self, verdict: Verdict, reason: str) -> None:
-        if GRAVITY[verdict] > GRAVITY[self.verdict] or (verdict is self.verdict and not self.reason):
+        if SEVERITY[verdict] > SEVERITY[self.verdict] or (verdict is self.verdict and not self.reason):
             self.verdict = verdict
             self.reason = reason
 

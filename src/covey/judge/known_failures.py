@@ -8,12 +8,10 @@ from covey.judge.diagnosis import mentions
 from covey.judge.evidence import Judgement
 from covey.judge.report import Report
 from covey.model.attempt import Case
-from covey.model.errors import listing
 from covey.model.failure import crash_in
-from covey.model.ids import id_in, is_pattern, value_matcher
-from covey.model.pattern_index import PatternIndex
+from covey.model.ids import PatternIndex, id_of_entry, is_pattern, value_matcher
 from covey.model.task import CaseRule
-from covey.model.units import count
+from covey.model.text import count, join_truncated
 from covey.model.verdict import Verdict
 
 COVERED = (Verdict.FAIL, Verdict.NEAR)
@@ -87,7 +85,7 @@ def mark_task(result: Judgement, reason: str) -> None:
 
 
 def names_of(cases: list[Case]) -> str:
-    return listing([case.name[:100] for case in cases], 3)
+    return join_truncated([case.name[:100] for case in cases], 3)
 
 
 def _as_known_failure(verdict: Verdict, reason: str, known_reason: str) -> tuple[Verdict, str]:
@@ -135,7 +133,7 @@ class _CaseFinder:
                 continue
             if is_pattern(rule.id):
                 patterns.append((rule.id, cases))
-            elif case := self._exactly(id_in(rule.id).removeprefix(self._prefix), rule.origin):
+            elif case := self._exactly(id_of_entry(rule.id).removeprefix(self._prefix), rule.origin):
                 cases.append(case)
         if patterns:
             index = PatternIndex([pattern for pattern, _ in patterns])

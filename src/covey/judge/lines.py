@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from covey.judge.report import Report
 from covey.judge.text import plain
 from covey.model.task import CaseSource
-from covey.model.units import count
+from covey.model.text import count
 from covey.model.verdict import Verdict
 
 

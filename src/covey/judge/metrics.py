@@ -8,12 +8,12 @@ from covey.judge import text
 from covey.judge.evidence import Evidence, Finding, Judgement
 from covey.model.attempt import Phase
 from covey.model.failure import BAD_METRIC
-from covey.model.ids import unicode
+from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
 
 PHASE = "phase."
-MOST_METRICS = 10_000
-MOST_PHASES = 1000
+MAX_METRICS = 10_000
+MAX_PHASES = 1000
 _LONGEST_PHASE = 1e12
 
 
@@ -50,16 +50,17 @@ def _read_file(lines: Iterable[str], result: Judgement) -> str:
     for number, line in enumerate(lines, 1):
         if not (words := line.split()):
             continue
-        name, numbers = unicode(words[0]), [value for word in words[1:] if (value := _number(word)) is not None]
+        name = escape_surrogates(words[0])
+        numbers = [value for word in words[1:] if (value := _number(word)) is not None]
         is_phase = name.startswith(PHASE)
         if not 0 < len(numbers) == len(words) - 1 <= 1 + is_phase:
             return f"line {number} of {{metrics}} is not `name value`: {line[:100]}"
         if is_phase and not 0 <= numbers[0] < _LONGEST_PHASE:
             return f"line {number} of {{metrics}} gives a phase no possible length: {line[:100]}"
-        if name not in metrics and len(metrics) == MOST_METRICS:
-            return f"more than {MOST_METRICS:,} metrics, which is the limit for one task"
+        if name not in metrics and len(metrics) == MAX_METRICS:
+            return f"more than {MAX_METRICS:,} metrics, which is the limit for one task"
         metrics[name] = numbers[0] + (metrics.get(name, 0) if is_phase else 0)
-        if numbers[1:] and abs(numbers[1]) < _LONGEST_PHASE and len(result.phases) < MOST_PHASES:
+        if numbers[1:] and abs(numbers[1]) < _LONGEST_PHASE and len(result.phases) < MAX_PHASES:
             result.phases.append(Phase(name.removeprefix(PHASE), numbers[1], numbers[0]))
     return ""
 

@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from covey.judge.diagnosis import diagnose, is_from_sanitizer
 from covey.model.attempt import Case
-from covey.model.ids import escape, to_text, unicode
+from covey.model.ids import escape
+from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
 
-MOST_CASES = 1_000_000
+MAX_CASES = 1_000_000
 LONGEST_NAME = 4000
 LONGEST_REASON = 500
 LONGEST_OUTPUT = 8000
@@ -34,7 +35,7 @@ class NotWritten(Unreadable):
 
 class TooManyCases(Unreadable):
     def __init__(self) -> None:
-        super().__init__(f"more than {MOST_CASES:,} cases, which is the limit for one task; split the task")
+        super().__init__(f"more than {MAX_CASES:,} cases, which is the limit for one task; split the task")
 
 
 class CaseOutput:
@@ -92,7 +93,7 @@ class Report:
     def add(
         self, name: str, verdict: Verdict, reason: str = "", seconds: float | None = None, former_name: str = ""
     ) -> Case:
-        if len(self.cases) == MOST_CASES:
+        if len(self.cases) == MAX_CASES:
             raise TooManyCases
         if former_name and former_name != name:
             self._renamed[len(self.cases)] = self._spelled(former_name)
@@ -111,7 +112,7 @@ class Report:
             return
         found = diagnose(output) if output else None
         crash = found if found and found.crash else diagnose(case.reason) if case.reason not in NO_REASON else None
-        case.crash = unicode(crash.crash) if crash else ""
+        case.crash = escape_surrogates(crash.crash) if crash else ""
         if not crash and re.fullmatch(r"Timeout|timeout after \d+s|TIMEOUT.*", case.reason):  # CTest, bats, KTAP
             case.crash = TIMEOUT
         if crash and is_from_sanitizer(crash):
@@ -123,7 +124,7 @@ class Report:
             start = min(found.offset if found else len(output), len(output) - half)
             if start > half:
                 output = output[: half - len(_CUT)] + _CUT + output[start:]
-        case.output = unicode(output[: max(0, min(LONGEST_OUTPUT, self._output_left))])
+        case.output = escape_surrogates(output[: max(0, min(LONGEST_OUTPUT, self._output_left))])
         self._output_left -= len(case.output)
 
     def finish(self) -> None:
@@ -168,7 +169,7 @@ class Report:
 
 
 def one_line(reason: str) -> str:
-    return unicode(reason.strip().partition("\n")[0][:LONGEST_REASON])
+    return escape_surrogates(reason.strip().partition("\n")[0][:LONGEST_REASON])
 
 
 def _distinct(names: Iterable[str]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from covey.judge.report import MOST_CASES, OUTPUT_OF_ALL_CASES, CaseOutput, Report, TooManyCases, one_line
+from covey.judge.report import MAX_CASES, OUTPUT_OF_ALL_CASES, CaseOutput, Report, TooManyCases, one_line
 from covey.judge.text import plain
 from covey.model.attempt import Case
 from covey.model.ids import escape, unescape
@@ -157,7 +157,8 @@ class _Reader:
         self.subtest_text = CaseOutput()
 
     def directed(self, directive: re.Match[str], negated: bool) -> tuple[Verdict, str]:
-        word, reason = directive[1].lower(), directive[2]
+        word = directive[1].lower()
+        reason = directive[2]
         if word == "skip":
             return Verdict.SKIP, reason
         if negated or word == "xfail":
@@ -180,7 +181,7 @@ class _Reader:
             self.text_left -= len(self.last_red.before) + len(self.subtest_text.text())
 
     def on_plan(self, planned: int, comment: str) -> None:
-        if planned > MOST_CASES:
+        if planned > MAX_CASES:
             raise TooManyCases
         if self.in_braces:
             self.close_braces()

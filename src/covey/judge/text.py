@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from covey.model.ids import to_bytes, to_text
+from covey.model.text import to_bytes, to_text
 
 BLOCK = 4 << 20
 LONGEST_LINE = 1 << 20
@@ -108,20 +108,27 @@ def with_final_newline(source: Blocks) -> Blocks:
 
 def first_difference(left: Blocks, right: Blocks) -> int | None:
     """The offset of the first byte that differs, or None if the two are equal."""
-    left, right = filter(None, left), filter(None, right)
-    offset, a, b = 0, b"", b""
+    left = filter(None, left)
+    right = filter(None, right)
+    offset = 0
+    a = b""
+    b = b""
     while True:
-        a, b = a or next(left, b""), b or next(right, b"")
+        a = a or next(left, b"")
+        b = b or next(right, b"")
         if not a or not b:
             return offset if a or b else None
         shared = min(len(a), len(b))
         if a[:shared] != b[:shared]:
             return offset + _common_length(a[:shared], b[:shared])
-        offset, a, b = offset + shared, a[shared:], b[shared:]
+        offset = offset + shared
+        a = a[shared:]
+        b = b[shared:]
 
 
 def _common_length(a: bytes, b: bytes) -> int:
-    low, high = 0, len(a)
+    low = 0
+    high = len(a)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)

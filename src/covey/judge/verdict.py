@@ -13,17 +13,16 @@ from covey.judge.known_failures import Marked, apply_rules, mark_task, names_of
 from covey.judge.report import NotWritten, Report, TooManyCases, Unreadable
 from covey.model import failure
 from covey.model.attempt import Case
-from covey.model.ids import to_text, unicode
-from covey.model.task import CaseSource, Check
-from covey.model.units import count, signal_name
-from covey.model.verdict import GRAVITY, Verdict
+from covey.model.task import CaseSource, JudgeSpec
+from covey.model.text import count, escape_surrogates, signal_name, to_text
+from covey.model.verdict import SEVERITY, Verdict
 
 _SHELL_FAILURES = {126: "a command could not be run", 127: "a command was not found"}
 _STOPPED_EARLY = r"^!+ stopping after \d+ failures? !+$"
 """What pytest says under -x or --maxfail."""
 
 
-def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Judgement:
+def judge(task_id: str, check: JudgeSpec, ending: Ending, evidence: Evidence) -> Judgement:
     result = Judgement(Verdict.PASS)
     status = judge_status(check, ending)
     is_cancelled = status.verdict is Verdict.CANCELLED
@@ -49,11 +48,11 @@ def judge(task_id: str, check: Check, ending: Ending, evidence: Evidence) -> Jud
     _conclude(findings, result)
     if check.xfail:
         mark_task(result, check.xfail)
-    result.notes = [*map(unicode, dict.fromkeys(result.notes))]
+    result.notes = [*map(escape_surrogates, dict.fromkeys(result.notes))]
     return result
 
 
-def judge_status(check: Check, ending: Ending) -> Finding:
+def judge_status(check: JudgeSpec, ending: Ending) -> Finding:
     if ending.interrupted:
         return ending.interrupted
     status = 128 + ending.signal if ending.signal else ending.exit_status or 0
@@ -79,7 +78,7 @@ def fatal_signal(ending: Ending) -> int | None:
 def red_cases(cases: list[Case]) -> Finding | None:
     if not (red := [case for case in cases if case.verdict.red]):
         return None
-    worst = max(red, key=lambda case: GRAVITY[case.verdict])
+    worst = max(red, key=lambda case: SEVERITY[case.verdict])
     others = f" and {len(red) - 1:,} more" if len(red) > 1 else ""
     reason = f"{len(red):,} of {count(len(cases), 'case')} red: {worst.name[:200]}{others}"
     return Finding(worst.verdict, reason, kind=failure.FAILING_CASES)
@@ -107,7 +106,7 @@ def _add_diagnosis(findings: list[Finding], ending: Ending, evidence: Evidence) 
         in_streams = filter(None, (diagnose(text.both_ends(stream)) for stream in evidence.streams()))
         found = min(in_streams, key=lambda diagnosis: diagnosis.rank, default=None)
     if found and found.crash and not fatal_signal(ending):
-        status.kind = unicode(found.crash)
+        status.kind = escape_surrogates(found.crash)
     if found:
         status.diagnosis = found
         status.reason += f": {evidence.without_folders(found.text)}"
@@ -124,10 +123,10 @@ def _note_sanitizer(ending: Ending, evidence: Evidence, result: Judgement) -> No
 
 
 def _conclude(findings: list[Finding], result: Judgement) -> None:
-    worst = max(findings, key=lambda finding: GRAVITY[finding.verdict])
-    told = [worst, *(f for f in findings if f is not worst and GRAVITY[f.verdict] >= GRAVITY[Verdict.NEAR])]
+    worst = max(findings, key=lambda finding: SEVERITY[finding.verdict])
+    told = [worst, *(f for f in findings if f is not worst and SEVERITY[f.verdict] >= SEVERITY[Verdict.NEAR])]
     result.verdict = worst.verdict
-    result.reason = unicode("; ".join(finding.reason for finding in told if finding.reason))
+    result.reason = escape_surrogates("; ".join(finding.reason for finding in told if finding.reason))
     result.kind = failure.joined(finding.kind for finding in told)
     result.diagnosis = next((finding.diagnosis for finding in told if finding.diagnosis), None)
     result.diff = next((finding.diff for finding in findings if finding.diff), b"")
@@ -138,7 +137,7 @@ def _conclude(findings: list[Finding], result: Judgement) -> None:
 class _CaseJudge:
     """Judges a task's cases and its exit status together, since each bears on the other."""
 
-    def __init__(self, task_id: str, check: Check, ending: Ending, evidence: Evidence, result: Judgement) -> None:
+    def __init__(self, task_id: str, check: JudgeSpec, ending: Ending, evidence: Evidence, result: Judgement) -> None:
         self._task_id = task_id
         self._check = check
         self._ending = ending
@@ -233,7 +232,7 @@ class _CaseJudge:
             for block in text.blocks(stream):
                 for found in fatal_reports(text.without_colours(to_text(block))):
                     is_named = not is_from_sanitizer(found) and mentions(reasons, found.crash)
-                    if unicode(found.crash) not in of_cases and not is_named:
+                    if escape_surrogates(found.crash) not in of_cases and not is_named:
                         return found
         return None
 

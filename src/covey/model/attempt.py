@@ -1,5 +1,6 @@
-"""What one try of a task leaves behind. The store keeps these as they are encoded here."""
+"""The record of one attempt of a task. The store keeps these structs as they are encoded here."""
 
+import time
 import zlib
 from collections import Counter
 
@@ -8,18 +9,20 @@ from msgspec import Struct, msgpack
 from covey.model.verdict import Verdict
 
 Contents = dict[str, bytes]
-"""Bytes by their SHA-256."""
-Parts = dict[str, bytes]
-"""What a cache key is made of: a digest for each thing that could change the result."""
+"""Output and other small contents, by their SHA-256."""
+KeyParts = dict[str, bytes]
+"""The parts of a cache key: a digest for each thing that could change the result, by that thing's name."""
 
-MOST_LOSSES = 3
+MAX_LOSSES = 3
+"""How often a task may lose its worker before it is an error."""
 WORKSPACE = "workspace"
-"""The late value that stands before the coordinator's paths in a task whose files were shipped."""
+"""The late value that is put before the coordinator's paths in a task whose files were shipped."""
 ON_DEVICE = "on device"
-"""The one that stands before the host's paths on a device."""
+"""The late value that is put before the host's paths on a device."""
 
 
 def add_content(contents: Contents, data: bytes) -> str:
+    """Adds the data to `contents`, and returns its digest."""
     import hashlib  # a run of silent tasks never loads OpenSSL
 
     digest = hashlib.sha256(data).hexdigest()
@@ -28,6 +31,8 @@ def add_content(contents: Contents, data: bytes) -> str:
 
 
 class Case(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A sub-result that a task reports."""
+
     name: str
     verdict: Verdict
     reason: str = ""
@@ -39,14 +44,16 @@ class Case(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Output(Struct, omit_defaults=True):
+    """A reference to the stored copy of a task's stdout or stderr."""
+
     digest: str
     size: int
-    """What the task wrote, which is more than was kept if `cut`."""
+    """The bytes that the task wrote, which are more than were stored if `cut`."""
     cut: bool = False
 
 
-class KeptFile(Struct, omit_defaults=True):
-    """A file, folder or symbolic link below {out}."""
+class FileEntry(Struct, omit_defaults=True):
+    """A file, folder or symbolic link that is stored from {out}, or shipped to a worker or device."""
 
     path: bytes
     mode: int
@@ -55,33 +62,37 @@ class KeptFile(Struct, omit_defaults=True):
     link: bytes = b""
 
 
-class Compared(Struct, array_like=True):
+class ComparedFile(Struct, array_like=True):
     """The expected file that the output did not match."""
 
     entry: int | None
-    """Its index in `expect`; None if no file existed."""
+    """The file's index in `expect`, or None if no file existed."""
     digest: str = ""
 
 
 class Phase(Struct, array_like=True):
+    """A named span of time that a task reported with `covey.phase`."""
+
     name: str
     started: float
     seconds: float
 
 
-class Member(Struct, omit_defaults=True):
-    """One process of a gang."""
+class MemberAttempt(Struct, omit_defaults=True):
+    """The attempt of one member of a gang."""
 
     rank: int
     role: str
     attempt: "Attempt"
     was_stopped: bool = False
-    """By covey, because of another member or with the whole gang."""
+    """Whether covey stopped it, because of another member or with the whole gang."""
     is_last: bool = True
     """False if it was lost, and another took its rank."""
 
 
 class Attempt(Struct, omit_defaults=True):
+    """One execution of a task, with its verdict, figures and output."""
+
     number: int
     verdict: Verdict
     reason: str = ""
@@ -100,13 +111,13 @@ class Attempt(Struct, omit_defaults=True):
     cases: str = ""
     """The digest of the packed cases."""
     case_counts: dict[Verdict, int] = {}
-    files: list[KeptFile] = []
+    files: list[FileEntry] = []
     late: dict[str, bytes] = {}
-    """What {scratch} and its like stood for."""
+    """The values of {scratch} and the other late placeholders."""
     notes: list[str] = []
     matched_rules: list[str] = []
     """The origins of the rules that matched a case."""
-    compared: Compared | None = None
+    compared: ComparedFile | None = None
     metrics: dict[str, float] = {}
     phases: list[Phase] = []
     children: str = ""
@@ -117,24 +128,24 @@ class Attempt(Struct, omit_defaults=True):
     """Why the cache did not serve it, or did not keep it."""
     device: str = ""
     may_lack_files: bool = False
-    """It seems to have missed a file that was not shipped."""
+    """Whether the task seems to have missed a file that was not shipped."""
     lost: bool = False
-    """Its worker or device was lost or at fault, so it does not count as a try."""
+    """Whether its worker or device was lost or at fault. A lost attempt uses up no retry."""
     losses: int = 0
     """How many earlier attempts were lost."""
-    members: list[Member] = []
-    """The one that decided the verdict comes first."""
+    members: list[MemberAttempt] = []
+    """The attempts of a gang's members. The one that decided the verdict comes first."""
     interference: str = ""
     """What outside the task may have caused its verdict, such as a dead service. `--resume` runs it again."""
     failure: str = ""
     """How it failed, also under an xfail; see `model/failure.py`."""
     is_diagnosed: bool = False
-    """Its reason quotes the line of its output that says what went wrong."""
+    """Whether `reason` quotes the line of output that says what went wrong."""
     missing_expected: str = ""
     """The expected file that did not exist, if it passed by printing nothing."""
 
     def digests(self) -> list[str]:
-        """Of all the contents that it refers to."""
+        """Returns the digests of all the contents that this attempt refers to."""
         if not (self.stdout or self.stderr or self.diff or self.cases or self.children or self.files or self.members):
             return []
         outputs = [output.digest for output in (self.stdout, self.stderr) if output]
@@ -142,12 +153,19 @@ class Attempt(Struct, omit_defaults=True):
         return [*filter(None, (*outputs, self.diff, self.cases, self.children, *(f.digest for f in self.files)))]
 
     def processes(self) -> list["Attempt"]:
-        """Each that had a slot: itself, or a gang's members."""
+        """Returns the attempts that occupied a slot: this one, or those of a gang's members."""
         return [member.attempt for member in self.members] or [self]
 
 
+def error_attempt(
+    number: int, reason: str, worker: str, slot: int, *, seconds: float = 0.0, lost: bool = False
+) -> Attempt:
+    """Returns the record of an attempt that has just ended without a reply from its slot, after so many seconds."""
+    return Attempt(number, Verdict.ERROR, reason, worker, slot, time.time() - seconds, seconds, lost=lost)
+
+
 def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:
-    """The folders that differ for each attempt, with the placeholders that they read as."""
+    """Returns the folders that differ for each attempt, each with the placeholder that stands for it in output."""
     prefixes = [(late[name], b"") for name in (ON_DEVICE, WORKSPACE) if name in late]
     names = [name for name in late if name in ("scratch", "out") or name.startswith("needs.")]
     return prefixes + [(late[name], b"{%s}" % name.encode()) for name in names]
@@ -157,7 +175,8 @@ def pack_cases(cases: list[Case]) -> bytes:
     return zlib.compress(msgpack.encode(cases), 1)
 
 
-def keep_cases(attempt: Attempt, cases: list[Case], contents: Contents) -> None:
+def set_cases(attempt: Attempt, cases: list[Case], contents: Contents) -> None:
+    """Makes these the attempt's cases, and adds their packed form to `contents`."""
     attempt.cases = add_content(contents, pack_cases(cases))
     attempt.case_counts = dict(Counter(case.verdict for case in cases))
 

@@ -1,21 +1,35 @@
-"""Devices and services, as they are declared."""
+"""Devices and services as they are declared, and the states of a device."""
 
-from typing import Any, Literal
+import enum
+from typing import Any
 
 from msgspec import Struct
 
 from covey.model.command import Command
 
-HOST = "host"
+NO_DEVICE = "host"
 """The key that means no device."""
-DEVICE = "device."
+DEVICE_PREFIX = "device."
 
-Standing = Literal["idle", "queued", "coming", "ready", "wanted", "out"]
-"""Within one run: not asked for; behind another holder; on its way up; ours; ours but awaited by another; set aside."""
+
+class DeviceState(enum.Enum):
+    """The state of a device within one run. What users see is mapped from this."""
+
+    IDLE = "idle"  # not asked for, or given back
+    QUEUED = "queued"  # another process holds it
+    BOOTING = "booting"
+    READY = "ready"
+    CONTENDED = "contended"  # this run holds it, and another process waits for it
+    FAILED = "failed"
+
+    @property
+    def is_released(self) -> bool:
+        """Whether the run neither holds the device nor waits for it."""
+        return self in (DeviceState.IDLE, DeviceState.FAILED)
 
 
 class Device(Struct):
-    """A worker keeps these across crashes, to shut down what it booted."""
+    """A declared device. A host keeps it on disk across a crash, to shut down what it booted."""
 
     name: str
     kind: str
@@ -29,6 +43,8 @@ class Device(Struct):
 
 
 class DeviceStatus(Struct, frozen=True):
+    """A device as `covey devices` lists it."""
+
     name: str
     key: str
     kind: str
@@ -41,15 +57,17 @@ class DeviceStatus(Struct, frozen=True):
     worker: str = ""
 
 
-class Offered(Struct):
-    """A device as the dispatcher knows it."""
+class OfferedDevice(Struct):
+    """A device that a worker offers to a run."""
 
     status: DeviceStatus
     identity: str
-    """Across hosts."""
+    """Equal for one device on all hosts."""
 
 
 class Service(Struct, omit_defaults=True):
+    """A program that runs beside the tasks that name it, such as a database or an app on a device."""
+
     name: str
     command: Command
     """With a bundle, the argv is the app's arguments."""

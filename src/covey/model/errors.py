@@ -1,12 +1,14 @@
 """The errors that covey raises on purpose. Each message names the place and the fix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+
+from covey.model.text import join_truncated
 
 DISK_FULL = "the disk is full; make room, or choose another folder with --state"
 
 
 class CoveyError(Exception):
-    """The base of covey's errors."""
+    """The base class of covey's errors."""
 
 
 class InputError(CoveyError):
@@ -14,19 +16,14 @@ class InputError(CoveyError):
 
 
 class RunError(CoveyError):
-    """covey could not go on: a full disk, an unreadable store, a lost worker."""
+    """A failure that kept covey from going on, such as a full disk, an unreadable store or a lost worker."""
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest valid one, or else a list of them."""
+    """Returns the end of a message about an unknown word: the nearest valid one, or else a list of them."""
     import difflib
 
     words = list(valid)
     if nearest := difflib.get_close_matches(word, words, n=1):
         return f"did you mean {nearest[0]!r}?"
-    return f"valid: {listing(words)}" if words else "there are none"
-
-
-def listing(words: Sequence[str], most: int = 40) -> str:
-    shown = ", ".join(words[:most])
-    return shown if len(words) <= most else f"{shown} and {len(words) - most:,} more"
+    return f"valid: {join_truncated(words)}" if words else "there are none"

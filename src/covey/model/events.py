@@ -1,4 +1,4 @@
-"""What a run tells its listeners. Later releases may add kinds and fields."""
+"""The events that a run sends to its listener. Later releases may add kinds and fields."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +9,8 @@ from covey.model.verdict import Verdict
 
 
 class RunStarted(Struct, frozen=True):
+    """The run has begun. This is its first event, apart from those of an upload."""
+
     run: int
     tasks: int
     slots: int
@@ -26,13 +28,15 @@ class TasksAdded(Struct, frozen=True):
 
 
 class AttemptStarted(Struct, frozen=True):
+    """A slot has begun an attempt of a task."""
+
     id: str
     attempt: int
     slot: int
 
 
 class TaskEnded(Struct, frozen=True):
-    """Comes once for each task that gets a result before the run is stopped, and each that the stop ends."""
+    """A task has its result. A task that never started because the run was stopped has no such event."""
 
     result: Result
 
@@ -44,11 +48,11 @@ class RunStopping(Struct, frozen=True):
 
 
 class RunPaused(Struct, frozen=True):
-    """The tasks and their clocks stand still."""
+    """The run is paused: its tasks are frozen, and their timeouts do not advance."""
 
 
 class RunUnpaused(Struct, frozen=True):
-    """The tasks go on."""
+    """The run goes on after a pause."""
 
 
 class WorkerJoined(Struct, frozen=True):
@@ -65,10 +69,12 @@ class WorkerLeft(Struct, frozen=True):
 
     name: str
     reason: str
-    """Goes on from its name, as in "is lost: ..."."""
+    """The rest of a sentence that begins with its name, as in "is lost: ..."."""
 
 
 class DeviceChanged(Struct, frozen=True):
+    """A device that the run uses has a new state."""
+
     name: str
     worker: str
     state: str
@@ -86,7 +92,7 @@ class TasksWaiting(Struct, frozen=True):
 
 
 class FilesMoved(Struct, frozen=True):
-    """The bytes that have gone to and from workers in this run, and those that are known to be due."""
+    """Files have been transferred: `done` bytes in this run so far, while `due` bytes are known to remain."""
 
     done: int
     due: int

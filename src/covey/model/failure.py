@@ -22,10 +22,12 @@ _SEPARATOR = ", "
 
 
 def joined(kinds: Iterable[str]) -> str:
+    """Returns the `failure` that has these kinds."""
     return _SEPARATOR.join(sorted({kind.replace(_SEPARATOR, " ") for kind in kinds if kind}))
 
 
 def of_case(crash: str, failed_subtests: int) -> str:
+    """Returns the `failure` of a case."""
     if not failed_subtests:
         return crash
     return joined([crash, f"{FAILING_SUBTESTS}{failed_subtests}"])

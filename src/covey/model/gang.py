@@ -1,13 +1,15 @@
-"""A task whose ranked members start together."""
+"""The declaration of a gang: a task whose ranked members start together."""
 
 from msgspec import Struct
 
-GANG = "gang."
+GANG_PREFIX = "gang."
 EVERY_WORKER = 0
+"""The size that stands for `size = "all"`."""
 SOLE_ROLE = "member"
-MOST_MEMBERS = 10_000
+"""The role of each member of a gang that declares no roles."""
+MAX_MEMBERS = 10_000
 
-NUMBERS = (
+GANG_NUMBER_FIELDS = (
     "rank",
     "size",
     "role_rank",
@@ -19,12 +21,12 @@ NUMBERS = (
     "port",
     "restart",
 )
-FIELDS = (*NUMBERS, "role", "host", "address", "interface", "restarts", "id")
-"""Of {gang.FIELD}; {gang.sizes.ROLE} is one more for each role."""
+GANG_FIELDS = (*GANG_NUMBER_FIELDS, "role", "host", "address", "interface", "restarts", "id")
+"""The names of {gang.FIELD}. There is also {gang.sizes.ROLE} for each role."""
 
 
-class Shape(Struct, frozen=True, array_like=True):
-    """What a gang asks of the workers, beyond each member's demand."""
+class GangShape(Struct, frozen=True, array_like=True):
+    """How a gang's members must be placed, beyond the resources that each needs."""
 
     size: int
     spread: bool = False
@@ -32,23 +34,27 @@ class Shape(Struct, frozen=True, array_like=True):
 
 
 class Gang(Struct, omit_defaults=True):
+    """The `gang` field of a task."""
+
     roles: dict[str, int]
-    shape: Shape
+    shape: GangShape
     helpers: list[str] = []
     port: int = 0
     restarts: int | None = None
     recovers_members: bool = False
     fallback_env: dict[bytes, bytes] = {}
-    """Unless the worker or the task has them."""
+    """Variables that are set unless the worker or the task has them."""
     shares_gpus: bool = False
-    """Each member sees the GPUs of all members on its worker."""
+    """Whether each member sees the GPUs of all members on its worker."""
 
     def ranks(self, size: int) -> list[tuple[str, int]]:
-        """Each member's role, and its rank within that."""
+        """Returns each member's role, and its rank within that role."""
         return [(role, index) for role, count in self.roles.items() for index in range(count or size)]
 
 
-class Interface(Struct, frozen=True, array_like=True):
+class NetworkInterface(Struct, frozen=True, array_like=True):
+    """One IPv4 address of a host."""
+
     name: str
     address: str
     network: str

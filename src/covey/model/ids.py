@@ -1,34 +1,25 @@
 """Ids of tasks and cases, and the patterns that match them."""
 
 import fnmatch
+import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from covey.model.text import percent_encode, to_bytes, to_text
 
 _NEEDS_ESCAPE = re.compile("[%,\\]\x00-\x1f\x7f-\x9f\udc80-\udcff]")
 _ESCAPED = re.compile(rb"%([0-9A-F]{2})")
-SPELLED = re.compile("(?:%[0-9A-F]{2})+")
-"""In a listed file, any character may be written so."""
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+PERCENT_SEQUENCE = re.compile("(?:%[0-9A-F]{2})+")
+"""Percent-encoded bytes. In a listed file, any character may be written so."""
 _REPEAT = re.compile(r"\[repeat=\d+\]|,repeat=\d+(?=[,\]])|(?<=\[)repeat=\d+,")
 
 Matcher = Callable[[str], object]
 
 
-def to_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
-def to_text(data: bytes) -> str:
-    return data.decode("utf-8", "surrogateescape")
-
-
-def percent(match: re.Match[str]) -> str:
-    return "".join(f"%{byte:02X}" for byte in to_bytes(match[0]))
-
-
 def escape(value: str) -> str:
-    """A value or a case name as it stands in an id."""
-    return _NEEDS_ESCAPE.sub(percent, value)
+    """Returns a value or a case name as it is written in an id."""
+    return _NEEDS_ESCAPE.sub(percent_encode, value)
 
 
 def unescape(value: str) -> str:
@@ -37,42 +28,40 @@ def unescape(value: str) -> str:
     return to_text(_ESCAPED.sub(lambda match: bytes([int(match[1], 16)]), to_bytes(value)))
 
 
-def unicode(text: str) -> str:
-    """Text that JSON and SQLite can hold: bytes that are not UTF-8 are written %XX."""
-    return text if text.isascii() else _NOT_UTF8.sub(percent, text)
-
-
 def task_id(name: str, values: Mapping[str, str]) -> str:
-    """The id for escaped values."""
+    """Returns the id of a task from its name and its escaped values."""
     if not values:
         return name
     return f"{name}[{','.join(map('='.join, sorted(values.items())))}]"
 
 
 def child_id(parent: str, name: str) -> str:
+    """Returns the id of the child that a task has added under this name."""
     return f"{parent}/{escape(name).replace('::', '%3A%3A').replace('[', '%5B')}"
 
 
 def root_id(id: str) -> str:
-    """The task of the suite that `id` is, or descends from."""
+    """Returns the id of the suite's task that `id` is, or descends from."""
     slash = id.find("/", id.find("]") + 1)
     return id if slash < 0 else id[:slash]
 
 
 def without_repeat(id: str) -> str:
+    """Returns the id without the axis that --repeat adds."""
     return _REPEAT.sub("", id, 1) if "repeat=" in id else id
 
 
 def split_id(id: str) -> tuple[str, str | None]:
-    """The task's id, and the case's name if `id` is that of a case."""
-    bracket, colons = id.find("["), id.find("::")
+    """Returns the task's id, and the case's name if `id` is that of a case."""
+    bracket = id.find("[")
+    colons = id.find("::")
     if 0 <= bracket < colons:
         colons = id.find("::", max(id.find("]"), 0))
     return (id, None) if colons < 0 else (id[:colons], id[colons + 2 :])
 
 
 def parse_task_id(id: str) -> tuple[str, dict[str, str]]:
-    """The task's name and its escaped values."""
+    """Returns the task's name and its escaped values."""
     name, bracket, inside = id.partition("[")
     if not bracket:
         return name, {}
@@ -87,7 +76,7 @@ def task_name(id: str) -> str:
 
 
 def is_integer(value: str) -> bool:
-    """Whether it is spelled as a range would spell it."""
+    """Says whether the value is spelled as a range would spell it."""
     return bool(re.fullmatch("0|-?[1-9][0-9]{0,30}", value))
 
 
@@ -96,23 +85,68 @@ def is_pattern(text: str) -> bool:
 
 
 def id_matcher(patterns: Iterable[str]) -> Matcher:
-    """Matches a whole text against any of the patterns, in which only * and ? are special."""
+    """Returns a function that matches a whole text against the patterns, in which only * and ? are special."""
     regexes = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in patterns]
     return re.compile("|".join(regexes) or "(?!)").match
 
 
-def id_in(entry: str) -> str:
-    """The id that a listed file's entry spells."""
-    return SPELLED.sub(lambda match: escape(unescape(match[0])).replace(":", "%3A").replace("[", "%5B"), entry)
+def id_of_entry(entry: str) -> str:
+    """Returns the id that an entry of a listed file spells."""
+    return PERCENT_SEQUENCE.sub(lambda match: escape(unescape(match[0])).replace(":", "%3A").replace("[", "%5B"), entry)
 
 
 def entry_matcher(entry: str) -> Matcher:
-    """For a listed file's pattern, in which %2A and %3F are a plain * and ?."""
+    """Returns a matcher for a pattern of a listed file, in which %2A and %3F are a plain * and ?."""
     pattern = entry.replace("[", "[[]").replace("%2A", "[*]").replace("%3F", "[?]")
-    return re.compile(fnmatch.translate(id_in(pattern))).match
+    return re.compile(fnmatch.translate(id_of_entry(pattern))).match
 
 
 def value_matcher(patterns: Iterable[str]) -> Matcher:
-    """Matches an escaped value against patterns that spell it either way."""
+    """Returns a function that matches an escaped value against patterns, which may be escaped or not."""
     matches = id_matcher(patterns)
     return lambda value: matches(value) or ("%" in value and matches(unescape(value)))
+
+
+_SUBSTRING_LENGTH = 5
+_FEW_PATTERNS = 16
+_NOT_PLAIN = re.compile(f"[*?]|{PERCENT_SEQUENCE.pattern}")
+
+
+def _substrings(text: str) -> set[str]:
+    return {text[at : at + _SUBSTRING_LENGTH] for at in range(len(text) - _SUBSTRING_LENGTH + 1)}
+
+
+class PatternIndex:
+    """An index that finds which of a listed file's patterns match an id, without trying each.
+
+    A pattern is indexed under the rarest substring of its plain text, which any id that it matches must contain.
+    """
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._matcher = functools.cache(lambda number: entry_matcher(patterns[number]))
+        self._unindexed: list[int] = []
+        self._by_substring: dict[str, list[int]] = {}
+        if len(patterns) <= _FEW_PATTERNS:
+            self._unindexed += range(len(patterns))
+            return
+        substrings = [
+            {substring for text in _NOT_PLAIN.split(pattern) for substring in _substrings(text)} for pattern in patterns
+        ]
+        uses = Counter(substring for own in substrings for substring in own)
+        for number, own in enumerate(substrings):
+            if own:
+                self._by_substring.setdefault(min(own, key=uses.__getitem__), []).append(number)
+            else:
+                self._unindexed.append(number)
+
+    def matching(self, id: str) -> list[int]:
+        """Returns the indexes of the patterns that match, in no order."""
+        likely = self._unindexed
+        if by_substring := self._by_substring:
+            likely = likely + [
+                number
+                for substring in _substrings(id)
+                if substring in by_substring
+                for number in by_substring[substring]
+            ]
+        return [number for number in likely if self._matcher(number)(id)]

@@ -1,12 +1,13 @@
-"""Which tasks a run has, held as sums and products so that no task exists before it is due."""
+"""The tasks of a run and their needs, as sums, products and shared groups, so that no task exists until it is due."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import Generic, TypeVar, overload
 
 from msgspec import Struct
 
@@ -16,8 +17,8 @@ Point = dict[str, str]
 """One escaped value for each axis of a task."""
 
 
-class Column(Struct, tag="column", dict=True):
-    """The values of one axis."""
+class ListAxis(Struct, tag="column", dict=True):
+    """An axis with listed values. Every kind of Space has these methods."""
 
     axis: str
     values: list[str]
@@ -27,12 +28,14 @@ class Column(Struct, tag="column", dict=True):
         return len(self.values)
 
     def fill(self, index: int, point: Point) -> None:
+        """Puts the values of the combination at `index` into `point`."""
         point[self.axis] = self.values[index]
 
     def axes(self) -> list[str]:
         return [self.axis]
 
     def rows(self) -> Iterator[tuple[str, ...]]:
+        """Yields each combination's values, in the order of `axes`."""
         return zip(self.values)
 
     @cached_property
@@ -40,13 +43,14 @@ class Column(Struct, tag="column", dict=True):
         return {value: index for index, value in enumerate(self.values)}
 
     def find(self, fixed: Point) -> Sequence[int]:
-        """The indexes that agree with `fixed` on the axes that it has."""
+        """Returns the indexes of the combinations that agree with `fixed` on the axes that it has."""
         if self.axis not in fixed:
             return range(self.size)
-        return [] if (index := self._indexes.get(fixed[self.axis])) is None else [index]
+        index = self._indexes.get(fixed[self.axis])
+        return [] if index is None else [index]
 
 
-class Span(Struct, tag="span"):
+class RangeAxis(Struct, tag="span"):
     """An axis of consecutive integers."""
 
     axis: str
@@ -65,12 +69,13 @@ class Span(Struct, tag="span"):
     def find(self, fixed: Point) -> Sequence[int]:
         if self.axis not in fixed:
             return range(self.size)
-        index = int(value) - self.first if is_integer(value := fixed[self.axis]) else -1
+        value = fixed[self.axis]
+        index = int(value) - self.first if is_integer(value) else -1
         return [index] if 0 <= index < self.size else []
 
 
-class Product(Struct, tag="product", dict=True):
-    """Every combination of the parts; the last one changes fastest."""
+class ProductSpace(Struct, tag="product", dict=True):
+    """Every combination of several spaces. The last one changes fastest."""
 
     parts: list[Space]
 
@@ -98,13 +103,14 @@ class Product(Struct, tag="product", dict=True):
     def find(self, fixed: Point) -> Sequence[int]:
         found = [0]
         for part in self.parts:
-            size, within = part.size, part.find(fixed)
+            size = part.size
+            within = part.find(fixed)
             found = [outer * size + inner for outer in found for inner in within]
         return found
 
 
-class Sum(Struct, tag="sum", dict=True):
-    """The parts one after another, such as each interpreter with its own modules. None is empty."""
+class SumSpace(Struct, tag="sum", dict=True):
+    """Several spaces one after another, such as each interpreter with its own modules. No part is empty."""
 
     parts: list[Space]
 
@@ -127,16 +133,16 @@ class Sum(Struct, tag="sum", dict=True):
         return itertools.chain.from_iterable(part.rows() for part in self.parts)
 
     @cached_property
-    def _by_first_value(self) -> Column:
-        """Each part has one value of its own for its first axis."""
-        return Column(self.axes()[0], [next(part.rows())[0] for part in self.parts])
+    def _by_first_value(self) -> ListAxis:
+        """An axis with the value of the first axis in each part. No two parts have the same."""
+        return ListAxis(self.axes()[0], [next(part.rows())[0] for part in self.parts])
 
     def find(self, fixed: Point) -> Sequence[int]:
         parts = self._by_first_value.find(fixed) if self.parts else []
         return [self.starts[which] + index for which in parts for index in self.parts[which].find(fixed)]
 
 
-Space = Column | Span | Product | Sum
+Space = ListAxis | RangeAxis | ProductSpace | SumSpace
 
 
 class Matrix(Struct, dict=True):
@@ -165,20 +171,23 @@ class Matrix(Struct, dict=True):
         return self._starts[-1]
 
     def position_of(self, id: str) -> int | None:
-        """None unless the id is that of a selected task."""
+        """Returns the position of the task with this id, or None if no such task is selected."""
         name, point = parse_task_id(id)
         if name not in self.spaces or sorted(self.spaces[name].axes()) != list(point) or task_id(name, point) != id:
             return None
         for index in self.spaces[name].find(point):
-            position, selected = self.ranges[name][index], self.positions()
+            position = self.ranges[name][index]
+            selected = self.positions()
             at = bisect.bisect_left(selected, position)
             return position if at < len(selected) and selected[at] == position else None
         return None
 
     def positions(self) -> Sequence[int]:
+        """Returns the selected positions, in ascending order."""
         return range(self._starts[-1]) if self.picked is None else memoryview(self.picked).cast("I")
 
     def at(self, position: int) -> tuple[str, Point]:
+        """Returns the name and the values of the task at a position."""
         which = bisect.bisect_right(self._starts, position) - 1
         name, space = self._named_spaces[which]
         point: Point = {}
@@ -186,7 +195,7 @@ class Matrix(Struct, dict=True):
         return name, point
 
     def ids(self) -> Iterator[str]:
-        """The ids at `positions()`."""
+        """Returns the ids of the tasks at `positions()`."""
         if self.picked is not None:
             return (task_id(*self.at(position)) for position in self.positions())
         return itertools.chain.from_iterable(itertools.starmap(_ids, self.spaces.items()))
@@ -203,9 +212,59 @@ def points(space: Space) -> Iterator[Point]:
 
 
 def samples(space: Space, most: int) -> Iterator[tuple[str, list[str]]]:
-    """The first values of each column in the space, with its axis."""
-    if isinstance(space, Column | Span):
+    """Yields each axis in the space with its first values."""
+    if isinstance(space, ListAxis | RangeAxis):
         yield space.axis, [value for (value,) in itertools.islice(space.rows(), most)]
     else:
         for part in space.parts:
             yield from samples(part, most)
+
+
+LARGE_GROUP = 16
+"""A group of this many positions or more is one object for all the tasks that need it."""
+
+NeedGroup = Sequence[int]
+"""The positions of tasks that are needed together. Sharing these keeps N tasks that need the same N cheap."""
+T = TypeVar("T")
+
+
+class NeedGroups(Sequence[int]):
+    """The needs of one task, as one group after another."""
+
+    def __init__(self, groups: list[NeedGroup]) -> None:
+        self.groups = groups
+
+    def __len__(self) -> int:
+        return sum(map(len, self.groups))
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.chain.from_iterable(self.groups)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[int]: ...
+    def __getitem__(self, index: int | slice) -> int | Sequence[int]:
+        return list(iter(self))[index]
+
+
+def groups_of(needs: Sequence[int]) -> Sequence[NeedGroup]:
+    if type(needs) is NeedGroups:
+        return needs.groups
+    return (needs,) if needs else ()
+
+
+class GroupMemo(Generic[T]):
+    """A function of a group of needs, which is computed only once for each large group."""
+
+    def __init__(self, compute: Callable[[NeedGroup], T]) -> None:
+        self._compute = compute
+        self._known: dict[int, tuple[NeedGroup, T]] = {}
+        """Results by the group's `id`. Each group is held, so that no other object gets its id."""
+
+    def __call__(self, group: NeedGroup) -> T:
+        if len(group) < LARGE_GROUP:
+            return self._compute(group)
+        if id(group) not in self._known:
+            self._known[id(group)] = group, self._compute(group)
+        return self._known[id(group)][1]

@@ -1,12 +1,14 @@
-"""What a run was asked to do, kept so that it can be resumed, run again and compared."""
+"""What a run was asked to do. It is stored, so that the run can be resumed, run again and compared."""
 
 from typing import Literal
 
 from msgspec import Struct
 
+from covey.model.task import Labels
 
-class Recipe(Struct, omit_defaults=True):
-    """How to get the suite again."""
+
+class SuiteSource(Struct, omit_defaults=True):
+    """Where a run's suite came from, so that it can be loaded again."""
 
     kind: Literal["file", "command", "python"]
     path: bytes = b""
@@ -16,10 +18,12 @@ class Recipe(Struct, omit_defaults=True):
     label: str = ""
     """What tells it from other suites in one store; empty for a covey.toml."""
     is_uploaded: bool = False
-    """The path is one of a server's client, and is stored as it is."""
+    """Whether the path is on a server's client, and so is stored as it is."""
 
 
 class Selection(Struct, omit_defaults=True):
+    """The part of a suite that -s, -t, -k, --shard and --repeat choose."""
+
     values: dict[str, list[str]] = {}
     tasks: list[str] = []
     ids: list[str] = []
@@ -27,11 +31,13 @@ class Selection(Struct, omit_defaults=True):
     repeat: int | None = None
 
 
-class Request(Struct, omit_defaults=True):
-    recipe: Recipe
+class RunRequest(Struct, omit_defaults=True):
+    """The suite, the selection and the overrides of one run."""
+
+    recipe: SuiteSource
     selection: Selection
     forced: dict[str, int | float | None] = {}
-    """Task fields that outrank the suite."""
+    """Task fields from the command line, which override the suite's."""
     failed_in: int | None = None
     """The run whose red tasks it was narrowed to."""
     placement: list[str] = []
@@ -40,7 +46,7 @@ class Request(Struct, omit_defaults=True):
     """What stood before `covey`, such as mpiexec."""
 
     def scope(self) -> str:
-        """Equal for two runs that were meant to have the same tasks."""
+        """Returns a text that is equal for two runs that were meant to have the same tasks."""
         selection = self.selection
         words = [
             self.recipe.label,
@@ -52,3 +58,14 @@ class Request(Struct, omit_defaults=True):
             f"--failed (run {self.failed_in})" if self.failed_in else "",
         ]
         return " ".join(filter(None, words))
+
+
+class RunOptions(Struct):
+    """The checked options that say how a run is executed, here or on a server. A server stores them."""
+
+    jobs: int | None = None
+    max_failures: int | None = None
+    cache: bool = True
+    only: Labels = ()
+    wait: float | None = None
+    interface: str = ""

@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping
 from typing import IO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.model import failure
 from covey.model.attempt import Attempt, Output, unpack_cases
-from covey.model.ids import parse_task_id, task_name, unescape, unicode
-from covey.model.request import Request
+from covey.model.ids import parse_task_id, task_name, unescape
+from covey.model.request import RunRequest
 from covey.model.task import Task
+from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
 
 
-class Record(Struct):
-    """All that is known of a task that has ended."""
+class TaskRecord(Struct):
+    """All that is stored of a task that has ended."""
 
     position: int
     id: str
@@ -28,22 +30,22 @@ class Record(Struct):
     attempts: list[Attempt] = []
 
 
-class Origin(Struct):
-    """Where a result is stored."""
+class ResultOrigin(Struct):
+    """The store and the run that a result is in, with the functions that read from there."""
 
     folder: str
-    """Or a server's URL."""
+    """The store's folder, or a server's URL."""
     run: int
     read: Callable[[str], bytes]
     """Gives a content by its digest."""
-    request: Callable[[], Request]
+    request: Callable[[], RunRequest]
     """Gives what the run was asked to do."""
     download: Callable[[str], IO[bytes]] | None = None
     """On a server: opens a kept file by its digest."""
 
     @property
     def option(self) -> tuple[str, str]:
-        """What names its store on the command line."""
+        """The command-line option that names this store."""
         return "--on" if self.download else "--state", self.folder
 
 
@@ -59,6 +61,8 @@ class CaseResult(Struct, frozen=True, gc=False):
 
 
 class MemberResult(Struct, frozen=True):
+    """The result of one member of a gang."""
+
     rank: int
     role: str
     result: Result
@@ -68,13 +72,14 @@ _NO_ATTEMPT = Attempt(0, Verdict.CANCELLED)
 
 
 class Result:
-    """How a task ended. Figures and output are those of its last attempt."""
+    """The result of a task. Figures and output are those of its last attempt."""
 
     __slots__ = ("_last", "_origin", "_read", "_record")
 
-    def __init__(self, record: Record, origin: Origin) -> None:
+    def __init__(self, record: TaskRecord, origin: ResultOrigin) -> None:
         self._record = record
-        self._origin, self._read = origin, origin.read
+        self._origin = origin
+        self._read = origin.read
         self._last = record.attempts[-1] if record.attempts else _NO_ATTEMPT
 
     def __repr__(self) -> str:
@@ -91,7 +96,7 @@ class Result:
 
     @property
     def axes(self) -> dict[str, str]:
-        return {axis: unicode(unescape(value)) for axis, value in parse_task_id(self.id)[1].items()}
+        return {axis: escape_surrogates(unescape(value)) for axis, value in parse_task_id(self.id)[1].items()}
 
     @property
     def verdict(self) -> Verdict:
@@ -161,16 +166,16 @@ class Result:
         return self._read(self._last.diff) if self._last.diff else b""
 
     def files(self) -> dict[str, int]:
-        """The sizes of the plain files kept from {out}, by their paths within it."""
+        """Returns the sizes of the plain files kept from {out}, by their paths within it."""
         return {file.path.decode(errors="surrogateescape"): file.size for file in self._last.files if file.digest}
 
     def read_file(self, path: str) -> bytes:
-        """The content of one of `files()`."""
+        """Returns the content of one of `files()`."""
         digests = {file.path: file.digest for file in self._last.files if file.digest}
         return self._read(digests[path.encode(errors="surrogateescape")])
 
     def cases(self) -> list[CaseResult]:
-        """The last attempt's cases. One that passed only after a retry is flaky."""
+        """Returns the last attempt's cases. One that passed only after a retry is flaky."""
         if not self._last.cases:
             return []
         red_before = {
@@ -181,53 +186,43 @@ class Result:
             if case.verdict.red
         }
         prefix = f"{self.id}::"
-        return [
-            CaseResult(
-                prefix + case.name,
-                case.name,
-                Verdict.FLAKY if case.name in red_before and case.verdict is Verdict.PASS else case.verdict,
-                case.reason,
-                case.seconds,
-                case.output,
-            )
-            for case in unpack_cases(self._read(self._last.cases))
-        ]
+        results = []
+        for case in unpack_cases(self._read(self._last.cases)):
+            verdict = Verdict.FLAKY if case.verdict is Verdict.PASS and case.name in red_before else case.verdict
+            results.append(CaseResult(prefix + case.name, case.name, verdict, case.reason, case.seconds, case.output))
+        return results
 
     def case_counts(self) -> Mapping[Verdict, int]:
         return self._last.case_counts if self.attempts < 2 else Counter(case.verdict for case in self.cases())
 
     def attempt(self, number: int) -> Result:
-        """The result as it stood after one attempt, counted from 1."""
+        """Returns the result as it stood after one attempt, counted from 1."""
         if not 1 <= number <= self.attempts:
             raise IndexError(f"{self.id} has no attempt {number}")
-        whole = self._record
-        last = whole.attempts[number - 1]
-        record = Record(whole.position, whole.id, last.verdict, last.reason, whole.task, whole.attempts[:number])
+        attempts = self._record.attempts[:number]
+        record = replace(self._record, verdict=attempts[-1].verdict, reason=attempts[-1].reason, attempts=attempts)
         return Result(record, self._origin)
 
     def members(self) -> list[MemberResult]:
-        """A gang's, the one that decided its verdict first. A rank that was started again comes once for each time."""
-        whole = self._record
-        records = (
-            Record(whole.position, whole.id, m.attempt.verdict, m.attempt.reason, whole.task, [m.attempt])
-            for m in self._last.members
-        )
-        return [
-            MemberResult(m.rank, m.role, Result(r, self._origin))
-            for m, r in zip(self._last.members, records, strict=True)
-        ]
+        """Returns a gang's members, the one that decided its verdict first. A restarted rank comes once a start."""
+        members = []
+        for member in self._last.members:
+            own = member.attempt
+            record = replace(self._record, verdict=own.verdict, reason=own.reason, attempts=[own])
+            members.append(MemberResult(member.rank, member.role, Result(record, self._origin)))
+        return members
 
     def _output(self, output: Output | None) -> bytes:
         return self._read(output.digest) if output else b""
 
 
-def record_of(result: Result) -> Record:
-    """For covey's own reports; the record is no part of the API."""
+def record_of(result: Result) -> TaskRecord:
+    """Returns a result's record, which covey's own reports use and which is no part of the API."""
     return result._record
 
 
 def processes_of(result: Result) -> list[Attempt]:
-    """All that held a slot for it in this run."""
+    """Returns the attempts that occupied a slot for this result in its run."""
     return [] if result.cached else [each for attempt in result._record.attempts for each in attempt.processes()]
 
 
@@ -248,5 +243,5 @@ def case_failures(result: Result) -> dict[str, str]:
     return {case.name: kinds for case in cases if (kinds := failure.of_case(case.crash, case.failed_subtests))}
 
 
-def origin_of(result: Result) -> Origin:
+def origin_of(result: Result) -> ResultOrigin:
     return result._origin

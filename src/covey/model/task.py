@@ -1,23 +1,29 @@
-"""A task as a worker gets it: every axis is filled in. Whatever the system sees is bytes."""
+"""A task as a worker gets it, with every axis filled in. Text that the system sees is bytes."""
 
-from msgspec import Struct
+from collections.abc import Callable
 
-from covey.model.attempt import MOST_LOSSES, Attempt
-from covey.model.command import Command
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from covey.model.attempt import MAX_LOSSES, Attempt
+from covey.model.command import Command, map_words
 from covey.model.device import Service
 from covey.model.gang import Gang
 from covey.model.verdict import Verdict
 
 LATE_NAMES = ("scratch", "out", "shared", "slot", "cpus", "children", "metrics")
-"""Placeholders that only the worker can fill. So are those that begin with NEEDS."""
-NEEDS = "needs."
+"""The placeholders that only the worker can fill. Those that begin with NEEDS_PREFIX are late too."""
+NEEDS_PREFIX = "needs."
 
 ALL_CPUS = 0
+"""The number that stands for `cpus = "all"`."""
 
 DEFAULT_GRACE = 2.0
 
 
-class Expected(Struct, array_like=True):
+class ExpectedFile(Struct, array_like=True):
+    """A file that a task's output is compared with."""
+
     path: bytes
     known_wrong: bool = False
     from_needed_task: bool = False
@@ -40,7 +46,7 @@ class CaseSource(Struct, omit_defaults=True):
 
 
 class CaseRule(Struct, omit_defaults=True):
-    """Marks the cases that match. An empty reason takes back the mark of an earlier rule."""
+    """A rule that marks the cases that it matches. An empty reason takes back the mark of an earlier rule."""
 
     origin: str
     names: list[str] | None = None
@@ -49,13 +55,13 @@ class CaseRule(Struct, omit_defaults=True):
     xfail: str | None = None
 
 
-class Check(Struct, omit_defaults=True):
-    """How a task is judged."""
+class JudgeSpec(Struct, omit_defaults=True):
+    """The fields of a task that say how it is judged."""
 
     exit: dict[int, Verdict] | None = None
-    """Without a map, only 0 passes."""
+    """The verdict for each exit status. Without a map, only 0 passes."""
     any_exit: bool = False
-    expect: list[Expected] = []
+    expect: list[ExpectedFile] = []
     exact: bool = False
     scrub: list[tuple[str, str]] = []
     loose: list[str] = []
@@ -63,77 +69,99 @@ class Check(Struct, omit_defaults=True):
     case_rules: list[CaseRule] = []
     xfail: str = ""
     metrics: dict[str, str] = {}
-    """Those that it must report, each with its regex or an empty one."""
+    """The metrics that the task must report, each with its regex or an empty one."""
 
 
 Labels = tuple[tuple[str, tuple[str, ...]], ...]
 """Names, each with patterns of which a worker must match one."""
 
 
-class Demand(Struct, frozen=True, array_like=True, gc=False):
-    """What a task occupies while it runs, and on which workers."""
+class Resources(Struct, frozen=True, array_like=True, gc=False):
+    """What a task occupies while it runs and on which workers, or all that a worker has."""
 
     cpus: int = 1
     memory: int = 0
     gpus: int = 0
     labels: Labels = ()
     device: str = ""
-    """A key."""
+    """The key of the device that the task needs."""
 
 
-ONE_CPU = Demand()
+ONE_CPU = Resources()
 
 
 class Task(Struct, omit_defaults=True):
+    """One combination of a suite's task, or a child, ready to be sent to a slot."""
+
     id: str
     command: Command
-    check: Check
+    judging: JudgeSpec = field(name="check")
     timeout: float | None = None
     grace: float = DEFAULT_GRACE
     retries: int = 0
     skip: str = ""
-    demand: Demand = ONE_CPU
+    demand: Resources = ONE_CPU
     cache: bool = False
     inputs: list[bytes] = []
     """Globs of the files that it reads: its `inputs`, and its values from glob axes."""
     tools: list[bytes] = []
     rerun: bool = True
     on_host: bool = False
-    """It holds its device, but does not run on it."""
+    """Whether it holds its device, but runs on the host."""
     services: list[Service] = []
-    """Each after those whose values it names."""
+    """Its services, each after those whose values it uses."""
     gang: Gang | None = None
     is_member: bool = False
     """Set in the copy of a gang's task that each member gets."""
 
     @property
-    def most_reruns(self) -> int:
+    def max_reruns(self) -> int:
         """How often it may start again after a loss."""
         if self.gang and self.gang.restarts is not None:
             return self.gang.restarts
-        return MOST_LOSSES - 1 if self.rerun else 0
+        return MAX_LOSSES - 1 if self.rerun else 0
+
+    @property
+    def why_not_rerun(self) -> str:
+        """The reason why it does not start again once `max_reruns` are used up."""
+        if self.gang and self.gang.restarts is not None:
+            return f"it has restarts = {self.gang.restarts}"
+        return f"it has now been lost {MAX_LOSSES} times" if self.rerun else "it has rerun = false"
 
     def is_retried_after(self, attempt: Attempt) -> bool:
+        """Says whether `retries` calls for another attempt after this one."""
         return attempt.verdict in (Verdict.FAIL, Verdict.TIMEOUT) and attempt.number - attempt.losses <= self.retries
 
     @property
     def is_group(self) -> bool:
+        """Whether it has no command, and only stands for its needs."""
         return not (self.command.argv or self.command.script)
 
 
-class Calls(Struct, frozen=True, array_like=True):
-    """What a task takes from its host."""
+class HostDependencies(Struct, frozen=True, array_like=True):
+    """The programs and variables that a task takes from its host, which are part of its cache key."""
 
     programs: tuple[bytes, ...]
     cwd: bytes
     path: bytes | None
-    """Its own PATH, if it has one."""
+    """The task's own PATH, if it has one."""
     variables: tuple[bytes, ...]
 
 
-class Child(Struct):
+class ChildTask(Struct):
     """A task that another has added."""
 
     task: Task
     needs: list[int] = []
-    """Indexes among its siblings."""
+    """The indexes of the siblings that it needs."""
+
+
+def map_paths(task: Task, fill: Callable[[bytes], bytes]) -> Task:
+    """Returns a copy of the task in which `fill` is applied to each text that may hold a path."""
+    command = map_words(task.command, fill)
+    judging = task.judging
+    results = judging.results
+    if results and results.file:
+        results = replace(results, file=fill(results.file), glob=fill(results.glob))
+    expect = [replace(entry, path=fill(entry.path)) for entry in judging.expect]
+    return replace(task, command=command, judging=replace(judging, expect=expect, results=results))

@@ -1,10 +1,10 @@
-"""What a task or a case can come to."""
+"""The verdicts of tasks and cases."""
 
 import enum
 
 
 class Verdict(enum.StrEnum):
-    """Green ones first, then the red ones from mild to grave."""
+    """The verdict of a task or a case. The green ones come first, and then the red ones from mild to severe."""
 
     PASS = "pass"
     FLAKY = "flaky"
@@ -25,5 +25,5 @@ class Verdict(enum.StrEnum):
 
 
 GREEN = frozenset({Verdict.PASS, Verdict.FLAKY, Verdict.XFAIL, Verdict.SKIP})
-UNTRIED = (Verdict.BLOCKED, Verdict.CANCELLED)
-GRAVITY = {verdict: rank for rank, verdict in enumerate(Verdict)}
+NOT_RUN = (Verdict.BLOCKED, Verdict.CANCELLED)
+SEVERITY = {verdict: rank for rank, verdict in enumerate(Verdict)}

@@ -1,61 +1,73 @@
-"""A process that offers slots on one host, and the labels by which tasks choose among them."""
+"""What describes a worker, which is a process that offers slots on one host, and the labels that choose workers."""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from covey.model.device import Offered
+from covey.model.device import Device, OfferedDevice
 from covey.model.errors import InputError
-from covey.model.gang import Interface
+from covey.model.gang import NetworkInterface
 from covey.model.ids import id_matcher
-from covey.model.task import Demand, Labels
+from covey.model.task import Labels, Resources
 
-GROUP = "group"
-MOST_CROWDED = 256
+if TYPE_CHECKING:
+    pass
 
 
-class Packing(Struct, frozen=True):
-    """How short tasks are lined up in a slot, so that it need not wait for each."""
+GROUP_LABEL = "group"
+SPARE_SLOTS = 256
+"""How many slots a worker may have beyond its cores, for gangs that oversubscribe."""
+
+
+class PrefetchLimits(Struct, frozen=True):
+    """The limits on sending a busy slot its next tasks, which saves short tasks a round trip each."""
 
     short: float
-    """A task of more seconds travels singly."""
+    """Only tasks of fewer seconds than this are prefetched."""
     seconds: float
+    """The most work that a slot's queue may hold."""
     tasks: int
 
     @property
     def patience(self) -> float:
-        """How long a task may keep those waiting that are lined up behind it."""
+        """How long a task may run before its slot returns the tasks that are queued behind it."""
         return 2 * self.short
 
 
-NEAR, FAR = Packing(0.01, 0.32, 32), Packing(0.12, 0.7, 512)
+LOCAL_PREFETCH = PrefetchLimits(short=0.01, seconds=0.32, tasks=32)
+CLUSTER_PREFETCH = PrefetchLimits(short=0.12, seconds=0.7, tasks=512)
 
 
 class Worker(Struct):
+    """A worker as the coordinator and the scheduler know it."""
+
     name: str
-    capacity: Demand
+    capacity: Resources
     labels: dict[str, list[str]] = {}
     first_slot: int = 0
     """Slots are numbered across all workers."""
     is_remote: bool = False
     gets_files: bool = False
-    """It does not see the suite's folder."""
+    """Whether it does not see the suite's folder, so that tasks' files are shipped to it."""
     lacks: frozenset[bytes] = frozenset()
     """The suite's tools that it does not have."""
-    devices: list[Offered] = []
-    interfaces: list[Interface] = []
-    """Known only in a run with gangs."""
+    devices: list[OfferedDevice] = []
+    interfaces: list[NetworkInterface] = []
+    """Its network interfaces, which are known only in a run with gangs."""
     reached_at: str = ""
-    """The address that its cluster uses."""
+    """The IP address or host name by which its cluster reaches it."""
     spare_slots: int = 0
-    """Numbers beyond its cores, for gangs that oversubscribe."""
     address: str = ""
-    """Its carrier's name for it, which is the same in every run."""
+    """Its transport's name for it, which is the same in every run."""
 
     @property
     def host(self) -> str:
-        """Equal for two workers that can meet on loopback."""
+        """A text that is equal for two workers that can reach each other on loopback."""
         return " ".join([*self.labels.get("host", [self.name])[:1], *(each.address for each in self.interfaces)])
 
     @property
@@ -63,16 +75,18 @@ class Worker(Struct):
         return range(self.first_slot, self.first_slot + self.capacity.cpus + self.spare_slots)
 
     def has(self, wanted: Labels) -> bool:
+        """Says whether its labels match all the wanted ones."""
         return all(any(map(id_matcher(patterns), self.labels.get(name, ()))) for name, patterns in wanted)
 
 
 def parse_labels(words: Iterable[str], place: str) -> dict[str, list[str]]:
-    """Each word is NAME=VALUE, NAME=V1,V2 or a group's name."""
+    """Parses words of which each is NAME=VALUE, NAME=V1,V2 or a group's name."""
     labels: dict[str, list[str]] = {}
     for word in words:
         name, equals, listed = word.partition("=")
-        name, values = (name.strip(), listed) if equals else (GROUP, name)
-        if not is_label_name(name) or not all(parts := [value.strip() for value in values.split(",")]):
+        name, values = (name.strip(), listed) if equals else (GROUP_LABEL, name)
+        parts = [value.strip() for value in values.split(",")]
+        if not is_label_name(name) or not all(parts):
             raise InputError(f"{place} {word}: write NAME=VALUE, such as gpu=a100, or the name of a group")
         labels.setdefault(name, []).extend(parts)
     return labels
@@ -88,3 +102,91 @@ def wanted_labels(labels: dict[str, list[str]]) -> Labels:
 
 def labels_text(labels: Labels) -> str:
     return " ".join(f"{name}={','.join(values)}" for name, values in labels)
+
+
+UNKNOWN_SPACE = -1
+_MIN_SPACE = 1 << 20
+
+
+class Inspection(Struct):
+    """What `covey check` has found out about one host."""
+
+    name: str
+    problem: str = ""
+    """Why a run would leave it out, as the rest of a sentence that begins with its name."""
+    covey: str = ""
+    python: str = ""
+    platform: str = ""
+    slots: int = 0
+    memory: int = 0
+    gpus: int = 0
+    scratch_free: int = 0
+    """In bytes, or -1 if the filesystem does not say."""
+    sees_suite: bool = True
+    labels: dict[str, list[str]] = {}
+    tools: dict[str, str | None] = {}
+    """The first line of each one's --version, or None if it is missing."""
+    checks: dict[str, str] = {}
+    """Why each check failed, or an empty text if it passed."""
+
+    @property
+    def is_full(self) -> bool:
+        """Whether its scratch folder has no room to speak of."""
+        return bool(self.covey) and 0 <= self.scratch_free < _MIN_SPACE
+
+    @property
+    def ok(self) -> bool:
+        return not self.problem and not self.is_full and None not in self.tools.values()
+
+
+class WorkerConfig(Struct, kw_only=True):
+    """The settings of a worker, from its own command line and from the run. It detects those that are None."""
+
+    slots: int | None = None
+    memory: int | None = None
+    gpus: int | list[str] | None = None
+    scratch: bytes | None = None
+    folder: bytes | None = None
+    name: str = ""
+    labels: dict[str, list[str]] = {}
+    share: tuple[int, int] = (0, 1)
+    """The pair (I, N) if it is the Ith of N workers that divide this host's memory and GPUs."""
+    core_sharers: int = 1
+    """How many workers divide its cores."""
+    devices: list[Device] = []
+    """The declared devices. Of two with one name, the later holds."""
+    device_keys: list[str] = []
+    """The keys that the run's tasks name. Only such devices are looked for."""
+    lists_devices: bool = False
+    """Whether all declared devices are looked for."""
+    reports_interfaces: bool = False
+    reserved_groups: list[str] = []
+    """A worker in one of these groups is not for this run, and does not look for its devices."""
+    purpose: str = "covey run"
+    """What others who wait for one of its devices are told."""
+
+    def with_defaults(self, run: WorkerConfig) -> WorkerConfig:
+        """Fills in this worker's settings from a run's. A run may lower the slots, but not raise them."""
+        return replace(
+            run,
+            slots=min(filter(None, (self.slots, run.slots)), default=None),
+            memory=run.memory if self.memory is None else self.memory,
+            gpus=run.gpus if self.gpus is None else self.gpus,
+            scratch=self.scratch or run.scratch,
+            folder=self.folder or run.folder,
+            name=self.name,
+            labels=self.labels,
+            share=self.share,
+            core_sharers=self.core_sharers,
+            devices=run.devices + self.devices,
+        )
+
+
+class HostInfo(Struct):
+    """The software and the resources of a worker's host."""
+
+    covey: str
+    python: str
+    platform: str
+    capacity: Resources
+    scratch_free: int

@@ -1,13 +1,15 @@
 """What a Node raises."""
 
-from covey.model.errors import CoveyError, listing
+from covey.model.errors import CoveyError
+from covey.model.text import join_truncated
 
 
 class NodeTimeout(CoveyError, TimeoutError):
     def __init__(self, what: str, missing: list[int], seconds: float, replies: dict[int, bytes] | None = None) -> None:
-        ranks = f"rank{'s' * (len(missing) > 1)} {listing([*map(str, missing)])}"
+        ranks = f"rank{'s' * (len(missing) > 1)} {join_truncated([*map(str, missing)])}"
         super().__init__(f"{ranks} did not {what} within {seconds:g} s")
-        self.missing, self.replies = missing, replies or {}
+        self.missing = missing
+        self.replies = replies or {}
 
 
 class HandlerError(CoveyError):
@@ -15,4 +17,5 @@ class HandlerError(CoveyError):
 
     def __init__(self, topic: str, rank: int, text: str, replies: dict[int, bytes]) -> None:
         super().__init__(f"the handler of {topic!r} on rank {rank} raised {text}")
-        self.rank, self.replies = rank, replies
+        self.rank = rank
+        self.replies = replies

@@ -24,15 +24,18 @@ _MORE = int(zmq.SNDMORE)
 
 class Mesh:
     def __init__(self, secret: bytes, address: str, linger: float) -> None:
-        self._context, self._linger = zmq.Context(), round(linger * 1000)
+        self._context = zmq.Context()
+        self._linger = round(linger * 1000)
         self._secret_key = z85.encode(secret)
         self._public_key = zmq.curve_public(self._secret_key)
         self._lock = threading.Lock()
         self._outlets: dict[int, tuple[str, zmq.Socket[bytes]]] = {}
         self._is_closed = False
         self.inlet: zmq.Socket[bytes] = self._context.socket(zmq.PULL)
-        self.inlet.curve_secretkey, self.inlet.curve_server = self._secret_key, True
-        self.inlet.rcvtimeo, self.inlet.linger = _TICK_MS, 0
+        self.inlet.curve_secretkey = self._secret_key
+        self.inlet.curve_server = True
+        self.inlet.rcvtimeo = _TICK_MS
+        self.inlet.linger = 0
         try:
             self.inlet.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -64,8 +67,11 @@ class Mesh:
         if known := self._outlets.get(rank):
             known[1].close(0)
         outlet: zmq.Socket[bytes] = self._context.socket(zmq.PUSH)
-        outlet.curve_secretkey, outlet.curve_publickey = self._secret_key, self._public_key
-        outlet.curve_serverkey, outlet.sndhwm, outlet.reconnect_ivl = self._public_key, 0, 20
+        outlet.curve_secretkey = self._secret_key
+        outlet.curve_publickey = self._public_key
+        outlet.curve_serverkey = self._public_key
+        outlet.sndhwm = 0
+        outlet.reconnect_ivl = 20
         outlet.connect(endpoint)
         self._outlets[rank] = endpoint, outlet
         return outlet

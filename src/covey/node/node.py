@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 Ranks = int | str | Iterable[int]
-_HELLO_EVERY, _TICK, _LINGER = 0.5, 0.05, 10.0
+_HELLO_EVERY = 0.5
+_TICK = 0.05
+_LINGER = 10.0
 _decode_entries = msgpack.Decoder(dict[int, Entry]).decode
 
 
@@ -51,14 +53,20 @@ class Node:
         first, own, listed, secret = os.environ["COVEY_GANG"].split()
         sizes = [pair.split("=") for pair in listed.split(",")]
         self._roles = [role for role, count in sizes for _ in range(int(count))]
-        self.rank, self.size, self._timeout = int(os.environ["COVEY_RANK"]), len(self._roles), _seconds(timeout)
+        self.rank = int(os.environ["COVEY_RANK"])
+        self.size = len(self._roles)
+        self._timeout = _seconds(timeout)
         self.role = self._roles[self.rank]
         self.id = f"{self.role}-{self.rank - self._roles.index(self.role)}"
-        self._wire, self._first = mesh, f"tcp://{first}"
+        self._wire = mesh
+        self._first = f"tcp://{first}"
         self._mesh = mesh.Mesh(bytes.fromhex(secret), f"{own}:*" if self.rank else first, _LINGER)
         self._own = Entry(new_life(int(os.environ["COVEY_RESTART"])), self._mesh.endpoint)
-        self._roll, self._requests, self._handlers = Roll(self.size), Requests(), Handlers(self._reply)
-        self._is_closed, self._pid = False, os.getpid()
+        self._roll = Roll(self.size)
+        self._requests = Requests()
+        self._handlers = Handlers(self._reply)
+        self._is_closed = False
+        self._pid = os.getpid()
         self._sent_to: set[int] = set()
         self._barrier_lock = threading.Lock()
         self._listener = threading.Thread(target=self._listen, name="covey-node", daemon=True)
@@ -96,7 +104,8 @@ class Node:
 
     def send(self, topic: str, payload: Buffer = b"", *, to: Ranks) -> None:
         """Does not wait. `to` is a rank, several, or a role."""
-        data, topic = as_bytes(payload), _checked(topic)
+        data = as_bytes(payload)
+        topic = _checked(topic)
         for rank in self._ranks(to):
             self._sent_to.add(rank)
             self._post(rank, self._wire.NOTE, 0, topic, data)
@@ -162,7 +171,8 @@ class Node:
 
     def _shut(self, awaited: set[int]) -> None:
         with self._requests.lock:
-            was_closed, self._is_closed = self._is_closed, True
+            was_closed = self._is_closed
+            self._is_closed = True
         if not was_closed:
             atexit.unregister(self._close_at_exit)
             self._listener.join()
@@ -199,7 +209,8 @@ class Node:
             self._learn({0: self._own})
 
     def _learn(self, news: dict[int, Entry]) -> None:
-        roll, requests = self._roll, self._requests
+        roll = self._roll
+        requests = self._requests
         with requests.lock:
             is_news, reborn = roll.update(news)
             for rank in reborn:  # its former process may have died with these
@@ -214,7 +225,10 @@ class Node:
     def _listen(self) -> None:
         import zmq
 
-        wire, inlet, tick_at, hello_at = self._wire, self._mesh.inlet, 0.0, 0.0
+        wire = self._wire
+        inlet = self._mesh.inlet
+        tick_at = 0.0
+        hello_at = 0.0
         held: list[tuple[int, Message]] = []
         while not self._is_closed:
             if (now := time.monotonic()) >= tick_at:
@@ -224,7 +238,8 @@ class Node:
                     hello_at = now + _HELLO_EVERY
                     self._say_hello()
             try:
-                head, payload = inlet.recv(), inlet.recv()
+                head = inlet.recv()
+                payload = inlet.recv()
             except zmq.Again:
                 continue
             kind, sender, life, meant_for, number = wire.HEAD.unpack_from(head)
@@ -237,7 +252,9 @@ class Node:
             else:
                 self._learn(_decode_entries(payload))
             if held:  # a sender may hear of this member before this one hears of that sender's life
-                entries, waiting, held = self._roll.entries, held, []
+                entries = self._roll.entries
+                waiting = held
+                held = []
                 for sender, message in waiting:
                     if len(entries) == self.size and entries[sender].life >= message.life:
                         self._handlers.deliver(sender, message)

@@ -23,12 +23,14 @@ class Entry(Struct, array_like=True, frozen=True):
 
 class Roll:
     def __init__(self, size: int) -> None:
-        self.size, self.entries = size, dict[int, Entry]()
+        self.size = size
+        self.entries = dict[int, Entry]()
         self._changed = threading.Condition()
 
     def update(self, news: dict[int, Entry]) -> tuple[bool, list[int]]:
         """Returns whether any was news, and the ranks that have a new life. A barrier once reached stays so."""
-        is_news, reborn = False, []
+        is_news = False
+        reborn = []
         with self._changed:
             for rank, entry in news.items():
                 if old := self.entries.get(rank):

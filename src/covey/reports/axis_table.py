@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from covey.model.ids import task_name
 from covey.model.matrix import samples
-from covey.model.units import count
+from covey.model.text import count
 from covey.model.verdict import GREEN, Verdict
 from covey.reports.table import padded, width
 from covey.reports.text import BOLD, DIM, Palette, colour_of, printable, shortened
@@ -13,7 +13,7 @@ from covey.store.run import Run, matrix_of, recorded_verdicts
 
 ROWS_OF_A_SMALL_AXIS = 12
 ROWS_OF_A_LARGE_AXIS = 5
-_MOST_RED_VALUES = 20_000
+_MAX_RED_VALUES = 20_000
 _WIDEST_LABEL = 60
 
 _Row = tuple[str, Counter[str]]
@@ -48,7 +48,7 @@ def _rows(run: Run) -> Iterator[_Row]:
         for pair in pairs:
             if pair.partition("=")[0] in small:
                 tallies[pair][verdict] += 1
-            elif verdict not in GREEN and (pair in tallies or red_values < _MOST_RED_VALUES):
+            elif verdict not in GREEN and (pair in tallies or red_values < _MAX_RED_VALUES):
                 red_values += pair not in tallies
                 tallies[pair][verdict] += 1
     by_axis: dict[str, list[str]] = defaultdict(list)
@@ -65,7 +65,7 @@ def _rows(run: Run) -> Iterator[_Row]:
     for axis, pairs in worst.items():
         yield from ((_label(pair), tallies[pair]) for pair in pairs)
         if (more := len(by_axis[axis]) - len(pairs)) > 0:
-            about = "at least " if red_values == _MOST_RED_VALUES else ""
+            about = "at least " if red_values == _MAX_RED_VALUES else ""
             yield f"[{axis} has {about}{count(more, 'more value')} with red]", Counter()
 
 
@@ -85,7 +85,8 @@ def _axes(run: Run) -> tuple[list[str], list[str]]:
 def _verdicts(run: Run) -> Iterator[tuple[list[str], str]]:
     for _, id, verdict in recorded_verdicts(run):
         if verdict != Verdict.CANCELLED:
-            name, inside = task_name(id), id.partition("[")[2]
+            name = task_name(id)
+            inside = id.partition("[")[2]
             yield [f"={name}", *inside.partition("]")[0].split(",")] if inside else [f"={name}"], verdict
 
 

@@ -8,9 +8,8 @@ from msgspec import Struct
 from covey.judge.diagnosis import diagnose
 from covey.judge.text import without_colours
 from covey.model.gang import member_name
-from covey.model.ids import to_text
 from covey.model.result import CaseResult, MemberResult, Result, record_of
-from covey.model.units import count, duration
+from covey.model.text import count, duration, to_text
 from covey.model.verdict import Verdict
 from covey.reports.reproduce import reproduce_line
 from covey.reports.text import BOLD, CYAN, DIM, GREEN, RED, Palette, colour_of, output_lines, printable, shortened

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.model.errors import listing
 from covey.model.failure import crash_in
 from covey.model.ids import split_id
-from covey.model.units import duration
-from covey.model.verdict import UNTRIED, Verdict
+from covey.model.text import duration, join_truncated
+from covey.model.verdict import NOT_RUN, Verdict
 from covey.reports.detail import one_line
 from covey.reports.sides import Entry, Side
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
 
-SLOWER_BY_FACTOR, SLOWER_BY_SECONDS = 2.0, 0.5
+SLOWER_BY_FACTOR = 2.0
+SLOWER_BY_SECONDS = 0.5
 _SHOWN = 30
 
 
@@ -66,10 +66,10 @@ def change_of(before: Verdict, after: Verdict) -> str:
     if after is Verdict.CANCELLED or after is before:
         return ""
     if after.red:  # that it never ran before does not show that it was red
-        return "newly red" if not before.red or before in UNTRIED else ""
+        return "newly red" if not before.red or before in NOT_RUN else ""
     if after in (Verdict.SKIP, Verdict.XFAIL):
         return "newly skipped" if after is Verdict.SKIP else "newly xfail"
-    return "fixed" if (before.red and before not in UNTRIED) or before is Verdict.XFAIL else ""
+    return "fixed" if (before.red and before not in NOT_RUN) or before is Verdict.XFAIL else ""
 
 
 def compare(a: Side, b: Side) -> Diff:
@@ -97,7 +97,7 @@ class _Comparison:
         self._old = {
             each.id: _Before(each.verdict, each.seconds, each.failure, each.signal) for each in earlier.entries()
         }
-        self._untried_before = {id for id, old in self._old.items() if old.verdict in (*UNTRIED, Verdict.SKIP)}
+        self._untried_before = {id for id, old in self._old.items() if old.verdict in (*NOT_RUN, Verdict.SKIP)}
         self._added: set[str] = set()
         self._untried: set[str] = set()
         self._failed: set[str] = set()
@@ -113,7 +113,7 @@ class _Comparison:
         after = entry.verdict
         task = split_id(entry.id)[0]
         self._has_pass |= after in (Verdict.PASS, Verdict.FLAKY)
-        if after in UNTRIED:
+        if after in NOT_RUN:
             self._untried.add(entry.id)
         elif task == entry.id and (after.red or after is Verdict.XFAIL):
             self._failed.add(task)
@@ -135,7 +135,7 @@ class _Comparison:
                 self._skipped_themselves += entry.attempts != 0
         elif after.red:
             self._add_still_red(old, entry, change)
-        elif old.verdict in UNTRIED:
+        elif old.verdict in NOT_RUN:
             diff.untried_before += 1
         elif after is Verdict.XFAIL and (how := _other_failure(old, entry)):
             diff.otherwise_xfail.append(replace(change, reason=how))
@@ -190,9 +190,11 @@ class _Comparison:
 def _other_failure(old: _Before, entry: Entry) -> str:
     """Says how the kind of failure has changed, if it has."""
     is_task = split_id(entry.id)[1] is None
-    before, after = old.failure, entry.failure
+    before = old.failure
+    after = entry.failure
     if before is None or after is None or (is_task and not (before and after)):
-        before, after = old.signal or "", entry.signal or ""
+        before = old.signal or ""
+        after = entry.signal or ""
     return "" if before == after else f"was {before or 'a plain failure'}, now {after or 'a plain failure'}"
 
 
@@ -237,7 +239,7 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
     if diff.unfinished:
         yield paint(f"Unfinished: {printable(diff.after)} {diff.unfinished}", f"{BOLD};{RED}")
     if diff.passed_over:
-        runs = listing([str(number) for number in diff.passed_over], 5)
+        runs = join_truncated([str(number) for number in diff.passed_over], 5)
         yield paint(f"Passed over for --failed: run {runs}; name a run to compare it", DIM)
     if diff.problems:
         yield paint(printable(f"Exit status 1 for: {', '.join(diff.problems)}"), RED)

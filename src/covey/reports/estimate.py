@@ -7,7 +7,8 @@ class Estimate:
     """Tasks that history knows count with their earlier time; the others with the mean of their like so far."""
 
     def __init__(self, expected: Mapping[str, float], slots: int) -> None:
-        self._pending, self.slots = dict(expected), max(1, slots)
+        self._pending = dict(expected)
+        self.slots = max(1, slots)
         self._others = 0
         self._seconds_of_others = 0.0
 

@@ -9,9 +9,11 @@ from covey.model.verdict import Verdict
 from covey.reports.detail import BRIEF, detail, headline, indented, one_line
 from covey.reports.text import DIM, Palette, output_lines, shortened
 
-IN_FULL_FOR_A_CAUSE, IN_FULL = 3, 20
-LINES_FOR_A_CAUSE, LINES = 10, 100
-_MOST_CAUSES = 1000
+IN_FULL_FOR_A_CAUSE = 3
+IN_FULL = 20
+LINES_FOR_A_CAUSE = 10
+LINES = 100
+_MAX_CAUSES = 1000
 _EXAMPLES = 3
 
 _PATH_OR_NUMBER = re.compile(r"[^\s/]*/\S*|\S+\.\w{1,4}\b|0x[0-9a-f]+|(?<!status )\b[0-9]+|(?<=[^\W\d])[0-9]+")
@@ -36,8 +38,9 @@ class Causes:
             if len(value) > 1 and not value.isdigit():
                 general = general.replace(value, "_")
         key = result.verdict, _PATH_OR_NUMBER.sub("_", general)
-        if key not in self._causes and len(self._causes) >= _MOST_CAUSES:
-            key, text = (result.verdict, ""), "other causes"
+        if key not in self._causes and len(self._causes) >= _MAX_CAUSES:
+            key = (result.verdict, "")
+            text = "other causes"
         cause = self._causes.setdefault(key, Cause(result.verdict, text))
         cause.count += 1
         if len(cause.examples) < _EXAMPLES:
@@ -65,7 +68,8 @@ class Failures:
     """Tells the first failures of each cause in full, the next in a line, and the rest not at all."""
 
     def __init__(self, paint: Palette, every_line: bool) -> None:
-        self._paint, self._every_line = paint, every_line
+        self._paint = paint
+        self._every_line = every_line
         self._causes = Causes()
         self._in_full = self._lines = 0
 

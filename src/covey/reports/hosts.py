@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from covey.model.errors import listing
-from covey.model.inspection import UNKNOWN_SPACE, Inspection
-from covey.model.units import count, size
+from covey.model.text import count, join_truncated, size
+from covey.model.worker import UNKNOWN_SPACE, Inspection
 from covey.reports.table import table
 from covey.reports.text import GREEN, RED, Palette, printable, shortened
 
-_COLUMNS, _WIDEST = 3, 34
+_COLUMNS = 3
+_WIDEST = 34
 _FREE = "scratch free"
 _NEARLY = 0.1
 _MAY_DIFFER = ("slots", "memory", "gpus", _FREE, "files", "labels")
@@ -29,7 +29,7 @@ def host_lines(coordinator: Inspection | None, workers: list[Inspection], paint:
     for worker in workers:
         missing = [tool for tool, version in worker.tools.items() if version is None]
         no_room = worker.is_full and f"has no room for scratch folders ({size(worker.scratch_free)} free)"
-        for problem in filter(None, (worker.problem, missing and f"lacks {listing(missing)}", no_room)):
+        for problem in filter(None, (worker.problem, missing and f"lacks {join_truncated(missing)}", no_room)):
             yield paint(printable(f"{worker.name} {problem}"), RED)
     ready = [worker for worker in workers if worker.ok]
     slots = count(sum(worker.slots for worker in ready), "slot")
@@ -60,7 +60,7 @@ def _free_space(group: list[Inspection]) -> str:
 
 
 def _head(group: list[Inspection], is_coordinator: bool) -> str:
-    return f"{group[0].name} (coordinator)" if is_coordinator else listing([host.name for host in group], 2)
+    return f"{group[0].name} (coordinator)" if is_coordinator else join_truncated([host.name for host in group], 2)
 
 
 def _facts(host: Inspection) -> dict[str, str]:
@@ -83,7 +83,8 @@ def _facts(host: Inspection) -> dict[str, str]:
 def _row(name: str, columns: list[dict[str, str]], groups: list[list[Inspection]]) -> list[str]:
     """What is not as on most hosts gets a star."""
     values = Counter(facts[name] for facts, group in zip(columns, groups, strict=True) if name in facts for _ in group)
-    differs, usual = len(values) > 1 and name not in _MAY_DIFFER, values.most_common(1)[0][0]
+    differs = len(values) > 1 and name not in _MAY_DIFFER
+    usual = values.most_common(1)[0][0]
     cells = [
         ("* " if differs and facts.get(name, usual) != usual else "")
         + shortened(facts.get(name, "-"), _WIDEST * (1 + (len(columns) < 3)))

@@ -18,7 +18,8 @@ from covey.store.run import Run, earlier_runs, matrix_of, recorded_verdicts, req
 DETAIL_BUDGET = 20 << 20
 _LIMITS = Limits(diff=400, output=100, cases=50, case_output=20, line=1000)
 _NUMBERS = {verdict: number for number, verdict in enumerate(Verdict)}
-_NEW, _UNKNOWN = -1, -2
+_NEW = -1
+_UNKNOWN = -2
 
 
 def write_html(run: Run, path: Path) -> None:
@@ -45,7 +46,10 @@ def _data(run: Run) -> dict[str, object]:
     before = {id: _NUMBERS[Verdict(word)] for _, id, word in recorded_verdicts(previous)} if previous else {}
     was_whole = previous is not None and previous.state == "finished"
     reasons: dict[str, int] = {}
-    tasks, attempts, details, budget = [], [], {}, DETAIL_BUDGET
+    tasks = []
+    attempts = []
+    details = {}
+    budget = DETAIL_BUDGET
     metrics: dict[str, list[tuple[int, float]]] = {}
     for index, result in enumerate(run.results()):
         reason = reasons.setdefault(result.reason, len(reasons))

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from msgspec import json
 
-from covey.model.ids import unicode
 from covey.model.result import MemberResult, Result, case_failures, failure_of, record_of
-from covey.model.units import signal_name
+from covey.model.text import escape_surrogates, signal_name
 from covey.reports.target import Path, writing
 from covey.store.run import Run, request_of
 
@@ -43,7 +42,7 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "device": result.device,
         "notes": result.notes,
         "lost_attempts": sum(attempt.lost for attempt in record_of(result).attempts),
-        "files": {unicode(path): size for path, size in result.files().items()},
+        "files": {escape_surrogates(path): size for path, size in result.files().items()},
         "cases": result.case_counts(),
         "metrics": result.metrics,
         "members": [_member(member) for member in result.members()],

@@ -9,9 +9,10 @@ from covey.judge.known_failures import COVERED
 from covey.judge.verdict import red_cases
 from covey.model.attempt import Case
 from covey.model.failure import FAILING_CASES, crash_in
-from covey.model.ids import percent, split_id, without_repeat
+from covey.model.ids import split_id, without_repeat
 from covey.model.result import Result, case_failures, failure_of, record_of
-from covey.model.verdict import UNTRIED, Verdict
+from covey.model.text import percent_encode
+from covey.model.verdict import NOT_RUN, Verdict
 from covey.reports.detail import one_line
 from covey.reports.text import printable, shortened
 from covey.store.run import Run, notable_results, request_of
@@ -22,10 +23,11 @@ _MAY_BE_MISREAD = re.compile(r"[*?]|\s(?=#|$)|[^ -~]")
 def known_lines(run: Run) -> Iterator[str]:
     """What `xfail` cannot cover comes as a comment."""
     first: dict[str, tuple[Verdict, str]] = {}
-    failed, untried = Counter[str](), Counter[str]()
+    failed = Counter[str]()
+    untried = Counter[str]()
     for result in notable_results(run):
         attempts = record_of(result).attempts
-        if result.verdict in UNTRIED:
+        if result.verdict in NOT_RUN:
             untried[without_repeat(result.id)] += 1
         elif result.verdict.red and (not attempts or attempts[-1].verdict.red):
             for id, verdict, reason in _failures(result):
@@ -67,4 +69,6 @@ def _comment(reason: str, crash: str) -> str:
 
 
 def _spelled(match: re.Match[str]) -> str:
-    return percent(match) if match[0] in "*?" or match[0].isspace() or printable(match[0]) != match[0] else match[0]
+    return (
+        percent_encode(match) if match[0] in "*?" or match[0].isspace() or printable(match[0]) != match[0] else match[0]
+    )

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from typing import TextIO
 
-from covey.model.errors import listing
 from covey.model.events import (
     AttemptStarted,
     DeviceChanged,
@@ -21,7 +20,7 @@ from covey.model.events import (
     WorkerLeft,
 )
 from covey.model.result import Result
-from covey.model.units import count, duration, size
+from covey.model.text import count, duration, join_truncated, size
 from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
 from covey.reports.detail import WHOLE, detail, headline, indented
 from covey.reports.estimate import Estimate
@@ -29,16 +28,18 @@ from covey.reports.failures import Failures
 from covey.reports.screen import Screen, fitted, is_terminal, wants_colour
 from covey.reports.text import DIM, GREEN, PLAIN, RED, YELLOW, Palette, printable
 
-FIRST_HEARTBEAT, HEARTBEAT = 10.0, 30.0
+FIRST_HEARTBEAT = 10.0
+HEARTBEAT = 30.0
 _LONGEST_SHOWN = 5
 _BAR = 20
 
 
-class Teller:
+class EventPrinter:
     """What is said about each result. Verbosity -1 is -q, 1 is -v and 2 is -vv."""
 
     def __init__(self, paint: Palette, verbosity: int) -> None:
-        self._paint, self._verbosity = paint, verbosity
+        self._paint = paint
+        self._verbosity = verbosity
         self._failures = Failures(paint, every_line=verbosity > 0)
 
     def tell(self, result: Result) -> str | None:
@@ -60,19 +61,22 @@ class Live:
         self.has_spoken = False
         """Whether anything came after the first line."""
         self._paint = Palette(wants_colour(stream))
-        self._teller = Teller(self._paint, verbosity)
-        self._quiet, self._has_footer = verbosity < 0, is_terminal(stream) and verbosity >= 0
+        self._teller = EventPrinter(self._paint, verbosity)
+        self._quiet = verbosity < 0
+        self._has_footer = is_terminal(stream) and verbosity >= 0
         self._counts = Counter[Verdict]()
         self._running: dict[str, float] = {}
         self._total = self._earlier = self._first_slots = 0
         self._said: set[str] = set()
         self._slots: dict[str, int] = {}
-        self._moved, self._verbosity = FilesMoved(0, 0), verbosity
+        self._moved = FilesMoved(0, 0)
+        self._verbosity = verbosity
         self._estimate = Estimate({}, 1)
         self._paused_at: float | None = None
         self._paused_for = 0.0
         self._started = self._clock()
-        self._heartbeat, self._next_beat = heartbeat, min(heartbeat, FIRST_HEARTBEAT)
+        self._heartbeat = heartbeat
+        self._next_beat = min(heartbeat, FIRST_HEARTBEAT)
         self._screen = Screen(stream, self._footer if self._has_footer else None, self._beat)
 
     def __call__(self, event: Event) -> None:
@@ -87,7 +91,8 @@ class Live:
                 self._say(text)
         elif isinstance(event, RunStarted):
             self._counts.update(event.earlier)
-            self._earlier, self._estimate = self._counts.total(), Estimate(event.expected_seconds, event.slots)
+            self._earlier = self._counts.total()
+            self._estimate = Estimate(event.expected_seconds, event.slots)
             self._total, self._started, self._first_slots = event.tasks, self._clock(), event.slots
             tasks = count(event.tasks, "task")
             work = f"resumed with {event.tasks - self._earlier:,} of {tasks} to go," if self._earlier else tasks
@@ -121,7 +126,7 @@ class Live:
             self._slots[event.name] = event.slots
             is_late = sum(self._slots.values()) > self._first_slots
             if (is_late or event.lacks or self._verbosity > 0) and not self._quiet:
-                lacks = f", but lacks {listing(event.lacks)}" if event.lacks else ""
+                lacks = f", but lacks {join_truncated(event.lacks)}" if event.lacks else ""
                 self._screen.say(printable(f"{event.name} joins with {count(event.slots, 'slot')}{lacks}"))
         elif isinstance(event, WorkerLeft):
             self._slots.pop(event.name, None)
@@ -147,7 +152,8 @@ class Live:
 
     def _progress(self, paint: Palette) -> str:
         counts = dict(self._counts)
-        done, now = sum(counts.values()), self._clock()
+        done = sum(counts.values())
+        now = self._clock()
         running = {id: now - started for id, started in dict(self._running).items()}
         left = self._estimate.seconds_left(
             self._total - done, running, (done - self._earlier) / max(now - self._started, 0.1)
@@ -176,9 +182,11 @@ class Live:
     def _footer(self, columns: int, rows: int) -> list[str]:
         if not self._total or self._paused_at:
             return [] if self._total else self._files_bar(columns)
-        counts, paint = dict(self._counts), self._paint
+        counts = dict(self._counts)
+        paint = self._paint
         filled = _BAR * sum(counts.values()) // self._total
-        bar, plain = "#" * filled, self._progress(PLAIN)
+        bar = "#" * filled
+        plain = self._progress(PLAIN)
         if _BAR + 3 + len(plain) < columns - 1:
             colour = RED if any(verdict.red for verdict in counts) else GREEN
             lines = [f"[{paint(bar, colour)}{paint('-' * (_BAR - filled), DIM)}] {self._progress(paint)}"]

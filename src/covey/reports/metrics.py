@@ -36,7 +36,10 @@ def metric_table(
     """Only tasks that passed count. Without `by`, each combination of values is a row. `top` keeps the best rows."""
     by = [by] if isinstance(by, str) else by
     groups: dict[tuple[tuple[str, str], ...], list[float]] = {}
-    names, axes, best, left_out = {"seconds": None}, dict[str, None](), None, 0
+    names = {"seconds": None}
+    axes = dict[str, None]()
+    best = None
+    left_out = 0
     sign = -1 if maximize else 1
     for result in recorded_results(run):
         metrics = {"seconds": result.seconds, **result.metrics} if result.attempts else {}
@@ -69,7 +72,8 @@ def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator
     axes = list({axis: None for row in found.rows for axis in row.axes})
     several = any(row.tasks > 1 for row in found.rows)
     heads = [*axes, *([f"mean {found.metric}", "min", "max", "tasks"] if several else [found.metric])]
-    rows, digits = [], _digits_to_tell({row.mean for row in found.rows})
+    rows = []
+    digits = _digits_to_tell({row.mean for row in found.rows})
     for row in found.rows:
         figures = [_figure(row.lowest, digits), _figure(row.highest, digits), f"{row.tasks:,}"] if several else []
         rows.append([*(row.axes.get(axis, "-") for axis in axes), _figure(row.mean, digits), *figures])

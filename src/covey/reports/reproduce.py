@@ -4,13 +4,13 @@ import json
 import os
 import shlex
 
-from covey.model.command import Command, Script, late_mark
-from covey.model.device import HOST
-from covey.model.ids import root_id, to_bytes, to_text, without_repeat
-from covey.model.request import Request
-from covey.model.result import Origin, Record, Result, origin_of, record_of
-from covey.model.script import SHELL, quote, readable, variable
-from covey.model.task import NEEDS, Task
+from covey.model.command import SHELL, Command, Script, late_mark, quote, readable_script, shell_variable
+from covey.model.device import NO_DEVICE
+from covey.model.ids import root_id, without_repeat
+from covey.model.request import RunRequest
+from covey.model.result import Result, ResultOrigin, TaskRecord, origin_of, record_of
+from covey.model.task import NEEDS_PREFIX, Task
+from covey.model.text import to_bytes, to_text
 from covey.reports.text import printable
 
 _NEWLINE = '"${_nl%.}"'
@@ -21,7 +21,7 @@ _BUILT_INS = (b"echo", b"printf", b"test", b"[", b"time", b"kill", b"pwd")
 
 def command_text(command: Command) -> str:
     script = command.script and Script(command.written or command.script.texts, command.script.holes)
-    text = readable(script) if script else b" ".join(map(quote, command.argv))
+    text = readable_script(script) if script else b" ".join(map(quote, command.argv))
     for name in command.late:
         text = text.replace(quote(late_mark(name)), b"{%s}" % name.encode())
     return printable(text.strip())
@@ -41,7 +41,7 @@ def reproduce_line(result: Result) -> str:
     return f"({_DEFINE_NEWLINE if _NEWLINE in line else ''}{line})"
 
 
-def _through_covey(id: str, origin: Origin) -> list[str]:
+def _through_covey(id: str, origin: ResultOrigin) -> list[str]:
     """Returns the steps that run one task of the same suite in the same place."""
     request = origin.request()
     recipe = request.recipe
@@ -63,7 +63,7 @@ def _through_covey(id: str, origin: Origin) -> list[str]:
     return [f"cd {_literal(folder)}", " ".join(_literal(to_bytes(word)) for word in words)]
 
 
-def _narrowing(request: Request) -> list[str]:
+def _narrowing(request: RunRequest) -> list[str]:
     """Without its -s, a value beyond an axis's default would not be selected."""
     words = []
     for axis, values in request.selection.values.items():
@@ -73,15 +73,15 @@ def _narrowing(request: Request) -> list[str]:
     return words
 
 
-def _by_hand(record: Record, task: Task, origin: Origin) -> list[str]:
+def _by_hand(record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
     command = task.command
     steps = [step for name in command.late for step in _late_steps(name, record, task, origin)]
     argv = command.argv
     if command.script:
-        script = readable(command.script).strip(b"\n")
+        script = readable_script(command.script).strip(b"\n")
         argv = [SHELL, b"-ec", *([b"--"] if script.startswith((b"-", b"+")) else []), script]
     last = record.attempts[-1]
-    if task.check.metrics or last.metrics or any(b"COVEY_METRICS" in word for word in argv):
+    if task.judging.metrics or last.metrics or any(b"COVEY_METRICS" in word for word in argv):
         steps.append("export COVEY_METRICS=" + ('"$metrics"' if "metrics" in command.late else "$(mktemp)"))
     env = command.env | ({b"CUDA_VISIBLE_DEVICES": to_bytes(last.gpus)} if last.gpus else {})
     if b"=" in argv[0] or argv[0].startswith(b"-"):  # which env would not take for a program
@@ -96,13 +96,13 @@ def _by_hand(record: Record, task: Task, origin: Origin) -> list[str]:
     return [*steps, " ".join(map(_word, argv)) + f" <{stdin}" + (" 2>&1" if command.merged else "")]
 
 
-def _late_steps(name: str, record: Record, task: Task, origin: Origin) -> list[str]:
+def _late_steps(name: str, record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
     """Returns the steps that give a variable what a placeholder such as {scratch} stood for."""
-    target = variable(name.encode()).decode()
+    target = shell_variable(name.encode()).decode()
     if name in ("children", "metrics"):
         return [f"export {target}=$(mktemp)"]
-    if name.startswith(NEEDS):
-        where = (*origin.option, "--run", str(origin.run), "--", task.command.needs[name.removeprefix(NEEDS)])
+    if name.startswith(NEEDS_PREFIX):
+        where = (*origin.option, "--run", str(origin.run), "--", task.command.needs[name.removeprefix(NEEDS_PREFIX)])
         fetch = f'covey show --out "${target}" ' + " ".join(_word(to_bytes(word)) for word in where)
         return [f"export {target}=$(mktemp -d)", fetch]
     # An attempt that was lost with its worker has told nothing.
@@ -116,14 +116,14 @@ def _late_steps(name: str, record: Record, task: Task, origin: Origin) -> list[s
         return [f"export {target}=$(mktemp -d)"]
     if name == "cpus" and not known and not task.demand.cpus:
         return ["export cpus=$(getconf _NPROCESSORS_ONLN)"]
-    likely = {"slot": str(record.attempts[-1].slot), "cpus": str(task.demand.cpus)}.get(name, HOST)
+    likely = {"slot": str(record.attempts[-1].slot), "cpus": str(task.demand.cpus)}.get(name, NO_DEVICE)
     return [f"export {target}={_word(known or to_bytes(likely))}"]
 
 
 def _word(word: bytes) -> str:
     pieces = word.split(b"\0")
     quoted = (
-        f'"${variable(piece).decode()}"' if index % 2 else _literal(piece)
+        f'"${shell_variable(piece).decode()}"' if index % 2 else _literal(piece)
         for index, piece in enumerate(pieces)
         if piece
     )

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import TextIO
 
 from covey.reports.table import width
-from covey.runner.process_limit import start_thread
+from covey.system.limits import start_thread
 
 _REDRAW = 0.1
-_MOST_WAITING = 100_000
+_MAX_WAITING = 100_000
 
 
 def is_terminal(stream: TextIO) -> bool:
@@ -38,8 +38,10 @@ class Screen:
     def __init__(
         self, stream: TextIO, footer: Callable[[int, int], list[str]] | None, tick: Callable[[], str | None]
     ) -> None:
-        self._stream, self._footer, self._tick = stream, footer, tick
-        self._queue: queue.Queue[str | threading.Event | None] = queue.Queue(_MOST_WAITING)
+        self._stream = stream
+        self._footer = footer
+        self._tick = tick
+        self._queue: queue.Queue[str | threading.Event | None] = queue.Queue(_MAX_WAITING)
         self._footer_lines = 0
         self._thread = start_thread(self._serve, name="covey-screen")
 

@@ -4,13 +4,12 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from covey.model.ids import to_bytes, to_text
+from covey.files.blobs import blob_path
 from covey.model.result import CaseResult, Result, origin_of, record_of
-from covey.model.units import duration, signal_name, size
+from covey.model.text import duration, signal_name, size, to_bytes, to_text
 from covey.reports.detail import WHOLE, detail, headline, one_line
 from covey.reports.reproduce import command_text, reproduce_line
 from covey.reports.text import DIM, Palette, colour_of, output_lines, printable
-from covey.runner.files import path_of
 from covey.store.run import Run, earlier_runs, folder_of
 
 _RECENT = 10
@@ -48,7 +47,7 @@ def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
             yield fact(f"attempt {attempt.number}", text + (f": {one_line(attempt.reason)}" if earlier else ""))
         for file in record.attempts[-1].files:
             if file.digest:
-                path = to_text(path_of(to_bytes(folder_of(run)), file.digest))
+                path = to_text(blob_path(to_bytes(folder_of(run)), file.digest))
                 where = "" if origin_of(result).download else f" as {path}"
                 yield fact("kept", printable(f"{to_text(file.path)} ({size(file.size)}){where}"))
     yield from detail(result, WHOLE, paint)

@@ -11,8 +11,8 @@ from msgspec import DecodeError, Struct, json
 from covey.model.errors import InputError, suggest
 from covey.model.ids import escape, parse_task_id, split_id, task_id
 from covey.model.result import case_failures, failure_of
-from covey.model.units import count, signal_name, size
-from covey.model.verdict import GRAVITY, Verdict
+from covey.model.text import count, signal_name, size
+from covey.model.verdict import SEVERITY, Verdict
 from covey.store.run import Run, matrix_of, request_of
 
 LONGEST_LINE = 128 << 20
@@ -42,7 +42,8 @@ class Side:
 
     def entries(self) -> Iterator[Entry]:
         """`selection` and `unfinished` are known once all have been read."""
-        source, cancelled = self._source, 0
+        source = self._source
+        cancelled = 0
         for entry in self._of_run(source) if isinstance(source, Run) else self._of_file():
             cancelled += entry.verdict is Verdict.CANCELLED
             yield entry
@@ -70,12 +71,13 @@ class Side:
     def _of_file(self) -> Iterator[Entry]:
         """It may be the files of a run's shards, joined. A task that several of them needed counts at its worst."""
         entries: dict[str, Entry] = {}
-        found, promised = Counter[str | None](), dict[str | None, int | None]()
+        found = Counter[str | None]()
+        promised = dict[str | None, int | None]()
         for entry in self._lines():
             if split_id(entry.id)[1] is None:
                 found[entry.selection] += 1
                 promised[entry.selection] = entry.run_tasks
-            if entry.id not in entries or GRAVITY[entry.verdict] > GRAVITY[entries[entry.id].verdict]:
+            if entry.id not in entries or SEVERITY[entry.verdict] > SEVERITY[entries[entry.id].verdict]:
                 entries[entry.id] = entry
         if not found:
             raise InputError(f"{self.label} has no results; a run that is killed leaves its --json file empty")
@@ -98,7 +100,8 @@ class Side:
         return selection
 
     def _lines(self) -> Iterator[Entry]:
-        decode, number = json.Decoder(Entry).decode, 0
+        decode = json.Decoder(Entry).decode
+        number = 0
         try:
             with open(self.label, "rb") as file:
                 for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), b""), 1):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from covey.model.result import Result, record_of
-from covey.model.units import count, duration
+from covey.model.text import count, duration
 from covey.model.verdict import Verdict
 from covey.reports.axis_table import axis_table
 from covey.reports.detail import headline
@@ -31,7 +31,8 @@ class _Remark(Struct):
 
 class Summary:
     def __init__(self, run: Run, paint: Palette) -> None:
-        self._run, self._paint = run, paint
+        self._run = run
+        self._paint = paint
         self._causes = Causes()
         self._cases = Counter[Verdict]()
         self._remarks: dict[str, _Remark] = {}
@@ -87,7 +88,8 @@ class Summary:
         return filter(None, map("\n".join, parts))
 
     def _red(self, show_command: str) -> Iterator[str]:
-        paint, causes = self._paint, self._causes.commonest_first()
+        paint = self._paint
+        causes = self._causes.commonest_first()
         for cause in causes[:_CAUSES_SHOWN]:
             joint = ", such as: " if cause.count > 1 else ": "
             yield paint(f"{cause.count:,} {cause.verdict}", RED) + joint + shortened(cause.text, 300)
@@ -100,7 +102,8 @@ class Summary:
             yield paint(f"All about one task: {show_command} ID", DIM)
 
     def last_lines(self) -> Iterator[str]:
-        run, paint = self._run, self._paint
+        run = self._run
+        paint = self._paint
         yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in run.warnings[:_WARNINGS_SHOWN])
         if len(run.warnings) > _WARNINGS_SHOWN:
             yield paint(f"and {len(run.warnings) - _WARNINGS_SHOWN:,} more warnings", YELLOW)

@@ -3,13 +3,18 @@
 import re
 from collections.abc import Mapping
 
-from covey.model.ids import to_text
+from covey.model.text import to_text
 from covey.model.verdict import Verdict
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
-BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+BOLD = "1"
+DIM = "2"
+RED = "31"
+GREEN = "32"
+YELLOW = "33"
+CYAN = "36"
 
 
 def _spelled(match: re.Match[str]) -> str:

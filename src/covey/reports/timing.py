@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from covey.judge.metrics import PHASE
 from covey.model.result import processes_of, record_of
-from covey.model.units import count, duration
+from covey.model.text import count, duration
 from covey.reports.table import table
 from covey.reports.text import BOLD, Palette, shortened
 from covey.store.run import Run, recorded_results
@@ -46,12 +46,14 @@ def timing(run: Run) -> Timing:
     by_task: dict[str, TimeShare] = defaultdict(TimeShare)
     by_axis: dict[str, dict[str, TimeShare]] = defaultdict(lambda: defaultdict(TimeShare))
     slowest: list[tuple[float, str]] = []
-    busy, last = 0.0, run.started
+    busy = 0.0
+    last = run.started
     for result in recorded_results(run):
         record = record_of(result)
         if result.cached or not (record.attempts and record.task):
             continue
-        seconds, phases = sum(attempt.seconds for attempt in record.attempts), Counter[str]()
+        seconds = sum(attempt.seconds for attempt in record.attempts)
+        phases = Counter[str]()
         for attempt in record.attempts:
             phases.update(
                 {
@@ -64,7 +66,8 @@ def timing(run: Run) -> Timing:
         busy += sum(each.seconds for each in processes_of(result)) * (record.task.demand.cpus or run.slots)
         (heapq.heappush if len(slowest) < _SLOWEST else heapq.heappushpop)(slowest, (seconds, result.id))
         for share in (by_task[result.task], *(by_axis[axis][value] for axis, value in result.axes.items())):
-            share.tasks, share.seconds = share.tasks + 1, share.seconds + seconds
+            share.tasks = share.tasks + 1
+            share.seconds = share.seconds + seconds
             for name, spent in phases.items():
                 share.phases[name] = share.phases.get(name, 0) + spent
     ranked = [(id, seconds) for seconds, id in sorted(slowest, reverse=True)]

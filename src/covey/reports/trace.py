@@ -12,7 +12,8 @@ from covey.store.run import Run, recorded_results
 
 def write_trace(run: Run, path: Path) -> None:
     """Writes what `--trace` does. The path `-` is standard output."""
-    encode, slots = json.Encoder().encode, set()
+    encode = json.Encoder().encode
+    slots = set()
     with writing(path) as file:
         file.write(b'{"traceEvents":[\n')
         for result in recorded_results(run):

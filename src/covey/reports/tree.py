@@ -8,12 +8,13 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import IO
 
+from covey.files.blobs import open_blob
 from covey.judge.expect import digest_of
 from covey.model.errors import InputError, RunError
-from covey.model.ids import parse_task_id, root_id, to_bytes, to_text
+from covey.model.ids import parse_task_id, root_id
 from covey.model.result import Result, origin_of, record_of
-from covey.runner.files import open_checked
-from covey.runner.sparse import copy_sparsely
+from covey.model.text import to_bytes, to_text
+from covey.system.fs import copy_sparsely
 
 _LONGEST_NAME = 200
 
@@ -39,14 +40,16 @@ def write_result(result: Result, top: bytes) -> bytes:
 
 
 def write_out(result: Result, top: bytes, below: Sequence[bytes] = ()) -> None:
-    attempts, download, state = record_of(result).attempts, origin_of(result).download, origin_of(result).folder
+    attempts = record_of(result).attempts
+    download = origin_of(result).download
+    state = origin_of(result).folder
     for file in attempts[-1].files if attempts else ():
         parts = [*below, *file.path.split(b"/")]
         if stat.S_ISDIR(file.mode):
             with _inside(top, [*parts, b""]):
                 pass
         elif file.digest:
-            with download(file.digest) if download else open_checked(to_bytes(state), file.digest) as source:
+            with download(file.digest) if download else open_blob(to_bytes(state), file.digest) as source:
                 _put(top, parts, source, file.mode & 0o777 | 0o400)
         else:
             with _inside(top, parts) as folder:

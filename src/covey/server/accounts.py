@@ -7,8 +7,8 @@ import time
 from msgspec import Struct
 
 from covey.model.errors import suggest
-from covey.remote.wire import checked_name
-from covey.server.refusals import Conflict, NotFound
+from covey.protocol.http import checked_name
+from covey.server.errors import Conflict, NotFound
 from covey.store.database import Database
 
 SIGNED_IN_FOR = 30 * 86400
@@ -72,7 +72,8 @@ class Accounts:
 
     def sign_in(self, token: str) -> str:
         """Returns the cookie."""
-        cookie, now = _new_secret(), time.time()
+        cookie = _new_secret()
+        now = time.time()
         with self._catalogue.transaction() as connection:
             connection.execute("DELETE FROM sign_ins WHERE ends < ?", [now])
             connection.execute(

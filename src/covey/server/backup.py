@@ -5,13 +5,13 @@ import os
 import sqlite3
 import tempfile
 
+from covey.files.blobs import blob_path, copy_blob
 from covey.model.errors import InputError
-from covey.runner.files import copy_checked, path_of
-from covey.runner.folders import remove_tree
 from covey.server.state import State
 from covey.store.database import Database
-from covey.store.liveness import using_store
+from covey.store.liveness import store_lock
 from covey.store.run import run_numbers
+from covey.system.fs import remove_tree
 
 
 def back_up(state: State, target: str) -> int:
@@ -40,13 +40,13 @@ def back_up(state: State, target: str) -> int:
 
 
 def _copy_store(store: Database, folder: str) -> None:
-    with using_store(store.folder):  # no sweep takes a file away
+    with store_lock(store.folder):  # no sweep takes a file away
         _copy(store, folder)
         for (digest,) in Database(folder).query("SELECT DISTINCT digest FROM uses"):  # one may be an output and a file
-            source, target = (path_of(os.fsencode(each), digest) for each in (store.folder, folder))
+            source, target = (blob_path(os.fsencode(each), digest) for each in (store.folder, folder))
             if os.path.exists(source):
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-                copy_checked(os.fsencode(store.folder), digest, target)
+                copy_blob(os.fsencode(store.folder), digest, target)
                 os.chmod(target, os.stat(source).st_mode & 0o777)
 
 

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from covey.model.errors import CoveyError
-from covey.server.register import Register
+from covey.server.register import RunIndex
 from covey.server.reports import Reports
 from covey.server.runs import Active
 from covey.server.state import State
-from covey.store import upkeep
+from covey.store import maintenance
 from covey.store.run import run_numbers
 
-_TIDY_EVERY, _JOURNALS_LAST = 3600, 300
+_TIDY_EVERY = 3600
+_JOURNALS_LAST = 300
 
 
 class Retention(Struct):
@@ -30,8 +31,12 @@ class Retention(Struct):
 
 class Housekeeping:
     def __init__(self, state: State, retention: Retention, active: dict[int, Active], reports: Reports) -> None:
-        self._state, self._retention, self._active, self._reports = state, retention, active, reports
-        self._register, self._untidy = Register(state.catalogue), set(state.users_with_stores())
+        self._state = state
+        self._retention = retention
+        self._active = active
+        self._reports = reports
+        self._register = RunIndex(state.catalogue)
+        self._untidy = set(state.users_with_stores())
 
     def on_end(self, owner: int) -> None:
         if self._expired(owner):
@@ -42,13 +47,14 @@ class Housekeeping:
         while True:
             with logged():
                 if time.monotonic() > due:
-                    due, self._untidy = time.monotonic() + _TIDY_EVERY, set(self._state.users_with_stores())
+                    due = time.monotonic() + _TIDY_EVERY
+                    self._untidy = set(self._state.users_with_stores())
                 while self._untidy:
                     await self.remove(owner := self._untidy.pop(), self._expired(owner))
                     self._remove_old_journals()
             await asyncio.sleep(1)
 
-    async def remove(self, owner: int, numbers: list[int]) -> upkeep.Cleaned:
+    async def remove(self, owner: int, numbers: list[int]) -> maintenance.Cleaned:
         for number in numbers:
             self._register.remove(number)
             self._reports.forget(number)
@@ -60,10 +66,10 @@ class Housekeeping:
         expired = self._register.expired(owner, self._retention.runs, self._retention.seconds)
         return [number for number in expired if number not in self._active]
 
-    def _sweep(self, owner: int) -> upkeep.Cleaned:
+    def _sweep(self, owner: int) -> maintenance.Cleaned:
         """Of all that the register does not have, which covers a crash in the midst of a submission or a removal."""
         stored = run_numbers(store := self._state.store(owner))
-        return upkeep.clean(store, sorted({*stored} - self._register.numbers(owner)), self._retention.cache_size)
+        return maintenance.clean(store, sorted({*stored} - self._register.numbers(owner)), self._retention.cache_size)
 
     def _remove_old_journals(self) -> None:
         for file in os.scandir(os.path.dirname(self._state.journal(0))):

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from msgspec import Struct, msgpack
 
-from covey.model.status import Question
-from covey.remote import wire
+from covey.model.control import ControlRequest
+from covey.protocol import http
 from covey.server.accounts import User
-from covey.server.refusals import Forbidden, NotFound
-from covey.server.tally import Tally
+from covey.server.errors import Forbidden, NotFound
+from covey.server.summary import RunSummary
 from covey.store.database import Database
 
 Right = Literal["read", "full", "owner", "admin"]
@@ -33,8 +33,8 @@ class Entry(Struct):
     description: str
     priority: int
     is_active: bool
-    parts: wire.Parts
-    tally: Tally
+    parts: http.Parts
+    tally: RunSummary
     """Of an active run, as it was accepted."""
     right: Right
 
@@ -42,9 +42,10 @@ class Entry(Struct):
         return _RANKS[self.right] >= _RANKS[needed]
 
 
-class Register:
+class RunIndex:
     def __init__(self, catalogue: Database) -> None:
-        self._catalogue, self._query = catalogue, catalogue.query
+        self._catalogue = catalogue
+        self._query = catalogue.query
 
     def entry(self, user: User, number: int, needed: Right = "read") -> Entry:
         """A run that the user may not see is not told from one that is not there."""
@@ -74,14 +75,14 @@ class Register:
         rows = self._query("SELECT number FROM runs WHERE owner = ? AND key = ? AND tally IS NOT NULL", (user.id, key))
         return rows[0][0] if rows else None
 
-    def draw_number(self, owner: int, submission: wire.Submission) -> int:
+    def draw_number(self, owner: int, submission: http.Submission) -> int:
         """Nobody sees the run until it is accepted."""
         s = submission
         row = owner, s.key, s.name, s.description, s.priority, msgpack.encode(s.parts), msgpack.encode([])
         with self._catalogue.transaction() as connection:
             return connection.execute("INSERT INTO runs VALUES (NULL,?,?,?,?,?,?,?,NULL,NULL)", row).lastrowid or 0
 
-    def accept(self, number: int, submission: wire.Submission, tally: Tally) -> None:
+    def accept(self, number: int, submission: http.Submission, tally: RunSummary) -> None:
         values = submission.key, msgpack.encode(submission.parts), msgpack.encode([]), msgpack.encode(tally), number
         self._query(
             "UPDATE runs SET key = ?, parts = ?, questions = ?, tally = ?, ended = NULL WHERE number = ?", values
@@ -90,12 +91,12 @@ class Register:
     def forget_unaccepted(self, number: int | None = None) -> None:
         self._query("DELETE FROM runs WHERE tally IS NULL AND number = ifnull(?, number)", [number])
 
-    def end(self, number: int, tally: Tally) -> None:
+    def end(self, number: int, tally: RunSummary) -> None:
         self._query(
             "UPDATE runs SET tally = ?, ended = ? WHERE number = ?", (msgpack.encode(tally), time.time(), number)
         )
 
-    def edit(self, number: int, edit: wire.Edit) -> None:
+    def edit(self, number: int, edit: http.Edit) -> None:
         update = """UPDATE runs SET name = ifnull(?, name), description = ifnull(?, description),
             priority = ifnull(?, priority) WHERE number = ?"""
         self._query(update, (edit.name, edit.description, edit.priority, number))
@@ -111,21 +112,22 @@ class Register:
 
     def expired(self, owner: int, most: int, seconds: float) -> list[int]:
         query = "SELECT number, ended FROM runs WHERE owner = ? AND ended IS NOT NULL ORDER BY ended DESC"
-        rows, oldest = self._query(query, [owner]), time.time() - seconds
+        rows = self._query(query, [owner])
+        oldest = time.time() - seconds
         return [number for rank, (number, ended) in enumerate(rows) if rank >= most or ended < oldest]
 
-    def questions(self, number: int) -> list[Question]:
+    def questions(self, number: int) -> list[ControlRequest]:
         rows = self._query("SELECT questions FROM runs WHERE number = ?", [number])
-        return msgpack.decode(rows[0][0], type=list[Question]) if rows else []
+        return msgpack.decode(rows[0][0], type=list[ControlRequest]) if rows else []
 
-    def set_questions(self, number: int, questions: list[Question]) -> None:
+    def set_questions(self, number: int, questions: list[ControlRequest]) -> None:
         self._query("UPDATE runs SET questions = ? WHERE number = ?", (msgpack.encode(questions), number))
 
-    def shares(self, number: int) -> dict[str, wire.Right]:
+    def shares(self, number: int) -> dict[str, http.Right]:
         query = "SELECT name, right FROM shares JOIN users ON id = user WHERE run = ? AND token IS NOT NULL ORDER BY 1"
         return dict(self._query(query, [number]))
 
-    def share(self, number: int, user: User, right: wire.Right | None) -> None:
+    def share(self, number: int, user: User, right: http.Right | None) -> None:
         if right:
             self._query("INSERT OR REPLACE INTO shares VALUES (?, ?, ?)", (number, user.id, right))
         else:
@@ -142,4 +144,5 @@ class Register:
         ]
 
 
-_parts, _tally = msgpack.Decoder(wire.Parts).decode, msgpack.Decoder(Tally).decode
+_parts = msgpack.Decoder(http.Parts).decode
+_tally = msgpack.Decoder(RunSummary).decode

@@ -9,14 +9,16 @@ from collections import OrderedDict
 
 from msgspec import Struct
 
-from covey.runner.folders import remove_tree
-from covey.server.jobs import messages as j
+from covey.server.jobs import protocol as j
 from covey.server.jobs.process import started
 from covey.server.register import Entry
 from covey.server.state import State
+from covey.system.fs import remove_tree
 
-_MOST_KEPT, _AT_ONCE = 64, 2
-_FRESH_FOR, _IDLE_FACTOR = 2.0, 10
+_MAX_KEPT = 64
+_AT_ONCE = 2
+_FRESH_FOR = 2.0
+_IDLE_FACTOR = 10
 """The report of a run that goes on serves for so many seconds, or so many times as long as it took to write."""
 
 
@@ -28,7 +30,8 @@ class _Written(Struct):
 
 class Reports:
     def __init__(self, state: State) -> None:
-        self._state, self._folder = state, os.path.join(state.folder, "reports")
+        self._state = state
+        self._folder = os.path.join(state.folder, "reports")
         self._written: OrderedDict[tuple[object, ...], _Written] = OrderedDict()
         self._turns = asyncio.Semaphore(_AT_ONCE)
         remove_tree(os.fsencode(self._folder))
@@ -39,12 +42,13 @@ class Reports:
         written = self._written.setdefault(key, _Written(os.path.join(self._folder, os.urandom(8).hex())))
         self._written.move_to_end(key)
         if not written.task or time.monotonic() > written.stale_at:
-            store, partial = os.fsencode(self._state.store_folder(entry.owner)), os.fsencode(f"{written.path}.new")
-            work = j.Report(store, entry.number, entry.is_active, kind, url, compares, partial)
+            store = os.fsencode(self._state.store_folder(entry.owner))
+            partial = os.fsencode(f"{written.path}.new")
+            work = j.WriteReport(store, entry.number, entry.is_active, kind, url, compares, partial)
             written.stale_at, written.task = math.inf, asyncio.create_task(self._write(work, written))
         if not os.path.exists(written.path):
             await asyncio.shield(written.task)
-        self._forget([*self._written][:-_MOST_KEPT])
+        self._forget([*self._written][:-_MAX_KEPT])
         return written.path
 
     def forget(self, number: int) -> None:
@@ -55,11 +59,11 @@ class Reports:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._written.pop(key).path)
 
-    async def _write(self, work: j.Report, written: _Written) -> None:
+    async def _write(self, work: j.WriteReport, written: _Written) -> None:
         began = time.monotonic()
         try:
             async with self._turns, started(work) as job:
-                await job.answer(j.Done)
+                await job.answer(j.JobDone)
             os.replace(work.path, written.path)
         finally:
             if work.is_running or not os.path.exists(written.path):

@@ -11,27 +11,28 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.backends.backend import Barred
-from covey.coordinator.execution import BROKEN
-from covey.dispatch.arbiter import Arbiter
-from covey.dispatch.claims import Allotted, Claim
-from covey.model.errors import CoveyError, RunError, listing
-from covey.model.status import Question, Status
-from covey.remote import wire
-from covey.runner.files import Damaged
+from covey.coordinator.run import BROKEN
+from covey.files.blobs import DamagedStore
+from covey.model.control import ControlRequest, Status
+from covey.model.errors import CoveyError, RunError
+from covey.model.text import join_truncated
+from covey.protocol import http
+from covey.protocol.fair_share import DemandUpdate, ReservedGroups, ResourcesGranted
+from covey.scheduler.fair_share import FairShareScheduler
 from covey.server.accounts import Accounts, User
-from covey.server.jobs import messages as j
+from covey.server.errors import Conflict
+from covey.server.jobs import protocol as j
 from covey.server.jobs.process import Job, started
-from covey.server.refusals import Conflict
-from covey.server.register import Entry, Register
+from covey.server.register import Entry, RunIndex
 from covey.server.state import State
-from covey.server.tally import Tally, tally_of
+from covey.server.summary import RunSummary, tally_of
 from covey.server.uploads import Uploaded
 from covey.store.liveness import is_alive
 from covey.store.opening import NOT_BEGUN, close_idle
 from covey.store.run import Run
 
-_MOST_CRASHES, _STALLED_FOR = 3, 2.0
+_MAX_CRASHES = 3
+_STALLED_FOR = 2.0
 _OWN_FAULT = "the server has met a fault of its own; its log has the details"
 
 
@@ -39,8 +40,8 @@ class Active(Struct):
     number: int
     owner: int
     priority: int
-    parts: wire.Parts
-    tally: Tally | None = None
+    parts: http.Parts
+    tally: RunSummary | None = None
     """None until it is accepted."""
     job: Job | None = None
     has_mailbox: bool = False
@@ -54,12 +55,18 @@ class Active(Struct):
 
 
 class Runs:
-    def __init__(self, state: State, pool: j.Pool, limits: wire.Limits, on_end: Callable[[int], object]) -> None:
+    def __init__(
+        self, state: State, pool: j.ServerWorkers, limits: http.Limits, on_end: Callable[[int], object]
+    ) -> None:
         """`on_end` gets the owner of each run that ends."""
-        self._state, self._pool, self._limits, self._on_end = state, pool, limits, on_end
-        self._register, self._accounts = Register(state.catalogue), Accounts(state.catalogue)
+        self._state = state
+        self._pool = pool
+        self._limits = limits
+        self._on_end = on_end
+        self._register = RunIndex(state.catalogue)
+        self._accounts = Accounts(state.catalogue)
         self.active: dict[int, Active] = {}
-        self.arbiter = Arbiter()
+        self.arbiter = FairShareScheduler()
         self._arriving: dict[tuple[int, str], asyncio.Future[int]] = {}
 
     def take_up(self) -> None:
@@ -75,17 +82,17 @@ class Runs:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def tally(self, entry: Entry) -> Tally:
+    def tally(self, entry: Entry) -> RunSummary:
         if not (entry.is_active and (run := self.active.get(entry.number)) and run.tally):
             return entry.tally
         summary = replace(run.tally.summary, seconds=max(0.0, time.time() - run.tally.since), problem=run.waits_for)
         if not run.has_mailbox:
-            summary.paused = Question("pause") in self._register.questions(run.number)
+            summary.paused = ControlRequest("pause") in self._register.questions(run.number)
         return replace(run.tally, summary=summary)
 
     # Submitting
 
-    async def submit(self, user: User, submission: wire.Submission) -> int:
+    async def submit(self, user: User, submission: http.Submission) -> int:
         """Returns once the run is on the disk, whole."""
         key = user.id, submission.key
         if key not in self._arriving and not self._register.with_key(user, submission.key):
@@ -102,7 +109,7 @@ class Runs:
             self._launch(Active(number, user.id, priority, submission.parts), submission)
         return await asyncio.shield(self._arriving[key])
 
-    def _check_room(self, user: User, submission: wire.Submission) -> None:
+    def _check_room(self, user: User, submission: http.Submission) -> None:
         if submission.resume is not None:
             if self._register.entry(user, submission.resume, "owner").owner != user.id:
                 raise Conflict(f"run {submission.resume} is another's, and only its owner can resume it")
@@ -110,13 +117,13 @@ class Runs:
                 raise Conflict(f"run {submission.resume} is still running; see `covey watch {submission.resume}`")
         if len(own := [str(run.number) for run in self.active.values() if run.owner == user.id]) >= self._limits.runs:
             limit = f"a user may have {self._limits.runs:,} unfinished runs"
-            raise Conflict(f"{limit}; wait for one of yours, or stop it: {listing(own, 10)}")
+            raise Conflict(f"{limit}; wait for one of yours, or stop it: {join_truncated(own, 10)}")
 
-    def _launch(self, run: Active, submission: wire.Submission | None) -> None:
+    def _launch(self, run: Active, submission: http.Submission | None) -> None:
         self.active[run.number] = run
         run.task = asyncio.create_task(self._see_through(run, submission))
 
-    async def _see_through(self, run: Active, submission: wire.Submission | None) -> None:
+    async def _see_through(self, run: Active, submission: http.Submission | None) -> None:
         """Whatever goes wrong, the run ends, or it would be listed as running until the next restart."""
         try:
             problem = await self._supervise(run, submission)
@@ -130,32 +137,33 @@ class Runs:
             problem = str(error)
         await self._conclude(run, problem)
 
-    async def _supervise(self, run: Active, submission: wire.Submission | None) -> str:
+    async def _supervise(self, run: Active, submission: http.Submission | None) -> str:
         """Starts the run's job until it is done. Returns what kept it from that, if anything."""
-        crashes, problem = Counter[int](), ""  # by the number of results, so that only those without progress add up
+        crashes = Counter[int]()
+        problem = ""  # by the number of results, so that only those without progress add up
         while not (run.stop_reason or problem):
             try:
                 last = await self._stretch(run, submission)
             except (CoveyError, OSError) as error:
-                if not run.tally or isinstance(error, Damaged):
+                if not run.tally or isinstance(error, DamagedStore):
                     raise
-                last = j.Stalled(f"the server cannot start a process: {error}")
+                last = j.ClusterUnreachable(f"the server cannot start a process: {error}")
             submission = None
-            if isinstance(last, j.Done):
+            if isinstance(last, j.JobDone):
                 break
-            if isinstance(last, j.Stalled):
+            if isinstance(last, j.ClusterUnreachable):
                 self._note_wait(run, last.reason)
                 asked = self._register.questions(run.number)
                 run.stop_reason = next(
                     (each.reason for each in asked if each.action == "stop" and not each.patterns), ""
                 )
                 await asyncio.sleep(0 if run.stop_reason else _STALLED_FOR)
-            elif isinstance(last, j.Failed):
+            elif isinstance(last, j.JobFailed):
                 problem = last.reason
             else:
                 crashes[done := sum(run.tally.summary.counts.values()) if run.tally else 0] += 1
-                if crashes[done] == _MOST_CRASHES:
-                    problem = f"the run's process on the server has crashed {_MOST_CRASHES} times; --resume goes on"
+                if crashes[done] == _MAX_CRASHES:
+                    problem = f"the run's process on the server has crashed {_MAX_CRASHES} times; --resume goes on"
         return "" if run.stop_reason else problem
 
     def _note_wait(self, run: Active, reason: str) -> None:
@@ -163,47 +171,49 @@ class Runs:
             print(f"covey: run {run.number} {f'waits: {reason}' if reason else 'goes on'}", file=sys.stderr, flush=True)
         run.waits_for = reason
 
-    def _turn_down(self, run: Active, submission: wire.Submission | None, error: Exception) -> None:
+    def _turn_down(self, run: Active, submission: http.Submission | None, error: Exception) -> None:
         assert submission
         del self.active[run.number]
         self._arriving.pop((run.owner, submission.key)).set_exception(error)
         self._register.forget_unaccepted(run.number)
 
-    async def _stretch(self, run: Active, submission: wire.Submission | None) -> j.FromJob | None:
+    async def _stretch(self, run: Active, submission: http.Submission | None) -> j.FromJob | None:
         """Returns the job's last word."""
         folders = os.fsencode(self._state.store(run.owner).folder), os.fsencode(self._state.journal(run.number))
         limits = self._limits if submission else None
-        barred, name = self._barred_to(run.owner), self._user(run.owner).name
-        work = j.Coordinate(self._pool, barred, *folders, run.number, run.parts, limits, name)
+        barred = self._barred_to(run.owner)
+        name = self._user(run.owner).name
+        work = j.CoordinateRun(self._pool, barred, *folders, run.number, run.parts, limits, name)
         self.arbiter.enter(run.number, run.owner, run.priority)
         try:
             async with started(work) as run.job:
                 if submission:
-                    tally = await run.job.answer(Tally)
+                    tally = await run.job.answer(RunSummary)
                     self._register.accept(run.number, submission, tally)
                     run.tally = tally
                     self._arriving.pop((run.owner, submission.key)).set_result(run.number)
-                while isinstance(message := await run.job.hear(), Tally | Claim | j.Began):
+                while isinstance(message := await run.job.hear(), RunSummary | DemandUpdate | j.RunReady):
                     self._on_message(run, run.job, message)
                 run.has_mailbox = False
                 return message
         finally:
-            run.job, run.has_mailbox = None, False
+            run.job = None
+            run.has_mailbox = False
             self._pass_on(self.arbiter.leave(run.number))
 
-    def _on_message(self, run: Active, job: Job, message: Tally | Claim | j.Began) -> None:
-        if isinstance(message, Claim):
+    def _on_message(self, run: Active, job: Job, message: RunSummary | DemandUpdate | j.RunReady) -> None:
+        if isinstance(message, DemandUpdate):
             self._pass_on(self.arbiter.on_claim(run.number, message))
-        elif isinstance(message, Tally):
+        elif isinstance(message, RunSummary):
             run.tally = message
         else:
-            job.say(j.Standing(questions := self._register.questions(run.number)))
+            job.say(j.PendingRequests(questions := self._register.questions(run.number)))
             run.has_mailbox = True
             self._note_wait(run, "")
             if run.tally:
-                run.tally.summary.paused = Question("pause") in questions
+                run.tally.summary.paused = ControlRequest("pause") in questions
 
-    def _pass_on(self, news: dict[int, Allotted]) -> None:
+    def _pass_on(self, news: dict[int, ResourcesGranted]) -> None:
         for number, allotted in news.items():
             if job := self.active[number].job:
                 job.say(allotted)
@@ -219,12 +229,12 @@ class Runs:
         del self.active[run.number]
         self._on_end(run.owner)
 
-    async def _final_tally(self, run: Active, problem: str) -> Tally:
+    async def _final_tally(self, run: Active, problem: str) -> RunSummary:
         """If the store cannot tell how the run ended, and never will, it counts as dead."""
         try:
             tally = await asyncio.to_thread(self._last_tally, run)
         except Exception as error:
-            if isinstance(error, RunError) and not isinstance(error, Damaged):
+            if isinstance(error, RunError) and not isinstance(error, DamagedStore):
                 raise
             if not isinstance(error, CoveyError):
                 traceback.print_exception(error)
@@ -236,7 +246,7 @@ class Runs:
         tally.summary.problem = problem
         return tally
 
-    def _last_tally(self, run: Active) -> Tally:
+    def _last_tally(self, run: Active) -> RunSummary:
         store = self._state.store(run.owner)
         while is_alive(store.folder, run.number):  # in the job of an earlier server
             time.sleep(0.05)
@@ -254,7 +264,7 @@ class Runs:
     def apply_reservations(self) -> None:
         for run in self.active.values():
             if run.job:
-                run.job.say(Barred(self._barred_to(run.owner)))
+                run.job.say(ReservedGroups(self._barred_to(run.owner)))
 
     def _barred_to(self, owner: int) -> list[str]:
         return self._accounts.groups_barred_to(self._user(owner))

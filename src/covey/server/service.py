@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator
 
 from msgspec import Struct
 
-from covey.model.errors import listing
-from covey.model.status import Question, Status
-from covey.model.worker import GROUP
-from covey.remote import wire
+from covey.model.control import ControlRequest, Status
+from covey.model.text import join_truncated
+from covey.model.worker import GROUP_LABEL
+from covey.protocol import http
 from covey.server.accounts import Accounts, User
+from covey.server.errors import Conflict, Forbidden, NotFound
 from covey.server.housekeeping import Housekeeping, Retention, logged
-from covey.server.jobs.messages import Pool
-from covey.server.refusals import Conflict, Forbidden, NotFound
-from covey.server.register import Entry, Register
+from covey.server.jobs.protocol import ServerWorkers
+from covey.server.register import Entry, RunIndex
 from covey.server.reports import Reports
 from covey.server.runs import Runs
 from covey.server.state import State
@@ -25,19 +25,22 @@ from covey.server.uploads import Uploaded
 from covey.server.workers import Workers
 
 
-class Settings(Struct):
-    pool: Pool
+class ServerConfig(Struct):
+    pool: ServerWorkers
     trusts_users: bool
-    limits: wire.Limits
+    limits: http.Limits
     retention: Retention
 
 
-class Service:
-    def __init__(self, state: State, settings: Settings) -> None:
-        self.state, self.settings = state, settings
-        self.accounts, self.register = Accounts(state.catalogue), Register(state.catalogue)
+class Operations:
+    def __init__(self, state: State, settings: ServerConfig) -> None:
+        self.state = state
+        self.settings = settings
+        self.accounts = Accounts(state.catalogue)
+        self.register = RunIndex(state.catalogue)
         self.runs = Runs(state, settings.pool, settings.limits, lambda owner: self._housekeeping.on_end(owner))
-        self.workers, self.reports = Workers(settings.pool, self.accounts), Reports(state)
+        self.workers = Workers(settings.pool, self.accounts)
+        self.reports = Reports(state)
         self.steering = Steering(state, self.runs.active)
         self._housekeeping: Housekeeping = Housekeeping(state, settings.retention, self.runs.active, self.reports)
         self.is_closing = False
@@ -67,7 +70,7 @@ class Service:
         if refusal := self.refusal_of(user):
             raise Forbidden(refusal)
 
-    async def submit(self, user: User, submission: wire.Submission) -> Entry:
+    async def submit(self, user: User, submission: http.Submission) -> Entry:
         self.check_may_run(user)
         return self.register.entry(user, await self.runs.submit(user, submission))
 
@@ -82,11 +85,11 @@ class Service:
         self.check_may_run(owner)
         uploaded = Uploaded(self.state.store_folder(owner.id), entry.parts)
         parts = await asyncio.to_thread(lambda: uploaded.narrowed_to_red(self.stored(entry, "")))
-        submission = wire.Submission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
+        submission = http.Submission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
         self.register.share_alike(new := await self.runs.submit(owner, submission), number)
         return self.register.entry(user, new)
 
-    async def check(self, user: User, parts: wire.Parts) -> wire.Workers:
+    async def check(self, user: User, parts: http.Parts) -> http.Workers:
         self.check_may_run(user)
         store = self.state.store(user.id).folder
         await asyncio.to_thread(Uploaded(store, parts).check, self.settings.limits)
@@ -98,35 +101,36 @@ class Service:
         tenants = self.runs.arbiter.tenants.values()
         return {user.name: sum(each.cpus for each in tenants if each.user == user.id) for user in self.accounts.users()}
 
-    def info(self, entry: Entry) -> wire.RunInfo:
+    def info(self, entry: Entry) -> http.RunInfo:
         about = entry.name, entry.description, entry.priority, entry.right
-        return wire.RunInfo(entry.number, entry.owner_name, *about, self.runs.tally(entry).summary)
+        return http.RunInfo(entry.number, entry.owner_name, *about, self.runs.tally(entry).summary)
 
     def stored(self, entry: Entry, url: str) -> ServedRun:
         return ServedRun(self.state.store(entry.owner), entry.number, entry.is_active, url)
 
-    async def ask(self, user: User, number: int, question: Question) -> Status:
+    async def ask(self, user: User, number: int, question: ControlRequest) -> Status:
         self.register.entry(user, number, "read" if question.action == "status" else "full")
         return await self.steering.ask(number, question)
 
-    def edit(self, user: User, number: int, edit: wire.Edit) -> Entry:
+    def edit(self, user: User, number: int, edit: http.Edit) -> Entry:
         self.register.entry(user, number, "full")
         self.register.edit(number, edit)
         self.runs.set_priority(number, (entry := self.register.entry(user, number)).priority)
         return entry
 
-    def share(self, user: User, number: int, name: str, right: wire.Right | None) -> None:
-        entry, other = self.register.entry(user, number, "owner"), self.accounts.named(name)
+    def share(self, user: User, number: int, name: str, right: http.Right | None) -> None:
+        entry = self.register.entry(user, number, "owner")
+        other = self.accounts.named(name)
         if other.id == entry.owner:
             raise Conflict(f"run {number} is {other.name}'s own; name another user")
         self.register.share(number, other, right)
 
-    async def remove(self, user: User, number: int) -> wire.Removed:
+    async def remove(self, user: User, number: int) -> http.Removed:
         entry = self.register.entry(user, number, "full")
         if number in self.runs.active:
             raise Conflict(f"run {number} is still running; end it with `covey stop {number}` first")
         cleaned = await self._housekeeping.remove(entry.owner, [number])
-        return wire.Removed(cleaned.freed_bytes, cleaned.deferred)
+        return http.Removed(cleaned.freed_bytes, cleaned.deferred)
 
     # Reservations
 
@@ -137,10 +141,10 @@ class Service:
         known = set(self.accounts.reservations())
         if names and group not in known:
             workers = (await self.workers.survey(is_fresh=True)).workers
-            known |= {name for worker in workers for name in worker.labels.get(GROUP, ())}
+            known |= {name for worker in workers for name in worker.labels.get(GROUP_LABEL, ())}
         if group not in known:
             kind, none = ("group", "give workers one with --label") if names else ("reserved group", "there is none")
-            advice = f"the {kind}s are {listing(sorted(known))}" if known else none
+            advice = f"the {kind}s are {join_truncated(sorted(known))}" if known else none
             raise NotFound(f"there is no {kind} {group!r}; {advice}")
         self.accounts.reserve(group, names)
         self.runs.apply_reservations()
@@ -154,4 +158,4 @@ class Service:
                 for run in [run for run in self.runs.active.values() if run.tally and run.number not in stopped]:
                     if not self.accounts.with_id(run.owner):
                         stopped.add(run.number)
-                        await self.steering.ask(run.number, Question("stop", reason="its owner was removed"))
+                        await self.steering.ask(run.number, ControlRequest("stop", reason="its owner was removed"))

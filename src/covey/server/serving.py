@@ -15,7 +15,7 @@ import uvicorn
 from msgspec import Struct
 
 from covey.model.errors import InputError
-from covey.server.service import Service, Settings
+from covey.server.service import Operations, ServerConfig
 from covey.server.state import State
 from covey.server.web.app import application
 
@@ -23,7 +23,7 @@ _THREADS = 64
 """Most of them wait: for a run's answer, a lock or the disk."""
 
 
-class Door(Struct):
+class ListenConfig(Struct):
     host: str
     port: int
     certificate: str | None
@@ -61,9 +61,9 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve(folder: str, door: Door, settings: Settings, say: Callable[[str], object]) -> None:
+async def serve(folder: str, door: ListenConfig, settings: ServerConfig, say: Callable[[str], object]) -> None:
     with door.listen() as listener, _alone_with(state := State(folder, create=True)):
-        service = Service(state, settings)
+        service = Operations(state, settings)
         config = uvicorn.Config(
             application(service),
             lifespan="off",
@@ -77,7 +77,8 @@ async def serve(folder: str, door: Door, settings: Settings, say: Callable[[str]
             timeout_keep_alive=30,
             timeout_graceful_shutdown=2,
         )
-        server, host = _Server(config), f"[{door.host}]" if ":" in door.host else door.host
+        server = _Server(config)
+        host = f"[{door.host}]" if ":" in door.host else door.host
         gc.freeze()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         async with service.at_work():

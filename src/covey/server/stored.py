@@ -6,13 +6,13 @@ from typing import IO, Any, Literal
 
 from msgspec.structs import replace
 
+from covey.files.blobs import open_blob, verify_content
 from covey.reports.html import write_html
 from covey.reports.json_lines import write_json
 from covey.reports.junit import write_junit
 from covey.reports.trace import write_trace
-from covey.runner.files import checked, open_checked
-from covey.server.jobs.messages import Report
-from covey.server.refusals import NotFound
+from covey.server.errors import NotFound
+from covey.server.jobs.protocol import WriteReport
 from covey.store.database import Database
 from covey.store.run import RowKind, Run
 
@@ -25,7 +25,8 @@ class ServedRun(Run):
         self._compares = compares
         self._origin = replace(self._origin, folder=url, download=self._open)
         if is_running:
-            self.state, self.stop_reason = "running", ""
+            self.state = "running"
+            self.stop_reason = ""
 
     def rows(self, kind: RowKind, after: int, most: int, id: str | None = None) -> tuple[Sequence[Any], int | None]:
         """With an id, only that one."""
@@ -40,7 +41,7 @@ class ServedRun(Run):
         return self._database.query(query, (self.number, f"{id}/", f"{id}0", most))
 
     def _open(self, digest: str) -> IO[bytes]:
-        return open_checked(os.fsencode(self._database.folder), digest)
+        return open_blob(os.fsencode(self._database.folder), digest)
 
     def _earlier(self) -> Iterator[Run]:
         return super()._earlier() if self._compares else iter(())
@@ -54,11 +55,11 @@ def content_of(database: Database, number: int, digest: str) -> bytes | IO[bytes
     if not database.query("SELECT 1 FROM uses WHERE owner = ? AND digest = ?", (number, digest)):
         raise NotFound(f"run {number} has no such content")
     for (data,) in database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
-        return checked(data, digest, database.label)
-    return open_checked(os.fsencode(database.folder), digest)
+        return verify_content(data, digest, database.label)
+    return open_blob(os.fsencode(database.folder), digest)
 
 
-def write_report(work: Report) -> None:
+def write_report(work: WriteReport) -> None:
     run = ServedRun(Database(os.fsdecode(work.store)), work.number, work.is_running, work.url, work.compares)
     {"json": write_json, "junit": write_junit, "html": write_html, "trace": write_trace}[work.kind](
         run, os.fsdecode(work.path)

@@ -10,70 +10,75 @@ from msgspec.structs import replace
 
 from covey.model.device import Device, DeviceStatus
 from covey.model.errors import CoveyError, InputError
-from covey.remote import wire
+from covey.protocol import http
 from covey.server.accounts import Accounts, User
-from covey.server.jobs import messages as j
+from covey.server.errors import Conflict, Forbidden, NotFound, Refusal
+from covey.server.jobs import protocol as j
 from covey.server.jobs.process import started
-from covey.server.refusals import Conflict, Forbidden, NotFound, Refusal
 
 _FRESH_FOR = 10.0
-_MOST_LEASES = 20
+_MAX_LEASES = 20
 
 
 class _Lease(Struct):
     user: User
     key: str
-    info: wire.LeaseInfo
+    info: http.LeaseInfo
     renewed: float
     task: "asyncio.Task[None] | None" = None
 
 
 class Workers:
-    def __init__(self, pool: j.Pool, accounts: Accounts) -> None:
-        self._pool, self._accounts = pool, accounts
+    def __init__(self, pool: j.ServerWorkers, accounts: Accounts) -> None:
+        self._pool = pool
+        self._accounts = accounts
         self._turns = asyncio.Semaphore(4)
-        self._survey: asyncio.Task[wire.Workers] | None = None
-        self._last: asyncio.Task[wire.Workers] | None = None
+        self._survey: asyncio.Task[http.Workers] | None = None
+        self._last: asyncio.Task[http.Workers] | None = None
         self._surveyed = 0.0
         self._leases: dict[str, _Lease] = {}
 
-    async def survey(self, is_fresh: bool = False) -> wire.Workers:
+    async def survey(self, is_fresh: bool = False) -> http.Workers:
         """It starts an agent on each, so a page that is open gets the last one while the next is made."""
         if self._survey and self._survey.done():
             self._last = self._survey
         if not self._survey or (self._survey.done() and (is_fresh or time.monotonic() > self._surveyed + _FRESH_FOR)):
-            self._survey, self._surveyed = asyncio.create_task(self._look(j.Inspect(self._pool, []))), time.monotonic()
+            self._survey = asyncio.create_task(self._look(j.InspectWorkers(self._pool, [])))
+            self._surveyed = time.monotonic()
             self._survey.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._last if self._last and not is_fresh else self._survey)
 
-    async def check(self, user: User, store: str, parts: wire.Parts) -> wire.Workers:
+    async def check(self, user: User, store: str, parts: http.Parts) -> http.Workers:
         barred = self._accounts.groups_barred_to(user)
-        return await self._look(j.Inspect(self._pool, barred, store=os.fsencode(store), parts=parts))
+        return await self._look(j.InspectWorkers(self._pool, barred, store=os.fsencode(store), parts=parts))
 
-    async def devices(self, user: User, wanted: wire.Devices) -> list[DeviceStatus]:
+    async def devices(self, user: User, wanted: http.Devices) -> list[DeviceStatus]:
         barred = self._accounts.groups_barred_to(user)
-        return (await self._look(j.Inspect(self._pool, barred, _declared(wanted), wanted.keys))).devices
+        return (await self._look(j.InspectWorkers(self._pool, barred, _declared(wanted), wanted.keys))).devices
 
-    async def _look(self, work: j.Inspect) -> wire.Workers:
+    async def _look(self, work: j.InspectWorkers) -> http.Workers:
         async with self._turns, started(work) as job:
-            return (await job.answer(j.Found)).workers
+            return (await job.answer(j.WorkersInspected)).workers
 
     # Leases
 
-    def lease(self, user: User, wanted: wire.Devices) -> wire.LeaseInfo:
+    def lease(self, user: User, wanted: http.Devices) -> http.LeaseInfo:
         if len(wanted.keys) != 1:
             raise Refusal("a lease is for one key")
         if (
             sum(each.user == user and each.info.state not in ("refused", "over") for each in self._leases.values())
-            >= _MOST_LEASES
+            >= _MAX_LEASES
         ):
-            raise Conflict(f"a user may have {_MOST_LEASES} leases; end one first")
-        work = j.Hold(self._pool, self._accounts.groups_barred_to(user), _declared(wanted), wanted.keys[0], user.name)
-        lease = _Lease(user, work.key, wire.LeaseInfo(secrets.token_hex(16)), time.monotonic())
-        self._leases[lease.info.id], lease.task = lease, asyncio.create_task(self._hold(lease, work))
+            raise Conflict(f"a user may have {_MAX_LEASES} leases; end one first")
+        work = j.HoldDevice(
+            self._pool, self._accounts.groups_barred_to(user), _declared(wanted), wanted.keys[0], user.name
+        )
+        lease = _Lease(user, work.key, http.LeaseInfo(secrets.token_hex(16)), time.monotonic())
+        self._leases[lease.info.id] = lease
+        lease.task = asyncio.create_task(self._hold(lease, work))
         return lease.info
 
-    def renew(self, user: User, id: str) -> wire.LeaseInfo:
+    def renew(self, user: User, id: str) -> http.LeaseInfo:
         (lease := self._own(user, id)).renewed = time.monotonic()
         return lease.info
 
@@ -93,7 +98,7 @@ class Workers:
             await asyncio.wait(tasks)
         return [DeviceStatus(e.info.device, e.key, "", "leased", e.user.name, worker=e.info.worker) for e in meant]
 
-    async def end_neglected(self, after: float = wire.LEASE_LASTS) -> None:
+    async def end_neglected(self, after: float = http.LEASE_LASTS) -> None:
         overdue = [lease for lease in self._leases.values() if time.monotonic() >= lease.renewed + after]
         await asyncio.gather(*map(self._end, overdue))
 
@@ -109,17 +114,17 @@ class Workers:
             lease.task.cancel()
             await asyncio.wait([lease.task])
 
-    async def _hold(self, lease: _Lease, work: j.Hold) -> None:
+    async def _hold(self, lease: _Lease, work: j.HoldDevice) -> None:
         try:
             async with started(work) as job:
                 while True:
-                    lease.info = replace((await job.answer(j.Leased)).info, id=lease.info.id)
+                    lease.info = replace((await job.answer(j.LeaseUpdated)).info, id=lease.info.id)
         except (CoveyError, OSError) as error:
             state = "refused" if isinstance(error, InputError) else "over"
             lease.info = replace(lease.info, state=state, note=str(error))
 
 
-def _declared(wanted: wire.Devices) -> list[Device]:
+def _declared(wanted: http.Devices) -> list[Device]:
     try:
         return msgpack.decode(wanted.declared, type=list[Device]) if wanted.declared else []
     except (DecodeError, RecursionError, UnicodeError) as error:

@@ -5,9 +5,8 @@ import time
 
 from msgspec import Struct, msgpack
 
-from covey.model.attempt import Attempt, Parts
-from covey.store.checksums import with_checksum, without_checksum
-from covey.store.database import UNDECODABLE, Database, for_each_row
+from covey.model.attempt import Attempt, KeyParts
+from covey.store.database import UNDECODABLE, Database, for_each_row, with_checksum, without_checksum
 
 _ROW_BYTES = 300
 _PAGE = 64
@@ -23,7 +22,7 @@ class CacheChange(Struct):
     key: str
     id: str = ""
     attempt: Attempt | None = None
-    parts: Parts | None = None
+    parts: KeyParts | None = None
     forget: bool = False
 
 
@@ -50,16 +49,18 @@ class CacheReader:
             raise self._database.damaged() from None
 
 
-def latest_parts(database: Database, id: str) -> Parts | None:
+def latest_parts(database: Database, id: str) -> KeyParts | None:
     rows = database.query("SELECT parts FROM cache WHERE id = ? ORDER BY used DESC LIMIT 1", [id])
     try:
-        return msgpack.decode(rows[0][0], type=Parts) if rows else None
+        return msgpack.decode(rows[0][0], type=KeyParts) if rows else None
     except UNDECODABLE:
         raise database.damaged() from None
 
 
 def update_cache(connection: sqlite3.Connection, changes: list[CacheChange]) -> None:
-    now, entries, uses = time.time(), [], []
+    now = time.time()
+    entries = []
+    uses = []
     for change in changes:
         if attempt := change.attempt:
             encoded = with_checksum(msgpack.encode(attempt), change.key.encode())

@@ -7,13 +7,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from covey.model.ids import without_repeat
-from covey.model.result import Record
+from covey.model.result import TaskRecord
 from covey.model.verdict import Verdict
 from covey.store.database import Database, for_each_row
 
 SLOW = 0.02
 """Below this many seconds, a task's place in the order makes no difference."""
-FEW = 900
+FEW_TASKS = 900
 """So many ids fit one query in any SQLite."""
 _MOST = 5000
 
@@ -33,8 +33,11 @@ def load_history(database: Database, few_ids: Collection[str] | None) -> History
     return {id: (bool(red), seconds) for id, red, seconds in rows}
 
 
-def update_history(connection: sqlite3.Connection, run: int, records: Iterable[Record], known: Container[str]) -> None:
-    notable, no_longer = [], []
+def update_history(
+    connection: sqlite3.Connection, run: int, records: Iterable[TaskRecord], known: Container[str]
+) -> None:
+    notable = []
+    no_longer = []
     for record in records:
         last = record.attempts[-1] if record.attempts else None
         if not last or record.verdict is Verdict.CANCELLED:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 
 from covey.model.errors import InputError
-from covey.runner.folders import remove_tree
-from covey.runner.walking import OnError, pass_over
+from covey.system.fs import remove_tree
+from covey.system.walk import OnError, ignore_error
 
 _SCRATCH_NAME = b"covey-"
 _REPORTING = ".reporting"
@@ -22,11 +22,12 @@ def run_folder(folder: str, number: int) -> str:
     return _path(folder, f"{number}.d")
 
 
-class LifeSign:
+class RunLock:
     """Its file says where the run's scratch folders are, for whoever finds the run dead."""
 
     def __init__(self, folder: str, number: int, scratch_root: str) -> None:
-        self._folder, self._number = folder, number
+        self._folder = folder
+        self._number = number
         self._fd = os.open(_path(folder, number), os.O_RDWR | os.O_CREAT, 0o644)
         for _ in range(50):  # a reader may hold it for a moment
             if _lock(self._fd, fcntl.LOCK_EX):
@@ -106,7 +107,7 @@ def _remove_leftovers(folder: str, number: int) -> int:
     return len(leftovers)
 
 
-def bury_dead_runs(folder: str, on_error: OnError = pass_over) -> int:
+def clean_dead_runs(folder: str, on_error: OnError = ignore_error) -> int:
     """Removes what runs left when they were killed, and returns the number of scratch folders.
 
     `on_error` hears of what will not go, such as a mount. A later call tries that again.
@@ -132,7 +133,7 @@ def bury_dead_runs(folder: str, on_error: OnError = pass_over) -> int:
 
 
 @contextlib.contextmanager
-def using_store(folder: str, alone: bool = False) -> Iterator[bool]:
+def store_lock(folder: str, alone: bool = False) -> Iterator[bool]:
     """Runs share this lock. Contents are swept only by one who has it `alone`, which it says."""
     os.makedirs(_path(folder, ""), exist_ok=True)
     with open(_path(folder, "store"), "a+b") as file:

@@ -13,7 +13,8 @@ from covey.store.liveness import is_alive, run_folder
 
 PATIENCE = 30.0
 _READ_WITHIN = 1.0
-_REQUEST, _ANSWER = "request-", "answer-"
+_REQUEST = "request-"
+_ANSWER = "answer-"
 
 
 def _put(path: str, data: bytes) -> None:
@@ -49,9 +50,10 @@ def wait_until_answers_are_read(folder: str) -> None:
             time.sleep(0.005)
 
 
-def ask(state: str, number: int, request: bytes) -> bytes | None:
+def send_request(state: str, number: int, request: bytes) -> bytes | None:
     """None if the run ended first."""
-    folder, name = run_folder(state, number), f"{time.time_ns()}-{os.urandom(4).hex()}"
+    folder = run_folder(state, number)
+    name = f"{time.time_ns()}-{os.urandom(4).hex()}"
     question, answer = (os.path.join(folder, kind + name) for kind in (_REQUEST, _ANSWER))
     deadline = time.monotonic() + PATIENCE
     try:

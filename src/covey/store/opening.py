@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from covey.model.matrix import Matrix
-from covey.model.request import Request
-from covey.store.database import Database, for_each_row, packed
-from covey.store.liveness import LifeSign
+from covey.model.request import RunRequest
+from covey.store.database import Database, for_each_row
+from covey.store.liveness import RunLock
+from covey.system.ipc import pack
 
 NOT_BEGUN = "it has not begun"
 
 
-def _row(database: Database, request: Request, matrix: Matrix, slots: int) -> tuple[object, ...]:
+def _row(database: Database, request: RunRequest, matrix: Matrix, slots: int) -> tuple[object, ...]:
     """The suite's path is relative, so that a project can be moved with its store."""
-    recipe, folder = request.recipe, os.fsencode(os.path.realpath(database.folder))
+    recipe = request.recipe
+    folder = os.fsencode(os.path.realpath(database.folder))
     if recipe.path and not recipe.is_uploaded:
         recipe = replace(recipe, path=os.path.relpath(recipe.path, folder))
     return (
@@ -24,22 +26,22 @@ def _row(database: Database, request: Request, matrix: Matrix, slots: int) -> tu
         len(matrix.positions()),
         matrix.extent,
         slots,
-        packed(replace(request, recipe=recipe)),
-        packed(matrix),
+        pack(replace(request, recipe=recipe)),
+        pack(matrix),
     )
 
 
 def open_new(
-    database: Database, request: Request, matrix: Matrix, slots: int, scratch_root: str
-) -> tuple[int, LifeSign]:
+    database: Database, request: RunRequest, matrix: Matrix, slots: int, scratch_root: str
+) -> tuple[int, RunLock]:
     row = _row(database, request, matrix, slots)
     with database.transaction() as connection:
         insert = "INSERT INTO runs (started, tasks, extent, slots, request, matrix) VALUES (?, ?, ?, ?, ?, ?)"
         number = connection.execute(insert, row).lastrowid or 0
-        return number, LifeSign(database.folder, number, scratch_root)
+        return number, RunLock(database.folder, number, scratch_root)
 
 
-def open_uploaded(database: Database, number: int, request: Request, matrix: Matrix, digests: Iterable[str]) -> None:
+def open_uploaded(database: Database, number: int, request: RunRequest, matrix: Matrix, digests: Iterable[str]) -> None:
     """Enters a server's run as one that awaits its resume, and keeps its files. One that is there keeps its results."""
     row = _row(database, request, matrix, 0)
     with database.transaction() as connection:
@@ -60,7 +62,7 @@ def close_idle(database: Database, number: int, reason: str) -> None:
 def open_again(
     database: Database,
     number: int,
-    request: Request,
+    request: RunRequest,
     matrix: Matrix,
     slots: int,
     seconds: float,

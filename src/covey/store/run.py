@@ -14,17 +14,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, msgpack
 
+from covey.files.blobs import DamagedStore, read_blob, verify_content
 from covey.model.attempt import Attempt
 from covey.model.errors import InputError
-from covey.model.ids import task_id, to_bytes, unicode
+from covey.model.ids import task_id
 from covey.model.matrix import Matrix
-from covey.model.request import Request
-from covey.model.result import Origin, Record, Result
+from covey.model.request import RunRequest
+from covey.model.result import Result, ResultOrigin, TaskRecord
 from covey.model.task import Task
+from covey.model.text import escape_surrogates, to_bytes
 from covey.model.verdict import Verdict
-from covey.runner.files import Damaged, checked, read_checked
-from covey.store.checksums import rest_of_result, without_checksum
-from covey.store.database import UNDECODABLE, Database, damaged
+from covey.store.database import UNDECODABLE, Database, damaged, rest_of_result, without_checksum
 from covey.store.liveness import is_alive
 
 _PAGE = 1000
@@ -69,7 +69,8 @@ class Run:
     """Rules and listed entries that matched nothing."""
 
     def __init__(self, database: Database, number: int) -> None:
-        self._database, self.number = database, number
+        self._database = database
+        self.number = number
         # In this order, or a run that ends between the two would seem to have died.
         alive = is_alive(database.folder, number)
         query = """SELECT started, ifnull(resumed, started) - earlier_seconds, ended, stop_reason, slots,
@@ -78,7 +79,9 @@ class Run:
         if not 0 < number < 1 << 62 or not (rows := database.rows(list[_RunRow], query, [number])):
             raise InputError(f"there is no run {number} in {database.label}; `covey runs` lists them")
         self.started, since, ended, self.stop_reason, self.slots, warnings, self._extent, self.tasks = rows[0]
-        self._origin = Origin(database.folder, number, functools.partial(read_content, database), lazy_request(self))
+        self._origin = ResultOrigin(
+            database.folder, number, functools.partial(read_content, database), lazy_request(self)
+        )
         self.warnings = self._decoded(warnings, list[str]) if warnings else []
         self._ended = ended
         # Another process can tell only by the wall clock how long a run has gone on, and that may have been set back.
@@ -89,7 +92,9 @@ class Run:
             self.state = "running"
             self.seconds = max(0.0, time.time() - since)
         else:
-            self.state, self.seconds, self.stop_reason = "died", None, "covey was killed, or lost its store"
+            self.state = "died"
+            self.seconds = None
+            self.stop_reason = "covey was killed, or lost its store"
 
     def __repr__(self) -> str:
         return f"<Run {self.number} {self.state}>"
@@ -136,7 +141,7 @@ class Run:
 
     def result(self, id: str) -> Result:
         """Raises KeyError if the run has no result for the task."""
-        if row := self._row(unicode(id)):
+        if row := self._row(escape_surrogates(id)):
             return self._result(*row)
         if self.state in ("stopped", "died") and (position := self._matrix.position_of(id)) is not None:
             return self._never_started(position, id)
@@ -171,7 +176,7 @@ class Run:
         except UNDECODABLE:
             raise self._damaged() from None
 
-    def _damaged(self) -> Damaged:
+    def _damaged(self) -> DamagedStore:
         return damaged(self._origin.folder)
 
     # A server's client overrides these, and `counts`.
@@ -200,7 +205,8 @@ class Run:
 
     def _cached_count(self) -> int:
         query = "SELECT count(*) FROM results WHERE run = ? AND position BETWEEN ? AND ? AND instr(attempts, ?)"
-        mark, steps = msgpack.encode({"cached": True})[1:], range(0, self._extent + self.tasks, 50_000)
+        mark = msgpack.encode({"cached": True})[1:]
+        steps = range(0, self._extent + self.tasks, 50_000)
         return sum(self._database.query(query, (self.number, at, at + steps.step - 1, mark))[0][0] for at in steps)
 
     def _earlier(self) -> Iterator[Run]:
@@ -218,21 +224,21 @@ class Run:
     def _result(self, position: int, id: str, verdict: str, reason: str, task: bytes, attempts: bytes) -> Result:
         try:
             task = without_checksum(task, rest_of_result(id, verdict, reason, attempts))
-            record = Record(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
+            record = TaskRecord(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
         except UNDECODABLE:
             raise self._damaged() from None
         return Result(record, self._origin)
 
     def _never_started(self, position: int, id: str) -> Result:
         cause = "has no result" if self.state == "died" else "never started"
-        return Result(Record(position, id, Verdict.CANCELLED, f"{cause}: {self.stop_reason}"), self._origin)
+        return Result(TaskRecord(position, id, Verdict.CANCELLED, f"{cause}: {self.stop_reason}"), self._origin)
 
 
 def read_content(database: Database, digest: str) -> bytes:
     """Returns an output or a kept file, once it is found to match its hash."""
     for (data,) in database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
-        return checked(data, digest, database.label)
-    return read_checked(to_bytes(database.folder), digest)
+        return verify_content(data, digest, database.label)
+    return read_blob(to_bytes(database.folder), digest)
 
 
 def recorded_results(run: Run) -> Iterator[Result]:
@@ -267,14 +273,15 @@ def run_numbers(database: Database) -> list[int]:
     return [number for (number,) in database.rows(list[tuple[int]], "SELECT number FROM runs ORDER BY number")]
 
 
-def request_of(run: Run) -> Request:
-    request = run._decoded(run._packed("request"), Request, is_packed=True)
-    folder, recipe = os.fsencode(os.path.realpath(folder_of(run))), request.recipe
+def request_of(run: Run) -> RunRequest:
+    request = run._decoded(run._packed("request"), RunRequest, is_packed=True)
+    folder = os.fsencode(os.path.realpath(folder_of(run)))
+    recipe = request.recipe
     recipe.path = recipe.path and os.path.normpath(os.path.join(folder, recipe.path))
     return request
 
 
-def lazy_request(run: Run) -> Callable[[], Request]:
+def lazy_request(run: Run) -> Callable[[], RunRequest]:
     """Returns a function that reads the run's request, once."""
     return functools.cache(functools.partial(request_of, run))
 

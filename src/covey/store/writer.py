@@ -1,21 +1,20 @@
 """Records one run. Results go to disk in batches, from a thread, so that the disk holds up no task."""
 
+import sqlite3
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 
 from msgspec import Struct, msgpack
 
 from covey.model.attempt import Contents
 from covey.model.errors import RunError
-from covey.model.result import Record
+from covey.model.result import TaskRecord
 from covey.store.cache import CacheChange, update_cache
-from covey.store.checksums import rest_of_result, with_checksum
-from covey.store.database import Database, for_each_row
-from covey.store.fallbacks import add_fallback, drop_fallbacks
+from covey.store.database import Database, for_each_row, rest_of_result, with_checksum
 from covey.store.history import update_history
 
 COMMIT_EVERY = 0.25
-_MOST_WAITING = 32 << 20
+_MAX_WAITING = 32 << 20
 _ROW_BYTES = 2000
 _ADD_CONTENTS = (
     "INSERT INTO contents {} ON CONFLICT (digest) DO UPDATE SET data = excluded.data WHERE data != excluded.data"
@@ -24,7 +23,7 @@ _ADD_CONTENTS = (
 
 
 class _Batch(Struct):
-    records: list[Record] = []
+    records: list[TaskRecord] = []
     contents: Contents = {}
     cache: list[CacheChange] = []
     size: int = 0
@@ -35,7 +34,9 @@ class RunWriter:
         self, database: Database, number: int, in_history: Container[str], on_stored: Callable[[int], object]
     ) -> None:
         self._on_stored = on_stored
-        self._database, self.number, self._in_history = database, number, in_history
+        self._database = database
+        self.number = number
+        self._in_history = in_history
         self.failure: RunError | None = None
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -44,7 +45,7 @@ class RunWriter:
         self._thread = threading.Thread(target=self._write_batches, name="covey-store", daemon=True)
         self._thread.start()
 
-    def add(self, record: Record, contents: Contents | None, cache: CacheChange | None) -> None:
+    def add(self, record: TaskRecord, contents: Contents | None, cache: CacheChange | None) -> None:
         """Waits if the disk is far behind."""
         with self._lock:
             batch = self._batch
@@ -55,11 +56,11 @@ class RunWriter:
             if contents:
                 batch.contents |= contents
                 batch.size += sum(map(len, contents.values()))
-            if batch.size > _MOST_WAITING:
+            if batch.size > _MAX_WAITING:
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._batch is not batch or self.failure)
 
-    def add_fallback(self, record: Record) -> None:
+    def add_fallback(self, record: TaskRecord) -> None:
         add_fallback(self._database, self.number, _row(record, msgpack.encode))
 
     def close(self, stop_reason: str, warnings: list[str], slots: int, seconds: float) -> None:
@@ -75,10 +76,11 @@ class RunWriter:
     def _write_batches(self) -> None:
         while True:
             with self._lock:
-                self._changed.wait_for(lambda: self._closing or self._batch.size > _MOST_WAITING, COMMIT_EVERY)
+                self._changed.wait_for(lambda: self._closing or self._batch.size > _MAX_WAITING, COMMIT_EVERY)
                 if self._closing:
                     return
-                batch, self._batch = self._batch, _Batch()
+                batch = self._batch
+                self._batch = _Batch()
                 self._changed.notify_all()
             try:
                 if batch.records:
@@ -90,7 +92,10 @@ class RunWriter:
                 return
 
     def _write(self, batch: _Batch, ending: tuple[object, ...] = ()) -> None:
-        number, encode, rows, digests = self.number, msgpack.Encoder().encode, [], set()
+        number = self.number
+        encode = msgpack.Encoder().encode
+        rows = []
+        digests = set()
         for r in batch.records:
             rows.append((number, *_row(r, encode)))
             for attempt in r.attempts:
@@ -109,8 +114,29 @@ class RunWriter:
         self._on_stored(len(rows))
 
 
-def _row(r: Record, encode: Callable[[object], bytes]) -> tuple[object, ...]:
+def _row(r: TaskRecord, encode: Callable[[object], bytes]) -> tuple[object, ...]:
     verdict = str(r.verdict)
     attempts = encode(r.attempts)
     task = with_checksum(encode(r.task), rest_of_result(r.id, verdict, r.reason, attempts))
     return r.position, r.id, verdict, r.reason, task, attempts
+
+
+def add_fallback(database: Database, number: int, row: Sequence[object]) -> None:
+    """Returns once it is on the disk. `row` lacks the run."""
+    with database.transaction() as connection:
+        for_each_row(connection, "INSERT OR REPLACE INTO results {}", [(-number, *row)])
+
+
+def use_fallbacks(database: Database, number: int) -> None:
+    """For the tasks that have no result."""
+    with database.transaction() as connection:
+        connection.execute("UPDATE OR IGNORE results SET run = ? WHERE run = ?", (number, -number))
+        drop_fallbacks(connection, number)
+
+
+def drop_fallbacks(connection: sqlite3.Connection, number: int) -> None:
+    connection.execute("DELETE FROM results WHERE run = ?", [-number])
+
+
+def sweep_fallbacks(connection: sqlite3.Connection) -> None:
+    connection.execute("DELETE FROM results WHERE run < 0 AND -run NOT IN (SELECT number FROM runs)")

@@ -8,15 +8,15 @@ import sys
 from collections.abc import Sequence
 
 from covey.model.errors import InputError
-from covey.model.ids import is_pattern, unescape, unicode
-from covey.model.request import Recipe
-from covey.runner.globbing import glob
-from covey.runner.walking import describe
+from covey.model.ids import is_pattern, unescape
+from covey.model.request import SuiteSource
+from covey.model.text import escape_surrogates
 from covey.suite.axes import Axes
-from covey.suite.files import MOST_TASKS, read_lines
+from covey.suite.files import MAX_TASKS, read_lines
 from covey.suite.listing import range_listing, too_many
 from covey.suite.place import Place
 from covey.suite.suite import Suite, assembled
+from covey.system.walk import describe_error, glob
 
 TASK_NAME = "cmd"
 
@@ -34,7 +34,8 @@ class _Argument(Place):
 
 def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs: Sequence[str]) -> Suite:
     """`sort` gives values from standard input an order that does not vary between hosts."""
-    place, definitions = _Argument(), {}
+    place = _Argument()
+    definitions = {}
     for argument in axes:
         name, equals, values = argument.partition("=")
         if not equals or not values:
@@ -48,20 +49,20 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs
     task = {"run": command[0] if len(command) == 1 else list(command), "over": list(definitions)}
     task |= {"inputs": list(inputs)} if inputs else {}
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
-    label = unicode(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
-    return from_recipe(Recipe("command", os.getcwdb(), document.encode(), label))
+    label = escape_surrogates(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
+    return from_recipe(SuiteSource("command", os.getcwdb(), document.encode(), label))
 
 
 def _check_input(pattern: str) -> None:
     try:
         matches = glob(os.fsencode(pattern))
     except OSError as error:
-        raise InputError(f"--input {pattern}: cannot read {describe(error, b'.')}; narrow the glob") from None
+        raise InputError(f"--input {pattern}: cannot read {describe_error(error, b'.')}; narrow the glob") from None
     if not matches.paths:
         raise InputError(f"--input {pattern} matches no file; give one path or glob to each --input")
 
 
-def from_recipe(recipe: Recipe) -> Suite:
+def from_recipe(recipe: SuiteSource) -> Suite:
     return assembled(os.fsdecode(recipe.path), json.loads(recipe.document), _Argument(), recipe)
 
 
@@ -80,10 +81,10 @@ def _definition(name: str, values: str, place: Place, sort: bool) -> object:
     total = sum(max(0, int(ends[2]) - int(ends[1]) + 1) for ends in ranges if ends)
     others = {}
     for index, item in enumerate(items):
-        if not ranges[index] and total <= MOST_TASKS:
+        if not ranges[index] and total <= MAX_TASKS:
             others[index] = _spelled_out(name, item, place, sort)
             total += len(others[index])
-    if total > MOST_TASKS:
+    if total > MAX_TASKS:
         raise too_many(place / name)
     joined: list[str] = []
     for index, item in enumerate(items):
@@ -105,7 +106,8 @@ def _source(item: str, place: Place, sort: bool) -> object:
     if item.startswith("@"):
         return {"lines": _ESCAPE.sub(r"\1", item[1:])}
     if ends := _RANGE.fullmatch(item):
-        first, last = int(ends[1]), int(ends[2])
+        first = int(ends[1])
+        last = int(ends[2])
         if re.match("0[0-9]", ends[1]):  # 001..100 keeps its width
             return [value.zfill(len(ends[1])) for value in range_listing(first, last, place)]
         return {"range": [first, last]}

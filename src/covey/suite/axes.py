@@ -6,20 +6,21 @@ from collections.abc import Collection, Mapping, Sequence
 
 from covey.model.command import late_mark
 from covey.model.errors import InputError, suggest
-from covey.model.ids import is_pattern, to_bytes, unescape
-from covey.model.matrix import Column, Point, Product, Space, Sum
-from covey.suite.files import MOST_TASKS
+from covey.model.ids import is_pattern, unescape
+from covey.model.matrix import ListAxis, Point, ProductSpace, Space, SumSpace
+from covey.model.text import to_bytes
+from covey.suite.files import MAX_TASKS
 from covey.suite.listing import Field, Listing
 from covey.suite.place import Place
+from covey.suite.reader import NotRecorded, SourceReader
 from covey.suite.sources import Source
-from covey.suite.surroundings import Surroundings, Unread
-from covey.suite.template import NAME, RESERVED, Lookup, Names, Ref
+from covey.suite.template import NAME, RESERVED, Lookup, Placeholder, PlaceholderScope
 
 Narrowing = Mapping[str, Sequence[str]]
 """Patterns for the values of some axes."""
 
 _OF_PATHS = ("stem", "name", "dir", "abs")
-MOST_AXES = 256
+MAX_AXES = 256
 LONGEST_CHAIN = 32
 
 
@@ -30,20 +31,21 @@ class Axes:
         place: Place,
         root: str,
         tasks: Collection[str] = (),
-        surroundings: Surroundings | None = None,
+        surroundings: SourceReader | None = None,
     ) -> None:
-        self.surroundings = around = surroundings or Surroundings()
+        self.surroundings = around = surroundings or SourceReader()
         table = place.table(definitions)
-        if len(table) > MOST_AXES:
-            raise place.error(f"more than {MOST_AXES} axes, which is the limit; one axis of tables can stand for many")
+        if len(table) > MAX_AXES:
+            raise place.error(f"more than {MAX_AXES} axes, which is the limit; one axis of tables can stand for many")
         for name in table:
             if not isinstance(name, str) or not re.fullmatch(NAME, name):
                 raise (place / name).error("an axis's name is a letter, then letters, digits, _ or -")
             if name in RESERVED:
                 raise (place / name).error(f"{name!r} is reserved for covey's own use; rename the axis")
-        self.root, self._root_prefix = root, to_bytes(os.path.join(root, ""))
+        self.root = root
+        self._root_prefix = to_bytes(os.path.join(root, ""))
         self.root_path = to_bytes(root)
-        self.names = Names(list(table), tasks=tasks)
+        self.names = PlaceholderScope(list(table), tasks=tasks)
         self.sources = {name: Source(table[name], place / name, self.names.early(), root, around) for name in table}
         self.read: dict[str, dict[tuple[str, ...], Listing]] = {name: {} for name in table}
         self.may_read = True
@@ -86,7 +88,7 @@ class Axes:
         key = tuple([point[parent] for parent in parents])
         if (listing := self.read[name].get(key)) is None:
             if not self.may_read and self.sources[name].kind == "command":
-                raise Unread
+                raise NotRecorded
             context = ", ".join(f"{parent}={point[parent]}" for parent in parents)
             listing = self.sources[name].read(self.lookup(point), context and f" (for {context})")
             self.read[name][key] = listing
@@ -96,7 +98,7 @@ class Axes:
         """`sort` gives values from a command an order that does not vary between hosts."""
 
         def build(names: list[str], point: Point) -> Space:
-            return Product([part(group, point) for group in self._groups(names)])
+            return ProductSpace([part(group, point) for group in self._groups(names)])
 
         def part(group: list[str], point: Point) -> Space:
             root = next(name for name in group if not any(parent in group for parent in self._parents[name]))
@@ -111,10 +113,10 @@ class Axes:
             total = 0
             for value in listing:
                 if (below := build(rest, {**point, root: value})).size:
-                    parts.append(Product([Column(root, [value]), below]))
-                    if (total := total + below.size) > MOST_TASKS:
+                    parts.append(ProductSpace([ListAxis(root, [value]), below]))
+                    if (total := total + below.size) > MAX_TASKS:
                         raise too_many_tasks(f"{', '.join(group)} alone make more")
-            return Sum(parts)
+            return SumSpace(parts)
 
         return build(names, {})
 
@@ -132,7 +134,7 @@ class Axes:
     def lookup(self, point: Point) -> Lookup:
         return lambda ref: self.words(ref, point)
 
-    def words(self, ref: Ref, point: Point) -> list[bytes]:
+    def words(self, ref: Placeholder, point: Point) -> list[bytes]:
         if not ref.is_axis:
             if ref.is_late:
                 return [late_mark(ref.dotted)]
@@ -142,7 +144,7 @@ class Axes:
             return ref.check(words) if ref.quoting else words
         return self.field_words(ref, point[ref.name], self.listing(ref.name, point))
 
-    def field_words(self, ref: Ref, value: str, listing: Listing) -> list[bytes]:
+    def field_words(self, ref: Placeholder, value: str, listing: Listing) -> list[bytes]:
         table = listing.fields.get(value, {})
         found: Field = table if ref.path and ref.path[0] in table else unescape(value)
         for depth, key in enumerate(ref.path):
@@ -165,7 +167,7 @@ class Axes:
         folder, name = os.path.split(path.rstrip("/") or path)
         return (folder or ".") if part == "dir" else name if part == "name" else os.path.splitext(name)[0]
 
-    def doubtful_values(self, ref: Ref) -> set[str]:
+    def doubtful_values(self, ref: Placeholder) -> set[str]:
         """Those of the values read so far that cannot fill the placeholder, or that fill it with nothing."""
         doubtful = set()
         for listing in self.read[ref.name].values():
@@ -184,4 +186,4 @@ class Axes:
 
 
 def too_many_tasks(cause: str) -> InputError:
-    return InputError(f"a run may have {MOST_TASKS:,} tasks at most, and {cause}; narrow it with -s or -t")
+    return InputError(f"a run may have {MAX_TASKS:,} tasks at most, and {cause}; narrow it with -s or -t")

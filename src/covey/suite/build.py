@@ -5,20 +5,20 @@ import os
 from msgspec.structs import replace
 
 from covey.model.command import Command
-from covey.model.device import HOST, Service
-from covey.model.ids import root_id, to_text, unicode
+from covey.model.device import NO_DEVICE, Service
+from covey.model.ids import root_id
 from covey.model.matrix import Point
-from covey.model.task import DEFAULT_GRACE, NEEDS, ONE_CPU, CaseRule, Check, Demand, Expected, Task
-from covey.runner.spawn import runs_shell_text
+from covey.model.task import DEFAULT_GRACE, NEEDS_PREFIX, ONE_CPU, CaseRule, ExpectedFile, JudgeSpec, Resources, Task
+from covey.model.text import escape_surrogates, to_text
 from covey.suite.axes import Axes
 from covey.suite.fields import Fields
 from covey.suite.place import Place
 from covey.suite.runnable import Runnable
-from covey.suite.template import Lookup, Names, Template, glob_escape, refs_in
+from covey.suite.template import Lookup, PlaceholderScope, Template, glob_escape, refs_in
 
 AMOUNTS = ("cpus", "memory", "gpus")
-_STATUS_ALONE = Check()
-_NEEDS_MARK = b"\0" + NEEDS.encode()
+_STATUS_ALONE = JudgeSpec()
+_NEEDS_MARK = b"\0" + NEEDS_PREFIX.encode()
 
 
 def late_names(fields: Fields) -> list[str]:
@@ -28,7 +28,9 @@ def late_names(fields: Fields) -> list[str]:
 def build_task(
     id: str, fields: Fields, late: list[str], case_rules: list[CaseRule], axes: Axes, point: Point, place: Place
 ) -> Task:
-    lookup, get, root = axes.lookup(point), fields.get, axes.root_path
+    lookup = axes.lookup(point)
+    get = fields.get
+    root = axes.root_path
     if len(fields) == 2 and "run" in fields and not (fields["env"] or axes.names.services):  # `run` alone
         return Task(id, _command(id, fields, late, axes, lookup), _STATUS_ALONE)
 
@@ -36,12 +38,12 @@ def build_task(
         return axes.in_root(template.join(lookup))
 
     def reason(mark: str) -> str:
-        return unicode(to_text(fields[mark].join(lookup)) or mark)
+        return escape_surrogates(to_text(fields[mark].join(lookup)) or mark)
 
     if get("skip") or "run" not in fields:
-        return Task(id, Command(root), Check(), skip=reason("skip") if get("skip") else "")
+        return Task(id, Command(root), JudgeSpec(), skip=reason("skip") if get("skip") else "")
     command = _command(id, fields, late, axes, lookup)
-    check = Check()
+    check = JudgeSpec()
     task = Task(id, command, check, get("timeout"), get("grace", DEFAULT_GRACE), get("retries", 0))
     if "cwd" in fields:
         command.cwd = path(fields["cwd"]).removesuffix(b"/.") or b"/"
@@ -50,13 +52,16 @@ def build_task(
     if stdin := get("stdin"):
         command.stdin = [*map(path, stdin)]
     command.merged = get("output") == "merged"
-    check.xfail, check.metrics = reason("xfail") if get("xfail") else "", get("metrics", {})
+    check.xfail = reason("xfail") if get("xfail") else ""
+    check.metrics = get("metrics", {})
     if statuses := get("exit"):
         check.exit, check.any_exit = (None, True) if statuses == "any" else (statuses, False)
     if expect := get("expect"):
         paths = [(path(template), known_wrong) for template, known_wrong in expect]
-        check.expect = [Expected(file, known_wrong, file.startswith(_NEEDS_MARK)) for file, known_wrong in paths]
-        check.exact, check.scrub, check.loose = get("exact", False), get("scrub", []), get("loose", [])
+        check.expect = [ExpectedFile(file, known_wrong, file.startswith(_NEEDS_MARK)) for file, known_wrong in paths]
+        check.exact = get("exact", False)
+        check.scrub = get("scrub", [])
+        check.loose = get("loose", [])
     if results := get("results"):
         source, file = results
         folder, glob = file.folder_and_glob(lookup) if file else (None, b"")
@@ -68,12 +73,13 @@ def build_task(
             if isinstance(amount, tuple):
                 amounts[key] = amount[1](to_text(amount[0].join(lookup)))
         amounts["labels"] = tuple(
-            (name, tuple(unicode(to_text(word)) for template in templates for word in template.words(lookup)))
+            (name, tuple(escape_surrogates(to_text(word)) for template in templates for word in template.words(lookup)))
             for name, templates in get("labels", ())
         )
-        if "device" in fields and (key := unicode(to_text(fields["device"].join(lookup)))) != HOST:
-            amounts["device"], task.on_host = key or '""', get("where") == HOST
-        if (demand := Demand(**amounts)) != ONE_CPU:  # the dispatcher knows the default by its identity
+        if "device" in fields and (key := escape_surrogates(to_text(fields["device"].join(lookup)))) != NO_DEVICE:
+            amounts["device"] = key or '""'
+            task.on_host = get("where") == NO_DEVICE
+        if (demand := Resources(**amounts)) != ONE_CPU:  # the dispatcher knows the default by its identity
             task.demand = demand
     for template in get("inputs", ()):
         task.inputs.append(os.path.join(glob_escape(root), template.glob(lookup)))
@@ -86,8 +92,9 @@ def build_task(
         from covey.suite.gangs import add_gang
 
         add_gang(task, fields["gang"], lookup)
-    task.cache, task.rerun = get("cache", False), get("rerun", True)
-    if task.cache and "tools" not in fields and runs_shell_text(command):
+    task.cache = get("cache", False)
+    task.rerun = get("rerun", True)
+    if task.cache and "tools" not in fields and command.is_shell_text:
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
     return task
 
@@ -106,7 +113,7 @@ def _command(id: str, fields: Fields, late: list[str], axes: Axes, lookup: Looku
     return command
 
 
-def _services(wanted: list[str], names: Names) -> list[Service]:
+def _services(wanted: list[str], names: PlaceholderScope) -> list[Service]:
     for name in wanted:
         wanted += [other for other in names.services_in(names.services[name].command.late) if other not in wanted]
     return [service for name, service in names.services.items() if name in wanted]

@@ -10,12 +10,12 @@ from covey.suite.axes import Axes, Narrowing
 from covey.suite.build import build_task, late_names
 from covey.suite.fields import merged, parse_fields
 from covey.suite.place import Place
-from covey.suite.template import Names, Template, axes_in
+from covey.suite.template import PlaceholderScope, Template, axes_in
 
 TIMEOUT = 30.0
-MOST_VALUES = 1000
+MAX_VALUES = 1000
 _KEYS = ("run", "env", "cwd", "timeout", "inputs", "labels", "pipefail")
-_NAMES = Names((), ("root", "scratch"))
+_NAMES = PlaceholderScope((), ("root", "scratch"))
 
 
 def parse_checks(table: object, place: Place, axes: Axes) -> list[Task]:
@@ -39,6 +39,6 @@ def values_of(templates: Iterable[Template], axes: Axes, narrowing: Narrowing) -
         for point in points(axes.space(axes.closure(axes_in(template)), narrowing)):
             with contextlib.suppress(InputError):  # a rule spares the values that lack the field
                 found |= dict.fromkeys(filter(None, template.words(axes.lookup(point))[:1]))
-            if len(found) >= MOST_VALUES:
+            if len(found) >= MAX_VALUES:
                 return list(found)
     return list(found)

@@ -3,7 +3,7 @@
 import json
 
 from covey.model.ids import child_id, parse_task_id, root_id, without_repeat
-from covey.model.task import NEEDS, Child, Task
+from covey.model.task import NEEDS_PREFIX, ChildTask, Task
 from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.build import build_task, late_names
@@ -14,14 +14,14 @@ from covey.suite.graph import in_order_of_needs
 from covey.suite.listing import check_length
 from covey.suite.place import Place
 from covey.suite.rules import ruled
-from covey.suite.template import Names, axes_in, needs_in
+from covey.suite.template import PlaceholderScope, axes_in, needs_in
 
-MOST_CHILDREN = 100_000
+MAX_CHILDREN = 100_000
 DEEPEST = 100
 PARENT = "parent"
 
 
-def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields, axes: Axes) -> list[Child]:
+def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields, axes: Axes) -> list[ChildTask]:
     """Raises InputError. A child has its parent's values, and may use the {out} of its parent and its needs."""
     whole = Place("{children}")
     if parent.id.removeprefix(root_id(parent.id)).count("/") > DEEPEST:
@@ -29,16 +29,18 @@ def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields,
     lines = _read(data, whole)
     point = parse_task_id(root_id(parent.id))[1]
     ids = {PARENT: parent.id, **parent.command.needs, **{name: child_id(parent.id, name) for name in lines}}
-    names = Names([axis for axis in point if axis in axes.sources], tasks=ids, services=axes.names.services)
+    names = PlaceholderScope([axis for axis in point if axis in axes.sources], tasks=ids, services=axes.names.services)
     inherited = {key: value for key, value in defaults.fields.items() if key == "env" or _fits(value, names)}
     inherited["env"] = {name: value for name, value in inherited.get("env", {}).items() if _fits(value, names)}
     candidates = defaults.rule_index.candidates(point)
     rules = [rule for rule in candidates if rule.concerns(point) and _fits(rule.fields, names)]
     indexes = {name: index for index, name in enumerate(lines)}
 
-    children, siblings = [], {}
+    children = []
+    siblings = {}
     for name, (table, place) in lines.items():
-        id, own = ids[name], parse_fields(table, place, names)
+        id = ids[name]
+        own = parse_fields(table, place, names)
         fields, case_rules = ruled(merged(inherited, own) | forced, rules, without_repeat(id), point, True, forced)
         needs = [*parse_needs(table.get("needs", []), place / "needs", names), *needs_in(fields)]
         siblings[name] = [need for need in dict.fromkeys(needs) if need in lines]
@@ -47,24 +49,25 @@ def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields,
         if own.get("where") == "device" and "device" not in fields:
             raise (place / "where").error(NO_DEVICE)
         task = build_task(id, fields, late_names(fields), case_rules, axes, point, place)
-        task.command.needs = {need: ids[need] for need in needs if NEEDS + need in task.command.late}
+        task.command.needs = {need: ids[need] for need in needs if NEEDS_PREFIX + need in task.command.late}
         task.inputs += parent.inputs
-        children.append(Child(task, [indexes[need] for need in siblings[name]]))
+        children.append(ChildTask(task, [indexes[need] for need in siblings[name]]))
     in_order_of_needs(siblings, whole)
     return children
 
 
-def _fits(value: object, names: Names) -> bool:
+def _fits(value: object, names: PlaceholderScope) -> bool:
     """Whether a default can be filled in for a child, which has only its parent's axes and needs."""
     return axes_in(value).issubset(names.axes) and all(need in names.tasks for need in needs_in(value))
 
 
 def _read(data: bytes, whole: Place) -> dict[str, tuple[Fields, Place]]:
-    buffer, found = ListBuffer(whole.error), {}
+    buffer = ListBuffer(whole.error)
+    found = {}
     buffer.add(data)
     lines = [(number, line) for number, line in enumerate(buffer.lines(), 1) if line.strip()]
-    if len(lines) > MOST_CHILDREN:
-        raise whole.error(f"more than {MOST_CHILDREN:,} children, which is the limit for one task")
+    if len(lines) > MAX_CHILDREN:
+        raise whole.error(f"more than {MAX_CHILDREN:,} children, which is the limit for one task")
     for number, line in lines:
         place = Place(f"line {number} of {{children}}")
         try:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
-from covey.model.ids import task_id, to_bytes, unescape, without_repeat
+from covey.model.ids import task_id, unescape, without_repeat
 from covey.model.matrix import Point
-from covey.model.task import NEEDS, CaseRule, Task
+from covey.model.task import NEEDS_PREFIX, CaseRule, Task
+from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.build import AMOUNTS, build_task, late_names
@@ -14,7 +15,7 @@ from covey.suite.fields import PARSERS, Fields, merged, parse_fields
 from covey.suite.place import Place
 from covey.suite.rule_index import RuleIndex
 from covey.suite.rules import Rule, ruled
-from covey.suite.template import Names, Ref, Template, axes_in, glob_escape, needs_in, refs_in
+from covey.suite.template import Placeholder, PlaceholderScope, Template, axes_in, glob_escape, needs_in, refs_in
 
 KEYS = (*PARSERS, "over", "rules", "needs")
 _OF_A_GANG = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
@@ -47,7 +48,7 @@ class Section:
         return RuleIndex(self.rules)
 
 
-def parse_needs(value: object, place: Place, names: Names) -> list[str]:
+def parse_needs(value: object, place: Place, names: PlaceholderScope) -> list[str]:
     return [names.task(scalars.string(name, at, "a task's name"), at) for name, at in place.each(value)]
 
 
@@ -58,8 +59,12 @@ class Definition:
         """`forced` outranks the suite, as --timeout does."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
             raise own.place.error("a task's name is made of letters, digits and _ . + -")
-        self.name, self.place, self._axes, self._forced = name, own.place, axes, forced
-        self._own, self._defaults = own, defaults
+        self.name = name
+        self.place = own.place
+        self._axes = axes
+        self._forced = forced
+        self._own = own
+        self._defaults = defaults
         self._fields = merged(merged(defaults.fields, own.fields), forced)
         self.is_group = "run" not in self._fields
         if self.is_group:
@@ -75,7 +80,9 @@ class Definition:
 
     def link(self, others: Mapping[str, "Definition"]) -> None:
         """Those that it needs must be linked already."""
-        own, defaults, axes = self._own, self._defaults, self._axes
+        own = self._own
+        defaults = self._defaults
+        axes = self._axes
         over = (defaults.over if own.over is None else own.over) or []
         borrowed = [axis for name in self.uses_out_of for axis in others[name].axes]
         named = axes.closure({*over, *borrowed, *axes_in([self._fields, [rule.fields for rule in own.rules]])})
@@ -107,7 +114,7 @@ class Definition:
         )
         """Whether making its first task does not show that all can be made."""
 
-    def refs(self) -> Iterator[Ref]:
+    def refs(self) -> Iterator[Placeholder]:
         return refs_in([self._fields, [[rule.fields, rule.listed] for rule in self.rules]])
 
     def templates_of(self, key: str) -> list[Template]:
@@ -122,7 +129,9 @@ class Definition:
         return to_bytes(name) in self._fields["env"] or any(map(assigns, self.command_texts()))
 
     def task(self, point: Point) -> Task:
-        id, fields, late = task_id(self.name, point), self._fields, self._late
+        id = task_id(self.name, point)
+        fields = self._fields
+        late = self._late
         case_rules: list[CaseRule] = []
         if self.rules:
             rules = self._rule_index.candidates(point)
@@ -132,7 +141,7 @@ class Definition:
                 rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)
         task = build_task(id, fields, late, case_rules, self._axes, point, self.place)
         for name, axes in self._axes_of_needs.items():
-            if NEEDS + name in late:
+            if NEEDS_PREFIX + name in late:
                 task.command.needs[name] = task_id(name, {axis: point[axis] for axis in axes if axis in point})
         for axis in self._glob_axes:
             task.inputs.append(glob_escape(self._axes.in_root(to_bytes(unescape(point[axis])))))

@@ -8,19 +8,19 @@ from typing import Any
 from covey.devices.driver import Driver, ShellDriver
 from covey.devices.drivers import driver_of
 from covey.model.command import Command, late_mark
-from covey.model.device import HOST, Device
+from covey.model.device import NO_DEVICE, Device
 from covey.model.errors import InputError
-from covey.model.ids import to_bytes, to_text
+from covey.model.text import to_bytes, to_text
 from covey.model.worker import parse_labels, wanted_labels
 from covey.suite import scalars
 from covey.suite.files import read_toml
 from covey.suite.place import Place
-from covey.suite.template import Lookup, Names
+from covey.suite.template import Lookup, PlaceholderScope
 
-MOST_OF_ONE_KIND = 1000
+MAX_OF_ONE_KIND = 1000
 _HOOKS = ("boot", "health", "shutdown")
 _COMMON = ("kind", "key", "count", "boot_timeout", "labels", *_HOOKS)
-_NAMES = Names((), ("root", "device"))
+_NAMES = PlaceholderScope((), ("root", "device"))
 
 
 def read_devices(path: str) -> list[Device]:
@@ -51,8 +51,8 @@ def _device(name: str, given: object, place: Place, root: str) -> Device:
         raise (place / "kind").error(str(error)) from None
     place.table(table, [*_COMMON, *driver.SETTINGS])
     device = Device(name, kind, scalars.text(table.get("key", name), place / "key"))
-    if device.key in (HOST, ""):
-        raise place.error(f"the key {HOST!r} means no device; give it another")
+    if device.key in (NO_DEVICE, ""):
+        raise place.error(f"the key {NO_DEVICE!r} means no device; give it another")
     device.settings = {
         key: _setting(table[key], kind, place / key, root) for key, kind in driver.SETTINGS.items() if key in table
     }
@@ -72,7 +72,7 @@ def _device(name: str, given: object, place: Place, root: str) -> Device:
 def _check_settings(device: Device, table: Mapping[str, Any], place: Place, root: str) -> None:
     settings = device.settings
     if "count" in table:
-        settings["count"] = scalars.integer(table["count"], place / "count", 1, MOST_OF_ONE_KIND)
+        settings["count"] = scalars.integer(table["count"], place / "count", 1, MAX_OF_ONE_KIND)
     if "boot_timeout" in table:
         settings["boot_timeout"] = scalars.seconds(table["boot_timeout"], place / "boot_timeout")
     if "done" in settings:

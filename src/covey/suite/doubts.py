@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from covey.model.ids import to_text
 from covey.model.matrix import Matrix
 from covey.model.request import Selection
+from covey.model.text import to_text
 from covey.suite.axes import Axes
 from covey.suite.definition import Definition
 

@@ -5,16 +5,16 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from covey.model.device import HOST
+from covey.model.device import NO_DEVICE
 from covey.model.errors import suggest
-from covey.model.ids import to_bytes
 from covey.model.task import ALL_CPUS, CaseSource
+from covey.model.text import to_bytes
 from covey.model.verdict import Verdict
 from covey.model.worker import is_label_name, parse_labels
 from covey.suite import scalars
 from covey.suite.files import Number
 from covey.suite.place import Place
-from covey.suite.template import Names, Template
+from covey.suite.template import PlaceholderScope, Template
 
 Fields = dict[str, Any]
 """What the parsers below made of the fields that were given."""
@@ -32,7 +32,7 @@ _RESULTS_WORDS = {"tap": ("xpass",), "junit": ("failure", "error", "skipped")}
 """What `verdicts` may rename. Lines have words of their own."""
 
 
-def parse_fields(table: Mapping[str, Any], place: Place, names: Names) -> Fields:
+def parse_fields(table: Mapping[str, Any], place: Place, names: PlaceholderScope) -> Fields:
     return {key: PARSERS[key](value, place / key, names) for key, value in table.items() if key in PARSERS}
 
 
@@ -41,7 +41,7 @@ def merged(base: Fields, overrides: Fields) -> Fields:
     return {**base, **overrides, "env": {**base.get("env", {}), **overrides.get("env", {})}}
 
 
-def _env(value: object, place: Place, names: Names) -> dict[bytes, Template]:
+def _env(value: object, place: Place, names: PlaceholderScope) -> dict[bytes, Template]:
     table = place.table(value)
     for name in table:
         if not scalars.string(name, place) or "=" in name:
@@ -49,11 +49,11 @@ def _env(value: object, place: Place, names: Names) -> dict[bytes, Template]:
     return {to_bytes(name): names.template(text, place / name) for name, text in table.items()}
 
 
-def _timeout(value: object, place: Place, _names: Names) -> float | None:
+def _timeout(value: object, place: Place, _names: PlaceholderScope) -> float | None:
     return None if value is False else scalars.seconds(value, place)
 
 
-def _exit(value: object, place: Place, _names: Names) -> dict[int, Verdict] | str:
+def _exit(value: object, place: Place, _names: PlaceholderScope) -> dict[int, Verdict] | str:
     if value == "any":
         return "any"
     if isinstance(value, str) or not (value or value == 0):
@@ -67,7 +67,7 @@ def _exit(value: object, place: Place, _names: Names) -> dict[int, Verdict] | st
     return verdicts
 
 
-def _expect(value: object, place: Place, names: Names) -> list[tuple[Template, bool]]:
+def _expect(value: object, place: Place, names: PlaceholderScope) -> list[tuple[Template, bool]]:
     entries = []
     for entry, at in place.each([] if value is False else value):
         if isinstance(entry, Mapping):
@@ -79,12 +79,13 @@ def _expect(value: object, place: Place, names: Names) -> list[tuple[Template, b
     return entries
 
 
-def _scrub(value: object, place: Place, _names: Names) -> list[tuple[str, str]]:
+def _scrub(value: object, place: Place, _names: PlaceholderScope) -> list[tuple[str, str]]:
     pairs = []
     for pair, at in place.each(value):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise place.error("expected a list of pairs, such as [['0x[0-9a-f]+', 'ADDRESS']]")
-        pattern, replacement = scalars.regex(pair[0], at), scalars.text(pair[1], at)
+        pattern = scalars.regex(pair[0], at)
+        replacement = scalars.text(pair[1], at)
         try:
             pattern.sub(replacement, "")
         except (re.error, IndexError) as error:
@@ -93,7 +94,7 @@ def _scrub(value: object, place: Place, _names: Names) -> list[tuple[str, str]]:
     return pairs
 
 
-def _results(value: object, place: Place, names: Names) -> tuple[CaseSource, Template | None] | None:
+def _results(value: object, place: Place, names: PlaceholderScope) -> tuple[CaseSource, Template | None] | None:
     if value is False:
         return None
     if not isinstance(value, Mapping) or "format" not in place.table(value, _RESULTS_KEYS["lines"]):
@@ -125,7 +126,7 @@ def _status_of_failed_case(value: object, place: Place) -> int:
     return status
 
 
-def _reason(value: object, place: Place, names: Names) -> Template | None:
+def _reason(value: object, place: Place, names: PlaceholderScope) -> Template | None:
     """None takes back an earlier mark."""
     if value is False:
         return None
@@ -136,7 +137,7 @@ def _reason(value: object, place: Place, names: Names) -> Template | None:
     return names.early().template(value, place)
 
 
-def _metrics(value: object, place: Place, _names: Names) -> dict[str, str]:
+def _metrics(value: object, place: Place, _names: PlaceholderScope) -> dict[str, str]:
     patterns = {}
     for name, given in place.table({} if value is False else value).items():
         if len(scalars.string(name, place).split()) != 1:
@@ -147,14 +148,16 @@ def _metrics(value: object, place: Place, _names: Names) -> dict[str, str]:
     return patterns
 
 
-def _cpus(value: object, place: Place, _names: Names) -> int:
+def _cpus(value: object, place: Place, _names: PlaceholderScope) -> int:
     return ALL_CPUS if value == "all" else scalars.integer(value, place, 1, 1 << 20)
 
 
-def _per_value(parse: Callable[[Any, Place, Names], int]) -> Callable[[Any, Place, Names], int | PerValue]:
+def _per_value(
+    parse: Callable[[Any, Place, PlaceholderScope], int],
+) -> Callable[[Any, Place, PlaceholderScope], int | PerValue]:
     """For an amount that may come from an axis, as in cpus = "{threads}"."""
 
-    def parse_or_defer(value: object, place: Place, names: Names) -> int | PerValue:
+    def parse_or_defer(value: object, place: Place, names: PlaceholderScope) -> int | PerValue:
         if isinstance(value, str) and (template := names.early().template(value, place)).refs:
             return template, lambda text: parse(Number(text), place, names)
         return parse(value, place, names)
@@ -162,7 +165,7 @@ def _per_value(parse: Callable[[Any, Place, Names], int]) -> Callable[[Any, Plac
     return parse_or_defer
 
 
-def _labels(value: object, place: Place, names: Names) -> list[tuple[str, list[Template]]]:
+def _labels(value: object, place: Place, names: PlaceholderScope) -> list[tuple[str, list[Template]]]:
     """A table, or the words that --only takes."""
     if not isinstance(value, Mapping):
         words = [scalars.string(*item, "a table such as { os = 'linux' }") for item in place.each(value)]
@@ -177,24 +180,24 @@ def _labels(value: object, place: Place, names: Names) -> list[tuple[str, list[T
     return sorted(labels, key=lambda label: label[0])
 
 
-def _services(value: object, place: Place, names: Names) -> list[str]:
+def _services(value: object, place: Place, names: PlaceholderScope) -> list[str]:
     for name, at in place.each(value):
         if scalars.string(name, at, "a service's name") not in names.services:
             raise at.error(f"there is no service {name!r}; {suggest(name, names.services)}")
     return [name for name, _ in place.each(value)]
 
 
-def _gang(value: object, place: Place, names: Names) -> dict[str, Any] | None:
+def _gang(value: object, place: Place, names: PlaceholderScope) -> dict[str, Any] | None:
     from covey.suite.gangs import parse_gang
 
     return None if value is False else parse_gang(value, place, names)
 
 
-def _paths(value: object, place: Place, names: Names) -> list[Template]:
+def _paths(value: object, place: Place, names: PlaceholderScope) -> list[Template]:
     return [names.early().path(*item) for item in place.each(value)]
 
 
-PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
+PARSERS: dict[str, Callable[[Any, Place, PlaceholderScope], object]] = {
     "run": lambda value, place, names: names.runnable(value, place),
     "env": _env,
     "cwd": lambda value, place, names: names.path(value, place),
@@ -219,8 +222,8 @@ PARSERS: dict[str, Callable[[Any, Place, Names], object]] = {
     "cpus": _per_value(_cpus),
     "memory": _per_value(lambda value, place, _: scalars.size(value, place)),
     "gpus": _per_value(lambda value, place, _: scalars.integer(value, place, 0, 1 << 20)),
-    "device": lambda value, place, names: names.early().template(HOST if value is False else value, place),
-    "where": lambda value, place, _: scalars.choice(value, place, (HOST, "device")),
+    "device": lambda value, place, names: names.early().template(NO_DEVICE if value is False else value, place),
+    "where": lambda value, place, _: scalars.choice(value, place, (NO_DEVICE, "device")),
     "services": _services,
     "gang": _gang,
     "labels": _labels,

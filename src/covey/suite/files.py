@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from covey.model.errors import InputError
-from covey.model.units import size
-from covey.suite.toml_text import MOST_KEY_PARTS, line_of_long_key
+from covey.model.text import size
+from covey.suite.toml_text import MAX_KEY_PARTS, line_of_long_key
 
-MOST_TASKS = 10_000_000
+MAX_TASKS = 10_000_000
 LARGEST_LIST = 512 << 20
 LARGEST_SUITE = 32 << 20
 
 _ODD_INTEGER = r"0[xob][0-9A-Fa-f_]+|[+-]?[0-9]+(?:_[0-9]+)+|\+[0-9]+|-0"
 _STRING_OR_COMMENT = r""""{3}(?:\\.|[^\\])*?"{3,5}|'{3}.*?'{3,5}|"(?:\\.|[^\\"\n])*"|'[^'\n]*'|#[^\n]*"""
 
-Complain = Callable[[str], InputError]
+ErrorFactory = Callable[[str], InputError]
 
 
 class Number(str):
@@ -44,7 +44,7 @@ def read_toml(path: str, what: str = "the suite") -> tuple[dict[str, Any], str]:
     try:
         text = data.decode("utf-8-sig")
         if number := line_of_long_key(text):
-            raise complain(f"the key on line {number} has more than {MOST_KEY_PARTS} parts, which is the limit")
+            raise complain(f"the key on line {number} has more than {MAX_KEY_PARTS} parts, which is the limit")
         return _with_spelled_numbers(text), text
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
@@ -80,7 +80,7 @@ def _with_spelled_numbers(text: str) -> dict[str, Any]:
     return tomllib.loads(disguised, parse_float=lambda token: Number(spellings.get(token, token)))
 
 
-def read_list(path: str, label: str, complain: Complain) -> list[str] | None:
+def read_list(path: str, label: str, complain: ErrorFactory) -> list[str] | None:
     """The file's lines without the space around them; None if there is no such file."""
     try:
         with open(path, "rb") as file:
@@ -91,7 +91,7 @@ def read_list(path: str, label: str, complain: Complain) -> list[str] | None:
         raise complain(f"cannot read {label}: {error.strerror}") from None
 
 
-def read_lines(stream: IO[bytes], complain: Complain) -> list[str]:
+def read_lines(stream: IO[bytes], complain: ErrorFactory) -> list[str]:
     buffer = ListBuffer(complain)
     while chunk := stream.read(1 << 20):
         buffer.add(chunk)
@@ -101,7 +101,7 @@ def read_lines(stream: IO[bytes], complain: Complain) -> list[str]:
 class ListBuffer:
     """Collects a list, and refuses it as soon as it is too long."""
 
-    def __init__(self, complain: Complain) -> None:
+    def __init__(self, complain: ErrorFactory) -> None:
         self._complain = complain
         self._data = bytearray()
         self._lines = 0
@@ -109,8 +109,8 @@ class ListBuffer:
     def add(self, chunk: bytes) -> None:
         self._data += chunk
         self._lines += chunk.count(b"\n")
-        if self._lines > MOST_TASKS or len(self._data) > LARGEST_LIST:
-            raise self._complain(f"more than {MOST_TASKS:,} lines or {size(LARGEST_LIST)}, which is the limit")
+        if self._lines > MAX_TASKS or len(self._data) > LARGEST_LIST:
+            raise self._complain(f"more than {MAX_TASKS:,} lines or {size(LARGEST_LIST)}, which is the limit")
 
     def lines(self) -> list[str]:
         _refuse_wide_text(self._data, self._complain)
@@ -118,6 +118,6 @@ class ListBuffer:
         return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
-def _refuse_wide_text(data: bytes | bytearray, complain: Complain) -> None:
+def _refuse_wide_text(data: bytes | bytearray, complain: ErrorFactory) -> None:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data:
         raise complain("it is UTF-16 or holds NUL bytes; save it as UTF-8 text")

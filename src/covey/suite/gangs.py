@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from covey.model.gang import EVERY_WORKER, GANG, MOST_MEMBERS, SOLE_ROLE, Gang, Shape
-from covey.model.ids import to_bytes, to_text
+from covey.model.gang import EVERY_WORKER, GANG_PREFIX, MAX_MEMBERS, SOLE_ROLE, Gang, GangShape
 from covey.model.task import Task
+from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.files import Number
 from covey.suite.place import Place
-from covey.suite.template import NAME, Lookup, Names, Template
+from covey.suite.template import NAME, Lookup, PlaceholderScope, Template
 
 KEYS = ("size", "roles", "helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover")
 _RECOVERIES = 3
@@ -24,7 +24,7 @@ def presets() -> dict[str, Any]:
     return tomllib.loads(resources.files("covey.suite").joinpath("presets.toml").read_text("utf-8"))
 
 
-def parse_gang(value: object, place: Place, names: Names) -> dict[str, Any]:
+def parse_gang(value: object, place: Place, names: PlaceholderScope) -> dict[str, Any]:
     """A count stays a template, since it may come from an axis."""
     if not isinstance(value, Mapping) or ("size" in place.table(value, KEYS)) == ("roles" in value):
         raise place.error("expected a table with either `size` or `roles`, such as { size = 4 }")
@@ -47,27 +47,30 @@ def parse_gang(value: object, place: Place, names: Names) -> dict[str, Any]:
         preset = presets()[scalars.choice(value["preset"], place / "preset", presets())]
         if not roles.keys() >= set(wanted := preset.get("roles", ())):
             raise (place / "preset").error(f"this one needs the roles {' and '.join(wanted)}")
-        gang["shares_gpus"], own = preset.get("shares_gpus", False), Names(())
+        gang["shares_gpus"] = preset.get("shares_gpus", False)
+        own = PlaceholderScope(())
         for part in ("env", "fallback"):
             gang[part] = {to_bytes(name): own.template(text, place) for name, text in preset.get(part, {}).items()}
     return gang
 
 
 def add_gang(task: Task, fields: dict[str, Any], lookup: Lookup) -> None:
-    place, command = fields["place"], task.command
+    place = fields["place"]
+    command = task.command
     roles = {
         role: _count(template, at, lookup, len(fields["roles"])) for role, (template, at) in fields["roles"].items()
     }
-    if (size := sum(roles.values())) > MOST_MEMBERS:
-        raise place.error(f"a gang may have {MOST_MEMBERS:,} members at most")
+    if (size := sum(roles.values())) > MAX_MEMBERS:
+        raise place.error(f"a gang may have {MAX_MEMBERS:,} members at most")
     if task.demand.device:
         raise place.error("a gang's members cannot hold devices; lease them with `covey lease`, or leave `gang` out")
     for name in command.late:
-        if name.startswith(f"{GANG}sizes.") and name.rpartition(".")[2] not in roles:
+        if name.startswith(f"{GANG_PREFIX}sizes.") and name.rpartition(".")[2] not in roles:
             raise place.error(f"{{{name}}}: the gang has no such role")
     env, fallback = ({name: text.join(lookup) for name, text in fields[part].items()} for part in ("env", "fallback"))
     command.env = env | command.env
-    shape, how = Shape(size, *fields["flags"]), (fields["port"], fields["restarts"], fields["recovers"])
+    shape = GangShape(size, *fields["flags"])
+    how = (fields["port"], fields["restarts"], fields["recovers"])
     task.gang = Gang(roles, shape, fields["helpers"], *how, fallback, fields.get("shares_gpus", False))
 
 

@@ -4,12 +4,11 @@ import array
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from covey.model.matrix import Matrix, Point
-from covey.model.needs import LARGE, Group, Needs, groups_of
+from covey.model.matrix import LARGE_GROUP, Matrix, NeedGroup, NeedGroups, Point, groups_of
 from covey.suite.definition import Definition
 from covey.suite.place import Place
 
-_MOST_RECENT = 1024
+_MAX_RECENT = 1024
 
 
 def in_order_of_needs(needs: Mapping[str, Sequence[str]], place: Place) -> list[str]:
@@ -35,16 +34,17 @@ class Graph:
     """A task's needs have lower positions than its own."""
 
     def __init__(self, matrix: Matrix, definitions: Mapping[str, Definition]) -> None:
-        self._matrix, self._definitions = matrix, definitions
+        self._matrix = matrix
+        self._definitions = definitions
         axes = {name: space.axes() for name, space in matrix.spaces.items()}
         self._shared_axes = {
             name: {need: [axis for axis in axes[need] if axis in axes[name]] for need in definitions[name].needs}
             for name in matrix.spaces
             if definitions[name].needs
         }
-        self._large: dict[tuple[str, ...], Group] = {}
+        self._large: dict[tuple[str, ...], NeedGroup] = {}
         """They are kept for good: those of one task and set of axes hold each of its positions once at most."""
-        self._recent: dict[tuple[str, ...], Group] = {}
+        self._recent: dict[tuple[str, ...], NeedGroup] = {}
 
     def needs(self, position: int) -> Sequence[int]:
         """Returns their positions, in one group for each task of the suite that they come from."""
@@ -54,18 +54,18 @@ class Graph:
         if name not in self._shared_axes:
             return ()
         groups = [self._group(need, axes, point) for need, axes in self._shared_axes[name].items()]
-        return groups[0] if len(groups) == 1 else Needs([group for group in groups if group])
+        return groups[0] if len(groups) == 1 else NeedGroups([group for group in groups if group])
 
-    def _group(self, need: str, axes: list[str], point: Point) -> Group:
+    def _group(self, need: str, axes: list[str], point: Point) -> NeedGroup:
         key = (need, *axes, *[point[axis] for axis in axes])
         if group := self._large.get(key) or self._recent.get(key):
             return group
         start = self._matrix.ranges[need].start
         group = [start + index for index in self._matrix.spaces[need].find({axis: point[axis] for axis in axes})]
-        if len(group) >= LARGE:
+        if len(group) >= LARGE_GROUP:
             group = self._large[key] = array.array("I", group)
         else:
-            if len(self._recent) == _MOST_RECENT:
+            if len(self._recent) == _MAX_RECENT:
                 self._recent.clear()
             self._recent[key] = group
         return group
@@ -75,7 +75,7 @@ class Graph:
         for group in groups_of(self.needs(position)):
             if id(group) not in seen:
                 yield from group
-                if len(group) >= LARGE:
+                if len(group) >= LARGE_GROUP:
                     seen.add(id(group))
 
     def with_needs(self, positions: Iterable[int]) -> Iterable[int]:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from covey.model.ids import id_in, is_pattern, split_id
-from covey.model.pattern_index import PatternIndex
+from covey.model.ids import PatternIndex, id_of_entry, is_pattern, split_id
 
 # In a case's id, "#2" tells it from its namesake.
 _COMMENT = re.compile(r"(?:^|\s)#(?![0-9]+(?:\s+#|$))\s*")
@@ -41,16 +40,16 @@ class Listed:
         self._exact: dict[str, list[Entry]] = {}
         for entry in self.entries:
             if not is_pattern(entry.id):
-                self._exact.setdefault(split_id(id_in(entry.id))[0], []).append(entry)
+                self._exact.setdefault(split_id(id_of_entry(entry.id))[0], []).append(entry)
 
     def for_task(self, id: str) -> list[Entry]:
         """The entries that match the task itself, in the file's order."""
-        exact = [entry for entry in self._exact.get(id, ()) if id_in(entry.id) == id]
+        exact = [entry for entry in self._exact.get(id, ()) if id_of_entry(entry.id) == id]
         return self._in_order(exact, self._by_id.matching(id))
 
     def for_cases(self, id: str) -> list[Entry]:
         """The other entries that may match cases of the task."""
-        exact = [entry for entry in self._exact.get(id, ()) if id_in(entry.id) != id]
+        exact = [entry for entry in self._exact.get(id, ()) if id_of_entry(entry.id) != id]
         owning = {self._owners[found][0] for found in self._by_owner.matching(id)}
         return self._in_order(exact, owning.difference(self._by_id.matching(id)))
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from covey.model.ids import escape, is_integer, is_pattern, unescape, value_matcher
-from covey.model.matrix import Column, Span
+from covey.model.matrix import ListAxis, RangeAxis
 from covey.suite import scalars
-from covey.suite.files import MOST_TASKS
+from covey.suite.files import MAX_TASKS
 from covey.suite.place import Place
 from covey.suite.value_index import ValueIndex
 
@@ -63,15 +63,16 @@ class Listing:
             for pattern in index.matching(value):
                 self._matches[pattern].append(value)
 
-    def space(self, axis: str) -> Column | Span:
+    def space(self, axis: str) -> ListAxis | RangeAxis:
         if isinstance(self.values, range):
-            return Span(axis, self.values.start, len(self.values))
-        return Column(axis, self.values)
+            return RangeAxis(axis, self.values.start, len(self.values))
+        return ListAxis(axis, self.values)
 
 
 def listing_of(items: Iterable[object], place: Place) -> Listing:
     """From scalars, or tables with a name."""
-    values, fields = [], {}
+    values = []
+    fields = {}
     for index, item in enumerate(items):
         if isinstance(item, str) and len(item) > LONGEST_VALUE:
             check_length(item, place / index)
@@ -88,7 +89,7 @@ def listing_of(items: Iterable[object], place: Place) -> Listing:
             raise (place / index).error('a value cannot be a list; write { name = "...", words = [...] }')
         else:
             values.append(escape(scalars.text(item, place / index)))
-        if index == MOST_TASKS:
+        if index == MAX_TASKS:
             raise too_many(place)
     if len(set(values)) < len(values):
         seen: set[str] = set()
@@ -100,7 +101,7 @@ def listing_of(items: Iterable[object], place: Place) -> Listing:
 
 
 def range_listing(first: int, last: int, place: Place) -> Listing:
-    if last - first >= MOST_TASKS:
+    if last - first >= MAX_TASKS:
         raise too_many(place)
     if max(abs(first), abs(last)) >= 1 << 63:
         raise place.error("the ends of a range must fit in 64 bits")
@@ -115,7 +116,7 @@ def check_length(text: str, place: Place) -> None:
 
 
 def too_many(place: Place) -> Exception:
-    return place.error(f"more than {MOST_TASKS:,} values, which is the limit of tasks in a run")
+    return place.error(f"more than {MAX_TASKS:,} values, which is the limit of tasks in a run")
 
 
 def _table(table: Mapping[str, Any], place: Place) -> dict[str, Field]:

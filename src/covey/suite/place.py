@@ -13,7 +13,9 @@ class Place:
     hint_for_empty_axis = "correct it, or add optional = true"
 
     def __init__(self, file: str = "", text: str = "", path: tuple[str | int, ...] = ()) -> None:
-        self.file, self.text, self.path = file, text, path
+        self.file = file
+        self.text = text
+        self.path = path
 
     def __truediv__(self, key: str | int) -> Place:
         return type(self)(self.file, self.text, (*self.path, key))

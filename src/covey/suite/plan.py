@@ -2,21 +2,22 @@
 
 from collections.abc import Iterable
 
-from covey.model.device import HOST, Device
-from covey.model.ids import task_name, to_text, unicode, without_repeat
+from covey.model.device import NO_DEVICE, Device
+from covey.model.ids import task_name, without_repeat
 from covey.model.matrix import points
 from covey.model.request import Selection
-from covey.model.result import Record
-from covey.model.task import Child, Task
+from covey.model.result import TaskRecord
+from covey.model.task import ChildTask, Task
+from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
 from covey.suite.axes import Axes, Narrowing
 from covey.suite.definition import Definition, Section
 from covey.suite.doubts import doubts
 from covey.suite.fields import Fields
 from covey.suite.graph import Graph, in_order_of_needs
+from covey.suite.reader import SourceReader
 from covey.suite.selection import select
 from covey.suite.suite import Suite, parts_of
-from covey.suite.surroundings import Surroundings
 from covey.suite.template import axes_in
 
 
@@ -27,13 +28,14 @@ class Plan:
         selection: Selection,
         forced: Fields,
         only: Iterable[str] | None = None,
-        surroundings: Surroundings | None = None,
+        surroundings: SourceReader | None = None,
     ) -> None:
         """`forced` outranks the suite's fields. `only` narrows the selection to these ids."""
         document, place = parts_of(suite)
         place.table(document, ("axes", "defaults", "tasks", "checks", "devices", "services"))
         tasks = (place / "tasks").table(document.get("tasks", {}))
-        self.selection, self._forced = selection, forced
+        self.selection = selection
+        self._forced = forced
         self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks, surroundings)
         self.devices: list[Device] = []
         if "devices" in document:
@@ -61,7 +63,8 @@ class Plan:
         selected = [self._definitions[name] for name in self.matrix.spaces]
         for definition in selected:
             self._rehearse(definition, narrowing)
-        self.root, self._narrowing = axes.root_path, narrowing
+        self.root = axes.root_path
+        self._narrowing = narrowing
         self.checks: list[Task] = []
         if "checks" in document:
             from covey.suite.checks import parse_checks
@@ -84,7 +87,8 @@ class Plan:
 
     def _rehearse(self, definition: Definition, narrowing: Narrowing) -> None:
         """Raises now what making a task could raise later, without making them all."""
-        axes, space = self._axes, self.matrix.spaces[definition.name]
+        axes = self._axes
+        space = self.matrix.spaces[definition.name]
         for rule in definition.rules:
             if rule.listed:
                 for point in points(axes.space(axes.closure(axes_in(rule.listed)), narrowing)):
@@ -114,8 +118,11 @@ class Plan:
     def device_keys(self) -> list[str]:
         """Those that the selected tasks name, or that their children might."""
         named = self._values_of("device", [self._definitions[name] for name in self.matrix.spaces])
-        keys = [*(unicode(to_text(key)) for key in named), *(each.key for each in self.devices if self.adds_children)]
-        return [key for key in keys if key != HOST]
+        keys = [
+            *(escape_surrogates(to_text(key)) for key in named),
+            *(each.key for each in self.devices if self.adds_children),
+        ]
+        return [key for key in keys if key != NO_DEVICE]
 
     def _values_of(self, field: str, definitions: list[Definition]) -> list[bytes]:
         from covey.suite.checks import values_of
@@ -123,15 +130,15 @@ class Plan:
         templates = [template for definition in definitions for template in definition.templates_of(field)]
         return values_of(templates, self._axes, self._narrowing)
 
-    def children(self, parent: Task, data: bytes) -> list[Child]:
+    def children(self, parent: Task, data: bytes) -> list[ChildTask]:
         """Raises InputError for a mistake in the lines."""
         from covey.suite.children import parse_children
 
         return parse_children(data, parent, self._defaults, self._forced, self._axes)
 
-    def note(self, record: Record) -> None:
+    def note(self, record: TaskRecord) -> None:
         """Learns from a result which expected files, and which rules on cases, are in use."""
-        if record.task and record.task.check.expect and record.attempts:
+        if record.task and record.task.judging.expect and record.attempts:
             name = task_name(record.id)
             if missing := record.attempts[-1].missing_expected:
                 self._missing_expected.setdefault(name, missing)
@@ -155,4 +162,4 @@ class Plan:
 
             stale = StaleRules(self._axes, self._reported_cases, self._matched_rules)
             found += [text for rule in self._rules for text in stale.warnings(rule, self._definitions.values())]
-        return [*map(unicode, found)]
+        return [*map(escape_surrogates, found)]

@@ -7,7 +7,7 @@ from covey.suite.rules import Rule
 from covey.suite.value_index import ValueIndex
 
 _FEW = 8
-_MOST_PLACES = 256
+_MAX_PLACES = 256
 """A rule is filed under each combination of its patterns, but for those of further axes that would make too many."""
 
 
@@ -20,7 +20,7 @@ class RuleIndex:
         for number, rule in enumerate(rules) if len(rules) > _FEW else ():
             nodes = [self._root]
             for axis, patterns in sorted(rule.patterns.items()):
-                if len(nodes) == 1 or len(nodes) * len(patterns) <= max(_MOST_PLACES, len(nodes)):
+                if len(nodes) == 1 or len(nodes) * len(patterns) <= max(_MAX_PLACES, len(nodes)):
                     nodes = [node.below(axis, pattern) for node in nodes for pattern in set(patterns)]
             for node in nodes:
                 node.numbers.append(number)

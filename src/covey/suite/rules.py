@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable
 
 from covey.model.errors import suggest
-from covey.model.ids import to_text, unicode, value_matcher
+from covey.model.ids import value_matcher
 from covey.model.matrix import Point
 from covey.model.task import CaseRule
+from covey.model.text import escape_surrogates, to_text
 from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.fields import PARSERS, Fields, merged, parse_fields
@@ -22,7 +23,8 @@ class Rule:
         table = place.table(definition, ["when", *PARSERS])
         if not table.get("when"):
             raise place.error('a rule needs a condition, such as when = { cc = "tcc" }')
-        self.place, self._axes = place, axes
+        self.place = place
+        self._axes = axes
         self.fields = parse_fields(table, place, axes.names)
         if not self.fields:
             raise place.error('the rule changes nothing; add a field such as xfail = "reason"')
@@ -57,7 +59,8 @@ class Rule:
         assert self.listed
         path = self.listed.join(self._axes.lookup(point))
         if path not in self._files:
-            label, place = unicode(to_text(path)), self.place / "when" / "listed"
+            label = escape_surrogates(to_text(path))
+            place = self.place / "when" / "listed"
             lines = self._axes.surroundings.lines(self._axes.root, to_text(path), label, place.error)
             # With known/{cc}.txt, a compiler without known failures needs no file.
             if lines is None and not axes_in(self.listed):
@@ -77,7 +80,7 @@ class Rule:
         if not (entries := self.file(point).for_task(id)):
             return None
         entry = entries[-1]
-        reason = Template([unicode(entry.reason).encode()], [])
+        reason = Template([escape_surrogates(entry.reason).encode()], [])
         return self.fields | {mark: reason for mark in MARKS if entry.reason and self.fields.get(mark)}
 
     def case_rules(self, id: str, point: Point) -> list[CaseRule]:
@@ -91,7 +94,9 @@ class Rule:
         if not self.listed:
             return [CaseRule(self.place.key_path, self.cases, None, *reasons(""))]
         file = self.file(point)
-        rules = [CaseRule(e.origin, self.cases, unicode(e.id), *reasons(e.reason)) for e in file.for_cases(id)]
+        rules = [
+            CaseRule(e.origin, self.cases, escape_surrogates(e.id), *reasons(e.reason)) for e in file.for_cases(id)
+        ]
         for entry in file.for_task(id)[-1:] if self.cases is not None else ():
             rules.insert(0, CaseRule(entry.origin, self.cases, None, *reasons(entry.reason)))
         return rules
@@ -101,7 +106,7 @@ class Rule:
             return None
         if not self.fields[mark]:
             return ""
-        return unicode(given or to_text(self.fields[mark].join(self._axes.lookup(point))) or mark)
+        return escape_surrogates(given or to_text(self.fields[mark].join(self._axes.lookup(point))) or mark)
 
 
 def ruled(

@@ -6,7 +6,7 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from covey.model.command import Hole, Script
+from covey.model.command import Script, Substitution
 from covey.suite.place import Place
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Runnable:
 
     def fill(self, lookup: Lookup, pipefail: bool = False) -> tuple[list[bytes], Script | None]:
         if self.is_script:
-            holes = [Hole(ref.quoting, lookup(ref)) for ref in self.templates[0].refs]
+            holes = [Substitution(ref.quoting, lookup(ref)) for ref in self.templates[0].refs]
             if self._may_vanish and len(self.empty_lines(holes)) == len(self._vanishing):
                 raise self.place.error("the command is empty")
             return [], Script(self._texts_with_pipefail if pipefail else self._texts, holes)
@@ -59,7 +59,7 @@ class Runnable:
             return traps
         return [trap for trap in traps if trap.kind != "pipeline"] if pipefail else []
 
-    def empty_lines(self, holes: list[Hole]) -> list[Trap]:
+    def empty_lines(self, holes: list[Substitution]) -> list[Trap]:
         """Returns the commands that these values leave without a word."""
         return [trap for trap, numbers in self._vanishing if not any(holes[number].words for number in numbers)]
 

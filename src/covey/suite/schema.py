@@ -26,7 +26,8 @@ def suite_schema() -> Schema:
 
 
 def _schema(kind: Any, tables: dict[str, Schema]) -> Schema:
-    origin, parts = get_origin(kind) or kind, get_args(kind)
+    origin = get_origin(kind) or kind
+    parts = get_args(kind)
     if origin is typing.Required:
         return _schema(parts[0], tables)
     if origin is Annotated:
@@ -66,7 +67,9 @@ def _table(kind: Any, tables: dict[str, Schema]) -> Schema:
 
 
 def _device(kind: str, tables: dict[str, Schema]) -> Schema:
-    table, driver, about = _table(typed.AnyDevice, tables), driver_of(kind), typed.DRIVER_SETTINGS.get(kind, {})
+    table = _table(typed.AnyDevice, tables)
+    driver = driver_of(kind)
+    about = typed.DRIVER_SETTINGS.get(kind, {})
     table["properties"]["kind"]["enum"] = [kind]
     table["required"] += driver.REQUIRED
     for key, each in driver.SETTINGS.items():

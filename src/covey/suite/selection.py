@@ -4,13 +4,14 @@ import array
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from covey.model.errors import InputError, listing, suggest
+from covey.model.errors import InputError, suggest
 from covey.model.ids import id_matcher, is_pattern, split_id, without_repeat
-from covey.model.matrix import Matrix, Product, Span
+from covey.model.matrix import Matrix, ProductSpace, RangeAxis
 from covey.model.request import Selection
+from covey.model.text import join_truncated
 from covey.suite.axes import Axes, Narrowing, too_many_tasks
 from covey.suite.definition import Definition
-from covey.suite.files import MOST_TASKS
+from covey.suite.files import MAX_TASKS
 from covey.suite.graph import Graph
 from covey.suite.place import Place
 
@@ -34,7 +35,7 @@ def select(
         place = Place(f"-s {axis}") if axis in selection.values else axes.sources[axis].default_place
         _check_values(axis, patterns, place, axes)
 
-    if (total := matrix.extent * (selection.repeat or 1)) > MOST_TASKS:
+    if (total := matrix.extent * (selection.repeat or 1)) > MAX_TASKS:
         raise too_many_tasks(f"this one has {total:,}")
     if len(names) > len(chosen):
         _pick(matrix, itertools.chain.from_iterable(matrix.ranges[name] for name in chosen))
@@ -46,7 +47,8 @@ def select(
         if not matrix.positions():
             raise InputError("no task is selected: none of those to run again is in the suite and the selection")
     if selection.ids:
-        patterns, whole = [*map(without_repeat, selection.ids)], Matrix(matrix.spaces, matrix.picked)
+        patterns = [*map(without_repeat, selection.ids)]
+        whole = Matrix(matrix.spaces, matrix.picked)
         _pick(matrix, itertools.compress(whole.positions(), map(id_matcher(patterns), whole.ids())))
         _check_ids(patterns, matrix, whole, narrowing.keys() - selection.values.keys())
     if selection.shard:
@@ -67,7 +69,9 @@ def _pick(matrix: Matrix, positions: Iterable[int]) -> None:
 
 
 def _repeated(matrix: Matrix, times: int) -> Matrix:
-    repeated = Matrix({name: Product([space, Span("repeat", 1, times)]) for name, space in matrix.spaces.items()})
+    repeated = Matrix(
+        {name: ProductSpace([space, RangeAxis("repeat", 1, times)]) for name, space in matrix.spaces.items()}
+    )
     if matrix.picked is not None:
         _pick(repeated, (position * times + turn for position in matrix.positions() for turn in range(times)))
     return repeated
@@ -104,7 +108,7 @@ def _check_values(axis: str, patterns: Sequence[str], place: Place, axes: Axes) 
             hint = f"{nearest} " if nearest.endswith("?") else ""
             parents = ", ".join(sorted(axes.sources[axis].parents))
             scope = parents and f" for the selected {parents}"
-            raise place.error(f"{axis} has no value {pattern!r}{scope}; {hint}valid: {listing(valid)}")
+            raise place.error(f"{axis} has no value {pattern!r}{scope}; {hint}valid: {join_truncated(valid)}")
 
 
 def _check_ids(patterns: list[str], picked: Matrix, whole: Matrix, at_default: Collection[str]) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from covey.model.command import Command
-from covey.model.device import DEVICE, Service
-from covey.model.ids import to_bytes
+from covey.model.device import DEVICE_PREFIX, Service
+from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.devices import root_lookup
 from covey.suite.fields import parse_fields
 from covey.suite.graph import in_order_of_needs
 from covey.suite.place import Place
-from covey.suite.template import NAME, RESERVED, Names, Template, glob_escape, refs_in
+from covey.suite.template import NAME, RESERVED, PlaceholderScope, Template, glob_escape, refs_in
 
 _AS_IN_A_TASK = ("run", "env", "cwd", "inputs", "timeout", "grace", "where")
 KEYS = (*_AS_IN_A_TASK, "ready", "failed", "bundle", "bundle_id", "args")
@@ -21,12 +21,13 @@ KEYS = (*_AS_IN_A_TASK, "ready", "failed", "bundle", "bundle_id", "args")
 
 def parse_services(table: object, place: Place, root: str, axes: Collection[str]) -> dict[str, Service]:
     """Each comes after those whose values it names."""
-    tables, services = place.table(table), {}
+    tables = place.table(table)
+    services = {}
     for name, given in tables.items():
         if not isinstance(name, str) or not re.fullmatch(NAME, name) or name in (*RESERVED, *axes):
             raise (place / name).error("a service's name is a word that is neither an axis's nor one of covey's own")
         services[name] = _markers(name, (place / name).table(given, KEYS), place / name)
-    names = Names((), ("root", "scratch", "shared", "device"), services=services)
+    names = PlaceholderScope((), ("root", "scratch", "shared", "device"), services=services)
     for name, service in services.items():
         _complete(service, tables[name], place / name, root, names)
     named = {name: names.services_in(service.command.late) for name, service in services.items()}
@@ -45,13 +46,15 @@ def _markers(name: str, table: Mapping[str, Any], place: Place) -> Service:
     return Service(name, Command(b""), ready, failed)
 
 
-def _complete(service: Service, table: Mapping[str, Any], place: Place, root: str, names: Names) -> None:
+def _complete(service: Service, table: Mapping[str, Any], place: Place, root: str, names: PlaceholderScope) -> None:
     fields = parse_fields({key: table[key] for key in _AS_IN_A_TASK if key in table}, place, names)
     if ("run" in table) == ("bundle" in table):
         raise place.error("a service has either `run`, or an app's `bundle`")
     if "run" in table and (idle := sorted(table.keys() & {"args", "bundle_id"})):
         raise (place / idle[0]).error("this is for a `bundle`")
-    lookup, base, command = root_lookup(root), to_bytes(root), service.command
+    lookup = root_lookup(root)
+    base = to_bytes(root)
+    command = service.command
 
     def path(template: Template) -> bytes:
         return text if (text := template.join(lookup)).startswith(b"\0") else os.path.join(base, text)
@@ -75,6 +78,7 @@ def _complete(service: Service, table: Mapping[str, Any], place: Place, root: st
         for own in (service.bundle, program * program.startswith(base + b"/"))
         if own and b"\0" not in own
     ]
-    service.timeout, service.grace = fields.get("timeout") or service.timeout, fields.get("grace", service.grace)
+    service.timeout = fields.get("timeout") or service.timeout
+    service.grace = fields.get("grace", service.grace)
     service.on_device = bool(service.bundle) or fields.get("where") == "device"
-    service.per_device = service.on_device or any(name.startswith(DEVICE) for name in command.late)
+    service.per_device = service.on_device or any(name.startswith(DEVICE_PREFIX) for name in command.late)

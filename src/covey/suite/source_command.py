@@ -8,24 +8,23 @@ import socket
 from msgspec import msgpack
 
 from covey.model.errors import InputError, RunError
-from covey.model.ids import to_text
-from covey.model.units import signal_name
-from covey.runner import supervisor
-from covey.runner.forks import Helper
-from covey.runner.messages import Channel
-from covey.runner.process_limit import LIMIT_REACHED, starting
-from covey.runner.system import system, task_environment
-from covey.suite.files import Complain, ListBuffer
+from covey.model.text import signal_name, to_text
+from covey.suite.files import ErrorFactory, ListBuffer
+from covey.system import supervisor
+from covey.system.helpers import HelperProcess
+from covey.system.host import native, task_environment
+from covey.system.ipc import Channel
+from covey.system.limits import LIMIT_REACHED, explain_start_failure
 
 _STDERR_KEPT = 2000
 _GLANCE_MS = 100
-_OUTCOME: msgpack.Decoder[supervisor.Outcome] = msgpack.Decoder(supervisor.Outcome)
+_OUTCOME: msgpack.Decoder[supervisor.CommandOutcome] = msgpack.Decoder(supervisor.CommandOutcome)
 
 
-def output_lines(argv: list[bytes], folder: bytes, complain: Complain) -> list[str]:
+def output_lines(argv: list[bytes], folder: bytes, complain: ErrorFactory) -> list[str]:
     """No process of the command is left when this returns or raises."""
     output = ListBuffer(complain)
-    request = supervisor.Request(argv, os.path.abspath(folder), task_environment())
+    request = supervisor.CommandRequest(argv, os.path.abspath(folder), task_environment())
     outcome, errors = _run(request, output)
     if outcome.cannot_start:
         error = complain(f"cannot start {to_text(argv[0])}: {outcome.cannot_start}")
@@ -37,7 +36,7 @@ def output_lines(argv: list[bytes], folder: bytes, complain: Complain) -> list[s
     return output.lines()
 
 
-def _run(request: supervisor.Request, output: ListBuffer) -> tuple[supervisor.Outcome, bytes]:
+def _run(request: supervisor.CommandRequest, output: ListBuffer) -> tuple[supervisor.CommandOutcome, bytes]:
     """Returns how it ended, and the end of its standard error."""
     with contextlib.ExitStack() as stack:
         # The writing ends stay open too, so the outcome alone says when the output is complete.
@@ -45,8 +44,8 @@ def _run(request: supervisor.Request, output: ListBuffer) -> tuple[supervisor.Ou
         stderr, stderr_writer = os.pipe()
         for fd in (stdout, stdout_writer, stderr, stderr_writer):
             stack.callback(os.close, fd)
-        with starting("the command of an axis"):
-            helper = Helper(supervisor.__name__, may_fork=system.has_one_thread())
+        with explain_start_failure("the command of an axis"):
+            helper = HelperProcess(supervisor.__name__, may_fork=native.has_one_thread())
             stack.callback(helper.close)
             socket.send_fds(helper.connection, [b"+"], [stdout_writer, stderr_writer])
         channel = Channel(helper.connection, _OUTCOME)

@@ -4,23 +4,27 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from covey.model.ids import to_bytes, to_text, value_matcher
-from covey.model.script import shell_argv
-from covey.runner.walking import OnError, describe, pass_over
+from covey.model.command import Command
+from covey.model.ids import value_matcher
+from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.files import Number
 from covey.suite.listing import Listing, listing_of, range_listing
 from covey.suite.place import Place
-from covey.suite.surroundings import Surroundings
-from covey.suite.template import Lookup, Names, Runnable, Template, axes_in
+from covey.suite.reader import SourceReader
+from covey.suite.template import Lookup, PlaceholderScope, Runnable, Template, axes_in
+from covey.system.walk import OnError, describe_error, ignore_error
 
 KINDS = ("values", "glob", "range", "lines", "command")
 KEYS = (*KINDS, "exclude", "json", "optional", "default", "pipefail")
 
 
 class Source:
-    def __init__(self, definition: object, place: Place, names: Names, root: str, surroundings: Surroundings) -> None:
-        self.root, self._surroundings = root, surroundings
+    def __init__(
+        self, definition: object, place: Place, names: PlaceholderScope, root: str, surroundings: SourceReader
+    ) -> None:
+        self.root = root
+        self._surroundings = surroundings
         self.warnings: list[str] = []
         is_table = isinstance(definition, Mapping)
         if not is_table and not isinstance(definition, list | tuple | range):
@@ -51,7 +55,7 @@ class Source:
                 raise self.default_place.error("name at least one value, or remove `default`")
         self.parents = axes_in([self.given if is_table else None, self.exclude])
 
-    def _parse(self, value: Any, names: Names) -> Any:
+    def _parse(self, value: Any, names: PlaceholderScope) -> Any:
         place = self.place
         match self.kind:
             case "command":
@@ -72,7 +76,7 @@ class Source:
         listing, emptiness = self._read(lookup, context, patterns)
         if self.exclude and listing.values:
             excluded = value_matcher(patterns)
-            also = set(listing_of(self._glob(patterns, pass_over), self.place)) if self.kind == "glob" else set()
+            also = set(listing_of(self._glob(patterns, ignore_error), self.place)) if self.kind == "glob" else set()
             listing = Listing([v for v in listing if not excluded(v) and v not in also], listing.fields)
             emptiness = "`exclude` removes every value"
         if not listing.values and not self.optional:
@@ -81,7 +85,8 @@ class Source:
 
     def _read(self, lookup: Lookup, context: str, excluded: list[str]) -> tuple[Listing, str]:
         """The values, and what to say if there are none."""
-        place, given = self.place, self.given
+        place = self.place
+        given = self.given
         if isinstance(given, range) and given.step == 1:
             return range_listing(given.start, given.stop - 1, place), "the range is empty"
         match self.kind:
@@ -118,13 +123,13 @@ class Source:
             folder = os.path.join(path, "")
             if not is_excluded(folder) and not is_excluded(folder.removeprefix(os.path.join(self.root, ""))):
                 fix = 'narrow the glob, or leave the folder out with exclude = "FOLDER/*"'
-                raise self.place.error(f"cannot read {describe(error, to_bytes(self.root))}; {fix}")
+                raise self.place.error(f"cannot read {describe_error(error, to_bytes(self.root))}; {fix}")
 
         return on_error
 
     def _run(self, command: Runnable, lookup: Lookup, context: str) -> list[str]:
         argv, script = command.fill(lookup, bool(self._pipefail))
-        argv = shell_argv(script) if script else argv
+        argv = Command(b"", argv, script).to_argv()
         return self._surroundings.output(self.root, argv, lambda message: self.place.error(message + context))
 
     def _of_lines(self, lines: list[str], label: str) -> Listing:

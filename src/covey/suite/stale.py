@@ -4,23 +4,25 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from covey.model.errors import InputError
-from covey.model.ids import id_in, is_pattern, parse_task_id, root_id, split_id, task_id
+from covey.model.ids import id_of_entry, is_pattern, parse_task_id, root_id, split_id, task_id
 from covey.model.matrix import Matrix, Point, points
 from covey.suite.axes import Axes, Narrowing
 from covey.suite.definition import Definition
 from covey.suite.listed import Entry
+from covey.suite.reader import NotRecorded
 from covey.suite.rules import Rule
-from covey.suite.surroundings import Unread
 from covey.suite.template import axes_in
 
-_MOST_SEARCHED = 2_000_000
+_MAX_SEARCHED = 2_000_000
 
 
 class StaleRules:
     """A rule on cases is stale only if every task that it concerns has reported its cases."""
 
     def __init__(self, axes: Axes, reported: Collection[str], matched: Collection[str]) -> None:
-        self._axes, self._reported, self._matched = axes, reported, matched
+        self._axes = axes
+        self._reported = reported
+        self._matched = matched
         self._users: dict[Rule, list[Definition]] | None = None
 
     def warnings(self, rule: Rule, definitions: Collection[Definition]) -> list[str]:
@@ -32,7 +34,7 @@ class StaleRules:
                     self._users.setdefault(each, []).append(definition)
         users = self._users.get(rule, [])
         # What cannot be known without running a further command, or reading a broken source, goes unsaid.
-        with contextlib.suppress(Unread, InputError):
+        with contextlib.suppress(NotRecorded, InputError):
             return list(self._warnings(rule, users))
         return []
 
@@ -73,7 +75,7 @@ class StaleRules:
                 yield f"{origin}: {entry.id} matches nothing"
 
     def _exists(self, entry: Entry, rule: Rule, users: list[Definition], point: Point) -> bool:
-        id, case = split_id(id_in(entry.id))
+        id, case = split_id(id_of_entry(entry.id))
         name, values = parse_task_id(id)
         user = next((user for user in users if user.name == name), None)
         if not user or sorted(user.axes) != sorted(values) or task_id(name, values) != id:
@@ -84,7 +86,8 @@ class StaleRules:
 
     def _idle(self, origins: set[str], rule: Rule, users: list[Definition], point: Point) -> set[str]:
         """Those of these patterns that no task has a use for."""
-        idle, file = set(origins), rule.file(point)
+        idle = set(origins)
+        file = rule.file(point)
         narrowing = {**rule.patterns, **{axis: [value] for axis, value in point.items()}}
         for user in users:
             for id in self._ids([user], narrowing) if idle else ():
@@ -96,6 +99,6 @@ class StaleRules:
 
     def _ids(self, users: list[Definition], narrowing: Narrowing) -> Iterator[str]:
         spaces = {user.name: self._axes.space(user.axes, narrowing) for user in users}
-        if sum(space.size for space in spaces.values()) > _MOST_SEARCHED:
-            raise Unread
+        if sum(space.size for space in spaces.values()) > _MAX_SEARCHED:
+            raise NotRecorded
         return Matrix(spaces).ids()

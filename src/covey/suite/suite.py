@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, Unpack
 
 from covey.model.errors import InputError
-from covey.model.ids import unicode
-from covey.model.request import Recipe
+from covey.model.request import SuiteSource
+from covey.model.text import escape_surrogates
 from covey.suite.files import read_toml
 from covey.suite.place import Place
 
@@ -26,7 +26,7 @@ class Suite:
         self.root = os.path.abspath(root)
         self._document: dict[str, Any] = {}
         self._place = Place()
-        self._recipe = Recipe("python")
+        self._recipe = SuiteSource("python")
 
     def axis(self, name: str, values: Iterable[object] | None = None, **source: Unpack[AxisSource]) -> Suite:
         """Adds an axis with the given values, or with a source such as glob="tests/*.c"."""
@@ -56,14 +56,14 @@ class Suite:
 
     def defaults(self, **fields: Unpack[TaskFields]) -> Suite:
         """Sets fields for all tasks."""
-        self._recipe = Recipe("python")
+        self._recipe = SuiteSource("python")
         self._document["defaults"] = {**self._section("defaults"), **fields}
         return self
 
     def _add(self, section: str, name: str, definition: object) -> Suite:
         if name in (table := self._section(section)):
             raise InputError(f"{section}.{name} is defined twice; give one of them another name")
-        self._recipe = Recipe("python")
+        self._recipe = SuiteSource("python")
         self._document[section] = {**table, name: definition}
         return self
 
@@ -75,14 +75,16 @@ def load(path: str | os.PathLike[str] = SUITE_FILE) -> Suite:
     """Reads a suite file, or the covey.toml in a folder."""
     file = os.path.join(path, SUITE_FILE) if os.path.isdir(path) else os.fspath(path)
     document, text = read_toml(file)
-    name = unicode(os.path.basename(file))
-    recipe = Recipe("file", os.fsencode(os.path.abspath(file)), label="" if name == SUITE_FILE else name)
+    name = escape_surrogates(os.path.basename(file))
+    recipe = SuiteSource("file", os.fsencode(os.path.abspath(file)), label="" if name == SUITE_FILE else name)
     return assembled(os.path.dirname(file), document, Place(file, text), recipe)
 
 
-def assembled(root: str, document: dict[str, Any], place: Place, recipe: Recipe) -> Suite:
+def assembled(root: str, document: dict[str, Any], place: Place, recipe: SuiteSource) -> Suite:
     suite = Suite(root)
-    suite._document, suite._place, suite._recipe = document, place, recipe
+    suite._document = document
+    suite._place = place
+    suite._recipe = recipe
     return suite
 
 
@@ -90,5 +92,5 @@ def parts_of(suite: Suite) -> tuple[Mapping[str, Any], Place]:
     return suite._document, suite._place
 
 
-def recipe_of(suite: Suite) -> Recipe:
+def recipe_of(suite: Suite) -> SuiteSource:
     return suite._recipe

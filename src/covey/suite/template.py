@@ -12,8 +12,8 @@ from covey.model import gang
 from covey.model.command import Quoting
 from covey.model.device import Service
 from covey.model.errors import suggest
-from covey.model.ids import to_bytes, to_text
 from covey.model.task import LATE_NAMES
+from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.suite.runnable import Runnable as Runnable
@@ -25,14 +25,14 @@ NAME = r"[^\W\d][\w-]*"
 BUILT_IN = ("root", "repeat", "needs", "device", "gang", *LATE_NAMES)
 RESERVED = (*BUILT_IN, "case", "listed")
 
-_NUMBERS = ("slot", "cpus", "repeat", "gang.sizes.", *(f"gang.{field}" for field in gang.NUMBERS))
+_NUMBERS = ("slot", "cpus", "repeat", "gang.sizes.", *(f"gang.{field}" for field in gang.GANG_NUMBER_FIELDS))
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
 _BARE = [b"", b""]
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_DOTTED}\}})\}}|(?<!\$)\{{({_DOTTED})\}}")
 _INTEGER = re.compile(rb"[+-]?(?:0[xX][0-9a-fA-F]+|[0-9]+)")
 
 
-class Ref(Struct):
+class Placeholder(Struct):
     """One placeholder."""
 
     name: str
@@ -63,7 +63,7 @@ class Ref(Struct):
         return words
 
 
-Lookup = Callable[[Ref], list[bytes]]
+Lookup = Callable[[Placeholder], list[bytes]]
 """The words that a placeholder stands for."""
 
 
@@ -71,7 +71,7 @@ class Template(Struct):
     """A placeholder stands between each two texts."""
 
     texts: list[bytes]
-    refs: list[Ref]
+    refs: list[Placeholder]
 
     def join(self, lookup: Lookup) -> bytes:
         joined = self.texts[0]
@@ -100,7 +100,7 @@ class Template(Struct):
         return lookup(self.refs[0]) if self.texts == _BARE else [self.join(lookup)]
 
 
-class Names:
+class PlaceholderScope:
     """Parses text in which the given axes and built-in placeholders may stand."""
 
     def __init__(
@@ -110,7 +110,10 @@ class Names:
         tasks: Collection[str] = (),
         services: Mapping[str, Service] | None = None,
     ) -> None:
-        self.axes, self.built_in, self.tasks, self.services = axes, built_in, tasks, services or {}
+        self.axes = axes
+        self.built_in = built_in
+        self.tasks = tasks
+        self.services = services or {}
         self.traps: dict[object, tuple[Runnable, Trap]] = {}
         """Those of the commands that tasks have been made from, each once."""
 
@@ -118,13 +121,14 @@ class Names:
         """The services whose values these placeholders are."""
         return [name for dotted in late if (name := dotted.partition(".")[0]) in self.services]
 
-    def early(self) -> Names:
+    def early(self) -> PlaceholderScope:
         """For text that is needed before a task starts."""
-        return Names(self.axes, ("root",))
+        return PlaceholderScope(self.axes, ("root",))
 
     def template(self, value: object, place: Place) -> Template:
         pieces = _PLACEHOLDER.split(scalars.text(value, place))
-        texts, refs = [pieces[0]], []
+        texts = [pieces[0]]
+        refs = []
         for literal, dotted, following in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
             if literal:
                 texts[-1] += literal + following
@@ -154,9 +158,9 @@ class Names:
             raise place.error(f"it needs {name!r}, but there is no such task; {suggest(name, self.tasks)}")
         return name
 
-    def _ref(self, dotted: str, place: Place) -> Ref:
+    def _ref(self, dotted: str, place: Place) -> Placeholder:
         name, *path = dotted.split(".")
-        ref = Ref(name, tuple(path), place, name in self.axes)
+        ref = Placeholder(name, tuple(path), place, name in self.axes)
         if ref.is_axis:
             return ref
         if name in self.services:
@@ -172,8 +176,8 @@ class Names:
         if name == "needs":
             self.task(".".join(path), place)
         elif name == "gang":
-            if (field := ".".join(path)) not in gang.FIELDS and not (len(path) == 2 and path[0] == "sizes"):
-                raise place.error(f"{ref}: a gang has no field {field!r}; {suggest(field, gang.FIELDS)}")
+            if (field := ".".join(path)) not in gang.GANG_FIELDS and not (len(path) == 2 and path[0] == "sizes"):
+                raise place.error(f"{ref}: a gang has no field {field!r}; {suggest(field, gang.GANG_FIELDS)}")
         elif name == "device":
             if len(path) != 1:
                 raise place.error(f"{ref}: name one of the device's fields, such as {{device.name}}")
@@ -182,7 +186,7 @@ class Names:
         return ref
 
 
-def refs_in(value: object) -> Iterator[Ref]:
+def refs_in(value: object) -> Iterator[Placeholder]:
     """Every placeholder in a template, or in a collection that holds templates."""
     if isinstance(value, Template):
         yield from value.refs

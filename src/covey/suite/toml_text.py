@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-MOST_KEY_PARTS = 64
+MAX_KEY_PARTS = 64
 KeyPath = tuple[str | int, ...]
 
 # A string that never ends takes the rest, or each quote in it would start another search.
@@ -21,10 +21,10 @@ _COMMENT = r"#[^\n]*+"
 
 def line_of_long_key(text: str) -> int | None:
     """Finds a dotted key with too many parts. tomllib's time and memory grow with the square of their number."""
-    if all(line.count(".") < MOST_KEY_PARTS for line in text.split("\n")):
+    if all(line.count(".") < MAX_KEY_PARTS for line in text.split("\n")):
         return None
     bare = re.sub(f"{_STRING}|{_COMMENT}", lambda found: "s" + "\n" * found[0].count("\n"), text, flags=re.DOTALL)
-    key = re.search(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MOST_KEY_PARTS}}}", bare)
+    key = re.search(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_KEY_PARTS}}}", bare)
     return bare.count("\n", 0, key.start()) + 1 if key else None
 
 

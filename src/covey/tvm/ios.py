@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from covey.suite.suite import Suite
 
 _MODES = ("standalone", "proxy", "tracker")
-_READY, _ADDRESS = r"\[IOS-RPC\] STATE: 2", [r"\[IOS-RPC\] IP: (?P<ip>\S+)", r"\[IOS-RPC\] PORT: (?P<port>\d+)"]
+_READY = r"\[IOS-RPC\] STATE: 2"
+_ADDRESS = [r"\[IOS-RPC\] IP: (?P<ip>\S+)", r"\[IOS-RPC\] PORT: (?P<port>\d+)"]
 _FAILED = ["PROCESS_STOPPED", "First throw call stack", r"\[IOS-RPC\] ERROR: "]
 
 
@@ -41,7 +42,8 @@ def ios_server(
         raise InputError("the app is not named; pass bundle_path, or set BUNDLE_PATH")
     options = {"host_url": host, "host_port": port, "key": key, "server_mode": mode}
     arguments = ["--immediate_connect", *(f"--{name}={value}" for name, value in options.items()), "--verbose"]
-    ready, id = [_READY, *_ADDRESS * (mode == "standalone")], bundle_id or os.environ.get("BUNDLE_ID", "")
+    ready = [_READY, *_ADDRESS * (mode == "standalone")]
+    id = bundle_id or os.environ.get("BUNDLE_ID", "")
     with (
         lease(device, suite) as held,
         service(

@@ -79,7 +79,8 @@ class Market:
 
     def summary(self) -> dict[str, object]:
         """TVM's two entries, and covey's own."""
-        keys, now = sorted({*self._keys(), *(offer.key for offer in self._held)}), time.monotonic()
+        keys = sorted({*self._keys(), *(offer.key for offer in self._held)})
+        now = time.monotonic()
         return {
             "queue_info": {
                 key: {"free": len(self._usable(key)), "pending": len(self._requests.get(key, ()))} for key in keys
@@ -112,7 +113,8 @@ class Market:
         while self._requests.get(key) and (usable := self._usable(key)):
             *_, offer_to, grant = heapq.heappop(self._requests[key])
             self._free[key].remove(offer := usable[0])
-            offer.holder, offer.since = offer_to, time.monotonic()
+            offer.holder = offer_to
+            offer.since = time.monotonic()
             self._held.append(offer)
             self._say(f"{offer.holder} holds {key} at {offer.host}:{offer.port}")
             grant(offer)

@@ -9,18 +9,21 @@ from typing import Any
 from covey.tvm import wire as w
 
 CLIENTS_WAIT = 600
-_POLL_EVERY, _UNUSED_AFTER = 1.0, 5.0
+_POLL_EVERY = 1.0
+_UNUSED_AFTER = 5.0
 
 
 class _End:
     def __init__(self, wire: w.Wire, greeting: bytes) -> None:
-        self.wire, self.greeting = wire, greeting
+        self.wire = wire
+        self.greeting = greeting
         self.partner: asyncio.Future[_End] = asyncio.get_running_loop().create_future()
 
 
 class Proxy:
     def __init__(self, tracker: tuple[str, int] | None, say: Callable[[str], object]) -> None:
-        self._tracker, self._say = tracker, say
+        self._tracker = tracker
+        self._say = say
         self._waiting: dict[tuple[str, str], _End] = {}
         self.address: tuple[str | None, int] = (None, 0)
         """What the tracker tells clients; without a host, the one that it sees."""
@@ -85,7 +88,8 @@ class Proxy:
     async def _offer(self, end: _End, key: str, tracker: w.Wire) -> None:
         """Returns once it is paired, or its grant has gone unused."""
         self._withdraw(end)
-        match_key, unused_for = f"{key}:{secrets.token_hex(8)}", 0.0
+        match_key = f"{key}:{secrets.token_hex(8)}"
+        unused_for = 0.0
         self._waiting["server", match_key] = end
         await tracker.ask(w.PUT, key, [self.address[1], match_key], self.address[0])
         while unused_for < _UNUSED_AFTER and not (await asyncio.wait([end.partner], timeout=_POLL_EVERY))[0]:

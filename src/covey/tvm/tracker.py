@@ -20,7 +20,9 @@ class Tracker:
         if await asyncio.wait_for(wire.read_integer(), w.HANDSHAKE_WITHIN) != w.TRACKER_MAGIC:
             return
         wire.writer.write(w.integer(w.TRACKER_MAGIC))
-        party, unconfirmed, was_reset = Party(*wire.address), list[Offer](), False
+        party = Party(*wire.address)
+        unconfirmed = list[Offer]()
+        was_reset = False
         self._market.parties.append(party)
 
         def grant(offer: Offer) -> None:
@@ -45,7 +47,8 @@ class Tracker:
             self._market.take_back(offer)
 
     def _answer(self, request: Any, party: Party, wire: w.Wire, grant: Callable[[Offer], None]) -> None:
-        market, reply = self._market, object()
+        market = self._market
+        reply = object()
         match request:
             case [w.PING]:
                 reply = 0
@@ -63,7 +66,8 @@ class Tracker:
             case [w.UPDATE_INFO, dict(info)]:
                 told = info.get("addr")
                 host, port = told if isinstance(told, list) and len(told) == 2 else (None, 0)
-                party.info, reply = {"key": str(info.get("key")), "addr": [str(host or party.host), port]}, 0
+                party.info = {"key": str(info.get("key")), "addr": [str(host or party.host), port]}
+                reply = 0
             case [w.SUMMARY]:
                 reply = [0, market.summary()]
             case [w.PENDING_KEYS]:

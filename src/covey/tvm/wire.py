@@ -9,7 +9,10 @@ from typing import Any
 
 from covey.model.errors import InputError
 
-TRACKER_MAGIC, RPC_MAGIC, DUPLICATE, MISMATCH = 0x2F271, 0xFF271, 0xFF272, 0xFF273
+TRACKER_MAGIC = 0x2F271
+RPC_MAGIC = 0xFF271
+DUPLICATE = 0xFF272
+MISMATCH = 0xFF273
 PING, STOP, PUT, REQUEST, UPDATE_INFO, SUMMARY, PENDING_KEYS = range(1, 8)
 LARGEST_FRAME = 1 << 20
 HANDSHAKE_WITHIN = 30
@@ -28,7 +31,9 @@ def frame(data: bytes) -> bytes:
 
 class Wire:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.reader, self.writer, self.socket = reader, writer, writer.get_extra_info("socket")
+        self.reader = reader
+        self.writer = writer
+        self.socket = writer.get_extra_info("socket")
         self.address = (writer.get_extra_info("peername") or ("", 0))[:2]
         # A phone that leaves the network says nothing, and a busy server is silent for hours.
         self._set(socket.SOL_SOCKET, "SO_KEEPALIVE", 1)

@@ -4,33 +4,40 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from covey.model.attempt import Attempt, KeptFile
+from covey.files.blobs import blob_path
+from covey.files.transfers import FileTransfers
+from covey.model.attempt import Attempt, FileEntry
 from covey.model.errors import RunError
-from covey.model.ids import to_text, unicode
+from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
-from covey.runner.files import path_of
-from covey.runner.messages import Ended, Order, Recall, Returned, Settings, Start
-from covey.runner.slots import Slots
-from covey.worker.protocol import Chunk, Fetch
-from covey.worker.transfers import Transfers
+from covey.protocol.slot import AttemptFinished, ReturnPrefetched, SlotConfig, SlotOrder, StartTask, TasksReturned
+from covey.protocol.worker import FetchChunk, FileChunk
+from covey.worker.slots import SlotPool
 
 
 class Staging:
     def __init__(
-        self, slots: Slots, settings: Settings, say: Callable[[Fetch | Chunk | Ended | Returned], object]
+        self,
+        slots: SlotPool,
+        settings: SlotConfig,
+        say: Callable[[FetchChunk | FileChunk | AttemptFinished | TasksReturned], object],
     ) -> None:
-        self._slots, self._settings, self._say = slots, settings, say
-        self._waiting: dict[int, list[tuple[Start, set[str]]]] = {}
-        self.transfers = Transfers(settings.state, say, lambda digest: path_of(settings.state, digest), self._on_end)
+        self._slots = slots
+        self._settings = settings
+        self._say = say
+        self._waiting: dict[int, list[tuple[StartTask, set[str]]]] = {}
+        self.transfers = FileTransfers(
+            settings.state, say, lambda digest: blob_path(settings.state, digest), self._on_end
+        )
 
-    def send(self, slot: int, order: Order) -> None:
-        if not isinstance(order, Start):
+    def send(self, slot: int, order: SlotOrder) -> None:
+        if not isinstance(order, StartTask):
             self._slots.send(slot, order)
             # As a slot does at any order. A recall leaves the slot its first task, though.
-            spared = int(isinstance(order, Recall) and not self._slots.lines.get(slot))
+            spared = int(isinstance(order, ReturnPrefetched) and not self._slots.lines.get(slot))
             if returned := self._waiting.get(slot, [])[spared:]:
                 del self._waiting[slot][spared:]
-                self._say(Returned(slot, [start.task.id for start, _ in returned]))
+                self._say(TasksReturned(slot, [start.task.id for start, _ in returned]))
                 self._start_what_is_ready()
                 self._drop_unwanted_files()
         elif order.files is None and not order.needed and slot not in self._waiting:
@@ -48,9 +55,9 @@ class Staging:
                 if error:
                     line.remove((start, missing))
                     path = next(file.path for file in _files(start) if file.digest == digest)
-                    reason = unicode(f"cannot ship {to_text(path)}: {error.strerror}")
+                    reason = escape_surrogates(f"cannot ship {to_text(path)}: {error.strerror}")
                     attempt = Attempt(start.attempt, Verdict.ERROR, reason, self._settings.worker, slot, time.time())
-                    self._say(Ended(start.task.id, attempt))
+                    self._say(AttemptFinished(start.task.id, attempt))
         self._start_what_is_ready()
 
     def _start_what_is_ready(self) -> None:
@@ -65,5 +72,5 @@ class Staging:
         self.transfers.keep_only({digest for line in lines for _, missing in line for digest in missing})
 
 
-def _files(start: Start) -> Iterator[KeptFile]:
+def _files(start: StartTask) -> Iterator[FileEntry]:
     return itertools.chain(start.files or (), *start.needed.values())

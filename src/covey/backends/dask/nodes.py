@@ -1,19 +1,86 @@
 """A Dask scheduler and worker that open one port each, behind mutual TLS."""
 
 import contextlib
+import datetime
 import fcntl
 import os
+import re
 import socket
+import ssl
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from distributed import Scheduler, Worker
+from distributed import Scheduler, Security, Worker
 from distributed.comm.addressing import get_address_host_port, unparse_host_port
 from distributed.http.routing import RoutingApplication
+from msgspec import DecodeError, Struct, json
 
-from covey.backends.dask.join_file import JOIN_FILE, Join, new_join, read_join, write_join
 from covey.model.errors import InputError, RunError
-from covey.worker.host import Offer
+from covey.model.worker import WorkerConfig
+
+JOIN_FILE = "join.json"
+_LARGEST = 16 << 20
+
+
+class JoinInfo(Struct):
+    """A scheduler file of Dask's reads as one without a certificate."""
+
+    address: str
+    certificate: str = ""
+    key: str = ""
+
+    def security(self) -> Security | None:
+        if not self.certificate:
+            return None
+        pairs = {"cert": self.certificate, "key": self.key}
+        roles = {f"tls_{role}_{part}": pairs[part] for role in ("client", "scheduler", "worker") for part in pairs}
+        return Security(require_encryption=True, tls_ca_file=self.certificate, **roles)
+
+
+def read_join(path: str, advice: str = "give the join.json of `covey scheduler`, or Dask's scheduler file") -> JoinInfo:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            join = json.decode(file.read(_LARGEST), type=JoinInfo)
+        if not re.match(r"\w+://", join.address) or (join.certificate and "\n" not in join.key):
+            raise ValueError("it has no address, or no key")
+        if security := join.security():
+            security.get_connection_args("client")
+    except (DecodeError, ValueError, ssl.SSLError) as error:
+        raise InputError(f"{path} is damaged or no join file ({error}); {advice}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; {advice}") from None
+    return join
+
+
+def write_join(join: JoinInfo, path: str) -> None:
+    """Whole or not at all, since workers may be waiting for it."""
+    partial = f"{path}.{os.urandom(4).hex()}"
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(json.format(json.encode(join)) + b"\n")
+        os.rename(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def new_join() -> JoinInfo:
+    """Dask's own throwaway certificate ends after a year, and is refused by a host whose clock is a little behind."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization as s
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"covey {os.urandom(8).hex()}")])
+    since = now - datetime.timedelta(days=2)
+    until = now + datetime.timedelta(days=3650)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), since, until)
+    certificate = builder.sign(key, hashes.SHA256()).public_bytes(s.Encoding.PEM)
+    return JoinInfo(
+        "", certificate.decode(), key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption()).decode()
+    )
+
 
 LOOPBACK = "127.0.0.1"
 _EVERYWHERE = ("0.0.0.0", "::")
@@ -34,7 +101,7 @@ class _Scheduler(_WithoutHttp, Scheduler):  # type: ignore[misc]
 
 
 class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
-    covey_offer: Offer
+    covey_offer: WorkerConfig
     is_dismissed = False
 
     async def close(self, *arguments: Any, **options: Any) -> Any:
@@ -43,7 +110,7 @@ class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
 
 
 @contextlib.asynccontextmanager
-async def scheduler_for(join: Join, folder: str, host: str, port: int) -> AsyncIterator[Any]:
+async def scheduler_for(join: JoinInfo, folder: str, host: str, port: int) -> AsyncIterator[Any]:
     """Sets the join's address."""
     options = {"security": join.security(), "worker_ttl": _WORKER_TTL, "local_directory": folder}
     scheduler = _Scheduler(host=_bracketed(host), port=port, protocol="tls", **options)
@@ -85,7 +152,13 @@ async def serve_scheduler(folder: str, host: str, port: int | None, say: Say) ->
 
 
 async def serve_worker(
-    join: Callable[[], Join], offer: Offer, folder: str, host: str | None, port: int | None, wait: float, say: Say
+    join: Callable[[], JoinInfo],
+    offer: WorkerConfig,
+    folder: str,
+    host: str | None,
+    port: int | None,
+    wait: float,
+    say: Say,
 ) -> None:
     """Until the scheduler dismisses it. It joins again after a lost connection, for `wait` seconds."""
     while True:

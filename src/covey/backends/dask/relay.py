@@ -15,13 +15,12 @@ import dask.config
 import psutil
 from distributed import Status
 
-from covey.backends.ranks import is_rank_variable
-from covey.runner.system import task_environment
-from covey.worker.host import Offer
-from covey.worker.launch import launch_agent, wake_agent
+from covey.backends.transport import is_rank_variable, launch_agent, wake_agent
+from covey.model.worker import WorkerConfig
+from covey.system.host import task_environment
 
 EXCHANGE = "covey_exchange"
-_MOST_AT_ONCE = 4 << 20
+_MAX_AT_ONCE = 4 << 20
 _LOOK_EVERY = 0.25
 
 _lines: dict[tuple[str, int], "_Line"] = {}
@@ -46,11 +45,15 @@ async def exchange(client: str, line: int, number: int, data: bytes, hang_up: bo
 
 class _Line:
     def __init__(self, worker: Any, client: str, line: int) -> None:
-        self._worker, self._client, self._line = worker, client, line
+        self._worker = worker
+        self._client = client
+        self._line = line
         self._connection, self._process = launch_agent(_offer(worker), _environment(worker))
         self._connection.setblocking(False)
-        self.number, self.answer = 0, dict[str, object]()
-        self._heard, self._unsent = bytearray(), asyncio.Queue[bytes]()
+        self.number = 0
+        self.answer = dict[str, object]()
+        self._heard = bytearray()
+        self._unsent = asyncio.Queue[bytes]()
         self._rung_at: float | None = None
         self._has_ended = self._is_over = False
         self._task = asyncio.create_task(self._live())
@@ -58,8 +61,8 @@ class _Line:
     def exchange(self, data: bytes) -> dict[str, object]:
         if data:
             self._unsent.put_nowait(data)
-        heard = bytes(self._heard[:_MOST_AT_ONCE])
-        del self._heard[:_MOST_AT_ONCE]
+        heard = bytes(self._heard[:_MAX_AT_ONCE])
+        del self._heard[:_MAX_AT_ONCE]
         self._rung_at = time.monotonic() if self._heard else None
         return {"data": heard, "more": bool(self._heard), "ended": self._has_ended and not self._heard}
 
@@ -103,7 +106,8 @@ class _Line:
 
     async def _watch(self) -> None:
         """Until the worker closes or the coordinator has gone. One that is only suspended is still a client."""
-        ask_at, ended_at = 0.0, None
+        ask_at = 0.0
+        ended_at = None
         while not self._is_over and self._worker.status in (Status.running, Status.paused, Status.closing_gracefully):
             await asyncio.sleep(_LOOK_EVERY)
             wake_agent(self._process)
@@ -119,12 +123,12 @@ class _Line:
                         return
 
 
-def _offer(worker: Any) -> Offer:
+def _offer(worker: Any) -> WorkerConfig:
     if offer := getattr(worker, "covey_offer", None):
-        assert isinstance(offer, Offer)
+        assert isinstance(offer, WorkerConfig)
         return offer
     name = worker.name if isinstance(worker.name, str) and worker.name != worker.address else ""
-    return Offer(worker.state.nthreads, worker.memory_manager.memory_limit or None, name=name)
+    return WorkerConfig(slots=worker.state.nthreads, memory=worker.memory_manager.memory_limit or None, name=name)
 
 
 def _environment(worker: Any) -> dict[bytes, bytes]:

@@ -23,7 +23,9 @@ class AdbDriver(ShellDriver):
         if "serial" in self.settings:
             self._check_model()
             return {self.name: {}}
-        found, others, matches = {}, [], id_matcher([self.settings.get("model", "*")])
+        found = {}
+        others = []
+        matches = id_matcher([self.settings.get("model", "*")])
         for serial, state, model in self._attached():
             if state == "device" and matches(model):
                 found[f"{self.name}-{serial}"] = {"serial": serial, "model": model}

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from msgspec import DecodeError, Struct, json
 
 from covey.devices.driver import Driver, Settings, Words
-from covey.model.errors import RunError, listing
+from covey.model.errors import RunError
 from covey.model.ids import id_matcher
+from covey.model.text import join_truncated
 
 _SIMCTL = ["xcrun", "simctl"]
 _RUNTIME = re.compile(r".*\.(?P<os>[A-Za-z]+)-(?P<version>[0-9-]+)")
@@ -34,8 +35,10 @@ class SimctlDriver(Driver):
 
     def find(self) -> dict[str, Settings]:
         """The newest system first, and on it the model with the highest number."""
-        wanted, everything = self.settings, list(self._simulators())
-        version, fits_model = wanted.get("version", "*"), id_matcher([wanted.get("model", "*").lower()])
+        wanted = self.settings
+        everything = list(self._simulators())
+        version = wanted.get("version", "*")
+        fits_model = id_matcher([wanted.get("model", "*").lower()])
         udid = wanted.get("udid", "").lower()
         system = wanted.get("os", "" if udid else "iOS").lower()
         fitting = [
@@ -47,7 +50,7 @@ class SimctlDriver(Driver):
             and fits_model(facts["model"].lower())
         ]
         if not fitting:
-            there = listing(
+            there = join_truncated(
                 sorted({f"{facts['model']} ({facts['os']} {facts['version']})" for facts, _ in everything}), 8
             )
             raise RunError(f"no simulator matches; {f'there are {there}' if there else 'none is installed'}")

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 
 from covey.devices.driver import ShellDriver, Words
-from covey.devices.processes import pause
+from covey.devices.programs import pause
 from covey.model.errors import RunError
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3", "LogLevel=ERROR")
@@ -33,7 +33,8 @@ class SshDriver(ShellDriver):
     def identity(self) -> str:
         """Not by DNS: a board's name may resolve only while it is on, and it must have one lock all the time."""
         known = self._configuration()
-        host, port = known["hostname"].lower().removesuffix("."), known["port"]
+        host = known["hostname"].lower().removesuffix(".")
+        port = known["port"]
         if host in _THIS_HOST:
             return f"ssh localhost:{port} {known.get('proxyjump', '')}"
         return f"ssh://{host}:{port}"

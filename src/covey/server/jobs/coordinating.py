@@ -11,53 +11,58 @@ from typing import IO
 from msgspec import msgpack
 
 from covey.coordinator.control import Control
-from covey.coordinator.execution import BROKEN, Setup, execute
-from covey.dispatch.claims import Claim
+from covey.coordinator.run import BROKEN, RunSetup, execute
 from covey.model.events import Event, RunStarted, TaskEnded, WorkerJoined, WorkerLeft
-from covey.remote import journal, wire
-from covey.server.jobs import messages as j
-from covey.server.jobs.line import Line
+from covey.model.worker import WorkerConfig
+from covey.protocol import http, journal
+from covey.protocol.fair_share import DemandUpdate
+from covey.server.errors import TooLarge
+from covey.server.jobs import protocol as j
+from covey.server.jobs.line import ServerConnection
 from covey.server.jobs.site import open_site, plan_of
-from covey.server.refusals import TooLarge
-from covey.server.tally import Tally, tally_of
+from covey.server.summary import RunSummary, tally_of
 from covey.server.uploads import Uploaded
 from covey.store.database import Database
-from covey.store.liveness import using_store
+from covey.store.liveness import store_lock
 from covey.store.opening import NOT_BEGUN, open_uploaded
 from covey.store.run import Run
-from covey.worker.host import Offer
 
-_TELL_EVERY, _EVENTS_AT_ONCE = 0.1, 2000
+_TELL_EVERY = 0.1
+_EVENTS_AT_ONCE = 2000
 
 
-def coordinate(work: j.Coordinate, line: Line) -> None:
+def coordinate(work: j.CoordinateRun, line: ServerConnection) -> None:
     """The first tally says that the run is accepted."""
     store = os.fsdecode(work.store)
-    database, uploaded = Database(store), Uploaded(store, work.parts)
-    with open(work.journal, "a+b", buffering=0) as events, using_store(store):
+    database = Database(store)
+    uploaded = Uploaded(store, work.parts)
+    with open(work.journal, "a+b", buffering=0) as events, store_lock(store):
         fcntl.flock(events, fcntl.LOCK_EX)  # the job of a killed server may still be ending
         digests = uploaded.check(work.limits) if work.limits else []
         plan = plan_of(bundle := uploaded.bundle())
-        disk, options = uploaded.snapshot(), bundle.options
+        disk = uploaded.snapshot()
+        options = bundle.options
         if work.limits:
             if (tasks := len(plan.matrix.positions())) > work.limits.tasks:
-                raise TooLarge(wire.too_many_tasks(tasks, work.limits))
+                raise TooLarge(http.too_many_tasks(tasks, work.limits))
             open_uploaded(database, work.number, bundle.request, plan.matrix, digests)
             events.truncate(0)
         run = Run(database, work.number)
         if run.state != "died" and run.stop_reason not in (NOT_BEGUN, BROKEN):
             return
         host = _Host(line, database, events, _as_running(tally_of(run)), options.jobs)
-        offer = Offer(devices=plan.devices, device_keys=plan.device_keys(), barred=work.barred)
+        offer = WorkerConfig(devices=plan.devices, device_keys=plan.device_keys(), reserved_groups=work.reserved_groups)
         offer.purpose = f"a run of {work.owner}'s"
-        with open_site(line, work.pool, offer, plan, disk, bundle) as site, contextlib.closing(host):
-            setup = Setup(site, options.max_failures, options.cache, Control(), host.hear, options.interface, host)
+        with open_site(line, work.workers, offer, plan, disk, bundle) as site, contextlib.closing(host):
+            setup = RunSetup(site, options.max_failures, options.cache, Control(), host.hear, options.interface, host)
             execute(plan, bundle.request, database, setup, run)
 
 
-def _as_running(tally: Tally) -> Tally:
+def _as_running(tally: RunSummary) -> RunSummary:
     summary = tally.summary
-    summary.state, summary.stop_reason, summary.warnings = "running", "", []
+    summary.state = "running"
+    summary.stop_reason = ""
+    summary.warnings = []
     summary.counts = {verdict: count for verdict, count in summary.counts.items() if verdict != "cancelled"}
     return tally
 
@@ -65,11 +70,19 @@ def _as_running(tally: Tally) -> Tally:
 class _Host:
     """Tells of a result only once it is stored, so that whoever hears of it can read it."""
 
-    def __init__(self, line: Line, database: Database, events: IO[bytes], tally: Tally, most_cpus: int | None) -> None:
-        self._line, self._database, self._file, self._tally, self.most_cpus = line, database, events, tally, most_cpus
+    def __init__(
+        self, line: ServerConnection, database: Database, events: IO[bytes], tally: RunSummary, most_cpus: int | None
+    ) -> None:
+        self._line = line
+        self._database = database
+        self._file = events
+        self._tally = tally
+        self.most_cpus = most_cpus
         self._untold: deque[Event] = deque()
         self._slots: dict[str, int] = {}
-        self._stored, self._telling, self._is_over = 0, threading.Lock(), threading.Event()
+        self._stored = 0
+        self._telling = threading.Lock()
+        self._is_over = threading.Event()
         self._offset = events.truncate(journal.whole_length(events))
         line.say(tally)
         threading.Thread(target=self._keep_telling, name="covey-journal", daemon=True).start()
@@ -82,12 +95,12 @@ class _Host:
             self._tell()
 
     def standing_questions(self) -> list[bytes]:
-        self._line.say(j.Began())
+        self._line.say(j.RunReady())
         standing = self._line.heard.get()
-        assert isinstance(standing, j.Standing)
+        assert isinstance(standing, j.PendingRequests)
         return [*map(msgpack.encode, standing.questions)]
 
-    def claim(self, claim: Claim) -> None:
+    def claim(self, claim: DemandUpdate) -> None:
         self._line.say(claim)
 
     def on_stored(self, results: int) -> None:
@@ -117,7 +130,8 @@ class _Host:
                 self._line.say(self._tally)
 
     def _next_events(self) -> list[Event]:
-        untold, events = self._untold, list[Event]()
+        untold = self._untold
+        events = list[Event]()
         while untold and len(events) < _EVENTS_AT_ONCE and (self._stored or type(untold[0]) is not TaskEnded):
             events.append(event := untold.popleft())
             self._stored -= type(event) is TaskEnded

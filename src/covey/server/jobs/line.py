@@ -9,22 +9,23 @@ import traceback
 
 from msgspec import msgpack
 
-from covey.backends.backend import Barred, ClusterLost
+from covey.backends.backend import ClusterLost
 from covey.backends.cluster import ClusterBackend
-from covey.dispatch.claims import Allotted
-from covey.model.signals import STOP_SIGNALS
-from covey.runner.messages import Channel
-from covey.server.jobs import messages as j
+from covey.protocol.fair_share import ReservedGroups, ResourcesGranted
+from covey.server.jobs import protocol as j
+from covey.system.ipc import Channel
+from covey.system.signals import STOP_SIGNALS
 
 
-class Line:
+class ServerConnection:
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self._channel: Channel[j.ToJob] = Channel(socket.socket(fileno=fd), msgpack.Decoder(j.ToJob))
-        self._speaking, self._attaching = threading.Lock(), threading.Lock()
+        self._speaking = threading.Lock()
+        self._attaching = threading.Lock()
         self._backend: ClusterBackend | None = None
-        self._early: list[Allotted | Barred] = []
-        self.heard: queue.SimpleQueue[j.Work | j.Standing] = queue.SimpleQueue()
+        self._early: list[ResourcesGranted | ReservedGroups] = []
+        self.heard: queue.SimpleQueue[j.JobOrder | j.PendingRequests] = queue.SimpleQueue()
         for number in STOP_SIGNALS:  # a service manager signals every process
             signal.signal(number, lambda *_: self._channel.connection.shutdown(socket.SHUT_RD))
         threading.Thread(target=self._listen, name="covey-line", daemon=True).start()
@@ -51,7 +52,7 @@ class Line:
         while not self._channel.closed:
             for message in self._channel.receive():
                 with self._attaching:
-                    if not isinstance(message, Allotted | Barred):
+                    if not isinstance(message, ResourcesGranted | ReservedGroups):
                         self.heard.put(message)
                     elif self._backend:
                         self._backend.post(message)
@@ -61,4 +62,4 @@ class Line:
             if not self._backend:
                 os._exit(0)
             self._backend.post(ClusterLost("the server has stopped"))
-        self.heard.put(j.Standing([]))
+        self.heard.put(j.PendingRequests([]))

@@ -10,10 +10,10 @@ from typing import TypeVar
 from msgspec import msgpack
 
 from covey.model.errors import RunError
-from covey.runner.messages import Frames, frame
-from covey.runner.python import python_command
-from covey.server.jobs import messages as j
-from covey.server.refusals import Lacking, Refusal
+from covey.server.errors import Lacking, Refusal
+from covey.server.jobs import protocol as j
+from covey.system.helpers import python_command
+from covey.system.ipc import FrameDecoder, frame
 
 T = TypeVar("T")
 _START = "from covey.server.jobs.main import main; main(int(sys.argv[1]))"
@@ -22,8 +22,9 @@ _LAST_WORDS = 15
 
 class Job:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self._frames: Frames[j.FromJob] = Frames(msgpack.Decoder(j.FromJob))
+        self._reader = reader
+        self._writer = writer
+        self._frames: FrameDecoder[j.FromJob] = FrameDecoder(msgpack.Decoder(j.FromJob))
         self._heard: deque[j.FromJob] = deque()
 
     def say(self, message: j.ToJob) -> None:
@@ -45,17 +46,17 @@ class Job:
         """Raises what the job has raised."""
         if isinstance(message := await self.hear(), kind):
             return message
-        if isinstance(message, j.Failed) and message.status < 500:
+        if isinstance(message, j.JobFailed) and message.status < 500:
             refusal = Lacking(message.missing) if message.missing else Refusal(message.reason)
             refusal.status = message.status
             raise refusal
-        if isinstance(message, j.Failed | j.Stalled):
+        if isinstance(message, j.JobFailed | j.ClusterUnreachable):
             raise RunError(message.reason)
         raise RunError("a process of the server's has crashed; see its log")
 
 
 @contextlib.asynccontextmanager
-async def started(work: j.Work) -> AsyncIterator[Job]:
+async def started(work: j.JobOrder) -> AsyncIterator[Job]:
     """Its process has ended when the block has."""
     ours, theirs = socket.socketpair()
     with theirs:

@@ -6,22 +6,23 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from covey.api.sites import cluster_site, silence
-from covey.backends.backend import Barred, ClusterLost
+from covey.backends.backend import BackendConfig, ClusterLost
 from covey.backends.cluster import ClusterBackend
-from covey.backends.switchboard import Terms
-from covey.backends.where import Where
-from covey.coordinator.execution import Site
+from covey.backends.connections import ClusterRunConfig
+from covey.backends.spec import BackendSpec
+from covey.client.bundle import SuiteBundle
+from covey.client.snapshot import Snapshot
+from covey.model import worker
 from covey.model.errors import CoveyError, InputError
-from covey.model.worker import MOST_CROWDED
-from covey.remote.bundle import Bundle, Options
-from covey.remote.snapshot import Snapshot
-from covey.server.jobs import messages as j
-from covey.server.jobs.line import Line
+from covey.model.request import RunOptions
+from covey.model.worker import SPARE_SLOTS
+from covey.protocol.fair_share import ReservedGroups
+from covey.server.jobs import protocol as j
+from covey.server.jobs.line import ServerConnection
 from covey.suite.plan import Plan
-from covey.worker import host
 
 
-def plan_of(bundle: Bundle) -> Plan:
+def plan_of(bundle: SuiteBundle) -> Plan:
     try:
         return bundle.plan()
     except CoveyError:
@@ -32,21 +33,26 @@ def plan_of(bundle: Bundle) -> Plan:
 
 @contextlib.contextmanager
 def open_site(
-    line: Line, pool: j.Pool, offer: host.Offer, plan: Plan, disk: Snapshot, bundle: Bundle | None
-) -> Iterator[Site]:
+    line: ServerConnection,
+    pool: j.ServerWorkers,
+    offer: worker.WorkerConfig,
+    plan: Plan,
+    disk: Snapshot,
+    bundle: SuiteBundle | None,
+) -> Iterator[BackendConfig]:
     """`offer` has what this job adds to the pool's."""
-    options, users_folder = (bundle.options, bundle.users_folder) if bundle else (Options(), b"/")
-    offer = replace(pool.offer.with_defaults(offer), tells_addresses=True)
+    options, users_folder = (bundle.options, bundle.users_folder) if bundle else (RunOptions(), b"/")
+    offer = replace(pool.config.with_defaults(offer), reports_interfaces=True)
     with contextlib.ExitStack() as stack:
         try:
-            where = Where(pool.on)
+            where = BackendSpec(pool.on)
             carrier = stack.enter_context(where.carrier(silence()))
         except CoveyError as error:
             raise ClusterLost(str(error)) from None
 
         def attach(backend: ClusterBackend) -> None:
-            backend.post(Barred(offer.barred))
+            backend.post(ReservedGroups(offer.reserved_groups))
             line.attach(backend)
 
-        terms = Terms(plan.root, users_folder, offer, True, True, silence(), None, MOST_CROWDED, disk)
+        terms = ClusterRunConfig(plan.root, users_folder, offer, True, True, silence(), None, SPARE_SLOTS, disk)
         yield cluster_site(where, carrier, terms, options.only, options.wait, attach)

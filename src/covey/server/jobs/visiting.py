@@ -6,65 +6,76 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from covey.api.workers import mustered, opened_backend
-from covey.backends.backend import Backend, Departed
-from covey.coordinator.roster import Roster
-from covey.model.device import DEVICE
+from covey.api.workers import opened_backend
+from covey.backends.backend import Backend, WorkerLost
+from covey.client.snapshot import Snapshot
+from covey.coordinator.workers import WorkerRegistry, mustered
+from covey.model.device import DEVICE_PREFIX, DeviceState
 from covey.model.errors import InputError, RunError, suggest
-from covey.model.ids import to_text, unicode
 from covey.model.request import Selection
-from covey.remote import wire
-from covey.remote.snapshot import Snapshot
-from covey.runner.folders import temporary_folder
-from covey.runner.messages import DeviceNews, Lend
-from covey.server.jobs import messages as j
-from covey.server.jobs.line import Line
+from covey.model.text import escape_surrogates, to_text
+from covey.model.worker import WorkerConfig
+from covey.protocol import http
+from covey.protocol.worker import DeviceUpdate, Lend
+from covey.server.jobs import protocol as j
+from covey.server.jobs.line import ServerConnection
 from covey.server.jobs.site import open_site, plan_of
 from covey.server.uploads import Uploaded
 from covey.suite.plan import Plan
 from covey.suite.suite import Suite
-from covey.worker.host import Offer
+from covey.system.fs import temporary_folder
 
 
-def inspect(work: j.Inspect, line: Line) -> None:
-    offer = Offer(devices=work.devices, device_keys=work.keys, lists_devices=True, barred=work.barred)
+def inspect(work: j.InspectWorkers, line: ServerConnection) -> None:
+    offer = WorkerConfig(
+        devices=work.devices, device_keys=work.keys, lists_devices=True, reserved_groups=work.reserved_groups
+    )
     uploaded = Uploaded(os.fsdecode(work.store), work.parts) if work.parts else None
-    with _visit(line, work.pool, offer, uploaded) as (_, roster):
+    with _visit(line, work.workers, offer, uploaded) as (_, roster):
         workers = [roster.workers[name] for name in sorted(roster.workers)]
         devices = [replace(each.status, worker=worker.name) for worker in workers for each in worker.devices]
-        line.say(j.Found(wire.Workers([roster.inspections[name] for name in sorted(roster.inspections)], devices)))
+        line.say(
+            j.WorkersInspected(http.Workers([roster.inspections[name] for name in sorted(roster.inspections)], devices))
+        )
 
 
-def hold(work: j.Hold, line: Line) -> None:
+def hold(work: j.HoldDevice, line: ServerConnection) -> None:
     """Until the server hangs up, or the device is lost."""
-    offer = Offer(devices=work.devices, device_keys=[work.key], lists_devices=True, barred=work.barred)
+    offer = WorkerConfig(
+        devices=work.devices, device_keys=[work.key], lists_devices=True, reserved_groups=work.reserved_groups
+    )
     offer.purpose = f"a lease of {work.user}'s"
-    with _visit(line, work.pool, offer, None) as (backend, roster):
-        asked, held = _candidates(roster, work.key, bool(work.barred)), None
+    with _visit(line, work.workers, offer, None) as (backend, roster):
+        asked = _candidates(roster, work.key, bool(work.reserved_groups))
+        held = None
         for slot, device in asked:
             backend.send(slot, Lend(device, True))
         while asked:
             for news in backend.wait(1):
-                if isinstance(news, Departed):
+                if isinstance(news, WorkerLost):
                     asked = [each for each in asked if roster.worker_of(each[0]).name != news.name]
-                elif isinstance(news, DeviceNews) and (place := (news.slot, news.device)) in asked:
-                    info = wire.LeaseInfo("", "queued", news.device, roster.worker_of(news.slot).name, news.note)
-                    if news.standing in ("idle", "out"):
+                elif isinstance(news, DeviceUpdate) and (place := (news.slot, news.device)) in asked:
+                    info = http.LeaseInfo("", "queued", news.device, roster.worker_of(news.slot).name, news.note)
+                    if news.state.is_released:
                         asked.remove(place)
                         if not (asked or held):
                             raise RunError(f"cannot use {news.device}: {news.note}")
-                    elif news.standing == "queued":
-                        line.say(j.Leased(info))
-                    elif news.standing == "ready" and not held:
+                    elif news.state == DeviceState.QUEUED:
+                        line.say(j.LeaseUpdated(info))
+                    elif news.state == DeviceState.READY and not held:
                         for slot, device in {*asked} - {place}:
                             backend.send(slot, Lend(device, False))
-                        asked, held = [place], place
-                        fields = {key.removeprefix(DEVICE): unicode(to_text(v)) for key, v in news.values.items()}
-                        line.say(j.Leased(replace(info, state="held", fields=fields)))
+                        asked = [place]
+                        held = place
+                        fields = {
+                            key.removeprefix(DEVICE_PREFIX): escape_surrogates(to_text(v))
+                            for key, v in news.values.items()
+                        }
+                        line.say(j.LeaseUpdated(replace(info, state="held", fields=fields)))
         raise RunError("the device or its worker was lost")
 
 
-def _candidates(roster: Roster, key: str, is_barred: bool) -> list[tuple[int, str]]:
+def _candidates(roster: WorkerRegistry, key: str, is_barred: bool) -> list[tuple[int, str]]:
     """A free one, or else all, of which the first to come is kept."""
     devices = [(worker.first_slot, each.status) for worker in roster.workers.values() for each in worker.devices]
     if not (meant := [(slot, status) for slot, status in devices if key in (status.key, status.name)]):
@@ -77,7 +88,9 @@ def _candidates(roster: Roster, key: str, is_barred: bool) -> list[tuple[int, st
 
 
 @contextlib.contextmanager
-def _visit(line: Line, pool: j.Pool, offer: Offer, uploaded: Uploaded | None) -> Iterator[tuple[Backend, Roster]]:
+def _visit(
+    line: ServerConnection, pool: j.ServerWorkers, offer: WorkerConfig, uploaded: Uploaded | None
+) -> Iterator[tuple[Backend, WorkerRegistry]]:
     bundle = uploaded.bundle() if uploaded else None
     plan = plan_of(bundle) if bundle else Plan(Suite("/").task("none", run="true"), Selection(), {})
     disk = uploaded.snapshot() if uploaded else Snapshot(b"", [])

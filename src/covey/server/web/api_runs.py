@@ -10,19 +10,19 @@ from litestar import Response, delete, get, patch, post, put
 from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, PathParameter, QueryParameter
 from litestar.response import Stream
 
-from covey.model.status import Question, Status
-from covey.model.units import size
-from covey.remote import wire
-from covey.runner.files import Partial
-from covey.server.jobs.messages import ReportKind
-from covey.server.refusals import Refusal, TooLarge
+from covey.files.blobs import BlobWriter
+from covey.model.control import ControlRequest, Status
+from covey.model.text import size
+from covey.protocol import http
+from covey.server.errors import Refusal, TooLarge
+from covey.server.jobs.protocol import ReportKind
 from covey.server.web.downloads import OCTETS, attachment, kept_content
 from covey.server.web.events import events
 from covey.server.web.gate import Asking, identify, service_of, url_of
-from covey.store.liveness import using_store
+from covey.store.liveness import store_lock
 from covey.store.run import RowKind
 
-Digest = Annotated[str, PathParameter(pattern=wire.DIGEST, max_length=64)]
+Digest = Annotated[str, PathParameter(pattern=http.DIGEST, max_length=64)]
 Position = Annotated[int, QueryParameter(ge=-1, le=1 << 62)]
 _ENDINGS = {"json": "jsonl", "junit": "xml", "html": "html", "trace": "json"}
 
@@ -31,13 +31,14 @@ _ENDINGS = {"json": "jsonl", "junit": "xml", "html": "html", "trace": "json"}
 async def upload(request: Asking, digest: Digest) -> None:
     """Stores the body, whose SHA-256 this is, among the caller's own contents."""
     (service := service_of(request)).check_may_run(request.user)
-    store, most = service.state.store(request.user.id).folder, service.settings.limits.upload_bytes
+    store = service.state.store(request.user.id).folder
+    most = service.settings.limits.upload_bytes
     too_large = TooLarge(f"the server takes up to {size(most)} of files for a run; narrow `inputs`")
     if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     with contextlib.ExitStack() as stack:
-        await asyncio.to_thread(stack.enter_context, using_store(store))
-        file = stack.enter_context(contextlib.closing(Partial(os.fsencode(store))))
+        await asyncio.to_thread(stack.enter_context, store_lock(store))
+        file = stack.enter_context(contextlib.closing(BlobWriter(os.fsencode(store))))
         async for chunk in request.stream():
             file.write(chunk)
             if file.size > most:
@@ -48,7 +49,7 @@ async def upload(request: Asking, digest: Digest) -> None:
 
 
 @post("/runs")
-async def submit(request: Asking, data: JSONBody[wire.Submission]) -> wire.RunInfo:
+async def submit(request: Asking, data: JSONBody[http.Submission]) -> http.RunInfo:
     """Starts a run. Status 409 may list the contents to upload first."""
     return service_of(request).info(await service_of(request).submit(request.user, data))
 
@@ -59,26 +60,26 @@ async def list_runs(
     owner: FromQuery[str | None] = None,
     before: FromQuery[int | None] = None,
     most: Annotated[int, QueryParameter(ge=1, le=1000)] = 50,
-) -> list[wire.RunInfo]:
+) -> list[http.RunInfo]:
     """The runs that the caller may see, the latest first."""
     service = service_of(request)
     return [*map(service.info, service.register.entries(request.user, owner, before, most))]
 
 
 @get("/runs/{number:int}")
-async def read_run(request: Asking, number: FromPath[int]) -> wire.RunInfo:
+async def read_run(request: Asking, number: FromPath[int]) -> http.RunInfo:
     """A run's state and its counts of verdicts."""
     return service_of(request).info(service_of(request).register.entry(request.user, number))
 
 
 @patch("/runs/{number:int}")
-async def edit_run(request: Asking, number: FromPath[int], data: JSONBody[wire.Edit]) -> wire.RunInfo:
+async def edit_run(request: Asking, number: FromPath[int], data: JSONBody[http.Edit]) -> http.RunInfo:
     """Changes a run's name, description or priority."""
     return service_of(request).info(service_of(request).edit(request.user, number, data))
 
 
 @delete("/runs/{number:int}", status_code=200)
-async def remove_run(request: Asking, number: FromPath[int]) -> wire.Removed:
+async def remove_run(request: Asking, number: FromPath[int]) -> http.Removed:
     """Removes a run that is over."""
     return await service_of(request).remove(request.user, number)
 
@@ -91,14 +92,14 @@ async def results(
     after: Position = -1,
     most: Annotated[int, QueryParameter(ge=1, le=1000)] = 100,
     id: FromQuery[str | None] = None,
-) -> wire.Page:
+) -> http.Page:
     """Results in the suite's order, or the one with an id. `notable` leaves out plain passes."""
     service = service_of(request)
     entry = service.register.entry(request.user, number)
 
-    def read() -> wire.Page:
+    def read() -> http.Page:
         rows, following = service.stored(entry, "").rows(kind, after, most, id)
-        return wire.Page([wire.Row(*row) for row in rows], following)
+        return http.Page([http.Row(*row) for row in rows], following)
 
     return await asyncio.to_thread(read) if kind == "notable" or most > 100 else read()
 
@@ -148,43 +149,45 @@ async def status(
     most: Annotated[int, QueryParameter(ge=0, le=100_000)] = 100,
 ) -> Status:
     """What runs, and why each waiting task waits."""
-    return await service_of(request).ask(request.user, number, Question("status", match or [], most=most))
+    return await service_of(request).ask(request.user, number, ControlRequest("status", match or [], most=most))
 
 
 @post("/runs/{number:int}/pause", status_code=200)
-async def pause(request: Asking, number: FromPath[int], data: JSONBody[wire.Steering]) -> Status:
+async def pause(request: Asking, number: FromPath[int], data: JSONBody[http.Steering]) -> Status:
     """Freezes the run, or the tasks that match."""
-    return await service_of(request).ask(request.user, number, Question("pause", data.match))
+    return await service_of(request).ask(request.user, number, ControlRequest("pause", data.match))
 
 
 @post("/runs/{number:int}/unpause", status_code=200)
-async def unpause(request: Asking, number: FromPath[int], data: JSONBody[wire.Steering]) -> Status:
+async def unpause(request: Asking, number: FromPath[int], data: JSONBody[http.Steering]) -> Status:
     """Lets paused tasks go on."""
-    return await service_of(request).ask(request.user, number, Question("unpause", data.match))
+    return await service_of(request).ask(request.user, number, ControlRequest("unpause", data.match))
 
 
 @post("/runs/{number:int}/stop", status_code=200)
-async def stop(request: Asking, number: FromPath[int], data: JSONBody[wire.Steering]) -> Status:
+async def stop(request: Asking, number: FromPath[int], data: JSONBody[http.Steering]) -> Status:
     """Cancels the run, or the tasks that match, and does not wait."""
     reason = data.reason or f"stopped by {request.user.name}"
-    return await service_of(request).ask(request.user, number, Question("stop", data.match, data.at_once, 0, reason))
+    return await service_of(request).ask(
+        request.user, number, ControlRequest("stop", data.match, data.at_once, 0, reason)
+    )
 
 
 @post("/runs/{number:int}/rerun-failed")
-async def rerun_failed(request: Asking, number: FromPath[int]) -> wire.RunInfo:
+async def rerun_failed(request: Asking, number: FromPath[int]) -> http.RunInfo:
     """Starts a run of the red tasks, with the same files, owner and shares."""
     return service_of(request).info(await service_of(request).rerun_red(request.user, number))
 
 
 @get("/runs/{number:int}/shares")
-async def shares(request: Asking, number: FromPath[int]) -> dict[str, wire.Right]:
+async def shares(request: Asking, number: FromPath[int]) -> dict[str, http.Right]:
     """Rights by user."""
     (register := service_of(request).register).entry(request.user, number)
     return register.shares(number)
 
 
 @put("/runs/{number:int}/shares/{name:str}", status_code=204)
-async def share(request: Asking, number: FromPath[int], name: FromPath[str], data: JSONBody[wire.Share]) -> None:
+async def share(request: Asking, number: FromPath[int], name: FromPath[str], data: JSONBody[http.Share]) -> None:
     """`read` sees and downloads; `full` also controls and removes."""
     service_of(request).share(request.user, number, name, data.right)
 

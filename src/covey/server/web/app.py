@@ -10,14 +10,14 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from covey import __version__
-from covey.remote.wire import API
-from covey.server.refusals import Forbidden
-from covey.server.service import Service
+from covey.protocol.http import API
+from covey.server.errors import Forbidden
+from covey.server.service import Operations
 from covey.server.web import api_pool, api_runs, pages
-from covey.server.web.gate import LARGEST_BODY, Asking, Gate, service_of
+from covey.server.web.gate import LARGEST_BODY, Asking, AuthMiddleware, service_of
 from covey.server.web.metrics import Metrics
 from covey.server.web.problems import problem
+from covey.version import __version__
 
 _DESCRIPTION = 'A refusal has a status from 400 up, and a body such as {"error": "what is wrong, and the fix"}.'
 
@@ -35,7 +35,7 @@ async def read_metrics(request: Asking) -> Response[bytes]:
     return Response(request.app.state.metrics.text(), headers={"content-type": CONTENT_TYPE_LATEST})
 
 
-def application(service: Service) -> Litestar:
+def application(service: Operations) -> Litestar:
     metrics = Metrics(service)
     others: list[Any] = [health, read_metrics, *pages.ROUTES]
     return Litestar(
@@ -44,7 +44,7 @@ def application(service: Service) -> Litestar:
             Router("/", route_handlers=others, include_in_schema=False),
         ],
         state=State({"service": service, "metrics": metrics}),
-        middleware=[functools.partial(Gate, service=service, metrics=metrics)],
+        middleware=[functools.partial(AuthMiddleware, service=service, metrics=metrics)],
         exception_handlers={Exception: problem},
         request_max_body_size=LARGEST_BODY,
         logging_config=None,

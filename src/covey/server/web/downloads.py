@@ -11,7 +11,7 @@ from litestar import Response
 from litestar.response import Stream
 
 from covey.server.register import Entry
-from covey.server.service import Service
+from covey.server.service import Operations
 from covey.server.stored import content_of
 
 OCTETS = "application/octet-stream"
@@ -44,6 +44,6 @@ def attachment(content: bytes | str | IO[bytes], name: str) -> Response[Any]:
     return Response(content, media_type=OCTETS, headers=headers)
 
 
-async def kept_content(service: Service, entry: Entry, digest: str, name: str) -> Response[Any]:
+async def kept_content(service: Operations, entry: Entry, digest: str, name: str) -> Response[Any]:
     content = await asyncio.to_thread(lambda: content_of(service.state.store(entry.owner), entry.number, digest))
     return attachment(content, name)

@@ -6,22 +6,26 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable
 
-from covey.remote import journal
+from covey.protocol import journal
 from covey.server.accounts import User
-from covey.server.refusals import NotFound
-from covey.server.service import Service
+from covey.server.errors import NotFound
+from covey.server.service import Operations
 
-_LOOK_EVERY, _HEARTBEAT_EVERY = 0.1, 5.0
+_LOOK_EVERY = 0.1
+_HEARTBEAT_EVERY = 5.0
 
 
-async def events(service: Service, number: int, offset: int, reader: Callable[[], User | None]) -> AsyncIterator[bytes]:
+async def events(
+    service: Operations, number: int, offset: int, reader: Callable[[], User | None]
+) -> AsyncIterator[bytes]:
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(open(service.state.journal(number), "rb"))
         except FileNotFoundError:
             file = None
         yield journal.HEARTBEAT
-        beat_at, waits_for = time.monotonic(), ""
+        beat_at = time.monotonic()
+        waits_for = ""
         while not service.is_closing:
             run = service.runs.active.get(number)  # before the read, or the last entries could be missed
             data = journal.read_entries(file, offset) if file else b""

@@ -10,11 +10,11 @@ from litestar.response import Redirect
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from covey.model.errors import RunError
-from covey.model.units import size
-from covey.remote.wire import API
+from covey.model.text import size
+from covey.protocol.http import API
 from covey.server.accounts import User
-from covey.server.refusals import Refusal, TooFast, TooLarge, Unknown
-from covey.server.service import Service
+from covey.server.errors import Refusal, TooFast, TooLarge, Unknown
+from covey.server.service import Operations
 from covey.server.web.metrics import Metrics
 from covey.server.web.problems import is_page, problem
 from covey.server.web.rendering import COOKIE
@@ -23,7 +23,8 @@ LARGEST_BODY = 1 << 20
 """Of any request but an upload."""
 OPEN = ("/healthz", "/login", "/static/covey.css", "/static/live.js", f"{API}/openapi.json")
 """All that a stranger may reach."""
-_BURST, _MOST_COUNTED = 10, 10_000
+_BURST = 10
+_MAX_COUNTED = 10_000
 _POLICY = (
     b"default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; frame-src 'self';"
     b" form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
@@ -38,7 +39,7 @@ _HEADERS = {
 Asking = Request[User, None, Any]
 
 
-def identify(service: Service, request: Asking) -> User | None:
+def identify(service: Operations, request: Asking) -> User | None:
     """The API takes no cookie, so no other site can have a browser call it."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
@@ -47,9 +48,11 @@ def identify(service: Service, request: Asking) -> User | None:
     return service.accounts.with_cookie(cookie) if cookie else None
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, service: Service, metrics: Metrics) -> None:
-        self._app, self._service, self._metrics = app, service, metrics
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, service: Operations, metrics: Metrics) -> None:
+        self._app = app
+        self._service = service
+        self._metrics = metrics
         self._paid_until: dict[object, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,7 +84,8 @@ class Gate:
                 await away.to_asgi_response(None, request, media_type="text/plain")(scope, receive, send_safely)
 
     def _admit(self, request: Asking) -> Response[Any] | None:
-        path, user = request.scope["path"], identify(self._service, request)
+        path = request.scope["path"]
+        user = identify(self._service, request)
         request.scope["user"] = user
         self._charge(user.id if user else request.client and request.client.host)
         if not (user or path in OPEN):
@@ -97,16 +101,17 @@ class Gate:
         return None
 
     def _charge(self, who: object) -> None:
-        rate, now = self._service.settings.limits.rate, time.monotonic()
+        rate = self._service.settings.limits.rate
+        now = time.monotonic()
         if (paid_until := max(self._paid_until.get(who, now), now) + 1 / rate) > now + _BURST:
             raise TooFast(f"the server takes {rate:,} requests a second from each user; slow down")
-        if len(self._paid_until) > _MOST_COUNTED:
+        if len(self._paid_until) > _MAX_COUNTED:
             self._paid_until = {other: until for other, until in self._paid_until.items() if until > now + 1}
         self._paid_until[who] = paid_until
 
 
-def service_of(request: Asking) -> Service:
-    service: Service = request.app.state.service
+def service_of(request: Asking) -> Operations:
+    service: Operations = request.app.state.service
     return service
 
 

@@ -5,12 +5,13 @@ from collections import Counter as Tally
 
 import prometheus_client as prometheus
 
-from covey.server.service import Service
+from covey.server.service import Operations
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
-        self._service, self._registry = service, (registry := prometheus.CollectorRegistry())
+    def __init__(self, service: Operations) -> None:
+        self._service = service
+        self._registry = (registry := prometheus.CollectorRegistry())
         prometheus.ProcessCollector(registry=registry)
 
         def gauge(name: str, meaning: str, *labels: str) -> prometheus.Gauge:
@@ -29,7 +30,9 @@ class Metrics:
         self._seconds.observe(seconds)
 
     def text(self) -> bytes:
-        service, runs, tasks = self._service, self._service.runs, Tally[str](unfinished=0)
+        service = self._service
+        runs = self._service.runs
+        tasks = Tally[str](unfinished=0)
         self._runs.labels("running").set(len(runs.active))
         self._runs.labels("over").set(service.register.count_ended())
         self._stalled.set(sum(bool(run.waits_for) for run in runs.active.values()))

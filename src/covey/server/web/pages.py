@@ -12,29 +12,33 @@ from litestar import Response, get, post
 from litestar.params import FromPath, FromQuery
 from litestar.response import Redirect
 
+from covey.model.control import ControlRequest
 from covey.model.errors import CoveyError
-from covey.model.ids import root_id, to_text, unicode
+from covey.model.ids import root_id
 from covey.model.result import record_of
-from covey.model.status import Question
-from covey.remote import wire
+from covey.model.text import escape_surrogates, to_text
+from covey.protocol import http
 from covey.reports.detail import LONG, detail
 from covey.reports.reproduce import command_text
 from covey.reports.text import PLAIN
 from covey.server.accounts import SIGNED_IN_FOR
-from covey.server.refusals import Forbidden, NotFound, Refusal
+from covey.server.errors import Forbidden, NotFound, Refusal
 from covey.server.web.api_runs import Digest, Position
 from covey.server.web.downloads import file_response, kept_content
 from covey.server.web.gate import Asking, service_of, url_of
 from covey.server.web.rendering import COOKIE, form_key, page
 
-_RUNS_SHOWN, _TASKS_SHOWN, _MOST_EMBEDDED = 30, 100, 200_000
+_RUNS_SHOWN = 30
+_TASKS_SHOWN = 100
+_MAX_EMBEDDED = 200_000
 _REPORT_POLICY = "sandbox allow-scripts; frame-ancestors 'self'"
 """The report has a policy of its own within it."""
 
 
 async def _form(request: Asking, has_key: bool = True) -> dict[str, str]:
     form = dict(parse_qsl((await request.body()).decode("latin-1"), keep_blank_values=True))
-    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    site = request.headers.get("sec-fetch-site")
+    origin = request.headers.get("origin")
     is_ours = site == "same-origin" if site else not origin or origin.partition("://")[2] == request.headers.get("host")
     if not is_ours or (has_key and not hmac.compare_digest(form.get("key", "").encode(), form_key(request).encode())):
         raise Forbidden("this form did not come from the server's own page; load the page again")
@@ -52,8 +56,10 @@ async def sign_in_page(request: Asking, next: FromQuery[str] = "/") -> Response[
 
 @post("/login")
 async def sign_in(request: Asking) -> Response[Any]:
-    form, accounts = await _form(request, has_key=False), service_of(request).accounts
-    token, following = form.get("token", "").strip(), form.get("next", "/")
+    form = await _form(request, has_key=False)
+    accounts = service_of(request).accounts
+    token = form.get("token", "").strip()
+    following = form.get("next", "/")
     if not accounts.with_token(token):
         return page(request, "login.html", 401, next=following, is_refused=True)
     response = _to(following if re.fullmatch(r"/\w[!-~]*", following, re.ASCII) else "/")
@@ -89,7 +95,7 @@ async def run_page(request: Asking, number: FromPath[int]) -> Response[str]:
         reds=service.runs.tally(entry).reds,
         status=service.steering.glance(entry),
         shares=service.register.shares(number),
-        is_embedded=run.summary.tasks <= _MOST_EMBEDDED,
+        is_embedded=run.summary.tasks <= _MAX_EMBEDDED,
     )
 
 
@@ -99,19 +105,21 @@ async def act(
     number: FromPath[int],
     action: FromPath[Literal["pause", "unpause", "stop", "rerun", "share", "unshare", "edit"]],
 ) -> Redirect:
-    service, user, form = service_of(request), request.user, await _form(request)
+    service = service_of(request)
+    user = request.user
+    form = await _form(request)
     service.register.entry(user, number, "full")
     form.pop("key")
     try:
         if action == "rerun":
             number = (await service.rerun_red(user, number)).number
         elif action == "edit":
-            service.edit(user, number, msgspec.convert(form, wire.Edit, strict=False))
+            service.edit(user, number, msgspec.convert(form, http.Edit, strict=False))
         elif action == "share" or action == "unshare":
             name = form.pop("user", "").strip()
-            service.share(user, number, name, msgspec.convert(form, wire.Share).right if action == "share" else None)
+            service.share(user, number, name, msgspec.convert(form, http.Share).right if action == "share" else None)
         else:
-            await service.ask(user, number, Question(action, reason=f"stopped by {user.name}"))
+            await service.ask(user, number, ControlRequest(action, reason=f"stopped by {user.name}"))
     except msgspec.ValidationError as error:
         raise Refusal(str(error)) from None
     return _to(f"/runs/{number}")
@@ -147,7 +155,9 @@ async def task_page(request: Asking, number: FromPath[int], id: FromQuery[str]) 
         last = record.attempts[-1] if record.attempts else None
         outputs = {"stdout": last.stdout, "stderr": last.stderr} if last else {}
         files = [(name, each.digest, each.size) for name, each in outputs.items() if each]
-        files += [(unicode(to_text(f.path)), f.digest, f.size) for f in (last.files if last else ()) if f.digest]
+        files += [
+            (escape_surrogates(to_text(f.path)), f.digest, f.size) for f in (last.files if last else ()) if f.digest
+        ]
         return page(
             request,
             "task.html",
@@ -174,7 +184,9 @@ async def download(
 
 @get("/workers")
 async def workers_page(request: Asking) -> Response[str]:
-    service, found, problem = service_of(request), wire.Workers([], []), ""
+    service = service_of(request)
+    found = http.Workers([], [])
+    problem = ""
     try:
         found = await service.workers.survey()
     except CoveyError as error:
@@ -191,7 +203,8 @@ async def workers_page(request: Asking) -> Response[str]:
     )
 
 
-_OWN, _REPORTS = resources.files("covey.server.web") / "static", resources.files("covey.reports") / "page"
+_OWN = resources.files("covey.server.web") / "static"
+_REPORTS = resources.files("covey.reports") / "page"
 _STATIC = {
     "covey.css": ("text/css", (_REPORTS / "page.css").read_bytes() + (_OWN / "covey.css").read_bytes()),
     "live.js": ("text/javascript", (_OWN / "live.js").read_bytes()),

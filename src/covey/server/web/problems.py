@@ -7,9 +7,9 @@ from litestar import Request, Response
 from litestar.exceptions import HTTPException
 
 from covey.model.errors import CoveyError, InputError
-from covey.model.ids import unicode
-from covey.remote.wire import Problem
-from covey.server.refusals import Lacking
+from covey.model.text import escape_surrogates
+from covey.protocol.http import Problem
+from covey.server.errors import Lacking
 from covey.server.web.rendering import page
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -29,20 +29,27 @@ def problem(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
     if isinstance(error, HTTPException):
         extra = error.extra if isinstance(error.extra, list) else []
         causes = [f"{each.get('key', 'the request')}: {each.get('message')}" for each in extra]
-        status, text, headers = error.status_code, "; ".join(causes) or error.detail, error.headers
+        status = error.status_code
+        text = "; ".join(causes) or error.detail
+        headers = error.headers
     elif isinstance(error, CoveyError | OSError):
         status = getattr(error, "status", 400 if isinstance(error, InputError) else 503)
-        text, headers = getattr(error, "strerror", None) or str(error), _HEADERS.get(status)
+        text = getattr(error, "strerror", None) or str(error)
+        headers = _HEADERS.get(status)
     elif isinstance(error, RecursionError | UnicodeDecodeError) and _is_from_the_body(error):
         status = 400
         text = "the request is nested too deeply" if isinstance(error, RecursionError) else "the request is not UTF-8"
         headers = None
     else:
         traceback.print_exception(error)
-        status, text, headers = 500, "the server has met a fault of its own; its log has the details", None
+        status = 500
+        text = "the server has met a fault of its own; its log has the details"
+        headers = None
     if is_page(request.scope["path"]):
-        response: Response[Any] = page(request, "problem.html", status, text=unicode(text))
+        response: Response[Any] = page(request, "problem.html", status, text=escape_surrogates(text))
         response.headers.update(headers or {})
         return response
     missing = error.digests if isinstance(error, Lacking) else []
-    return Response(Problem(unicode(text), missing), status_code=status, headers=headers, media_type="application/json")
+    return Response(
+        Problem(escape_surrogates(text), missing), status_code=status, headers=headers, media_type="application/json"
+    )

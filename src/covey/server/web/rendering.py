@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 from litestar import Request, Response
 
-from covey.model.units import count, duration, size
-from covey.model.verdict import GRAVITY, Verdict
-from covey.remote.wire import Summary
+from covey.model.text import count, duration, size
+from covey.model.verdict import SEVERITY, Verdict
+from covey.protocol.http import Summary
 from covey.reports.text import printable
 
 COOKIE = "covey"
@@ -56,5 +56,5 @@ _TEMPLATES.filters |= {
     "outcome": _outcome,
     "thousands": "{:,}".format,
     "moment": lambda seconds: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds)),
-    "by_gravity": lambda counts: sorted((pair for pair in counts.items() if pair[1]), key=lambda p: GRAVITY[p[0]]),
+    "by_gravity": lambda counts: sorted((pair for pair in counts.items() if pair[1]), key=lambda p: SEVERITY[p[0]]),
 }

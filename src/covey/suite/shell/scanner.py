@@ -19,7 +19,8 @@ DEEPEST = 100
 
 class Misplaced(Exception):
     def __init__(self, hole: int, reason: str) -> None:
-        self.hole, self.reason = hole, reason
+        self.hole = hole
+        self.reason = reason
 
 
 class Token:
@@ -42,7 +43,9 @@ def scan(texts: list[bytes]) -> tuple[list[Quoting], list[Token]]:
 
 class _Scanner:
     def __init__(self, script: bytes, found: list[Quoting], depth: int = 0) -> None:
-        self.script, self.found, self.depth = script, found, depth
+        self.script = script
+        self.found = found
+        self.depth = depth
         self.at = 0
         self.documents: list[tuple[bytes, bytes]] = []
         self.substitutions: list[list[Token]] = []
@@ -146,7 +149,8 @@ class _Scanner:
     def nested(self, char: bytes, quoting: Quoting, quoted: bool) -> None:
         in_arithmetic = quoting is Quoting.ARITHMETIC
         if char == b"`":
-            start, holes = self.at, len(self.found)
+            start = self.at
+            holes = len(self.found)
             self.substitution(b"`")
             if len(self.found) > holes and re.search(rb'\\["`]', self.script[start : self.at]):
                 raise Misplaced(
@@ -178,7 +182,8 @@ class _Scanner:
             self.word_part(char, Quoting.ARITHMETIC, quoted=True)
 
     def here_documents(self) -> None:
-        documents, self.documents = self.documents, []
+        documents = self.documents
+        self.documents = []
         for dash, word in documents:
             delimiter = re.sub(rb"""['"\\]""", b"", word)
             last_line = re.compile(rb"^%s%s$" % (rb"\t*" if dash else b"", re.escape(delimiter)), re.MULTILINE)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from covey.model.ids import unicode
+from covey.model.text import escape_surrogates
 
 TrapKind = Literal["pipeline", "pipeline in an argv", "and", "not", "empty"]
 
@@ -37,4 +37,4 @@ class Trap(Struct, frozen=True):
         names = [*placeholders[self.first_hole :][: len(pieces) - 1], ""]
         text = "".join(piece + name for piece, name in zip(pieces, names, strict=True))
         shown = text if len(text) <= _LONGEST_SHOWN else text[: _LONGEST_SHOWN - 3] + "..."
-        return unicode(f"line {self.line} of the script, `{shown}`, {_ADVICE[self.kind]}")
+        return escape_surrogates(f"line {self.line} of the script, `{shown}`, {_ADVICE[self.kind]}")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from covey.model.ids import to_text
+from covey.model.text import to_text
 from covey.suite.shell.scanner import HOLE, Token
 from covey.suite.shell.syntax import AndOr, Command, Pipeline, pipelines_in
 from covey.suite.shell.trap import Trap, TrapKind

@@ -1,0 +1,72 @@
+"""The cluster of `--on dask`: a scheduler and a worker in one process, which lives as long as its standard input."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+
+from msgspec import json
+
+from covey.model.errors import RunError
+from covey.system.extras import load_dask, silence_libraries
+from covey.system.helpers import python_command
+from covey.system.host import task_environment
+from covey.system.limits import explain_start_failure, explain_thread_failure
+from covey.system.signals import run_until_signalled
+
+_START = "from covey.backends.dask.local_cluster import serve; serve()"
+
+
+@contextlib.contextmanager
+def solo_cluster() -> Iterator[Callable[[], bytes]]:
+    """Yields a function that waits for the cluster's join data, so that the caller can load Dask meanwhile."""
+    command = python_command(_START)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with explain_start_failure("the local Dask cluster"):
+        process = subprocess.Popen(command, env=task_environment(), start_new_session=True, **pipes)  # type: ignore[call-overload]
+    with process:
+
+        def join() -> bytes:
+            if not (line := process.stdout.readline()):
+                raise RunError("the local Dask cluster did not start")
+            return bytes(line)
+
+        yield join
+
+
+def serve() -> None:
+    silence_libraries()
+    try:
+        with explain_thread_failure(), tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
+            load_dask()
+            run_until_signalled(_serve(folder))
+    except RunError as error:
+        print(f"covey: {error}", file=sys.stderr, flush=True)
+    os._exit(0)
+
+
+async def _serve(folder: str) -> None:
+    from covey.backends.dask import nodes
+    from covey.backends.dask.nodes import new_join
+    from covey.model.worker import WorkerConfig
+
+    join = new_join()
+    is_over = asyncio.Event()
+    asyncio.get_running_loop().add_reader(0, is_over.set)
+
+    def announce(_text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(1, json.encode(join) + b"\n")
+
+    async with nodes.scheduler_for(join, folder, nodes.LOOPBACK, 0):
+        worker = asyncio.create_task(nodes.serve_worker(lambda: join, WorkerConfig(), folder, None, None, 30, announce))
+        worker.add_done_callback(lambda _: is_over.set())
+        try:
+            await is_over.wait()
+        finally:
+            asyncio.get_running_loop().remove_reader(0)
+            worker.cancel()
+            await asyncio.wait([worker])

@@ -1,0 +1,1 @@
+"""The client of a covey server, and the uploads that both sides read."""

@@ -1,0 +1,133 @@
+"""Requests to a server, whose failures come as messages. Every request may be repeated."""
+
+import contextlib
+import os
+import re
+import ssl
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import httpx
+from msgspec import DecodeError, json
+
+from covey.client.logins import Login, logins, plain_url
+from covey.model.errors import InputError, RunError
+from covey.protocol.http import API, Problem
+
+T = TypeVar("T")
+PATIENCE = 60.0
+"""How long a request is tried again, once the server has answered at all."""
+_AWAY = (502, 503, 504)
+"""What a proxy says of a server that is down."""
+
+
+class Unreachable(RunError):
+    is_out_of_reach = True
+
+
+class Incomplete(InputError):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.error)
+        self.missing = problem.missing
+
+
+class Connection:
+    def __init__(self, url: str, token: str | None = None, ca: str | None = None) -> None:
+        self.url = plain_url(url)
+        kept = logins().get(self.url, Login())
+        token = (token or os.environ.get("COVEY_TOKEN") or kept.token).strip("\ufeff \t\r\n")
+        if not token:
+            raise InputError(f"there is no token for {self.url}; run `covey login {self.url}`, or set COVEY_TOKEN")
+        if not re.fullmatch(r"[!-~]+", token):
+            raise InputError("that is no token; it is the one word on the last line that `covey user add` prints")
+        self._has_answered = False
+        self._http = httpx.Client(
+            base_url=self.url + API,
+            headers={"Authorization": f"Bearer {token}"},
+            verify=self.url.startswith("https") and _trust(ca or kept.ca),
+            timeout=httpx.Timeout(300, connect=10),
+            trust_env=not re.match(r"\w+://(localhost|127\.[\d.]+|\[::1\])(:|$)", self.url),  # no proxy reaches these
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def get(self, path: str, kind: type[T], /, **query: Any) -> T:
+        return self.send("GET", path, None, kind, **query)
+
+    def send(
+        self, method: str, path: str, body: object, kind: type[T], /, patience: float = PATIENCE, **query: Any
+    ) -> T:
+        data = None if body is None else json.encode(body)
+        answer = self.insisting(lambda: self._read(method, path, data, query), patience)
+        try:
+            return json.decode(answer or b"null", type=kind)
+        except DecodeError as error:
+            raise RunError(
+                f"{self.url} does not answer as this covey expects ({error}); is it the right URL?"
+            ) from None
+
+    def content(self, path: str) -> bytes:
+        return self.insisting(lambda: self._read("GET", path, None, {}))
+
+    def put(self, path: str, chunks: Callable[[], Iterable[bytes]], size: int) -> None:
+        def once() -> None:
+            with self.stream("PUT", path, content=chunks(), headers={"Content-Length": str(size)}) as response:
+                response.read()
+
+        self.insisting(once)
+
+    def insisting(self, request: Callable[[], T], patience: float = PATIENCE) -> T:
+        deadline = time.monotonic() + patience
+        pause = 0.05
+        while True:
+            try:
+                return request()
+            except Unreachable:
+                if not self._has_answered or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause := min(2 * pause, 1.0))
+
+    @contextlib.contextmanager
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        """One try."""
+        try:
+            with self._http.stream(method, path, **options) as response:
+                self._has_answered |= response.status_code not in _AWAY
+                if not response.is_success:
+                    raise self._refusal(response.status_code, response.read())
+                yield response
+        except httpx.TransportError as error:
+            cause = str(error) or type(error).__name__
+            advice = "is it running, and is that its URL, with http or https as it printed it?"
+            if "CERTIFICATE_VERIFY_FAILED" in cause:
+                advice = f"to trust its certificate, run: covey login {self.url} --ca FILE"
+            raise Unreachable(f"cannot reach {self.url} ({cause}); {advice}") from None
+
+    def _read(self, method: str, path: str, data: bytes | None, query: dict[str, Any]) -> bytes:
+        query = {name: value for name, value in query.items() if value is not None}
+        headers = {"Content-Type": "application/json"} if data else {}
+        with self.stream(method, path, content=data, params=query, headers=headers) as response:
+            return response.read()
+
+    def _refusal(self, status: int, data: bytes) -> Exception:
+        try:
+            problem = json.decode(data, type=Problem)
+        except DecodeError:
+            message = f"{self.url} answers with status {status}, and not as a covey server does"
+            return Unreachable(message) if status in (429, *_AWAY) else RunError(message)
+        if status == 401:
+            fix = "check COVEY_TOKEN" if os.environ.get("COVEY_TOKEN") else f"run `covey login {self.url}`"
+            return InputError(f"{self.url} does not know this token; {fix}, with a new one from an admin")
+        if problem.missing:
+            return Incomplete(problem)
+        kind = Unreachable if status == 429 else RunError if status >= 500 else InputError
+        return kind(problem.error)
+
+
+def _trust(ca: str) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca or None)
+    except OSError as error:
+        raise InputError(f"cannot read a certificate in PEM form from {ca}: {error.strerror}") from None

@@ -1,0 +1,177 @@
+"""Decides which results of an unfinished run still hold for the suite as it is now."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from covey.model.errors import InputError
+from covey.model.ids import root_id, without_repeat
+from covey.model.matrix import GroupMemo, groups_of
+from covey.model.request import RunRequest, Selection, SuiteSource
+from covey.model.result import TaskRecord, origin_of, record_of
+from covey.model.text import count, join_truncated
+from covey.model.verdict import Verdict
+from covey.store.run import Run, earlier_runs, matrix_of, recorded_results, request_of
+from covey.suite.plan import Plan
+
+DROPPED = "the resume dropped "
+"""The start of each warning about results that have gone without a successor."""
+_FROM_NEEDS = (Verdict.BLOCKED, Verdict.SKIP)
+
+
+class ResumeState(Struct):
+    verdicts: dict[int, Verdict] = {}
+    """By new position."""
+    moves: list[tuple[int, int | None]] = []
+    children: dict[str, TaskRecord] = {}
+    """Results of children whose parents will run again, and may add them again."""
+    seconds: float = 0.0
+    gone: dict[str, Verdict] = {}
+    """The verdicts of the tasks that the suite no longer has."""
+    red_children: dict[str, Verdict] = {}
+    """Those whose results go, and whose parents will run again."""
+
+    def warnings(self) -> list[str]:
+        if not self.gone:
+            return []
+        red_first = sorted(self.gone.items(), key=lambda item: not item[1].red)
+        names = join_truncated([f"{id} ({verdict})" for id, verdict in red_first], 5)
+        return [f"{DROPPED}the results of {count(len(self.gone), 'task')} that the suite no longer has: {names}"]
+
+    def counts(self) -> Counter[Verdict]:
+        return Counter(self.verdicts.values())
+
+
+def carry_over(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], bool]) -> ResumeState:
+    """Tasks are matched by id. One runs again if its definition changed, or if something that it needs does."""
+    matrix = plan.matrix
+    carried = ResumeState()
+    old_extent = matrix_of(run).extent
+    kept = carried.verdicts
+    old_positions = dict[int, int]()
+    children: dict[str, TaskRecord] = {}
+    parents: list[tuple[TaskRecord, Callable[[str], bytes]]] = []
+    outdated: set[int | None] = set()
+    first = float("inf")
+    last = 0.0
+
+    def drop(position: int) -> None:
+        if kept.pop(position, None):
+            carried.moves.append((old_positions.pop(position, position), None))
+
+    for result in recorded_results(run):
+        record = record_of(result)
+        for attempt in () if result.cached else record.attempts:
+            first = min(first, attempt.started)
+            last = max(last, attempt.started + attempt.seconds)
+        if record.attempts and record.attempts[-1].children:
+            parents.append((record, origin_of(result).read))
+        if record.position >= old_extent:
+            if matrix.position_of(root_id(record.id)) is None:
+                carried.gone[record.id] = record.verdict
+            elif record.verdict.red:
+                carried.red_children[record.id] = record.verdict
+            if has_other_files(record):
+                carried.moves.append((record.position, None))
+            else:
+                children[record.id] = record
+            continue
+        new = matrix.position_of(record.id)
+        if new is None:
+            carried.gone[record.id] = record.verdict
+        if new is not None and record.task and (record.task != plan.task(new) or has_other_files(record)):
+            outdated.add(new)
+        if new is None or new in outdated or not is_final(record):
+            carried.moves.append((record.position, None))
+        else:
+            kept[new] = record.verdict
+            if new != record.position:
+                old_positions[new] = record.position
+    carried.seconds = max(0.0, last - first) if run.seconds is None else run.seconds
+
+    for parent, read in parents:
+        root = matrix.position_of(root_id(parent.id))
+        if root is not None and root in kept and not _children_hold(plan, parent, read, children):
+            drop(root)
+    # Needs have lower positions, so what is kept of a group is settled by the time that it is asked about.
+    has_passed = GroupMemo(lambda group: all(kept.get(need) in (Verdict.PASS, Verdict.FLAKY) for need in group))
+
+    def needs_hold(position: int) -> bool:
+        return all(map(has_passed, groups_of(plan.needs(position))))
+
+    for position in sorted(kept):
+        # A result that came from its needs alone is worked out again, since the needs may be others now.
+        if plan.needs(position) and (kept[position] in _FROM_NEEDS or not needs_hold(position)):
+            drop(position)
+    carried.moves += [(old, new) for new, old in old_positions.items()]
+
+    free = matrix.extent
+    for record in children.values():
+        if (root := matrix.position_of(root_id(record.id))) in kept:
+            kept[free] = record.verdict
+            carried.moves.append((record.position, free))
+            carried.red_children.pop(record.id, None)
+            free += 1
+            continue
+        carried.moves.append((record.position, None))
+        is_leaf = record.attempts and not record.attempts[-1].children
+        if is_leaf and is_final(record) and root is not None and root not in outdated and needs_hold(root):
+            carried.children[record.id] = record
+    return carried
+
+
+def _children_hold(plan: Plan, parent: TaskRecord, read: Callable[[str], bytes], stored: dict[str, TaskRecord]) -> bool:
+    """The same lines make other children once the defaults or an axis's fields have changed."""
+    attempt = parent.attempts[-1]
+    try:
+        children = plan.children(parent.task, read(attempt.children)) if parent.task else []
+    except InputError:
+        return attempt.verdict is Verdict.ERROR
+    return all(
+        (record := stored.get(child.task.id)) is not None and record.task == child.task and is_final(record)
+        for child in children
+    )
+
+
+def is_final(record: TaskRecord) -> bool:
+    if record.verdict is Verdict.CANCELLED or not record.task:
+        return False
+    if not record.attempts:
+        return record.verdict is not Verdict.ERROR  # it did not fit, and -j may be another now
+    if record.attempts[-1].lost or record.attempts[-1].interference:
+        return not record.task.rerun
+    return not record.task.is_retried_after(record.attempts[-1])
+
+
+def to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str] | None]:
+    """The request, and the ids that it is narrowed to."""
+    before = request_of(run)
+    if run.state == "running":
+        raise InputError(f"run {run.number} is still running; see `covey status`, or end it with `covey stop`")
+    if asked.selection not in (Selection(), before.selection):
+        scope = replace(before, recipe=SuiteSource("python")).scope() or "the whole suite"
+        raise InputError(f"--resume goes on with the selection of run {run.number} ({scope}); give no other")
+    request = RunRequest(asked.recipe, before.selection, before.forced | asked.forced, before.failed_in)
+    return request, matrix_of(run).ids() if before.failed_in else None
+
+
+def to_rerun_red(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str]]:
+    """What an earlier --failed left out is still red."""
+    red = set[str]()
+    retried = set[str]()
+    first = before = request_of(run)
+    for each in itertools.chain([run], earlier_runs(run)):
+        if each is not run and each.number != first.failed_in:
+            continue
+        first = request_of(each)
+        red |= {without_repeat(root_id(result.id)) for result in each.results() if result.verdict.red} - retried
+        if not first.failed_in:
+            break
+        retried.update(map(without_repeat, matrix_of(each).ids()))
+    if not red:
+        raise InputError(f"--failed selects nothing: run {run.number} has no red task")
+    selection = replace(asked.selection, values=first.selection.values | asked.selection.values)
+    return RunRequest(asked.recipe, selection, before.forced | asked.forced, run.number), red

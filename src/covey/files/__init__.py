@@ -1,0 +1,1 @@
+"""Tasks' files: their digests, the blob store, cache keys, and copies for other places."""

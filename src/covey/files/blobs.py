@@ -1,0 +1,224 @@
+"""Files by hash in a state folder. Slots write them; the store reads them."""
+
+import contextlib
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from typing import IO
+
+from covey.model.attempt import FileEntry
+from covey.model.errors import RunError
+from covey.model.text import escape_surrogates, to_text
+from covey.system.fs import write_sparsely
+from covey.system.walk import check_not_stopped, ignore_error, walk
+
+_CHUNK = 1 << 20
+_DIGEST = "[0-9a-f]{64}"
+
+
+class DamagedStore(RunError):
+    """Something in a store is not what was put there."""
+
+
+def damaged_content(place: str, digest: str, state: str) -> DamagedStore:
+    fix = "a new run of the task that made it mends that"
+    return DamagedStore(
+        escape_surrogates(f"the store in {place} is damaged: the output or file {digest[:12]} {state}; {fix}")
+    )
+
+
+def verify_content(data: bytes, digest: str, place: str) -> bytes:
+    """Returns the data if it has this hash, and raises Damaged if not."""
+    import hashlib
+
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise damaged_content(place, digest, "does not match its hash")
+    return data
+
+
+def blob_path(state: bytes, digest: str) -> bytes:
+    return b"%s/files/%s/%s" % (state, digest[:2].encode(), digest[2:].encode())
+
+
+def store_folder(folder: bytes, state: bytes, notes: list[str]) -> list[FileEntry]:
+    """Stores what is below the folder. Links are recorded and never followed."""
+    kept: list[FileEntry] = []
+    if os.path.islink(folder) or not os.path.isdir(folder):
+        return kept
+    _make_readable(folder, os.R_OK | os.X_OK)
+    for each in walk([folder]):
+        for entry in each.entries:
+            source = each.path + entry.name
+            path = source[len(folder) + 1 :]
+            mode = os.lstat(source).st_mode
+            if stat.S_ISDIR(mode):
+                _make_readable(source, os.R_OK | os.X_OK)
+                kept.append(FileEntry(path, mode))
+            elif stat.S_ISLNK(mode):
+                kept.append(FileEntry(path, mode, link=os.readlink(source)))
+            elif stat.S_ISREG(mode):
+                _make_readable(source, os.R_OK)
+                kept.append(FileEntry(path, mode, *_store(source, state)))
+            else:
+                notes.append(escape_surrogates(f"did not keep {{out}}/{to_text(path)}, which is no plain file"))
+    return kept
+
+
+def _make_readable(path: bytes, rights: int) -> None:
+    if not os.access(path, rights):
+        os.chmod(path, os.stat(path).st_mode | rights << 6)  # the owner's bits
+
+
+def _store(source: bytes, state: bytes) -> tuple[int, str]:
+    """A copy, since the task may have linked a file that changes later."""
+    with open(source, "rb") as reader, contextlib.closing(BlobWriter(state)) as copy:
+        while chunk := reader.read(_CHUNK):
+            copy.write(chunk)
+        copy.keep()
+        return copy.size, copy.digest()
+
+
+class BlobWriter:
+    """A file on its way in. It gets its name only when it is whole and on the disk."""
+
+    def __init__(self, state: bytes) -> None:
+        import hashlib
+
+        os.makedirs(state + b"/files", exist_ok=True)
+        self._state = state
+        self._hash = hashlib.sha256()
+        self.size = 0
+        self._path = b"%s/files/partial-%s" % (state, os.urandom(8).hex().encode())
+        self._file = open(self._path, "xb")  # noqa: SIM115
+
+    def write(self, data: bytes) -> None:
+        self._hash.update(data)
+        write_sparsely(self._file, data)
+        self.size += len(data)
+
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def keep(self) -> None:
+        self._file.flush()
+        if not is_blob_intact(self._state, self.digest()):
+            target = blob_path(self._state, self.digest())
+            fd = self._file.fileno()
+            os.fchmod(fd, 0o444 & os.fstat(fd).st_mode)
+            os.fsync(fd)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.rename(self._path, target)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path)
+
+
+def has_blob(state: bytes, digest: str, size: int) -> bool:
+    try:
+        return os.stat(blob_path(state, digest)).st_size == size
+    except OSError:
+        return False
+
+
+def is_blob_intact(state: bytes, digest: str) -> bool:
+    """Says whether the file is there and matches its hash."""
+    try:
+        open_blob(state, digest).close()
+    except DamagedStore:
+        return False
+    return True
+
+
+def open_blob(state: bytes, digest: str) -> IO[bytes]:
+    """Opens a stored file once all of it has been found to match its hash. Raises Damaged."""
+    file = _open(state, digest)
+    try:
+        for _ in _checked_chunks(file, state, digest):
+            check_not_stopped()
+        file.seek(0)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def read_blob(state: bytes, digest: str) -> bytes:
+    with _open(state, digest) as file:
+        return b"".join(_checked_chunks(file, state, digest))
+
+
+def copy_blob(state: bytes, digest: str, path: bytes) -> None:
+    """Copies a stored file to a new one, which must not be used if this raises."""
+    with _open(state, digest) as source, open(path, "xb") as target:
+        for chunk in _checked_chunks(source, state, digest):
+            write_sparsely(target, chunk)
+
+
+def _open(state: bytes, digest: str) -> IO[bytes]:
+    if not re.fullmatch(_DIGEST, digest):
+        raise damaged_content(to_text(state), ascii(digest), "has a name that is no hash")
+    try:
+        return open(blob_path(state, digest), "rb")
+    except OSError as error:
+        raise damaged_content(to_text(state), digest, f"cannot be read ({error.strerror})") from None
+
+
+def _checked_chunks(file: IO[bytes], state: bytes, digest: str) -> Iterator[bytes]:
+    """It raises Damaged after the last chunk."""
+    import hashlib
+
+    found = hashlib.sha256()
+    try:
+        while chunk := file.read(_CHUNK):
+            found.update(chunk)
+            yield chunk
+    except OSError as error:
+        raise damaged_content(to_text(state), digest, f"cannot be read ({error.strerror})") from None
+    if found.hexdigest() != digest:
+        raise damaged_content(to_text(state), digest, "does not match its hash")
+
+
+def restore_entry(file: FileEntry, path: bytes, state: bytes) -> None:
+    """Raises Damaged if the stored file is not what was kept."""
+    if stat.S_ISDIR(file.mode):
+        os.mkdir(path)
+    elif file.digest:
+        try:
+            copy_blob(state, file.digest, path)
+        except DamagedStore:
+            _discard_if_damaged(state, file.digest)
+            raise
+        os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
+        before = time.time() - 10  # so that any later write shows, however coarse the clock
+        os.utime(path, (before, before))
+    else:
+        os.symlink(file.link, path)
+
+
+def _discard_if_damaged(state: bytes, digest: str) -> None:
+    """A worker that lacks a file fetches it anew, where it would take one of the right size for good."""
+    import hashlib
+
+    if not re.fullmatch(_DIGEST, digest):
+        return
+    with contextlib.suppress(OSError), open(blob_path(state, digest), "rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            os.unlink(blob_path(state, digest))
+
+
+def list_blobs(state: str) -> dict[str, str]:
+    """Paths by digest, with the partial files that a crash left, and nothing of the user's."""
+    top = os.fsencode(os.path.join(state, "files", ""))
+    paths = {}
+    for folder in walk([top], on_error=ignore_error):
+        for entry in folder.entries:
+            path = folder.path + entry.name
+            within = path[len(top) :]
+            if not entry.is_folder and re.fullmatch(b"[0-9a-f]{2}/[0-9a-f]{62}|partial-[0-9a-f]{16}", within):
+                paths[within.replace(b"/", b"").decode()] = os.fsdecode(path)
+    return paths

@@ -1,0 +1,127 @@
+"""A slot's copy of the files that were shipped for its task, laid out as on the coordinator."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Collection
+
+from msgspec import msgpack
+
+from covey.files.blobs import DamagedStore, restore_entry
+from covey.model.attempt import FileEntry
+from covey.protocol.slot import SlotConfig
+from covey.system.fs import make_folder, remove_tree
+from covey.system.walk import walk
+
+_Stamp = tuple[int, ...]
+
+
+class ShippedFiles:
+    """A task finds its own files and no others. One that the task before it left untouched is not copied again."""
+
+    def __init__(self, settings: SlotConfig) -> None:
+        self._settings = settings
+        self._folder = b""
+        self._copies: dict[bytes, tuple[FileEntry, _Stamp]] = {}
+
+    def folder(self, files: list[FileEntry]) -> bytes:
+        """`files` have absolute paths, each folder before what is in it."""
+        wanted = {file.path: file for file in files}
+        try:
+            self._keep_only(wanted)
+        except OSError:
+            self.close()
+            self._folder = make_folder(self._settings.scratch_prefix, "root")
+            self._copies = {}
+        for path, file in wanted.items():
+            if path not in self._copies:
+                restore_entry(file, self._folder + path, self._settings.state)
+                self._copies[path] = file, _stamp(os.lstat(self._folder + path))
+        return self._folder
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._folder:
+                remove_tree(self._folder)
+
+    def _keep_only(self, wanted: dict[bytes, FileEntry]) -> None:
+        if not stat.S_ISDIR(os.lstat(self._folder).st_mode):
+            raise NotADirectoryError
+        kept = {}
+        for folder in walk([self._folder]):
+            untouched = []
+            for entry in folder.entries:
+                copy = folder.path + entry.name
+                path = copy[len(self._folder) :]
+                if path in wanted and self._copies.get(path) == (wanted[path], _stamp(os.lstat(copy))):
+                    kept[path] = self._copies[path]
+                    untouched.append(entry)
+                else:
+                    remove_tree(copy)
+            folder.entries = untouched
+        self._copies = kept
+
+
+def _stamp(status: os.stat_result) -> _Stamp:
+    if stat.S_ISDIR(status.st_mode):
+        return (status.st_mode,)
+    return status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+_KEPT = 4
+
+_Fingerprint = list[tuple[bytes, int, int, int]]
+
+
+class NeededFolders:
+    """Each slot has its own copies, and lends one again only if the last task left it as it was."""
+
+    def __init__(self, settings: SlotConfig) -> None:
+        self._settings = settings
+        self._folders: dict[bytes, tuple[bytes, _Fingerprint]] = {}
+
+    def folder(self, files: list[FileEntry], in_use: Collection[bytes]) -> bytes:
+        key = msgpack.encode(files)
+        while key in self._folders and self._folders[key][0] in in_use:
+            key += b"+"  # two needs with the same files still get a folder each
+        folder, fingerprint = self._folders.pop(key, (b"", []))
+        if not fingerprint or _fingerprint(folder) != fingerprint:
+            self._discard(folder)
+            idle = [other for other, (path, _) in self._folders.items() if path not in in_use]
+            for other in idle[: max(0, len(idle) + 1 - _KEPT)]:
+                self._discard(self._folders.pop(other)[0])
+            folder = self._copy(files)
+            fingerprint = _fingerprint(folder)
+        self._folders[key] = folder, fingerprint
+        return folder
+
+    def close(self) -> None:
+        for folder, _ in self._folders.values():
+            self._discard(folder)
+
+    def _copy(self, files: list[FileEntry]) -> bytes:
+        folder = make_folder(self._settings.scratch_prefix, "needs")
+        try:
+            for file in files:
+                restore_entry(file, folder + b"/" + file.path, self._settings.state)
+        except (OSError, DamagedStore):
+            self._discard(folder)
+            raise
+        return folder
+
+    def _discard(self, folder: bytes) -> None:
+        with contextlib.suppress(OSError):
+            if folder:
+                remove_tree(folder)
+
+
+def _fingerprint(folder: bytes) -> _Fingerprint:
+    """It is empty if the folder cannot be read."""
+    found = []
+    try:
+        for path in [folder, *(each.path + entry.name for each in walk([folder]) for entry in each.entries)]:
+            status = os.lstat(path)
+            found.append((path, status.st_mode, status.st_mtime_ns, status.st_ctime_ns))
+    except OSError:
+        return []
+    return found

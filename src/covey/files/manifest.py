@@ -1,0 +1,163 @@
+"""A task's files, for a place that does not see them: a worker's workspace, or a device.
+
+They are laid out below some folder there, each at its full path here. So a path is translated by putting that folder
+before it, and `..` between the files keeps its meaning.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Sequence
+
+from covey.files.cache_key import host_dependencies, programs_within
+from covey.files.inputs import THIS_HOST, DigestCache, FolderAlias, InputFileSystem, Uncacheable, task_files
+from covey.model.attempt import FileEntry
+from covey.model.task import Task
+from covey.model.text import escape_surrogates
+from covey.system.walk import check_not_stopped, describe_error
+
+MAX_FILES = 100_000
+_FOLDER = stat.S_IFDIR | 0o755
+
+
+class CannotShip(Exception):
+    pass
+
+
+class Manifest:
+    """The files to ship, by their places. A folder that has two paths is shipped once, and linked to."""
+
+    def __init__(self) -> None:
+        self.files: dict[bytes, FileEntry] = {}
+        self.aliases: set[tuple[bytes, bytes]] = set()
+        """Each is a further place of a folder, and the place where the folder is."""
+
+    def add_alias(self, path: bytes, first: bytes) -> None:
+        self.aliases.add((place_of(path), place_of(first)))
+
+    def with_links(self) -> list[FileEntry]:
+        """Returns the files, each folder before what is in it, and the links last."""
+        if not self.aliases:
+            return list(self.files.values())
+        files = dict(self.files)
+        pending = [(place, first) for place, first in sorted(self.aliases) if first in files and place != first]
+        links: dict[bytes, FileEntry] = {}
+        for place, _ in pending:
+            add_folders(place, files)
+        names: dict[bytes, set[bytes]] = {}
+        for place in (*files, *(place for place, _ in pending)):
+            names.setdefault(os.path.dirname(place), set()).add(os.path.basename(place))
+        for place, first in pending:
+            if place not in files:
+                link = os.path.relpath(first, os.path.dirname(place))
+                links.setdefault(place, FileEntry(place, stat.S_IFLNK, link=link))
+            else:  # another input went through the link and made it a folder, so what it lacks is linked
+                pending += [(place + b"/" + name, first + b"/" + name) for name in sorted(names.get(first, ()))]
+        return [*files.values(), *links.values()]
+
+
+class ManifestBuilder:
+    def __init__(self, sources: dict[str, bytes], disk: InputFileSystem = THIS_HOST) -> None:
+        """It notes in `sources` where each content is."""
+        self._sources = sources
+        self._disk = disk
+        self._digests = DigestCache(bool, disk)
+
+    def of(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[FileEntry], list[bytes]]:
+        """Its files and `more`, and the paths to translate. The first of `roots` is the suite's folder."""
+        layout = Manifest()
+        paths = self.add(task, roots, more, layout)
+        return layout.with_links(), [*roots, *{path for path in paths if not _is_within(path, roots[0])}]
+
+    def add(self, task: Task, roots: list[bytes], more: Sequence[bytes], layout: Manifest) -> list[bytes]:
+        """Adds its files and `more` to the layout, and returns the paths that named them."""
+        try:
+            paths = [
+                *task_files(task, [], self._disk),
+                *programs_within(host_dependencies(task), roots[0]).values(),
+                *more,
+            ]
+        except Uncacheable as error:
+            raise CannotShip(escape_surrogates(f"cannot ship its `inputs`: {error}")) from None
+        paths = [path for path in paths if not re.fullmatch(rb"/dev/\w+|/(proc|sys)/.*", path)]
+        results = task.judging.results
+        for folder in (*roots, task.command.cwd, os.path.dirname(results.file or b"") if results else b""):
+            is_ours = any(_is_within(folder, root) for root in roots) and b"\0" not in folder
+            if is_ours and stat.S_ISDIR(self._disk.mode(folder)):
+                add_folders(folder + b"/", layout.files)
+        for path in paths:
+            try:
+                self._add(path, layout)
+            except OSError as error:
+                error.filename = error.filename or path
+                raise CannotShip(escape_surrogates(f"cannot ship {describe_error(error)}")) from None
+        return [path for path in paths if type(path) is not FolderAlias]
+
+    def _add(self, path: bytes, layout: Manifest) -> None:
+        if type(path) is FolderAlias:
+            layout.add_alias(path, path.first)
+        elif stat.S_ISDIR(self._disk.mode(path)):
+            self._add_folder(path, layout)
+        elif self._disk.has_entry(path):
+            add_folders(path, layout.files)
+            if not self._add_file(path, layout.files):
+                raise OSError(0, "it is no plain file", path)
+
+    def _add_folder(self, top: bytes, layout: Manifest) -> None:
+        for folder in self._disk.input_folders(top):
+            if folder.same_as:
+                layout.add_alias(folder.path, folder.same_as)
+                continue
+            add_folders(folder.path, layout.files)
+            _check_count(layout.files)
+            for entry in folder.entries:
+                if not entry.is_folder:
+                    self._add_file(folder.path + entry.name, layout.files)
+
+    def _add_file(self, path: bytes, files: dict[bytes, FileEntry]) -> bool:
+        """Returns False if it is neither a plain file nor a link that leads nowhere."""
+        check_not_stopped()
+        _check_count(files)
+        place = place_of(path)
+        if not self._disk.leads_somewhere(path):
+            files[place] = FileEntry(place, stat.S_IFLNK, link=b"nothing/that/was/shipped")
+            return True
+        status = self._disk.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return False
+        digest = self._digests.of_file(path, status).hex()
+        files[place] = FileEntry(place, status.st_mode, status.st_size, digest)
+        self._sources[digest] = self._disk.source(path)
+        return True
+
+
+def _check_count(files: dict[bytes, FileEntry]) -> None:
+    if len(files) > MAX_FILES:
+        raise CannotShip(f"it has more than {MAX_FILES:,} files to ship; narrow its `inputs`")
+
+
+def place_of(path: bytes) -> bytes:
+    return b"/" + os.path.normpath(path).lstrip(b"/")
+
+
+def _is_within(path: bytes, root: bytes) -> bool:
+    return (path + b"/").startswith(root.rstrip(b"/") + b"/")
+
+
+def add_folders(path: bytes, files: dict[bytes, FileEntry]) -> None:
+    """Each that is passed on the way to it, so also one that `..` leaves again."""
+    parents = []
+    parent = path.rpartition(b"/")[0]
+    while parent and (parent not in files or b".." in parent):
+        parents.append(parent)
+        parent = parent.rpartition(b"/")[0]
+    for parent in reversed(parents):
+        if (place := place_of(parent)) != b"/":
+            files.setdefault(place, FileEntry(place, _FOLDER))
+
+
+def relocation(paths: list[bytes], prefix: bytes) -> Callable[[bytes], bytes]:
+    """Finds the paths where one begins in a word, also after an option such as -I, but not within a longer one."""
+    alternatives = b"|".join(map(re.escape, paths))
+    pattern = re.compile(rb"((?<![\w./\0-])(?:-\w+)?|://)(?=(?:%s)(?![\w.-]))" % alternatives)
+    return lambda text: pattern.sub(lambda match: match[0] + prefix, text) if b"/" in text else text

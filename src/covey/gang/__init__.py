@@ -1,0 +1,1 @@
+"""The coordinator's handling of gangs: tasks whose members run together."""

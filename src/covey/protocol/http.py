@@ -1,0 +1,178 @@
+"""The JSON of the server's API. A later release may add fields, but keeps these."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from covey.model.device import DeviceStatus
+from covey.model.errors import InputError
+from covey.model.text import size
+from covey.model.verdict import Verdict
+from covey.model.worker import Inspection
+
+API = "/api/v1"
+DIGEST = "^[0-9a-f]{64}$"
+LEASE_LASTS = 30.0
+"""The seconds after its last renewal at which a lease ends."""
+
+Digest = Annotated[str, Meta(pattern=DIGEST, max_length=64, description="A SHA-256.")]
+Name = Annotated[str, Meta(max_length=200)]
+Description = Annotated[str, Meta(max_length=10_000)]
+Priority = Annotated[
+    int, Meta(ge=-1_000_000, le=1_000_000, description="Among its owner's runs, the highest goes first.")
+]
+Right = Literal["read", "full"]
+
+
+class Problem(Struct, omit_defaults=True):
+    error: str
+    missing: list[str] = []
+    """The digests of the contents to upload before trying again."""
+
+
+class Limits(Struct):
+    upload_bytes: int = 2 << 30
+    """Of one run's files together."""
+    tasks: int = 2_000_000
+    runs: int = 20
+    """Unfinished ones, for each user."""
+    rate: int = 300
+    """Requests a second, for each user, after a burst of ten times as many."""
+
+
+class About(Struct):
+    version: str
+    user: str
+    is_admin: bool
+    limits: Limits
+    refusal: str = ""
+    """Why this user may run nothing here."""
+
+
+class Parts(Struct, frozen=True):
+    """An upload: the suite with its sources, the list of its tasks' files, and the names of the other files."""
+
+    suite: Digest
+    files: Digest
+    names: Digest
+
+
+class Submission(Struct):
+    key: Annotated[str, Meta(min_length=8, max_length=100)]
+    """A second submission with the same gets the first one's run."""
+    parts: Parts
+    name: Name = ""
+    description: Description = ""
+    priority: Priority = 0
+    resume: int | None = None
+    """A run of the same user's to go on with."""
+
+
+class Edit(Struct, forbid_unknown_fields=True):
+    name: Name | None = None
+    description: Description | None = None
+    priority: Priority | None = None
+
+
+class Summary(Struct):
+    started: float
+    tasks: int
+    state: Literal["running", "finished", "stopped", "died"] = "running"
+    seconds: float | None = None
+    slots: int = 0
+    counts: dict[Verdict, int] = {}
+    cached: int = 0
+    paused: bool = False
+    stop_reason: str = ""
+    problem: str = ""
+    """Why covey could not go on; in a running one, what it waits for."""
+    warnings: list[str] = []
+    folder: str = ""
+    """The suite's, on the host that submitted it."""
+    suite: str = ""
+    """A few words on what it runs."""
+
+
+class RunInfo(Struct):
+    number: int
+    owner: str
+    name: str
+    description: str
+    priority: int
+    right: Literal["read", "full", "owner", "admin"]
+    """The caller's."""
+    summary: Summary
+
+
+class Row(Struct):
+    position: int
+    id: str
+    verdict: str
+    reason: str = ""
+    task: bytes = b""
+    """This and `attempts` are for covey's own client. Other programs read the run's JSON report."""
+    attempts: bytes = b""
+
+
+class Page(Struct):
+    rows: list[Row]
+    after: int | None
+    """For the next page, if there may be one."""
+
+
+class Steering(Struct, forbid_unknown_fields=True):
+    match: Annotated[list[Annotated[str, Meta(max_length=2000)]], Meta(max_length=1000)] = []
+    at_once: bool = False
+    reason: Name = ""
+
+
+class Share(Struct, forbid_unknown_fields=True):
+    right: Right
+
+
+class Reservation(Struct, forbid_unknown_fields=True):
+    group: Name
+    users: Annotated[list[Name], Meta(min_length=1, max_length=1000)]
+
+
+class Removed(Struct):
+    freed_bytes: int
+    deferred: bool
+
+
+class Workers(Struct):
+    workers: list[Inspection]
+    devices: list[DeviceStatus]
+
+
+class Devices(Struct):
+    declared: bytes = b""
+    """A suite's own, as covey's client packs them."""
+    keys: Annotated[list[Name], Meta(max_length=20)] = []
+    """Those to discover; for a lease, the one key or name."""
+
+
+class LeaseInfo(Struct):
+    id: str = ""
+    state: Literal["coming", "queued", "held", "refused", "over"] = "coming"
+    device: str = ""
+    worker: str = ""
+    note: str = ""
+    fields: dict[str, str] = {}
+
+
+def too_many_tasks(tasks: int, limits: Limits) -> str:
+    return (
+        f"the server takes runs of up to {limits.tasks:,} tasks, and this has {tasks:,}; narrow it with -s or --shard"
+    )
+
+
+def too_large(total: int, limits: Limits) -> str:
+    return f"the server takes up to {size(limits.upload_bytes)} of files for a run, not {size(total)}; narrow `inputs`"
+
+
+def checked_name(user: str) -> str:
+    if not re.fullmatch(r"\w[\w.@-]{0,63}", user, re.ASCII):
+        raise InputError(f"{user!r} is no user's name; one has up to 64 of A-Z, a-z, 0-9 and _ . @ -")
+    return user

@@ -1,0 +1,62 @@
+"""A run's events as server-sent events. Each one's id is the offset at which it ends, so a reader can come back."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, get_args
+
+from msgspec import Raw, Struct, json, msgpack
+
+from covey.model.events import Event, TaskEnded
+from covey.model.result import Result, ResultOrigin, TaskRecord, record_of
+from covey.model.verdict import Verdict
+from covey.system.ipc import pack
+
+BOUNDARY = b"\n\n"
+END = b"event: end\ndata: {}" + BOUNDARY
+HEARTBEAT = b": alive" + BOUNDARY
+PIECE = 1 << 18
+_KINDS = {kind.__name__: TaskRecord if kind is TaskEnded else kind for kind in get_args(Event)}
+_DECODERS: dict[str, Any] = {name: msgpack.Decoder(kind).decode for name, kind in _KINDS.items()}
+
+
+class Progress(Struct):
+    tasks: int
+    counts: dict[Verdict, int]
+    events: bytes
+    """For covey's own client."""
+
+
+def entry(offset: int, tasks: int, counts: dict[Verdict, int], events: Sequence[Event]) -> bytes:
+    pairs = [(type(each).__name__, record_of(each.result) if type(each) is TaskEnded else each) for each in events]
+    form = b"id: %015d\ndata: %s" + BOUNDARY
+    data = json.encode(Progress(tasks, counts, pack(pairs)))
+    return form % (offset + len(form % (0, b"")) + len(data), data)
+
+
+def events_in(data: str, origin: ResultOrigin) -> Iterator[Event]:
+    """Without the kinds that a later release has added."""
+    progress = json.decode(data, type=Progress)
+    for kind, raw in msgpack.decode(zlib.decompress(progress.events), type=list[tuple[str, Raw]]):
+        if decode := _DECODERS.get(kind):
+            event = decode(raw)
+            yield TaskEnded(Result(event, origin)) if type(event) is TaskRecord else event
+
+
+def whole_length(file: IO[bytes]) -> int:
+    """Without the start of an entry that a crash has left."""
+    end = os.fstat(file.fileno()).st_size
+    while end > 1:
+        start = max(0, end - PIECE)
+        if (found := os.pread(file.fileno(), end - start, start).rfind(BOUNDARY)) >= 0:
+            return start + found + len(BOUNDARY)
+        end = start + 1
+    return 0
+
+
+def read_entries(file: IO[bytes], offset: int) -> bytes:
+    """Some whole ones, if there are any."""
+    size = PIECE
+    while BOUNDARY not in (data := os.pread(file.fileno(), size, offset)) and len(data) == size:
+        size *= 2
+    return b"".join(data.rpartition(BOUNDARY)[:2])

@@ -1,1 +1,0 @@
-"""One host: starts a task, captures its output, stops it and leaves nothing behind."""

@@ -1,0 +1,118 @@
+"""Starts a task's first process."""
+
+import contextlib
+import errno
+import functools
+import os
+import signal
+
+from covey.model.command import Command
+from covey.model.text import to_text
+from covey.protocol.slot import MissingThing, SlotConfig
+from covey.system.host import command_argv, find_program
+from covey.system.limits import start_failure_cause
+
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_HINTS = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long values in a file)"}
+
+
+class CannotStart(Exception):
+    def __init__(self, reason: str, lacked: MissingThing | None = None) -> None:
+        super().__init__(reason)
+        self.lacked = lacked
+
+
+def spawn(command: Command, settings: SlotConfig, stdout: int, stderr: int) -> int:
+    """The process leads a new session, so it has no terminal to disturb or to wait for."""
+    environment = settings.environment
+    if command.cwd != settings.start_folder and b"PWD" in environment:
+        environment = {**environment, b"PWD": command.cwd}
+    if command.env:
+        environment = {**environment, **command.env}
+    argv = command_argv(command, environment)
+    try:
+        os.chdir(command.cwd)  # a slot has one thread and one task
+    except OSError as error:
+        raise CannotStart(f"cannot enter {to_text(command.cwd)}: {error.strerror}", "folder") from None
+
+    stdin = _open_stdin(command.stdin) if command.stdin else None
+    try:
+        program = argv[0] if b"/" in argv[0] else find_program(argv[0], environment)
+        start = _with_posix_spawn if _posix_spawn_has_setsid() else _with_subprocess
+        return start(program, argv, environment, stdin, stdout, stderr)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.ENOMEM):
+            raise CannotStart(f"cannot start {to_text(argv[0])}: {start_failure_cause(error)}", "process") from None
+        hint = _HINTS.get(error.errno or 0, "")
+        if error.errno == errno.ENOENT and os.path.isfile(argv[0]):
+            exists_here = b"/" not in argv[0]
+            hint = " (it is not on PATH; put ./ before it)" if exists_here else " (check its #! line, and for CRLF)"
+        raise CannotStart(f"cannot start {to_text(argv[0])}: {error.strerror}{hint}", "program") from None
+    finally:
+        if stdin is not None:
+            os.close(stdin)
+
+
+def prepare_to_spawn() -> None:
+    """Does once, before the slots are forked, what each would otherwise do for itself."""
+    if not _posix_spawn_has_setsid():
+        import subprocess  # noqa: F401
+
+
+@functools.cache
+def _posix_spawn_has_setsid() -> bool:
+    """It has not in a Python that was built for an old libc, as those of conda-forge and uv are."""
+    try:
+        # CPython looks at `setsid` first, and then the wrong signal ends the call before anything starts.
+        with contextlib.suppress(ValueError):
+            os.posix_spawn(os.devnull, [os.devnull], {}, setsid=True, setsigdef=[-1])
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _with_posix_spawn(
+    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], stdin: int | None, stdout: int, stderr: int
+) -> int:
+    actions = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)]
+    if stdin is not None:
+        actions.append((os.POSIX_SPAWN_DUP2, stdin, 0))
+    return os.posix_spawn(program, argv, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+
+
+def _with_subprocess(
+    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], stdin: int | None, stdout: int, stderr: int
+) -> int:
+    """On Linux this uses vfork too, where `os.fork` would copy the slot's page tables for each task."""
+    import subprocess
+
+    process = subprocess.Popen(
+        argv,
+        executable=program,
+        env=environment,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        close_fds=False,  # a slot has none that a child inherits
+        start_new_session=True,
+    )
+    process.returncode = 0  # the slot reaps it, so Popen must not
+    return process.pid
+
+
+def _open_stdin(candidates: list[bytes]) -> int:
+    for path in candidates:
+        try:
+            # Opening a FIFO would otherwise wait for a writer, deaf to timeouts and Ctrl-C.
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise CannotStart(f"cannot read stdin from {to_text(path)}: {error.strerror}") from None
+        if os.path.isdir(fd):
+            os.close(fd)
+            raise CannotStart(f"cannot read stdin from {to_text(path)}: it is a folder")
+        os.set_blocking(fd, True)
+        return fd
+    names = ", ".join(map(to_text, candidates))
+    raise CannotStart(f"no file for stdin: {names} (end the list with /dev/null to make it optional)")

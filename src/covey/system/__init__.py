@@ -1,0 +1,1 @@
+"""The operating system as every covey process uses it: processes, signals, sockets and files."""

@@ -1,0 +1,315 @@
+"""What every backend must do alike. Each has two slots, and `shipped` sends files as to a host without them."""
+
+import os
+import re
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from support import mpiexec, require, require_modules, wait_until
+from support.clusters import Cluster
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(
+    params=[
+        "local",
+        *(
+            pytest.param(name, marks=slow)
+            for name in ("shipped", "dask", "cluster", "mpi", "mpi-shipped", "server-shipped")
+        ),
+    ]
+)
+def anywhere(request, project, monkeypatch):
+    monkeypatch.setenv("LOG", str(project / "log"))
+    project.backend = name = request.param
+    if name == "server-shipped":
+        request.getfixturevalue("server")
+        yield project
+        return
+    if name == "cluster":
+        with Cluster(project) as cluster:
+            cluster.workers("a", "b")
+            yield project
+        return
+    project.run_options = ["--ship"] if "shipped" in name else []
+    if name.startswith("mpi"):
+        project.launcher = mpiexec(3)
+        project.run_options += ["--on", "mpi", "-j1"]
+    elif name == "dask":
+        require_modules("distributed", "cryptography")
+        project.run_options += ["--on", "dask", "-j2"]
+    else:
+        project.run_options += ["-j2"]
+    yield project
+
+
+def coordinator_of(process):
+    if "mpiexec" not in process.args[0]:
+        return psutil.Process(process.pid)
+    ranks = [each for each in psutil.Process(process.pid).children(True) if "--json" in each.cmdline()]
+    return next(each for each in ranks if each.environ().get("PMI_RANK") == "0" and not each.name().startswith("task"))
+
+
+def test_verdicts_output_cases_and_metrics(anywhere):
+    anywhere.write("in $x'.txt", "hello\n")
+    anywhere.write("expected/hello", "hello\n")
+    anywhere.write("tool.sh", "#!/bin/sh\necho 1..2; echo ok 1 a; echo not ok 2 b\n", executable=True)
+    outcome = anywhere.suite(r"""
+        axes.f.glob = "*.txt"
+        [tasks]
+        same = { run = "cat {f} {f.abs} {root}/{f} | uniq", expect = "expected/hello" }
+        differs = { run = "echo bye", expect = "expected/hello" }
+        new = { run = "pwd", expect = "expected/none" }
+        stdin = { run = ["cat"], stdin = "expected/hello", expect = "expected/hello" }
+        known = { run = "false", xfail = "known" }
+        absent = { run = ["./absent"] }
+        crash = { run = "kill -SEGV $$" }
+        tap = { run = ["./tool.sh"], results = { format = "tap" } }
+        bytes = { run = "printf 'a\\0\\377'; head -c 3000000 /dev/zero >&2" }
+        loss = { run = "echo loss=0.5; echo steps 3 >>$COVEY_METRICS", metrics = { loss = 'loss=(\S+)' } }
+        flaky = { run = "test -e $LOG || { touch $LOG; false; }", retries = 1 }
+        leftover = { run = "setsid sleep 999 & echo ok" }
+        blocked = { run = "true", needs = "differs" }
+    """).run()
+    assert outcome.verdicts == {
+        "same[f=in $x'.txt]": "pass",
+        **dict.fromkeys(["stdin", "bytes", "loss", "leftover", "tap::a"], "pass"),
+        **dict.fromkeys(["differs", "crash", "tap", "tap::b"], "fail"),
+        "new": "new",
+        "known": "xfail",
+        "absent": "error",
+        "flaky": "flaky",
+        "blocked": "blocked",
+    }
+    assert outcome.entries["differs"]["reason"].endswith(" expected/hello")
+    assert outcome.entries["loss"]["metrics"] == {"loss": 0.5, "steps": 3}
+    assert anywhere.stdout("bytes") == b"a\0\xff"
+    assert anywhere.covey("accept", "-k", "new").status == 0
+    assert (anywhere / "expected/none").read_text() == f"{anywhere.folder}\n"
+
+
+def test_many_short_tasks_run_once_each_and_on_every_slot(anywhere):
+    outcome = anywhere.run("-a", "n=1..1500", "--", "echo {n}:{slot} >>$LOG")
+    ran = [word.split(":") for word in anywhere.log()]
+    assert outcome.status == 0 and sorted(int(n) for n, _ in ran) == [*range(1, 1501)]
+    assert {slot for _, slot in ran} == {"0", "1"}
+
+
+def test_no_task_waits_behind_a_long_one_while_a_slot_is_free(anywhere):
+    """The long one ends only after all others have."""
+    wait = 'until [ "$(wc -l <$LOG)" = 599 ]; do sleep 0.05; done'
+    outcome = anywhere.run(
+        "--timeout", "30", "-a", "n=1..600", "--", f"if [ {{n}} = 50 ]; then {wait}; fi; echo >>$LOG"
+    )
+    assert outcome.status == 0
+
+
+def test_out_needs_children_and_the_cache(anywhere):
+    anywhere.write("parts/a", "1")
+    anywhere.write("parts/b", "2")
+    anywhere.suite(r"""
+        axes.n.range = [1, 4]
+        defaults = { cache = true, tools = [] }
+        [tasks.build]
+        inputs = "parts"
+        run = '''
+        echo build >>$LOG; cat parts/* >{out}/data; mkdir {out}/bin; ln -s ../data {out}/bin/link; : >{out}/empty
+        printf '#!/bin/sh\necho ran' >{out}/bin/tool; chmod 750 {out}/bin/tool; head -c 3000000 /dev/zero >{out}/big
+        '''
+        [tasks.use]
+        run = '''
+        echo use >>$LOG; cd {needs.build}; echo {n} $(bin/tool) $(cat bin/link empty) $(wc -c <big)
+        ls -l bin/tool | grep -q rwxr-x---
+        '''
+        [tasks.split]
+        inputs = "parts"
+        run = '''for f in {root}/parts/*; do echo '{"name": "'${f##*/}'", "run": ["cat", "'$f'"]}'; done >{children}'''
+    """)
+    outcome = anywhere.run()
+    assert outcome.status == 0 and sorted(anywhere.log()) == ["build", *["use"] * 4]
+    assert anywhere.stdout("use[n=4]") == b"4 ran 12 3000000\n" and anywhere.stdout("split/b") == b"2"
+    assert all(task["cached"] for task in anywhere.run().tasks) and anywhere.log() == []
+    anywhere.write("parts/b", "3")
+    assert anywhere.run().status == 0 and anywhere.stdout("use[n=1]") == b"1 ran 13 3000000\n"
+
+
+def test_a_timeout_gives_the_grace_and_leaves_nothing(anywhere):
+    task = anywhere.task("""
+        run = "echo hi; setsid sleep 999 & trap 'echo term >>$LOG' TERM; sleep 999 & wait; sleep 999"
+        timeout = 1
+        grace = 0.5
+    """).only
+    assert (task["verdict"], anywhere.log(), anywhere.stdout("t")) == ("timeout", ["term"], b"hi\n")
+    assert not anywhere.processes("sleep")
+
+
+def test_the_environment_is_the_workers_own(anywhere):
+    assert anywhere.task('run = ["env", "-0"]').status == 0
+    seen = {entry.partition(b"=")[0].decode() for entry in anywhere.stdout("t").split(b"\0") if entry}
+    seen -= {"COLUMNS", "LINES"}  # readline may set them in this process, unknown to os.environ
+    assert seen - {*os.environ, "WORKER"} == {"COVEY_METRICS"} and "TEST_MARK" in seen
+
+
+def test_pause_unpause_and_stop(anywhere):
+    process = anywhere.start_run("--timeout", "60", "-a", "n=1..3", "--", "sleep 999; : {n}")
+    sleeps = anywhere.wait_for("sleep", 2)
+    assert anywhere.covey("pause").status == 0
+    wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in sleeps))
+    assert anywhere.covey("unpause").status == 0
+    wait_until(lambda: all(each.status() == psutil.STATUS_SLEEPING for each in sleeps))
+    assert anywhere.covey("stop", "-k", "cmd[n=1]").status == 0
+    wait_until(lambda: {*anywhere.processes("sleep")} - {*sleeps})
+    assert anywhere.covey("stop").status == 0
+    outcome = anywhere.finish(process)
+    assert outcome.status == 1 and {*outcome.verdicts.values()} == {"cancelled"} and not anywhere.processes("sleep")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_process_and_a_run_that_resumes(anywhere, number):
+    if anywhere.server_url and number == signal.SIGKILL:
+        pytest.skip("a server's run outlives its client")
+    anywhere.suite("""
+        axes.n.range = [1, 6]
+        tasks.t.run = "echo {n} >>$LOG; [ {n} -lt 4 ] || [ -e $LOG.go ] || { setsid sleep 999 & sleep 999; }"
+    """)
+    process = anywhere.start_run()
+    anywhere.wait_for("sleep", 4)
+    wait_until(lambda: "3 pass" in anywhere.covey("status").out)
+    (coordinator_of(process) if number == signal.SIGKILL else process).send_signal(number)
+    outcome = anywhere.finish(process)
+    if number == signal.SIGTERM:
+        assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3 and outcome.status
+        assert not anywhere.processes("sleep")
+    wait_until(lambda: not anywhere.processes("sleep"), 30)
+    anywhere.log(), anywhere.write("log.go")
+    assert anywhere.run("--resume").status == 0 and sorted(anywhere.log()) == ["4", "5", "6"]
+
+
+@slow
+def test_a_suspended_coordinator_keeps_its_tasks(anywhere, monkeypatch):
+    if anywhere.server_url:
+        pytest.skip("a server's run goes on without its client")
+    monkeypatch.setenv("COVEY_SILENCE", "6")
+    process = anywhere.start_run("--", "echo ran >>$LOG; sleep 999 || true", process_group=0)
+    (sleep,), coordinator = anywhere.wait_for("sleep"), coordinator_of(process)
+    if anywhere.launcher:  # a rank has no terminal, so the system discards its wish to stop
+        assert anywhere.covey("pause").status == 0
+    else:
+        coordinator.send_signal(signal.SIGTSTP)
+        wait_until(lambda: coordinator.status() == psutil.STATUS_STOPPED)
+    time.sleep(7)
+    assert sleep.status() == psutil.STATUS_STOPPED
+    anywhere.covey("unpause") if anywhere.launcher else coordinator.resume()
+    wait_until(lambda: sleep.status() == psutil.STATUS_SLEEPING)
+    sleep.terminate()
+    outcome = anywhere.finish(process)
+    assert (outcome.only["verdict"], outcome.only["attempts"], anywhere.log()) == ("pass", 1, ["ran"])
+
+
+def test_a_task_that_no_worker_can_take_says_why(anywhere):
+    outcome = anywhere.suite("""
+        [tasks]
+        gpus = { run = "true", gpus = 99 }
+        labels = { run = "true", labels = { os = "plan9" } }
+        fits = { run = "true", labels = { os = ["linux", "macos"], host = "*" } }
+    """).run("--wait", "0.3")
+    assert outcome.verdicts == {"gpus": "error", "labels": "error", "fits": "pass"}
+    assert outcome.entries["gpus"]["reason"].startswith("needs 99 GPUs, but")
+    assert outcome.entries["labels"]["reason"].startswith("needs a worker with os=plan9, but there is none (os is ")
+
+
+def test_a_failing_check_keeps_every_task_from_running(anywhere):
+    outcome = anywhere.suite("""
+        checks = { fine = ["true"], avx = "echo no such feature; false" }
+        tasks.t.run = "echo ran >>$LOG"
+    """).run("--wait", "0")
+    assert outcome.only["verdict"] == "error" and anywhere.log() == []
+    assert "is left out: the check avx failed: exit status 1: no such feature" in outcome.only["reason"]
+
+
+def test_a_gang_meets_at_its_port_and_its_helpers_are_stopped(anywhere):
+    anywhere.write(
+        "member.py",
+        "import covey, socket, sys, time\n"
+        "with covey.Node() as node:\n"
+        "    address = sys.argv[1], int(sys.argv[2])\n"
+        "    server = node.rank == 0 and socket.create_server(address)\n"
+        "    node.barrier()\n"
+        "    if server:\n"
+        "        server.accept()[0].sendall(b'hello')\n"
+        "        time.sleep(99)\n"
+        "    print(socket.create_connection(address).recv(5).decode(), node.id)\n",
+    )
+    anywhere.write("expected", "hello client-0\n")
+    outcome = anywhere.suite(f"""
+        axes.n = [1, 2]
+        tasks.small.run = "true {{n}}"
+        [tasks.t]
+        gang = {{ roles = {{ server = 1, client = 1 }}, helpers = ["server"] }}
+        run = ["{sys.executable}", "member.py", "{{gang.host}}", "{{gang.port}}", "{{n}}"]
+        inputs = "member.py"
+        expect = "expected"
+    """).run()
+    assert outcome.status == 0 and len(outcome.tasks) == 4, outcome
+
+
+def test_the_first_member_to_fail_stops_the_rest_and_is_named_first(anywhere):
+    outcome = anywhere.task("""
+        gang.size = 2
+        run = '''
+        echo I am {gang.rank}
+        if [ {gang.rank} = 0 ]; then setsid sleep 999 & touch $LOG; sleep 999; fi
+        until [ -e $LOG ]; do sleep 0.02; done; exit 3
+        '''
+    """)
+    assert outcome.only["reason"] == "rank 1: exit status 3" and not anywhere.processes("sleep")
+    assert re.search(
+        r"(?s)rank 1 on \S+ fail.*I am 1.*rank 0 on \S+ cancelled: stopped after rank 1.*I am 0", outcome.out
+    )
+
+
+def test_pause_stop_and_timeout_cover_all_members(anywhere):
+    process = anywhere.suite("""
+        defaults = { run = ["sleep", "999"], gang.size = 2 }
+        tasks = { first = {}, second = { timeout = 0.5 } }
+    """).start_run()
+    sleeps = anywhere.wait_for("sleep", 2)
+    assert anywhere.covey("pause").status == 0
+    wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in sleeps))
+    assert anywhere.covey("unpause").status == 0
+    wait_until(lambda: all(each.status() == psutil.STATUS_SLEEPING for each in sleeps))
+    assert anywhere.covey("stop", "-k", "first").status == 0
+    assert anywhere.finish(process).verdicts == {"first": "cancelled", "second": "timeout"}
+    assert not anywhere.processes("sleep")
+
+
+def test_gangs_recover_crowd_and_span_all_workers(anywhere):
+    outcome = anywhere.suite("""
+        defaults.run = "[ {gang.rank}$COVEY_RESTART != 10 ] || kill -KILL $$"
+        [tasks]
+        whole.gang = { size = 2, restarts = 1 }
+        member.gang = { size = 2, recover = "member" }
+        never.gang.size = 3
+        crowd = { gang = { size = 5, oversubscribe = true }, run = "true" }
+        all = { gang.size = "all", run = "true" }
+    """).run("--wait", "0.3")
+    found = {task["id"]: (task["verdict"], task["attempts"], len(task["members"])) for task in outcome.tasks}
+    assert found == {
+        "whole": ("pass", 2, 2),
+        "member": ("pass", 1, 3),
+        "never": ("error", 0, 0),
+        "crowd": ("pass", 1, 5),
+        "all": ("pass", 1, 2 if anywhere.backend in ("cluster", "mpi", "mpi-shipped") else 1),
+    }
+
+
+def test_a_task_that_stops_the_processes_above_it_still_times_out(anywhere):
+    require("ps")
+    above = "slot=$PPID; keeper=$(ps -o ppid= $slot); owner=$(ps -o ppid= $keeper)"
+    agent = "case $(ps -ww -o args= $owner) in *covey.worker.agent*) kill -STOP $owner;; esac"
+    task = anywhere.task(f'run = "{above}; {agent}; kill -STOP $keeper $slot; sleep 99"\ntimeout = 1').only
+    assert (task["verdict"], task["attempts"]) == ("timeout", 1)
