@@ -347,3 +347,11 @@ def test_a_wildcard_in_a_value_is_text_in_a_results_path(project):
         "axes.v = ['*']\n[tasks.t]\nrun = 'cp a {scratch}/b.xml'\nresults = { format = 'junit', file = '{scratch}/{v}.xml' }"
     )
     assert project.run().only["verdict"] == "error"
+
+
+def test_a_format_that_is_not_in_the_table_is_an_error():
+    result = judged("subunit", "ok\n")
+    assert (result.verdict, result.reason) == (
+        "error",
+        "this version of covey cannot read the results format 'subunit'",
+    )

@@ -1,9 +1,11 @@
 """Reads a task's cases, from its output or its results files."""
 
-from typing import IO
+import importlib
+from types import ModuleType
 
 from covey.judge import text
 from covey.judge.evidence import Evidence
+from covey.judge.formats import FORMATS
 from covey.judge.report import NotWritten, Report, Scope, Unreadable
 from covey.model.task import CaseSource
 from covey.model.text import count
@@ -13,7 +15,7 @@ def read_cases(source: CaseSource, evidence: Evidence, report: Report) -> None:
     """Raises Unreadable, and leaves in `report` what came before the flaw."""
     try:
         if source.file is None:
-            _read(source, evidence.output, report)
+            _reader_module(source).read_cases(evidence.output, source, report)
         else:
             _read_files(source, source.file, evidence, report)
     finally:
@@ -38,23 +40,20 @@ def _read_files(source: CaseSource, place: bytes, evidence: Evidence, report: Re
             if (file := evidence.open_file(path)) is None:
                 raise Unreadable(f"{evidence.label(path)} was removed before it was read")
             with file:
-                _read(source, file, report)
+                _reader_module(source).read_cases(file, source, report)
         except Unreadable as flaw:  # the other files' cases are still worth showing
             first_flaw = first_flaw or flaw
     if first_flaw:
         raise first_flaw
 
 
-def _read(source: CaseSource, stream: IO[bytes], report: Report) -> None:
-    if source.format == "tap":
-        from covey.judge.tap import read_tap
+def read_driver_output(source: CaseSource, evidence: Evidence, report: Report) -> None:
+    """Amends the cases of results files by what the driver printed, if the format has a way to."""
+    if report.cases and (amend := getattr(_reader_module(source), "read_driver_output", None)):
+        amend(text.both_ends(evidence.output), report)
 
-        read_tap(text.lines(stream), source, report)
-    elif source.format == "junit":
-        from covey.judge.junit import read_junit
 
-        read_junit(stream, report, source.verdicts)
-    else:
-        from covey.judge.lines import read_lines
-
-        read_lines(text.lines(stream), source, report)
+def _reader_module(source: CaseSource) -> ModuleType:
+    if source.format not in FORMATS:
+        raise Unreadable(f"this version of covey cannot read the results format {source.format!r}")
+    return importlib.import_module(FORMATS[source.format].module)

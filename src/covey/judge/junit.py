@@ -10,6 +10,7 @@ from msgspec import Struct
 from covey.judge.report import NO_REASON, TIMEOUT, CaseOutput, Report, Scope, Unreadable
 from covey.judge.xml_stream import BadXml, parse, without_colours
 from covey.model.ids import escape
+from covey.model.task import CaseSource
 from covey.model.text import count, escape_surrogates
 from covey.model.verdict import SEVERITY, Verdict
 
@@ -40,16 +41,15 @@ _CTEST_SKIPS = ("SKIP_", "Disabled")
 """CTest writes <skipped> also for a test that it could not start, with any other message, and counts it as failed."""
 
 
-def read_junit(stream: IO[bytes], report: Report, renamed: Mapping[str, Verdict]) -> None:
-    """`renamed` gives other verdicts to the elements `failure`, `error` and `skipped`."""
-    reader = _Reader(report, {**_BY_CHILD, **renamed})
+def read_cases(stream: IO[bytes], source: CaseSource, report: Report) -> None:
+    reader = _Reader(report, {**_BY_CHILD, **source.verdicts})
     try:
         parse(stream, reader.start, reader.end, reader.text)
     except BadXml as error:
         raise Unreadable(f"{reader.title} {error}") from None
 
 
-def read_ctest_summary(output: str, report: Report) -> None:
+def read_driver_output(output: str, report: Report) -> None:
     """CTest's JUnit does not tell a crash or a timeout from any failure, but the end of its own output does."""
     summary = output.partition("The following tests FAILED:")[2]
     outcomes = {}

@@ -1,22 +1,22 @@
 """Reads cases from lines that match a pattern of the user's."""
 
 import re
-from collections.abc import Iterable
+from typing import IO
 
 from covey.judge.report import Report
-from covey.judge.text import plain
+from covey.judge.text import lines, plain
 from covey.model.task import CaseSource
 from covey.model.text import count
 from covey.model.verdict import Verdict
 
 
-def read_lines(lines: Iterable[str], source: CaseSource, report: Report) -> None:
+def read_cases(stream: IO[bytes], source: CaseSource, report: Report) -> None:
     pattern = re.compile(source.pattern)
     ignore = None if source.ignore is None else re.compile(source.ignore)
     failure_word = _failure_word(source)
     suspects = 0
     first_suspect = ""
-    for number, raw in enumerate(lines, 1):
+    for number, raw in enumerate(lines(stream), 1):
         line = plain(raw)
         raw_match = None if line is raw else pattern.search(raw)  # a pattern may spell the colour codes out
         if match := pattern.search(line) or raw_match:

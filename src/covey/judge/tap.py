@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from typing import IO
 
 from msgspec import Struct
 
 from covey.judge.report import MAX_CASES, OUTPUT_OF_ALL_CASES, CaseOutput, Report, TooManyCases, one_line
-from covey.judge.text import plain
+from covey.judge.text import lines, plain
 from covey.model.attempt import Case
 from covey.model.ids import escape, unescape
 from covey.model.task import CaseSource
@@ -29,8 +30,8 @@ _SUBTEST = re.compile(r"(?: {4})?# Subtest(?::(.*))?")
 _OF_THE_KERNEL = ("KTAP version", "# selftests: ", "# Totals: pass:")
 
 
-def read_tap(lines: Iterable[str], source: CaseSource, report: Report) -> None:
-    _Reader(source, report).read(lines)
+def read_cases(stream: IO[bytes], source: CaseSource, report: Report) -> None:
+    _Reader(source, report).read(lines(stream))
 
 
 class _Subtest(Struct):

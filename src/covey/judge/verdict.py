@@ -5,7 +5,7 @@ import signal
 from collections import Counter
 
 from covey.judge import text
-from covey.judge.cases import read_cases
+from covey.judge.cases import read_cases, read_driver_output
 from covey.judge.diagnosis import Diagnosis, diagnose, fatal_reports, is_from_sanitizer, mentions
 from covey.judge.evidence import Ending, Evidence, Finding, Judgement
 from covey.judge.expect import judge_output
@@ -150,10 +150,8 @@ class _CaseJudge:
         report = self._report
         unreadable = self._read(source, status)
         cases = self._result.cases = report.cases
-        if source.format == "junit" and source.file and self._ending.exit_status:
-            from covey.judge.junit import read_ctest_summary
-
-            read_ctest_summary(text.both_ends(self._evidence.output), report)
+        if source.file and self._ending.exit_status:
+            read_driver_output(source, self._evidence, report)
         if self._check.case_rules:
             self._marked = apply_rules(self._task_id, report, self._check.case_rules)
         self._result.matched_rules = self._marked.matched_rules
