@@ -34,7 +34,7 @@ def values(project, source, *arguments):
         ("{ values = [1, 2, 3], default = [3, 1] }", "1|3"),
     ],
 )
-def test_sources(project, source, expected):
+def test_each_source_gives_its_values(project, source, expected):
     for name in ("d/b.c", "d/a.c", "d/old/c.c"):
         project.write(name)
     project.write("list", "one\ntwo words\n")
@@ -52,7 +52,7 @@ def test_sources(project, source, expected):
         b"\xc3\xa9\rb\r",
     ],
 )
-def test_lists_as_people_save_them(project, saved):
+def test_a_list_is_read_however_it_was_saved(project, saved):
     project.write("list", saved)
     assert values(project, "{ lines = 'list' }") == ["é", "b"]
     assert project.ids("-a", "x=@-", "--", "true", input=saved) == ["cmd[x=é]", "cmd[x=b]"]
@@ -65,7 +65,7 @@ def test_ids_do_not_depend_on_the_locale(project, monkeypatch):
     assert project.ids("-a", "f=*.txt,@é.txt", "--", "true") == ["cmd[f=é.txt]", "cmd[f=ü]"]
 
 
-def test_a_suite_as_windows_saves_it(project):
+def test_a_suite_saved_on_windows_is_read(project):
     text = "\ufeff[tasks.t]\nrun = '''\ncat <<EOF\né {root}\nEOF\n'''"
     project.write("covey.toml", text.replace("\n", "\r\n"))
     project.run()
@@ -99,8 +99,21 @@ def test_a_dependent_axis_has_its_own_values_for_each_parent(project):
 def test_sources_are_read_only_for_selected_values(project):
     assert project.suite(DEPENDENT).ids("-s", "py=old") == ["plain[mod=a,py=old]"]
     assert (project / "listed").read_text() == "old\n"
-    assert project.ids("-s", "mod=b") == ["plain[mod=b,py=new]"]
+
+
+def test_selecting_a_dependent_value_leaves_out_the_parents_that_lack_it(project):
+    assert project.suite(DEPENDENT).ids("-s", "mod=b") == ["plain[mod=b,py=new]"]
+
+
+def test_values_that_never_occur_together_are_refused(project):
+    project.suite(DEPENDENT)
     assert "never occur together" in project.refusal("run", "-s", "py=new", "-s", "mod=a", "-t", "extra")
+
+
+def test_no_process_is_left_when_the_supervisor_of_a_command_is_killed(project):
+    project.suite("axes.x.command = 'echo a; kill -9 $PPID; echo b; exec sleep 99'\ntasks.t.run = 'echo {x}'")
+    assert project.covey("list").status == 3
+    assert not project.processes()
 
 
 def test_a_value_in_a_glob_is_no_pattern(project):
@@ -117,7 +130,8 @@ def test_paths_are_relative_to_the_suite(project):
     project.write("sub/a.in", "x")
     project.write("sub/out", "xx")
     assert project.run("sub").verdicts == project.run("sub/covey.toml").verdicts == {"t[f=a.in]": "pass"}
-    assert (project / "sub/.covey/.gitignore").exists() and not (project / ".covey").exists()
+    assert (project / "sub/.covey/.gitignore").exists()
+    assert not (project / ".covey").exists()
 
 
 SELECTABLE = """
@@ -144,7 +158,7 @@ SELECTABLE = """
         ("--shard 2/2", "gcc,1"),
     ],
 )
-def test_selection(project, arguments, expected):
+def test_list_and_run_select_the_same_tasks(project, arguments, expected):
     ids = [id if id == "lint" else "exec[cc={},n={}]".format(*id.split(",")) for id in expected.split()]
     assert project.suite(SELECTABLE).ids(*arguments.split()) == ids
     assert list(project.run(*arguments.split()).entries) == ids
@@ -168,15 +182,18 @@ def test_shards_agree_although_a_commands_order_varies(project):
         ("{x},k=v", "{x}|k=v"),
     ],
 )
-def test_ad_hoc_axes(project, argument, expected):
+def test_an_axis_on_the_command_line_gives_its_values(project, argument, expected):
     for name in ("a.c", "b.c", "list"):
         project.write(name, "one")
     assert project.ids("-a", f"x={argument}", "--", "true") == [f"cmd[x={value}]" for value in expected.split("|")]
 
 
-def test_several_words_are_an_argv_and_one_is_a_script(project):
+def test_several_words_are_an_argv(project):
     project.run("--", "echo", "$HOME;", "--", "-v")
     assert project.stdout("cmd") == b"$HOME; -- -v\n"
+
+
+def test_one_word_is_a_script(project):
     project.run("--", "echo a | tr a b")
     assert project.stdout("cmd") == b"b\n"
 

@@ -1,13 +1,12 @@
 """A mistake gives exit 2 and one message with the place and the fix, before anything runs."""
 
 import shlex
-from typing import get_type_hints
 
 import pytest
 from hypothesis import given, settings, strategies as st
 
 import covey
-from covey.suite import definition, sources, typed
+from covey.suite import axes, definition
 
 START = '[axes]\ncc = ["gcc", { name = "tcc", flags = ["-b"] }]\n\n[tasks.t]\nrun = "touch ran; echo {cc}"\n'
 
@@ -48,7 +47,7 @@ START = '[axes]\ncc = ["gcc", { name = "tcc", flags = ["-b"] }]\n\n[tasks.t]\nru
         ("[tasks.'a b']", "tasks.a b: a task's name is made of"),
     ],
 )
-def test_mistakes_in_a_task(project, line, message):
+def test_a_mistake_in_a_task_is_refused_with_its_place(project, line, message):
     assert project.suite(START + line).refusal("run").startswith(f"covey.toml:6: {message}")
     assert not (project / "ran").exists()
 
@@ -78,7 +77,7 @@ def test_mistakes_in_a_task(project, line, message):
         ("out = [1]", "axes.out: 'out' is reserved"),
     ],
 )
-def test_mistakes_in_an_axis(project, axis, message):
+def test_a_mistake_in_an_axis_is_refused_with_its_place(project, axis, message):
     project.write("wide", "a\n".encode("utf-16"))
     project.suite(f"[axes]\n{axis}\n[tasks.t]\nrun = 'echo {{x}}'")
     assert project.refusal("run").startswith(f"covey.toml:2: {message}")
@@ -97,7 +96,7 @@ def test_mistakes_in_an_axis(project, axis, message):
         ("[tasks.t]\nrun = 'x'".encode("utf-16"), "UTF-16"),
     ],
 )
-def test_mistakes_in_the_file(project, content, message):
+def test_a_file_that_is_no_suite_is_refused(project, content, message):
     project.write("covey.toml", content)
     assert message in project.refusal("run")
 
@@ -137,20 +136,16 @@ def test_mistakes_in_the_file(project, content, message):
         ("init", "exists already"),
     ],
 )
-def test_mistakes_on_the_command_line(project, arguments, message):
+def test_a_mistake_on_the_command_line_is_refused_in_one_line(project, arguments, message):
     refusal = project.suite(START).refusal(*shlex.split(arguments))
-    assert message in refusal and "\n" not in refusal
+    assert message in refusal
+    assert "\n" not in refusal
     assert not (project / "ran").exists()
 
 
 def test_a_field_that_a_value_lacks_is_fine_where_a_rule_spares_it(project):
     project.suite(START + "env.F = '{cc.flags}'\nrules = [{ when = { cc = 'gcc' }, skip = 'no flags' }]")
     assert project.run().verdicts == {"t[cc=gcc]": "skip", "t[cc=tcc]": "pass"}
-
-
-def test_the_types_name_every_key():
-    assert set(get_type_hints(typed.TaskFields)) == set(definition.KEYS)
-    assert {"values", *get_type_hints(typed.AxisSource)} == set(sources.KEYS)
 
 
 WORDS = st.sampled_from(["", "{a}", "{a.b}", "{out}", "any", "tap", "1s", "(", "name", "format", "when", "a", "xfail"])
@@ -162,11 +157,11 @@ JUNK = st.recursive(
 
 
 @settings(max_examples=600)
-@given(st.sampled_from([*definition.KEYS, *(key for key in sources.KEYS if key != "command")]), JUNK)
+@given(st.sampled_from([*definition.KEYS, *(key for key in axes.KEYS if key != "command")]), JUNK)
 def test_any_value_of_any_key_is_taken_or_refused(key, value):
-    source = {"range": [1, 2]} if key not in sources.KINDS else {}
+    source = {"range": [1, 2]} if key not in axes.SOURCES else {}
     suite = covey.Suite("/nonexistent")
-    suite._add("axes", "a", source | ({key: value} if key in sources.KEYS else {}))
+    suite._add("axes", "a", source | ({key: value} if key in axes.KEYS else {}))
     suite.task("t", **{"run": "echo {a}", **({key: value} if key in definition.KEYS else {})})
     try:
         assert list(covey.list_tasks(suite))

@@ -11,10 +11,10 @@ import covey
 from covey.coordinator.order import urgent_first
 from covey.model.ids import escape, value_matcher
 from covey.model.request import Selection
+from covey.suite.axis_values import ValueIndex
 from covey.suite.place import Place
 from covey.suite.plan import Plan
 from covey.suite.suite import load
-from covey.suite.value_index import ValueIndex
 
 
 def calls_in(work):
@@ -73,7 +73,8 @@ def test_urgency_passes_through_a_large_group_to_what_it_needs(project):
     )
     order, _ = urgent_first(plan, {"y[b=7]": (True, 1.0), "x[a=5]": (False, 2.0), "first": (False, 9.0)})
     ids = [plan.task(position).id for position in order]
-    assert ids[:2] == ["base", "x[a=5]"] and ids[21:24] == ["own[b=7]", "y[b=7]", "first"]
+    assert ids[:2] == ["base", "x[a=5]"]
+    assert ids[21:24] == ["own[b=7]", "y[b=7]", "first"]
 
 
 @pytest.mark.parametrize("condition", ['n = "{}"', 'n = "{}?"', 'n = "*{}x"', 'n = "{}", cc = ["gcc", "t*"]'])
@@ -97,23 +98,21 @@ def test_rules_cost_linearly_also_if_they_are_stale(project, condition):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_index_finds_the_patterns_that_match(seed):
-    chance = random.Random(seed)
-    patterns = [
-        "".join(chance.choices(["a", "b", ",", "%2C", "[", "*", "?"], k=chance.randrange(5))) for _ in range(80)
-    ]
+    rng = random.Random(seed)
+    patterns = ["".join(rng.choices(["a", "b", ",", "%2C", "[", "*", "?"], k=rng.randrange(5))) for _ in range(80)]
     index = ValueIndex(patterns)
     matchers = {pattern: value_matcher([pattern]) for pattern in patterns}
     for _ in range(200):
-        value = escape("".join(chance.choices("ab,[", k=chance.randrange(5))))
+        value = escape("".join(rng.choices("ab,[", k=rng.randrange(5))))
         assert index.matching(value) == {pattern for pattern, matches in matchers.items() if matches(value)}
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_of_many_rules_the_last_that_matches_counts(project, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     choices = [*map(str, range(1, 21)), "1*", "*2", "?", "??"]
     conditions = [
-        {axis: chance.sample(choices, chance.choice([1, 2, 20])) for axis in chance.sample("abc", chance.randint(2, 3))}
+        {axis: rng.sample(choices, rng.choice([1, 2, 20])) for axis in rng.sample("abc", rng.randint(2, 3))}
         for _ in range(30)
     ]
     text = 'axes = { a.range = [8, 14], b.range = [8, 14], c.range = [8, 14] }\n[tasks.t]\nrun = "true {a} {b} {c}"\n'
@@ -157,7 +156,8 @@ rules = [
 def test_joined_ranges_are_counted_before_they_are_spelled_out(project, values):
     limited = ["sh", "-c", 'ulimit -t 5; exec "$@"', "sh"]
     outcome = project.covey("list", "-a", f"n={values}", launcher=limited)
-    assert outcome.status == 2 and "more than 10,000,000 values" in outcome.err
+    assert outcome.status == 2
+    assert "more than 10,000,000 values" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,8 @@ def test_input_beyond_a_limit_gets_a_short_refusal_that_names_it(project, suite,
     project.write("long.jsonl", json.dumps({"name": "x" * 200_000}))
     project.write("deep.jsonl", '{"name":"a",' + '"b":{' * 500 + "}" * 501)
     message = project.suite(f'{suite}\n[tasks.t]\nrun = "true {{a}}"').refusal("list")
-    assert limit in message and len(message) < 500
+    assert limit in message
+    assert len(message) < 500
 
 
 def test_many_dots_in_a_string_or_a_comment_are_no_long_key(project):

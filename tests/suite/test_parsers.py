@@ -13,9 +13,6 @@ from covey.suite.template import PlaceholderScope
 
 values = st.sampled_from(NASTY) | st.text("ab '\"\\$`(){}#;\n*=-/.", max_size=6)
 
-
-# Placeholders
-
 READINGS = {"{v}": None, "{{v}}": "{v}", "${v}": "${v}", "{}": "{}", "{print $1}": "{print $1}", "{1}": "{1}"}
 READINGS |= {text: text for text in ("a", " ", "é", "\n", "{ ", " }", "$ ", "\\")}
 
@@ -50,4 +47,5 @@ def test_the_index_finds_the_patterns_that_trying_each_would(patterns, data):
     filler = data.draw(st.text("ab]", max_size=2))
     for id in [pattern.replace("*", filler).replace("?", "b").replace("%2A", "*") for pattern in patterns[:3]]:
         matching = [number for number, pattern in enumerate(patterns) if entry_matcher(pattern)(id)]
-        assert matching and sorted(PatternIndex(patterns).matching(id)) == matching
+        assert matching
+        assert sorted(PatternIndex(patterns).matching(id)) == matching

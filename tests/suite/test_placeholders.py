@@ -76,7 +76,7 @@ def test_any_script_is_parsed_or_refused(pieces):
         ("printf %s {v} $#", ["x"], "x0"),
     ],
 )
-def test_lists_numbers_and_other_braces(script, words, output):
+def test_lists_and_numbers_are_filled_and_other_braces_stay(script, words, output):
     assert subprocess.check_output(shell_argv(filled(script, *words))).decode() == output
 
 
@@ -110,12 +110,13 @@ def test_file_names_reach_the_command_unchanged(project):
     outcome = project.run()
     assert outcome.status == 0
     assert {task["axes"]["f"] for task in outcome.tasks} == {f"in/{name}" for name in names}
-    assert "argv[f=in/a%2Cb%5D%2541]" in outcome.entries and "argv[f=in/new%0Aline]" in outcome.entries
+    assert "argv[f=in/a%2Cb%5D%2541]" in outcome.entries
+    assert "argv[f=in/new%0Aline]" in outcome.entries
     for id in outcome.entries:
         assert id in project.ids("-k", id)
 
 
-def test_fields_of_values(project):
+def test_a_placeholder_gives_a_field_of_its_value(project):
     project.suite("""
         [axes]
         p = ["skipped", "src/a.tar.gz"]

@@ -48,11 +48,11 @@ def test_flags_outrank_the_suite_and_its_rules(project):
         ("when.case = ['b', 'b#2'], skip = 'x'", "pass pass skip skip"),
     ],
 )
-def test_rules_on_cases(project, rule, verdicts):
+def test_a_rule_on_cases_marks_those_that_it_matches(project, rule, verdicts):
     assert list(project.task(f"{TAP}rules = [{{ {rule} }}]").verdicts.values()) == verdicts.split()
 
 
-def test_listed_tasks_and_cases(project):
+def test_a_list_of_ids_marks_tasks_and_cases(project):
     project.write("known/tcc.txt", "\ufeff# known\r\n\r\nt[cc=tcc]::b  # bug 1\r\n*::b#2\r\nu[cc=tcc] # crashes é")
     project.suite(f"""
         axes.cc = ["gcc", "tcc"]

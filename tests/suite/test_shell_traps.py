@@ -11,7 +11,7 @@ from covey.suite.place import Place
 from covey.suite.template import PlaceholderScope
 
 
-def runnable(script):
+def parsed(script):
     return PlaceholderScope(["v"]).runnable(script, Place())
 
 
@@ -43,17 +43,31 @@ def runnable(script):
     ],
 )
 def test_traps_are_found_and_safe_forms_are_not(script, traps):
-    assert [f"{trap.kind} {trap.line}" for trap in runnable(script).traps] == traps
+    assert [f"{trap.kind} {trap.line}" for trap in parsed(script).traps] == traps
+
+
+TWO_TRAPS = 'axes.n = [1, 2, 3]\n[tasks.t]\nrun = """\ntrue\nfalse {n} | cat\nfalse && true\ntrue\n"""\n'
 
 
 def test_a_run_warns_once_with_the_line_and_the_fix(project):
-    suite = 'axes.n = [1, 2, 3]\n[tasks.t]\nrun = """\ntrue\nfalse {n} | cat\nfalse && true\ntrue\n"""\n'
-    outcome = project.suite(suite).run("-q")
-    assert outcome.status == 0 and outcome.out.count("warning:") == 2
+    outcome = project.suite(TWO_TRAPS).run("-q")
+    assert outcome.status == 0
+    assert outcome.out.count("warning:") == 2
     assert "covey.toml:3: tasks.t.run: line 2 of the script, `false {n} | cat`, passes although" in outcome.out
-    assert "warning:" not in project.suite(suite + "pipefail = false").run().out
-    outcome = project.suite(suite + "pipefail = true").run()
-    assert {*outcome.verdicts.values()} == {"fail"} and outcome.out.count("warning:") == 1
+
+
+def test_pipefail_false_ends_the_warnings(project):
+    assert "warning:" not in project.suite(TWO_TRAPS + "pipefail = false").run().out
+
+
+def test_pipefail_true_fails_the_pipeline_and_leaves_the_other_warning(project):
+    outcome = project.suite(TWO_TRAPS + "pipefail = true").run()
+    assert {*outcome.verdicts.values()} == {"fail"}
+    assert outcome.out.count("warning:") == 1
+
+
+def test_show_has_the_script_without_what_pipefail_adds(project):
+    project.suite(TWO_TRAPS + "pipefail = true").run()
     assert "_covey_pipe" not in project.covey("show", "t[n=1]").out.partition("reproduce:")[0]
 
 
@@ -67,7 +81,7 @@ SHELLS = ["dash", "bash --posix", "busybox sh", "mksh"]
 
 def with_pipefail(shell, script):
     require(shell.split()[0])
-    argv = shell_argv(runnable(script).fill(lambda _: [b"a | b"], pipefail=True)[1])
+    argv = shell_argv(parsed(script).fill(lambda _: [b"a | b"], pipefail=True)[1])
     done = subprocess.run([*shell.split(), *argv[1:]], capture_output=True, text=True, cwd="/", timeout=60)
     return done.returncode, done.stdout
 
@@ -122,7 +136,7 @@ def test_pipefail_gives_the_status_that_the_option_of_bash_does(script):
     st.lists(st.sampled_from([*"|&;()!{}\n'\"`$#\\< a", "if ", "then ", "fi", "case ", " in ", "esac", "for ", "do "]))
 )
 def test_any_text_can_be_read_as_a_script(pieces):
-    assert all(trap.message([]) for trap in runnable("a " + "".join(pieces).replace("{a", "")).traps)
+    assert all(trap.message([]) for trap in parsed("a " + "".join(pieces).replace("{a", "")).traps)
 
 
 @pytest.mark.parametrize(
@@ -143,16 +157,22 @@ def test_an_empty_command_is_refused(project, run):
 
 def test_a_command_that_is_an_unset_variable_is_an_error(project):
     assert project.task("run = '$NOT_SET'").only["verdict"] == "error"
+
+
+def test_an_unset_variable_before_a_set_one_is_no_error(project):
     assert project.task("run = '$NOT_SET $SET'\nenv.SET = 'true'").only["verdict"] == "pass"
 
 
-def test_an_empty_line_gets_a_warning_and_an_empty_prefix_none(project):
-    suite = 'axes.c = [{ name = "a", cmd = [] }]\n'
-    assert (
-        "`true; {c.cmd}`, runs nothing for some values"
-        in project.suite(suite + 'tasks.t.run = "true; {c.cmd}"').run().out
-    )
-    assert "warning" not in project.suite(suite + 'tasks.t.run = "{c.cmd} true"').run().out
+EMPTY_LIST = 'axes.c = [{ name = "a", cmd = [] }]\n'
+
+
+def test_an_empty_line_gets_a_warning(project):
+    outcome = project.suite(EMPTY_LIST + 'tasks.t.run = "true; {c.cmd}"').run()
+    assert "`true; {c.cmd}`, runs nothing for some values" in outcome.out
+
+
+def test_an_empty_prefix_gets_no_warning(project):
+    assert "warning" not in project.suite(EMPTY_LIST + 'tasks.t.run = "{c.cmd} true"').run().out
 
 
 def test_the_examples_and_the_starter_have_no_trap(project):
@@ -161,12 +181,19 @@ def test_the_examples_and_the_starter_have_no_trap(project):
         assert "of the script" not in project.covey("list", suite).err
 
 
+PIPED_AXIS = "tasks.t.run = 'true {n}'\n[axes.n]\ncommand = '{ echo 1; false; } | sort'\n"
+
+
+def test_a_trap_in_the_command_of_an_axis_gets_a_warning(project):
+    assert "axes.n.command: line 1 of the script" in project.suite(PIPED_AXIS).run().out
+
+
 def test_the_command_of_an_axis_has_pipefail_too(project):
-    suite = "tasks.t.run = 'true {n}'\n[axes.n]\ncommand = '{ echo 1; false; } | sort'\n"
-    assert "axes.n.command: line 1 of the script" in project.suite(suite).run().out
-    assert "failed with exit status 1" in project.suite(suite + "pipefail = true").refusal("run")
+    assert "failed with exit status 1" in project.suite(PIPED_AXIS + "pipefail = true").refusal("run")
 
 
 def test_a_trace_shows_the_script_and_nothing_of_pipefails(project):
     project.task("run = 'set -x; echo a | false | cat'\npipefail = true")
-    assert "cat" in (trace := project.covey("show", "t", "--stderr").out) and "_covey" not in trace
+    trace = project.covey("show", "t", "--stderr").out
+    assert "cat" in trace
+    assert "_covey" not in trace

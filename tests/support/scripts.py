@@ -10,4 +10,7 @@ NASTY += ["{v}", "#", "~", "EOF", "a=b", "if", "  ", "%s", "\x1b[1m", "\udcff"]
 
 
 def filled(script, *words):
-    return PlaceholderScope(["v"]).runnable(script, Place()).fill(lambda ref: ref.check([*map(os.fsencode, words)]))[1]
+    """Returns the script with these words for each {v}."""
+    command = PlaceholderScope(["v"]).runnable(script, Place())
+    _, filled_script = command.fill(lambda placeholder: placeholder.check([*map(os.fsencode, words)]))
+    return filled_script

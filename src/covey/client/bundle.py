@@ -12,21 +12,22 @@ from msgspec.structs import replace
 from covey.model.errors import InputError
 from covey.model.request import RunOptions, RunRequest
 from covey.suite.ad_hoc import from_recipe
-from covey.suite.files import ErrorFactory, Number
+from covey.suite.files import SpelledNumber
 from covey.suite.place import Place
 from covey.suite.plan import Plan
 from covey.suite.reader import NotRecorded, SourceReader
-from covey.suite.suite import Suite, assembled, parts_of
-from covey.system.walk import OnError
+from covey.suite.suite import Suite, make_suite, parts_of
 
 T = TypeVar("T")
-_LARGEST_PART = 512 << 20
+_MAX_PART_BYTES = 512 << 20
 
 
 class SuiteBundle(Struct, forbid_unknown_fields=True):
+    """What a client uploads to describe a run: the request, the suite, and the answers of its sources."""
+
     request: RunRequest
     ids: list[str] | None
-    """Those that the selection is narrowed to."""
+    """The ids that the selection is narrowed to."""
     options: RunOptions
     users_folder: bytes
     suite: bytes
@@ -34,59 +35,56 @@ class SuiteBundle(Struct, forbid_unknown_fields=True):
 
     def plan(self) -> Plan:
         root, file, text, document, answers = json.loads(self.suite, object_hook=_untagged)
-        recipe = self.request.recipe
-        suite = (
-            from_recipe(recipe) if recipe.kind == "command" else assembled(root, document, Place(file, text), recipe)
-        )
-        return Plan(suite, self.request.selection, self.request.forced, self.ids, _Recorded(answers, may_ask=False))
+        request = self.request
+        if request.recipe.kind == "command":
+            suite = from_recipe(request.recipe)
+        else:
+            suite = make_suite(root, document, Place(file, text), request.recipe)
+        reader = _RecordingReader(answers, may_read=False)
+        return Plan(suite, request.selection, request.forced, only=self.ids, reader=reader)
 
 
 def make_bundle(
     suite: Suite, request: RunRequest, ids: list[str] | None, options: RunOptions
 ) -> tuple[SuiteBundle, Plan]:
+    """Expands a suite on the client, and returns its bundle and its plan."""
     answers: dict[str, Any] = {}
-    plan = Plan(suite, request.selection, request.forced, ids, _Recorded(answers, may_ask=True))
+    plan = Plan(suite, request.selection, request.forced, only=ids, reader=_RecordingReader(answers, may_read=True))
     plan.warnings()  # it reads further sources
     document, place = parts_of(suite)
     text = json.dumps([suite.root, place.file, place.text, _tagged(document), {"table": [*answers.items()]}])
-    request = replace(
-        request, recipe=replace(request.recipe, path=request.recipe.path or os.fsencode(suite.root), is_uploaded=True)
-    )
-    return SuiteBundle(request, ids, options, os.getcwdb(), text.encode()), plan
+    source = replace(request.recipe, path=request.recipe.path or os.fsencode(suite.root), is_uploaded=True)
+    request = replace(request, recipe=source)
+    return SuiteBundle(request, ids, options, users_folder=os.getcwdb(), suite=text.encode()), plan
 
 
 def unpack(data: bytes, kind: type[T]) -> T:
+    """Inflates and decodes one part of an upload. Raises InputError."""
     try:
         inflater = zlib.decompressobj()
-        return msgpack.decode(inflater.decompress(data, _LARGEST_PART), type=kind)
+        return msgpack.decode(inflater.decompress(data, _MAX_PART_BYTES), type=kind)
     except (zlib.error, DecodeError, RecursionError, UnicodeError) as error:
         raise InputError(f"the server cannot read the upload ({error}); use the server's version of covey") from None
 
 
-class _Recorded(SourceReader):
-    def __init__(self, answers: dict[str, Any], may_ask: bool) -> None:
+class _RecordingReader(SourceReader):
+    """A reader that keeps each answer in `answers` on a client, and gives only those answers on a server."""
+
+    def __init__(self, answers: dict[str, Any], may_read: bool) -> None:
         self._answers = answers
-        self._may_ask = may_ask
+        self._may_read = may_read
 
-    def glob(self, root: str, pattern: str, on_error: OnError) -> list[str]:
-        return self._answer(f"glob {pattern}", lambda: SourceReader().glob(root, pattern, on_error))
-
-    def lines(self, root: str, path: str, label: str, complain: ErrorFactory) -> list[str] | None:
-        return self._answer(f"lines {path}", lambda: SourceReader().lines(root, path, label, complain))
-
-    def output(self, root: str, argv: list[bytes], complain: ErrorFactory) -> list[str]:
-        return self._answer(f"output {argv!r}", lambda: SourceReader().output(root, argv, complain))
-
-    def _answer(self, question: str, ask: Callable[[], T]) -> T:
-        if question not in self._answers:
-            if not self._may_ask:
+    def read(self, key: str, function: Callable[[], T]) -> T:
+        if key not in self._answers:
+            if not self._may_read:
                 raise NotRecorded
-            self._answers[question] = ask()
-        answer: T = self._answers[question]
+            self._answers[key] = function()
+        answer: T = self._answers[key]
         return answer
 
 
 def _tagged(value: object) -> object:
+    """Returns a suite's document as JSON data, in which tables, ranges and spelled numbers are objects of one key."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):
@@ -95,11 +93,14 @@ def _tagged(value: object) -> object:
         return [*map(_tagged, value)]
     if isinstance(value, range):
         return {"range": [value.start, value.stop, value.step]}
-    if isinstance(value, Number | int | float):
+    if isinstance(value, SpelledNumber | int | float):
         return {"number": str(value)}
     return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
 
 def _untagged(tagged: dict[str, Any]) -> object:
+    """Undoes `_tagged` for one JSON object."""
     ((tag, value),) = tagged.items()
-    return dict(value) if tag == "table" else range(*value) if tag == "range" else Number(value)
+    if tag == "table":
+        return dict(value)
+    return range(*value) if tag == "range" else SpelledNumber(value)

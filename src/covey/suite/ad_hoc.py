@@ -12,10 +12,10 @@ from covey.model.ids import is_pattern, unescape
 from covey.model.request import SuiteSource
 from covey.model.text import escape_surrogates
 from covey.suite.axes import Axes
+from covey.suite.axis_values import range_values, too_many_values
 from covey.suite.files import MAX_TASKS, read_lines
-from covey.suite.listing import range_listing, too_many
 from covey.suite.place import Place
-from covey.suite.suite import Suite, assembled
+from covey.suite.suite import Suite, make_suite
 from covey.system.walk import describe_error, glob
 
 TASK_NAME = "cmd"
@@ -25,7 +25,9 @@ _ITEM = re.compile(r"((?:\\[\\,*?@.]|[^,])*)(,?)", re.DOTALL)
 _RANGE = re.compile(r"(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})")
 
 
-class _Argument(Place):
+class _ArgumentPlace(Place):
+    """A place that messages name by its option on the command line."""
+
     hint_for_empty_axis = "correct it, or put \\ before a *, ? or @ that is part of a value"
 
     def __str__(self) -> str:
@@ -33,8 +35,8 @@ class _Argument(Place):
 
 
 def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs: Sequence[str]) -> Suite:
-    """`sort` gives values from standard input an order that does not vary between hosts."""
-    place = _Argument()
+    """Returns the suite. `sort` gives values from standard input an order that does not vary between hosts."""
+    place = _ArgumentPlace()
     definitions = {}
     for argument in axes:
         name, equals, values = argument.partition("=")
@@ -42,12 +44,13 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs
             raise InputError(f"-a {argument}: write AXIS=VALUES, such as n=1..10, cc=gcc,clang or f=@list.txt")
         if name in definitions:
             raise InputError(f"-a {name} is given twice; join its values with commas")
-        definitions[name] = _definition(name, values, place / "axes", sort)
+        definitions[name] = _axis(name, values, place / "axes", sort)
     for pattern in inputs:
         if "{" not in pattern and not os.path.lexists(pattern):
             _check_input(pattern)
     task = {"run": command[0] if len(command) == 1 else list(command), "over": list(definitions)}
-    task |= {"inputs": list(inputs)} if inputs else {}
+    if inputs:
+        task["inputs"] = list(inputs)
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
     label = escape_surrogates(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
     return from_recipe(SuiteSource("command", os.getcwdb(), document.encode(), label))
@@ -62,11 +65,13 @@ def _check_input(pattern: str) -> None:
         raise InputError(f"--input {pattern} matches no file; give one path or glob to each --input")
 
 
-def from_recipe(recipe: SuiteSource) -> Suite:
-    return assembled(os.fsdecode(recipe.path), json.loads(recipe.document), _Argument(), recipe)
+def from_recipe(source: SuiteSource) -> Suite:
+    """Returns the ad hoc suite that a run has stored."""
+    return make_suite(os.fsdecode(source.path), json.loads(source.document), _ArgumentPlace(), source)
 
 
-def _definition(name: str, values: str, place: Place, sort: bool) -> object:
+def _axis(name: str, values: str, place: Place, sort: bool) -> object:
+    """Returns what a suite file would have for the values of one -a, which are items joined by commas."""
     items = []
     at = 0
     while match := _ITEM.match(values, at):
@@ -75,7 +80,7 @@ def _definition(name: str, values: str, place: Place, sort: bool) -> object:
             break
         at = match.end()
     if len(items) == 1:
-        return _source(items[0], place / name, sort)
+        return _item_axis(items[0], place / name, sort)
     # Ranges are counted before any is spelled out.
     ranges = [_RANGE.fullmatch(item) for item in items]
     total = sum(max(0, int(ends[2]) - int(ends[1]) + 1) for ends in ranges if ends)
@@ -85,7 +90,7 @@ def _definition(name: str, values: str, place: Place, sort: bool) -> object:
             others[index] = _spelled_out(name, item, place, sort)
             total += len(others[index])
     if total > MAX_TASKS:
-        raise too_many(place / name)
+        raise too_many_values(place / name)
     joined: list[str] = []
     for index, item in enumerate(items):
         joined += others[index] if index in others else _spelled_out(name, item, place, sort)
@@ -93,13 +98,14 @@ def _definition(name: str, values: str, place: Place, sort: bool) -> object:
 
 
 def _spelled_out(name: str, item: str, place: Place, sort: bool) -> list[str]:
-    source = _source(item, place / name, sort)
-    if isinstance(source, list):
-        return source
-    return [*map(unescape, Axes({name: source}, place, ".").listing(name, {}))]
+    axis = _item_axis(item, place / name, sort)
+    if isinstance(axis, list):
+        return axis
+    return [*map(unescape, Axes({name: axis}, place, ".").listing(name, {}))]
 
 
-def _source(item: str, place: Place, sort: bool) -> object:
+def _item_axis(item: str, place: Place, sort: bool) -> object:
+    """Returns what a suite file would have for one item: a value, a range, a glob or @FILE."""
     if item == "@-":
         lines = [line for line in read_lines(sys.stdin.buffer, place.error) if line]
         return sorted(lines) if sort else lines
@@ -109,7 +115,7 @@ def _source(item: str, place: Place, sort: bool) -> object:
         first = int(ends[1])
         last = int(ends[2])
         if re.match("0[0-9]", ends[1]):  # 001..100 keeps its width
-            return [value.zfill(len(ends[1])) for value in range_listing(first, last, place)]
+            return [value.zfill(len(ends[1])) for value in range_values(first, last, place)]
         return {"range": [first, last]}
     if is_pattern(_ESCAPE.sub("", item)):
         return {"glob": _ESCAPE.sub(lambda match: f"[{match[1]}]", item)}

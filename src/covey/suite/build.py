@@ -1,4 +1,4 @@
-"""Makes a task from checked fields and one value for each axis."""
+"""Makes a task from parsed fields and one value for each axis."""
 
 import os
 
@@ -11,109 +11,117 @@ from covey.model.matrix import Point
 from covey.model.task import DEFAULT_GRACE, NEEDS_PREFIX, ONE_CPU, CaseRule, ExpectedFile, JudgeSpec, Resources, Task
 from covey.model.text import escape_surrogates, to_text
 from covey.suite.axes import Axes
-from covey.suite.fields import Fields
+from covey.suite.fields import AmountTemplate, Fields
 from covey.suite.place import Place
-from covey.suite.runnable import Runnable
-from covey.suite.template import Lookup, PlaceholderScope, Template, glob_escape, refs_in
+from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, glob_escape
 
-AMOUNTS = ("cpus", "memory", "gpus")
 _STATUS_ALONE = JudgeSpec()
 _NEEDS_MARK = b"\0" + NEEDS_PREFIX.encode()
-
-
-def late_names(fields: Fields) -> list[str]:
-    return sorted({ref.dotted for ref in refs_in(fields) if ref.is_late})
 
 
 def build_task(
     id: str, fields: Fields, late: list[str], case_rules: list[CaseRule], axes: Axes, point: Point, place: Place
 ) -> Task:
+    """Returns the task for one point. `fields` are a result of `merged`, and `late` names their late placeholders."""
     lookup = axes.lookup(point)
-    get = fields.get
-    root = axes.root_path
-    if len(fields) == 2 and "run" in fields and not (fields["env"] or axes.names.services):  # `run` alone
-        return Task(id, _command(id, fields, late, axes, lookup), _STATUS_ALONE)
-
-    def path(template: Template) -> bytes:
-        return axes.in_root(template.join(lookup))
-
-    def reason(mark: str) -> str:
-        return escape_surrogates(to_text(fields[mark].join(lookup)) or mark)
-
-    if get("skip") or "run" not in fields:
-        return Task(id, Command(root), JudgeSpec(), skip=reason("skip") if get("skip") else "")
-    command = _command(id, fields, late, axes, lookup)
-    check = JudgeSpec()
-    task = Task(id, command, check, get("timeout"), get("grace", DEFAULT_GRACE), get("retries", 0))
-    if "cwd" in fields:
-        command.cwd = path(fields["cwd"]).removesuffix(b"/.") or b"/"
-    if env := fields["env"]:
-        command.env = {name: value.join(lookup) for name, value in env.items()}
-    if stdin := get("stdin"):
-        command.stdin = [*map(path, stdin)]
-    command.merged = get("output") == "merged"
-    check.xfail = reason("xfail") if get("xfail") else ""
-    check.metrics = get("metrics", {})
-    if statuses := get("exit"):
-        check.exit, check.any_exit = (None, True) if statuses == "any" else (statuses, False)
-    if expect := get("expect"):
-        paths = [(path(template), known_wrong) for template, known_wrong in expect]
-        check.expect = [ExpectedFile(file, known_wrong, file.startswith(_NEEDS_MARK)) for file, known_wrong in paths]
-        check.exact = get("exact", False)
-        check.scrub = get("scrub", [])
-        check.loose = get("loose", [])
-    if results := get("results"):
-        source, file = results
-        folder, glob = file.folder_and_glob(lookup) if file else (None, b"")
-        check.results = replace(source, file=None if folder is None else axes.in_root(folder), glob=glob)
-        check.case_rules = case_rules
-    if "labels" in fields or "device" in fields or not fields.keys().isdisjoint(AMOUNTS):
-        amounts = {key: fields[key] for key in AMOUNTS if key in fields}
-        for key, amount in amounts.items():
-            if isinstance(amount, tuple):
-                amounts[key] = amount[1](to_text(amount[0].join(lookup)))
-        amounts["labels"] = tuple(
-            (name, tuple(escape_surrogates(to_text(word)) for template in templates for word in template.words(lookup)))
-            for name, templates in get("labels", ())
-        )
-        if "device" in fields and (key := escape_surrogates(to_text(fields["device"].join(lookup)))) != NO_DEVICE:
-            amounts["device"] = key or '""'
-            task.on_host = get("where") == NO_DEVICE
-        if (demand := Resources(**amounts)) != ONE_CPU:  # the dispatcher knows the default by its identity
-            task.demand = demand
-    for template in get("inputs", ()):
-        task.inputs.append(os.path.join(glob_escape(root), template.glob(lookup)))
-    for template in get("tools", ()):
+    if fields.skip or not fields.run:
+        return Task(id, Command(axes.root_path), JudgeSpec(), skip=reason_text(fields.skip, "skip", lookup))
+    command = _command(id, fields.run, fields.pipefail, axes, lookup)
+    command.late = late
+    if len(fields.__dict__) == 2 and not (fields.env or axes.scope.services):  # only `run`, and the empty `env`
+        return Task(id, command, _STATUS_ALONE)
+    if fields.cwd:
+        command.cwd = axes.in_root(fields.cwd.join(lookup)).removesuffix(b"/.") or b"/"
+    if fields.env:
+        command.env = {name: value.join(lookup) for name, value in fields.env.items()}
+    if fields.stdin:
+        command.stdin = [axes.in_root(path.join(lookup)) for path in fields.stdin]
+    command.merged = fields.output == "merged"
+    task = Task(id, command, _judging(fields, case_rules, axes, lookup), fields.timeout)
+    task.grace = DEFAULT_GRACE if fields.grace is None else fields.grace
+    task.retries = fields.retries or 0
+    task.cache = fields.cache or False
+    task.rerun = fields.rerun is not False
+    if fields.cpus is not None or fields.memory or fields.gpus or fields.labels or fields.device:
+        task.demand = _demand(fields, lookup)
+        task.on_host = bool(task.demand.device) and fields.where == NO_DEVICE
+    for template in fields.inputs or ():
+        task.inputs.append(os.path.join(glob_escape(axes.root_path), template.glob(lookup)))
+    for template in fields.tools or ():
         task.tools += [axes.in_root(tool) if b"/" in tool else tool for tool in template.words(lookup)[:1]]
-    if axes.names.services:
-        task.services = _services([*get("services", ()), *axes.names.services_in(late)], axes.names)
+    if axes.scope.services:
+        task.services = _services([*(fields.services or ()), *axes.scope.services_in(late)], axes.scope)
         task.inputs += [pattern for service in task.services for pattern in service.inputs]
-    if get("gang"):
-        from covey.suite.gangs import add_gang
-
-        add_gang(task, fields["gang"], lookup)
-    task.cache = get("cache", False)
-    task.rerun = get("rerun", True)
-    if task.cache and "tools" not in fields and command.is_shell_text:
+    if fields.gang:
+        fields.gang.add_to(task, lookup)
+    if task.cache and fields.tools is None and command.is_shell_text:
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
     return task
 
 
-def _command(id: str, fields: Fields, late: list[str], axes: Axes, lookup: Lookup) -> Command:
-    """Also notes the script's traps, since only here is it known which `pipefail` goes with which `run`."""
-    run: Runnable = fields["run"]
-    pipefail = fields.get("pipefail")
+def reason_text(reason: Template | None, fallback: str, lookup: Lookup) -> str:
+    """Returns the filled reason of `skip` or `xfail`. It is empty only if the mark is not set."""
+    return escape_surrogates(to_text(reason.join(lookup)) or fallback) if reason else ""
+
+
+def _command(id: str, run: CommandTemplate, pipefail: bool | None, axes: Axes, lookup: Lookup) -> Command:
+    """Fills the command, and notes its traps, since only here is it known which `pipefail` goes with which `run`."""
     argv, script = run.fill(lookup, bool(pipefail))
-    command = Command(axes.root_path, argv, script, late=late)
+    command = Command(axes.root_path, argv, script)
     if script and script.texts is not run.templates[0].texts:
         command.written = run.templates[0].texts
-    for trap in run.traps_despite(pipefail, script):
+    if run.may_have_traps:
         owner = run if id == root_id(id) else "children"
-        axes.names.traps.setdefault((owner, trap.kind), (run, trap))
+        for trap in run.traps_despite(pipefail, script):
+            axes.scope.traps.setdefault((owner, trap.kind), (run, trap))
     return command
 
 
-def _services(wanted: list[str], names: PlaceholderScope) -> list[Service]:
+def _judging(fields: Fields, case_rules: list[CaseRule], axes: Axes, lookup: Lookup) -> JudgeSpec:
+    judging = JudgeSpec()
+    if fields.xfail:
+        judging.xfail = reason_text(fields.xfail, "xfail", lookup)
+    if fields.metrics:
+        judging.metrics = fields.metrics
+    if isinstance(fields.exit, dict):
+        judging.exit = fields.exit
+    judging.any_exit = fields.exit == "any"
+    if fields.expect:
+        for entry in fields.expect:
+            path = axes.in_root(entry.path.join(lookup))
+            judging.expect.append(ExpectedFile(path, entry.known_wrong, path.startswith(_NEEDS_MARK)))
+        judging.exact = fields.exact or False
+        judging.scrub = fields.scrub or []
+        judging.loose = fields.loose or []
+    if results := fields.results:
+        judging.results = replace(results.source)
+        judging.case_rules = case_rules
+        if results.file:
+            folder, judging.results.glob = results.file.folder_and_glob(lookup)
+            judging.results.file = axes.in_root(folder)
+    return judging
+
+
+def _demand(fields: Fields, lookup: Lookup) -> Resources:
+    cpus = ONE_CPU.cpus if fields.cpus is None else _amount(fields.cpus, lookup)
+    memory = _amount(fields.memory or 0, lookup)
+    gpus = _amount(fields.gpus or 0, lookup)
+    labels = []
+    for name, templates in (fields.labels or {}).items():
+        words = [word for template in templates for word in template.words(lookup)]
+        labels.append((name, tuple([escape_surrogates(to_text(word)) for word in words])))
+    key = escape_surrogates(to_text(fields.device.join(lookup))) if fields.device else NO_DEVICE
+    device = "" if key == NO_DEVICE else key or '""'
+    demand = Resources(cpus=cpus, memory=memory, gpus=gpus, labels=tuple(labels), device=device)
+    return ONE_CPU if demand == ONE_CPU else demand  # the scheduler knows the default by its identity
+
+
+def _amount(amount: int | AmountTemplate, lookup: Lookup) -> int:
+    return amount if isinstance(amount, int) else amount.fill(lookup)
+
+
+def _services(wanted: list[str], scope: PlaceholderScope) -> list[Service]:
+    """Returns the wanted services and those whose values they name, in the order in which they start."""
     for name in wanted:
-        wanted += [other for other in names.services_in(names.services[name].command.late) if other not in wanted]
-    return [service for name, service in names.services.items() if name in wanted]
+        wanted += [other for other in scope.services_in(scope.services[name].command.late) if other not in wanted]
+    return [service for name, service in scope.services.items() if name in wanted]

@@ -1,54 +1,57 @@
 """The tasks that a running task adds by writing JSON lines."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
-from covey.model.ids import child_id, parse_task_id, root_id, without_repeat
+from covey.model.ids import child_id, parse_task_id, root_id
 from covey.model.task import NEEDS_PREFIX, ChildTask, Task
 from covey.suite import scalars
 from covey.suite.axes import Axes
-from covey.suite.build import build_task, late_names
-from covey.suite.definition import NO_DEVICE, Section, parse_needs
-from covey.suite.fields import PARSERS, Fields, merged, parse_fields
-from covey.suite.files import ListBuffer, Number
+from covey.suite.axis_values import check_length
+from covey.suite.build import build_task
+from covey.suite.definition import DEVICE_MISSING, TaskSection, parse_needs
+from covey.suite.fields import FIELDS, Fields, parse_fields
+from covey.suite.files import ListBuffer, SpelledNumber
 from covey.suite.graph import in_order_of_needs
-from covey.suite.listing import check_length
 from covey.suite.place import Place
-from covey.suite.rules import ruled
-from covey.suite.template import PlaceholderScope, axes_in, needs_in
+from covey.suite.rules import apply_rules
+from covey.suite.template import PlaceholderScope, axes_in, late_in, needs_in
 
 MAX_CHILDREN = 100_000
-DEEPEST = 100
+MAX_DEPTH = 100
 PARENT = "parent"
 
 
-def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields, axes: Axes) -> list[ChildTask]:
-    """Raises InputError. A child has its parent's values, and may use the {out} of its parent and its needs."""
+def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fields, axes: Axes) -> list[ChildTask]:
+    """Returns the children. Each has its parent's values, and may use the {out} of its parent and its needs."""
     whole = Place("{children}")
-    if parent.id.removeprefix(root_id(parent.id)).count("/") > DEEPEST:
-        raise whole.error(f"children are nested more than {DEEPEST} deep, which is the limit")
-    lines = _read(data, whole)
+    if parent.id.removeprefix(root_id(parent.id)).count("/") > MAX_DEPTH:
+        raise whole.error(f"children are nested more than {MAX_DEPTH} deep, which is the limit")
+    lines = _parse_lines(data, whole)
     point = parse_task_id(root_id(parent.id))[1]
     ids = {PARENT: parent.id, **parent.command.needs, **{name: child_id(parent.id, name) for name in lines}}
-    names = PlaceholderScope([axis for axis in point if axis in axes.sources], tasks=ids, services=axes.names.services)
-    inherited = {key: value for key, value in defaults.fields.items() if key == "env" or _fits(value, names)}
-    inherited["env"] = {name: value for name, value in inherited.get("env", {}).items() if _fits(value, names)}
+    scope = PlaceholderScope([axis for axis in point if axis in axes.sources], tasks=ids, services=axes.scope.services)
+    inherited = {key: value for key, value in vars(defaults.fields).items() if key == "env" or _fits(value, scope)}
+    inherited["env"] = {name: value for name, value in (defaults.fields.env or {}).items() if _fits(value, scope)}
     candidates = defaults.rule_index.candidates(point)
-    rules = [rule for rule in candidates if rule.concerns(point) and _fits(rule.fields, names)]
+    rules = [rule for rule in candidates if rule.concerns(point) and _fits(vars(rule.fields), scope)]
     indexes = {name: index for index, name in enumerate(lines)}
 
     children = []
     siblings = {}
     for name, (table, place) in lines.items():
         id = ids[name]
-        own = parse_fields(table, place, names)
-        fields, case_rules = ruled(merged(inherited, own) | forced, rules, without_repeat(id), point, True, forced)
-        needs = [*parse_needs(table.get("needs", []), place / "needs", names), *needs_in(fields)]
+        own = Fields(parse_fields(table, place, scope))
+        fields = Fields(inherited).merged(own, forced)
+        fields, case_rules = apply_rules(rules, fields, forced, id, point, has_cases=True)
+        needs = [*parse_needs(table, place, scope), *needs_in(vars(fields))]
         siblings[name] = [need for need in dict.fromkeys(needs) if need in lines]
-        if "run" not in fields and not siblings[name]:
+        if not fields.run and not siblings[name]:
             raise place.error('the child has no "run"')
-        if own.get("where") == "device" and "device" not in fields:
-            raise (place / "where").error(NO_DEVICE)
-        task = build_task(id, fields, late_names(fields), case_rules, axes, point, place)
+        if own.where == "device" and not fields.device:
+            raise (place / "where").error(DEVICE_MISSING)
+        task = build_task(id, fields, late_in(vars(fields)), case_rules, axes=axes, point=point, place=place)
         task.command.needs = {need: ids[need] for need in needs if NEEDS_PREFIX + need in task.command.late}
         task.inputs += parent.inputs
         children.append(ChildTask(task, [indexes[need] for need in siblings[name]]))
@@ -56,12 +59,13 @@ def parse_children(data: bytes, parent: Task, defaults: Section, forced: Fields,
     return children
 
 
-def _fits(value: object, names: PlaceholderScope) -> bool:
-    """Whether a default can be filled in for a child, which has only its parent's axes and needs."""
-    return axes_in(value).issubset(names.axes) and all(need in names.tasks for need in needs_in(value))
+def _fits(value: object, scope: PlaceholderScope) -> bool:
+    """Says whether a default can be filled in for a child, which has only its parent's axes and needs."""
+    return axes_in(value).issubset(scope.axes) and all(need in scope.tasks for need in needs_in(value))
 
 
-def _read(data: bytes, whole: Place) -> dict[str, tuple[Fields, Place]]:
+def _parse_lines(data: bytes, whole: Place) -> dict[str, tuple[Mapping[str, Any], Place]]:
+    """Returns each line's table and place, by the child's name."""
     buffer = ListBuffer(whole.error)
     found = {}
     buffer.add(data)
@@ -71,13 +75,10 @@ def _read(data: bytes, whole: Place) -> dict[str, tuple[Fields, Place]]:
     for number, line in lines:
         place = Place(f"line {number} of {{children}}")
         try:
-            table = dict(
-                place.table(
-                    json.loads(line, parse_float=Number, object_pairs_hook=_without_twins), ["name", "needs", *PARSERS]
-                )
-            )
+            given = json.loads(line, parse_float=SpelledNumber, object_pairs_hook=_without_repeated_keys)
         except (ValueError, RecursionError) as error:
             raise place.error(f"not JSON: {getattr(error, 'msg', error)}") from None
+        table = place.table(given, ["name", "needs", *FIELDS])
         name = scalars.text(table.get("name", ""), place / "name")
         check_length(name, place / "name")
         if not name or name in found:
@@ -86,7 +87,8 @@ def _read(data: bytes, whole: Place) -> dict[str, tuple[Fields, Place]]:
     return found
 
 
-def _without_twins(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(table := dict(pairs)) < len(pairs):
+def _without_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
         raise ValueError("a key comes twice")
     return table

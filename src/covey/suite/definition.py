@@ -1,4 +1,4 @@
-"""One entry under [tasks], and how it becomes a task for each combination of values."""
+"""One entry under [tasks] or [checks], and how it becomes a task for each combination of values."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,52 +10,47 @@ from covey.model.task import NEEDS_PREFIX, CaseRule, Task
 from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.axes import Axes
-from covey.suite.build import AMOUNTS, build_task, late_names
-from covey.suite.fields import PARSERS, Fields, merged, parse_fields
+from covey.suite.build import build_task
+from covey.suite.fields import FIELDS, AmountTemplate, Fields, parse_fields
 from covey.suite.place import Place
-from covey.suite.rule_index import RuleIndex
-from covey.suite.rules import Rule, ruled
-from covey.suite.template import Placeholder, PlaceholderScope, Template, axes_in, glob_escape, needs_in, refs_in
+from covey.suite.rules import Rule, RuleIndex, apply_rules
+from covey.suite.template import Placeholder, PlaceholderScope, axes_in, glob_escape, late_in, needs_in, placeholders_in
 
-KEYS = (*PARSERS, "over", "rules", "needs")
-_OF_A_GANG = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
-NO_DEVICE = 'it has no device, and would run on the host; add device = "KEY"'
-_NEED_EXPECT = ("exact", "scrub", "loose")
+KEYS = (*FIELDS, "over", "rules", "needs")
+DEVICE_MISSING = 'it has no device, and would run on the host; add device = "KEY"'
+_GANG_ONLY_KEYS = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
+_CHECK_DEFAULTS = Fields({"timeout": 30.0, "output": "merged"})
 
 
-class Section:
-    """A table of task fields: a task's own, or the defaults."""
+class TaskSection:
+    """One parsed table of a suite: [tasks.NAME] or [defaults]."""
 
-    def __init__(self, definition: object, place: Place, axes: Axes) -> None:
-        if misplaced := sorted(place.table(definition).keys() & _OF_A_GANG):
-            raise (place / misplaced[0]).error(
-                f"this belongs within `gang`, as in {{ size = 4, {misplaced[0]} = ... }}"
-            )
-        table = place.table(definition, KEYS)
+    def __init__(self, given: object, place: Place, axes: Axes) -> None:
+        if misplaced := sorted(place.table(given).keys() & _GANG_ONLY_KEYS):
+            key = misplaced[0]
+            raise (place / key).error(f"this belongs within `gang`, as in {{ size = 4, {key} = ... }}")
+        table = place.table(given, KEYS)
         self.place = place
-        self.fields = parse_fields(table, place, axes.names)
-        self.rules = [Rule(*item, axes) for item in (place / "rules").each(table.get("rules", []))]
-        self.over: list[str] | None = None
-        if "over" in table:
-            items = (place / "over").each(table["over"])
-            self.over = [axes.check_name(scalars.string(name, at, "an axis's name"), at) for name, at in items]
-        self.needs: list[str] | None = None
-        if "needs" in table:
-            self.needs = parse_needs(table["needs"], place / "needs", axes.names)
+        self.fields = Fields(parse_fields(table, place, axes.scope))
+        self.rules = [Rule(*item, axes) for item in place.each_of(table, "rules")]
+        over = place.each_of(table, "over")
+        names = [axes.check_name(scalars.string(name, at, "an axis's name"), at) for name, at in over]
+        self.over = names if "over" in table else None
+        self.needs = parse_needs(table, place, axes.scope) if "needs" in table else None
 
     @cached_property
     def rule_index(self) -> RuleIndex:
         return RuleIndex(self.rules)
 
 
-def parse_needs(value: object, place: Place, names: PlaceholderScope) -> list[str]:
-    return [names.task(scalars.string(name, at, "a task's name"), at) for name, at in place.each(value)]
+def parse_needs(table: Mapping[str, object], place: Place, scope: PlaceholderScope) -> list[str]:
+    return [scope.task(scalars.string(name, at, "a task's name"), at) for name, at in place.each_of(table, "needs")]
 
 
-class Definition:
-    """Its `axes` and `rules` are known once it is linked."""
+class TaskDefinition:
+    """A named task of a suite with its defaults, which makes a `Task` for each point once it is linked."""
 
-    def __init__(self, name: str, own: Section, defaults: Section, forced: Fields, axes: Axes) -> None:
+    def __init__(self, name: str, own: TaskSection, defaults: TaskSection, forced: Fields, axes: Axes) -> None:
         """`forced` outranks the suite, as --timeout does."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
             raise own.place.error("a task's name is made of letters, digits and _ . + -")
@@ -64,85 +59,106 @@ class Definition:
         self._axes = axes
         self._forced = forced
         self._own = own
-        self._defaults = defaults
-        self._fields = merged(merged(defaults.fields, own.fields), forced)
-        self.is_group = "run" not in self._fields
+        self._fields = defaults.fields.merged(own.fields, forced)
+        self._offered_rules = [*defaults.rules, *own.rules]
+        self._over = (defaults.over if own.over is None else own.over) or []
+        self.is_group = not self._fields.run
         if self.is_group:
             if not own.needs:
                 raise own.place.error('the task has no command; add run = "...", or `needs` to make it a group')
-            if idle := [key for key in own.fields if key != "skip"]:
+            if idle := [key for key in vars(own.fields) if key != "skip"]:
                 raise (own.place / idle[0]).error("a group has no command, so this has no effect; add `run`")
-            self._fields = merged({}, own.fields)
+            self._fields = own.fields
+            self._offered_rules = own.rules
         inherited = [need for need in defaults.needs or () if need != name]
-        self._offered_rules = own.rules if self.is_group else [*defaults.rules, *own.rules]
-        self.uses_out_of = needs_in([self._fields, [rule.fields for rule in self._offered_rules]])
+        self.uses_out_of = needs_in([vars(self._fields), [vars(rule.fields) for rule in self._offered_rules]])
         self.needs = list(dict.fromkeys([*(inherited if own.needs is None else own.needs), *self.uses_out_of]))
 
-    def link(self, others: Mapping[str, "Definition"]) -> None:
-        """Those that it needs must be linked already."""
-        own = self._own
-        defaults = self._defaults
+    def link(self, others: Mapping[str, "TaskDefinition"]) -> None:
+        """Works out its axes and rules, and checks its fields together. Those that it needs must be linked already."""
         axes = self._axes
-        over = (defaults.over if own.over is None else own.over) or []
         borrowed = [axis for name in self.uses_out_of for axis in others[name].axes]
-        named = axes.closure({*over, *borrowed, *axes_in([self._fields, [rule.fields for rule in own.rules]])})
+        in_fields = axes_in([vars(self._fields), [vars(rule.fields) for rule in self._own.rules]])
+        named = axes.with_ancestors({*self._over, *borrowed, *in_fields})
         self.rules = [rule for rule in self._offered_rules if rule.concerns(named)]
         self._rule_index = RuleIndex(self.rules)
-        self.axes: list[str] = axes.closure({*named, *axes_in([rule.fields for rule in self.rules])})
+        self.axes: list[str] = axes.with_ancestors({*named, *axes_in([vars(rule.fields) for rule in self.rules])})
         self._axes_of_needs = {name: [*others[name].axes, "repeat"] for name in self.uses_out_of}
-        self._glob_axes = [axis for axis in self.axes if axes.sources[axis].kind == "glob"]
-        self._late = late_names(self._fields)
-
-        variants = [self._fields, *(rule.fields for rule in self.rules)]
-        self.used = {key for fields in variants for key, value in fields.items() if value or key == "cpus"}
+        self._file_axes = [axis for axis in self.axes if axes.sources[axis].lists_files]
+        self._late = late_in(vars(self._fields))
+        self.variants = [self._fields, *(rule.fields for rule in self.rules)]  # its own fields, then each rule's
+        self.used = {key for fields in self.variants for key, value in vars(fields).items() if value or key == "cpus"}
         """The fields that at least some of its tasks set."""
-        self.has_cases = "results" in self.used
-        self.oversubscribes = any(fields["gang"]["flags"][1] for fields in variants if fields.get("gang"))
-        self.adds_children = any(ref.name == "children" for ref in self.refs())
-        for ref in () if "gang" in self.used else self.refs():
-            if ref.name == "gang":
-                raise ref.place.error(f"{ref} is for a gang's members; give {self.name} gang = {{ size = N }}")
-        for key in _NEED_EXPECT:  # or the user would believe that the output is judged
-            if own.fields.get(key) and "expect" not in self.used:
-                raise (own.place / key).error(f"`{key}` has no effect without `expect`; add it")
-        if own.fields.get("where") == "device" and "device" not in self.used:
-            raise (own.place / "where").error(NO_DEVICE)
-        self.may_fail_late = (
+        self.has_cases = any(fields.results for fields in self.variants)
+        self.adds_children = any(placeholder.name == "children" for placeholder in self.placeholders())
+        self._refuse_idle_fields()
+
+    def _refuse_idle_fields(self) -> None:
+        """Raises InputError for a placeholder or a field that has no effect without another field."""
+        for placeholder in self.placeholders():
+            if placeholder.name == "gang" and "gang" not in self.used:
+                advice = f"give {self.name} gang = {{ size = N }}"
+                raise placeholder.place.error(f"{placeholder} is for a gang's members; {advice}")
+        own = self._own.fields
+        for key, value in {"exact": own.exact, "scrub": own.scrub, "loose": own.loose}.items():
+            if value and "expect" not in self.used:  # or the user would believe that the output is judged
+                raise (self.place / key).error(f"`{key}` has no effect without `expect`; add it")
+        if own.where == "device" and "device" not in self.used:
+            raise (self.place / "where").error(DEVICE_MISSING)
+
+    def may_fail_late(self) -> bool:
+        """Says whether making a later task could fail, although making the first does not."""
+        amounts = [amount for fields in self.variants for amount in (fields.cpus, fields.memory, fields.gpus)]
+        return (
             "gang" in self.used
-            or any(isinstance(fields.get(key), tuple) for fields in variants for key in AMOUNTS)
-            or ("cache" in self.used and any({"run", "cache"} & rule.fields.keys() for rule in self.rules))
+            or any(isinstance(amount, AmountTemplate) for amount in amounts)
+            or ("cache" in self.used and any(rule.fields.run or rule.fields.cache is not None for rule in self.rules))
         )
-        """Whether making its first task does not show that all can be made."""
 
-    def refs(self) -> Iterator[Placeholder]:
-        return refs_in([self._fields, [[rule.fields, rule.listed] for rule in self.rules]])
-
-    def templates_of(self, key: str) -> list[Template]:
-        values = [fields[key] for fields in (self._fields, *(rule.fields for rule in self.rules)) if key in fields]
-        return [template for value in values for template in (value if isinstance(value, list) else [value])]
+    def placeholders(self) -> Iterator[Placeholder]:
+        return placeholders_in([vars(self._fields), [[vars(rule.fields), rule.listed] for rule in self.rules]])
 
     def command_texts(self) -> list[bytes]:
-        return [] if self.is_group else [text for template in self._fields["run"].templates for text in template.texts]
+        """Returns the text of its command between the placeholders."""
+        run = self._fields.run
+        return [text for template in run.templates for text in template.texts] if run else []
 
     def sets_variable(self, name: str) -> bool:
-        assigns = re.compile(rb"\b(?:%s=|(?:for|read) %s\b)" % (to_bytes(name), to_bytes(name))).search
-        return to_bytes(name) in self._fields["env"] or any(map(assigns, self.command_texts()))
+        """Says whether its `env` has the variable, or its command seems to assign to it."""
+        variable = to_bytes(name)
+        assigns = re.compile(rb"\b(?:%s=|(?:for|read) %s\b)" % (variable, variable)).search
+        return variable in (self._fields.env or ()) or any(map(assigns, self.command_texts()))
 
     def task(self, point: Point) -> Task:
         id = task_id(self.name, point)
         fields = self._fields
-        late = self._late
         case_rules: list[CaseRule] = []
         if self.rules:
             rules = self._rule_index.candidates(point)
-            fields, case_rules = ruled(fields, rules, without_repeat(id), point, self.has_cases, self._forced)
-            late = late if fields is self._fields else late_names(fields)
-            for rule in case_rules if "repeat" in point else ():
-                rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)
-        task = build_task(id, fields, late, case_rules, self._axes, point, self.place)
+            fields, case_rules = apply_rules(rules, fields, self._forced, id, point, has_cases=self.has_cases)
+            if "repeat" in point:
+                for rule in case_rules:
+                    rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)
+        late = self._late if fields is self._fields else late_in(vars(fields))
+        task = build_task(id, fields, late, case_rules, axes=self._axes, point=point, place=self.place)
         for name, axes in self._axes_of_needs.items():
             if NEEDS_PREFIX + name in late:
                 task.command.needs[name] = task_id(name, {axis: point[axis] for axis in axes if axis in point})
-        for axis in self._glob_axes:
+        for axis in self._file_axes:
             task.inputs.append(glob_escape(self._axes.in_root(to_bytes(unescape(point[axis])))))
         return task
+
+
+def parse_check(name: str, given: object, place: Place, axes: Axes) -> Task:
+    """Returns an entry of [checks] as a task, whose id is the check's name."""
+    scope = PlaceholderScope((), ("root", "scratch"))
+    if isinstance(given, Mapping):
+        from covey.suite.typed import CheckFields
+
+        own = Fields(parse_fields(place.table(given, ["run", *CheckFields.__annotations__]), place, scope))
+    else:
+        own = Fields({"run": scope.runnable(given, place)})
+    if not own.run:
+        raise place.error('the check has no command; add run = "..."')
+    fields = _CHECK_DEFAULTS.merged(own)
+    return build_task(name, fields, late_in(vars(fields)), case_rules=[], axes=axes, point={}, place=place)

@@ -1,4 +1,4 @@
-"""Reads [devices], from a suite or from a file of their own."""
+"""Parses [devices], from a suite or from a file of their own."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.devices.driver import Driver, ShellDriver
 from covey.devices.drivers import driver_of
-from covey.model.command import Command, late_mark
+from covey.model.command import Command
 from covey.model.device import NO_DEVICE, Device
 from covey.model.errors import InputError
 from covey.model.text import to_bytes, to_text
@@ -15,12 +15,12 @@ from covey.model.worker import parse_labels, wanted_labels
 from covey.suite import scalars
 from covey.suite.files import read_toml
 from covey.suite.place import Place
-from covey.suite.template import Lookup, PlaceholderScope
+from covey.suite.template import PlaceholderScope, root_lookup
+from covey.suite.typed import DeviceFields
 
-MAX_OF_ONE_KIND = 1000
+_MAX_COUNT = 1000
 _HOOKS = ("boot", "health", "shutdown")
-_COMMON = ("kind", "key", "count", "boot_timeout", "labels", *_HOOKS)
-_NAMES = PlaceholderScope((), ("root", "device"))
+_SCOPE = PlaceholderScope((), ("root", "device"))
 
 
 def read_devices(path: str) -> list[Device]:
@@ -35,51 +35,50 @@ def parse_devices(table: object, place: Place, root: str) -> list[Device]:
     return [_device(name, given, place / name, root) for name, given in place.table(table).items()]
 
 
-def root_lookup(root: str) -> Lookup:
-    return lambda ref: [to_bytes(root) if ref.name == "root" else late_mark(ref.dotted)]
-
-
 def _device(name: str, given: object, place: Place, root: str) -> Device:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
         raise place.error("a device's name is made of letters, digits and _ . + -")
-    if "kind" not in (table := place.table(given)):
+    table = place.table(given)
+    if "kind" not in table:
         raise place.error('the device has no kind; add kind = "ssh", "adb", "simctl", "qemu" or "command"')
     kind = scalars.string(table["kind"], place / "kind")
     try:
         driver = driver_of(kind)
     except InputError as error:
         raise (place / "kind").error(str(error)) from None
-    place.table(table, [*_COMMON, *driver.SETTINGS])
+    place.table(table, [*DeviceFields.__annotations__, *driver.SETTINGS])
     device = Device(name, kind, scalars.text(table.get("key", name), place / "key"))
     if device.key in (NO_DEVICE, ""):
         raise place.error(f"the key {NO_DEVICE!r} means no device; give it another")
-    device.settings = {
-        key: _setting(table[key], kind, place / key, root) for key, kind in driver.SETTINGS.items() if key in table
-    }
+    for key, expected in driver.SETTINGS.items():
+        if key in table:
+            device.settings[key] = _setting(table[key], expected, place / key, root)
     for key in driver.REQUIRED:
         if not device.settings.get(key):
             raise place.error(f"a device of the kind {kind} needs `{key}`")
-    _check_settings(device, table, place, root)
+    _add_special_settings(device, table, place, root)
     _refuse_idle_settings(device, driver, table, place)
     if issubclass(driver, ShellDriver) and not device.settings.get("dir", "/").startswith("/"):
         raise (place / "dir").error("give an absolute path on the device")
     for hook in table.keys() & _HOOKS:
-        argv, script = _NAMES.runnable(table[hook], place / hook).fill(root_lookup(root))
+        argv, script = _SCOPE.runnable(table[hook], place / hook).fill(root_lookup(root))
         device.hooks[hook] = Command(to_bytes(root), argv, script)
     return device
 
 
-def _check_settings(device: Device, table: Mapping[str, Any], place: Place, root: str) -> None:
+def _add_special_settings(device: Device, table: Mapping[str, Any], place: Place, root: str) -> None:
+    """Parses the settings that need more than a check of their type, and the labels."""
     settings = device.settings
     if "count" in table:
-        settings["count"] = scalars.integer(table["count"], place / "count", 1, MAX_OF_ONE_KIND)
+        settings["count"] = scalars.integer(table["count"], place / "count", least=1, most=_MAX_COUNT)
     if "boot_timeout" in table:
         settings["boot_timeout"] = scalars.seconds(table["boot_timeout"], place / "boot_timeout")
     if "done" in settings:
         settings["done"] = scalars.regex(table["done"], place / "done").pattern
     if "identity_file" in settings:
         settings["identity_file"] = os.path.join(root, os.path.expanduser(settings["identity_file"]))
-    if isinstance(labels := table.get("labels", []), Mapping):
+    labels = table.get("labels", [])
+    if isinstance(labels, Mapping):
         labels = [f"{name}={scalars.text(*item)}" for name in labels for item in (place / "labels").each(labels[name])]
     words = [scalars.string(*item) for item in (place / "labels").each(labels)]
     device.labels = wanted_labels(parse_labels(words, f"{place / 'labels'}:"))
@@ -102,14 +101,17 @@ def _refuse_idle_settings(device: Device, driver: type[Driver], table: Mapping[s
         raise (place / "port").error("give a port from 1 to 65535")
 
 
-def _setting(value: object, kind: type, place: Place, root: str) -> object:
-    if kind is list:
+def _setting(value: object, expected: type, place: Place, root: str) -> object:
+    """Parses one of a driver's `SETTINGS`, whose type is list, str, bool or int."""
+    if expected is list:
         if isinstance(value, str) and " " in value.strip():
             raise place.error(f"give the words as a list, such as {value.split()!r}".replace("'", '"'))
         return [_setting(item, str, at, root) for item, at in place.each(value)]
-    if kind is str:
-        template = _NAMES.template(value, place)
-        if odd := [ref for ref in template.refs if ref.dotted not in ("root", "device.index", "device.name")]:
-            raise place.error(f"{odd[0]} cannot stand here; {{root}}, {{device.index}} and {{device.name}} can")
+    if expected is str:
+        template = _SCOPE.template(value, place)
+        for placeholder in template.placeholders:
+            if placeholder.dotted not in ("root", "device.index", "device.name"):
+                allowed = "{root}, {device.index} and {device.name}"
+                raise place.error(f"{placeholder} cannot stand here; {allowed} can")
         return to_text(template.join(root_lookup(root)))
-    return scalars.boolean(value, place) if kind is bool else scalars.integer(value, place, 0, 1 << 31)
+    return scalars.boolean(value, place) if expected is bool else scalars.integer(value, place, least=0, most=1 << 31)

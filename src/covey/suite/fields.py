@@ -1,85 +1,132 @@
-"""Checks the fields of a task, a rule or the defaults."""
+"""The fields of a task, a rule or the defaults: their parsers, and then their declarations in `Fields`."""
 
 import re
 import signal
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from msgspec import Struct
+
+from covey.judge.formats import FORMATS
 from covey.model.device import NO_DEVICE
 from covey.model.errors import suggest
 from covey.model.task import ALL_CPUS, CaseSource
-from covey.model.text import to_bytes
+from covey.model.text import to_bytes, to_text
 from covey.model.verdict import Verdict
 from covey.model.worker import is_label_name, parse_labels
 from covey.suite import scalars
-from covey.suite.files import Number
+from covey.suite.files import SpelledNumber
 from covey.suite.place import Place
-from covey.suite.template import PlaceholderScope, Template
+from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template
 
-Fields = dict[str, Any]
-"""What the parsers below made of the fields that were given."""
+if TYPE_CHECKING:
+    from covey.suite.gangs import GangTemplate
 
-PerValue = tuple[Template, Callable[[str], int]]
+T = TypeVar("T")
+Parser = Callable[[Any, Place, PlaceholderScope], T]
 
-OF_STATUS = ("pass", "skip", "xfail", "fail", "error")
-OF_CASES = ("pass", "flaky", "xfail", "skip", "xpass", "new", "near", "fail", "timeout", "error")
-_RESULTS_KEYS = {
-    "tap": ("format", "file", "exit", "verdicts"),
-    "junit": ("format", "file", "exit", "verdicts"),
-    "lines": ("format", "file", "exit", "pattern", "ignore", "verdicts"),
-}
-_RESULTS_WORDS = {"tap": ("xpass",), "junit": ("failure", "error", "skipped")}
-"""What `verdicts` may rename. Lines have words of their own."""
+RESULTS_KEYS = ("format", "file", "exit", "pattern", "ignore", "verdicts")
 
 
-def parse_fields(table: Mapping[str, Any], place: Place, names: PlaceholderScope) -> Fields:
-    return {key: PARSERS[key](value, place / key, names) for key, value in table.items() if key in PARSERS}
+class ExpectedFileTemplate(Struct):
+    """One entry of `expect`."""
+
+    path: Template
+    known_wrong: bool
 
 
-def merged(base: Fields, overrides: Fields) -> Fields:
-    """Variables are merged by name; every other field is replaced whole."""
-    return {**base, **overrides, "env": {**base.get("env", {}), **overrides.get("env", {})}}
+class ResultsTemplate(Struct):
+    """The field `results`, whose file may have placeholders."""
+
+    source: CaseSource
+    file: Template | None
 
 
-def _env(value: object, place: Place, names: PlaceholderScope) -> dict[bytes, Template]:
+class AmountTemplate(Struct):
+    """An amount that comes from an axis, as in cpus = "{threads}", and so is parsed anew for each task."""
+
+    template: Template
+    parse: Callable[[str], int]
+
+    def fill(self, lookup: Lookup) -> int:
+        return self.parse(SpelledNumber(to_text(self.template.join(lookup))))
+
+
+def _scalar(parse: Callable[..., T], **options: object) -> Parser[T]:
+    """Returns a field's parser that calls a function of `scalars` with these options."""
+    return lambda value, place, _scope: parse(value, place, **options)
+
+
+def _amount(parse: Parser[int]) -> Parser[int | AmountTemplate]:
+    """Returns a parser that takes what `parse` does, and placeholders too."""
+
+    def parse_or_defer(value: object, place: Place, scope: PlaceholderScope) -> int | AmountTemplate:
+        if isinstance(value, str):
+            template = scope.early().template(value, place)
+            if template.placeholders:
+                return AmountTemplate(template, lambda text: parse(text, place, scope))
+        return parse(value, place, scope)
+
+    return parse_or_defer
+
+
+def _run(value: object, place: Place, scope: PlaceholderScope) -> CommandTemplate:
+    return scope.runnable(value, place)
+
+
+def _env(value: object, place: Place, scope: PlaceholderScope) -> dict[bytes, Template]:
     table = place.table(value)
     for name in table:
         if not scalars.string(name, place) or "=" in name:
             raise place.error(f"{name!r} cannot name a variable")
-    return {to_bytes(name): names.template(text, place / name) for name, text in table.items()}
+    return {to_bytes(name): scope.template(text, place / name) for name, text in table.items()}
 
 
-def _timeout(value: object, place: Place, _names: PlaceholderScope) -> float | None:
+def _path(value: object, place: Place, scope: PlaceholderScope) -> Template:
+    return scope.path(value, place)
+
+
+def _paths(value: object, place: Place, scope: PlaceholderScope) -> list[Template]:
+    return [scope.path(*item) for item in place.each(value)]
+
+
+def _early_paths(value: object, place: Place, scope: PlaceholderScope) -> list[Template]:
+    return _paths(value, place, scope.early())
+
+
+def _timeout(value: object, place: Place, _scope: PlaceholderScope) -> float | None:
     return None if value is False else scalars.seconds(value, place)
 
 
-def _exit(value: object, place: Place, _names: PlaceholderScope) -> dict[int, Verdict] | str:
+def _exit(value: object, place: Place, _scope: PlaceholderScope) -> dict[int, Verdict] | str:
     if value == "any":
         return "any"
     if isinstance(value, str) or not (value or value == 0):
         raise place.wrong(value, 'statuses such as [0, 1], a table such as { 0 = "pass", 77 = "skip" }, or "any"')
     if not isinstance(value, Mapping):
-        return {scalars.integer(status, at, 0, 255): Verdict.PASS for status, at in place.each(value)}
+        return {scalars.integer(status, at, least=0, most=255): Verdict.PASS for status, at in place.each(value)}
     verdicts = {}
     for key, word in value.items():
-        status = scalars.integer(int(key) if re.fullmatch("[0-9]{1,9}", str(key)) else key, place / str(key), 0, 255)
-        verdicts[status] = Verdict(scalars.choice(word, place / str(key), OF_STATUS))
+        at = place / str(key)
+        status = scalars.integer(int(key) if re.fullmatch("[0-9]{1,9}", str(key)) else key, at, least=0, most=255)
+        verdicts[status] = Verdict(scalars.choice(word, at, scalars.STATUS_VERDICTS))
     return verdicts
 
 
-def _expect(value: object, place: Place, names: PlaceholderScope) -> list[tuple[Template, bool]]:
-    entries = []
+def _expect(value: object, place: Place, scope: PlaceholderScope) -> list[ExpectedFileTemplate]:
+    files = []
     for entry, at in place.each([] if value is False else value):
         if isinstance(entry, Mapping):
-            entries.append((names.path(at.table(entry, ["xfail"]).get("xfail", ""), at / "xfail"), True))
+            path = scope.path(at.table(entry, ["xfail"]).get("xfail", ""), at / "xfail")
+            files.append(ExpectedFileTemplate(path, known_wrong=True))
         else:
-            entries.append((names.path(entry, at), False))
-    if not entries and value is not False:
+            files.append(ExpectedFileTemplate(scope.path(entry, at), known_wrong=False))
+    if not files and value is not False:
         raise place.error("name a file, or write false to leave the output unjudged")
-    return entries
+    return files
 
 
-def _scrub(value: object, place: Place, _names: PlaceholderScope) -> list[tuple[str, str]]:
+def _scrub(value: object, place: Place, _scope: PlaceholderScope) -> list[tuple[str, str]]:
     pairs = []
     for pair, at in place.each(value):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
@@ -94,50 +141,49 @@ def _scrub(value: object, place: Place, _names: PlaceholderScope) -> list[tuple[
     return pairs
 
 
-def _results(value: object, place: Place, names: PlaceholderScope) -> tuple[CaseSource, Template | None] | None:
+def _results(value: object, place: Place, scope: PlaceholderScope) -> ResultsTemplate | None:
     if value is False:
         return None
-    if not isinstance(value, Mapping) or "format" not in place.table(value, _RESULTS_KEYS["lines"]):
+    if not isinstance(value, Mapping) or "format" not in place.table(value, RESULTS_KEYS):
         raise place.error('expected a table with a format, such as { format = "tap" }')
-    source = CaseSource(scalars.choice(value["format"], place / "format", _RESULTS_KEYS))
-    table = place.table(value, _RESULTS_KEYS[source.format])
-    words = _RESULTS_WORDS.get(source.format)
-    if "exit" in table:
-        source.exit = [_status_of_failed_case(*item) for item in (place / "exit").each(table["exit"])]
-    source.verdicts = {
-        str(word): Verdict(scalars.choice(verdict, place / "verdicts" / word, OF_CASES))
-        for word, verdict in (place / "verdicts").table(table.get("verdicts", {}), words).items()
-    }
-    if source.format == "lines":
-        pattern = scalars.regex(table.get("pattern", ""), place / "pattern")
+    source = CaseSource(scalars.choice(value["format"], place / "format", FORMATS))
+    format = FORMATS[source.format]
+    place.table(value, [key for key in RESULTS_KEYS if format.has_pattern or key not in ("pattern", "ignore")])
+    if "exit" in value:
+        source.exit = [_status_of_failed_case(*item) for item in (place / "exit").each(value["exit"])]
+    for word, verdict in (place / "verdicts").table(value.get("verdicts", {}), format.verdict_words).items():
+        source.verdicts[str(word)] = Verdict(scalars.choice(verdict, place / "verdicts" / word, scalars.CASE_VERDICTS))
+    if format.verdict_words is None and not source.verdicts:
+        source.verdicts = {word: Verdict(word) for word in scalars.CASE_VERDICTS}
+    if format.has_pattern:
+        pattern = scalars.regex(value.get("pattern", ""), place / "pattern")
         if not {"name", "verdict"} <= pattern.groupindex.keys():
             raise (place / "pattern").error("it needs the groups (?P<name>...) and (?P<verdict>...)")
         source.pattern = pattern.pattern
-        source.verdicts = source.verdicts or {word: Verdict(word) for word in OF_CASES}
-        if "ignore" in table:
-            source.ignore = scalars.regex(table["ignore"], place / "ignore").pattern
-    return source, names.path(table["file"], place / "file") if "file" in table else None
+    if "ignore" in value:
+        source.ignore = scalars.regex(value["ignore"], place / "ignore").pattern
+    return ResultsTemplate(source, scope.path(value["file"], place / "file") if "file" in value else None)
 
 
 def _status_of_failed_case(value: object, place: Place) -> int:
-    status = scalars.integer(value, place, 1, 255)
+    status = scalars.integer(value, place, least=1, most=255)
     if 126 <= status < 128 + signal.NSIG:
         raise place.error(f"a shell exits with {status} for a crash or a missing command, so no case can excuse it")
     return status
 
 
-def _reason(value: object, place: Place, names: PlaceholderScope) -> Template | None:
-    """None takes back an earlier mark."""
+def _reason(value: object, place: Place, scope: PlaceholderScope) -> Template | None:
+    """Parses `skip` or `xfail`. Returns None for false, which takes back an earlier mark."""
     if value is False:
         return None
     if value is True:
         return Template([b"marked in the suite"], [])
     if not scalars.string(value, place, "a reason").strip():
         raise place.error("give a reason, or false to take the mark back")
-    return names.early().template(value, place)
+    return scope.early().template(value, place)
 
 
-def _metrics(value: object, place: Place, _names: PlaceholderScope) -> dict[str, str]:
+def _metrics(value: object, place: Place, _scope: PlaceholderScope) -> dict[str, str]:
     patterns = {}
     for name, given in place.table({} if value is False else value).items():
         if len(scalars.string(name, place).split()) != 1:
@@ -148,84 +194,121 @@ def _metrics(value: object, place: Place, _names: PlaceholderScope) -> dict[str,
     return patterns
 
 
-def _cpus(value: object, place: Place, _names: PlaceholderScope) -> int:
-    return ALL_CPUS if value == "all" else scalars.integer(value, place, 1, 1 << 20)
+def _cpus(value: object, place: Place, _scope: PlaceholderScope) -> int:
+    return ALL_CPUS if value == "all" else scalars.integer(value, place, least=1, most=1 << 20)
 
 
-def _per_value(
-    parse: Callable[[Any, Place, PlaceholderScope], int],
-) -> Callable[[Any, Place, PlaceholderScope], int | PerValue]:
-    """For an amount that may come from an axis, as in cpus = "{threads}"."""
-
-    def parse_or_defer(value: object, place: Place, names: PlaceholderScope) -> int | PerValue:
-        if isinstance(value, str) and (template := names.early().template(value, place)).refs:
-            return template, lambda text: parse(Number(text), place, names)
-        return parse(value, place, names)
-
-    return parse_or_defer
+def _device(value: object, place: Place, scope: PlaceholderScope) -> Template:
+    return scope.early().template(NO_DEVICE if value is False else value, place)
 
 
-def _labels(value: object, place: Place, names: PlaceholderScope) -> list[tuple[str, list[Template]]]:
-    """A table, or the words that --only takes."""
-    if not isinstance(value, Mapping):
-        words = [scalars.string(*item, "a table such as { os = 'linux' }") for item in place.each(value)]
-        value = parse_labels(words, f"{place}:")
-    labels = []
-    for name, values in place.table(value).items():
-        if not is_label_name(name):
-            raise place.error(f"{name!r} cannot name a label, which is made of letters, digits and _ . -")
-        if not (templates := [names.early().template(*item) for item in (place / name).each(values)]):
-            raise (place / name).error("no worker can match an empty list; give a value")
-        labels.append((name, templates))
-    return sorted(labels, key=lambda label: label[0])
-
-
-def _services(value: object, place: Place, names: PlaceholderScope) -> list[str]:
+def _services(value: object, place: Place, scope: PlaceholderScope) -> list[str]:
     for name, at in place.each(value):
-        if scalars.string(name, at, "a service's name") not in names.services:
-            raise at.error(f"there is no service {name!r}; {suggest(name, names.services)}")
+        if scalars.string(name, at, "a service's name") not in scope.services:
+            raise at.error(f"there is no service {name!r}; {suggest(name, scope.services)}")
     return [name for name, _ in place.each(value)]
 
 
-def _gang(value: object, place: Place, names: PlaceholderScope) -> dict[str, Any] | None:
-    from covey.suite.gangs import parse_gang
+def _gang(value: object, place: Place, scope: PlaceholderScope) -> "GangTemplate | None":
+    from covey.suite.gangs import GangTemplate
 
-    return None if value is False else parse_gang(value, place, names)
-
-
-def _paths(value: object, place: Place, names: PlaceholderScope) -> list[Template]:
-    return [names.early().path(*item) for item in place.each(value)]
+    return None if value is False else GangTemplate.parse(value, place, scope)
 
 
-PARSERS: dict[str, Callable[[Any, Place, PlaceholderScope], object]] = {
-    "run": lambda value, place, names: names.runnable(value, place),
-    "env": _env,
-    "cwd": lambda value, place, names: names.path(value, place),
-    "stdin": lambda value, place, names: [names.path(*item) for item in place.each(value)],
-    "pipefail": lambda value, place, _: scalars.boolean(value, place),
-    "timeout": _timeout,
-    "grace": lambda value, place, _: scalars.seconds(value, place, zero=True),
-    "exit": _exit,
-    "expect": _expect,
-    "output": lambda value, place, _: scalars.choice(value, place, ("stdout", "merged")),
-    "exact": lambda value, place, _: scalars.boolean(value, place),
-    "scrub": _scrub,
-    "loose": lambda value, place, _: [scalars.regex(*item).pattern for item in place.each(value)],
-    "results": _results,
-    "skip": _reason,
-    "xfail": _reason,
-    "retries": lambda value, place, _: scalars.integer(value, place, 0, 1000),
-    "inputs": _paths,
-    "tools": _paths,
-    "cache": lambda value, place, _: scalars.boolean(value, place),
-    "metrics": _metrics,
-    "cpus": _per_value(_cpus),
-    "memory": _per_value(lambda value, place, _: scalars.size(value, place)),
-    "gpus": _per_value(lambda value, place, _: scalars.integer(value, place, 0, 1 << 20)),
-    "device": lambda value, place, names: names.early().template(NO_DEVICE if value is False else value, place),
-    "where": lambda value, place, _: scalars.choice(value, place, (NO_DEVICE, "device")),
-    "services": _services,
-    "gang": _gang,
-    "labels": _labels,
-    "rerun": lambda value, place, _: scalars.boolean(value, place),
-}
+def _labels(value: object, place: Place, scope: PlaceholderScope) -> dict[str, list[Template]]:
+    """Parses a table, or the words that --only takes. The result is sorted by name."""
+    if not isinstance(value, Mapping):
+        words = [scalars.string(*item, "a table such as { os = 'linux' }") for item in place.each(value)]
+        value = parse_labels(words, f"{place}:")
+    labels = {}
+    for name, values in place.table(value).items():
+        if not is_label_name(name):
+            raise place.error(f"{name!r} cannot name a label, which is made of letters, digits and _ . -")
+        labels[name] = [scope.early().template(*item) for item in (place / name).each(values)]
+        if not labels[name]:
+            raise (place / name).error("no worker can match an empty list; give a value")
+    return dict(sorted(labels.items()))
+
+
+_boolean = _scalar(scalars.boolean)
+_seconds = _scalar(scalars.seconds, zero=True)
+_output = _scalar(scalars.choice, valid=("stdout", "merged"))
+_where = _scalar(scalars.choice, valid=(NO_DEVICE, "device"))
+_retries = _scalar(scalars.integer, least=0, most=1000)
+_gpus = _scalar(scalars.integer, least=0, most=1 << 20)
+
+
+class Field(Struct, Generic[T]):
+    """The declaration of one field. In an instance of `Fields` it reads as what `parse` has returned, or as None."""
+
+    parse: Parser[T]
+    takes: str  # the type of what a suite may write, in the names of typed.py
+    doc: str  # for the JSON Schema and docs/fields.md
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        FIELDS[name] = self
+        setattr(owner, name, None)  # a plain attribute is quicker to read than a descriptor
+
+    if TYPE_CHECKING:
+
+        def __get__(self, instance: object, owner: type) -> T | None: ...
+
+
+FIELDS: dict[str, Field[Any]] = {}  # those that `Fields` declares, by name
+
+
+class Fields:
+    """The parsed fields of a task, a rule or the defaults. `vars()` of an instance has those that were given.
+
+    To add a field, declare it here, use it in build.py, and run `make docs`.
+    """
+
+    run = Field(_run, "Command", "The command: a list is an argv, and a string goes to `/bin/sh -e`.")
+    env = Field(_env, "Variables", "Added variables. Those of defaults, task and rules are merged by name.")
+    cwd = Field(_path, "Path", "The folder to run in; by default the suite's.")
+    stdin = Field(_paths, "Paths", "The first of these files that exists; end with `/dev/null` to make it optional.")
+    pipefail = Field(
+        _boolean, "bool", "Whether any stage can fail a pipeline; `false` also ends the warnings about shell traps."
+    )
+    timeout = Field(_timeout, "Time | Off", 'Seconds, or a time such as `"90s"` or `"1h30m"`; by default none.')
+    grace = Field(_seconds, "Time", "The wait between TERM and KILL; by default 2 s.")
+    exit = Field(_exit, "ExitStatuses", "The statuses that pass, or a verdict for each; by default 0 passes.")
+    expect = Field(_expect, "ExpectedFiles | Off", "Files with the right output; the first that exists decides.")
+    output = Field(_output, 'Literal["stdout", "merged"]', "What is judged; by default standard output alone.")
+    exact = Field(_boolean, "bool", "Line ends, a final newline and a byte order mark count too.")
+    scrub = Field(_scrub, "Sequence[Sequence[Word]]", "`[[regex, replacement], ...]`, applied to both sides.")
+    loose = Field(_scalar(scalars.regexes), "Texts", "Regexes of lines; output that differs only in them is `near`.")
+    results = Field(_results, "ResultsFields | Unchecked | Off", "Reads cases from TAP, JUnit XML or lines.")
+    skip = Field(_reason, "str | bool", "A reason not to run it.")
+    xfail = Field(_reason, "str | bool", "A reason to expect it to fail.")
+    retries = Field(_retries, "int", "Further attempts after `fail` or `timeout`.")
+    inputs = Field(_early_paths, "Paths", "Globs of the files that it reads, for the cache, workers and devices.")
+    tools = Field(_early_paths, "Paths", "The programs that it calls, for the cache and for choosing workers.")
+    cache = Field(_boolean, "bool", "Reuses its result while nothing that it depends on has changed.")
+    metrics = Field(_metrics, "Metrics | Off", "Numbers that it must report, each by a regex with one group.")
+    cpus = Field(_amount(_cpus), "int | str", 'The cores that it takes, or `"all"`; by default 1.')
+    memory = Field(_amount(_scalar(scalars.size)), "int | str", 'What it takes, such as `"4G"`.')
+    gpus = Field(_amount(_gpus), "int | str", "How many it takes.")
+    device = Field(_device, "Word", 'The key of a device to hold; `"host"` is none.')
+    where = Field(_where, 'Literal["host", "device"]', "Where a task that holds a device runs; by default on it.")
+    services = Field(_services, "Texts", "Services that it needs, besides those whose values it names.")
+    gang = Field(_gang, "GangFields | Unchecked | Off", "Makes it ranked members that start together.")
+    labels = Field(_labels, "Labels", "Which workers may take it.")
+    rerun = Field(_boolean, "bool", "Whether it may run again after its worker is lost; by default it may.")
+
+    def __init__(self, parsed: dict[str, Any]) -> None:
+        self.__dict__ = parsed
+
+    def merged(self, *overrides: "Fields") -> "Fields":
+        """Returns a copy with each of the overrides applied. Variables merge by name; other fields are replaced."""
+        parsed = self.__dict__.copy()
+        for other in overrides:
+            env = parsed.get("env", {})
+            parsed |= other.__dict__
+            parsed["env"] = env | other.env if other.env else env
+        return Fields(parsed)
+
+
+def parse_fields(table: Mapping[str, Any], place: Place, scope: PlaceholderScope) -> dict[str, Any]:
+    """Parses those keys of a table that are fields. The result can be stored, or given to `Fields`."""
+    return {key: FIELDS[key].parse(value, place / key, scope) for key, value in table.items() if key in FIELDS}

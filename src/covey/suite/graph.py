@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from covey.model.matrix import LARGE_GROUP, Matrix, NeedGroup, NeedGroups, Point, groups_of
-from covey.suite.definition import Definition
+from covey.suite.definition import TaskDefinition
 from covey.suite.place import Place
 
 _MAX_RECENT = 1024
 
 
 def in_order_of_needs(needs: Mapping[str, Sequence[str]], place: Place) -> list[str]:
-    """Each name after those that it needs, and otherwise as given."""
+    """Returns each name after those that it needs, and otherwise as given. Raises InputError for a circle."""
     done: dict[str, None] = {}
     for start in needs:
         trail = {start: iter(needs[start])}
@@ -23,17 +23,18 @@ def in_order_of_needs(needs: Mapping[str, Sequence[str]], place: Place) -> list[
                 del trail[name]
                 done[name] = None
             elif need in trail:
-                cycle = [*itertools.dropwhile(need.__ne__, trail), need]
+                names = list(trail)
+                cycle = [*names[names.index(need) :], need]
                 raise (place / need).error(f"tasks need each other in a circle: {' -> '.join(cycle)}")
             else:
                 trail[need] = iter(needs[need])
     return list(done)
 
 
-class Graph:
-    """A task's needs have lower positions than its own."""
+class NeedsGraph:
+    """The needs between the tasks of a matrix. A task's needs have lower positions than its own."""
 
-    def __init__(self, matrix: Matrix, definitions: Mapping[str, Definition]) -> None:
+    def __init__(self, matrix: Matrix, definitions: Mapping[str, TaskDefinition]) -> None:
         self._matrix = matrix
         self._definitions = definitions
         axes = {name: space.axes() for name, space in matrix.spaces.items()}
@@ -43,11 +44,11 @@ class Graph:
             if definitions[name].needs
         }
         self._large: dict[tuple[str, ...], NeedGroup] = {}
-        """They are kept for good: those of one task and set of axes hold each of its positions once at most."""
+        """Large groups are kept for good: those of one task and set of axes hold each position once at most."""
         self._recent: dict[tuple[str, ...], NeedGroup] = {}
 
     def needs(self, position: int) -> Sequence[int]:
-        """Returns their positions, in one group for each task of the suite that they come from."""
+        """Returns the positions that a task needs, in one group for each task of the suite that they come from."""
         if not self._shared_axes:
             return ()
         name, point = self._matrix.at(position)
@@ -57,6 +58,7 @@ class Graph:
         return groups[0] if len(groups) == 1 else NeedGroups([group for group in groups if group])
 
     def _group(self, need: str, axes: list[str], point: Point) -> NeedGroup:
+        """Returns the positions of the tasks named `need` that agree with the point on these axes."""
         key = (need, *axes, *[point[axis] for axis in axes])
         if group := self._large.get(key) or self._recent.get(key):
             return group
@@ -71,7 +73,7 @@ class Graph:
         return group
 
     def _unseen_needs(self, position: int, seen: set[int]) -> Iterator[int]:
-        """Passes over the large groups that `seen` has the ids of, and adds the others to it."""
+        """Yields a task's needs, but for the large groups whose ids are in `seen`. It adds the others to `seen`."""
         for group in groups_of(self.needs(position)):
             if id(group) not in seen:
                 yield from group
@@ -79,7 +81,7 @@ class Graph:
                     seen.add(id(group))
 
     def with_needs(self, positions: Iterable[int]) -> Iterable[int]:
-        """These and all that they need, ascending."""
+        """Returns these positions and all that they need, ascending."""
         marks = bytearray(self._matrix.extent)
         for position in positions:
             marks[position] = 1
@@ -91,7 +93,7 @@ class Graph:
         return itertools.compress(range(len(marks)), marks)
 
     def with_members(self, positions: Iterable[int]) -> list[int]:
-        """These and, for each group among them, what it groups."""
+        """Returns these positions and, for each task among them that is a group, what it groups."""
         found = list(positions)
         seen = set(found)
         seen_groups: set[int] = set()

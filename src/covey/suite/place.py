@@ -1,4 +1,4 @@
-"""Where in a suite something stands, for messages."""
+"""The position of a value in a suite, and the errors that name it."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from covey.model.errors import InputError, suggest
-from covey.suite.toml_text import line_of
+from covey.suite.files import KeyPath, line_of
 
 
 class Place:
+    """A file and a path of keys in it, or the name of an option. `place / key` is the place one level down."""
+
     hint_for_empty_axis = "correct it, or add optional = true"
 
-    def __init__(self, file: str = "", text: str = "", path: tuple[str | int, ...] = ()) -> None:
+    def __init__(self, file: str = "", text: str = "", path: KeyPath = ()) -> None:
         self.file = file
         self.text = text
         self.path = path
@@ -35,7 +37,7 @@ class Place:
         return self.error(f"expected {wanted}, not {_describe(value)}")
 
     def table(self, value: object, keys: Collection[str] | None = None) -> Mapping[str, Any]:
-        """The value as a table, which has no keys but the given ones."""
+        """Returns the value if it is a table with no keys but the given ones. Raises InputError otherwise."""
         if not isinstance(value, Mapping):
             raise self.wrong(value, "a table")
         for key in value:
@@ -44,10 +46,14 @@ class Place:
         return value
 
     def each(self, value: object) -> list[tuple[Any, Place]]:
-        """The items of a list, or a single value, with their places."""
+        """Returns the items of a list, or else the single value, each with its place."""
         if isinstance(value, list | tuple):
             return [(item, self / index) for index, item in enumerate(value)]
         return [(value, self)]
+
+    def each_of(self, table: Mapping[str, Any], key: str) -> list[tuple[Any, Place]]:
+        """Returns `each` for one key of the table at this place. A missing key has no items."""
+        return (self / key).each(table.get(key, []))
 
 
 def _describe(value: object) -> str:

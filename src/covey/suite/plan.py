@@ -1,42 +1,52 @@
-"""A checked suite and a selection of its tasks. Nothing in it can fail once it is made."""
+"""The plan of a run: a checked suite, a selection of its tasks, and the warnings about them."""
 
-from collections.abc import Iterable
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from covey.model.device import NO_DEVICE, Device
+from covey.model.errors import InputError
 from covey.model.ids import task_name, without_repeat
-from covey.model.matrix import points
+from covey.model.matrix import Point, points
 from covey.model.request import Selection
 from covey.model.result import TaskRecord
 from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
-from covey.suite.axes import Axes, Narrowing
-from covey.suite.definition import Definition, Section
-from covey.suite.doubts import doubts
+from covey.suite.axes import Axes
+from covey.suite.definition import TaskDefinition, TaskSection, parse_check
 from covey.suite.fields import Fields
-from covey.suite.graph import Graph, in_order_of_needs
+from covey.suite.graph import NeedsGraph, in_order_of_needs
+from covey.suite.place import Place
 from covey.suite.reader import SourceReader
 from covey.suite.selection import select
 from covey.suite.suite import Suite, parts_of
-from covey.suite.template import axes_in
+from covey.suite.template import Template, axes_in
+
+_SECTIONS = ("axes", "defaults", "tasks", "checks", "devices", "services")
+_MAX_FIRST_WORDS = 1000
 
 
 class Plan:
+    """A checked suite and a selection of its tasks. Once it is made, making any of the tasks cannot fail."""
+
     def __init__(
         self,
         suite: Suite,
         selection: Selection,
-        forced: Fields,
+        forced: Mapping[str, Any],
         only: Iterable[str] | None = None,
-        surroundings: SourceReader | None = None,
+        reader: SourceReader | None = None,
     ) -> None:
-        """`forced` outranks the suite's fields. `only` narrows the selection to these ids."""
+        """`forced` is from `parse_fields`, and outranks the suite. `only` narrows the selection to these ids."""
         document, place = parts_of(suite)
-        place.table(document, ("axes", "defaults", "tasks", "checks", "devices", "services"))
+        place.table(document, _SECTIONS)
         tasks = (place / "tasks").table(document.get("tasks", {}))
         self.selection = selection
-        self._forced = forced
-        self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks, surroundings)
+        self._forced = Fields(dict(forced))
+        self._axes = axes = Axes(document.get("axes", {}), place / "axes", suite.root, tasks=tasks, reader=reader)
+        self.root = axes.root_path
         self.devices: list[Device] = []
         if "devices" in document:
             from covey.suite.devices import parse_devices
@@ -45,38 +55,29 @@ class Plan:
         if "services" in document:
             from covey.suite.services import parse_services
 
-            axes.names.services = parse_services(document["services"], place / "services", suite.root, axes.sources)
-        self._defaults = defaults = Section(document.get("defaults", {}), place / "defaults", axes)
+            axes.scope.services = parse_services(document["services"], place / "services", suite.root, axes.sources)
+        self._defaults = TaskSection(document.get("defaults", {}), place / "defaults", axes)
         if not tasks:
             raise place.error('the suite has no task; add [tasks.NAME] with run = "..."')
-        sections = {name: Section(table, place / "tasks" / name, axes) for name, table in tasks.items()}
-        self._rules = [rule for section in (defaults, *sections.values()) for rule in section.rules]
-        unlinked = {name: Definition(name, own, defaults, forced, axes) for name, own in sections.items()}
-        self._definitions: dict[str, Definition] = {}
-        for name in in_order_of_needs({name: each.needs for name, each in unlinked.items()}, place / "tasks"):
-            unlinked[name].link(self._definitions)
-            self._definitions[name] = unlinked[name]
+        sections = {name: TaskSection(table, place / "tasks" / name, axes) for name, table in tasks.items()}
+        self._rules = [rule for section in (self._defaults, *sections.values()) for rule in section.rules]
+        self._definitions = self._link(sections, place / "tasks")
 
-        self.matrix, narrowing = select(selection, self._definitions, axes, only)
-        self.graph = Graph(self.matrix, self._definitions)
+        self.matrix, self._narrowing = select(selection, self._definitions, axes, only)
+        self.graph = NeedsGraph(self.matrix, self._definitions)
         self.needs = self.graph.needs
-        selected = [self._definitions[name] for name in self.matrix.spaces]
+        self._selected = selected = [self._definitions[name] for name in self.matrix.spaces]
         for definition in selected:
-            self._rehearse(definition, narrowing)
-        self.root = axes.root_path
-        self._narrowing = narrowing
-        self.checks: list[Task] = []
-        if "checks" in document:
-            from covey.suite.checks import parse_checks
-
-            self.checks = parse_checks(document["checks"], place / "checks", axes)
+            self._validate(definition)
+        checks = (place / "checks").table(document.get("checks", {}))
+        self.checks = [parse_check(name, given, place / "checks" / name, axes) for name, given in checks.items()]
         axes.may_read = False
-        self.used = {key for definition in selected for key in definition.used}
-        """The fields that some of its tasks set."""
+
+        self.used = {key for definition in selected for key in definition.used}  # the fields that some tasks set
         self.adds_children = any(definition.adds_children for definition in selected)
         self.has_gangs = "gang" in self.used or self.adds_children
-        self.oversubscribes = any(definition.oversubscribes for definition in selected)
-        self.is_equipped = bool("device" in self.used or self.has_gangs or self.devices or axes.names.services)
+        self.oversubscribes = any(each.gang and each.gang.oversubscribe for each in _variants(selected))
+        self.is_equipped = bool("device" in self.used or self.has_gangs or self.devices or axes.scope.services)
         """Whether its tasks may have devices, services or gangs."""
         self.may_cache = "cache" in self.used or self.adds_children
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
@@ -85,81 +86,127 @@ class Plan:
         self._missing_expected: dict[str, str] = {}
         """By a task's name: an expected file that does not exist, or nothing once any of its tasks has found one."""
 
-    def _rehearse(self, definition: Definition, narrowing: Narrowing) -> None:
+    def _link(self, sections: Mapping[str, TaskSection], place: Place) -> dict[str, TaskDefinition]:
+        """Returns the definitions by name, each after those that it needs."""
+        unlinked = {
+            name: TaskDefinition(name, own, self._defaults, forced=self._forced, axes=self._axes)
+            for name, own in sections.items()
+        }
+        linked: dict[str, TaskDefinition] = {}
+        for name in in_order_of_needs({name: each.needs for name, each in unlinked.items()}, place):
+            unlinked[name].link(linked)
+            linked[name] = unlinked[name]
+        return linked
+
+    def _validate(self, definition: TaskDefinition) -> None:
         """Raises now what making a task could raise later, without making them all."""
-        axes = self._axes
         space = self.matrix.spaces[definition.name]
         for rule in definition.rules:
             if rule.listed:
-                for point in points(axes.space(axes.closure(axes_in(rule.listed)), narrowing)):
-                    if rule.matches(point):
-                        rule.file(point)
+                for point in filter(rule.matches, self._points_of(rule.listed)):
+                    rule.id_list(point)
         # A field that some values lack is no mistake if a rule spares them.
         doubtful: dict[str, set[str]] = {}
-        for ref in definition.refs():
-            if ref.is_axis and (values := axes.doubtful_values(ref)):
-                doubtful.setdefault(ref.name, set()).update(values)
+        for placeholder in definition.placeholders():
+            if values := self._axes.doubtful_values(placeholder):
+                doubtful.setdefault(placeholder.name, set()).update(values)
         if space.size:
             definition.task(next(points(space)))
-        for point in points(space) if doubtful or definition.may_fail_late else ():
-            if definition.may_fail_late or any(point[axis] in values for axis, values in doubtful.items()):
-                definition.task(point)
+        makes_all = definition.may_fail_late()
+        if makes_all or doubtful:
+            for point in points(space):
+                if makes_all or any(point[axis] in values for axis, values in doubtful.items()):
+                    definition.task(point)
+
+    def _points_of(self, template: Template) -> Iterator[Point]:
+        """Returns the selected combinations of the axes that a template names."""
+        return points(self._axes.space(self._axes.with_ancestors(axes_in(template)), self._narrowing))
 
     def task(self, position: int) -> Task:
         name, point = self.matrix.at(position)
         return self._definitions[name].task(point)
 
     def tools(self) -> list[bytes]:
-        """Those of the selected tasks that a worker must have of its own."""
-        selected = [each for name in self.matrix.spaces if not (each := self._definitions[name]).sets_variable("PATH")]
-        tools = (self._axes.in_root(tool) if b"/" in tool else tool for tool in self._values_of("tools", selected))
+        """Returns the tools of the selected tasks that a worker must have of its own."""
+        variants = _variants(each for each in self._selected if not each.sets_variable("PATH"))
+        named = self._first_words([tool for fields in variants for tool in fields.tools or ()])
+        tools = [self._axes.in_root(tool) if b"/" in tool else tool for tool in named]
         return [tool for tool in tools if not tool.startswith(self.root + b"/")]
 
     def device_keys(self) -> list[str]:
-        """Those that the selected tasks name, or that their children might."""
-        named = self._values_of("device", [self._definitions[name] for name in self.matrix.spaces])
-        keys = [
-            *(escape_surrogates(to_text(key)) for key in named),
-            *(each.key for each in self.devices if self.adds_children),
-        ]
+        """Returns the keys of the devices that the selected tasks name, or that their children might."""
+        named = self._first_words([fields.device for fields in _variants(self._selected) if fields.device])
+        keys = [escape_surrogates(to_text(key)) for key in named]
+        if self.adds_children:
+            keys += [device.key for device in self.devices]
         return [key for key in keys if key != NO_DEVICE]
 
-    def _values_of(self, field: str, definitions: list[Definition]) -> list[bytes]:
-        from covey.suite.checks import values_of
-
-        templates = [template for definition in definitions for template in definition.templates_of(field)]
-        return values_of(templates, self._axes, self._narrowing)
+    def _first_words(self, templates: list[Template]) -> list[bytes]:
+        """Returns the distinct first words that the templates give, for the selected values of their axes."""
+        found: dict[bytes, None] = {}
+        for template in templates:
+            for point in self._points_of(template):
+                with contextlib.suppress(InputError):  # a rule spares the values that lack the field
+                    found |= dict.fromkeys(filter(None, template.words(self._axes.lookup(point))[:1]))
+                if len(found) >= _MAX_FIRST_WORDS:
+                    return list(found)
+        return list(found)
 
     def children(self, parent: Task, data: bytes) -> list[ChildTask]:
-        """Raises InputError for a mistake in the lines."""
+        """Returns the tasks that a parent has written to {children}. Raises InputError for a mistake in them."""
         from covey.suite.children import parse_children
 
-        return parse_children(data, parent, self._defaults, self._forced, self._axes)
+        return parse_children(data, parent, self._defaults, forced=self._forced, axes=self._axes)
 
     def note(self, record: TaskRecord) -> None:
         """Learns from a result which expected files, and which rules on cases, are in use."""
-        if record.task and record.task.judging.expect and record.attempts:
+        if not record.attempts:
+            return
+        last = record.attempts[-1]
+        if record.task and record.task.judging.expect:
             name = task_name(record.id)
-            if missing := record.attempts[-1].missing_expected:
-                self._missing_expected.setdefault(name, missing)
+            if last.missing_expected:
+                self._missing_expected.setdefault(name, last.missing_expected)
             elif record.verdict is not Verdict.SKIP:
                 self._missing_expected[name] = ""
-        if self._rules and record.attempts and (last := record.attempts[-1]).cases:
+        if self._rules and last.cases:
             self._matched_rules.update(last.matched_rules)
             if last.exit_status is not None:
                 self._reported_cases.add(without_repeat(record.id))
 
     def warnings(self) -> list[str]:
-        found = list(doubts(self._axes, self._definitions, self.matrix, self.selection))
-        found += [
-            f"no task of {name} has an expected file such as {file}, so they pass by printing nothing; "
-            "correct `expect`, or create the file"
-            for name, file in self._missing_expected.items()
-            if file
-        ]
+        """Returns what is allowed in the suite but is most likely a slip, and could leave something untested."""
+        found = [*self._axis_warnings(), *self._task_warnings()]
         if self._rules:
-            from covey.suite.stale import StaleRules
+            from covey.suite.stale import StaleRuleFinder
 
-            stale = StaleRules(self._axes, self._reported_cases, self._matched_rules)
-            found += [text for rule in self._rules for text in stale.warnings(rule, self._definitions.values())]
+            finder = StaleRuleFinder(self._axes, self._definitions.values(), self._reported_cases, self._matched_rules)
+            found += [text for rule in self._rules for text in finder.warnings(rule)]
         return [*map(escape_surrogates, found)]
+
+    def _axis_warnings(self) -> Iterator[str]:
+        used = {axis for definition in self._definitions.values() for axis in definition.axes}
+        for name, source in self._axes.sources.items():
+            yield from source.warnings
+            if name not in used:
+                yield f"{source.place}: no task uses this axis; name it as {{{name}}} or in `over`"
+
+    def _task_warnings(self) -> Iterator[str]:
+        yield from (run.warning(trap) for run, trap in self._axes.scope.traps.values())
+        for definition in self._selected:
+            if not self.matrix.spaces[definition.name].size and not self.selection.values:
+                yield f"{definition.place}: the task does not run, since one of its axes has no values"
+            text = " ".join(map(to_text, definition.command_texts()))
+            for found in re.finditer(r"\$\{([\w-]+)\}|(?<![${])\{([\w-]+)[:!][^\s{}]+\}", text):
+                axis = found[1] or found[2]
+                if axis in self._axes.sources and not (found[1] and definition.sets_variable(axis)):
+                    yield f"{definition.place}: {found[0]} is left as it is; the axis's value is {{{axis}}}"
+        for name, file in self._missing_expected.items():
+            if file:
+                cause = f"no task of {name} has an expected file such as {file}, so they pass by printing nothing"
+                yield f"{cause}; correct `expect`, or create the file"
+
+
+def _variants(definitions: Iterable[TaskDefinition]) -> list[Fields]:
+    """Returns the fields of the definitions and of their rules."""
+    return [fields for definition in definitions for fields in definition.variants]

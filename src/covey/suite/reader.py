@@ -1,10 +1,13 @@
-"""All that expanding a suite reads of the world. A server's copy of a suite gets the client's answers instead."""
+"""The one way by which expanding a suite reads the world, so that a server can replay what its client has read."""
 
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
-from covey.model.text import to_bytes, to_text
-from covey.suite.files import ErrorFactory, read_list
-from covey.system.walk import OnError
+from covey.suite.files import read_list
+from covey.suite.place import Place
+
+T = TypeVar("T")
 
 
 class NotRecorded(Exception):
@@ -12,16 +15,13 @@ class NotRecorded(Exception):
 
 
 class SourceReader:
-    def glob(self, root: str, pattern: str, on_error: OnError) -> list[str]:
-        from covey.system.walk import glob
+    """Reads files and runs commands for a suite. It has only one method, so that a subclass can miss none."""
 
-        return [*map(to_text, glob(to_bytes(pattern), to_bytes(root), on_error=on_error).paths)]
+    def read(self, key: str, function: Callable[[], T]) -> T:
+        """Returns `function()`, which must be JSON data. `key` names the read within a suite, and servers store it."""
+        return function()
 
-    def lines(self, root: str, path: str, label: str, complain: ErrorFactory) -> list[str] | None:
-        """None if there is no such file."""
-        return read_list(os.path.join(root, path), label, complain)
 
-    def output(self, root: str, argv: list[bytes], complain: ErrorFactory) -> list[str]:
-        from covey.suite.source_command import output_lines
-
-        return output_lines(argv, to_bytes(root), complain)
+def lines_of_file(reader: SourceReader, root: str, path: str, label: str, place: Place) -> list[str] | None:
+    """Returns the lines of a file that messages call `label`, or None if there is no such file."""
+    return reader.read(f"lines {path}", lambda: read_list(os.path.join(root, path), label, place.error))

@@ -1,39 +1,98 @@
-"""Rules: fields that hold for some of a task's combinations or cases."""
+"""Rules, which set fields for some of a task's combinations or cases, and the lists of ids that they may name."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from msgspec import Struct
 
 from covey.model.errors import suggest
-from covey.model.ids import value_matcher
+from covey.model.ids import PatternIndex, id_of_entry, is_pattern, split_id, value_matcher, without_repeat
 from covey.model.matrix import Point
 from covey.model.task import CaseRule
 from covey.model.text import escape_surrogates, to_text
 from covey.suite import scalars
 from covey.suite.axes import Axes
-from covey.suite.fields import PARSERS, Fields, merged, parse_fields
-from covey.suite.listed import Listed
-from covey.suite.listing import LONGEST_VALUE, check_length
+from covey.suite.axis_values import MAX_VALUE_LENGTH, ValueIndex, check_length
+from covey.suite.build import reason_text
+from covey.suite.fields import FIELDS, Fields, parse_fields
 from covey.suite.place import Place
+from covey.suite.reader import lines_of_file
 from covey.suite.template import Template, axes_in
 
-MARKS = ("skip", "xfail")
+_MARKS = ("skip", "xfail")
+_COMMENT = re.compile(r"(?:^|\s)#(?![0-9]+(?:\s+#|$))\s*")  # but "#2" tells a case from its namesake
+_MAX_UNINDEXED_RULES = 8
+_MAX_NODES_PER_RULE = 256
+
+
+class IdListEntry(Struct):
+    """One line of an `IdList`: an id or a pattern, with its comment as the reason."""
+
+    id: str
+    reason: str
+    origin: str  # FILE:LINE
+    line: int
+
+    def task_patterns(self) -> set[str]:
+        """Returns patterns of the tasks whose cases it could name. A case's name has no ] in it."""
+        if "::" in self.id:
+            return {self.id.partition("::")[0], split_id(self.id)[0]}
+        if "*" not in self.id or self.id.endswith("]"):
+            return set()
+        return {(self.id[: self.id.rfind("]") + 1] or re.split("[*?]", self.id)[0]) + "*"}
+
+
+class IdList:
+    """The file of ids and patterns that a rule's `when.listed` names."""
+
+    def __init__(self, lines: list[str], label: str) -> None:
+        self.entries = []
+        for number, line in enumerate(lines, 1):
+            id, *comment = _COMMENT.split(line, 1)
+            if id and not id.startswith("#"):
+                self.entries.append(IdListEntry(id.rstrip(), "".join(comment), f"{label}:{number}", number))
+        self._patterns = [entry for entry in self.entries if is_pattern(entry.id)]
+        self._by_id = PatternIndex([entry.id for entry in self._patterns])
+        self._tasks = [(number, task) for number, entry in enumerate(self._patterns) for task in entry.task_patterns()]
+        self._by_task = PatternIndex([task for _, task in self._tasks])
+        self._exact: dict[str, list[IdListEntry]] = {}
+        for entry in self.entries:
+            if not is_pattern(entry.id):
+                self._exact.setdefault(split_id(id_of_entry(entry.id))[0], []).append(entry)
+
+    def for_task(self, id: str) -> list[IdListEntry]:
+        """Returns the entries that match the task itself, in the file's order."""
+        exact = [entry for entry in self._exact.get(id, ()) if id_of_entry(entry.id) == id]
+        return self._in_order(exact, self._by_id.matching(id))
+
+    def for_cases(self, id: str) -> list[IdListEntry]:
+        """Returns the other entries that may match cases of the task."""
+        exact = [entry for entry in self._exact.get(id, ()) if id_of_entry(entry.id) != id]
+        numbers = {self._tasks[found][0] for found in self._by_task.matching(id)}
+        return self._in_order(exact, numbers.difference(self._by_id.matching(id)))
+
+    def _in_order(self, exact: list[IdListEntry], patterns: Iterable[int]) -> list[IdListEntry]:
+        return sorted([*exact, *(self._patterns[number] for number in patterns)], key=lambda entry: entry.line)
 
 
 class Rule:
-    def __init__(self, definition: object, place: Place, axes: Axes) -> None:
-        table = place.table(definition, ["when", *PARSERS])
+    """One entry of `rules`: a condition on axes, cases or a list of ids, and the fields that it sets."""
+
+    def __init__(self, given: object, place: Place, axes: Axes) -> None:
+        table = place.table(given, ["when", *FIELDS])
         if not table.get("when"):
             raise place.error('a rule needs a condition, such as when = { cc = "tcc" }')
         self.place = place
         self._axes = axes
-        self.fields = parse_fields(table, place, axes.names)
-        if not self.fields:
+        self.fields = Fields(parse_fields(table, place, axes.scope))
+        if not vars(self.fields):
             raise place.error('the rule changes nothing; add a field such as xfail = "reason"')
-        self.patterns: dict[str, list[str]] = {}
+        self.patterns: dict[str, list[str]] = {}  # by axis
         self.listed: Template | None = None
         for key, value in (place / "when").table(table["when"]).items():
             at = place / "when" / key
             if key == "listed":
-                self.listed = axes.names.early().path(value, at)
+                self.listed = axes.scope.early().path(value, at)
             elif key == "case" or key in axes.sources:
                 self.patterns[key] = [scalars.text(*item) for item in at.each(value)]
                 for pattern in self.patterns[key]:
@@ -41,82 +100,139 @@ class Rule:
             else:
                 raise at.error(f"there is no axis {key!r}; {suggest(key, [*axes.sources, 'case', 'listed'])}")
         self.cases = self.patterns.pop("case", None)
-        if self.cases is not None and (others := [key for key in self.fields if key not in MARKS]):
+        self._marks = [key for key in _MARKS if key in table]
+        others = [key for key in vars(self.fields) if key not in _MARKS]
+        if self.cases is not None and others:
             raise (place / others[0]).error("a rule on cases can set only skip and xfail")
         for axis, patterns in self.patterns.items():
             axes.expect_patterns(axis, patterns)
-        self.condition_axes = {*self.patterns, *axes_in(self.listed)}
+        self._condition_axes = {*self.patterns, *axes_in(self.listed)}
         self._matchers = [(axis, value_matcher(patterns)) for axis, patterns in self.patterns.items()]
-        self._files: dict[bytes, Listed] = {}
+        self._id_lists: dict[bytes, IdList] = {}
 
     def concerns(self, axes: Collection[str]) -> bool:
-        return self.condition_axes.issubset(axes)
+        """Says whether a task with these axes has all that the condition names."""
+        return self._condition_axes.issubset(axes)
 
     def matches(self, point: Point) -> bool:
         return all(matches(point[axis]) for axis, matches in self._matchers if axis in point)
 
-    def file(self, point: Point) -> Listed:
+    def id_list(self, point: Point) -> IdList:
+        """Returns the file that `when.listed` names for this point."""
         assert self.listed
         path = self.listed.join(self._axes.lookup(point))
-        if path not in self._files:
+        if path not in self._id_lists:
             label = escape_surrogates(to_text(path))
             place = self.place / "when" / "listed"
-            lines = self._axes.surroundings.lines(self._axes.root, to_text(path), label, place.error)
+            lines = lines_of_file(self._axes.reader, self._axes.root, to_text(path), label=label, place=place)
             # With known/{cc}.txt, a compiler without known failures needs no file.
             if lines is None and not axes_in(self.listed):
                 raise place.error(f"there is no file {label}")
             for number, line in enumerate(lines or (), 1):
-                if len(line) > LONGEST_VALUE:
+                if len(line) > MAX_VALUE_LENGTH:
                     check_length(line, Place(f"{label}:{number}"))
-            self._files[path] = Listed(lines or [], label)
-        return self._files[path]
+            self._id_lists[path] = IdList(lines or [], label)
+        return self._id_lists[path]
 
     def overrides(self, id: str, point: Point) -> Fields | None:
-        """What it changes in a task that `matches`."""
+        """Returns the fields that it changes in a task that `matches`."""
         if self.cases is not None:
             return None
         if not self.listed:
             return self.fields
-        if not (entries := self.file(point).for_task(id)):
+        entries = self.id_list(point).for_task(id)
+        if not entries:
             return None
-        entry = entries[-1]
-        reason = Template([escape_surrogates(entry.reason).encode()], [])
-        return self.fields | {mark: reason for mark in MARKS if entry.reason and self.fields.get(mark)}
+        comment = escape_surrogates(entries[-1].reason).encode()
+        parsed = vars(self.fields)
+        return Fields(parsed | {mark: Template([comment], []) for mark in self._marks if comment and parsed[mark]})
 
     def case_rules(self, id: str, point: Point) -> list[CaseRule]:
-        """What it says about the cases of a task that `matches`."""
-        if not any(mark in self.fields for mark in MARKS) or (self.cases is None and not self.listed):
+        """Returns what it says about the cases of a task that `matches`."""
+        if not self._marks or (self.cases is None and not self.listed):
             return []
-
-        def reasons(given: str) -> list[str | None]:
-            return [self._reason(mark, given, point) for mark in MARKS]
-
         if not self.listed:
-            return [CaseRule(self.place.key_path, self.cases, None, *reasons(""))]
-        file = self.file(point)
-        rules = [
-            CaseRule(e.origin, self.cases, escape_surrogates(e.id), *reasons(e.reason)) for e in file.for_cases(id)
-        ]
-        for entry in file.for_task(id)[-1:] if self.cases is not None else ():
-            rules.insert(0, CaseRule(entry.origin, self.cases, None, *reasons(entry.reason)))
+            return [self._case_rule(self.place.key_path, point)]
+        id_list = self.id_list(point)
+        rules = []
+        if self.cases is not None:
+            rules += [self._case_rule(entry.origin, point, entry.reason) for entry in id_list.for_task(id)[-1:]]
+        for entry in id_list.for_cases(id):
+            rules.append(self._case_rule(entry.origin, point, entry.reason, escape_surrogates(entry.id)))
         return rules
 
-    def _reason(self, mark: str, given: str, point: Point) -> str | None:
-        if mark not in self.fields:
-            return None
-        if not self.fields[mark]:
-            return ""
-        return escape_surrogates(given or to_text(self.fields[mark].join(self._axes.lookup(point))) or mark)
+    def _case_rule(self, origin: str, point: Point, comment: str = "", id: str | None = None) -> CaseRule:
+        rule = CaseRule(origin, self.cases, id)
+        if "skip" in self._marks:
+            rule.skip = self._reason(self.fields.skip, "skip", comment, point)
+        if "xfail" in self._marks:
+            rule.xfail = self._reason(self.fields.xfail, "xfail", comment, point)
+        return rule
+
+    def _reason(self, own: Template | None, mark: str, comment: str, point: Point) -> str:
+        """Returns the reason for a mark. A comment in the list of ids outranks the rule's own."""
+        return escape_surrogates(comment) if own and comment else reason_text(own, mark, self._axes.lookup(point))
 
 
-def ruled(
-    fields: Fields, rules: Iterable[Rule], id: str, point: Point, has_cases: bool, forced: Fields
+def apply_rules(
+    rules: Iterable[Rule], fields: Fields, forced: Fields, id: str, point: Point, has_cases: bool
 ) -> tuple[Fields, list[CaseRule]]:
-    """A task's fields after the rules, and what they say about its cases."""
+    """Returns a task's fields after the rules, and what the rules say about its cases."""
+    id = without_repeat(id)
     case_rules: list[CaseRule] = []
     for rule in rules:
         if rule.matches(point):
             if overrides := rule.overrides(id, point):
-                fields = merged(fields, overrides) | forced
-            case_rules += rule.case_rules(id, point) if has_cases else ()
+                fields = fields.merged(overrides, forced)
+            if has_cases:
+                case_rules += rule.case_rules(id, point)
     return fields, case_rules
+
+
+class RuleIndex:
+    """A tree of conditions with a level for each axis, which finds the rules that may match without trying each."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._root = _RuleNode()
+        if len(rules) <= _MAX_UNINDEXED_RULES:
+            return
+        for number, rule in enumerate(rules):
+            # A rule is filed under each combination of its patterns, but for axes that would make too many.
+            nodes = [self._root]
+            for axis, patterns in sorted(rule.patterns.items()):
+                if len(nodes) == 1 or len(nodes) * len(patterns) <= max(_MAX_NODES_PER_RULE, len(nodes)):
+                    nodes = [node.child(axis, pattern) for node in nodes for pattern in set(patterns)]
+            for node in nodes:
+                node.rule_numbers.append(number)
+
+    def candidates(self, point: Point) -> Sequence[Rule]:
+        """Returns rules in the suite's order. Among them are all that match, if the point has their axes."""
+        if len(self._rules) <= _MAX_UNINDEXED_RULES:
+            return self._rules
+        numbers: set[int] = set()
+        nodes = [self._root]
+        for node in nodes:
+            numbers.update(node.rule_numbers)
+            nodes += node.matching_children(point)
+        return [self._rules[number] for number in sorted(numbers)]
+
+
+class _RuleNode(Struct):
+    """A node of a `RuleIndex`: the rules whose conditions end here, and a child for each further axis and pattern."""
+
+    rule_numbers: list[int] = []
+    children: dict[str, dict[str, "_RuleNode"]] = {}
+    indexes: dict[str, ValueIndex] = {}
+
+    def child(self, axis: str, pattern: str) -> "_RuleNode":
+        return self.children.setdefault(axis, {}).setdefault(pattern, _RuleNode())
+
+    def matching_children(self, point: Point) -> list["_RuleNode"]:
+        found = []
+        for axis, children in self.children.items():
+            if axis not in self.indexes:
+                self.indexes[axis] = ValueIndex(children)
+            if axis in point:
+                found += [children[pattern] for pattern in self.indexes[axis].matching(point[axis])]
+        return found

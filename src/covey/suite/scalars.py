@@ -1,4 +1,4 @@
-"""Checks the single values of a suite."""
+"""Parsers for the single values of a suite or an option. Each raises InputError with the place of a wrong value."""
 
 import datetime
 import math
@@ -8,22 +8,26 @@ from collections.abc import Collection
 from typing import Any
 
 from covey.model.errors import suggest
-from covey.suite.files import Number
+from covey.suite.files import SpelledNumber
 from covey.suite.place import Place
+
+STATUS_VERDICTS = ("pass", "skip", "xfail", "fail", "error")  # the words that `exit` may give a status
+CASE_VERDICTS = ("pass", "flaky", "xfail", "skip", "xpass", "new", "near", "fail", "timeout", "error")
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(ms|s|m|h|d) *"
 
 
 def text(value: object, place: Place) -> str:
-    """Any scalar, as it was spelled."""
+    """Returns any scalar as it was spelled."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, os.PathLike):
         value = os.fsdecode(value)
     if not isinstance(value, str | int | float | datetime.date | datetime.time):
         raise place.wrong(value, "a string or a number")
-    if "\0" in (spelled := str(value)):
+    spelled = str(value)
+    if "\0" in spelled:
         raise place.error("a NUL character cannot reach a command; remove it")
     if not spelled.isascii() and re.search("[\ud800-\udc7f\udd00-\udfff]", spelled):
         raise place.error("it holds half of a surrogate pair, which UTF-8 cannot spell; remove it")
@@ -31,7 +35,7 @@ def text(value: object, place: Place) -> str:
 
 
 def string(value: object, place: Place, wanted: str = "a string") -> str:
-    if not isinstance(value, str | os.PathLike) or isinstance(value, Number):
+    if not isinstance(value, str | os.PathLike) or isinstance(value, SpelledNumber):
         raise place.wrong(value, wanted)
     return text(value, place)
 
@@ -47,7 +51,7 @@ def integer(value: Any, place: Place, least: float = -math.inf, most: float = ma
     if least != -math.inf:
         wanted += f" from {least}" + (" up" if most == math.inf else f" to {most}")
     try:
-        number = int(value, 0) if isinstance(value, Number) else value
+        number = int(value, 0) if isinstance(value, SpelledNumber) else value
     except ValueError:
         raise place.wrong(value, wanted) from None
     if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
@@ -56,7 +60,7 @@ def integer(value: Any, place: Place, least: float = -math.inf, most: float = ma
 
 
 def seconds(value: Any, place: Place, zero: bool = False) -> float:
-    """From a number, or from text such as 90s or 1m30s."""
+    """Returns seconds, from a number or from text such as 90s or 1m30s. `zero` allows 0."""
     try:
         if isinstance(value, str) and re.fullmatch(f"(?:{_AMOUNT})+", value):
             number = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, value))
@@ -70,7 +74,7 @@ def seconds(value: Any, place: Place, zero: bool = False) -> float:
 
 
 def size(value: object, place: Place) -> int:
-    """Bytes, from text such as 512M or 1.5GiB. Each unit is 1024 of the one before."""
+    """Returns bytes, from text such as 512M or 1.5GiB. Each unit is 1024 of the one before."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])I?)?(B?)", str(value).upper())
     if not match or not (match[2] or match[3] or float(match[1]) == 0 or float(match[1]) >= 1 << 20):
         raise place.wrong(value, "a size with its unit, such as 512M or 4G")
@@ -78,7 +82,8 @@ def size(value: object, place: Place) -> int:
 
 
 def choice(value: object, place: Place, valid: Collection[str]) -> str:
-    if (word := string(value, place, f"one of {', '.join(valid)}")) not in valid:
+    word = string(value, place, f"one of {', '.join(valid)}")
+    if word not in valid:
         raise place.error(f"unknown word {word!r}; {suggest(word, valid)}")
     return word
 
@@ -88,3 +93,7 @@ def regex(value: object, place: Place) -> re.Pattern[str]:
         return re.compile(string(value, place, "a regex"))
     except (re.error, OverflowError, RecursionError) as error:
         raise place.error(f"not a valid regex: {error}") from None
+
+
+def regexes(value: object, place: Place) -> list[str]:
+    return [regex(*item).pattern for item in place.each(value)]

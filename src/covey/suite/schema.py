@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from covey.devices.drivers import driver_of, kinds
 from covey.suite import typed
+from covey.suite.axes import SOURCES
+from covey.suite.fields import FIELDS
 
 Schema = dict[str, Any]
 
@@ -26,12 +28,15 @@ def suite_schema() -> Schema:
 
 
 def _schema(kind: Any, tables: dict[str, Schema]) -> Schema:
+    """Returns the schema of a type, and adds those of the TypedDicts within it to `tables`."""
     origin = get_origin(kind) or kind
     parts = get_args(kind)
     if origin is typing.Required:
         return _schema(parts[0], tables)
     if origin is Annotated:
-        added = dict(("description", note) if isinstance(note, str) else note for note in parts[1:])
+        added: Schema = dict(("description", note) if isinstance(note, str) else note for note in parts[1:])
+        if callable(added.get("enum")):  # the words are not known, or not read, on import
+            added["enum"] = list(added["enum"]())
         if typing.is_typeddict(parts[0]) and added.keys() - {"description"}:
             return _table(parts[0], tables) | added
         plain = _schema(parts[0], tables)
@@ -44,7 +49,7 @@ def _schema(kind: Any, tables: dict[str, Schema]) -> Schema:
         return {"type": "array", "items": _schema(parts[0], tables)}
     if origin is Mapping:
         return {"type": "object", "additionalProperties": _schema(parts[1], tables)}
-    if kind is typed.AnyDevice:
+    if kind is typed.DeviceFields:
         return {"anyOf": [_device(name, tables) for name in kinds()]}
     if typing.is_typeddict(kind):
         tables[kind.__name__] = _table(kind, tables)
@@ -53,7 +58,7 @@ def _schema(kind: Any, tables: dict[str, Schema]) -> Schema:
 
 
 def _either(choices: list[Schema]) -> Schema:
-    """Scalars become one list of types, for which editors give shorter messages."""
+    """Returns the schema of a union. Scalars become one list of types, for which editors give shorter messages."""
     scalars = list({choice["type"]: None for choice in choices if choice.keys() == {"type"}})
     merged = [{"type": scalars if scalars[1:] else scalars[0]}] if scalars else []
     merged += [choice for choice in choices if choice.keys() != {"type"}]
@@ -61,13 +66,17 @@ def _either(choices: list[Schema]) -> Schema:
 
 
 def _table(kind: Any, tables: dict[str, Schema]) -> Schema:
-    keys = {key: _schema(each, tables) for key, each in kind.__annotations__.items()}
+    keys = {}
+    for key, annotation in kind.__annotations__.items():
+        if get_origin(annotation) not in (Annotated, typing.Required):
+            annotation = Annotated[annotation, FIELDS[key].doc if key in FIELDS else SOURCES[key].doc]
+        keys[key] = _schema(annotation, tables)
     required = {"required": sorted(kind.__required_keys__)} if kind.__required_keys__ else {}
     return {"type": "object", "properties": keys, "additionalProperties": False, **required}
 
 
 def _device(kind: str, tables: dict[str, Schema]) -> Schema:
-    table = _table(typed.AnyDevice, tables)
+    table = _table(typed.DeviceFields, tables)
     driver = driver_of(kind)
     about = typed.DRIVER_SETTINGS.get(kind, {})
     table["properties"]["kind"]["enum"] = [kind]

@@ -1,140 +1,98 @@
-"""Where an axis gets its values."""
+"""The sources from which an axis gets its values. To add one, subclass `Source`, and name it in `axes.SOURCES`."""
 
+import abc
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 from covey.model.command import Command
 from covey.model.ids import value_matcher
 from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
-from covey.suite.files import Number
-from covey.suite.listing import Listing, listing_of, range_listing
+from covey.suite.axis_values import AxisValues, range_values, values_of
+from covey.suite.files import SpelledNumber
 from covey.suite.place import Place
-from covey.suite.reader import SourceReader
-from covey.suite.template import Lookup, PlaceholderScope, Runnable, Template, axes_in
-from covey.system.walk import OnError, describe_error, ignore_error
+from covey.suite.reader import SourceReader, lines_of_file
+from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, axes_in
+from covey.system.walk import OnError, describe_error, glob, ignore_error
 
-KINDS = ("values", "glob", "range", "lines", "command")
-KEYS = (*KINDS, "exclude", "json", "optional", "default", "pipefail")
+T = TypeVar("T")
+OPTIONS = ("exclude", "json", "optional", "default", "pipefail")
 
 
-class Source:
+class Source(abc.ABC, Generic[T]):
+    """The declaration of one axis, where T is what `parse` makes of it. All I/O must go through `self.reader`."""
+
+    key: str  # in the axis's table
+    takes: str  # as in `Field`
+    doc: str
+    has_lines = False  # whether it takes `json`
+    lists_files = False  # whether a task's value is one of its inputs
+    runs_command = False  # whether reading it may have effects, and give another order on each host
+
     def __init__(
-        self, definition: object, place: Place, names: PlaceholderScope, root: str, surroundings: SourceReader
+        self,
+        given: Any,
+        table: Mapping[str, Any],
+        place: Place,
+        scope: PlaceholderScope,
+        root: str,
+        reader: SourceReader,
     ) -> None:
+        """`table` is the axis's whole table, and is empty for a plain list, in which braces are text."""
         self.root = root
-        self._surroundings = surroundings
+        self.reader = reader
         self.warnings: list[str] = []
-        is_table = isinstance(definition, Mapping)
-        if not is_table and not isinstance(definition, list | tuple | range):
-            raise place.wrong(definition, 'a list of values, or a table such as { glob = "tests/*.c" }')
-        table = place.table(definition, KEYS) if is_table else {"values": definition}
-        kinds = [kind for kind in KINDS if kind in table]
-        if len(kinds) != 1:
-            raise place.error(f"an axis needs exactly one of {', '.join(KINDS)}")
-        self.kind = kinds[0]
-        self.place = place / self.kind if is_table else place
-        self.given: Any = self._parse(table[self.kind], names) if is_table else definition
-        self.exclude = [names.template(*item) for item in (place / "exclude").each(table.get("exclude", []))]
+        self.place = place / self.key if table else place
+        self.given: T = self.parse(given, scope) if table else given
+        self._exclude = [scope.template(*item) for item in place.each_of(table, "exclude")]
         self.optional = scalars.boolean(table.get("optional", False), place / "optional")
-        self.json = scalars.boolean(table.get("json", False), place / "json")
-        if self.json and self.kind not in ("lines", "command"):
+        self._is_json = scalars.boolean(table.get("json", False), place / "json")
+        if self._is_json and not self.has_lines:
             raise (place / "json").error("only `lines` and `command` can be JSON")
-        self._pipefail = scalars.boolean(table["pipefail"], place / "pipefail") if "pipefail" in table else None
-        if self.kind == "command":
-            assert isinstance(self.given, Runnable)
-            self.warnings += map(self.given.warning, self.given.traps_despite(self._pipefail))
-        elif self._pipefail is not None:
+        self.pipefail = scalars.boolean(table["pipefail"], place / "pipefail") if "pipefail" in table else None
+        if isinstance(self.given, CommandTemplate):
+            self.warnings += map(self.given.warning, self.given.traps_despite(self.pipefail))
+        elif self.pipefail is not None:
             raise (place / "pipefail").error("only a `command` has pipelines")
-        self.default: list[str] | None = None
+        self.default = [scalars.text(*item) for item in place.each_of(table, "default")]
         self.default_place = place / "default"
-        if "default" in table:
-            self.default = [scalars.text(*item) for item in self.default_place.each(table["default"])]
-            if not self.default:
-                raise self.default_place.error("name at least one value, or remove `default`")
-        self.parents = axes_in([self.given if is_table else None, self.exclude])
+        if "default" in table and not self.default:
+            raise self.default_place.error("name at least one value, or remove `default`")
+        self.parents = axes_in([self.given, self._exclude]) if table else set()  # the axes that it depends on
 
-    def _parse(self, value: Any, names: PlaceholderScope) -> Any:
-        place = self.place
-        match self.kind:
-            case "command":
-                return names.runnable(value, place)
-            case "lines":
-                return names.path(value, place)
-            case "glob":
-                return [names.path(*item) for item in place.each(value)]
-            case "range" if not isinstance(value, list | tuple) or len(value) != 2:
-                raise place.wrong(value, "[first, last]")
-        if isinstance(value, range):
-            return value
-        return [names.template(item, at) if _has_braces(item) else item for item, at in place.each(value)]
+    @abc.abstractmethod
+    def parse(self, value: object, scope: PlaceholderScope) -> T:
+        """Checks what the suite gives for `key`. The axis depends on the axes that templates in the result name."""
 
-    def read(self, lookup: Lookup, context: str) -> Listing:
-        """`context` names the values of the axes that this one depends on."""
-        patterns = [to_text(word) for template in self.exclude for word in template.words(lookup)]
-        listing, emptiness = self._read(lookup, context, patterns)
-        if self.exclude and listing.values:
-            excluded = value_matcher(patterns)
-            also = set(listing_of(self._glob(patterns, ignore_error), self.place)) if self.kind == "glob" else set()
-            listing = Listing([v for v in listing if not excluded(v) and v not in also], listing.fields)
-            emptiness = "`exclude` removes every value"
-        if not listing.values and not self.optional:
-            raise self.place.error(f"{emptiness}{context}; {self.place.hint_for_empty_axis}")
-        return listing
+    @abc.abstractmethod
+    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
+        """Returns the values, and what to say if there are none."""
 
-    def _read(self, lookup: Lookup, context: str, excluded: list[str]) -> tuple[Listing, str]:
-        """The values, and what to say if there are none."""
-        place = self.place
-        given = self.given
-        if isinstance(given, range) and given.step == 1:
-            return range_listing(given.start, given.stop - 1, place), "the range is empty"
-        match self.kind:
-            case "range":
-                ends = [Number(to_text(end.join(lookup))) if isinstance(end, Template) else end for end in given]
-                first, last = (scalars.integer(end, place) for end in ends)
-                return range_listing(first, last, place), f"the range from {first} to {last} is empty"
-            case "glob":
-                quoted = [to_text(template.glob(lookup)) for template in given]
-                on_error = self._refusal_unless(excluded)
-                for pattern in quoted if quoted[1:] and not (self.parents or self.optional) else ():
-                    if not self._glob([pattern], on_error):
-                        self.warnings.append(f"{place}: no file matches {pattern}")
-                paths = self._glob(quoted, on_error)
-                return listing_of(paths, place), f"no file matches {', '.join(quoted)} in {self.root}"
-            case "lines":
-                path = to_text(given.join(lookup))
-                lines = self._surroundings.lines(self.root, path, path, place.error)
-                emptiness = f"there is no file {path}" if lines is None else f"{path} has no values"
-                return self._of_lines(lines or [], path), emptiness
-            case "command":
-                return self._of_lines(self._run(given, lookup, context), "its output"), "it printed no values"
-        return listing_of(_expanded(given, lookup), place), "there are no values"
+    def values(self, lookup: Lookup, context: str) -> AxisValues:
+        """Returns the values that are not excluded. `context` names the parents' values, for the end of a message."""
+        patterns = self.exclude_patterns(lookup)
+        found, why_empty = self.read(lookup, context)
+        if self._exclude and found.values:
+            is_excluded = value_matcher(patterns)
+            also = self.also_excluded(patterns)
+            found = AxisValues([value for value in found if not is_excluded(value) and value not in also], found.fields)
+            why_empty = "`exclude` removes every value"
+        if not found.values and not self.optional:
+            raise self.place.error(f"{why_empty}{context}; {self.place.hint_for_empty_axis}")
+        return found
 
-    def _glob(self, patterns: list[str], on_error: OnError) -> list[str]:
-        return sorted({path for each in patterns for path in self._surroundings.glob(self.root, each, on_error)})
+    def exclude_patterns(self, lookup: Lookup) -> list[str]:
+        return [to_text(word) for template in self._exclude for word in template.words(lookup)]
 
-    def _refusal_unless(self, excluded: list[str]) -> OnError:
-        """A folder that a glob cannot read may hold tests, so it is a mistake unless all in it is excluded."""
-        is_excluded = value_matcher([pattern for pattern in excluded if pattern.endswith("*")])
+    def also_excluded(self, patterns: list[str]) -> set[str]:
+        """Returns the values that `exclude` removes, beyond those that its patterns match as text."""
+        return set()
 
-        def on_error(error: OSError) -> None:
-            path = os.fsdecode(error.filename or "")
-            folder = os.path.join(path, "")
-            if not is_excluded(folder) and not is_excluded(folder.removeprefix(os.path.join(self.root, ""))):
-                fix = 'narrow the glob, or leave the folder out with exclude = "FOLDER/*"'
-                raise self.place.error(f"cannot read {describe_error(error, to_bytes(self.root))}; {fix}")
-
-        return on_error
-
-    def _run(self, command: Runnable, lookup: Lookup, context: str) -> list[str]:
-        argv, script = command.fill(lookup, bool(self._pipefail))
-        argv = Command(b"", argv, script).to_argv()
-        return self._surroundings.output(self.root, argv, lambda message: self.place.error(message + context))
-
-    def _of_lines(self, lines: list[str], label: str) -> Listing:
-        if not self.json:
-            return listing_of((line for line in lines if line.strip()), self.place)
+    def values_of_lines(self, lines: list[str], label: str) -> AxisValues:
+        """Returns a value for each line that is not blank."""
+        if not self._is_json:
+            return values_of((line for line in lines if line.strip()), self.place)
         import json
 
         tables = []
@@ -142,22 +100,139 @@ class Source:
             if not line.strip():
                 continue
             try:
-                tables.append(json.loads(line, parse_int=Number, parse_float=Number))
+                tables.append(json.loads(line, parse_int=SpelledNumber, parse_float=SpelledNumber))
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", error)
                 raise self.place.error(f"line {number} of {label} is not JSON: {cause}") from None
             if not isinstance(tables[-1], dict) or "name" not in tables[-1]:
                 raise self.place.error(f'line {number} of {label} must be an object with a "name"')
-        return listing_of(tables, self.place)
+        return values_of(tables, self.place)
 
 
-def _has_braces(item: object) -> bool:
-    return isinstance(item, str) and "{" in item
+class ValuesSource(Source[Sequence[object]]):
+    """Values that are written out in the suite."""
+
+    key = "values"
+    takes = "Values | Word"
+    doc = "The values themselves."
+
+    def parse(self, value: object, scope: PlaceholderScope) -> Sequence[object]:
+        if isinstance(value, range):
+            return value
+        items = self.place.each(value)
+        return [scope.template(item, at) if isinstance(item, str) and "{" in item else item for item, at in items]
+
+    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
+        if isinstance(self.given, range) and self.given.step == 1:
+            return range_values(self.given.start, self.given.stop - 1, self.place), "the range is empty"
+        return values_of(self._filled(lookup), self.place), "there are no values"
+
+    def _filled(self, lookup: Lookup) -> Iterator[object]:
+        for item in self.given:
+            if isinstance(item, Template):
+                yield from map(to_text, item.words(lookup))
+            else:
+                yield item
 
 
-def _expanded(items: list[object], lookup: Lookup) -> Iterator[object]:
-    for item in items:
-        if isinstance(item, Template):
-            yield from map(to_text, item.words(lookup))
-        else:
-            yield item
+class RangeSource(ValuesSource):
+    """The integers between two ends."""
+
+    key = "range"
+    takes = "Sequence[int | str]"
+    doc = "`[first, last]`: the integers, both ends included."
+
+    def parse(self, value: object, scope: PlaceholderScope) -> Sequence[object]:
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            raise self.place.wrong(value, "[first, last]")
+        return super().parse(value, scope)
+
+    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
+        ends = [SpelledNumber(to_text(end.join(lookup))) if isinstance(end, Template) else end for end in self.given]
+        first, last = (scalars.integer(end, self.place) for end in ends)
+        return range_values(first, last, self.place), f"the range from {first} to {last} is empty"
+
+
+class GlobSource(Source[list[Template]]):
+    """The paths that match one or more globs."""
+
+    key = "glob"
+    takes = "Paths"
+    doc = "The matching paths, sorted."
+    lists_files = True
+
+    def parse(self, value: object, scope: PlaceholderScope) -> list[Template]:
+        return [scope.path(*item) for item in self.place.each(value)]
+
+    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
+        patterns = [to_text(template.glob(lookup)) for template in self.given]
+        on_error = self._refuse_unless(self.exclude_patterns(lookup))
+        paths: set[str] = set()
+        for pattern in patterns:
+            matches = self._glob(pattern, on_error)
+            paths.update(matches)
+            if not matches and len(patterns) > 1 and not (self.parents or self.optional):
+                self.warnings.append(f"{self.place}: no file matches {pattern}")
+        return values_of(sorted(paths), self.place), f"no file matches {', '.join(patterns)} in {self.root}"
+
+    def also_excluded(self, patterns: list[str]) -> set[str]:
+        return set(values_of({path for each in patterns for path in self._glob(each, ignore_error)}, self.place))
+
+    def _glob(self, pattern: str, on_error: OnError) -> list[str]:
+        def search() -> list[str]:
+            return [*map(to_text, glob(to_bytes(pattern), to_bytes(self.root), on_error=on_error).paths)]
+
+        return self.reader.read(f"glob {pattern}", search)
+
+    def _refuse_unless(self, excluded: list[str]) -> OnError:
+        """Returns a handler that refuses an unreadable folder, which may hold tests, unless all in it is excluded."""
+        is_excluded = value_matcher([pattern for pattern in excluded if pattern.endswith("*")])
+
+        def on_error(error: OSError) -> None:
+            folder = os.path.join(os.fsdecode(error.filename or ""), "")
+            if not is_excluded(folder) and not is_excluded(folder.removeprefix(os.path.join(self.root, ""))):
+                fix = 'narrow the glob, or leave the folder out with exclude = "FOLDER/*"'
+                raise self.place.error(f"cannot read {describe_error(error, to_bytes(self.root))}; {fix}")
+
+        return on_error
+
+
+class LinesSource(Source[Template]):
+    """The lines of a file."""
+
+    key = "lines"
+    takes = "Path"
+    doc = "A file with a value on each line."
+    has_lines = True
+
+    def parse(self, value: object, scope: PlaceholderScope) -> Template:
+        return scope.path(value, self.place)
+
+    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
+        path = to_text(self.given.join(lookup))
+        lines = lines_of_file(self.reader, self.root, path, label=path, place=self.place)
+        why_empty = f"there is no file {path}" if lines is None else f"{path} has no values"
+        return self.values_of_lines(lines or [], path), why_empty
+
+
+class CommandSource(Source[CommandTemplate]):
+    """The lines that a command prints."""
+
+    key = "command"
+    takes = "Command"
+    doc = "Prints a value on each line. It runs in the suite's folder."
+    has_lines = True
+    runs_command = True
+
+    def parse(self, value: object, scope: PlaceholderScope) -> CommandTemplate:
+        return scope.runnable(value, self.place)
+
+    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
+        argv = Command(b"", *self.given.fill(lookup, bool(self.pipefail))).to_argv()
+
+        def run() -> list[str]:
+            from covey.suite.source_command import output_lines
+
+            return output_lines(argv, to_bytes(self.root), lambda message: self.place.error(message + context))
+
+        return self.values_of_lines(self.reader.read(f"output {argv!r}", run), "its output"), "it printed no values"

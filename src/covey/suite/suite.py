@@ -13,22 +13,22 @@ from covey.suite.files import read_toml
 from covey.suite.place import Place
 
 if TYPE_CHECKING:
-    from covey.suite.typed import AxisSource, CheckFields, ServiceFields, TaskFields, Word
+    from covey.suite.typed import AxisFields, CheckFields, ServiceFields, TaskFields, Word
 
 SUITE_FILE = "covey.toml"
 
 
 class Suite:
-    """Axes, defaults and tasks. They are checked when the suite is run or listed."""
+    """A set of axes, defaults and tasks. They are checked when the suite is run or listed."""
 
     def __init__(self, root: str | os.PathLike[str] = ".") -> None:
         """Paths in the suite are relative to `root`."""
         self.root = os.path.abspath(root)
         self._document: dict[str, Any] = {}
         self._place = Place()
-        self._recipe = SuiteSource("python")
+        self._source = SuiteSource("python")
 
-    def axis(self, name: str, values: Iterable[object] | None = None, **source: Unpack[AxisSource]) -> Suite:
+    def axis(self, name: str, values: Iterable[object] | None = None, **source: Unpack[AxisFields]) -> Suite:
         """Adds an axis with the given values, or with a source such as glob="tests/*.c"."""
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable | None):
             raise (self._place / "axes" / name).wrong(values, "a list of values")
@@ -52,18 +52,20 @@ class Suite:
         return self._add("devices", name, {"kind": kind, **settings})
 
     def service(self, name: str, **fields: Unpack[ServiceFields]) -> Suite:
+        """Declares a service, with the keys of a suite file."""
         return self._add("services", name, fields)
 
     def defaults(self, **fields: Unpack[TaskFields]) -> Suite:
         """Sets fields for all tasks."""
-        self._recipe = SuiteSource("python")
+        self._source = SuiteSource("python")
         self._document["defaults"] = {**self._section("defaults"), **fields}
         return self
 
     def _add(self, section: str, name: str, definition: object) -> Suite:
-        if name in (table := self._section(section)):
+        table = self._section(section)
+        if name in table:
             raise InputError(f"{section}.{name} is defined twice; give one of them another name")
-        self._recipe = SuiteSource("python")
+        self._source = SuiteSource("python")
         self._document[section] = {**table, name: definition}
         return self
 
@@ -76,21 +78,23 @@ def load(path: str | os.PathLike[str] = SUITE_FILE) -> Suite:
     file = os.path.join(path, SUITE_FILE) if os.path.isdir(path) else os.fspath(path)
     document, text = read_toml(file)
     name = escape_surrogates(os.path.basename(file))
-    recipe = SuiteSource("file", os.fsencode(os.path.abspath(file)), label="" if name == SUITE_FILE else name)
-    return assembled(os.path.dirname(file), document, Place(file, text), recipe)
+    source = SuiteSource("file", os.fsencode(os.path.abspath(file)), label="" if name == SUITE_FILE else name)
+    return make_suite(os.path.dirname(file), document, Place(file, text), source)
 
 
-def assembled(root: str, document: dict[str, Any], place: Place, recipe: SuiteSource) -> Suite:
+def make_suite(root: str, document: dict[str, Any], place: Place, source: SuiteSource) -> Suite:
+    """Returns a suite for a document that has been read already."""
     suite = Suite(root)
     suite._document = document
     suite._place = place
-    suite._recipe = recipe
+    suite._source = source
     return suite
 
 
 def parts_of(suite: Suite) -> tuple[Mapping[str, Any], Place]:
+    """Returns a suite's unchecked document, and its place for messages."""
     return suite._document, suite._place
 
 
 def recipe_of(suite: Suite) -> SuiteSource:
-    return suite._recipe
+    return suite._source

@@ -10,10 +10,10 @@ No line is added, so the shell's messages keep their line numbers and here-docum
 
 import re
 
-from covey.suite.shell.syntax import AndOr, Pipeline, pipelines_in
+from covey.suite.shell_syntax import AndOrList, Pipeline, pipelines_in
 
 # A shell reports SIGPIPE as 141. A stage that has not reported was killed with its subshell.
-_READER = (
+_STATUS_READER = (
     b"_covey_pipe() { _covey_left=$1 _covey_at=0 _covey_worst=0; "
     b"while IFS=' ' read -r _covey_stage _covey_status; do _covey_left=$((_covey_left - 1)); "
     b"case $_covey_status in 0) continue;; 141) [ $_covey_stage = $1 ] || continue;; esac; "
@@ -29,10 +29,11 @@ _OPEN_STAGE = (
 
 
 class TooManyDescriptors(Exception):
-    pass
+    """The script leaves fewer than two of the descriptors 3 to 9 free."""
 
 
-def with_pipefail(script: bytes, statements: list[AndOr]) -> bytes:
+def with_pipefail(script: bytes, statements: list[AndOrList]) -> bytes:
+    """Returns the rewritten script. Raises TooManyDescriptors."""
     pipelines = [pipeline for pipeline in pipelines_in(statements) if len(pipeline.stages) > 1]
     if not pipelines:
         return script
@@ -45,7 +46,7 @@ def with_pipefail(script: bytes, statements: list[AndOr]) -> bytes:
         for start, opening, end, closing in _insertions(script, pipeline, status_fd=free[0], output_fd=free[1]):
             openings[start] = openings.get(start, b"") + opening
             closings[end] = closing + closings.get(end, b"")
-    pieces = [_READER]
+    pieces = [_STATUS_READER]
     copied = 0
     for offset in sorted(openings.keys() | closings.keys()):
         pieces += [script[copied:offset], closings.get(offset, b""), openings.get(offset, b"")]

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from covey.suite.shell.scanner import DEEPEST, Token
+from msgspec import Struct
+
+from covey.suite.shell_scanner import MAX_DEPTH, ShellToken
 
 _SEPARATORS = (b";", b"&", b"\n")
 _CASE_ENDS = (b";;", b";&", b";;&")
@@ -21,39 +23,33 @@ function or a substitution) returns its status as a program does.
 """
 
 
-class BadSyntax(Exception):
-    def __init__(self, offset: int) -> None:
-        self.offset = offset
+class ShellSyntaxError(Exception):
+    """The script does not follow the grammar. The argument is the offset of the flaw."""
 
 
-class Command:
+class ShellCommand(Struct):
     """A simple command, which has words, or a compound one, which has lists."""
 
-    def __init__(self, start: int) -> None:
-        self.start = start
-        self.end = start
-        self.words: list[Token] = []
-        """Without its redirections."""
-        self.lists: list[tuple[Role, list[AndOr]]] = []
-        self.substitutions: list[tuple[Token, list[AndOr]]] = []
-        """Each $(...) with the word that it stands in."""
+    start: int
+    end: int
+    words: list[ShellToken] = []  # without its redirections
+    lists: list[tuple[Role, list[AndOrList]]] = []
+    substitutions: list[tuple[ShellToken, list[AndOrList]]] = []  # each $(...) with the word that it stands in
 
 
-class Pipeline:
+class Pipeline(Struct):
     """One command, or several joined by |."""
 
-    def __init__(self, stages: list[Command], is_negated: bool) -> None:
-        self.stages = stages
-        self.is_negated = is_negated
+    stages: list[ShellCommand]
+    is_negated: bool
 
 
-class AndOr:
-    """Pipelines joined by && and ||. An operator stands between each two."""
+class AndOrList(Struct):
+    """A statement of pipelines joined by && and ||. An operator stands between each two."""
 
-    def __init__(self, first: Pipeline) -> None:
-        self.pipelines = [first]
-        self.operators: list[bytes] = []
-        self.in_background = False
+    pipelines: list[Pipeline]
+    operators: list[bytes] = []
+    in_background: bool = False
 
     @property
     def start(self) -> int:
@@ -64,15 +60,15 @@ class AndOr:
         return self.pipelines[-1].stages[-1].end
 
 
-def parse(tokens: list[Token], depth: int = 0) -> list[AndOr]:
-    """Raises BadSyntax."""
-    parser = _Parser(tokens, depth)
+def parse(tokens: list[ShellToken], depth: int = 0) -> list[AndOrList]:
+    """Returns the statements of a script. Raises ShellSyntaxError."""
+    parser = _ShellParser(tokens, depth)
     statements = parser.statements()
     parser.expect(b"")
     return statements
 
 
-def pipelines_in(statements: list[AndOr]) -> Iterator[Pipeline]:
+def pipelines_in(statements: list[AndOrList]) -> Iterator[Pipeline]:
     """Yields every pipeline at any depth, the outer ones first."""
     for statement in statements:
         for pipeline in statement.pipelines:
@@ -82,38 +78,42 @@ def pipelines_in(statements: list[AndOr]) -> Iterator[Pipeline]:
                     yield from pipelines_in(inner)
 
 
-class _Parser:
-    def __init__(self, tokens: list[Token], depth: int) -> None:
+class _ShellParser:
+    """A recursive descent parser, with a method for each rule of the grammar."""
+
+    def __init__(self, tokens: list[ShellToken], depth: int) -> None:
         end = tokens[-1].end if tokens else 0
-        self._tokens = [*tokens, Token(b"", end, end, is_operator=True)]
+        self._tokens = [*tokens, ShellToken(b"", end, end, is_operator=True)]
         self._next = 0
         self._depth = depth
 
-    def peek(self, ahead: int = 0) -> Token:
+    def peek(self, ahead: int = 0) -> ShellToken:
         return self._tokens[min(self._next + ahead, len(self._tokens) - 1)]
 
-    def take(self) -> Token:
+    def take(self) -> ShellToken:
         token = self.peek()
         if not token.text:
-            raise BadSyntax(token.start)
+            raise ShellSyntaxError(token.start)
         self._next += 1
         return token
 
     def accept(self, *texts: bytes) -> bool:
+        """Takes the next token if it is one of these, and says whether it was."""
         is_there = self.peek().text in texts
-        self._next += is_there
+        if is_there:
+            self._next += 1
         return is_there
 
     def expect(self, text: bytes) -> None:
         if not self.accept(text):
-            raise BadSyntax(self.peek().start)
+            raise ShellSyntaxError(self.peek().start)
 
     def skip_newlines(self) -> None:
         while self.accept(b"\n"):
             pass
 
-    def statements(self) -> list[AndOr]:
-        found: list[AndOr] = []
+    def statements(self) -> list[AndOrList]:
+        found: list[AndOrList] = []
         self.skip_newlines()
         while self.peek().text not in _CLOSERS:
             found.append(self.and_or())
@@ -123,8 +123,8 @@ class _Parser:
             self.skip_newlines()
         return found
 
-    def and_or(self) -> AndOr:
-        statement = AndOr(self.pipeline())
+    def and_or(self) -> AndOrList:
+        statement = AndOrList([self.pipeline()])
         while self.peek().text in (b"&&", b"||"):
             statement.operators.append(self.take().text)
             self.skip_newlines()
@@ -139,22 +139,22 @@ class _Parser:
             stages.append(self.command())
         return Pipeline(stages, is_negated)
 
-    def command(self) -> Command:
+    def command(self) -> ShellCommand:
         first = self._next
-        command = Command(self.peek().start)
+        command = ShellCommand(start=self.peek().start, end=self.peek().start)
         self._depth += 1
-        if self._depth > DEEPEST:
-            raise BadSyntax(command.start)
+        if self._depth > MAX_DEPTH:
+            raise ShellSyntaxError(command.start)
         self.compound(command)
         while not self.peek().is_operator and not (command.lists and self.peek().text in _CLOSERS):
             self.word(command)
         self._depth -= 1
         if self._next == first:
-            raise BadSyntax(command.start)
+            raise ShellSyntaxError(command.start)
         command.end = self._tokens[self._next - 1].end
         return command
 
-    def word(self, command: Command) -> None:
+    def word(self, command: ShellCommand) -> None:
         token = self.take()
         command.substitutions += [(token, parse(inner, self._depth)) for inner in token.substitutions]
         redirection = _REDIRECTION.match(token.text)
@@ -163,8 +163,8 @@ class _Parser:
         elif redirection.end() == len(token.text) and not self.peek().is_operator:
             self.take()
 
-    def compound(self, command: Command) -> None:
-        """Reads one if it comes next."""
+    def compound(self, command: ShellCommand) -> None:
+        """Reads a compound command or a function's definition, if one comes next."""
         token = self.peek()
         if self.is_at_arithmetic():
             self.skip_through(b"(", b")", command)
@@ -192,7 +192,7 @@ class _Parser:
             if self.accept(b"("):
                 self.expect(b")")
             self.skip_newlines()
-            command.lists.append(("call", [AndOr(Pipeline([self.command()], is_negated=False))]))
+            command.lists.append(("call", [AndOrList([Pipeline([self.command()], is_negated=False)])]))
 
     def is_at_arithmetic(self) -> bool:
         """Tells ((1 | 2)) from two subshells as bash does: both pairs of parentheses must touch."""
@@ -205,11 +205,11 @@ class _Parser:
             depth += (self.peek(ahead).text == b"(") - (self.peek(ahead).text == b")")
         return self.peek(ahead + 1).text == b")" and self.peek(ahead + 1).start == self.peek(ahead).end
 
-    def part(self, command: Command, role: Role, closer: bytes) -> None:
+    def part(self, command: ShellCommand, role: Role, closer: bytes) -> None:
         command.lists.append((role, self.statements()))
         self.expect(closer)
 
-    def if_clause(self, command: Command) -> None:
+    def if_clause(self, command: ShellCommand) -> None:
         while True:
             self.part(command, "condition", b"then")
             command.lists.append(("branch", self.statements()))
@@ -219,7 +219,7 @@ class _Parser:
             command.lists.append(("branch", self.statements()))
         self.expect(b"fi")
 
-    def case_clause(self, command: Command) -> None:
+    def case_clause(self, command: ShellCommand) -> None:
         self.take()
         self.skip_newlines()
         self.expect(b"in")
@@ -230,11 +230,11 @@ class _Parser:
                 pass
             command.lists.append(("branch", self.statements()))
             if self.peek().text != b"esac" and not self.accept(*_CASE_ENDS):
-                raise BadSyntax(self.peek().start)
+                raise ShellSyntaxError(self.peek().start)
             self.skip_newlines()
 
-    def skip_through(self, opener: bytes, closer: bytes, command: Command) -> None:
-        """For the tests and arithmetic of bash and ksh, within which | and && are no shell operators."""
+    def skip_through(self, opener: bytes, closer: bytes, command: ShellCommand) -> None:
+        """Skips a test or arithmetic of bash and ksh, within which | and && are no shell operators."""
         command.words.append(self.take())
         depth = 1
         while depth:

@@ -1,7 +1,9 @@
-"""The values of one axis, for one value of each axis that it depends on."""
+"""The values of an axis, and how patterns are matched against them."""
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,22 +13,21 @@ from covey.model.matrix import ListAxis, RangeAxis
 from covey.suite import scalars
 from covey.suite.files import MAX_TASKS
 from covey.suite.place import Place
-from covey.suite.value_index import ValueIndex
 
-Field = str | list[str] | dict[str, "Field"]
+ValueField = str | list[str] | dict[str, "ValueField"]
 
-LONGEST_VALUE = 1 << 17
-"""Linux passes no longer word to a program."""
-_DEEPEST_FIELD = 64
-_FEW_PATTERNS = 4
+MAX_VALUE_LENGTH = 1 << 17  # Linux passes no longer word to a program
+_MAX_FIELD_DEPTH = 64
+_MAX_UNINDEXED_PATTERNS = 4
+_EDGE = "\0"  # stands before and after a value, which never has it, to tell `ab*` from `*ab*`
 
 
-class Listing:
-    """Values are held as they stand in ids. A range is never spelled out."""
+class AxisValues:
+    """The values of one axis for one value of each parent, escaped as in ids. A range is never spelled out."""
 
-    def __init__(self, values: list[str] | range, fields: dict[str, dict[str, Field]] | None = None) -> None:
+    def __init__(self, values: list[str] | range, fields: dict[str, dict[str, ValueField]] | None = None) -> None:
         self.values = values
-        self.fields = fields or {}
+        self.fields = fields or {}  # of the values that are tables
         self._matches: dict[str, list[str]] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -45,9 +46,9 @@ class Listing:
         return self.values.index(int(value)) if isinstance(self.values, range) else self._indexes[value]
 
     def matching(self, patterns: Sequence[str], expected: Collection[str] = ()) -> list[str]:
-        """`expected` has wildcards that will be asked about in turn, and one pass answers for all of them."""
+        """Returns the values that match. `expected` has wildcards that will be asked for later; one pass serves all."""
         wildcards = [pattern for pattern in patterns if is_pattern(pattern)]
-        if wildcards and (len(expected) <= _FEW_PATTERNS or not all(each in expected for each in wildcards)):
+        if wildcards and (len(expected) <= _MAX_UNINDEXED_PATTERNS or not all(each in expected for each in wildcards)):
             return list(filter(value_matcher(patterns), self))
         if wildcards and len(self._matches) != len(expected):
             self._match_all(expected)
@@ -69,12 +70,12 @@ class Listing:
         return ListAxis(axis, self.values)
 
 
-def listing_of(items: Iterable[object], place: Place) -> Listing:
-    """From scalars, or tables with a name."""
+def values_of(items: Iterable[object], place: Place) -> AxisValues:
+    """Returns the values for scalars, or for tables with a name."""
     values = []
     fields = {}
     for index, item in enumerate(items):
-        if isinstance(item, str) and len(item) > LONGEST_VALUE:
+        if isinstance(item, str) and len(item) > MAX_VALUE_LENGTH:
             check_length(item, place / index)
         if type(item) is str and item.isascii() and "\0" not in item:
             values.append(escape(item))
@@ -84,50 +85,86 @@ def listing_of(items: Iterable[object], place: Place) -> Listing:
             name = scalars.text(item["name"], place / index / "name")
             check_length(name, place / index / "name")
             values.append(escape(name))
-            fields[values[-1]] = _table(item, place / index)
+            fields[values[-1]] = _fields_of(item, place / index)
         elif isinstance(item, list | tuple):
             raise (place / index).error('a value cannot be a list; write { name = "...", words = [...] }')
         else:
             values.append(escape(scalars.text(item, place / index)))
         if index == MAX_TASKS:
-            raise too_many(place)
+            raise too_many_values(place)
     if len(set(values)) < len(values):
         seen: set[str] = set()
         for value in values:
             if value in seen:
                 raise place.error(f"the value {unescape(value)[:200]!r} comes twice; remove one")
             seen.add(value)
-    return Listing(values, fields)
+    return AxisValues(values, fields)
 
 
-def range_listing(first: int, last: int, place: Place) -> Listing:
+def range_values(first: int, last: int, place: Place) -> AxisValues:
     if last - first >= MAX_TASKS:
-        raise too_many(place)
+        raise too_many_values(place)
     if max(abs(first), abs(last)) >= 1 << 63:
         raise place.error("the ends of a range must fit in 64 bits")
-    return Listing(range(first, last + 1))
+    return AxisValues(range(first, last + 1))
 
 
 def check_length(text: str, place: Place) -> None:
     """Refuses a value or a name that is too long for an id, which is printed and stored for each task."""
-    if len(text) > LONGEST_VALUE:
-        limit = f"has {len(text):,} characters, and {LONGEST_VALUE:,} is the limit"
+    if len(text) > MAX_VALUE_LENGTH:
+        limit = f"has {len(text):,} characters, and {MAX_VALUE_LENGTH:,} is the limit"
         raise place.error(f"{text[:20]!r}... {limit}; put long data in a file, and give its name")
 
 
-def too_many(place: Place) -> Exception:
+def too_many_values(place: Place) -> Exception:
     return place.error(f"more than {MAX_TASKS:,} values, which is the limit of tasks in a run")
 
 
-def _table(table: Mapping[str, Any], place: Place) -> dict[str, Field]:
-    if len(place.path) > _DEEPEST_FIELD:
-        raise place.error(f"tables are nested more than {_DEEPEST_FIELD} deep, which is the limit")
-    fields: dict[str, Field] = {}
+def _fields_of(table: Mapping[str, Any], place: Place) -> dict[str, ValueField]:
+    if len(place.path) > _MAX_FIELD_DEPTH:
+        raise place.error(f"tables are nested more than {_MAX_FIELD_DEPTH} deep, which is the limit")
+    fields: dict[str, ValueField] = {}
     for key, value in table.items():
         if isinstance(value, Mapping):
-            fields[key] = _table(value, place / key)
+            fields[key] = _fields_of(value, place / key)
         elif isinstance(value, list | tuple):
             fields[key] = [scalars.text(*item) for item in (place / key).each(value)]
         elif value is not None:
             fields[key] = scalars.text(value, place / key)
     return fields
+
+
+class ValueIndex:
+    """An index that finds which of many patterns match a value, without trying each.
+
+    Each pattern is filed under its rarest run of plain text, which any value that it matches must contain.
+    """
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        distinct = set(patterns)
+        self._plain = {pattern for pattern in distinct if not is_pattern(pattern)}
+        self._matchers = {pattern: value_matcher([pattern]) for pattern in distinct - self._plain}
+        literals = {pattern: _literals(pattern) for pattern in self._matchers}
+        uses = Counter(literal for own in literals.values() for literal in own)
+        self._by_literal: dict[str, list[str]] = {}
+        for pattern, own in literals.items():
+            rarest = min(own, key=lambda literal: (uses[literal], -len(literal)), default="")
+            self._by_literal.setdefault(rarest, []).append(pattern)
+        self._lengths = {len(literal) for literal in self._by_literal}
+
+    def matching(self, value: str) -> set[str]:
+        """Returns the patterns that match an escaped value, in either of its spellings."""
+        spellings = {value, unescape(value)}
+        found = spellings & self._plain
+        if not self._by_literal:
+            return found
+        for spelling in spellings:
+            text = _EDGE + spelling + _EDGE
+            literals = {text[at : at + length] for length in self._lengths for at in range(len(text) - length + 1)}
+            for literal in self._by_literal.keys() & literals:
+                found.update(pattern for pattern in self._by_literal[literal] if self._matchers[pattern](value))
+        return found
+
+
+def _literals(pattern: str) -> set[str]:
+    return set(re.split("[*?]", _EDGE + pattern + _EDGE)) - {"", _EDGE}

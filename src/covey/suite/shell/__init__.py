@@ -1,1 +1,0 @@
-"""Reads the shell scripts of a suite: how placeholders are quoted, and where a failure could go unseen."""
