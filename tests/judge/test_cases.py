@@ -9,7 +9,7 @@ from hypothesis import given, strategies as st
 from support import REPOSITORY, require
 from support.judging import judged
 
-from covey.judge.xml_stream import CHUNK
+from covey.judge.junit import CHUNK_SIZE
 from covey.model.attempt import Attempt, Case, set_cases
 from covey.model.result import Result, ResultOrigin, TaskRecord
 from covey.model.verdict import Verdict
@@ -60,7 +60,7 @@ def summary(judgement):
         ("KTAP version 1\n1..1\n  KTAP version 1\n  1..1\n  not ok 1 x\nok 1 s", "fail: s=fail"),
     ],
 )
-def test_tap(tap, expected):
+def test_tap_gives_these_cases_and_this_verdict(tap, expected):
     assert summary(judged("tap", tap)) == expected
 
 
@@ -115,7 +115,7 @@ def test_tap_passes_only_if_plan_and_points_agree(lines):
         ('<testcase name="a"/><testcase', "error: a=pass"),
     ],
 )
-def test_junit(cases, expected):
+def test_junit_gives_these_cases_and_this_verdict(cases, expected):
     assert summary(judged("junit", f'<testsuite name="s">{cases}</testsuite>')) == expected
 
 
@@ -125,16 +125,18 @@ def test_junit(cases, expected):
 )
 def test_xml_with_entities_is_refused(doctype):
     judgement = judged("junit", f'<!DOCTYPE testsuite {doctype}><testsuite><testcase name="&e;"/></testsuite>')
-    assert summary(judgement) == "error: " and "DTD" in judgement.reason
+    assert summary(judgement) == "error: "
+    assert "DTD" in judgement.reason
 
 
 @pytest.mark.slow
 def test_more_than_a_million_cases_are_refused(project):
     task = project.task("run = 'yes ok | head -n 1000001'\nresults.format = 'tap'").only
-    assert task["verdict"] == "error" and "1,000,000 cases" in task["reason"]
+    assert task["verdict"] == "error"
+    assert "1,000,000 cases" in task["reason"]
 
 
-def test_real_tap_from_perl(project):
+def test_perls_tap_is_read(project):
     require("perl")
     project.write(
         "a.t", 'use Test::More; ok 1, "a"; is 1, 2, "b"; subtest c => sub { ok 1; done_testing }; done_testing'
@@ -151,7 +153,8 @@ def test_a_results_file_from_before_is_never_read(project):
     project.write("r.xml", GREEN_XML)
     project.write("same.xml", GREEN_XML)
     outcome = project.task(JUNIT_FILE + "run = 'true'")
-    assert outcome.verdicts == {"t": "error"} and "did not write it" in outcome.only["reason"]
+    assert outcome.verdicts == {"t": "error"}
+    assert "did not write it" in outcome.only["reason"]
     assert project.task(JUNIT_FILE + "run = 'cp same.xml r.xml'").only["verdict"] == "pass"
     assert project.task(JUNIT_FILE + "run = 'chmod u+x r.xml'").only["verdict"] == "error"
 
@@ -183,7 +186,8 @@ def test_a_retry_must_run_the_case_that_failed_and_loses_no_other(project, secon
 
 
 def test_a_lost_attempt_makes_no_case_flaky():
-    contents, attempts = {}, [Attempt(1, Verdict.ERROR, lost=True), Attempt(2, Verdict.PASS, losses=1)]
+    contents = {}
+    attempts = [Attempt(1, Verdict.ERROR, lost=True), Attempt(2, Verdict.PASS, losses=1)]
     for attempt in attempts:
         set_cases(attempt, [Case("a", attempt.verdict)], contents)
     result = Result(
@@ -203,7 +207,7 @@ def test_a_timeout_outranks_green_cases(project):
     assert outcome.verdicts == {"t": "timeout", "t::1": "pass"}
 
 
-def test_lines_with_unknown_words_and_strays(project):
+def test_an_unknown_word_and_a_stray_line_are_error_cases(project):
     project.write("log", "a: good\n\nnoise\nb: odd\nSegmentation fault\n")
     outcome = project.task(r"""
         run = "cat log"
@@ -259,8 +263,10 @@ def test_the_nit_example_runs_the_driver_in_a_folder_of_its_own_and_keeps_its_di
     line = "=> a: . [======= fail out/a.res sav/a.res =======]"
     project.write("tests/tests.sh", f"#!/bin/sh -e\n{driver}; echo '{line}'; exit 1", executable=True)
     outcome = project.run("tests", "-s", "engine=niti")
-    assert outcome.cases == {"a": "fail"} and outcome.only["files"] == {"a.diff.sav.log": 7}
-    assert "+wrong" in outcome.out and os.listdir("tests/out") == ["old"]
+    assert outcome.cases == {"a": "fail"}
+    assert outcome.only["files"] == {"a.diff.sav.log": 7}
+    assert "+wrong" in outcome.out
+    assert os.listdir("tests/out") == ["old"]
 
 
 @pytest.mark.parametrize(
@@ -279,7 +285,7 @@ def test_a_red_tap_point_shows_its_own_output(tap):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "iso-8859-1", "shift_jis"])
-def test_junit_in_any_encoding(encoding):
+def test_junit_is_read_in_any_encoding(encoding):
     declared = encoding.removesuffix("-sig")
     text = f'<?xml version="1.0" encoding="{declared}"?><testsuite><testcase name="§"/></testsuite>'
     assert summary(judged("junit", text.encode(encoding))) == "pass: §=pass"
@@ -288,17 +294,22 @@ def test_junit_in_any_encoding(encoding):
 @given(st.integers(0, 40), st.binary(max_size=8))
 def test_no_byte_in_a_message_loses_a_case_wherever_a_chunk_ends(shift, noise):
     noise = noise.translate(None, b"<&]")
-    start = b'<testsuite><testcase name="a"><failure>'.ljust(CHUNK - shift)
+    start = b'<testsuite><testcase name="a"><failure>'.ljust(CHUNK_SIZE - shift)
     text = start + b"&#27;[1m" + noise + b'</failure></testcase></testsuite><testsuite><testcase name="b"/></testsuite>'
     assert summary(judged("junit", text)) == "fail: a=fail b=pass"
 
 
-def test_a_coloured_line_is_a_case_and_a_missed_failure_is_noted(project):
+LOG_OF_LINES = "run = 'cat log'\nresults = { format = 'lines', pattern = '^(?P<name>\\S+): (?P<verdict>\\w+)' }"
+
+
+def test_a_coloured_line_is_a_case(project):
     project.write("log", "a: pass\nb: \x1b[31mfail\x1b[0m\n\x1b[1mc\x1b[0m: pass\n")
-    fields = "run = 'cat log'\nresults = { format = 'lines', pattern = '^(?P<name>\\S+): (?P<verdict>\\w+)' }"
-    assert project.task(fields).cases == {"a": "pass", "b": "fail", "c": "pass"}
+    assert project.task(LOG_OF_LINES).cases == {"a": "pass", "b": "fail", "c": "pass"}
+
+
+def test_a_failure_that_the_pattern_misses_is_noted(project):
     project.write("log", "a: pass\nb c: fail\nno failure here\n")
-    assert "misses 1 line with a word for a failure, such as 'b c: fail'" in project.task(fields).out
+    assert "misses 1 line with a word for a failure, such as 'b c: fail'" in project.task(LOG_OF_LINES).out
 
 
 def report_of(suite, name, body=""):
@@ -322,7 +333,8 @@ def test_older_files_in_a_results_folder_are_left_out_and_counted(project):
     fields = "results = { format = 'junit', file = 'r' }\n"
     assert project.task(fields + "run = 'true'").only["verdict"] == "error"
     outcome = project.task(fields + "run = 'cp new r/new.xml'")
-    assert outcome.cases == {"C.new": "pass"} and "left out 1 results file" in outcome.out
+    assert outcome.cases == {"C.new": "pass"}
+    assert "left out 1 results file" in outcome.out
 
 
 def test_one_broken_file_is_an_error_and_the_others_still_show(project):
@@ -330,7 +342,8 @@ def test_one_broken_file_is_an_error_and_the_others_still_show(project):
     outcome = project.task(
         "run = 'cp a {scratch}/2.xml; : >{scratch}/1.xml'\nresults = { format = 'junit', file = '{scratch}' }"
     )
-    assert outcome.verdicts == {"t": "error", "t::C.a": "pass"} and outcome.only["reason"].startswith("1.xml is not")
+    assert outcome.verdicts == {"t": "error", "t::C.a": "pass"}
+    assert outcome.only["reason"].startswith("1.xml is not")
 
 
 def test_namesakes_in_suites_of_one_name_are_told_apart_by_their_files(project):
@@ -355,3 +368,7 @@ def test_a_format_that_is_not_in_the_table_is_an_error():
         "error",
         "this version of covey cannot read the results format 'subunit'",
     )
+
+
+def test_too_many_cases_are_an_error_also_under_a_rule():
+    assert summary(judged("tap", "ok a\n1..2000000", known="b")) == "error: "

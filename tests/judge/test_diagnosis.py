@@ -44,7 +44,8 @@ def test_each_kind_of_sanitizer_report_is_a_cause_of_its_own(project, compiler):
         "a": "SIGABRT",
         "i": "",
     }
-    assert outcome.out.count("2 fail, such as: ") == 4 and "Shadow byte legend" not in outcome.out
+    assert outcome.out.count("2 fail, such as: ") == 4
+    assert "Shadow byte legend" not in outcome.out
     assert "ERROR: AddressSanitizer: heap-use-after-free on address" in outcome.out
     assert "it exited with 0 after a sanitizer's report: t.c:13" in outcome.out
 
@@ -100,7 +101,8 @@ def test_the_reason_has_what_a_real_program_said(project, program, file, source,
 
 def test_the_excerpt_is_the_diagnosis_and_not_the_end(project):
     outcome = project.run("--", "seq 100 >&2; echo 'a.c:1:2: error: no' >&2; seq 200 300 >&2; false")
-    assert "      100\n      a.c:1:2: error: no\n      200\n" in outcome.out and "      300\n" not in outcome.out
+    assert "      100\n      a.c:1:2: error: no\n      200\n" in outcome.out
+    assert "      300\n" not in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,7 @@ def test_the_excerpt_is_the_diagnosis_and_not_the_end(project):
         ("all is well\n0 errors\n", None),
     ],
 )
-def test_other_programs_reports(output, text):
+def test_other_programs_reports_are_diagnosed(output, text):
     found = diagnose(output)
     assert (found and found.text) == text
 

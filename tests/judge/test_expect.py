@@ -35,7 +35,7 @@ import pytest
         ),
     ],
 )
-def test_exit_status(project, script, fields, verdict, reason):
+def test_an_exit_status_gives_this_verdict(project, script, fields, verdict, reason):
     task = project.task(f'run = "{script}"\n{fields}').only
     assert (task["verdict"], task["reason"]) == (verdict, reason)
 
@@ -63,7 +63,7 @@ def test_exit_status(project, script, fields, verdict, reason):
         (b"", None, "", "pass"),
     ],
 )
-def test_comparison(project, output, expected, fields, verdict):
+def test_output_beside_its_expected_file_gives_this_verdict(project, output, expected, fields, verdict):
     project.write("output", output)
     if expected is not None:
         project.write("expected", expected)
@@ -92,7 +92,7 @@ def test_merged_output_keeps_its_order_and_scratch_reads_the_same(project):
     assert project.task(fields).only["verdict"] == "fail"
 
 
-def test_fallbacks_and_known_wrong_output(project):
+def test_the_first_expected_file_that_exists_decides(project):
     project.write("right", "right\n")
     project.write("own/special", "special\n")
     project.write("own/stale", "old\n")
@@ -137,7 +137,8 @@ def test_a_difference_that_cannot_be_seen_is_named(project, expected):
 def test_a_task_that_changes_its_expected_file_is_an_error(project, script):
     project.write("right", "42\n")
     task = project.task(f"run = '{script}'\nexpect = ['nearer', 'right']\nxfail = 'known'").only
-    assert task["verdict"] == "error" and "was changed while it ran" in task["reason"]
+    assert task["verdict"] == "error"
+    assert "was changed while it ran" in task["reason"]
 
 
 def test_a_task_may_make_its_expected_file_in_its_own_folder(project):

@@ -5,8 +5,10 @@ import signal
 
 import pytest
 from support import require
+from support.judging import judged
 
 import covey
+from covey.model.command import Command
 
 LINES = "results = { format = 'lines', pattern = '^(?P<name>\\w+): (?P<verdict>\\w+)$'%s }\n"
 KNOWN_B = "rules = { when.case = 'b', xfail = 'known' }\n"
@@ -46,12 +48,16 @@ def test_an_excused_status_is_noted(project):
 )
 def test_a_known_case_does_not_excuse(project, ending, results, fields, reason):
     task = driver(project, ending, results, fields).only
-    assert task["verdict"] == "fail" and task["reason"].startswith(reason)
+    assert task["verdict"] == "fail"
+    assert task["reason"].startswith(reason)
 
 
 def test_a_listed_status_is_excused_only_by_a_failed_case(project):
     assert driver(project, "exit 2", ", exit = [1, 2]").status == 0
     assert project.task("run = 'echo a: pass; exit 1'\n" + LINES % ", exit = 1").only["verdict"] == "fail"
+
+
+def test_the_status_of_a_crash_cannot_be_listed_as_that_of_a_failed_case(project):
     project.suite("[tasks.t]\nrun = 'true'\n" + LINES % ", exit = [139]")
     assert "no case can excuse it" in project.refusal("run")
 
@@ -85,14 +91,16 @@ def test_a_known_failure_that_is_a_crash_is_noted_until_its_reason_says_so(proje
     listed = project.covey("report", "--known").out
     project.write("known", "t  # exit status 1")
     outcome = project.task(fields)
-    assert outcome.only["verdict"] == "xfail" and f"say '{crash}' in the xfail's reason" in outcome.out
+    assert outcome.only["verdict"] == "xfail"
+    assert f"say '{crash}' in the xfail's reason" in outcome.out
     project.write("known", listed)
     assert project.task(fields).only["notes"] == []
 
 
 def test_a_tasks_mark_says_which_failing_cases_it_covers(project):
     outcome = project.task("run = 'echo a: fail; echo b: fail'\nxfail = 'known'\n" + LINES % "")
-    assert outcome.status == 0 and "its xfail covers 2 failing cases (a, b)" in outcome.out
+    assert outcome.status == 0
+    assert "its xfail covers 2 failing cases (a, b)" in outcome.out
 
 
 def test_many_notes_of_one_kind_hide_no_other(project):
@@ -107,12 +115,13 @@ def test_many_notes_of_one_kind_hide_no_other(project):
         xfail = "known"
     """)
     shown = project.run().out
-    assert "[and 29 more like it]" in shown and "SIGABRT" in shown
+    assert "[and 29 more like it]" in shown
+    assert "SIGABRT" in shown
 
 
 def suites(*failing):
     cases = (
-        f'<testsuite name="{name}"><testcase name="a">{"<failure/>" * fails}</testcase></testsuite>'
+        f'<testsuite name="{name}"><testcase name="a">{"<failure/>" if fails else ""}</testcase></testsuite>'
         for name, fails in failing
     )
     return f"<testsuites>{''.join(cases)}</testsuites>"
@@ -148,7 +157,9 @@ def test_a_mark_follows_a_namesake_by_its_suite(project):
 )
 def test_a_list_with_the_ids_of_the_first_release_still_applies(project, format, report, entry, name):
     outcome = listed(project, format, report, entry)
-    assert outcome.status == 0 and outcome.cases[name] == "xfail" and "matches nothing" not in outcome.out
+    assert outcome.status == 0
+    assert outcome.cases[name] == "xfail"
+    assert "matches nothing" not in outcome.out
     assert (f"write {name}" in outcome.out) == (format == "junit")
 
 
@@ -198,20 +209,23 @@ def test_a_quiet_run_shows_the_notes_too(project):
 
 def test_a_cached_result_keeps_its_notes(project):
     fields = "run = 'kill -SEGV $$'\nxfail = 'known'\ncache = true\ntools = []"
-    first, second = project.task(fields).only, project.task(fields).only
-    assert second["cached"] and second["notes"] == first["notes"] != []
+    first = project.task(fields).only
+    second = project.task(fields).only
+    assert second["cached"]
+    assert second["notes"] == first["notes"] != []
 
 
 @pytest.mark.parametrize("statuses", ["1", "'any'", "{ 1 = 'xfail' }"])
 def test_a_sanitizers_report_is_noted_where_its_status_is_allowed(project, statuses):
     outcome = project.task(f"run = 'echo {OVERFLOW} >&2; exit 1'\nexit = {statuses}")
-    assert outcome.status == 0 and "it exited with 1 after a sanitizer's report" in outcome.out
+    assert outcome.status == 0
+    assert "it exited with 1 after a sanitizer's report" in outcome.out
 
 
-@pytest.mark.parametrize(("script", "is_said"), [("sh first", False), ("sh first; sh second", True)])
-def test_the_note_says_if_a_script_may_have_steps_left(project, script, is_said):
+@pytest.mark.parametrize(("script", "is_noted"), [("sh first", False), ("sh first; sh second", True)])
+def test_the_note_says_if_a_script_may_have_steps_left(project, script, is_noted):
     project.write("first", "echo b: fail; exit 1")
-    assert ("may not be its last" in project.task(f"run = '{script}'\n{LINES % ''}{KNOWN_B}").out) == is_said
+    assert ("may not be its last" in project.task(f"run = '{script}'\n{LINES % ''}{KNOWN_B}").out) == is_noted
 
 
 def test_a_further_failure_within_a_known_subtest_is_shown(project):
@@ -220,3 +234,63 @@ def test_a_further_failure_within_a_known_subtest_is_shown(project):
         "covers 2 failing subtests" in listed(project, "tap", "1..1\n    not ok a\n    not ok b\nnot ok s", "t::s").out
     )
     assert project.covey("diff").status == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "verdict"),
+    [
+        ("ctest --stop-on-failure", "fail"),
+        ("mocha --bail", "fail"),
+        ("go test -failfast", "fail"),
+        ("./t -r=junit --abort-after=1", "fail"),
+        ("./t -r=junit -aa=2", "pass"),
+        ("./t -r tap -a", "fail"),
+        ("xvfb-run -a ./t -r tap", "pass"),
+        ("prove -a", "pass"),
+        ("cargo test --no-fail-fast", "pass"),
+    ],
+)
+def test_a_known_failure_is_red_under_an_option_that_stops_the_driver_there(command, verdict):
+    argv = command.encode().split()
+    assert judged("tap", "ok a\nnot ok b\n1..2", 1, known="b", command=Command(b"/", argv)).verdict == verdict
+
+
+def test_a_driver_that_stopped_early_is_red_also_where_its_status_is_allowed(project):
+    task = driver(project, "echo '!!! stopping after 1 failures !!!'; exit 1", fields="exit = [0, 1]").only
+    assert task["verdict"] == "fail"
+
+
+@pytest.mark.parametrize("shell", ["dash", "busybox sh", "zsh"])
+def test_a_shell_that_cannot_fork_is_no_known_failure(project, shell):
+    require("prlimit", "setpriv", shell.split()[0])
+    as_nobody = "setpriv --reuid=65534 " if os.geteuid() == 0 else ""  # the limit does not hold for root
+    task = project.task(f"run = '{as_nobody}prlimit --nproc=0 {shell} -ec \"echo | cat\"'\nxfail = 'known'").only
+    assert task["verdict"] == "error"
+    assert task["reason"].startswith("a shell could not start a process")
+
+
+BASH_CANNOT_FORK = "bash: fork: retry: Resource temporarily unavailable"
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "verdict"),
+    [
+        ("exit 254", "xfail = 'known'", "error"),
+        ("exit 254", "exit = 'any'", "error"),
+        ("exit 2", "exit = { 2 = 'xfail' }", "error"),
+        ("echo wrong", "expect = 'right'\nxfail = 'known'", "error"),
+        ("echo a: pass; echo b: fail", LINES % "" + KNOWN_B, "error"),
+        ("true", "", "pass"),
+    ],
+)
+def test_a_failure_to_fork_is_an_error_unless_the_task_plainly_passes(project, script, fields, verdict):
+    """The message is a stand-in, since bash tries again for 15 seconds."""
+    project.write("right", "right")
+    assert project.task(f"run = 'echo {BASH_CANNOT_FORK} >&2; {script}'\n{fields}").only["verdict"] == verdict
+
+
+def test_a_case_that_could_not_fork_is_no_known_failure():
+    report = (
+        '<testsuite><testcase name="b"><failure/><system-out>sh: 1: Cannot fork</system-out></testcase></testsuite>'
+    )
+    assert [case.verdict for case in judged("junit", report, known="b").cases] == ["error"]

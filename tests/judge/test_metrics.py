@@ -19,7 +19,7 @@ covey.metric("size", 7)
 """
 
 
-def test_three_ways_to_report(project):
+def test_metrics_come_from_regexes_the_file_and_the_api(project):
     project.write("job.py", PHASES)
     task = project.task(rf"""
         run = '''
@@ -33,7 +33,7 @@ def test_three_ways_to_report(project):
     assert (task["verdict"], metrics) == ("pass", {"loss": 0.001, "acc": 0.5, "steps": 2, "size": 7})
 
 
-def test_outside_covey_they_are_harmless(project, monkeypatch):
+def test_metric_and_phase_do_nothing_outside_covey(project, monkeypatch):
     monkeypatch.delenv("COVEY_METRICS", raising=False)
     with pytest.raises(KeyError), covey.phase("a"):
         covey.metric("b", 1)
@@ -67,11 +67,15 @@ def test_a_declared_metric_must_be_a_number(project, script, verdict, reason):
     assert (task["verdict"], task["reason"]) == (verdict, reason)
 
 
-def test_the_table_names_the_best_green_task(project):
+@pytest.fixture
+def losses(project):
     project.suite("""
         axes = { lr = [1, 2], batch = [10, 20], seed = [0, 4] }
         tasks.t.run = "echo loss $(({lr} * {batch} + {seed})) >{metrics}; test {lr}{batch}{seed} != 1100"
     """).run()
+
+
+def test_the_table_names_the_best_green_task(project, losses):
     assert project.covey("report", "--metric", "loss", "--by", "lr,batch").out == (
         "lr  batch  mean loss  min  max  tasks\n"
         "1   10            14   14   14      1\n"
@@ -81,7 +85,13 @@ def test_the_table_names_the_best_green_task(project):
         "Left out as not passed or not finite: 1\n"
         "Best (lowest): t[batch=10,lr=1,seed=4] with loss 14\n"
     )
+
+
+def test_maximize_makes_the_highest_value_the_best(losses):
     assert covey.metric_table(covey.open_run(), "loss", maximize=True).best.id == "t[batch=20,lr=2,seed=4]"
+
+
+def test_a_misspelt_metric_or_axis_gets_a_suggestion(project, losses):
     assert "did you mean 'loss'" in project.refusal("report", "--metric", "los")
     assert "did you mean 'batch'" in project.refusal("report", "--metric", "loss", "--by", "bach")
 
@@ -92,23 +102,33 @@ def test_the_table_shows_what_it_ranks_by_and_ranks_no_known_failure(project):
         tasks.t = { run = "echo size {n} >{metrics}; test {n} != 0", rules = [{ when.n = 0, xfail = "crash" }] }
     """).run()
     rows = [line.split() for line in project.covey("report", "--metric", "size", "--top", "9").out.splitlines()]
-    assert rows[1:5] == [[n, n] for n in ("0.12345678", "0.12345679", "12345678", "12345679")] and len(rows) == 7
+    assert rows[1:5] == [[n, n] for n in ("0.12345678", "0.12345679", "12345678", "12345679")]
+    assert len(rows) == 7
 
 
-@pytest.mark.slow
-def test_timing_and_the_trace(project):
+@pytest.fixture
+def phases(project):
     project.write("job.py", PHASES)
     project.suite(
         f"axes.n = [1, 2, 3]\ntasks.t = {{ run = [{PYTHON}, 'job.py'], over = 'n' }}\ntasks.nap.run = 'sleep 2'"
     )
     project.run("-j2", "--trace", "trace.json")
+
+
+@pytest.mark.slow
+def test_timing_adds_up_tasks_axes_and_phases(project, phases):
     timing = covey.timing(covey.open_run())
     assert timing.by_task["t"].seconds > timing.by_task["t"].phases["compile"] >= 0.3
-    assert timing.by_axis["n"]["2"].tasks == 1 and timing.slowest[0][0] == "nap"
+    assert timing.by_axis["n"]["2"].tasks == 1
+    assert timing.slowest[0][0] == "nap"
     assert timing.fullness == pytest.approx(sum(seconds for _, seconds in timing.slowest) / timing.seconds / 2)
     out = project.covey("report", "--timing").out
-    assert out.split()[:5] == ["tasks", "total", "mean", "parse_all", "compile"] and "% full" in out
+    assert out.split()[:5] == ["tasks", "total", "mean", "parse_all", "compile"]
+    assert "% full" in out
 
+
+@pytest.mark.slow
+def test_the_trace_has_nested_spans_in_a_lane_for_each_slot(project, phases):
     events = json.loads((project / "trace.json").read_text())["traceEvents"]
     assert {e["args"]["name"] for e in events if e["ph"] == "M"} == {"slot 0", "slot 1", "covey run 1"}
     spans = [(e["tid"], e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X"]

@@ -1,18 +1,13 @@
-"""The reports of real test runners."""
+"""The reports of real test drivers."""
 
 import subprocess
 import sys
 
 import pytest
-from support import missing, require
+from support import require
+from support.judging import run_driver
 
 pytestmark = pytest.mark.slow
-
-
-def read(project, run, format, file="", known=""):
-    results = f"format = '{format}'" + (f", file = '{file}'" if file else "")
-    rule = f"rules = {{ when.case = '{known}', xfail = 'known' }}" if known else ""
-    return project.task(f"run = '{run}'\nresults = {{ {results} }}\n{rule}")
 
 
 def test_ctest_tests_that_cannot_start_are_no_skips(project):
@@ -34,7 +29,9 @@ def test_ctest_tests_that_cannot_start_are_no_skips(project):
         """,
     )
     subprocess.run(["cmake", "-S", ".", "-B", "build"], check=True)
-    outcome = read(project, "ctest --test-dir build --output-junit {scratch}/r.xml", "junit", "{scratch}", "known.*")
+    outcome = run_driver(
+        project, "ctest --test-dir build --output-junit {scratch}/r.xml", "junit", "{scratch}", "known.*"
+    )
     verdicts = {name.partition(".")[0]: verdict for name, verdict in outcome.cases.items()}
     assert verdicts == {
         "folder": "error",
@@ -46,27 +43,6 @@ def test_ctest_tests_that_cannot_start_are_no_skips(project):
     }
 
 
-def test_catch2_tolerates_the_failures_that_it_marks(project):
-    require("g++")
-    project.write(
-        "t.cpp",
-        """#include <catch2/catch.hpp>
-        TEST_CASE("should", "[!shouldfail]") { CHECK(1 == 2); }
-        TEST_CASE("may", "[!mayfail]") { CHECK(1 == 2); }
-        TEST_CASE("good") { CHECK(1); CHECK(2); CHECK(3); }
-        TEST_CASE("bad") { CHECK(0); CHECK(0); }
-        TEST_CASE("healed", "[!shouldfail]") { CHECK(1); }
-        """,
-    )
-    if subprocess.run(["g++", "t.cpp", "-o", "t", "-lCatch2WithMain"]).returncode:
-        missing("Catch2, version 2")
-    outcome = read(project, "./t -r junit should,may,good", "junit")
-    assert outcome.cases == {"t.global.should": "xfail", "t.global.may": "xfail", "t.global.good": "pass"}
-    assert outcome.status == 0 and outcome.only["notes"] == []
-    assert read(project, "./t -r junit good,bad", "junit", known="*.bad").status == 0  # its `tests` counts assertions
-    assert read(project, "./t -r junit may,good,healed", "junit").status == 1
-
-
 @pytest.mark.parametrize(
     ("options", "format"), [("--tap", "tap"), ("--tap -T", "tap"), ("-F tap13 -T", "tap"), ("-F junit", "junit")]
 )
@@ -74,7 +50,7 @@ def test_bats_gives_the_same_cases_in_each_format(project, options, format):
     require("bats")
     tests = {"issue #12": "skip", "plain": "true", "coloured": r"printf '\033[31mred\n'; false"}
     project.write("a.bats", "".join(f'@test "{name}" {{ {body}; }}\n' for name, body in tests.items()))
-    cases = read(project, f"bats {options} a.bats", format).cases
+    cases = run_driver(project, f"bats {options} a.bats", format).cases
     assert {name.removeprefix("a.bats."): cases[name] for name in cases} == {
         "issue #12": "skip",
         "plain": "pass",
@@ -86,7 +62,7 @@ def test_bats_gives_the_same_cases_in_each_format(project, options, format):
 def test_a_todo_in_the_name_of_a_bats_test_hides_no_failure(project, options):
     require("bats")
     project.write("a.bats", '@test "keeps # TODO lines" { false; }\n@test "known" { false; }\n')
-    assert read(project, f"bats {options} a.bats", "tap", known="known").cases == {
+    assert run_driver(project, f"bats {options} a.bats", "tap", known="known").cases == {
         "keeps # TODO lines": "fail",
         "known": "xfail",
     }
@@ -118,25 +94,26 @@ test('bug #3', () => {});
         ),
     ],
 )
-def test_nodes_runner(project, format, cases, broken):
+def test_nodes_runner_gives_its_cases_in_each_format(project, format, cases, broken):
     require("node")
     project.write("a.js", NODE)
     command = f"node --test --test-reporter={format} a.js"
-    outcome = read(project, command, format)
+    outcome = run_driver(project, command, format)
     assert (outcome.status, outcome.cases, outcome.only["notes"]) == (0, cases, [])
-    assert read(project, f"BREAK=1 {command}", format).cases == cases | {broken: "fail"}
+    assert run_driver(project, f"BREAK=1 {command}", format).cases == cases | {broken: "fail"}
 
 
 def test_a_passing_todo_of_perls_is_red_unless_told_otherwise(project):
     require("perl")
     project.write("a.t", 'use Test::More; TODO: { local $TODO = "later"; ok 1, "bug #1" } done_testing')
-    assert read(project, "perl a.t", "tap").cases == {"bug #1": "xpass"}
+    assert run_driver(project, "perl a.t", "tap").cases == {"bug #1": "xpass"}
     assert project.task("run = 'perl a.t'\nresults = { format = 'tap', verdicts.xpass = 'pass' }").cases == {
         "bug #1": "pass"
     }
 
 
-def test_pytest_with_subtests_and_its_own_xfail(project):
+@pytest.fixture
+def pytest_command(project):
     project.write(
         "test_a.py",
         "import atexit, os, pytest\n"
@@ -150,10 +127,17 @@ def test_pytest_with_subtests_and_its_own_xfail(project):
         "    atexit.register(os._exit, 3)\n"
         "    assert False\n",
     )
-    command = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -B -m pytest -p no:cacheprovider --junitxml={{scratch}}/r.xml"
-    assert read(project, f'{command} -k "not own"', "junit", "{scratch}", known="*sub").status == 0
-    outcome = read(project, f'{command} -k "not sub"', "junit", "{scratch}")
-    assert outcome.only["verdict"] == "fail" and "own xfail or TODO does not explain" in outcome.only["reason"]
+    return f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -B -m pytest -p no:cacheprovider --junitxml={{scratch}}/r.xml"
+
+
+def test_pytests_count_of_subtests_is_no_count_of_missing_cases(project, pytest_command):
+    assert run_driver(project, f'{pytest_command} -k "not own"', "junit", "{scratch}", known="*sub").status == 0
+
+
+def test_pytests_own_xfail_excuses_no_bad_status(project, pytest_command):
+    outcome = run_driver(project, f'{pytest_command} -k "not sub"', "junit", "{scratch}")
+    assert outcome.only["verdict"] == "fail"
+    assert "own xfail or TODO does not explain" in outcome.only["reason"]
 
 
 SUREFIRE = """<?xml version="1.0" encoding="UTF-8"?>
@@ -166,14 +150,14 @@ SUREFIRE = """<?xml version="1.0" encoding="UTF-8"?>
 
 
 @pytest.mark.parametrize("file", ["target/surefire-reports", "**/TEST-*.xml", ""])
-def test_files_as_surefire_writes_them(project, file):
+def test_files_are_read_as_surefire_writes_them(project, file):
     project.write("made/TEST-org.x.ATest.xml.in", SUREFIRE.format("A", ""))
     project.write(
         "made/TEST-org.x.BTest.xml.in", SUREFIRE.format("B", '<flakyFailure type="E"><stackTrace/></flakyFailure>')
     )
     project.write("target/surefire-reports/org.x.ATest.txt", "Tests run: 1")
     run = "for f in made/*; do tee target/surefire-reports/$(basename $f .in) <$f; done"
-    outcome = read(project, run, "junit", file)
+    outcome = run_driver(project, run, "junit", file)
     assert outcome.verdicts == {"t": "flaky", "t::org.x.ATest.adds": "pass", "t::org.x.BTest.adds": "flaky"}
 
 
@@ -191,6 +175,7 @@ def test_a_known_case_that_begins_to_crash_or_hang_is_shown(project, runner, lat
     }
     for script in ("exit 1", later):
         project.write("t.sh", script)
-        outcome = read(project, *how[runner], known="known*")
-    assert outcome.status == 0 and f"is a crash ({kind})" in outcome.out
+        outcome = run_driver(project, *how[runner], known="known*")
+    assert outcome.status == 0
+    assert f"is a crash ({kind})" in outcome.out
     assert f"now {kind}" in project.covey("diff").out

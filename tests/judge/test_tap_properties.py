@@ -5,8 +5,6 @@ from support.judging import judged
 
 from covey.model.ids import unescape
 
-# TAP
-
 POINTS = {
     "pass": "ok {}",
     "fail": "not ok {}",
@@ -27,7 +25,7 @@ def written(points, plan_first):
     blocks = []
     for number, (name, verdict, aside, is_subtest) in enumerate(points, 1):
         escaped = name.replace("\\", "\\\\").replace("#", "\\#")
-        inner = "# Subtest: s\n    not ok 1 # TODO\n    1..1\n" * is_subtest
+        inner = "# Subtest: s\n    not ok 1 # TODO\n    1..1\n" if is_subtest else ""
         blocks.append(inner + POINTS[verdict].format(f"{number} - {escaped}") + "\n" + aside)
     blocks.insert(0 if plan_first else len(blocks), f"1..{len(points)}\n")
     return ["TAP version 14\n", *blocks]

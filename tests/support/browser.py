@@ -10,7 +10,7 @@ _OWN = ("file:", "data:", "http://127.0.0.1:")
 
 @contextlib.contextmanager
 def chromium_page():
-    """It fails for an error in a script, a word on the console, or a request to elsewhere."""
+    """Yields a page. The test fails for an error in a script, a message on the console, or a request to elsewhere."""
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
@@ -18,10 +18,15 @@ def chromium_page():
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=quiet, env={"PATH": "/usr/bin:/bin"})
-        page, troubles = browser.new_page(), []
-        page.on("pageerror", lambda error: troubles.append(error))
-        page.on("console", lambda message: "a status of 4" in message.text or troubles.append(message.text))
-        page.on("request", lambda request: request.url.startswith(_OWN) or troubles.append(request.url))
+        page = browser.new_page()
+        problems = []
+        messages = []
+        urls = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: messages.append(message.text))
+        page.on("request", lambda request: urls.append(request.url))
         yield page
         browser.close()
-    assert troubles == [], troubles
+    problems += [message for message in messages if "a status of 4" not in message]
+    problems += [url for url in urls if not url.startswith(_OWN)]
+    assert problems == [], problems

@@ -1,1 +1,1 @@
-"""From what a task did to its verdict. Nothing here starts a process or opens a file by itself."""
+"""Turns what a task did into its verdict. Nothing here starts a process or opens a file by itself."""

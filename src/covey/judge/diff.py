@@ -8,13 +8,13 @@ from covey.judge.text import Blocks
 CONTEXT_LINES = 3
 BYTES_BEFORE = 2000
 BYTES_AFTER = 256 << 10
-LINES_COMPARED = 1000
-LINES_KEPT = 400
-LONGEST_LINE = 2 * BYTES_BEFORE
+MAX_LINES_COMPARED = 1000
+MAX_LINES_KEPT = 400
+MAX_LINE_LENGTH = 2 * BYTES_BEFORE
 
 
 def unified_diff(expected: Blocks, output: Blocks, offset: int, label: bytes) -> bytes:
-    """`offset` is that of the first byte that differs."""
+    """Returns the diff from just before `offset`, that of the first byte that differs."""
     skipped, old, more_old = _window(expected, offset)
     _, new, more_new = _window(output, offset)
     hunks = list(difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(CONTEXT_LINES))
@@ -23,22 +23,22 @@ def unified_diff(expected: Blocks, output: Blocks, offset: int, label: bytes) ->
         hunks.pop()  # only the edge of the window
     lines = [b"--- " + label + b"\n", b"+++ output\n"]
     for hunk in hunks:
-        (_, old_start, _, new_start, _) = hunk[0]
-        (_, _, old_end, _, new_end) = hunk[-1]
-        old_range = _range(skipped, old_start, old_end)
-        new_range = _range(skipped, new_start, new_end)
+        _, old_start, _, new_start, _ = hunk[0]
+        _, _, old_end, _, new_end = hunk[-1]
+        old_range = _hunk_range(skipped, old_start, old_end)
+        new_range = _hunk_range(skipped, new_start, new_end)
         lines.append(b"@@ -%s +%s @@\n" % (old_range, new_range))
         for tag, i, i_end, j, j_end in hunk:
-            lines += [_marked(b" " if tag == "equal" else b"-", line) for line in old[i:i_end]]
+            lines += [_diff_line(b" " if tag == "equal" else b"-", line) for line in old[i:i_end]]
             if tag != "equal":
-                lines += [_marked(b"+", line) for line in new[j:j_end]]
-    if partial or len(lines) > LINES_KEPT:
-        lines[LINES_KEPT:] = [b"[covey: later differences are left out]\n"]
+                lines += [_diff_line(b"+", line) for line in new[j:j_end]]
+    if partial or len(lines) > MAX_LINES_KEPT:
+        lines[MAX_LINES_KEPT:] = [b"[covey: later differences are left out]\n"]
     return b"".join(lines)
 
 
 def _window(source: Blocks, offset: int) -> tuple[int, list[bytes], bool]:
-    """How many lines come before the window, its lines, and whether more follow."""
+    """Returns how many lines come before those around `offset`, these lines, and whether more follow."""
     to_skip = max(0, offset - BYTES_BEFORE)
     skipped_lines = 0
     data = b""
@@ -51,14 +51,15 @@ def _window(source: Blocks, offset: int) -> tuple[int, list[bytes], bool]:
             break
     first = max(0, data.count(b"\n", 0, lead) - CONTEXT_LINES)
     lines = io.BytesIO(data[:BYTES_AFTER]).readlines()[first:]
-    return (skipped_lines + first, lines[:LINES_COMPARED], len(data) > BYTES_AFTER or len(lines) > LINES_COMPARED)
+    has_more = len(data) > BYTES_AFTER or len(lines) > MAX_LINES_COMPARED
+    return skipped_lines + first, lines[:MAX_LINES_COMPARED], has_more
 
 
-def _range(skipped: int, start: int, end: int) -> bytes:
+def _hunk_range(skipped: int, start: int, end: int) -> bytes:
     return b"%d,%d" % (skipped + start + (end > start), end - start)
 
 
-def _marked(mark: bytes, line: bytes) -> bytes:
-    if len(line) > LONGEST_LINE:
-        return mark + line[:LONGEST_LINE] + b"...\n"
+def _diff_line(mark: bytes, line: bytes) -> bytes:
+    if len(line) > MAX_LINE_LENGTH:
+        return mark + line[:MAX_LINE_LENGTH] + b"...\n"
     return mark + line + (b"" if line.endswith(b"\n") else b"\n\\ No newline at end of file\n")

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from covey.judge.diagnosis import Diagnosis
 from covey.model.attempt import Case, ComparedFile, Phase
+from covey.model.command import Command
 from covey.model.text import to_text
 from covey.model.verdict import Verdict
 
@@ -17,11 +18,16 @@ class Ending(Struct):
     exit_status: int | None
     signal: int | None
     shell: bool
-    """A shell reports its command's death by signal N as the status 128+N."""
+    """Whether it was a shell, which reports its command's death by signal N as the status 128+N."""
     interrupted: "Finding | None" = None
-    """Set if covey ended it; this outranks all else."""
+    """Why covey ended it, if it did. This outranks every other finding."""
     has_several_steps: bool = False
-    """It is a script that `sh -e` may have left before its end."""
+    """Whether it is a script that `sh -e` may have left before its end."""
+
+    @property
+    def status(self) -> int:
+        """The exit status as a shell would report it, with 128+N for the signal N."""
+        return 128 + self.signal if self.signal else self.exit_status or 0
 
 
 class Evidence(Struct):
@@ -30,25 +36,29 @@ class Evidence(Struct):
     output: IO[bytes]
     """The whole of the stream that is judged."""
     open_file: Callable[[bytes], IO[bytes] | None]
-    """None if there is no such file."""
+    """Opens a file, or returns None if there is no such file."""
     label: Callable[[bytes], str]
-    """A path as messages name it."""
+    """Returns a path as messages name it."""
     folders: list[tuple[bytes, bytes]] = []
     """Paths that differ for each attempt, and what they read as."""
     results: list[bytes] = []
     """The results files that this attempt wrote."""
     stale_results: list[bytes] = []
-    """Those that were there before it."""
+    """The results files that were there before this attempt."""
     errors: IO[bytes] | None = None
     """Standard error, which may be `output` itself. It is whole if the task has metrics or rules on cases."""
     metrics_file: bytes | None = None
     rewritten: list[bytes] = []
     """The expected files that changed while the task ran."""
+    command: Command | None = None
+    """The command that ran. Its options may show that a driver stops at its first failure."""
 
     def streams(self) -> list[IO[bytes]]:
+        """Returns standard error, if it is apart, and the output."""
         return [self.errors, self.output] if self.errors and self.errors is not self.output else [self.output]
 
     def without_folders(self, text: str) -> str:
+        """Returns the text with a placeholder for each path that differs between attempts."""
         for path, placeholder in self.folders:
             text = text.replace(to_text(path), to_text(placeholder))
         return text
@@ -69,7 +79,7 @@ class Finding(Struct):
 
 
 class Judgement(Finding):
-    """All the findings together."""
+    """The verdict of an attempt: all its findings together."""
 
     cases: list[Case] = []
     matched_rules: list[str] = []

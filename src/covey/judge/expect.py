@@ -13,59 +13,46 @@ from covey.model.task import JudgeSpec
 from covey.model.text import escape_surrogates, to_bytes
 from covey.model.verdict import Verdict
 
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
-
-def judge_output(check: JudgeSpec, evidence: Evidence) -> Finding:
+def judge_output(spec: JudgeSpec, evidence: Evidence) -> Finding:
+    """Compares the output with the first of the expected files that exists."""
     if evidence.rewritten:
         label = evidence.label(evidence.rewritten[0])
         reason = f"its expected file {label} was changed while it ran; a file that it makes belongs in {{scratch}}"
         return Finding(Verdict.ERROR, reason, kind=CHANGED_EXPECTED)
     with contextlib.ExitStack() as files:
-        opened = ((index, evidence.open_file(entry.path)) for index, entry in enumerate(check.expect))
+        opened = ((index, evidence.open_file(entry.path)) for index, entry in enumerate(spec.expect))
         existing = ((index, files.enter_context(file)) for index, file in opened if file is not None)
-        index, file = next(existing, (len(check.expect), None))
-        missing = [entry for entry in check.expect[:index] if entry.from_needed_task]
-        if missing and not (file and check.expect[index].from_needed_task):
+        index, file = next(existing, (len(spec.expect), None))
+        missing = [entry for entry in spec.expect[:index] if entry.from_needed_task]
+        if missing and not (file and spec.expect[index].from_needed_task):
             return Finding(Verdict.ERROR, f"the needed task did not write {evidence.label(missing[-1].path)}")
         if file is None:
-            label = evidence.label(check.expect[-1].path)
-            if matches(check, evidence, io.BytesIO()):
+            label = evidence.label(spec.expect[-1].path)
+            if matches(spec, evidence, io.BytesIO()):
                 return Finding(Verdict.PASS, missing_expected=escape_surrogates(label))
             return Finding(Verdict.NEW, f"has output, but there is no {label}", compared=ComparedFile(None))
 
-        entry = check.expect[index]
+        entry = spec.expect[index]
         label = evidence.label(entry.path)
-        comparison = _Comparison(check, evidence, file)
+        comparison = _OutputComparison(spec, evidence, file)
         offset = comparison.difference()
         if offset is None:
             if entry.known_wrong:
                 return Finding(Verdict.XFAIL, f"known-wrong output, as in {label}", kind=WRONG_OUTPUT)
             return Finding(Verdict.PASS)
         if entry.known_wrong:
-            right = [file for later, file in existing if not check.expect[later].known_wrong]
-            if not right and not all(later.known_wrong for later in check.expect):
+            right = [file for later, file in existing if not spec.expect[later].known_wrong]
+            if not right and not all(later.known_wrong for later in spec.expect):
                 right = [io.BytesIO()]  # with no file, the right output is none
-            if any(matches(check, evidence, file) for file in right):
+            if any(matches(spec, evidence, file) for file in right):
                 return Finding(Verdict.XPASS, f"the output is right now; remove {label}")
-
-        verdict = Verdict.FAIL
-        cause = ""
-        if check.loose and comparison.difference(loosely=True) is None:
-            verdict = Verdict.NEAR
-            cause = " only in loose lines"
-        elif _start(file).startswith(_UTF16_MARKS) and not _start(evidence.output).startswith(_UTF16_MARKS):
-            cause = ", which is UTF-16; save it as UTF-8"
-        elif comparison.differs_only_in_space():
-            cause = " only in white space or line ends"
-        reason = f"output differs from {label}{cause}"
-        return Finding(
-            verdict, reason, comparison.diff(offset, label), ComparedFile(index, digest_of(file)), WRONG_OUTPUT
-        )
+        return comparison.mismatch(offset, label, index)
 
 
-def matches(check: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> bool:
-    return _Comparison(check, evidence, expected).difference() is None
+def matches(spec: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> bool:
+    """Says whether the output would pass if this were its expected file."""
+    return _OutputComparison(spec, evidence, expected).difference() is None
 
 
 def digest_of(stream: IO[bytes]) -> str:
@@ -77,45 +64,64 @@ def digest_of(stream: IO[bytes]) -> str:
     return digest.hexdigest()
 
 
-def _start(stream: IO[bytes]) -> bytes:
+def _first_bytes(stream: IO[bytes]) -> bytes:
     stream.seek(0)
     return stream.read(3)
 
 
-class _Comparison:
-    def __init__(self, check: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> None:
-        self._check = check
+def _is_utf16(stream: IO[bytes]) -> bool:
+    return _first_bytes(stream).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+class _OutputComparison:
+    """A comparison of a task's output with one expected file, after the changes that its spec asks for."""
+
+    def __init__(self, spec: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> None:
+        self._spec = spec
         self._evidence = evidence
         self._expected = expected
         # An editor may add a byte order mark; one that the program prints is output like any other.
-        self._drop_mark = not check.exact and _start(evidence.output) != codecs.BOM_UTF8
+        self._drops_bom = not spec.exact and _first_bytes(evidence.output) != codecs.BOM_UTF8
 
     def difference(self, loosely: bool = False) -> int | None:
+        """Returns the offset of the first difference, if there is one. `loosely` drops the loose lines first."""
         return text.first_difference(*self._sides(loosely))
 
-    def differs_only_in_space(self) -> bool:
-        expected, output = ((block.translate(None, b" \t\r\n") for block in side) for side in self._sides(False))
-        return text.first_difference(expected, output) is None
-
-    def diff(self, offset: int, label: str) -> bytes:
+    def mismatch(self, offset: int, label: str, index: int) -> Finding:
+        """Returns the finding on a difference at `offset` from the file that has this index in `expect`."""
         from covey.judge.diff import unified_diff
 
-        return unified_diff(*self._sides(loosely=False), offset, to_bytes(label))
+        verdict = Verdict.FAIL
+        cause = ""
+        if self._spec.loose and self.difference(loosely=True) is None:
+            verdict = Verdict.NEAR
+            cause = " only in loose lines"
+        elif _is_utf16(self._expected) and not _is_utf16(self._evidence.output):
+            cause = ", which is UTF-16; save it as UTF-8"
+        elif self._differs_only_in_space():
+            cause = " only in white space or line ends"
+        diff = unified_diff(*self._sides(), offset, to_bytes(label))
+        compared = ComparedFile(index, digest_of(self._expected))
+        return Finding(verdict, f"output differs from {label}{cause}", diff, compared, kind=WRONG_OUTPUT)
 
-    def _sides(self, loosely: bool) -> tuple[text.Blocks, text.Blocks]:
+    def _differs_only_in_space(self) -> bool:
+        expected, output = ((block.translate(None, b" \t\r\n") for block in side) for side in self._sides())
+        return text.first_difference(expected, output) is None
+
+    def _sides(self, loosely: bool = False) -> tuple[text.Blocks, text.Blocks]:
         expected = (
-            block.removeprefix(codecs.BOM_UTF8) if self._drop_mark and not number else block
+            block.removeprefix(codecs.BOM_UTF8) if self._drops_bom and not number else block
             for number, block in enumerate(text.blocks(self._expected))
         )
-        return self._normal(expected, loosely), self._normal(text.blocks(self._evidence.output), loosely)
+        return self._normalised(expected, loosely), self._normalised(text.blocks(self._evidence.output), loosely)
 
-    def _normal(self, source: text.Blocks, loosely: bool) -> text.Blocks:
-        check = self._check
+    def _normalised(self, source: text.Blocks, loosely: bool) -> text.Blocks:
+        spec = self._spec
         source = text.replaced(source, self._evidence.folders)
-        if not check.exact:
+        if not spec.exact:
             source = text.with_final_newline(text.replaced(source, [(b"\r\n", b"\n")]))
-        if check.scrub:
-            source = text.scrubbed(source, check.scrub)
+        if spec.scrub:
+            source = text.scrubbed(source, spec.scrub)
         if loosely:
-            source = text.without_lines(source, check.loose)
-        return source if check.exact else text.with_final_newline(source)
+            source = text.without_lines(source, spec.loose)
+        return source if spec.exact else text.with_final_newline(source)

@@ -1,46 +1,54 @@
-"""Applies `xfail` and `skip` marks: those of rules to cases, and a task's own to the task."""
+"""Applies `xfail` and `skip` marks to cases and tasks, and finds what such a mark would hide."""
 
+import re
 from functools import cached_property
 
-from msgspec import Struct
-
-from covey.judge.diagnosis import mentions
-from covey.judge.evidence import Judgement
-from covey.judge.report import Report
+from covey.judge.cases import CaseReport
+from covey.judge.diagnosis import crash_keyword, mentions
+from covey.judge.evidence import Evidence, Judgement
+from covey.judge.text import both_ends
 from covey.model.attempt import Case
+from covey.model.command import Command, readable_script
 from covey.model.failure import crash_in
 from covey.model.ids import PatternIndex, id_of_entry, is_pattern, value_matcher
 from covey.model.task import CaseRule
-from covey.model.text import count, join_truncated
+from covey.model.text import count, join_truncated, to_text
 from covey.model.verdict import Verdict
 
 COVERED = (Verdict.FAIL, Verdict.NEAR)
 """The verdicts that `xfail` turns green."""
 
+_PYTEST_HAS_STOPPED = r"(?m)^!+ stopping after \d+ failures? !+$"
+_STOP_OPTIONS = (
+    ("", r"--stop-on-failure|--bail|--?fail-?fast"),  # CTest, Mocha, Jest, Go, unittest, RSpec
+    ("", r"--?(?:dt-)?(?:aa|abort-after)=([1-9]\d{0,9})"),  # doctest
+    (r" (?:-r|--reporter)[ =:]+(?:junit|tap)\b", r"-[beis]*a[beis]*|--abort|(?:-x|--abortx)[ =:]+(\d{1,10})"),  # Catch2
+)
+"""Regexes for a driver's command, and for its options that stop it at a failure, or at the one that a group counts."""
 
-class Marked(Struct):
-    """What the rules did to a task's cases."""
 
-    matched_rules: list[str] = []
-    covered: list[Case] = []
-    """The cases that were red, and are green by a rule."""
-
-
-def apply_rules(task_id: str, report: Report, rules: list[CaseRule]) -> Marked:
-    """Changes the report's cases, and adds notes to it."""
+def apply_rules(task_id: str, report: CaseReport, rules: list[CaseRule]) -> list[str]:
+    """Marks the report's cases and adds notes to it. Returns the origins of the rules that matched a case."""
     skips: dict[str, str] = {}
     xfails: dict[str, str] = {}
-    marked = Marked()
+    matched = []
     for rule, cases in zip(rules, _CaseFinder(task_id, report).cases_of(rules), strict=True):
         if cases:
-            marked.matched_rules.append(rule.origin)
+            matched.append(rule.origin)
         if rule.skip is not None:
             skips.update((case.name, rule.skip) for case in cases)
         if rule.xfail is not None:
             xfails.update((case.name, rule.xfail) for case in cases)
+    if skips or xfails:
+        _mark_cases(report, skips, xfails)
+    return matched
+
+
+def _mark_cases(report: CaseReport, skips: dict[str, str], xfails: dict[str, str]) -> None:
+    """Applies the marks, whose reasons are given by the cases' names, and says what they may hide."""
     sanitized = {case.name for case in report.sanitized}
     crashed = []
-    for case in report.cases if skips or xfails else ():
+    for case in report.cases:
         was_red = case.verdict.red
         if skips.get(case.name):
             case.verdict = Verdict.SKIP
@@ -48,19 +56,39 @@ def apply_rules(task_id: str, report: Report, rules: list[CaseRule]) -> Marked:
         elif reason := xfails.get(case.name):
             is_new_crash = case.crash and not mentions(reason, case.crash)
             if is_new_crash and case.name in sanitized:
-                case.reason += f"; its xfail covers that only if the reason says {_keyword(case.crash)!r}"
+                case.reason += f"; its xfail covers that only if the reason says {crash_keyword(case.crash)!r}"
                 continue
-            case.verdict, case.reason = _as_known_failure(case.verdict, case.reason, reason)
+            _mark_xfail(case, reason)
             if is_new_crash and case.verdict is Verdict.XFAIL:
                 crashed.append(case)
         if was_red and not case.verdict.red:
-            marked.covered.append(case)
+            report.covered.append(case)
     if crashed:
         report.notes.append(_crash_note(f"the known failure of {names_of(crashed)}", crashed[0].crash))
-    for case in marked.covered:
+    for case in report.covered:
         if case.failed_subtests > 1:
             report.notes.append(f"the mark on {names_of([case])} covers {case.failed_subtests:,} failing subtests")
-    return marked
+
+
+def early_stop(report: CaseReport, evidence: Evidence) -> str:
+    """Returns a reason if the report, output or command shows that the driver went no further than a failure."""
+    if report.has_stopped_early or re.search(_PYTEST_HAS_STOPPED, both_ends(evidence.output)):
+        return "the driver has stopped at a failure; let it run every case"
+    failures = max(len(report.covered), report.failed_assertions)
+    option = evidence.command and _stop_option(evidence.command, failures)
+    return f"the driver has stopped at a failure; let it run every case, without {option}" if option else ""
+
+
+def _stop_option(command: Command, failures: int) -> str:
+    """Returns an option in the command that stops its driver after so many failures, if it has one."""
+    script = to_text(readable_script(command.script) if command.script else b" ".join(command.argv))
+    script = re.sub(r"\\\n|(?<!\S)#.*|xvfb-run(?: +-\S+)*|\d?>&\d", " ", script)  # xvfb-run has an -a of its own
+    for step in re.split(r"[;&|\n]", script):
+        for driver, options in _STOP_OPTIONS:
+            found = re.search(driver, step) and re.search(rf"(?<![^\s'\"])(?:{options})(?![^\s'\")])", step)
+            if found and (not found.lastindex or int(found[1]) <= failures):
+                return found[0]
+    return ""
 
 
 def mark_task(result: Judgement, reason: str) -> None:
@@ -68,7 +96,7 @@ def mark_task(result: Judgement, reason: str) -> None:
     red = [case for case in result.cases if case.verdict.red]
     if any(case.verdict not in COVERED for case in red):
         return  # the mark covers no such case, so it cannot cover the task
-    result.verdict, result.reason = _as_known_failure(result.verdict, result.reason, reason)
+    _mark_xfail(result, reason)
     if result.verdict is not Verdict.XFAIL:
         return
     crash = crash_in(result.kind) or next((case.crash for case in red if case.crash), "")
@@ -88,32 +116,31 @@ def names_of(cases: list[Case]) -> str:
     return join_truncated([case.name[:100] for case in cases], 3)
 
 
-def _as_known_failure(verdict: Verdict, reason: str, known_reason: str) -> tuple[Verdict, str]:
-    if verdict in COVERED:
-        return Verdict.XFAIL, known_reason
-    if verdict in (Verdict.PASS, Verdict.FLAKY):
-        return Verdict.XPASS, f"passed, but is marked xfail: {known_reason}"
-    return verdict, reason
-
-
-def _keyword(crash: str) -> str:
-    return crash.rpartition(": ")[2]
+def _mark_xfail(outcome: Case | Judgement, reason: str) -> None:
+    if outcome.verdict in COVERED:
+        outcome.verdict = Verdict.XFAIL
+        outcome.reason = reason
+    elif outcome.verdict in (Verdict.PASS, Verdict.FLAKY):
+        outcome.verdict = Verdict.XPASS
+        outcome.reason = f"passed, but is marked xfail: {reason}"
 
 
 def _crash_note(subject: str, crash: str) -> str:
-    return f"{subject} is a crash ({crash}); if that is what is known, say {_keyword(crash)!r} in the xfail's reason"
+    keyword = crash_keyword(crash)
+    return f"{subject} is a crash ({crash}); if that is what is known, say {keyword!r} in the xfail's reason"
 
 
 class _CaseFinder:
     """Finds the cases that rules mean, by their names or by those that they had in covey 0.1."""
 
-    def __init__(self, task_id: str, report: Report) -> None:
+    def __init__(self, task_id: str, report: CaseReport) -> None:
         self._prefix = f"{task_id}::"
         self._report = report
         self._by_name = {case.name: case for case in report.cases}
-        self._spellings = [*self._by_name.items(), *report.former_names.items()]
+        self._all_names = [*self._by_name.items(), *report.former_names.items()]
 
     def cases_of(self, rules: list[CaseRule]) -> list[list[Case]]:
+        """Returns, for each rule, the cases that it matches."""
         found = self._by_ids(rules)
         for number, rule in enumerate(rules):
             if rule.names is not None:
@@ -133,21 +160,21 @@ class _CaseFinder:
                 continue
             if is_pattern(rule.id):
                 patterns.append((rule.id, cases))
-            elif case := self._exactly(id_of_entry(rule.id).removeprefix(self._prefix), rule.origin):
+            elif case := self._by_exact_name(id_of_entry(rule.id).removeprefix(self._prefix), rule.origin):
                 cases.append(case)
         if patterns:
             index = PatternIndex([pattern for pattern, _ in patterns])
-            for name, case in self._spellings:
+            for name, case in self._all_names:
                 for number in index.matching(self._prefix + name):
                     patterns[number][1].append(case)
         return found
 
     def _by_names(self, patterns: list[str], origin: str) -> list[Case]:
         matches = value_matcher(patterns)
-        exact = (self._exactly(pattern, origin) for pattern in patterns if not is_pattern(pattern))
-        return [*(case for name, case in self._spellings if matches(name)), *filter(None, exact)]
+        exact = (self._by_exact_name(pattern, origin) for pattern in patterns if not is_pattern(pattern))
+        return [*(case for name, case in self._all_names if matches(name)), *filter(None, exact)]
 
-    def _exactly(self, name: str, origin: str) -> Case | None:
+    def _by_exact_name(self, name: str, origin: str) -> Case | None:
         report = self._report
         if name in self._by_name:
             return self._by_name[name]

@@ -3,24 +3,24 @@
 import re
 from typing import IO
 
-from covey.judge.report import Report
+from covey.judge.cases import CaseReport
 from covey.judge.text import lines, plain
 from covey.model.task import CaseSource
 from covey.model.text import count
 from covey.model.verdict import Verdict
 
 
-def read_cases(stream: IO[bytes], source: CaseSource, report: Report) -> None:
+def read_cases(stream: IO[bytes], source: CaseSource, report: CaseReport) -> None:
     pattern = re.compile(source.pattern)
     ignore = None if source.ignore is None else re.compile(source.ignore)
-    failure_word = _failure_word(source)
+    failure_word = _failure_word_regex(source)
     suspects = 0
     first_suspect = ""
     for number, raw in enumerate(lines(stream), 1):
         line = plain(raw)
         raw_match = None if line is raw else pattern.search(raw)  # a pattern may spell the colour codes out
         if match := pattern.search(line) or raw_match:
-            _add(match, raw_match, number, source, report)
+            _add_case(report, source, number, match, raw_match)
         elif ignore is None:
             if failure_word.search(line):
                 suspects += 1
@@ -34,9 +34,10 @@ def read_cases(stream: IO[bytes], source: CaseSource, report: Report) -> None:
         )
 
 
-def _add(
-    match: re.Match[str], raw_match: re.Match[str] | None, number: int, source: CaseSource, report: Report
+def _add_case(
+    report: CaseReport, source: CaseSource, number: int, match: re.Match[str], raw_match: re.Match[str] | None
 ) -> None:
+    """Adds the case of one line. `raw_match` is the match in the line with its colour codes, if it has any."""
     word = match["verdict"] or ""
     verdict = source.verdicts.get(word)
     if verdict is None and raw_match:
@@ -51,7 +52,7 @@ def _add(
     report.explain(case, "")
 
 
-def _failure_word(source: CaseSource) -> re.Pattern[str]:
+def _failure_word_regex(source: CaseSource) -> re.Pattern[str]:
     failures = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.ERROR)
     words = [re.escape(word) for word, verdict in source.verdicts.items() if word and verdict in failures]
     return re.compile(rf"(?<![\w.-])(?:{'|'.join(words) or '(?!)'})(?![\w-])")

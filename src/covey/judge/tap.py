@@ -1,4 +1,4 @@
-"""Reads the Test Anything Protocol, versions 12 to 14, and the Linux kernel's KTAP."""
+"""Reads the Test Anything Protocol, versions 12 to 14, and the Linux kernel's KTAP. A point is an `ok` or `not ok`."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import IO
 
 from msgspec import Struct
 
-from covey.judge.report import MAX_CASES, OUTPUT_OF_ALL_CASES, CaseOutput, Report, TooManyCases, one_line
+from covey.judge.cases import MAX_CASES, MAX_TOTAL_OUTPUT, CaseOutput, CaseReport, TooManyCases, first_line
 from covey.judge.text import lines, plain
 from covey.model.attempt import Case
 from covey.model.ids import escape, unescape
@@ -18,7 +18,7 @@ _PLAN = re.compile(r"1\.\.([0-9]{1,18})[ \t]*(?:#[ \t]*(?:(?i:skip)\S*)?(.*))?")
 _HASH_OR_ESCAPE = re.compile(r"\\[\\#]|(?<!\S)#")
 _DIRECTIVE = re.compile(r"#[ \t]*(skip|todo|(?-i:XFAIL\b))\S*(.*)", re.IGNORECASE | re.DOTALL)
 _EXCUSE = re.compile(r"#[ \t]*(skip|todo|(?-i:XFAIL))(?:\b\S*|(?<=\sskip)ped\b\S*)(.*)", re.IGNORECASE | re.DOTALL)
-"""Stricter, since "# todolist" must not turn a failure green."""
+"""The directive of a `not ok`. It is stricter, since "# todolist" must not turn a failure green."""
 _REMARK = re.compile(r"(?:^|\s)# (time=(\d+(?:\.\d+)?)(m?s)|exit=\d+|timeout after \d+s|(?:TIMEOUT|ERROR|XPASS)\b.*)$")
 """What node-tap, kselftest, bats and KTAP add to a point's name."""
 _BATS_TIME = re.compile(r" in (\d{1,12})(ms|sec)(?= #|$)")
@@ -27,11 +27,11 @@ _BATS_TRACE = ("(in test file ", "(from function ")
 _OPENING_BRACE = re.compile(r"\s\{(?=\s+#|\s*$)")
 _BAIL_OUT = re.compile(r"(?: {4})*bail out!(.*)", re.IGNORECASE)
 _SUBTEST = re.compile(r"(?: {4})?# Subtest(?::(.*))?")
-_OF_THE_KERNEL = ("KTAP version", "# selftests: ", "# Totals: pass:")
+_KERNEL_MARKERS = ("KTAP version", "# selftests: ", "# Totals: pass:")
 
 
-def read_cases(stream: IO[bytes], source: CaseSource, report: Report) -> None:
-    _Reader(source, report).read(lines(stream))
+def read_cases(stream: IO[bytes], source: CaseSource, report: CaseReport) -> None:
+    _TapReader(source, report).read(lines(stream))
 
 
 class _Subtest(Struct):
@@ -49,7 +49,7 @@ class _Subtest(Struct):
 
 
 class _RedPoint(Struct):
-    """A red case and the text around it. Which side explains it is known only once the producer is."""
+    """A red case and the text around it. Which side explains it is known only once the driver is."""
 
     case: Case
     before: str
@@ -58,8 +58,10 @@ class _RedPoint(Struct):
     after: CaseOutput
 
 
-class _Reader:
-    def __init__(self, source: CaseSource, report: Report) -> None:
+class _TapReader:
+    """Reads one TAP stream line by line, and adds a case to the report for each point at the top level."""
+
+    def __init__(self, source: CaseSource, report: CaseReport) -> None:
         self.report = report
         self.passing_todo = source.verdicts.get("xpass", Verdict.XPASS)
         self.needs_plan = not source.optional
@@ -75,7 +77,7 @@ class _Reader:
         self.yaml_indent = 0
         self.subtests: list[_Subtest] = []
         self.failed_subtests = 0
-        self.announced: str | None = None
+        self.open_subtest: str | None = None
         """The name of the subtest that a `# Subtest` line has opened."""
         self.in_braces = False
         """Whether the last point's subtests follow it, up to a closing brace."""
@@ -83,10 +85,10 @@ class _Reader:
         """The whole description of the last point, if that was `not ok` with a directive."""
         self.red_points: list[_RedPoint] = []
         self.last_red: _RedPoint | None = None
-        """Set while the text that comes may belong to it."""
+        """The red point that the text which comes next may belong to."""
         self.comments = CaseOutput()
         self.subtest_text = CaseOutput()
-        self.text_left = OUTPUT_OF_ALL_CASES
+        self.text_left = MAX_TOTAL_OUTPUT
 
     @property
     def count(self) -> int:
@@ -99,13 +101,13 @@ class _Reader:
                 self.on_point(point, point if line is raw else _POINT.match(raw))
             elif self.is_yaml(line):
                 if self.excused_description and line.lstrip().startswith(_BATS_TRACE):
-                    self.take_back_directive()
-                self.keep_own(line)
+                    self.undo_directive()
+                self.add_own_text(line)
             elif plan := _PLAN.fullmatch(line):
                 self.on_plan(int(plan[1]), plan[2] or "")
             elif bail_out := _BAIL_OUT.match(line):
                 self.report.has_begun = True
-                self.flaw(f"TAP bailed out: {bail_out[1].strip()[:200] or 'no reason given'}")
+                self.set_incomplete(f"TAP bailed out: {bail_out[1].strip()[:200] or 'no reason given'}")
                 break
             else:
                 self.on_other(line)
@@ -119,45 +121,48 @@ class _Reader:
             self.close_braces()
         number = int(written_number) if written_number else self.count + 1
         if number in self.numbers:
-            self.flaw(f"TAP point {number} comes twice")
+            self.set_incomplete(f"TAP point {number} comes twice")
         self.numbers.add(number)
         if self.all_have_bats_times:
             self.all_have_bats_times = bool(_BATS_TIME.search(description) or _BATS_HOOK.match(description))
+        raw_description = description if raw_point is None else raw_point[3]
+        case = self.add_case(description, raw_description, number, bool(negated))
+        self.excused_description = description if negated and not case.verdict.red else ""
+        self.last_red = None
+        if self.subtests:
+            self.close_subtests(case)
+        if case.verdict.red:
+            self.collect_text_for(case)
+        self.after_point = True
+        self.yaml_indent = 0
+        self.open_subtest = None
+        self.comments = CaseOutput()
+        self.subtest_text = CaseOutput()
 
-        name = description
-        verdict, reason = (Verdict.FAIL, "not ok") if negated else (Verdict.PASS, "")
+    def add_case(self, name: str, raw_name: str, number: int, negated: bool) -> Case:
+        """Adds a point's case. Its description comes as `name`, and with its colour codes as `raw_name`."""
+        verdict = Verdict.FAIL if negated else Verdict.PASS
+        reason = "not ok" if negated else ""
         seconds = None
         if "{" in name and _OPENING_BRACE.search(name):
             name = _OPENING_BRACE.sub("", name)
             self.in_braces = True
         if "#" in name:
-            if directive := _directive(name, bool(negated)):
+            if directive := _directive(name, negated):
                 name = name[: directive.start()]
-                verdict, reason = self.directed(directive, bool(negated))
+                verdict, reason = self.outcome_of_directive(directive, negated)
             elif remark := _REMARK.search(name):
                 name = name[: remark.start()]
                 seconds = _seconds(remark[2], remark[3]) if remark[2] else None
                 reason = remark[1] if negated and seconds is None else reason
-        former_name = description if raw_point is None else raw_point[3]
-        if "#" in former_name or "\\" in former_name:
+        former_name = raw_name
+        if "#" in raw_name or "\\" in raw_name:
             name = self.unescaped(name)
-            former_name = _former_name(former_name, bool(negated), self.version >= 14)
+            former_name = _former_name(raw_name, negated, escapes=self.version >= 14)
         name = name.strip() or str(number)
-        case = self.report.add(name, verdict, reason, seconds, former_name.strip() or str(number))
+        return self.report.add(name, verdict, reason, seconds, former_name.strip() or str(number))
 
-        self.excused_description = description if negated and not verdict.red else ""
-        self.last_red = None
-        if self.subtests:
-            self.close_subtests(case)
-        if case.verdict.red:
-            self.follow(case)
-        self.after_point = True
-        self.yaml_indent = 0
-        self.announced = None
-        self.comments = CaseOutput()
-        self.subtest_text = CaseOutput()
-
-    def directed(self, directive: re.Match[str], negated: bool) -> tuple[Verdict, str]:
+    def outcome_of_directive(self, directive: re.Match[str], negated: bool) -> tuple[Verdict, str]:
         word = directive[1].lower()
         reason = directive[2]
         if word == "skip":
@@ -165,17 +170,17 @@ class _Reader:
         if negated or word == "xfail":
             return Verdict.XFAIL, reason
         # Node's runner announces every test as a subtest, and writes one that has no body yet as a passing TODO.
-        if self.version == 13 and self.announced is not None and not self.subtests:
+        if self.version == 13 and self.open_subtest is not None and not self.subtests:
             return Verdict.SKIP, f"TODO{reason}"
         return self.passing_todo, f"passed, but is marked TODO{reason}"
 
     def unescaped(self, name: str) -> str:
-        """Perl escapes only #. Node escapes backslashes too, as version 14 does, although it says 13."""
+        """Undoes a name's escapes. Perl escapes only #; version 14 also backslashes, as node's 13 does."""
         escapes_backslashes = self.version >= 14 or (self.version == 13 and self.has_subtest_headers)
         return re.sub(r"\\([\\#])" if escapes_backslashes else r"\\(#)", r"\1", name)
 
-    def follow(self, case: Case) -> None:
-        """Begins to collect the text around a red point, while there is room."""
+    def collect_text_for(self, case: Case) -> None:
+        """Begins to collect the text around a red point, within the limit on all such text."""
         if self.text_left > 0:
             self.last_red = _RedPoint(case, self.comments.text(), self.subtest_text, CaseOutput())
             self.red_points.append(self.last_red)
@@ -184,18 +189,18 @@ class _Reader:
     def on_plan(self, planned: int, comment: str) -> None:
         if planned > MAX_CASES:
             raise TooManyCases
-        if self.in_braces:
-            self.close_braces()
+        self.close_braces()
         if self.planned is not None:
-            self.flaw("the TAP has two plans")
+            self.set_incomplete("the TAP has two plans")
         self.report.has_begun |= planned > 0
         self.planned = planned
         self.points_before_plan = self.count
         self.last_red = None
         if not planned:
-            self.report.skipped_all = comment.strip()[:200] or "the TAP plan is 1..0"
+            self.report.skip_reason = comment.strip()[:200] or "the TAP plan is 1..0"
 
     def is_yaml(self, line: str) -> bool:
+        """Says whether the line is in a point's YAML block, and tracks where that begins and ends."""
         content = line.lstrip(" ")
         indent = len(line) - len(content)
         after_point = self.after_point
@@ -210,31 +215,32 @@ class _Reader:
     def on_other(self, line: str) -> None:
         content = line.lstrip(" ")
         indent = len(line) - len(content)
+        subtest = _SUBTEST.fullmatch(line)
         if version := re.fullmatch(r"TAP version (1[3-9])\s*", line):
             self.version = int(version[1])
-        elif line.startswith(_OF_THE_KERNEL):
+        elif line.startswith(_KERNEL_MARKERS):
             self.is_from_kernel = True
         elif self.excused_description and line.removeprefix("# ").startswith(_BATS_TRACE):
-            self.take_back_directive()
+            self.undo_directive()
         elif line.rstrip() == "}" and self.in_braces:
             self.close_braces()
             return
-        elif (subtest := _SUBTEST.fullmatch(line)) and self.announced is None and not self.in_braces:
-            self.announced = (subtest[1] or "").strip()[:200]
+        elif subtest and self.open_subtest is None and not self.in_braces:
+            self.open_subtest = (subtest[1] or "").strip()[:200]
             self.has_subtest_headers = True
         elif indent and not indent % (2 if self.is_from_kernel else 4):
             self.on_nested(indent, content)
-        if indent and (self.subtests or self.in_braces or self.announced is not None):
-            self.keep_own(line)
-        elif self.announced is None:
+        if indent and (self.subtests or self.in_braces or self.open_subtest is not None):
+            self.add_own_text(line)
+        elif self.open_subtest is None:
             self.comments.add(line + "\n")
             if self.last_red:
                 self.last_red.after.add(line + "\n")
                 self.text_left -= len(line)
 
-    def keep_own(self, line: str) -> None:
-        """Subtests explain the point that closes them. YAML, and what stands in braces, explains the one before."""
-        if (self.subtests or self.announced is not None) and not self.in_braces:
+    def add_own_text(self, line: str) -> None:
+        """Adds a subtest's line to the point that closes it, and YAML or a line in braces to the last point."""
+        if (self.subtests or self.open_subtest is not None) and not self.in_braces:
             self.subtest_text.add(line + "\n")
         elif self.last_red:
             self.last_red.own.add(line + "\n")
@@ -260,7 +266,7 @@ class _Reader:
             subtest.failure = subtest.failure or inner_fault
 
     def pop_subtests(self, indent: int) -> str:
-        """Ends those that are deeper than `indent`, and returns what was wrong in them."""
+        """Ends the subtests that are deeper than `indent`, and returns what was wrong in them."""
         fault = ""
         while self.subtests and self.subtests[-1].indent > indent:
             fault = self.subtests.pop().fault() or fault
@@ -272,24 +278,25 @@ class _Reader:
         self.failed_subtests = 0
         if fault and case.verdict is Verdict.PASS:
             case.verdict = Verdict.FAIL
-            case.reason = one_line(f"it is `ok`, but within it: {fault}")
+            case.reason = first_line(f"it is `ok`, but within it: {fault}")
 
     def close_braces(self) -> None:
-        self.in_braces = False
-        self.close_subtests(self.report.cases[-1])
-        self.last_red = None
+        if self.in_braces:
+            self.in_braces = False
+            self.close_subtests(self.report.cases[-1])
+            self.last_red = None
 
-    def take_back_directive(self) -> None:
-        """bats does not escape names, and prints a trace only for a test that has failed."""
+    def undo_directive(self) -> None:
+        """Makes the last point a failure: bats escapes no names, and prints a trace only for a failure."""
         case = self.report.cases[-1]
         case.verdict = Verdict.FAIL
         case.reason = "not ok"
         self.report.rename(len(self.report.cases) - 1, self.excused_description.strip())
         self.excused_description = ""
-        self.follow(case)
+        self.collect_text_for(case)
 
     def drop_bats_times(self) -> None:
-        """`bats --timing` ends every name in its time. In only some names, such words are the author's."""
+        """Cuts off the times of `bats --timing`. If only some names have one, it is the author's."""
         self.report.stable_name = self.stable_name
         if not self.all_have_bats_times or self.version > 12:
             return
@@ -315,29 +322,28 @@ class _Reader:
 
     def check_plan(self) -> None:
         count = self.count
-        if self.in_braces:
-            self.close_braces()
-        if self.announced is not None:
-            self.flaw(f"the TAP subtest {self.announced!r} never ended")
+        self.close_braces()
+        if self.open_subtest is not None:
+            self.set_incomplete(f"the TAP subtest {self.open_subtest!r} never ended")
         if fault := self.pop_subtests(0):
-            self.flaw(f"a TAP subtest never ended, and within it: {fault[:200]}")
+            self.set_incomplete(f"a TAP subtest never ended, and within it: {fault[:200]}")
         if self.planned is None:
             if self.needs_plan:
-                self.flaw("the TAP has no plan (1..N)")
+                self.set_incomplete("the TAP has no plan (1..N)")
         elif count != self.planned:
-            self.flaw(f"the TAP plan has {self.planned:,} points, but {count:,} came")
+            self.set_incomplete(f"the TAP plan has {self.planned:,} points, but {count:,} came")
         elif stray := [number for number in self.numbers if not 1 <= number <= count]:
-            self.flaw(f"TAP point {min(stray)} is outside the plan 1..{count}")
+            self.set_incomplete(f"TAP point {min(stray)} is outside the plan 1..{count}")
         elif self.points_before_plan not in (0, count):
-            self.flaw("the TAP plan stands between points")
+            self.set_incomplete("the TAP plan stands between points")
 
-    def flaw(self, reason: str) -> None:
+    def set_incomplete(self, reason: str) -> None:
         file = self.report.scope.file
         self.report.incomplete = self.report.incomplete or (f"{file}: {reason}" if file else reason)
 
 
 def _directive(description: str, negated: bool) -> re.Match[str] | None:
-    """It begins at the first # with white space on both sides, or at an earlier one with SKIP or TODO right after."""
+    """Finds a directive: at the first # between white space, or at an earlier one that SKIP or TODO follows."""
     form = _EXCUSE if negated else _DIRECTIVE
     for found in _HASH_OR_ESCAPE.finditer(description):
         if found[0] == "#":
@@ -348,7 +354,7 @@ def _directive(description: str, negated: bool) -> re.Match[str] | None:
 
 
 def _former_name(description: str, negated: bool, escapes: bool) -> str:
-    """covey 0.1 looked for SKIP and TODO at the first # alone, and kept all else in the name."""
+    """Returns a point's name in covey 0.1, which looked for SKIP and TODO at the first # alone."""
     first = next((found for found in _HASH_OR_ESCAPE.finditer(description) if found[0] == "#"), None)
     directive = first and (_EXCUSE if negated else _DIRECTIVE).match(description, first.start())
     if directive and directive[1] != "XFAIL":

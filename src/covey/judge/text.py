@@ -8,7 +8,7 @@ from typing import IO
 from covey.model.text import to_bytes, to_text
 
 BLOCK = 4 << 20
-LONGEST_LINE = 1 << 20
+MAX_LINE_LENGTH = 1 << 20
 
 _DIAGNOSED_AT_EACH_END = 1 << 20
 _TERMINAL_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[()][0-9A-B])"
@@ -18,7 +18,7 @@ Blocks = Iterator[bytes]
 
 
 def blocks(stream: IO[bytes]) -> Blocks:
-    """Pieces that end where a line does, unless the line is longer than a block."""
+    """Yields the stream in pieces that end where a line does, unless the line is longer than a block."""
     stream.seek(0)
     while block := stream.read(BLOCK):
         if not block.endswith(b"\n"):
@@ -29,17 +29,19 @@ def blocks(stream: IO[bytes]) -> Blocks:
 
 
 def lines(stream: IO[bytes]) -> Iterator[str]:
-    """Lines without their ends (LF, CRLF or CR). An overlong one loses its middle."""
+    """Yields the lines without their ends (LF, CRLF or CR). An overlong one loses its middle."""
     stream.seek(0)
     text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
     try:
-        while line := text.readline(LONGEST_LINE):
+        while line := text.readline(MAX_LINE_LENGTH):
             if line[-1] == "\n":
                 yield line[:-1]
                 continue
             tail = ""
-            while not tail.endswith("\n") and (more := text.readline(LONGEST_LINE)):
-                tail = (tail + more)[-LONGEST_LINE:]
+            while more := text.readline(MAX_LINE_LENGTH):
+                tail = (tail + more)[-MAX_LINE_LENGTH:]
+                if tail.endswith("\n"):
+                    break
             yield line + tail.removesuffix("\n")
     finally:
         if not stream.closed:
@@ -107,7 +109,7 @@ def with_final_newline(source: Blocks) -> Blocks:
 
 
 def first_difference(left: Blocks, right: Blocks) -> int | None:
-    """The offset of the first byte that differs, or None if the two are equal."""
+    """Returns the offset of the first byte that differs, or None if the two are equal."""
     left = filter(None, left)
     right = filter(None, right)
     offset = 0
@@ -121,15 +123,19 @@ def first_difference(left: Blocks, right: Blocks) -> int | None:
         shared = min(len(a), len(b))
         if a[:shared] != b[:shared]:
             return offset + _common_length(a[:shared], b[:shared])
-        offset = offset + shared
+        offset += shared
         a = a[shared:]
         b = b[shared:]
 
 
 def _common_length(a: bytes, b: bytes) -> int:
+    """Returns the length of the common start of two different texts of one length."""
     low = 0
     high = len(a)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle
     return low
