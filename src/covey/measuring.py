@@ -1,4 +1,4 @@
-"""For the programs that covey runs. Outside covey these do nothing."""
+"""Lets a Python program that covey runs report metrics and phases. Outside covey these functions do nothing."""
 
 import contextlib
 import os

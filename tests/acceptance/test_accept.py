@@ -40,7 +40,8 @@ def wanted(project):
 def test_it_writes_the_most_general_file_that_all_agree_on(project, gcc, tcc, general, files):
     assert prepare(project, gcc, tcc, general).status == 1
     outcome = project.covey("accept")
-    assert outcome.status == 0 and wanted(project) == files
+    assert outcome.status == 0
+    assert wanted(project) == files
     assert all(f"want/{name} from t[" in outcome.out for name in files if files[name] != "old")
     assert "Nothing to accept" in project.covey("accept").out
     assert project.run().status == 0
@@ -62,7 +63,8 @@ def test_k_narrows_it(project):
 def refusals(project):
     before = wanted(project)
     outcome = project.covey("accept")
-    assert outcome.status == 1 and wanted(project) == before
+    assert outcome.status == 1
+    assert wanted(project) == before
     return outcome.out
 
 
@@ -126,9 +128,8 @@ def test_what_varies_is_scrubbed_and_near_is_accepted(project):
     )
     assert covey.run(suite).counts == {"near": 1}
     assert covey.accept(suite=suite) == [covey.Accepted("t", "want/out")]
-    assert (
-        wanted(project) == {"out": "note\nat N {scratch}\n"} and (project / "want/out").stat().st_mode & 0o777 == 0o640
-    )
+    assert wanted(project) == {"out": "note\nat N {scratch}\n"}
+    assert (project / "want/out").stat().st_mode & 0o777 == 0o640
 
 
 def test_a_task_that_its_needs_have_skipped_objects_to_no_general_file(project):

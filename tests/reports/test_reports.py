@@ -83,7 +83,8 @@ def test_thousands_of_failures_with_one_cause_take_a_screen(project):
 @pytest.mark.slow
 def test_thousands_of_causes_are_bounded_too(project):
     out = project.run("-a", "n=1..1500", "--", "echo {n} | tr 0-9 a-j >&2; false").out
-    assert len(out.splitlines()) < 250 and "1,500 fail" in out
+    assert len(out.splitlines()) < 250
+    assert "1,500 fail" in out
 
 
 def test_the_table_finds_the_red_value_of_a_large_axis(project):
@@ -91,9 +92,12 @@ def test_the_table_finds_the_red_value_of_a_large_axis(project):
     assert "      pass  fail\ncc=a    40     .\ncc=b    39     1\ncc=c    39     1\nn=33     1     2\n" in out
 
 
-def test_quiet_and_verbose(mixed):
+def test_a_quiet_run_shows_only_failures_and_totals(mixed):
     assert without_times(mixed.run("-q", "-s", "cc=gcc").out) == "Run 1 passed: 3 pass; 3 tasks in T\n"
     assert "FAIL" in mixed.run("-q").out
+
+
+def test_only_a_verbose_run_shows_what_passed(mixed):
     assert "PASS" not in mixed.run().out
     assert mixed.run("-v").out.count("PASS    exec[cc=gcc") == 3
     assert mixed.run("-vv", "-s", "cc=gcc").out.count("      complaint\n") == 3
@@ -106,7 +110,8 @@ def test_all_skipped_is_said_loudly(project):
 def test_max_failures_cancels_the_rest(project):
     outcome = project.run("-j2", "--max-failures", "2", "-a", "n=1..6", "--", "test {n} = 1; sleep 99")
     assert list(outcome.verdicts.values()) == ["cancelled", "fail", "fail", "cancelled", "cancelled", "cancelled"]
-    assert outcome.status == 1 and "--max-failures" in outcome.out
+    assert outcome.status == 1
+    assert "--max-failures" in outcome.out
 
 
 def test_a_terminal_gets_a_bar_with_the_longest_running_task(project):
@@ -215,9 +220,16 @@ def test_report_repeats_a_stored_run(mixed):
     again = mixed.covey("report", "1", "--json", "-", "--junit", "again.xml")
     assert (again.status, again.bytes) == (1, first)
     assert (mixed / "again.xml").read_bytes() == (mixed / "first.xml").read_bytes()
-    assert "+tcc" in again.err and "covey show --run 1 ID" in again.err
+    assert "+tcc" in again.err
+    assert "covey show --run 1 ID" in again.err
+
+
+def test_report_takes_the_last_run_or_one_that_exists(mixed, two_runs):
     assert mixed.covey("report").status == 0
     assert "there is no run 9" in mixed.refusal("report", "9")
+
+
+def test_runs_lists_each_run_with_its_counts(mixed, two_runs):
     rows = [line.split() for line in mixed.covey("runs").out.splitlines()[1:]]
     assert [(row[0], row[3], " ".join(row[5:])) for row in rows] == [
         ("1", "finished", "6 3 pass, 3 fail"),
@@ -225,9 +237,13 @@ def test_report_repeats_a_stored_run(mixed):
     ]
 
 
-def test_show_finds_a_task(mixed):
+@pytest.fixture
+def two_runs(mixed):
     mixed.run()
     mixed.run("-s", "cc=gcc")
+
+
+def test_show_finds_a_task_in_the_last_run_that_has_it(mixed, two_runs):
     shown = mixed.covey("show", "exec[n=2,cc=tcc]").out
     for part in (
         "FAIL    exec[cc=tcc,n=2]",
@@ -238,7 +254,13 @@ def test_show_finds_a_task(mixed):
         "reproduce: ",
     ):
         assert part in shown
+
+
+def test_show_takes_a_pattern(mixed, two_runs):
     assert mixed.covey("show", "*n=3*").out.startswith("PASS    exec[cc=gcc,n=3]")
+
+
+def test_show_suggests_ids_for_one_that_is_ambiguous_or_unknown(mixed, two_runs):
     assert "could mean exec[cc=gcc,n=1], " in mixed.refusal("show", "exec")
     assert "did you mean" in mixed.refusal("show", "exec[cc=gcc,n=7]")
 
@@ -264,6 +286,17 @@ def test_a_report_to_dev_stdout_erases_no_log(project):
     assert (project / "log").read_text().startswith('earlier\n{"id":"cmd"')
 
 
+def test_the_table_colours_each_figure_by_its_verdict(project, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    out = project.run("-a", "n=1,2", "--", "test {n} = 1").out
+    assert "\nn=2  \x1b[2m   .\x1b[0m  \x1b[31m   1\x1b[0m\n" in out
+
+
+def test_the_table_says_how_many_more_values_have_red(project):
+    assert "\nn=5     1\n[n has 8 more values with red]\n" in project.run("-j1", "-a", "n=1..13", "--", "false").out
+
+
 def test_wide_characters_keep_the_table_straight(project):
     assert "\nn=日本語     1\nn=b          1\n" in project.run("-a", "n=日本語,b", "--", "true").out
 
@@ -275,7 +308,8 @@ def test_closed_standard_streams_do_no_harm(project):
 
 def test_one_reports_failure_spares_the_other(project):
     outcome = project.run("--junit", "gone/r.xml", "--", "touch gone")
-    assert outcome.status == 3 and "cannot write gone/r.xml" in outcome.err
+    assert outcome.status == 3
+    assert "cannot write gone/r.xml" in outcome.err
     assert outcome.verdicts == {"cmd": "pass"}
 
 

@@ -37,14 +37,14 @@ def pasted(project, id, *options):
         "run = 'test {device.name}{cpus}{slot} = host10; echo hello; exit 3'",
     ],
 )
-def test_a_task_on_this_host(project, fields):
+def test_the_line_runs_a_task_of_this_host_again(project, fields):
     project.write("a=b", "#!/bin/sh\necho $SAID; exit 3", executable=True)
     project.suite(f"tasks.gen.run = 'echo hello | tee {{shared}}/in >{{out}}/in'\n[tasks.t]\n{fields}")
     assert project.run("-j1").entries["t"]["exit_status"] == 3
     assert pasted(project, "t") == (3, "hello\n")
 
 
-def test_a_child_and_an_ad_hoc_task(project):
+def test_the_line_runs_the_child_of_an_ad_hoc_task(project):
     project.write("lines", '{"name": "c", "run": "cat {needs.parent}/f; exit 3"}')
     project.run("-a", "v=hello", "--", "echo {v} >{out}/f; cat lines >{children}")
     assert pasted(project, "cmd[v=hello]/c") == (3, "hello\n")
@@ -64,10 +64,11 @@ def other_suite(project, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_task_that_only_covey_can_bring_up(project, kind):
+def test_the_line_calls_covey_for_what_only_covey_can_start(project, kind):
     assert project.run(*other_suite(project, kind), "-j3", "--state", "state").status == 1
     status, output = pasted(project, "t[v=ra%2Cre]", "--state", "state")
-    assert status == 1 and "said ra,re" in output
+    assert status == 1
+    assert "said ra,re" in output
 
 
 @pytest.mark.parametrize("kind", ["gang", "device"])
@@ -77,7 +78,8 @@ def test_it_runs_on_the_same_cluster(project, cluster, kind):
         project.run(*other_suite(project, kind), "--on", os.path.relpath(cluster.join), "--state", "state").status == 1
     )
     status, output = pasted(project, "t[v=ra%2Cre]", "--state", "state")
-    assert status == 1 and "said ra,re on the cluster" in output
+    assert status == 1
+    assert "said ra,re on the cluster" in output
 
 
 def test_it_runs_under_mpi_again(project):
@@ -85,20 +87,25 @@ def test_it_runs_under_mpi_again(project):
     project.suite("[tasks.t]\nrun = 'echo of {gang.size}; exit 3'\ngang.size = 'all'")
     assert project.run("--on", "mpi", "-j1").status == 1
     status, output = pasted(project, "t")
-    assert status == 1 and "of 2" in output
+    assert status == 1
+    assert "of 2" in output
 
 
 def test_it_runs_on_the_same_server(project, server):
     assert project.run("--on", server.url, *other_suite(project, "service")).status == 1
     status, output = pasted(project, "t[v=ra%2Cre]", "--on", server.url)
-    assert status == 1 and "said ra,re" in output and "Run 2" in output
+    assert status == 1
+    assert "said ra,re" in output
+    assert "Run 2" in output
 
 
-def test_a_gang_that_an_ad_hoc_task_has_added(project):
+def test_the_line_runs_a_gang_that_an_ad_hoc_task_has_added(project):
     project.write("lines", '{"name": "c", "run": "echo said {v}; exit 3", "gang": {"size": 2}}')
     project.run("-j2", "-a", "v=a b,c", "--", "cat lines >{children} # {v}")
     status, output = pasted(project, "cmd[v=a b]/c")
-    assert status == 1 and "said a b" in output and "said c" not in output
+    assert status == 1
+    assert "said a b" in output
+    assert "said c" not in output
 
 
 def test_a_suite_that_was_built_in_python_says_what_to_call(project):
@@ -109,7 +116,7 @@ def test_a_suite_that_was_built_in_python_says_what_to_call(project):
     )
 
 
-def test_a_task_whose_worker_was_lost(project, cluster):
+def test_the_line_runs_a_task_whose_worker_was_lost(project, cluster):
     require("sleep")
     (worker,) = cluster.workers("a", options=["-j1"])
     project.suite(

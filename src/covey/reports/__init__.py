@@ -1,1 +1,1 @@
-"""Results for people and programs. All of them read the same store."""
+"""Reports of a run for people and programs. All of them read the same store."""

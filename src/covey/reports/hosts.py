@@ -8,42 +8,49 @@ from covey.model.worker import UNKNOWN_SPACE, Inspection
 from covey.reports.table import table
 from covey.reports.text import GREEN, RED, Palette, printable, shortened
 
-_COLUMNS = 3
-_WIDEST = 34
-_FREE = "scratch free"
-_NEARLY = 0.1
-_MAY_DIFFER = ("slots", "memory", "gpus", _FREE, "files", "labels")
+_MAX_COLUMNS = 3
+_MAX_CELL_WIDTH = 34
+_FREE_SPACE = "scratch free"
+_FREE_SPACE_TOLERANCE = 0.1
+_MAY_DIFFER = ("slots", "memory", "gpus", _FREE_SPACE, "files", "labels")
 
 
 def host_lines(coordinator: Inspection | None, workers: list[Inspection], paint: Palette) -> Iterator[str]:
     groups = ([[coordinator]] if coordinator else []) + _grouped([worker for worker in workers if worker.covey])
     heads = [_head(group, group[0] is coordinator) for group in groups]
-    columns = [{**_facts(group[0]), _FREE: _free_space(group)} for group in groups]
+    columns = [{**_facts(group[0]), _FREE_SPACE: _free_space(group)} for group in groups]
     rows = [_row(name, columns, groups) for name in {name: None for facts in columns for name in facts}]
-    for first in range(0, len(columns), _COLUMNS):
-        block = slice(first + 1, first + 1 + _COLUMNS)
-        yield from table(["", *["", *heads][block]], [[row[0], *row[block]] for row in rows], 1 + _COLUMNS, paint)
+    for first in range(0, len(columns), _MAX_COLUMNS):
+        block = slice(first, first + _MAX_COLUMNS)
+        cells = [[label, *values[block]] for label, *values in rows]
+        yield from table(["", *heads[block]], cells, 1 + _MAX_COLUMNS, paint)
         yield ""
     if any(row[0].startswith("*") for row in rows):
         yield "* differs between hosts"
     for worker in workers:
-        missing = [tool for tool, version in worker.tools.items() if version is None]
-        no_room = worker.is_full and f"has no room for scratch folders ({size(worker.scratch_free)} free)"
-        for problem in filter(None, (worker.problem, missing and f"lacks {join_truncated(missing)}", no_room)):
-            yield paint(printable(f"{worker.name} {problem}"), RED)
+        yield from (paint(printable(f"{worker.name} {problem}"), RED) for problem in _problems(worker))
     ready = [worker for worker in workers if worker.ok]
     slots = count(sum(worker.slots for worker in ready), "slot")
-    yield paint(
-        f"{len(ready):,} of {count(len(workers), 'worker')} ready, with {slots}", GREEN if ready == workers else RED
-    )
+    colour = GREEN if ready == workers else RED
+    yield paint(f"{len(ready):,} of {count(len(workers), 'worker')} ready, with {slots}", colour)
+
+
+def _problems(worker: Inspection) -> Iterator[str]:
+    if worker.problem:
+        yield worker.problem
+    if missing := [tool for tool, version in worker.tools.items() if version is None]:
+        yield f"lacks {join_truncated(missing)}"
+    if worker.is_full:
+        yield f"has no room for scratch folders ({size(worker.scratch_free)} free)"
 
 
 def _grouped(workers: list[Inspection]) -> list[list[Inspection]]:
-    """Hosts share a column if all their facts are equal, and their free space nearly so."""
+    """Groups the hosts that share a column: all their facts are equal, and their free space nearly so."""
     alike: dict[object, list[list[Inspection]]] = {}
     for worker in sorted(workers, key=lambda worker: worker.scratch_free):
         groups = alike.setdefault((worker.is_full, *_facts(worker).items()), [])
-        if groups and worker.scratch_free - groups[-1][0].scratch_free <= abs(worker.scratch_free) * _NEARLY:
+        tolerance = abs(worker.scratch_free) * _FREE_SPACE_TOLERANCE
+        if groups and worker.scratch_free - groups[-1][0].scratch_free <= tolerance:
             groups[-1].append(worker)
         else:
             groups.append([worker])
@@ -72,7 +79,7 @@ def _facts(host: Inspection) -> dict[str, str]:
         "slots": str(host.slots),
         "memory": size(host.memory),
         "gpus": str(host.gpus),
-        _FREE: "",
+        _FREE_SPACE: "",
         "files": "in place" if host.sees_suite else "shipped",
         "labels": " ".join(labels) or "-",
         **{f"tool {tool}": "MISSING" if version is None else version for tool, version in host.tools.items()},
@@ -81,13 +88,13 @@ def _facts(host: Inspection) -> dict[str, str]:
 
 
 def _row(name: str, columns: list[dict[str, str]], groups: list[list[Inspection]]) -> list[str]:
-    """What is not as on most hosts gets a star."""
+    """Returns the row of one fact. A value that is not as on most hosts gets a star."""
     values = Counter(facts[name] for facts, group in zip(columns, groups, strict=True) if name in facts for _ in group)
     differs = len(values) > 1 and name not in _MAY_DIFFER
     usual = values.most_common(1)[0][0]
-    cells = [
-        ("* " if differs and facts.get(name, usual) != usual else "")
-        + shortened(facts.get(name, "-"), _WIDEST * (1 + (len(columns) < 3)))
-        for facts in columns
-    ]
-    return [f"{'*' if differs else ' '} {name}", *cells]
+    max_width = _MAX_CELL_WIDTH if len(columns) >= _MAX_COLUMNS else 2 * _MAX_CELL_WIDTH
+    row = [f"{'*' if differs else ' '} {name}"]
+    for facts in columns:
+        star = "* " if differs and facts.get(name, usual) != usual else ""
+        row.append(star + shortened(facts.get(name, "-"), max_width))
+    return row

@@ -9,16 +9,16 @@ from msgspec import json
 
 from covey.model.result import Result, processes_of
 from covey.model.verdict import Verdict
-from covey.reports.detail import Limits, detail, one_line
+from covey.reports.detail import DetailLimits, detail, one_line
 from covey.reports.diff import change_of
 from covey.reports.target import Path, writing
 from covey.reports.text import PLAIN, printable
 from covey.store.run import Run, earlier_runs, matrix_of, recorded_verdicts, request_of
 
 DETAIL_BUDGET = 20 << 20
-_LIMITS = Limits(diff=400, output=100, cases=50, case_output=20, line=1000)
-_NUMBERS = {verdict: number for number, verdict in enumerate(Verdict)}
-_NEW = -1
+_LIMITS = DetailLimits(diff=400, output=100, cases=50, case_output=20, line=1000)
+_VERDICT_NUMBERS = {verdict: number for number, verdict in enumerate(Verdict)}
+_NEW = -1  # in place of an earlier verdict's number: the previous run did not have the task
 _UNKNOWN = -2
 
 
@@ -30,20 +30,18 @@ def write_html(run: Run, path: Path) -> None:
         b"SCRIPT_HASH": base64.b64encode(hashlib.sha256(script).digest()),
         b"STYLE": style,
         b"SCRIPT": script,
-        b"DATA": json.encode(_data(run)).replace(b"<", b"\\u003c"),
+        b"DATA": json.encode(_page_data(run)).replace(b"<", b"\\u003c"),
     }
     with writing(path) as file:
         pieces = page.joinpath("page.html").read_bytes().split(b"@@")
         file.writelines(parts[piece] if index % 2 else piece for index, piece in enumerate(pieces))
 
 
-def _data(run: Run) -> dict[str, object]:
+def _page_data(run: Run) -> dict[str, object]:
+    """Returns all that `page/page.js` shows."""
     request = request_of(run)
-    requests = ((other, request_of(other)) for other in earlier_runs(run))
-    previous = next(
-        (other for other, its in requests if its.recipe.path == request.recipe.path and not its.failed_in), None
-    )
-    before = {id: _NUMBERS[Verdict(word)] for _, id, word in recorded_verdicts(previous)} if previous else {}
+    previous = _previous_run(run)
+    before = {id: _VERDICT_NUMBERS[Verdict(word)] for _, id, word in recorded_verdicts(previous)} if previous else {}
     was_whole = previous is not None and previous.state == "finished"
     reasons: dict[str, int] = {}
     tasks = []
@@ -54,21 +52,15 @@ def _data(run: Run) -> dict[str, object]:
     for index, result in enumerate(run.results()):
         reason = reasons.setdefault(result.reason, len(reasons))
         earlier = before.pop(result.id, _NEW if was_whole else _UNKNOWN)
-        row = (
-            printable(result.id),
-            _NUMBERS[result.verdict],
-            reason,
-            round(result.seconds, 4),
-            earlier,
-            int(result.cached),
-        )
-        tasks.append(row)
+        verdict = _VERDICT_NUMBERS[result.verdict]
+        tasks.append((printable(result.id), verdict, reason, round(result.seconds, 4), earlier, int(result.cached)))
         for attempt in processes_of(result):
             times = round(attempt.started - run.started, 4), round(attempt.seconds, 4)
-            attempts.append((index, attempt.slot, *times, _NUMBERS[attempt.verdict]))
+            attempts.append((index, attempt.slot, *times, _VERDICT_NUMBERS[attempt.verdict]))
         for name, value in result.metrics.items():
             metrics.setdefault(name, []).append((index, value))
-        if budget > 0 and (text := _detail(result)):
+        text = _detail(result) if budget > 0 else ""
+        if text:
             details[index] = text
             budget -= len(text)
     same_selection = previous is not None and request_of(previous).scope() == request.scope()
@@ -91,6 +83,16 @@ def _data(run: Run) -> dict[str, object]:
         "details": details,
         "metrics": metrics,
     }
+
+
+def _previous_run(run: Run) -> Run | None:
+    """Returns the last run of the same suite before this one, other than a run of what had failed."""
+    path = request_of(run).recipe.path
+    for other in earlier_runs(run):
+        request = request_of(other)
+        if request.recipe.path == path and not request.failed_in:
+            return other
+    return None
 
 
 def _detail(result: Result) -> str:

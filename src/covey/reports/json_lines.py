@@ -20,6 +20,7 @@ def write_json(run: Run, path: Path) -> None:
 
 
 def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[dict[str, object]]:
+    """Yields the object of a task, which has the fields `of_run` too, and then those of its cases."""
     common = {
         "id": result.id,
         "kind": "task",

@@ -30,12 +30,12 @@ _ELEMENTS = {
 
 def write_junit(run: Run, path: Path) -> None:
     """Writes what `--junit` does. The path `-` is standard output."""
-    cases = _Cases()
+    formatter = _TestcaseFormatter()
     # The totals stand first, and are known last.
     with writing(path) as file, tempfile.SpooledTemporaryFile(8 << 20) as body:
         for result in run.results():
-            body.write("".join(cases.of(result)).encode())
-        counts = cases.counts
+            body.write("".join(formatter.testcases(result)).encode())
+        counts = formatter.counts
         totals = (
             f'tests="{counts.total()}" failures="{counts["failure"]}" errors="{counts["error"]}" '
             f'time="{run.seconds or 0:.3f}"'
@@ -51,13 +51,15 @@ def write_junit(run: Run, path: Path) -> None:
         file.write(b"</testsuite>\n</testsuites>\n")
 
 
-class _Cases:
+class _TestcaseFormatter:
+    """Makes the <testcase> elements, counts them by outcome, and keeps their details within the budget."""
+
     def __init__(self) -> None:
         self.counts = Counter[str]()
         self._budget = DETAIL_BUDGET
 
-    def of(self, result: Result) -> Iterator[str]:
-        """The task has an entry beside its cases: it can be red although they are all green."""
+    def testcases(self, result: Result) -> Iterator[str]:
+        """Yields an element for each case, and one for the task, which can be red without them."""
         # Jenkins splits a class name at its last dot, so dots in the task's name would scatter it.
         group = result.task.replace(".", "_")
         text = self._detail(result) if result.verdict.red else ""
@@ -69,11 +71,11 @@ class _Cases:
             f"<flakyFailure{_attributes(flake)}><stackTrace>{escape(self._detail(flake))}</stackTrace></flakyFailure>"
             for flake in flakes
         )
-        yield self._entry(group, result, text, extra)
+        yield self._testcase(group, result, text, extra)
         for case in result.cases():
-            yield self._entry(group, case, self._afford("\n".join(output_lines(case.output))), "")
+            yield self._testcase(group, case, self._within_budget("\n".join(output_lines(case.output))))
 
-    def _entry(self, group: str, result: Result | CaseResult, text: str, extra: str) -> str:
+    def _testcase(self, group: str, result: Result | CaseResult, text: str, extra: str = "") -> str:
         element = _ELEMENTS.get(result.verdict, "failure")
         self.counts[element] += 1
         start = f"<testcase classname={quoteattr(group)} name={quoteattr(printable(result.id))}"
@@ -85,9 +87,9 @@ class _Cases:
         return f"{start}>{extra}</testcase>\n" if extra else f"{start}/>\n"
 
     def _detail(self, result: Result) -> str:
-        return self._afford("\n".join(detail(result, LONG, PLAIN)) if self._budget > 0 else " ")
+        return self._within_budget("\n".join(detail(result, LONG, PLAIN)) if self._budget > 0 else " ")
 
-    def _afford(self, text: str) -> str:
+    def _within_budget(self, text: str) -> str:
         if self._budget <= 0:
             return text and "[left out to keep this file small; see `covey show`]"
         self._budget -= len(escape(text).encode())

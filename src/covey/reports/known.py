@@ -1,4 +1,4 @@
-"""A run's failures as the lines of a listed file."""
+"""Writes a run's failures as a list of known failures, for `covey report --known`."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from covey.judge.diagnosis import mentions
 from covey.judge.known_failures import COVERED
-from covey.judge.verdict import red_cases
+from covey.judge.verdict import REASON_SEPARATOR, red_cases
 from covey.model.attempt import Case
 from covey.model.failure import FAILING_CASES, crash_in
 from covey.model.ids import split_id, without_repeat
@@ -21,7 +21,7 @@ _MAY_BE_MISREAD = re.compile(r"[*?]|\s(?=#|$)|[^ -~]")
 
 
 def known_lines(run: Run) -> Iterator[str]:
-    """What `xfail` cannot cover comes as a comment."""
+    """Yields a line for each failure. One that `xfail` cannot cover comes as a comment."""
     first: dict[str, tuple[Verdict, str]] = {}
     failed = Counter[str]()
     untried = Counter[str]()
@@ -33,42 +33,41 @@ def known_lines(run: Run) -> Iterator[str]:
             for id, verdict, reason in _failures(result):
                 first.setdefault(id, (verdict, reason))
                 failed[id] += 1
-    turns = request_of(run).selection.repeat or 1
+    repeats = request_of(run).selection.repeat or 1
     for id, (verdict, reason) in first.items():
-        if verdict in COVERED and failed[id] < turns - untried[split_id(id)[0]]:
+        if verdict in COVERED and failed[id] < repeats - untried[split_id(id)[0]]:
             verdict = Verdict.FLAKY
-        entry = _MAY_BE_MISREAD.sub(_spelled, id)
+        entry = _MAY_BE_MISREAD.sub(_escaped, id)
         yield f"{entry}  # {reason}" if verdict in COVERED else f"# {verdict}: {entry}"
 
 
 def _failures(result: Result) -> Iterator[tuple[str, Verdict, str]]:
-    """Red cases stand for their task, unless it has a fault of its own too."""
+    """Yields the id, verdict and comment of each red case, and of the task if it has a fault of its own."""
     id = without_repeat(result.id)
     cases = [Case(case.name, case.verdict, case.reason) for case in result.cases()]
     failures = case_failures(result)
     for case in cases:
         if case.verdict.red:
-            yield (
-                f"{id}::{case.name}",
-                case.verdict,
-                _comment(case.reason or case.verdict, crash_in(failures.get(case.name, ""))),
-            )
+            comment = _comment(case.reason or case.verdict, failures.get(case.name, ""))
+            yield f"{id}::{case.name}", case.verdict, comment
     of_cases = red_cases(cases)
-    own = "; ".join(filter(None, result.reason.replace(of_cases.reason if of_cases else "", "").split("; ")))
+    reason = result.reason.replace(of_cases.reason, "") if of_cases else result.reason
+    own_reason = REASON_SEPARATOR.join(filter(None, reason.split(REASON_SEPARATOR)))
     failure = failure_of(result)
-    if of_cases and (failure == FAILING_CASES if failure else not own):
-        return
-    own = f"the task and all its cases: {own}" if cases else own
-    yield id, result.verdict, _comment(own or result.verdict, crash_in(failure))
+    # covey 0.1 stored no `failure`, so there only the reason shows whether more is wrong than the cases.
+    has_own_fault = failure != FAILING_CASES if failure else bool(own_reason)
+    if has_own_fault or not of_cases:
+        comment = f"the task and all its cases: {own_reason}" if cases else own_reason
+        yield id, result.verdict, _comment(comment or result.verdict, failure)
 
 
-def _comment(reason: str, crash: str) -> str:
-    """It becomes the reason of the xfail, and so must name a crash that it is to cover."""
+def _comment(reason: str, failure: str) -> str:
+    """Returns an entry's comment. It becomes the reason of the xfail, and so must name a crash that it is to cover."""
     comment = shortened(one_line(reason), 100)
+    crash = crash_in(failure)
     return comment if mentions(comment, crash) else f"{one_line(crash)}: {comment}"
 
 
-def _spelled(match: re.Match[str]) -> str:
-    return (
-        percent_encode(match) if match[0] in "*?" or match[0].isspace() or printable(match[0]) != match[0] else match[0]
-    )
+def _escaped(match: re.Match[str]) -> str:
+    char = match[0]
+    return percent_encode(match) if char in "*?" or char.isspace() or printable(char) != char else char

@@ -1,4 +1,4 @@
-"""A metric by axis values, and the task that did best."""
+"""Tabulates a metric by axis values, and finds the task that did best."""
 
 import math
 import statistics
@@ -15,6 +15,8 @@ from covey.store.run import Run, recorded_results
 
 
 class MetricRow(Struct, frozen=True):
+    """A metric's figures over the tasks that have some axis values."""
+
     axes: dict[str, str]
     mean: float
     lowest: float
@@ -23,6 +25,8 @@ class MetricRow(Struct, frozen=True):
 
 
 class MetricTable(Struct, frozen=True):
+    """A metric by axis values, with the task that did best."""
+
     metric: str
     rows: list[MetricRow]
     best: Result | None
@@ -33,7 +37,10 @@ class MetricTable(Struct, frozen=True):
 def metric_table(
     run: Run, metric: str, *, by: Sequence[str] = (), maximize: bool = False, top: int | None = None
 ) -> MetricTable:
-    """Only tasks that passed count. Without `by`, each combination of values is a row. `top` keeps the best rows."""
+    """Returns a metric by axis values, over the tasks that passed.
+
+    Without `by`, each combination of values is a row. `top` keeps the best rows.
+    """
     by = [by] if isinstance(by, str) else by
     groups: dict[tuple[tuple[str, str], ...], list[float]] = {}
     names = {"seconds": None}
@@ -44,9 +51,11 @@ def metric_table(
     for result in recorded_results(run):
         metrics = {"seconds": result.seconds, **result.metrics} if result.attempts else {}
         names |= dict.fromkeys(metrics)
-        if (value := metrics.get(metric)) is None:
+        if metric not in metrics:
             continue
-        axes |= dict.fromkeys(values := result.axes)
+        value = metrics[metric]
+        values = result.axes
+        axes |= dict.fromkeys(values)
         if result.verdict.red or result.verdict is Verdict.XFAIL or not math.isfinite(value):
             left_out += 1
             continue
@@ -73,7 +82,7 @@ def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator
     several = any(row.tasks > 1 for row in found.rows)
     heads = [*axes, *([f"mean {found.metric}", "min", "max", "tasks"] if several else [found.metric])]
     rows = []
-    digits = _digits_to_tell({row.mean for row in found.rows})
+    digits = _digits_needed({row.mean for row in found.rows})
     for row in found.rows:
         figures = [_figure(row.lowest, digits), _figure(row.highest, digits), f"{row.tasks:,}"] if several else []
         rows.append([*(row.axes.get(axis, "-") for axis in axes), _figure(row.mean, digits), *figures])
@@ -85,8 +94,8 @@ def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator
         yield f"Best ({'highest' if maximize else 'lowest'}): {printable(f'{best.id} with {found.metric}')} {value}"
 
 
-def _digits_to_tell(values: set[float]) -> int:
-    """The fewest that keep them apart, but for the noise of arithmetic."""
+def _digits_needed(values: set[float]) -> int:
+    """Returns the fewest digits that keep the values apart, but for the noise of arithmetic."""
     return max(range(6, 13), key=lambda digits: len({f"{value:.{digits}g}" for value in values}))
 
 

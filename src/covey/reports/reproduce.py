@@ -28,7 +28,7 @@ def command_text(command: Command) -> str:
 
 
 def reproduce_line(result: Result) -> str:
-    """For any POSIX shell, from any folder. It holds printable characters only, and is empty if nothing ran."""
+    """Returns a printable line that runs the task again in any POSIX shell and folder; empty if none ran."""
     record = record_of(result)
     origin = origin_of(result)
     if not (record.task and record.attempts):
@@ -44,36 +44,38 @@ def reproduce_line(result: Result) -> str:
 def _through_covey(id: str, origin: ResultOrigin) -> list[str]:
     """Returns the steps that run one task of the same suite in the same place."""
     request = origin.request()
-    recipe = request.recipe
-    if recipe.kind == "python":
+    suite = request.recipe
+    if suite.kind == "python":
         advice = f"its suite was built in Python; call covey.run(suite, match={id!r}, cache=False) there"
         return [f"echo {_literal(to_bytes(advice))} >&2", "false"]
     words = [*request.launcher, "covey", "run"]
-    if recipe.kind == "file":
-        folder, file = os.path.split(recipe.path)
+    if suite.kind == "file":
+        folder, file = os.path.split(suite.path)
         words.append(os.path.join(".", to_text(file)))
     else:
-        folder = recipe.path
-        words += shlex.split(recipe.label)[:-1]
-    words += [*origin.option, *request.placement, *_narrowing(request), "--no-cache", "-vv", "-k", id]
-    if recipe.kind == "command":
-        (task,) = json.loads(recipe.document)["tasks"].values()
+        folder = suite.path
+        words += shlex.split(suite.label)[:-1]
+    words += [*origin.option, *request.placement, *_selection_options(request), "--no-cache", "-vv", "-k", id]
+    if suite.kind == "command":
+        (task,) = json.loads(suite.document)["tasks"].values()
         words += [word for pattern in task.get("inputs", ()) for word in ("--input", pattern)]
         words += ["--", *([task["run"]] if isinstance(task["run"], str) else task["run"])]
     return [f"cd {_literal(folder)}", " ".join(_literal(to_bytes(word)) for word in words)]
 
 
-def _narrowing(request: RunRequest) -> list[str]:
-    """Without its -s, a value beyond an axis's default would not be selected."""
+def _selection_options(request: RunRequest) -> list[str]:
+    """Returns the run's -s and overriding options. A value beyond an axis's default needs its -s."""
     words = []
     for axis, values in request.selection.values.items():
         words += ["-s", f"{axis}=" + ",".join(value.replace(",", "\\,") for value in values)]
     for name, value in request.forced.items():
-        words += [f"--{name}", str(value)] if value is not None else []
+        if value is not None:
+            words += [f"--{name}", str(value)]
     return words
 
 
 def _by_hand(record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
+    """Returns the steps that run the task's command without covey."""
     command = task.command
     steps = [step for name in command.late for step in _late_steps(name, record, task, origin)]
     argv = command.argv
@@ -88,12 +90,12 @@ def _by_hand(record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
         argv = [SHELL, b"-c", b'exec "$@"', b"sh", *argv]
     if env or argv[0] in _BUILT_INS:
         argv = [b"env", *(name + b"=" + value for name, value in env.items()), *argv]
-    steps.append(f"cd {_word(command.cwd)}")
-    stdin = _word(command.stdin[0]) if command.stdin else "/dev/null"
+    steps.append(f"cd {_shell_word(command.cwd)}")
+    stdin = _shell_word(command.stdin[0]) if command.stdin else "/dev/null"
     if command.stdin[1:]:
-        steps.append(f'for _in in {" ".join(map(_word, command.stdin))}; do [ ! -e "$_in" ] || break; done')
+        steps.append(f'for _in in {" ".join(map(_shell_word, command.stdin))}; do [ ! -e "$_in" ] || break; done')
         stdin = '"$_in"'
-    return [*steps, " ".join(map(_word, argv)) + f" <{stdin}" + (" 2>&1" if command.merged else "")]
+    return [*steps, " ".join(map(_shell_word, argv)) + f" <{stdin}" + (" 2>&1" if command.merged else "")]
 
 
 def _late_steps(name: str, record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
@@ -103,24 +105,23 @@ def _late_steps(name: str, record: TaskRecord, task: Task, origin: ResultOrigin)
         return [f"export {target}=$(mktemp)"]
     if name.startswith(NEEDS_PREFIX):
         where = (*origin.option, "--run", str(origin.run), "--", task.command.needs[name.removeprefix(NEEDS_PREFIX)])
-        fetch = f'covey show --out "${target}" ' + " ".join(_word(to_bytes(word)) for word in where)
+        fetch = f'covey show --out "${target}" ' + " ".join(_shell_word(to_bytes(word)) for word in where)
         return [f"export {target}=$(mktemp -d)", fetch]
-    # An attempt that was lost with its worker has told nothing.
+    # An attempt that was lost with its worker has reported nothing.
     known = next((attempt.late[name] for attempt in reversed(record.attempts) if name in attempt.late), None)
     if name == "shared" and (known or not origin.download):
-        return [
-            f"export shared={_word(known or to_bytes(os.path.join(origin.folder, 'shared')))}",
-            'mkdir -p "$shared"',
-        ]
+        folder = known or to_bytes(os.path.join(origin.folder, "shared"))
+        return [f"export shared={_shell_word(folder)}", 'mkdir -p "$shared"']
     if name in ("scratch", "out", "shared"):
         return [f"export {target}=$(mktemp -d)"]
     if name == "cpus" and not known and not task.demand.cpus:
         return ["export cpus=$(getconf _NPROCESSORS_ONLN)"]
     likely = {"slot": str(record.attempts[-1].slot), "cpus": str(task.demand.cpus)}.get(name, NO_DEVICE)
-    return [f"export {target}={_word(known or to_bytes(likely))}"]
+    return [f"export {target}={_shell_word(known or to_bytes(likely))}"]
 
 
-def _word(word: bytes) -> str:
+def _shell_word(word: bytes) -> str:
+    """Quotes a word for a shell, with a variable in place of each late mark."""
     pieces = word.split(b"\0")
     quoted = (
         f'"${shell_variable(piece).decode()}"' if index % 2 else _literal(piece)
@@ -131,6 +132,7 @@ def _word(word: bytes) -> str:
 
 
 def _literal(text: bytes) -> str:
+    """Quotes any bytes for a shell, in printable characters."""
     if to_text(text).isprintable():
         if b"'" in text and not any(char in text for char in b'"$`\\!'):
             return f'"{to_text(text)}"'

@@ -1,4 +1,4 @@
-"""Everything about one task or case."""
+"""What `covey show` prints about one task or case."""
 
 import contextlib
 import itertools
@@ -12,45 +12,51 @@ from covey.reports.reproduce import command_text, reproduce_line
 from covey.reports.text import DIM, Palette, colour_of, output_lines, printable
 from covey.store.run import Run, earlier_runs, folder_of
 
-_RECENT = 10
+_MAX_RECENT = 10
 
 
 def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
-    record = record_of(result)
-
-    def fact(name: str, text: str) -> str:
-        return paint(f"{name}: ", DIM) + text.replace("\n", "\n  ")
-
     yield headline(result, paint)
-    yield fact("run", f"{run.number}" + (f", on {printable(result.worker)}" if result.worker else ""))
-    yield fact("recent", _recent(run, result.id, paint))
-    if record.task and record.attempts:
-        yield fact("command", command_text(record.task.command))
-        if result.cached:
-            yield fact("cache", "hit; the figures and output are those of the attempt that ran")
-        elif note := record.attempts[0].cache_note:
-            yield fact("cache", printable(note))
-        if result.device:
-            yield fact("device", printable(result.device))
-        if gpus := record.attempts[-1].gpus:
-            yield fact("gpus", printable(gpus))
-        if result.metrics:
-            yield fact("metrics", printable(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items())))
-        for attempt in record.attempts:
-            ending = signal_name(attempt.signal) if attempt.signal else f"exit status {attempt.exit_status}"
-            figures = [f"{duration(attempt.seconds)} wall", f"{duration(attempt.cpu_seconds)} CPU"]
-            figures += [f"{size(attempt.peak_memory)} peak memory"] if attempt.peak_memory else []
-            ran = attempt.signal or attempt.exit_status is not None
-            text = ", ".join([attempt.verdict, ending, *figures] if ran else [attempt.verdict])
-            text += f", on {printable(attempt.worker)}" if attempt.worker != result.worker else ""
-            earlier = attempt is not record.attempts[-1]
-            yield fact(f"attempt {attempt.number}", text + (f": {one_line(attempt.reason)}" if earlier else ""))
-        for file in record.attempts[-1].files:
-            if file.digest:
-                path = to_text(blob_path(to_bytes(folder_of(run)), file.digest))
-                where = "" if origin_of(result).download else f" as {path}"
-                yield fact("kept", printable(f"{to_text(file.path)} ({size(file.size)}){where}"))
+    for name, text in _facts(run, result, paint):
+        yield paint(f"{name}: ", DIM) + text.replace("\n", "\n  ")
     yield from detail(result, WHOLE, paint)
+
+
+def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each fact about a task."""
+    record = record_of(result)
+    yield "run", f"{run.number}" + (f", on {printable(result.worker)}" if result.worker else "")
+    yield "recent", _recent(run, result.id, paint)
+    if not (record.task and record.attempts):
+        return
+    last = record.attempts[-1]
+    yield "command", command_text(record.task.command)
+    if result.cached:
+        yield "cache", "hit; the figures and output are those of the attempt that ran"
+    elif note := record.attempts[0].cache_note:
+        yield "cache", printable(note)
+    if result.device:
+        yield "device", printable(result.device)
+    if last.gpus:
+        yield "gpus", printable(last.gpus)
+    if result.metrics:
+        yield "metrics", printable(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()))
+    for attempt in record.attempts:
+        parts: list[str] = [attempt.verdict]
+        if attempt.signal or attempt.exit_status is not None:
+            parts.append(signal_name(attempt.signal) if attempt.signal else f"exit status {attempt.exit_status}")
+            parts += [f"{duration(attempt.seconds)} wall", f"{duration(attempt.cpu_seconds)} CPU"]
+            if attempt.peak_memory:
+                parts.append(f"{size(attempt.peak_memory)} peak memory")
+        if attempt.worker != result.worker:
+            parts.append(f"on {printable(attempt.worker)}")
+        reason = "" if attempt is last else f": {one_line(attempt.reason)}"
+        yield f"attempt {attempt.number}", ", ".join(parts) + reason
+    for file in last.files:
+        if file.digest:
+            path = to_text(blob_path(to_bytes(folder_of(run)), file.digest))
+            where = "" if origin_of(result).download else f" as {path}"
+            yield "kept", printable(f"{to_text(file.path)} ({size(file.size)}){where}")
 
 
 def show_case(run: Run, result: Result, case: CaseResult, paint: Palette) -> Iterator[str]:
@@ -63,13 +69,13 @@ def show_case(run: Run, result: Result, case: CaseResult, paint: Palette) -> Ite
 
 
 def _recent(run: Run, id: str, paint: Palette, case: CaseResult | None = None) -> str:
-    """The latest first, each with its run's number."""
+    """Returns the verdicts of a task or case in recent runs, the latest first, each with its run's number."""
     found = []
     for other in itertools.chain([run], earlier_runs(run)):
         with contextlib.suppress(KeyError):
             result = other.result(id)
             verdict = {each.name: each.verdict for each in result.cases()}[case.name] if case else result.verdict
             found.append(f"{paint(verdict, colour_of(verdict))} ({other.number})")
-        if len(found) == _RECENT:
+        if len(found) == _MAX_RECENT:
             break
     return ", ".join(found)

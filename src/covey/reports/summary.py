@@ -1,24 +1,30 @@
-"""What is said at the end of a run."""
+"""The summary at the end of a run: notes, failures by cause, verdicts by axis value, and the totals."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
 
+from covey.model.ids import task_name
+from covey.model.matrix import samples
 from covey.model.result import Result, record_of
 from covey.model.text import count, duration
-from covey.model.verdict import Verdict
-from covey.reports.axis_table import axis_table
-from covey.reports.detail import headline
-from covey.reports.failures import Causes
-from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, printable, shortened
-from covey.store.run import Run, cached_count, notable_results
+from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
+from covey.reports.detail import FailureCauses, headline
+from covey.reports.table import table
+from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
+from covey.store.run import Run, cached_count, matrix_of, notable_results, recorded_verdicts
 
-_CAUSES_SHOWN = 10
-_REMARKS_SHOWN = 10
-_WARNINGS_SHOWN = 20
+_MAX_CAUSES = 10
+_MAX_REMARKS = 10
+_MAX_WARNINGS = 20
+_MAX_VALUES_OF_SMALL_AXIS = 12
+_MAX_ROWS_OF_LARGE_AXIS = 5
+_MAX_RED_VALUES = 20_000
+_MAX_LABEL_LENGTH = 60
 _PARTICULARS = re.compile(r"(?<=known failure of ).*?(?= is a crash|, but it also|$)|(?<=failing case)s? \(.*\)|\d+")
+"""What differs between the judge's notes of one kind."""
 
 
 class _Remark(Struct):
@@ -30,14 +36,17 @@ class _Remark(Struct):
 
 
 class Summary:
+    """The text that is printed at the end of a run, and by `covey report`."""
+
     def __init__(self, run: Run, paint: Palette) -> None:
         self._run = run
         self._paint = paint
-        self._causes = Causes()
+        self._causes = FailureCauses()
         self._cases = Counter[Verdict]()
         self._remarks: dict[str, _Remark] = {}
-        self._more_remarks = self._left_out = 0
-        self._example = ""
+        self._more_remarks = 0
+        self._skipped_for_need = 0
+        self._skipped_example = ""
         for result in notable_results(run):
             self._add(result)
 
@@ -47,19 +56,20 @@ class Summary:
             if result.verdict is not Verdict.CANCELLED:
                 self._causes.add(result)
             return
-        if result.verdict is Verdict.SKIP and (task := record_of(result).task) and not (task.skip or result.attempts):
-            self._left_out += not task.is_group
-            self._example = self._example or ("" if task.is_group else f"{result.id}: {result.reason}")
+        task = record_of(result).task
+        if result.verdict is Verdict.SKIP and task and not (task.skip or task.is_group or result.attempts):
+            self._skipped_for_need += 1
+            self._skipped_example = self._skipped_example or f"{result.id}: {result.reason}"
         for note in result.notes:
             # Notes of one kind take one line, so that hundreds of them hide no other.
-            self._remark(_PARTICULARS.sub("", note), result.id, note)
+            self._add_remark(_PARTICULARS.sub("", note), result.id, note)
         if result.verdict is Verdict.FLAKY:
-            self._remark(result.id, "", headline(result, self._paint))
+            self._add_remark(result.id, "", headline(result, self._paint))
 
-    def _remark(self, kind: str, id: str, text: str) -> None:
+    def _add_remark(self, kind: str, id: str, text: str) -> None:
         if kind in self._remarks:
             self._remarks[kind].others += 1
-        elif len(self._remarks) < _REMARKS_SHOWN:
+        elif len(self._remarks) < _MAX_REMARKS:
             self._remarks[kind] = _Remark(id, text)
         else:
             self._more_remarks += 1
@@ -75,41 +85,43 @@ class Summary:
         return [self._remark_line(remark) for remark in self._remarks.values() if remark.id]
 
     def paragraphs(self, show_command: str) -> Iterator[str]:
-        """`show_command` is how to call `covey show` for this run."""
-        more = [self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)] if self._more_remarks else []
-        if self._left_out:
-            text = f"{count(self._left_out, 'task')} did not run for a need that is skip or xfail; {self._example}"
-            more.append(f"{self._paint('note', YELLOW)}    {printable(text)}")
-        parts = (
-            [*map(self._remark_line, self._remarks.values()), *more],
-            self._red(show_command),
-            axis_table(self._run, self._paint),
-        )
+        """Yields all that comes before the totals. `show_command` is how to call `covey show` for this run."""
+        parts = (self._remark_lines(), self._cause_lines(show_command), _axis_table(self._run, self._paint))
         return filter(None, map("\n".join, parts))
 
-    def _red(self, show_command: str) -> Iterator[str]:
+    def _remark_lines(self) -> Iterator[str]:
+        yield from map(self._remark_line, self._remarks.values())
+        if self._more_remarks:
+            yield self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)
+        if self._skipped_for_need:
+            text = f"{count(self._skipped_for_need, 'task')} did not run for a need that is skip or xfail"
+            yield f"{self._paint('note', YELLOW)}    {text}; {printable(self._skipped_example)}"
+
+    def _cause_lines(self, show_command: str) -> Iterator[str]:
         paint = self._paint
         causes = self._causes.commonest_first()
-        for cause in causes[:_CAUSES_SHOWN]:
+        for cause in causes[:_MAX_CAUSES]:
             joint = ", such as: " if cause.count > 1 else ": "
             yield paint(f"{cause.count:,} {cause.verdict}", RED) + joint + shortened(cause.text, 300)
             yield from (f"    {printable(id)}" for id in cause.examples)
             if cause.count > len(cause.examples):
                 yield paint(f"    and {cause.count - len(cause.examples):,} more", DIM)
-        if rest := causes[_CAUSES_SHOWN:]:
+        if rest := causes[_MAX_CAUSES:]:
             yield paint(f"and {sum(cause.count for cause in rest):,} more with other causes", RED)
         if causes:
             yield paint(f"All about one task: {show_command} ID", DIM)
 
     def last_lines(self) -> Iterator[str]:
+        """Yields the warnings and the totals."""
         run = self._run
         paint = self._paint
-        yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in run.warnings[:_WARNINGS_SHOWN])
-        if len(run.warnings) > _WARNINGS_SHOWN:
-            yield paint(f"and {len(run.warnings) - _WARNINGS_SHOWN:,} more warnings", YELLOW)
+        yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in run.warnings[:_MAX_WARNINGS])
+        if len(run.warnings) > _MAX_WARNINGS:
+            yield paint(f"and {len(run.warnings) - _MAX_WARNINGS:,} more warnings", YELLOW)
         if self._cases:
             yield f"{count(self._cases.total(), 'case')}: {paint.counts(self._cases)}"
-        cached = f" ({number:,} cached)" if (number := cached_count(run)) else ""
+        hits = cached_count(run)
+        cached = f" ({hits:,} cached)" if hits else ""
         took = "" if run.seconds is None else f" in {duration(run.seconds)}"
         colour = GREEN if run.ok else RED
         word = {"running": "is still running", "died": "died", "stopped": "ended early"}.get(run.state)
@@ -118,3 +130,79 @@ class Summary:
         yield f"{title}{cause}: {paint.counts(run.counts) or 'no result yet'}; {count(run.tasks, 'task')}{cached}{took}"
         if run.counts.get(Verdict.SKIP) == run.tasks:
             yield paint("WARNING: ALL TASKS WERE SKIPPED. Nothing was tested.", f"{BOLD};{YELLOW}")
+
+
+def _axis_table(run: Run, paint: Palette) -> Iterator[str]:
+    """Yields a table of verdicts by axis value, in which "only tcc fails" is plain to see."""
+    rows = list(_axis_rows(run))
+    columns = [verdict for verdict in Verdict if any(counts[verdict] for _, counts in rows)]
+    if not columns:
+        return
+    cells = [[label, *(f"{counts[v]:,}" if counts[v] else "." for v in columns)] for label, counts in rows if counts]
+    lines = table(["", *columns], cells, 1, paint, lambda head, cell: DIM if cell == "." else colour_of(Verdict(head)))
+    yield next(lines)
+    for label, counts in rows:
+        yield next(lines) if counts else paint(label, DIM)
+
+
+def _axis_rows(run: Run) -> Iterator[tuple[str, Counter[str]]]:
+    """Yields a label and the counts for each value of a small axis, and for the reddest values of a large one.
+
+    A row without counts is a remark.
+    """
+    small, large = _small_and_large_axes(run)
+    if not small and not any(verdict.red and verdict is not Verdict.CANCELLED for verdict in run.counts):
+        return
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    red_values = 0
+    for pairs, verdict in _verdicts(run):
+        for pair in pairs:
+            if pair.partition("=")[0] in small:
+                counts[pair][verdict] += 1
+            elif verdict not in GREEN_VERDICTS and (pair in counts or red_values < _MAX_RED_VALUES):
+                red_values += pair not in counts
+                counts[pair][verdict] += 1
+    by_axis: dict[str, list[str]] = defaultdict(list)
+    for pair in counts:
+        by_axis[pair.partition("=")[0]].append(pair)
+    for axis in small:
+        yield from ((_label(pair), counts[pair]) for pair in by_axis[axis])
+
+    worst = {a: sorted(by_axis[a], key=lambda pair: -counts[pair].total())[:_MAX_ROWS_OF_LARGE_AXIS] for a in large}
+    if shown := {pair for pairs in worst.values() for pair in pairs}:
+        for pairs, verdict in _verdicts(run):
+            if verdict in GREEN_VERDICTS:
+                for pair in shown.intersection(pairs):
+                    counts[pair][verdict] += 1
+    for axis, pairs in worst.items():
+        yield from ((_label(pair), counts[pair]) for pair in pairs)
+        if more := len(by_axis[axis]) - len(pairs):
+            about = "at least " if red_values == _MAX_RED_VALUES else ""
+            yield f"[{axis} has {about}{count(more, 'more value')} with red]", Counter()
+
+
+def _small_and_large_axes(run: Run) -> tuple[list[str], list[str]]:
+    """Returns the axes that have several values in this run. The tasks' names count as the axis ''."""
+    spaces = matrix_of(run).spaces
+    values: dict[str, set[str]] = {"": set(spaces)}
+    for space in spaces.values():
+        for axis, some in samples(space, _MAX_VALUES_OF_SMALL_AXIS + 1):
+            known = values.setdefault(axis, set())
+            if len(known) <= _MAX_VALUES_OF_SMALL_AXIS:
+                known.update(some)
+    several = {axis: len(known) for axis, known in values.items() if len(known) > 1 and run.tasks > 1}
+    small = [axis for axis, number in several.items() if number <= _MAX_VALUES_OF_SMALL_AXIS]
+    return small, [axis for axis in several if axis not in small]
+
+
+def _verdicts(run: Run) -> Iterator[tuple[list[str], str]]:
+    """Yields each task's "axis=value" pairs and its verdict."""
+    for _, id, verdict in recorded_verdicts(run):
+        if verdict != Verdict.CANCELLED:
+            name = task_name(id)
+            inside = id.partition("[")[2]
+            yield [f"={name}", *inside.partition("]")[0].split(",")] if inside else [f"={name}"], verdict
+
+
+def _label(pair: str) -> str:
+    return shortened(printable(f"task {pair[1:]}" if pair.startswith("=") else pair), _MAX_LABEL_LENGTH)

@@ -1,4 +1,4 @@
-"""The file that a report goes to."""
+"""Checks and opens the file that a report is written to."""
 
 import contextlib
 import os
@@ -10,11 +10,11 @@ from covey.model.errors import InputError, RunError
 
 Path = str | os.PathLike[str]
 STANDARD_OUTPUT = ("-", "/dev/stdout")
-"""Opening the second by its name would erase a log that the output goes to."""
+"""The names for standard output. Opening the second as a file would erase a log that it goes to."""
 
 
 def check_target(path: str, option: str) -> None:
-    """Finds now what would keep the report from being written after a long run. Changes nothing."""
+    """Raises an InputError now for what would keep the report from being written after a long run."""
     if path in STANDARD_OUTPUT:
         return
     if path.endswith(".toml"):
@@ -33,7 +33,7 @@ def check_target(path: str, option: str) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """`-` is standard output."""
+    """Opens a report's file, and empties it if the writing fails. The path `-` is standard output."""
     try:
         if path in STANDARD_OUTPUT:
             sys.stdout.flush()
@@ -55,6 +55,6 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _empty(path: Path) -> None:
-    """The first part of a report might have none of the failures."""
+    """Empties a half-written report, since its first part might have none of the failures."""
     with contextlib.suppress(OSError):
         os.truncate(path, 0)

@@ -1,7 +1,9 @@
 """Makes a task's bytes safe to show, and colours covey's own words."""
 
+import os
 import re
 from collections.abc import Mapping
+from typing import TextIO
 
 from covey.model.text import to_text
 from covey.model.verdict import Verdict
@@ -17,31 +19,43 @@ YELLOW = "33"
 CYAN = "36"
 
 
-def _spelled(match: re.Match[str]) -> str:
+def _escaped(match: re.Match[str]) -> str:
     code = ord(match[0])
     return f"\\x{code & 0xFF:02x}" if code < 0x100 or 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
 
 
 def printable(text: str | bytes) -> str:
-    """Fit for a terminal and for XML: control characters and stray bytes are spelled out."""
-    return _UNPRINTABLE.sub(_spelled, to_text(text) if isinstance(text, bytes) else text)
+    """Returns the text fit for a terminal and for XML: control characters and stray bytes are spelled out."""
+    return _UNPRINTABLE.sub(_escaped, to_text(text) if isinstance(text, bytes) else text)
 
 
 def output_lines(output: str | bytes) -> list[str]:
-    """Without the colours that the task asked for, which would only be noise when spelled out."""
+    """Returns a task's output as printable lines, without its colours, which would be noise if spelled out."""
     text = to_text(output) if isinstance(output, bytes) else output
     return printable(_COLOUR_CODE.sub("", text).replace("\r\n", "\n")).removesuffix("\n").split("\n")
 
 
-def shortened(line: str, longest: int) -> str:
-    return line if len(line) <= longest else line[: longest - 3] + "..."
+def shortened(line: str, max_length: int) -> str:
+    return line if len(line) <= max_length else line[: max_length - 3] + "..."
 
 
 def colour_of(verdict: Verdict) -> str:
-    return RED if verdict.red else GREEN if verdict is Verdict.PASS else YELLOW
+    if verdict.red:
+        return RED
+    return GREEN if verdict is Verdict.PASS else YELLOW
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return not os.environ.get("NO_COLOR") and (is_terminal(stream) or bool(os.environ.get("FORCE_COLOR")))
 
 
 class Palette:
+    """Colours text when it is called, unless colours are off."""
+
     def __init__(self, coloured: bool) -> None:
         self.coloured = coloured
 
@@ -49,6 +63,7 @@ class Palette:
         return f"\x1b[{colour}m{text}\x1b[0m" if self.coloured else text
 
     def counts(self, counts: Mapping[Verdict, int]) -> str:
+        """Returns a text such as "3 pass, 1 fail"."""
         return ", ".join(self(f"{counts[v]:,} {v}", colour_of(v)) for v in Verdict if counts.get(v))
 
 

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -14,8 +14,8 @@ from covey.reports.table import table
 from covey.reports.text import BOLD, Palette, shortened
 from covey.store.run import Run, recorded_results
 
-_SLOWEST = 10
-_ROWS_OF_AN_AXIS = 8
+_MAX_SLOWEST = 10
+_MAX_ROWS_PER_AXIS = 8
 
 
 class TimeShare(Struct):
@@ -27,7 +27,7 @@ class TimeShare(Struct):
 
 
 class Timing(Struct, frozen=True):
-    """Results from the cache took no time, and are left out."""
+    """Where a run's time went. Results from the cache took no time, and are left out."""
 
     by_task: dict[str, TimeShare]
     by_axis: dict[str, dict[str, TimeShare]]
@@ -39,10 +39,12 @@ class Timing(Struct, frozen=True):
 
     @property
     def fullness(self) -> float:
+        """The fraction of the slots' time in which they were busy."""
         return min(1.0, self.busy_seconds / (self.seconds * self.slots)) if self.seconds * self.slots else 0.0
 
 
 def timing(run: Run) -> Timing:
+    """Returns where a run's time went: by task, by axis value and by phase."""
     by_task: dict[str, TimeShare] = defaultdict(TimeShare)
     by_axis: dict[str, dict[str, TimeShare]] = defaultdict(lambda: defaultdict(TimeShare))
     slowest: list[tuple[float, str]] = []
@@ -53,35 +55,32 @@ def timing(run: Run) -> Timing:
         if result.cached or not (record.attempts and record.task):
             continue
         seconds = sum(attempt.seconds for attempt in record.attempts)
-        phases = Counter[str]()
+        phases = defaultdict[str, float](float)
         for attempt in record.attempts:
-            phases.update(
-                {
-                    n.removeprefix(PHASE): s
-                    for n, s in attempt.metrics.items()
-                    if n.startswith(PHASE) and math.isfinite(s)
-                }
-            )
+            for name, spent in attempt.metrics.items():
+                if name.startswith(PHASE) and math.isfinite(spent):
+                    phases[name.removeprefix(PHASE)] += spent
             last = max(last, attempt.started + attempt.seconds)
         busy += sum(each.seconds for each in processes_of(result)) * (record.task.demand.cpus or run.slots)
-        (heapq.heappush if len(slowest) < _SLOWEST else heapq.heappushpop)(slowest, (seconds, result.id))
+        heapq.heappush(slowest, (seconds, result.id))
+        if len(slowest) > _MAX_SLOWEST:
+            heapq.heappop(slowest)
         for share in (by_task[result.task], *(by_axis[axis][value] for axis, value in result.axes.items())):
-            share.tasks = share.tasks + 1
-            share.seconds = share.seconds + seconds
+            share.tasks += 1
+            share.seconds += seconds
             for name, spent in phases.items():
                 share.phases[name] = share.phases.get(name, 0) + spent
     ranked = [(id, seconds) for seconds, id in sorted(slowest, reverse=True)]
     axes = {axis: dict(shares) for axis, shares in by_axis.items()}
-    return Timing(
-        dict(by_task), axes, ranked, last - run.started if run.seconds is None else run.seconds, run.slots, busy
-    )
+    elapsed = last - run.started if run.seconds is None else run.seconds
+    return Timing(dict(by_task), axes, slowest=ranked, seconds=elapsed, slots=run.slots, busy_seconds=busy)
 
 
 def timing_lines(found: Timing, paint: Palette) -> Iterator[str]:
     phases = list({name: None for share in found.by_task.values() for name in share.phases})
     shares = [(f"task {name}", share) for name, share in found.by_task.items()]
     for axis, values in found.by_axis.items():
-        ranked = sorted(values.items(), key=lambda item: -item[1].seconds)[:_ROWS_OF_AN_AXIS]
+        ranked = sorted(values.items(), key=lambda item: -item[1].seconds)[:_MAX_ROWS_PER_AXIS]
         shares += [(f"{axis}={value}", share) for value, share in ranked if len(values) > 1]
     rows = [
         [

@@ -20,28 +20,23 @@ def write_trace(run: Run, path: Path) -> None:
             for attempt in processes_of(result):
                 slots.add(attempt.slot)
                 file.writelines(encode(event) + b",\n" for event in _events(result, attempt, run.started))
-        file.writelines(encode(_name("thread", slot, f"slot {slot}")) + b",\n" for slot in sorted(slots))
-        file.write(encode(_name("process", 0, f"covey run {run.number}")) + b"\n]}\n")
+        file.writelines(encode(_name_event("thread", slot, f"slot {slot}")) + b",\n" for slot in sorted(slots))
+        file.write(encode(_name_event("process", 0, f"covey run {run.number}")) + b"\n]}\n")
 
 
-def _name(kind: str, slot: int, name: str) -> dict[str, object]:
+def _name_event(kind: str, slot: int, name: str) -> dict[str, object]:
     return {"ph": "M", "name": f"{kind}_name", "pid": 1, "tid": slot + 1, "args": {"name": name}}
 
 
-def _events(result: Result, attempt: Attempt, zero: float) -> Iterator[dict[str, object]]:
+def _events(result: Result, attempt: Attempt, run_started: float) -> Iterator[dict[str, object]]:
+    """Yields the event of an attempt, and one for each of its phases. Their times are in microseconds."""
+
     def span(started: float, seconds: float) -> tuple[int, int]:
-        return round((started - zero) * 1e6), round((started - zero + seconds) * 1e6)
+        return round((started - run_started) * 1e6), round((started - run_started + seconds) * 1e6)
 
     def event(name: str, category: str, start: int, end: int) -> dict[str, object]:
-        return {
-            "ph": "X",
-            "name": name,
-            "cat": category,
-            "ts": start,
-            "dur": end - start,
-            "pid": 1,
-            "tid": attempt.slot + 1,
-        }
+        lane = attempt.slot + 1
+        return {"ph": "X", "name": name, "cat": category, "ts": start, "dur": end - start, "pid": 1, "tid": lane}
 
     first, last = span(attempt.started, attempt.seconds)
     facts: dict[str, object] = {"verdict": attempt.verdict, "reason": attempt.reason, "attempt": attempt.number}

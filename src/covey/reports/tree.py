@@ -1,4 +1,4 @@
-"""A run's outputs and kept files as a tree of folders."""
+"""Writes a run's outputs and kept files as a tree of folders, for `covey fetch` and `covey show --out`."""
 
 import contextlib
 import hashlib
@@ -16,60 +16,57 @@ from covey.model.result import Result, origin_of, record_of
 from covey.model.text import to_bytes, to_text
 from covey.system.fs import copy_sparsely
 
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
 
 def write_result(result: Result, top: bytes) -> bytes:
-    """Returns its folder: TASK/AXIS=VALUE/..., and children/NAME below that."""
+    """Writes one result below `top`, and returns its folder: TASK/AXIS=VALUE/..., or children/NAME below that."""
     root = root_id(result.id)
     name, values = parse_task_id(root)
     parts = [name, *(f"{axis}={value}" for axis, value in values.items())]
-    parts += ["children", result.id.removeprefix(f"{root}/")] if root != result.id else []
+    if root != result.id:
+        parts += ["children", result.id.removeprefix(f"{root}/")]
     folders = [*map(_folder_name, parts)]
     verdict = f"{result.id}\n{result.verdict}" + (f": {result.reason}\n" if result.reason else "\n")
-    for file, data in {
-        "verdict": to_bytes(verdict),
-        "stdout": result.stdout,
-        "stderr": result.stderr,
-        "diff": result.diff,
-    }.items():
+    files = {"verdict": to_bytes(verdict), "stdout": result.stdout, "stderr": result.stderr, "diff": result.diff}
+    for file, data in files.items():
         if data or (file != "diff" and result.attempts):
-            _put(top, [*folders, file.encode()], io.BytesIO(data), 0o666)
+            _write_file(top, [*folders, file.encode()], io.BytesIO(data), 0o666)
     write_out(result, top, [*folders, b"out"])
     return os.path.join(top, *folders)
 
 
 def write_out(result: Result, top: bytes, below: Sequence[bytes] = ()) -> None:
+    """Writes the files that the task kept in {out}. `below` is the path from `top` to their folder."""
     attempts = record_of(result).attempts
     download = origin_of(result).download
     state = origin_of(result).folder
-    for file in attempts[-1].files if attempts else ():
+    files = attempts[-1].files if attempts else []
+    for file in files:
         parts = [*below, *file.path.split(b"/")]
         if stat.S_ISDIR(file.mode):
-            with _inside(top, [*parts, b""]):
+            with _parent_folder(top, [*parts, b""]):
                 pass
         elif file.digest:
             with download(file.digest) if download else open_blob(to_bytes(state), file.digest) as source:
-                _put(top, parts, source, file.mode & 0o777 | 0o400)
+                _write_file(top, parts, source, file.mode & 0o777 | 0o400)
         else:
-            with _inside(top, parts) as folder:
-                if not (os.path.islink(path := os.path.join(top, *parts)) and os.readlink(path) == file.link):
+            with _parent_folder(top, parts) as folder:
+                path = os.path.join(top, *parts)
+                if not (os.path.islink(path) and os.readlink(path) == file.link):
                     os.symlink(file.link, parts[-1], dir_fd=folder)
 
 
 def _folder_name(text: str) -> bytes:
     name = to_bytes(text.replace("/", "%2F"))
-    if len(name) > _LONGEST_NAME:
-        name = (
-            name[:_LONGEST_NAME].decode(errors="ignore").encode()
-            + b"-"
-            + hashlib.sha256(name).hexdigest()[:12].encode()
-        )
+    if len(name) > _MAX_NAME_LENGTH:
+        digest = hashlib.sha256(name).hexdigest()[:12]
+        name = f"{name[:_MAX_NAME_LENGTH].decode(errors='ignore')}-{digest}".encode()
     return name.replace(b".", b"%2E") if name in (b".", b"..") else name
 
 
 @contextlib.contextmanager
-def _inside(top: bytes, parts: Sequence[bytes]) -> Iterator[int]:
+def _parent_folder(top: bytes, parts: Sequence[bytes]) -> Iterator[int]:
     """Opens the folder of the last part, step by step and through no link."""
     path = to_text(os.path.join(top, *parts))
     if b".." in parts:
@@ -77,23 +74,24 @@ def _inside(top: bytes, parts: Sequence[bytes]) -> Iterator[int]:
     with contextlib.ExitStack() as opened:
         try:
             os.makedirs(top, exist_ok=True)
-            opened.callback(os.close, folder := os.open(top, os.O_RDONLY | os.O_DIRECTORY))
+            folder = os.open(top, os.O_RDONLY | os.O_DIRECTORY)
+            opened.callback(os.close, folder)
             for part in parts[:-1]:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(part, dir_fd=folder)
-                opened.callback(os.close, folder := os.open(part, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder))
+                folder = os.open(part, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                opened.callback(os.close, folder)
             yield folder
         except (FileExistsError, NotADirectoryError):
-            raise InputError(
-                f"{path}: a file or link is in the way, and is left as it is; name an empty folder"
-            ) from None
+            problem = "a file or link is in the way, and is left as it is; name an empty folder"
+            raise InputError(f"{path}: {problem}") from None
         except OSError as error:
             raise RunError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _put(top: bytes, parts: Sequence[bytes], source: IO[bytes], mode: int) -> None:
-    """A file that is there already is fine if it is the same."""
-    with _inside(top, parts) as folder:
+def _write_file(top: bytes, parts: Sequence[bytes], source: IO[bytes], mode: int) -> None:
+    """Makes a file with the source's content. A file that is there already is fine if it is the same."""
+    with _parent_folder(top, parts) as folder:
         try:
             fd = os.open(parts[-1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
         except FileExistsError:
