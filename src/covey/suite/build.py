@@ -13,7 +13,7 @@ from covey.model.text import escape_surrogates, to_text
 from covey.suite.axes import Axes
 from covey.suite.fields import AmountTemplate, Fields
 from covey.suite.place import Place
-from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, glob_escape
+from covey.suite.template import Lookup, PlaceholderScope, Template, glob_escape
 
 _STATUS_ALONE = JudgeSpec()
 _NEEDS_MARK = b"\0" + NEEDS_PREFIX.encode()
@@ -24,10 +24,17 @@ def build_task(
 ) -> Task:
     """Returns the task for one point. `fields` are a result of `merged`, and `late` names their late placeholders."""
     lookup = axes.lookup(point)
-    if fields.skip or not fields.run:
+    run = fields.run
+    if fields.skip or not run:
         return Task(id, Command(axes.root_path), JudgeSpec(), skip=reason_text(fields.skip, "skip", lookup))
-    command = _command(id, fields.run, fields.pipefail, axes, lookup)
-    command.late = late
+    argv, script = run.fill(lookup, fields.pipefail or False)
+    command = Command(axes.root_path, argv, script, late=late)
+    if script and script.texts is not run.templates[0].texts:
+        command.written = run.templates[0].texts
+    if run.may_have_traps:  # only here is it known which `pipefail` goes with which `run`
+        owner = run if id == root_id(id) else "children"
+        for trap in run.traps_despite(fields.pipefail, script):
+            axes.scope.traps.setdefault((owner, trap.kind), (run, trap))
     if len(fields.__dict__) == 2 and not (fields.env or axes.scope.services):  # only `run`, and the empty `env`
         return Task(id, command, _STATUS_ALONE)
     if fields.cwd:
@@ -62,19 +69,6 @@ def build_task(
 def reason_text(reason: Template | None, fallback: str, lookup: Lookup) -> str:
     """Returns the filled reason of `skip` or `xfail`. It is empty only if the mark is not set."""
     return escape_surrogates(to_text(reason.join(lookup)) or fallback) if reason else ""
-
-
-def _command(id: str, run: CommandTemplate, pipefail: bool | None, axes: Axes, lookup: Lookup) -> Command:
-    """Fills the command, and notes its traps, since only here is it known which `pipefail` goes with which `run`."""
-    argv, script = run.fill(lookup, bool(pipefail))
-    command = Command(axes.root_path, argv, script)
-    if script and script.texts is not run.templates[0].texts:
-        command.written = run.templates[0].texts
-    if run.may_have_traps:
-        owner = run if id == root_id(id) else "children"
-        for trap in run.traps_despite(pipefail, script):
-            axes.scope.traps.setdefault((owner, trap.kind), (run, trap))
-    return command
 
 
 def _judging(fields: Fields, case_rules: list[CaseRule], axes: Axes, lookup: Lookup) -> JudgeSpec:

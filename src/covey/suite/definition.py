@@ -140,7 +140,7 @@ class TaskDefinition:
                 for rule in case_rules:
                     rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)
         late = self._late if fields is self._fields else late_in(vars(fields))
-        task = build_task(id, fields, late, case_rules, axes=self._axes, point=point, place=self.place)
+        task = build_task(id, fields, late, case_rules, self._axes, point, self.place)  # keywords are slower
         for name, axes in self._axes_of_needs.items():
             if NEEDS_PREFIX + name in late:
                 task.command.needs[name] = task_id(name, {axis: point[axis] for axis in axes if axis in point})

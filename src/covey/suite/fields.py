@@ -302,10 +302,12 @@ class Fields:
     def merged(self, *overrides: "Fields") -> "Fields":
         """Returns a copy with each of the overrides applied. Variables merge by name; other fields are replaced."""
         parsed = self.__dict__.copy()
+        env = self.env or {}
         for other in overrides:
-            env = parsed.get("env", {})
             parsed |= other.__dict__
-            parsed["env"] = env | other.env if other.env else env
+            if other.env:
+                env = env | other.env
+            parsed["env"] = env
         return Fields(parsed)
 
 
