@@ -72,4 +72,5 @@ def test_of_very_many_ids_no_more_is_inserted_than_all_share(project):
     covey.run(covey.Suite().axis("n", range(10_000, 12_000)).task("t", run="true {n}", skip="no"))
     asking = {"_COVEY_COMPLETE": "bash_complete", "COVEY_LINE": "covey show 't", "COVEY_WORD": "t"}
     offered = project.covey("--", env=os.environ | asking).out.split()
-    assert len(offered) < 1000 and (offered[0], offered[-1]) == ("t[n=10000]", "t[n=11999]")
+    assert len(offered) < 1000
+    assert (offered[0], offered[-1]) == ("t[n=10000]", "t[n=11999]")

@@ -7,12 +7,10 @@ import socket
 import struct
 
 from hypothesis import given, settings, strategies as st
-from support.scripts import NASTY
 
 from covey.tvm import wire
 from covey.tvm.tracker import Tracker
 
-values = st.sampled_from(NASTY) | st.text("ab '\"\\$`(){}#;\n*=-/.", max_size=6)
 cuts = st.lists(st.integers(0, 200), max_size=6)
 
 
@@ -22,24 +20,27 @@ def pieces(data, places):
 
 
 def answers(chunks):
-    """What a tracker says to a connection that sends these and leaves. It must then have forgotten the connection."""
+    """Returns a tracker's answers to a connection that sends these and leaves, which it must then have forgotten."""
 
     async def talk():
-        tracker, (ours, theirs) = Tracker(lambda _: None), socket.socketpair()
+        tracker = Tracker(lambda _: None)
+        ours, theirs = socket.socketpair()
         with ours:
-            line = wire.Wire(*await asyncio.open_connection(sock=theirs))
-            line.address, attending = ("peer", 1), asyncio.create_task(tracker.attend(line))
+            connection = wire.Wire(*await asyncio.open_connection(sock=theirs))
+            connection.address = ("peer", 1)
+            serving = asyncio.create_task(tracker.serve(connection))
             for chunk in (struct.pack("<i", wire.TRACKER_MAGIC), *chunks):
                 ours.sendall(chunk)
                 for _ in range(3):
                     await asyncio.sleep(0)
             ours.shutdown(socket.SHUT_WR)
-            await attending
-            line.writer.close()
-            assert not any(tracker._market.summary().values())
+            await serving
+            connection.writer.close()
+            assert not any(tracker._offers.summary().values())
             return ours.recv(1 << 20)[4:]
 
-    data, found = asyncio.run(talk()), []
+    data = asyncio.run(talk())
+    found = []
     while data:
         end = 4 + struct.unpack("<i", data[:4])[0]
         found.append(json.loads(data[4:end]))
@@ -48,7 +49,8 @@ def answers(chunks):
 
 
 def framed(request):
-    return struct.pack("<i", len(text := json.dumps(request).encode())) + text
+    text = json.dumps(request).encode()
+    return struct.pack("<i", len(text)) + text
 
 
 requests = st.lists(
@@ -58,7 +60,9 @@ requests = st.lists(
 
 @given(requests, cuts, st.integers(0, 3))
 def test_the_tracker_answers_each_whole_request_however_it_is_cut(requests, places, lost):
-    expected, offered, stream = [], [], b"".join(map(framed, requests))
+    expected = []
+    offered = []
+    stream = b"".join(map(framed, requests))
     for request in requests[: len(requests) - bool(lost)]:
         offered += request[2][1:] if request[0] == 3 else []
         expected.append([*offered] if request == [7] else 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import socket
 import struct
 import subprocess
@@ -10,13 +11,16 @@ import time
 
 import psutil
 import pytest
-from support import require, require_modules, wait_until
+from support import PATIENCE, require, require_modules, wait_until
 from support.boards import free_port
 
 pytestmark = pytest.mark.slow
 
-TRACKER, RPC = struct.pack("<i", 0x2F271), struct.pack("<i", 0xFF271)
-DUPLICATE, MISMATCH = struct.pack("<i", 0xFF272), struct.pack("<i", 0xFF273)
+TRACKER = struct.pack("<i", 0x2F271)
+RPC = struct.pack("<i", 0xFF271)
+DUPLICATE = struct.pack("<i", 0xFF272)
+MISMATCH = struct.pack("<i", 0xFF273)
+PING, STOP, PUT, REQUEST, UPDATE_INFO, SUMMARY, PENDING_KEYS = range(1, 8)
 
 CLIENT = """
 import sys, numpy, tvm
@@ -40,9 +44,17 @@ def frame(data):
 
 
 class Peer:
+    """A connection to a tracker or a proxy, which begins by sending `first`."""
+
     def __init__(self, port, first):
-        self.socket = socket.create_connection(("127.0.0.1", port), 20)
+        self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
         self.socket.sendall(first)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
 
     def read(self, size):
         data = b""
@@ -62,12 +74,17 @@ class Peer:
 
 
 @pytest.fixture
-def serve(project):
+def processes():
+    return []
+
+
+@pytest.fixture
+def serve(project, processes):
     """Starts one of covey's servers, and returns its port."""
-    processes = []
 
     def start(*arguments):
-        processes.append(process := project.start("tvm", *arguments, "--port", "0"))
+        process = project.start("tvm", *arguments, "--port", "0")
+        processes.append(process)
         address = process.stdout.readline().split()[-1]
         assert address.startswith(b"127.0.0.1:")
         return int(address.rpartition(b":")[2])
@@ -76,7 +93,8 @@ def serve(project):
     for process in processes:
         process.terminate()
         outcome = project.finish(process)
-        assert outcome.status == 143 and outcome.err.count("\n") == 1 and "no authentication" in outcome.err, outcome
+        assert (outcome.status, outcome.err.count("\n")) == (143, 1), outcome
+        assert "no authentication" in outcome.err
 
 
 def joined(port):
@@ -86,16 +104,18 @@ def joined(port):
 
 
 def queue(port, key="k"):
-    with (peer := joined(port)).socket:
-        return peer.ask(6)[1]["queue_info"].get(key, {"free": 0, "pending": 0})
+    with joined(port) as peer:
+        return peer.ask(SUMMARY)[1]["queue_info"].get(key, {"free": 0, "pending": 0})
 
 
 def test_stock_tvm_runs_a_kernel_through_the_tracker_and_the_proxy(project, serve):
-    require_modules("tvm")
+    require_modules("tvm_ffi")  # TVM needs it; a search for "tvm" would find this folder
     require("g++")
     tracker = serve("tracker")
-    behind, alone = serve("proxy", "--tracker", f"127.0.0.1:{tracker}"), serve("proxy")
-    stock, own = [sys.executable, "-m", "tvm.exec.rpc_server", "--host", "127.0.0.1"], free_port()
+    behind = serve("proxy", "--tracker", f"127.0.0.1:{tracker}")
+    alone = serve("proxy")
+    stock = [sys.executable, "-m", "tvm.exec.rpc_server", "--host", "127.0.0.1"]
+    own = free_port()
     servers = [
         subprocess.Popen([*stock, *map(str, words)])
         for words in (
@@ -110,7 +130,8 @@ def test_stock_tvm_runs_a_kernel_through_the_tracker_and_the_proxy(project, serv
         wait_until(lambda: queue(tracker, "direct")["free"] == queue(tracker, "behind")["free"] == 1)
         query = [sys.executable, "-m", "tvm.exec.query_rpc_tracker", "--host", "127.0.0.1", "--port", str(tracker)]
         rows = [line.split() for line in subprocess.check_output(query, text=True).splitlines()]
-        assert ["direct", "1", "1", "0"] in rows and ["behind", "1", "1", "0"] in rows
+        assert ["direct", "1", "1", "0"] in rows
+        assert ["behind", "1", "1", "0"] in rows
     finally:
         for server in servers:
             for process in [*psutil.Process(server.pid).children(True), server]:
@@ -120,89 +141,149 @@ def test_stock_tvm_runs_a_kernel_through_the_tracker_and_the_proxy(project, serv
     wait_until(lambda: not queue(tracker, "direct")["free"] and not queue(tracker, "behind")["free"])
 
 
-def test_priority_then_arrival_decides_and_the_holder_is_shown(project, serve):
-    port, clients = serve("tracker"), []
+@pytest.fixture
+def port(serve):
+    """A tracker's."""
+    return serve("tracker")
+
+
+def greeted(port, greeting):
+    """Returns a connection to a proxy."""
+    return Peer(port, RPC + frame(greeting.encode()))
+
+
+def test_priority_then_arrival_decides_who_holds_a_server(port):
+    clients = {}
     for user, priority in (("low", 1), ("first", 5), ("second", 5)):
-        clients.append(joined(port).send(4, "k", user, priority))
+        clients[user] = joined(port).send(REQUEST, "k", user, priority)
         wait_until(lambda: queue(port)["pending"] == len(clients))
     server = joined(port)
-    assert server.send(5, {"key": "server:k", "addr": [None, "9190"]}).frame() == b"0"  # as the iOS app does
-    for client, name in zip((clients[1], clients[2], clients[0]), ("first", "second", "low"), strict=True):
-        assert server.ask(3, "k", [9091, name], None) == 0 and server.ask(7) == []
-        assert json.loads(client.frame()) == [0, ["127.0.0.1", 9091, name]]
-        (held,) = server.ask(6)[1]["holders"]
-        assert held["holder"].startswith(f"{name}@127.0.0.1:")
-    assert server.ask(6)[1]["server_info"] == [{"key": "server:k", "addr": ["127.0.0.1", 9091]}]
-    assert "has 127.0.0.1:9091" in project.covey("tvm", "status", f"127.0.0.1:{port}").out
-    assert (server.ask(1), server.ask(2, "guess")) == (0, -1)
+    for user in ("first", "second", "low"):
+        assert server.ask(PUT, "k", [9091, user], None) == 0
+        assert server.ask(PENDING_KEYS) == []
+        assert json.loads(clients[user].frame()) == [0, ["127.0.0.1", 9091, user]]
+        (held,) = server.ask(SUMMARY)[1]["holders"]
+        assert held["holder"].startswith(f"{user}@127.0.0.1:")
 
 
-def test_nonsense_harms_no_other_connection(serve):
-    port = serve("tracker")
-    with (server := joined(port)).socket:
-        assert server.ask(3, "k", [1, "m"]) == 0
-        for nonsense in (b"\xff" * 8, frame(b"[3, 1]"), frame(b"{")):
-            with (peer := Peer(port, TRACKER + nonsense)).socket:
-                assert peer.read(5) == TRACKER
-        assert queue(port)["free"] == 1
+def test_a_server_is_listed_at_the_port_of_its_offer(port):
+    server = joined(port)
+    assert server.ask(UPDATE_INFO, {"key": "server:k", "addr": [None, "9190"]}) == 0  # as the iOS app does
+    server.ask(PUT, "k", [9091, "m"], None)
+    assert server.ask(SUMMARY)[1]["server_info"] == [{"key": "server:k", "addr": ["127.0.0.1", 9091]}]
 
 
-def test_those_who_leave_take_no_offer_and_leave_none(serve):
-    port = serve("tracker")
-    with (client := joined(port).send(4, "k", "", 1)).socket:
+def test_status_shows_the_holder(project, port):
+    with joined(port) as server, joined(port) as client:
+        server.ask(PUT, "k", [9091, "m"], None)
+        client.ask(REQUEST, "k", "", 1)
+        assert "has 127.0.0.1:9091" in project.covey("tvm", "status", f"127.0.0.1:{port}").out
+
+
+def test_a_request_to_stop_is_refused(port):
+    with joined(port) as peer:
+        assert peer.ask(STOP, "guess") == -1
+        assert peer.ask(PING) == 0
+
+
+@pytest.fixture
+def offering(port):
+    """The connection of a server that has one offer at the tracker."""
+    with joined(port) as server:
+        assert server.ask(PUT, "k", [1, "no-colon"], None) == 0
+        yield server
+
+
+@pytest.mark.parametrize("nonsense", [b"\xff" * 8, frame(b"[3, 1]"), frame(b"{")])
+def test_nonsense_harms_no_other_connection(port, offering, nonsense):
+    with Peer(port, TRACKER + nonsense) as peer:
+        assert peer.read(5) == TRACKER
+    assert queue(port)["free"] == 1
+
+
+def test_a_client_that_leaves_waits_no_more(port):
+    with joined(port).send(REQUEST, "k", "", 1):
         wait_until(lambda: queue(port)["pending"])
     wait_until(lambda: not queue(port)["pending"])
-    with (server := joined(port)).socket:
-        assert server.ask(3, "k", [1, "no-colon"], None) == 0
-        for wait in (0, 0, 0, 0.05):
-            with (client := joined(port).send(4, "k", "", 1)).socket:
-                time.sleep(wait)
-            time.sleep(0.05)
-            wait_until(lambda: queue(port)["free"] == 1)
-        with (client := joined(port)).socket:
-            assert client.ask(4, "k", "", 1)[0] == 0
-        time.sleep(0.5)
-        assert queue(port)["free"] == 0, "that one has read its grant"
-        server.ask(3, "k", [1, "again"], None)
+
+
+@pytest.mark.parametrize("waits_for_the_grant", [False, True])
+def test_a_grant_that_was_never_read_is_taken_back(port, processes, offering, waits_for_the_grant):
+    for _ in range(3):
+        with joined(port).send(REQUEST, "k", "", 1) as client:
+            if waits_for_the_grant:
+                assert select.select([client.socket], [], [], PATIENCE)[0]
+        while b"no longer" in (line := processes[0].stdout.readline()):
+            pass
+        assert b" holds k " in line
+        wait_until(lambda: queue(port)["free"] == 1)
+
+
+def test_a_grant_that_was_read_stays_held_when_its_client_leaves(port, offering):
+    with joined(port) as client:
+        assert client.ask(REQUEST, "k", "", 1)[0] == 0
+    time.sleep(0.5)  # nothing is to happen; the tracker waits 0.2 s for a reset
+    assert queue(port)["free"] == 0
+
+
+def test_a_server_that_leaves_takes_its_offer_along(port, offering):
+    assert queue(port)["free"] == 1
+    offering.socket.close()
     wait_until(lambda: queue(port)["free"] == 0)
 
 
-def test_a_server_that_has_stopped_polling_is_not_handed_out(serve):
-    server = joined(port := serve("tracker"))
-    server.ask(3, "k", [1, "m"], None), server.ask(7)
+def test_a_server_that_has_stopped_polling_is_not_handed_out_until_it_polls(port, offering):
+    offering.ask(PENDING_KEYS)
     wait_until(lambda: not queue(port)["free"])
-    client = joined(port).send(4, "k", "", 1)
+    client = joined(port).send(REQUEST, "k", "", 1)
     wait_until(lambda: queue(port)["pending"])
-    assert server.ask(7) == [] and json.loads(client.frame())[1][2] == "m"
+    assert offering.ask(PENDING_KEYS) == []
+    assert json.loads(client.frame())[1][2] == "no-colon"
 
 
-def test_the_proxy_pairs_either_order_and_forgets_the_dead(serve):
-    port = serve("proxy")
-    Peer(port, RPC + frame(b"server:k")).socket.close()
-    time.sleep(0.2)
-    client = Peer(port, RPC + frame(b"client:k -timeout=3"))
-    server = Peer(port, RPC + frame(b"server:k"))
-    assert (client.read(4), client.frame(), server.read(4), server.frame()) == (
-        RPC,
-        b"server:k",
-        RPC,
-        b"client:k -timeout=3",
-    )
-    client.socket.sendall(b"ping")
-    assert server.read(4) == b"ping"
-    server.socket.sendall(b"x" * 100_000)
-    server.socket.close()
+def pair(port, greetings=("client:k -timeout=3", "server:k")):
+    """Connects two peers to a proxy in this order, and checks that each gets the other's greeting."""
+    peers = [greeted(port, greeting) for greeting in greetings]
+    for peer, greeting in zip(peers, greetings[::-1], strict=True):
+        assert (peer.read(4), peer.frame()) == (RPC, greeting.encode())
+    return peers
+
+
+@pytest.mark.parametrize("greetings", [("client:k -timeout=3", "server:k"), ("server:k", "client:k -timeout=3")])
+def test_the_proxy_pairs_in_either_order(serve, greetings):
+    first, second = pair(serve("proxy"), greetings)
+    first.socket.sendall(b"ping")
+    assert second.read(4) == b"ping"
+
+
+def test_the_proxy_passes_on_all_that_a_peer_sent_before_it_left(serve):
+    client, server = pair(serve("proxy"))
+    with server:
+        server.socket.sendall(b"x" * 100_000)
     assert client.read(100_001) == b"x" * 100_000
-    with Peer(port, RPC + frame(b"server:k")).socket:
-        time.sleep(0.2)
-        assert Peer(port, RPC + frame(b"server:k")).read(5) == DUPLICATE
 
 
-def test_the_proxy_offers_an_unused_grant_again_under_its_own_key(serve):
-    tracker = serve("tracker")
-    port = serve("proxy", "--tracker", f"127.0.0.1:{tracker}")
-    server, client = Peer(port, RPC + frame(b"server:g")), joined(tracker)
-    stale, fresh = (client.ask(4, "g", "", 1)[1] for _ in range(2))
-    assert fresh[:2] == ["127.0.0.1", port] and fresh[2].startswith("g:")
-    assert Peer(port, RPC + frame(f"client:{stale[2]}".encode())).read(5) == MISMATCH
-    assert Peer(port, RPC + frame(f"client:{fresh[2]}".encode())).read(4) == server.read(4) == RPC
+def test_the_proxy_forgets_a_server_that_has_left(serve):
+    port = serve("proxy")
+    with greeted(port, "server:k") as leaving:
+        leaving.socket.shutdown(socket.SHUT_WR)
+        leaving.read(5)  # returns once the proxy has closed its end
+    pair(port)
+
+
+def test_the_proxy_refuses_a_second_server_with_the_same_key(serve):
+    port = serve("proxy")
+    with greeted(port, "server:k"):
+        assert greeted(port, "neither:k").read(5) == MISMATCH  # by now the proxy has read the earlier greeting
+        assert greeted(port, "server:k").read(5) == DUPLICATE
+
+
+def test_the_proxy_offers_an_unused_grant_again_under_a_new_key(serve, port):
+    proxy = serve("proxy", "--tracker", f"127.0.0.1:{port}")
+    server = greeted(proxy, "server:g")
+    client = joined(port)
+    stale, fresh = (client.ask(REQUEST, "g", "", 1)[1] for _ in range(2))
+    assert fresh[:2] == ["127.0.0.1", proxy]
+    assert fresh[2].startswith("g:")
+    assert greeted(proxy, f"client:{stale[2]}").read(5) == MISMATCH
+    assert greeted(proxy, f"client:{fresh[2]}").read(4) == server.read(4) == RPC

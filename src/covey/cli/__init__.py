@@ -1,21 +1,26 @@
-"""The command line, which is one caller of the Python API."""
+"""The command line, which is one caller of the Python API. This file sets up the process, and ends it.
+
+`group.py` lists the commands, and says which module holds each.
+"""
 
 import contextlib
 import gc
+import io
 import os
+import select
 import signal
 import sys
+from typing import Any, NoReturn
 
 from covey.cli.older_reports import OlderReports
-from covey.cli.streams import open_standard_streams
 from covey.system.helpers import discard_prefork, prefork
 
 
-def main() -> None:
-    """Ends the process."""
+def main() -> NoReturn:
+    """Runs the command in `sys.argv`, and exits with its status."""
     if sys.getfilesystemencoding() != "utf-8":  # ids and suites are UTF-8, whatever the locale
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    open_standard_streams()
+    _open_standard_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, every exit status reads 0
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C amid the imports
@@ -27,20 +32,81 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):  # the reader has left
             stream.flush()
-    if job := sys.modules.get("covey.backends.mpi"):
-        job.leave_job()
-        sys.exit(status)  # MPICH takes its leave in an exit handler, without which mpiexec may report 0 for any status
+    if mpi := sys.modules.get("covey.backends.mpi"):
+        mpi.leave_job()
+        sys.exit(status)  # MPICH finishes in an exit handler, without which mpiexec may report 0 for any status
     os._exit(status)  # nothing is left to tidy, and taking the interpreter down is another tenth
 
 
 def _execute(arguments: list[str]) -> int:
-    from covey.cli.group import execute
-
+    """Loads and runs the command, and returns the exit status."""
     older_reports = OlderReports(arguments)
     status = None
     try:
+        from covey.cli.group import execute
+
         status = execute(arguments)
+    except (MemoryError, ImportError) as error:
+        if isinstance(error, ImportError) and "failed to map segment" not in str(error):  # glibc's words for no memory
+            raise
+        with contextlib.suppress(OSError):
+            os.write(2, b"covey: out of memory; raise `ulimit -v`, or the container's limit\n")
+        status = 3
     finally:
         if status not in (0, 1):
             older_reports.empty()
     return status
+
+
+def _open_standard_streams() -> None:
+    """Replaces the three streams in `sys` with blocking ones. Output is UTF-8, whatever the locale."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        given = getattr(sys, name)
+        if given is None:  # closed by the caller; the next file opened would take its number
+            stream = open(os.devnull, "w" if fd else "r")  # noqa: SIM115
+        elif fd == 0:
+            stream = io.TextIOWrapper(io.BufferedReader(_BlockingFile(fd)), given.encoding, given.errors)
+        else:
+            buffer = io.BufferedWriter(_BlockingFile(fd))
+            by_line = given.line_buffering or given.write_through
+            stream = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=by_line)
+        setattr(sys, name, stream)
+
+
+class _BlockingFile(io.RawIOBase):
+    """A file descriptor whose reads and writes wait, whatever its flags.
+
+    Any process that shares a pipe or a terminal can make it non-blocking at any time, as Node.js and ssh do. Python's
+    own streams then drop what does not fit, and take an empty pipe for its end.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.name = fd
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def isatty(self) -> bool:
+        return os.isatty(self._fd)
+
+    def readable(self) -> bool:
+        return self._fd == 0
+
+    def writable(self) -> bool:
+        return self._fd != 0
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            try:
+                return os.readv(self._fd, [buffer])
+            except BlockingIOError:
+                select.select([self._fd], [], [])
+
+    def write(self, data: Any) -> int:
+        """Writes some of the data. The buffer above this calls again with the rest."""
+        while True:
+            try:
+                return os.write(self._fd, data)
+            except BlockingIOError:
+                select.select([], [self._fd], [])

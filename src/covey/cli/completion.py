@@ -1,4 +1,4 @@
-"""What a shell offers at a Tab. It runs none of a suite's commands, and asks no server."""
+"""`covey completion`, and what a shell offers at a Tab. It runs none of a suite's commands, and asks no server."""
 
 import contextlib
 import functools
@@ -30,7 +30,6 @@ from covey.suite.axes import Axes
 from covey.suite.reader import NotRecorded
 from covey.suite.suite import SUITE_FILE, load, parts_of
 
-VARIABLE = "_COVEY_COMPLETE"
 _MAX_OFFERED = 500
 _MAX_VALUES = 100_000
 
@@ -38,8 +37,8 @@ Source = Callable[[click.Context, str], Iterable[str]]
 
 
 @add_completion_class
-class _Bash(ShellComplete):
-    """click's own script goes by words that bash has cut at each =, and does not quote what it inserts."""
+class _BashCompleter(ShellComplete):
+    """Completion for bash. click's own uses words that bash has cut at each =, and does not quote what it inserts."""
 
     name = "bash"
     source_template = """%(complete_func)s() {
@@ -58,17 +57,17 @@ complete -o default -F %(complete_func)s %(prog_name)s"""
     def complete(self) -> str:
         line = os.environ["COVEY_LINE"]
         word = os.environ["COVEY_WORD"]
-        (words, typed) = self.get_completion_args()
+        words, typed = self.get_completion_args()
         quote = line.removesuffix(word)[-1:].strip("=: ")
-        own = typed.partition("=")[2] if typed.startswith("--") and "=" in typed else typed
+        value = typed.partition("=")[2] if typed.startswith("--") and "=" in typed else typed
         # bash replaces only `word`: what follows the last = or the open quote.
-        kept = len(own) - len(split_arg_string(f"{quote}{word}x")[-1]) + 1
-        rests = (item.value[kept:] for item in self.get_completions(words, typed) if item.type == "plain")
-        return "\n".join(_quoted(rest, quote) for rest in rests)
+        kept = len(value) - len(split_arg_string(f"{quote}{word}x")[-1]) + 1
+        endings = (item.value[kept:] for item in self.get_completions(words, typed) if item.type == "plain")
+        return "\n".join(_quoted(ending, quote) for ending in endings)
 
 
-class _WholeWord(ShellComplete):
-    """For shells that replace all of `--select=cc=t`."""
+class _WholeWordCompleter(ShellComplete):
+    """Completion for the shells that replace all of a word such as `--select=cc=t`."""
 
     def get_completions(self, args: list[str], incomplete: str) -> list[CompletionItem]:
         items = super().get_completions(args, incomplete)
@@ -78,13 +77,13 @@ class _WholeWord(ShellComplete):
 
 
 @add_completion_class
-class _Zsh(_WholeWord, ZshComplete):
-    pass
+class _ZshCompleter(_WholeWordCompleter, ZshComplete):
+    """Completion for zsh."""
 
 
 @add_completion_class
-class _Fish(_WholeWord, FishComplete):
-    """click's own script cuts a word at its first comma."""
+class _FishCompleter(_WholeWordCompleter, FishComplete):
+    """Completion for fish. click's own script cuts a word at its first comma."""
 
     source_template = """function %(complete_func)s
     set -l offered (env COMP_WORDS=(commandline -cp) COMP_CWORD=(commandline -t) %(complete_var)s=fish_complete covey)
@@ -106,26 +105,38 @@ def _quoted(text: str, quote: str) -> str:
     return re.sub(r'([$`"\\])' if quote == '"' else r"([^\w@%+=:,./-])", r"\\\1", text)
 
 
-def script_for(shell: str, group: click.Command) -> str:
-    kind = get_completion_class(shell)
-    assert kind
-    return kind(group, {}, "covey", VARIABLE).source()
+@click.command("completion")
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion_command(shell: str) -> None:
+    """Print the script that lets a shell complete commands, options, values and ids.
+
+    \b
+    Examples:
+      eval "$(covey completion bash)"
+      covey completion fish >~/.config/fish/completions/covey.fish
+    """
+    completer = get_completion_class(shell)
+    assert completer
+    print(completer(click.get_current_context().find_root().command, {}, "covey", "_COVEY_COMPLETE").source())
 
 
-def equip(command: click.Command) -> None:
-    """Here and not at each option, so that no other run has to load this."""
-    for each in command.commands.values() if isinstance(command, click.Group) else ():
-        equip(each)
+def add_completions(command: click.Command) -> None:
+    """Sets the completions of the command's parameters. Declared at each option, they would load in every run."""
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            add_completions(subcommand)
     for parameter in command.params:
-        takes_paths = bool(re.search("FILE|DIR|WHERE", parameter.metavar or "")) or parameter.name in _SIDES
-        if (source := _SOURCES.get(parameter.name or "")) or takes_paths:
-            parameter.shell_complete = functools.partial(_offer, source, takes_paths)  # type: ignore[method-assign]
+        source = _SOURCES.get(parameter.name or "")
+        takes_paths = bool(re.search("FILE|DIR|WHERE", parameter.metavar or "")) or source is _diff_sides
+        if source or takes_paths:
+            parameter.shell_complete = functools.partial(_complete, source, takes_paths)  # type: ignore[method-assign]
 
 
-def _offer(source: Source | None, takes_paths: bool, context: click.Context, typed: str) -> list[CompletionItem]:
+def _complete(source: Source | None, takes_paths: bool, context: click.Context, typed: str) -> list[CompletionItem]:
     found: set[str] = set()
-    with contextlib.suppress(CoveyError, OSError):
-        found.update(text for text in (source(context, typed) if source else ()) if text.startswith(typed))
+    if source:
+        with contextlib.suppress(CoveyError, OSError):
+            found.update(text for text in source(context, typed) if text.startswith(typed))
     if not found:
         return [CompletionItem(typed, type="file")] if takes_paths else []
     # The last one stays, or the shell would insert more than all have in common.
@@ -133,7 +144,7 @@ def _offer(source: Source | None, takes_paths: bool, context: click.Context, typ
     return [CompletionItem(text) for text in shown if printable(text) == text and "\n" not in text]
 
 
-def _values(context: click.Context, typed: str) -> Iterator[str]:
+def _axis_values(context: click.Context, typed: str) -> Iterator[str]:
     axis, _, listed = typed.partition("=")
     earlier = listed[: listed.rfind(",") + 1]
     suite = load(context.params.get("suite") or SUITE_FILE)
@@ -144,52 +155,54 @@ def _values(context: click.Context, typed: str) -> Iterator[str]:
         values = ["all"]
         with contextlib.suppress(CoveyError):
             try:
-                values += _of_last_run(context, name) if axes.sources[name].parents else axes.listing(name, {})
+                values += _values_in_last_run(context, name) if axes.sources[name].parents else axes.listing(name, {})
             except NotRecorded:
-                values += _of_last_run(context, name)
+                values += _values_in_last_run(context, name)
         yield from (f"{name}={earlier}" + unescape(value).replace(",", "\\,") for value in values)
 
 
-def _of_last_run(context: click.Context, axis: str) -> list[str]:
+def _values_in_last_run(context: click.Context, axis: str) -> list[str]:
     spaces = matrix_of(stored_run(None, context.params.get("state"))).spaces.values()
     return [value for space in spaces for name, some in samples(space, _MAX_VALUES) if name == axis for value in some]
 
 
-def _tasks(context: click.Context, _typed: str) -> Iterable[str]:
+def _task_names(context: click.Context, _typed: str) -> Iterable[str]:
     document, place = parts_of(load(context.params.get("suite") or SUITE_FILE))
     return place.table(document.get("tasks", {}))
 
 
-def _ids(context: click.Context, _typed: str) -> Iterable[str]:
+def _task_ids(context: click.Context, _typed: str) -> Iterable[str]:
     if context.params.get("on") not in (None, "local"):
         return ()
     return matrix_of(stored_run(context.params.get("number"), context.params.get("state"))).ids()
 
 
-def _runs(context: click.Context, _typed: str) -> Iterable[str]:
+def _run_numbers(context: click.Context, _typed: str) -> Iterable[str]:
     if context.params.get("on") or "state" not in context.params:
         return ()
     return (str(run.number) for run in list_runs(state=context.params["state"]))
 
 
-def _sides(context: click.Context, typed: str) -> Iterable[str]:
+def _diff_sides(context: click.Context, typed: str) -> Iterable[str]:
     axis, equals, _ = typed.partition("=")
-    return [f"{axis}={value}" for value in _of_last_run(context, axis)] if equals else _runs(context, typed)
+    return (
+        [f"{axis}={value}" for value in _values_in_last_run(context, axis)] if equals else _run_numbers(context, typed)
+    )
 
 
-def _places(context: click.Context, _typed: str) -> Iterable[str]:
+def _backends_and_servers(context: click.Context, _typed: str) -> Iterable[str]:
     from covey.client.logins import logins
 
     takes_backends = any(each.name == "on" and each.metavar == "WHERE" for each in context.command.params)
     return [*(NAMED if takes_backends else ()), *logins()]
 
 
-_SIDES = ("before", "after")
 _SOURCES: dict[str, Source] = {
-    "select": _values,
-    "tasks": _tasks,
-    "on": _places,
-    **dict.fromkeys(("id", "match"), _ids),
-    **dict.fromkeys(("run", "runs", "number"), _runs),
-    **dict.fromkeys(_SIDES, _sides),
+    "select": _axis_values,
+    "tasks": _task_names,
+    "on": _backends_and_servers,
+    **dict.fromkeys(("id", "match"), _task_ids),
+    **dict.fromkeys(("run", "runs", "number"), _run_numbers),
+    **dict.fromkeys(("before", "after"), _diff_sides),
 }
+"""The function that lists the values of a parameter, by the parameter's name."""

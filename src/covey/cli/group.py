@@ -1,4 +1,4 @@
-"""Finds the command, and turns its outcome into an exit status."""
+"""The list of commands. It finds the one that is called, and turns its outcome into an exit status."""
 
 import contextlib
 import gc
@@ -16,13 +16,9 @@ from covey.system.limits import explain_thread_failure
 from covey.version import __version__
 
 _SECTIONS = {
-    "Running": {"run": ["run", "list"], "steering": ["status", "pause", "unpause", "stop"]},
-    "Results": {
-        "results": ["show", "report", "runs"],
-        "changes": ["diff", "accept"],
-        "upkeep": ["fetch", "rm", "clean"],
-    },
-    "Setting up": {"starting": ["init", "schema", "completion"]},
+    "Running": {"run": ["run", "list"], "control": ["status", "pause", "unpause", "stop"]},
+    "Results": {"results": ["show", "report", "runs", "diff", "accept", "fetch", "rm", "clean"]},
+    "Setting up": {"init": ["init", "schema"], "completion": ["completion"]},
     "Clusters and devices": {
         "cluster": ["check", "scheduler", "worker"],
         "devices": ["devices", "lease"],
@@ -31,12 +27,12 @@ _SECTIONS = {
     "Using a server": {"remote": ["login", "watch", "edit", "share", "unshare"]},
     "Running a server": {"server": ["serve", "user", "backup"], "remote": ["reserve", "unreserve"]},
 }
-"""The commands of each module, under their headings in --help."""
+"""For each heading of --help, its modules and their commands. A module defines command NAME as `NAME_command`."""
 _MODULES = {name: module for section in _SECTIONS.values() for module, names in section.items() for name in names}
 
 
-class _Commands(click.Group):
-    """Imports a command only when it is called."""
+class _LazyGroup(click.Group):
+    """A click group that imports a command's module only when the command is called."""
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -60,15 +56,15 @@ class _Commands(click.Group):
             ctx.fail(f"there is no command {cmd_name!r}; {suggest(cmd_name, _MODULES)}")
         command: click.Command = getattr(import_module(f"covey.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command")
         if ctx.resilient_parsing:
-            from covey.cli.completion import equip
+            from covey.cli.completion import add_completions
 
-            equip(command)
+            add_completions(command)
         gc.freeze()
         gc.enable()
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, message="covey %(version)s")
 def covey() -> None:
     """Run a matrix of commands and judge every result.
@@ -83,6 +79,7 @@ def covey() -> None:
 
 
 def execute(arguments: list[str]) -> int:
+    """Runs the command, prints the message of any error, and returns the exit status."""
     try:
         stop_on_signals()
         _check_working_folder()
@@ -96,19 +93,20 @@ def execute(arguments: list[str]) -> int:
             sys.stdout.flush()
         return int(status or 0)
     except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
+        with contextlib.suppress(OSError):
+            error.show()
         return 2
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "covey"
-        return _complain(f"{error.format_message().rstrip('.')} (see `{command} --help`)", 2)
+        return _fail(f"{error.format_message().rstrip('.')} (see `{command} --help`)", status=2)
     except CoveyError as error:
-        return _complain(str(error), 2 if isinstance(error, InputError) else 3)
-    except SystemExit as end:  # a rank that has served
-        return int(end.code or 0)
+        return _fail(str(error), status=2 if isinstance(error, InputError) else 3)
+    except SystemExit as exit:  # an MPI rank that was a worker
+        return int(exit.code or 0)
     except Stopped as stop:
         return 128 + stop.number
     except OSError as error:
-        return _complain(f"{error.strerror or error}" + (f": {error.filename!r}" if error.filename else ""), 3)
+        return _fail(f"{error.strerror or error}" + (f": {error.filename!r}" if error.filename else ""), status=3)
 
 
 def _check_working_folder() -> None:
@@ -118,6 +116,7 @@ def _check_working_folder() -> None:
         raise InputError("the current folder is gone; change to one that exists") from None
 
 
-def _complain(message: str, status: int) -> int:
-    print(f"covey: {printable(message)}", file=sys.stderr)
+def _fail(message: str, status: int) -> int:
+    with contextlib.suppress(OSError):  # the status says enough
+        print(f"covey: {printable(message)}", file=sys.stderr)
     return status

@@ -10,7 +10,7 @@ import stat
 
 _COMMANDS = ("run", "report", "watch")
 _OPTIONS = ("--junit", "--json", "--html", "--trace")
-_SIGNS = (
+_SIGNATURES = (
     (b"<?xml", b"<testsuite"),
     (b"<testsuite", b""),
     (b'{"id":', b'"kind":"task"'),
@@ -28,7 +28,7 @@ class OlderReports:
         self._stamps = {path: _stamp(path) for path in _named_reports(arguments)}
 
     def empty(self) -> None:
-        """Empties each that is still as it was, and holds a report. Any other file was named by mistake."""
+        """Empties each file that is unchanged and holds a report. Any other file was named by mistake."""
         for path, stamp in self._stamps.items():
             with contextlib.suppress(OSError):
                 if stamp and stamp == _stamp(path) and _holds_a_report(path):
@@ -36,7 +36,8 @@ class OlderReports:
 
 
 def _named_reports(arguments: list[str]) -> list[str]:
-    words = list(itertools.takewhile("--".__ne__, arguments))
+    """Returns the paths after the report options, without those that stand for streams."""
+    words = list(itertools.takewhile(lambda word: word != "--", arguments))
     commands = [word for word in words if not word.startswith("-")]
     is_misplaced = bool(words) and words[0].startswith("-")  # options before the command hide which word it is
     if not any(word in _COMMANDS for word in (commands if is_misplaced else commands[:1])):
@@ -50,7 +51,7 @@ def _named_reports(arguments: list[str]) -> list[str]:
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
-    """It is None for all but a plain file."""
+    """Returns the inode, size and modification time of a plain file, and None for anything else."""
     try:
         status = os.stat(path)
     except OSError:
@@ -61,4 +62,4 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
 def _holds_a_report(path: str) -> bool:
     with open(path, "rb") as file:
         head = file.read(_MAX_READ).lower()
-    return any(head.startswith(start.lower()) and sign in head for start, sign in _SIGNS)
+    return any(head.startswith(start.lower()) and marker in head for start, marker in _SIGNATURES)

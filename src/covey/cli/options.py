@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share, as decorators, and the callbacks that parse them."""
 
 import functools
 import re
@@ -15,6 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def all_of(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    """Returns one decorator that has the effect of these, written in this order."""
+
     def decorate(function: Function) -> Function:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -23,7 +25,7 @@ def all_of(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _values(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> dict[str, list[str]]:
+def _parse_select(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> dict[str, list[str]]:
     values: dict[str, list[str]] = {}
     for argument in given:
         axis, equals, listed = argument.partition("=")
@@ -34,24 +36,25 @@ def _values(_context: click.Context, _option: click.Parameter, given: Sequence[s
 
 
 def names(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[str]:
+    """Splits each value of an option at its commas."""
     return [name.strip() for argument in given for name in argument.split(",")]
 
 
-def gpus(_context: click.Context, _option: click.Parameter, given: str | None) -> int | list[str] | None:
+def _parse_gpus(_context: click.Context, _option: click.Parameter, given: str | None) -> int | list[str] | None:
     if given is None:
         return None
     return int(given) if re.fullmatch("[0-9]{1,9}", given) else given.removesuffix(",").split(",")
 
 
-def _shard(_context: click.Context, _option: click.Parameter, given: str | None) -> tuple[int, int] | None:
+def _parse_shard(_context: click.Context, _option: click.Parameter, given: str | None) -> tuple[int, int] | None:
     if given is None:
         return None
-    if not (parts := re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", given)):
-        raise InputError(f"--shard {given}: write I/N with I from 1 to N, such as 2/4")
-    return int(parts[1]), int(parts[2])
+    if parts := re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", given):
+        return int(parts[1]), int(parts[2])
+    raise InputError(f"--shard {given}: write I/N with I from 1 to N, such as 2/4")
 
 
-def _on(context: click.Context, _option: click.Parameter, given: str) -> str:
+def _prepare_backend(context: click.Context, _option: click.Parameter, given: str) -> str:
     if given != "local":
         silence_libraries()
     if given == "mpi" and not context.resilient_parsing:  # here, so that only rank 0 reads the suite or complains
@@ -61,7 +64,7 @@ def _on(context: click.Context, _option: click.Parameter, given: str) -> str:
     return given
 
 
-on = click.option("--on", default="local", metavar="WHERE", callback=_on, is_eager=True,
+on = click.option("--on", default="local", metavar="WHERE", callback=_prepare_backend, is_eager=True,
                   help="local, dask, mpi, a Dask scheduler's address or join file, or a server's URL.")  # fmt: skip
 
 cluster = all_of(
@@ -72,14 +75,14 @@ cluster = all_of(
 
 resources = all_of(
     click.option("--memory", metavar="SIZE", help="What tasks with `memory` share. [default: all that covey may use]"),
-    click.option("--gpus", metavar="N|I,J", callback=gpus, help="The GPUs, where they cannot be detected."),
+    click.option("--gpus", metavar="N|I,J", callback=_parse_gpus, help="The GPUs, where they cannot be detected."),
     click.option("--scratch", metavar="DIR", help="Where {scratch} folders are made. [default: $TMPDIR]"),
 )
 
 match = click.option("-k", "--match", multiple=True, metavar="GLOB", help="Only tasks whose whole id matches.")
 
 values_and_tasks = all_of(
-    click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_values,
+    click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_parse_select,
                  help="Only these values of an axis."),
     click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=names, help="Only this task."),
 )  # fmt: skip
@@ -90,20 +93,21 @@ selection = all_of(
                  help="An axis for the command after --: a,b or '*.c' or 1..100 or @file or @-."),
     values_and_tasks,
     match,
-    click.option("--shard", metavar="I/N", callback=_shard, help="Only every Nth task, from the Ith."),
+    click.option("--shard", metavar="I/N", callback=_parse_shard, help="Only every Nth task, from the Ith."),
 )  # fmt: skip
 
 state = click.option("--state", metavar="DIR", help="Where runs are stored. [default: $COVEY_STATE, or .covey]")
 
 
 def store(command: Callable[..., Any]) -> Callable[..., Any]:
-    """--state, or --on with a server's URL. The command gets either as `state`."""
+    """Adds --state, and --on for a server's URL. The command gets either as `state`."""
 
     @state
     @click.option("--on", metavar="URL", help="The runs of this server.")
     @functools.wraps(command)
     def with_store(state: str | None, on: str | None, **arguments: Any) -> Any:
-        if not (server := server_at(on)) and on not in (None, "local"):
+        server = server_at(on)
+        if not server and on not in (None, "local"):
             raise InputError(f"--on {on}: write a server's URL with http:// or https://; any other run is stored here")
         if server and state:
             raise InputError("--state and --on name two places; give one")
@@ -130,7 +134,7 @@ reports = all_of(
 
 
 class WithCommand(click.Command):
-    """Passes what follows `--` as `command`; None if there is no `--`."""
+    """A click command that passes what follows `--` as `command`, which is None if there is no `--`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else None

@@ -1,6 +1,7 @@
-"""The commands that only a server answers."""
+"""The commands for a server's users: `covey login`, `watch`, `edit`, `share`, `unshare`, `reserve`, `unreserve`."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,8 @@ from covey.client.logins import Login, latest_url, logins, plain_url, save_login
 from covey.client.runs import ServerClient
 from covey.model.errors import InputError
 from covey.reports.live import Live
-from covey.reports.text import printable
+from covey.reports.table import table
+from covey.reports.text import PLAIN, printable
 from covey.suite.suite import Suite
 
 _on = click.option("--on", metavar="URL", help="The server. [default: that of the last `covey login`]")
@@ -28,6 +30,7 @@ def _server(on: str | None) -> Server:
 
 
 def run_on(client: ServerClient, suite: Suite | None, output: Output, detach: bool, arguments: dict[str, Any]) -> int:
+    """Does `covey run --on URL`, and returns the exit status."""
     submitting.refuse_local_options(**{name: arguments.pop(name) for name in ("memory", "gpus", "state", "scratch")})
     del arguments["on"], arguments["ship"]
     if not detach:
@@ -37,9 +40,8 @@ def run_on(client: ServerClient, suite: Suite | None, output: Output, detach: bo
     with contextlib.closing(Live(sys.stderr, output.verbosity)) as live:
         number = submitting.submit(client, suite, live, **arguments).number
     if output.verbosity >= 0:
-        print(
-            f"See {client.url}/runs/{number}, or: covey watch {number} --on {client.url}", file=sys.stderr, flush=True
-        )
+        hint = f"See {client.url}/runs/{number}, or: covey watch {number} --on {client.url}"
+        print(hint, file=sys.stderr, flush=True)
     print(number)
     return 0
 
@@ -56,20 +58,24 @@ def login_command(url: str, token: str | None, ca: str | None) -> None:
       covey login https://covey.example:8470
     """
     url = plain_url(url)
-    before = logins()
-    if not token and sys.stdin.isatty() and not os.environ.get("COVEY_TOKEN"):
-        try:
-            token = click.prompt("Token", hide_input=True, err=True)
-        except click.Abort:
-            raise InputError("no token was given") from None
-    elif not token and not sys.stdin.isatty():
-        token = sys.stdin.buffer.read(1 << 16).decode("utf-8-sig", "replace").strip().rpartition("\n")[2]
-    if not (token := (token or os.environ.get("COVEY_TOKEN", "")).strip()):
+    earlier = logins().get(url, Login())
+    token = (token or _read_token() or os.environ.get("COVEY_TOKEN", "")).strip()
+    if not token:
         raise InputError("no token was given; an admin makes one with `covey user add`")
-    login = Login(token, os.path.abspath(ca) if ca else before.get(url, Login()).ca)
+    login = Login(token, os.path.abspath(ca) if ca else earlier.ca)
     user = ServerClient(url, login.token, login.ca).about.user
     save_login(url, login)
     print(f"Logged in to {url} as {user}")
+
+
+def _read_token() -> str:
+    """Returns the last line of standard input. At a terminal it prompts, unless COVEY_TOKEN is set."""
+    if not sys.stdin.isatty():
+        return sys.stdin.buffer.read(1 << 16).decode("utf-8-sig", "replace").strip().rpartition("\n")[2]
+    try:
+        return "" if os.environ.get("COVEY_TOKEN") else str(click.prompt("Token", hide_input=True, err=True))
+    except click.Abort:
+        raise InputError("no token was given") from None
 
 
 @click.command("watch")
@@ -86,7 +92,8 @@ def watch_command(run: int | None, on: str | None, quiet: bool, verbose: int, **
     output = Output(quiet, verbose, **files)
     client = ServerClient(on or latest_url())
     watched = client.run(run)
-    return followed(lambda on_event: submitting.watch(client, watched, on_event, None), output, client, False)
+    watch = functools.partial(submitting.watch, client, watched, control=None)
+    return followed(watch, output, client, defers_signals=False)
 
 
 @click.command("edit")
@@ -122,8 +129,8 @@ def share_command(run: int, user: str | None, right: Literal["read", "full"] | N
     server = _server(on)
     if user and right:
         server.share(run, user, right)
-    rights = {server.open_run(run).owner: "owner", **server.shares(run)}
-    print("\n".join(f"{name:<{max(map(len, rights))}}  {each}" for name, each in rights.items()))
+    first, *others = {server.open_run(run).owner: "owner", **server.shares(run)}.items()
+    print("\n".join(table(first, others, 2, PLAIN)))
 
 
 @click.command("unshare")

@@ -1,4 +1,4 @@
-"""`covey show`, `covey report` and `covey runs`."""
+"""The commands on stored runs: `covey show`, `report`, `runs`, `diff`, `accept`, `fetch`, `rm` and `clean`."""
 
 import itertools
 import os
@@ -8,24 +8,25 @@ from collections.abc import Sequence
 
 import click
 
-from covey.api import stored
 from covey.api.arguments import Store, server_of
+from covey.api.stored import RUNS_AFTER_CLEAN, clean, list_runs, open_run, remove_runs
 from covey.cli import options
 from covey.cli.output import Output
-from covey.model.errors import InputError, suggest
+from covey.model.errors import InputError, RunError, suggest
 from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
-from covey.model.result import Result
-from covey.model.text import count, duration, join_truncated
+from covey.model.result import CaseResult, Result
+from covey.model.text import count, duration, join_truncated, size
 from covey.model.verdict import NOT_RUN
 from covey.reports.detail import one_line
 from covey.reports.live import EventPrinter
 from covey.reports.screen import wants_colour
 from covey.reports.show import show_case, show_task
 from covey.reports.table import padded, table, width
-from covey.reports.text import PLAIN, Palette, shortened
+from covey.reports.text import DIM, GREEN, PLAIN, RED, Palette, printable, shortened
+from covey.store.maintenance import Cleaned
 from covey.store.run import Run, matrix_of, notable_results
 
-_MAX_COMPARED = 5000
+_MAX_COMPARED = 5000  # names that are searched for a suggestion
 
 
 @click.command("show")
@@ -52,25 +53,17 @@ def show_command(
     Example:
       covey show 'exec[cc=tcc,prog=tests/a.c]'
     """
-    runs = list[Run]()
-    server = server_of(state)
-    if number is None:
-        runs += server.runs_meant() if server else stored.list_runs(state=state)[::-1]
     task, case_name = split_id(id)
-    run, result = _find(task, runs or [stored.open_run(number, state=state)])
+    run, result = _find_task(task, _runs_to_search(number, state))
     if attempt is not None:
         try:
             result = result.attempt(attempt)
         except IndexError as error:
             raise InputError(f"{error}; it has {result.attempts}") from None
     if rank is not None:
-        members = {member.rank: member.result for member in result.members()}
-        if rank not in members:
-            known = f"its ranks are 0 to {len(members) - 1}" if members else "it is no gang, or did not start"
-            raise InputError(f"{result.id} has no rank {rank}; {known}")
+        result = _find_member(result, rank)
         if out:
             raise InputError("--out copies the files of all members, each rank's in a folder; leave --rank out")
-        result = members[rank]
     paint = Palette(wants_colour(sys.stdout))
     if out:
         from covey.reports.tree import write_out
@@ -81,18 +74,20 @@ def show_command(
     elif case_name is None:
         print("\n".join(show_task(run, result, paint)))
     else:
-        cases = {case.name: case for case in result.cases()}
-        meant = [case_name] if case_name in cases else [*filter(id_matcher([case_name]), cases)]
-        if meant[1:]:
-            raise InputError(f"{id} is not one case's id; it could mean {join_truncated(meant, 5)}")
-        if not meant:
-            nearest = suggest(case_name, itertools.islice(cases, _MAX_COMPARED))
-            raise InputError(f"{result.id} has no case {case_name!r}; {nearest}")
-        print("\n".join(show_case(run, result, cases[meant[0]], paint)))
+        print("\n".join(show_case(run, result, _find_case(result, case_name, id), paint)))
 
 
-def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
-    """Axes may come in any order, and a pattern will do if it matches one task of the latest run."""
+def _runs_to_search(number: int | None, state: Store) -> Sequence[Run]:
+    """Returns the run with this number, or without one all, the latest first."""
+    runs: Sequence[Run] = []
+    if number is None:
+        server = server_of(state)
+        runs = server.runs_meant() if server else list_runs(state=state)[::-1]
+    return runs or [open_run(number, state=state)]
+
+
+def _find_task(id: str, runs: Sequence[Run]) -> tuple[Run, Result]:
+    """Returns the first run that has the task. Axes may be in any order; a pattern must match one task of runs[0]."""
     for run, spelling in itertools.product(runs, dict.fromkeys([id, task_id(*parse_task_id(id))])):
         try:
             return run, run.result(spelling)
@@ -104,13 +99,31 @@ def _find(id: str, runs: list[Run]) -> tuple[Run, Result]:
     if id in similar:
         raise InputError(f"{id} has no result yet; run {latest.number} is still running")
     if len(similar) == 1 and is_pattern(id):
-        return _find(similar[0], [latest])
+        return _find_task(similar[0], [latest])
     if similar:
-        raise InputError(
-            f"{id} is not one task's id; in run {latest.number} it could mean {join_truncated(similar, 5)}"
-        )
+        choices = join_truncated(similar, 5)
+        raise InputError(f"{id} is not one task's id; in run {latest.number} it could mean {choices}")
     nearest = suggest(id, itertools.islice(matrix_of(latest).ids(), _MAX_COMPARED))
     raise InputError(f"there is no task {id} in run {latest.number}; {nearest}")
+
+
+def _find_member(result: Result, rank: int) -> Result:
+    members = {member.rank: member.result for member in result.members()}
+    if rank not in members:
+        known = f"its ranks are 0 to {len(members) - 1}" if members else "it is no gang, or did not start"
+        raise InputError(f"{result.id} has no rank {rank}; {known}")
+    return members[rank]
+
+
+def _find_case(result: Result, name: str, id: str) -> CaseResult:
+    """Returns the case with this name, or else the only one that the name matches as a pattern."""
+    cases = {case.name: case for case in result.cases()}
+    matching = [name] if name in cases else list(filter(id_matcher([name]), cases))
+    if len(matching) > 1:
+        raise InputError(f"{id} is not one case's id; it could mean {join_truncated(matching, 5)}")
+    if not matching:
+        raise InputError(f"{result.id} has no case {name!r}; {suggest(name, itertools.islice(cases, _MAX_COMPARED))}")
+    return cases[matching[0]]
 
 
 @click.command("report")
@@ -147,17 +160,11 @@ def report_command(
     output = Output(quiet, verbose, **files)
     if (by or top or maximize) and not metrics:
         raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
-    run = stored.open_run(number, state=state)
+    run = open_run(number, state=state)
     if known:
-        from covey.reports.known import known_lines
-
         if metrics or timing or output.first_file_option():
             raise InputError("--known prints nothing else; ask for the other report apart")
-        if lines := [*known_lines(run)]:
-            print("", *lines, sep="\n")  # the file that they are added to may lack its last newline
-        untried = run.tasks - sum(run.counts.values()) + sum(run.counts.get(verdict, 0) for verdict in NOT_RUN)
-        if untried:
-            print(f"warning: {count(untried, 'task')} did not run, so the list may be short", file=sys.stderr)
+        _print_known_failures(run)
         return 0
     if metrics or timing:
         from covey.reports.metrics import metric_lines, metric_table
@@ -167,16 +174,26 @@ def report_command(
         for metric in dict.fromkeys(metrics):
             found = metric_table(run, metric, by=by, maximize=maximize, top=top)
             tables.append(metric_lines(found, maximize, output.paint))
-        output.say("\n\n".join(map("\n".join, tables)))
+        output.show("\n\n".join(map("\n".join, tables)))
         output.write_files(run)
-        return 0 if run.ok else 1
-    teller = EventPrinter(output.paint, output.verbosity)
-    has_spoken = False
-    for text in filter(None, map(teller.tell, run.results() if verbose else notable_results(run))):
-        output.say(text)
-        has_spoken = True
-    output.finish(run, has_spoken, is_latest=number is None)
+    else:
+        printer = EventPrinter(output.paint, output.verbosity)
+        has_printed = False
+        for result in run.results() if verbose else notable_results(run):
+            if text := printer.tell(result):
+                output.show(text)
+                has_printed = True
+        output.finish(run, has_printed, is_latest=number is None)
     return 0 if run.ok else 1
+
+
+def _print_known_failures(run: Run) -> None:
+    from covey.reports.known import known_lines
+
+    if lines := list(known_lines(run)):
+        print("", *lines, sep="\n")  # the file that they are added to may lack its last newline
+    if not_run := run.tasks - sum(tasks for verdict, tasks in run.counts.items() if verdict not in NOT_RUN):
+        print(f"warning: {count(not_run, 'task')} did not run, so the list may be short", file=sys.stderr)
 
 
 @click.command("runs")
@@ -188,17 +205,153 @@ def runs_command(state: Store) -> None:
     Example:
       covey runs
     """
-    server = server_of(state)
+    runs: Sequence[Run]
+    if server := server_of(state):
+        runs = list(server.runs())[::-1]
+        rows = [[run.owner, str(run.priority), shortened(one_line(run.name or run.suite), 40)] for run in runs]
+        lines = list(table(["owner", "priority", "name"], rows, 3, PLAIN))
+        widest = max(map(width, lines))
+        server_columns = [padded(line, widest + 2) for line in lines]
+    else:
+        runs = list_runs(state=state)
+        server_columns = [""] * (len(runs) + 1)
     paint = Palette(wants_colour(sys.stdout))
-    served = [*server.runs()][::-1] if server else []
-    runs: Sequence[Run] = served if server else stored.list_runs(state=state)
-    cells = [[run.owner, str(run.priority), shortened(one_line(run.name or run.suite), 40)] for run in served]
-    about = [*table(["owner", "priority", "name"], cells, 3, PLAIN)] if server else [""] * (len(runs) + 1)
-    about = [padded(line, max(map(width, about)) + 2 * bool(server)) for line in about]
-    print(f"{'run':>4}  {about[0]}{'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
-    for run, more in zip(runs, about[1:], strict=True):
+    print(f"{'run':>4}  {server_columns[0]}{'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
+    for run, columns in zip(runs, server_columns[1:], strict=True):
         started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.started))
         took = "?" if run.seconds is None else duration(run.seconds)
-        print(
-            f"{run.number:>4}  {more}{started}  {run.state:8}  {took:>7}  {run.tasks:>9,}  {paint.counts(run.counts)}"
-        )
+        verdicts = paint.counts(run.counts)
+        print(f"{run.number:>4}  {columns}{started}  {run.state:8}  {took:>7}  {run.tasks:>9,}  {verdicts}")
+
+
+@click.command("diff")
+@click.argument("before", metavar="[A", required=False)
+@click.argument("after", metavar="[B]]", required=False)
+@click.option("--run", "number", type=int, metavar="RUN", help="With AXIS=VALUE: in this run. [default: the latest]")
+@click.option("-v", "--verbose", is_flag=True, help="List every change.")
+@options.store
+def diff_command(before: str | None, after: str | None, number: int | None, verbose: bool, state: Store) -> int:
+    """Say what changed from A to B: runs' numbers, --json files, or two values of an axis.
+
+    By default they are the last two runs without --failed. The exit status is 1 if B is worse, and a line says why:
+    something is newly red, crashing or skipped, a known failure has changed, results are gone, or B is unfinished.
+
+    \b
+    Examples:
+      covey diff
+      covey diff baseline.jsonl
+      covey diff cc=gcc cc=tcc
+    """
+    from covey.api.reading import diff
+    from covey.reports.diff import diff_lines
+
+    sides = [int(side) if side and side.isdecimal() else side for side in (before, after)]
+    found = diff(*sides, run=number, state=state)
+    print("\n".join(diff_lines(found, Palette(wants_colour(sys.stdout)), verbose)))
+    return 0 if found.ok else 1
+
+
+@click.command("accept")
+@options.match
+@click.option("--run", "number", type=int, metavar="RUN", help="From this run. [default: the latest]")
+@options.store
+def accept_command(match: Sequence[str], number: int | None, state: Store) -> int:
+    """Write the output of new, fail and near tasks to their expected files.
+
+    The exit status is 1 if it had to refuse any.
+
+    \b
+    Example:
+      covey accept -k '*sort.c*'
+    """
+    from covey.api.accepting import accept
+
+    outcomes = accept(number, match=match, state=state)
+    paint = Palette(wants_colour(sys.stdout))
+    ids_by_file: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        if outcome.path:
+            ids_by_file.setdefault(outcome.path, []).append(outcome.id)
+    for outcome in outcomes:
+        if not outcome.path:
+            print(f"{paint('refused', RED)}  {printable(f'{outcome.id}: {outcome.reason}')}")
+        elif outcome.id == ids_by_file[outcome.path][0]:
+            others = len(ids_by_file[outcome.path]) - 1
+            more = f" and {others:,} more" if others else ""
+            verb = paint("created" if outcome.created else "updated", GREEN)
+            print(f"{verb}  {printable(f'{outcome.path} from {outcome.id}')}{more}")
+            if outcome.reason:
+                print(paint(f"         since {printable(outcome.reason)}", DIM))
+    refused = sum(not outcome.path for outcome in outcomes)
+    totals = f"Wrote {count(len(ids_by_file), 'file')}" + (f"; refused {count(refused, 'task')}" if refused else "")
+    print(totals if outcomes else "Nothing to accept: no output differs from its expected file")
+    return 1 if refused else 0
+
+
+@click.command("fetch")
+@click.argument("run", type=int)
+@click.argument("folder", metavar="DIR")
+@options.match
+@options.store
+def fetch_command(run: int, folder: str, match: Sequence[str], state: Store) -> None:
+    """Copy a run's verdicts, outputs and kept files into a tree of folders. It overwrites nothing.
+
+    \b
+    Example:
+      covey fetch 12 results -k 'build*'
+    """
+    from covey.api.reading import fetch
+
+    written = fetch(run, folder, match=match, state=state)
+    print(f"Wrote {count(len(written), 'task')} below {printable(folder)}")
+
+
+@click.command("rm")
+@click.argument("runs", metavar="RUN...", type=int, nargs=-1, required=True)
+@options.store
+def rm_command(runs: Sequence[int], state: Store) -> None:
+    """Remove runs, and the output and files that only they had.
+
+    \b
+    Example:
+      covey rm 3 4
+    """
+    _print_cleaned(remove_runs(*runs, state=state))
+
+
+@click.command("clean")
+@click.option("--keep", type=int, default=RUNS_AFTER_CLEAN, show_default=True, metavar="N", help="Runs to keep.")
+@click.option("--cache-size", metavar="SIZE", help="Shrink the cache to this, such as 500M; 0 empties it.")
+@click.option("--shared", is_flag=True, help="Empty {shared} too.")
+@options.on
+@options.state
+def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | None, on: str) -> None:
+    """Remove old runs, unused files, and scratch folders that a crash left. With --on, clean every worker instead.
+
+    \b
+    Example:
+      covey clean --keep 2 --cache-size 0
+    """
+    if on != "local" and (keep != RUNS_AFTER_CLEAN or cache_size is not None):
+        raise InputError("--keep and --cache-size are about the store, which --on leaves alone; clean it without --on")
+    _print_cleaned(clean(keep=keep, cache_size=cache_size, shared=shared, state=state, on=on))
+
+
+def _print_cleaned(cleaned: Cleaned) -> None:
+    for name in cleaned.devices:
+        print(f"Put the device {printable(name)} back as it was found")
+    for name, freed in cleaned.workers.items():
+        print(f"{printable(name)}: {size(freed)} freed")
+    if cleaned.workers and cleaned.deferred:
+        print("A run is going on, so its workers keep their files; clean again when it has ended")
+        return
+    workers = len(cleaned.workers)
+    parts = [f"shipped files from {count(workers, 'worker')}" if workers else count(len(cleaned.runs), "run")]
+    if cleaned.cache_entries:
+        parts.append(count(cleaned.cache_entries, "cached result"))
+    if cleaned.scratch_folders:
+        parts.append(count(cleaned.scratch_folders, "scratch folder"))
+    later = "a run is going on, so the space comes back with a later `covey clean`"
+    print(f"Removed {', '.join(parts)}; {later if cleaned.deferred else f'{size(cleaned.freed_bytes)} freed'}")
+    if cleaned.left:
+        raise RunError(f"cannot remove {'; '.join(cleaned.left)}")

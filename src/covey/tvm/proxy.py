@@ -1,4 +1,4 @@
-"""Speaks the protocol of TVM's RPC proxy: pairs a server that has dialled in with a client, and copies their bytes."""
+"""TVM's RPC proxy, for servers that can only dial out."""
 
 import asyncio
 import contextlib
@@ -6,99 +6,113 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from covey.tvm import wire as w
+from msgspec import Struct, field
 
-CLIENTS_WAIT = 600
-_POLL_EVERY = 1.0
-_UNUSED_AFTER = 5.0
+from covey.tvm import wire
+
+_CLIENT_TIMEOUT = 600
+_POLL_INTERVAL = 1.0
+_GRANT_TIMEOUT = 5.0
+_OTHER_ROLE = {"client": "server", "server": "client"}
 
 
-class _End:
-    def __init__(self, wire: w.Wire, greeting: bytes) -> None:
-        self.wire = wire
-        self.greeting = greeting
-        self.partner: asyncio.Future[_End] = asyncio.get_running_loop().create_future()
+class _ProxyPeer(Struct, eq=False):
+    """A server or a client that has connected. Its greeting is `ROLE:KEY`, and then any options."""
+
+    connection: wire.Wire
+    greeting: bytes
+    partner: "asyncio.Future[_ProxyPeer]" = field(default_factory=asyncio.Future)
 
 
 class Proxy:
-    def __init__(self, tracker: tuple[str, int] | None, say: Callable[[str], object]) -> None:
-        self._tracker = tracker
-        self._say = say
-        self._waiting: dict[tuple[str, str], _End] = {}
-        self.address: tuple[str | None, int] = (None, 0)
-        """What the tracker tells clients; without a host, the one that it sees."""
+    """Pairs a server with a client that has the same key, and copies their bytes."""
 
-    async def attend(self, wire: w.Wire) -> None:
-        async with asyncio.timeout(w.HANDSHAKE_WITHIN):
-            if await wire.read_integer() != w.RPC_MAGIC:
+    def __init__(self, tracker: tuple[str, int] | None, log: Callable[[str], object]) -> None:
+        self._tracker = tracker
+        self._log = log
+        self._waiting: dict[tuple[str, str], _ProxyPeer] = {}  # by role and key
+        self.address: tuple[str | None, int] = (None, 0)
+        """What the tracker tells clients. Without a host, it gives the one that it sees."""
+
+    async def serve(self, connection: wire.Wire) -> None:
+        """Serves one connection: waits for its partner, and passes on all that it sends."""
+        async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
+            if await connection.read_integer() != wire.RPC_MAGIC:
                 return None
-            end = _End(wire, await wire.read_frame())
-        role, _, key = end.greeting.decode().partition(" ")[0].partition(":")
-        helpers: list[asyncio.Future[Any]] = []
+            peer = _ProxyPeer(connection, await connection.read_frame())
+        role, _, key = peer.greeting.decode().partition(" ")[0].partition(":")
+        tasks: list[asyncio.Future[Any]] = []
         try:
             if role == "server" and self._tracker:
-                helpers.append(asyncio.create_task(self._advertise(end, key, self._tracker)))
-            elif refusal := self._pair(end, role, key):
-                return wire.writer.write(w.integer(refusal))
-            # Neither side speaks before it is paired, so whatever comes is its leaving.
-            helpers.append(first_words := asyncio.create_task(_read(wire)))
-            patience = CLIENTS_WAIT if role == "client" else None
-            await asyncio.wait([end.partner, helpers[-1]], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-            if not end.partner.done():
-                return wire.writer.write(w.integer(w.MISMATCH))
-            with contextlib.closing(onward := end.partner.result().wire.writer):
-                data = await first_words
+                tasks.append(asyncio.create_task(self._advertise(peer, key, self._tracker)))
+            elif refusal := self._pair(peer, role, key):
+                return connection.writer.write(wire.pack_integer(refusal))
+            # Neither side sends before it is paired, so a read that ends earlier means that it has left.
+            first_read = asyncio.create_task(_read(connection))
+            tasks.append(first_read)
+            timeout = _CLIENT_TIMEOUT if role == "client" else None
+            await asyncio.wait([peer.partner, tasks[-1]], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if not peer.partner.done():
+                return connection.writer.write(wire.pack_integer(wire.MISMATCH))
+            with contextlib.closing(peer.partner.result().connection.writer) as to_partner:
+                data = await first_read
                 while data:
-                    onward.write(data)
-                    await onward.drain()
-                    data = await _read(wire)
+                    to_partner.write(data)
+                    await to_partner.drain()
+                    data = await _read(connection)
         finally:
-            self._withdraw(end)
-            for helper in helpers:
-                helper.cancel()
+            self._withdraw(peer)
+            for task in tasks:
+                task.cancel()
 
-    def _pair(self, end: _End, role: str, key: str) -> int | None:
-        """Returns the code of a refusal."""
-        if other := self._waiting.pop(({"client": "server", "server": "client"}.get(role, ""), key), None):
-            for one, two in ((end, other), (other, end)):
-                one.wire.writer.write(w.integer(w.RPC_MAGIC) + w.frame(two.greeting))
-                one.partner.set_result(two)
-            self._say("{}:{} is paired with {}:{} for ".format(*end.wire.address, *other.wire.address) + key)
+    def _pair(self, peer: _ProxyPeer, role: str, key: str) -> int | None:
+        """Pairs the peer with one that waits, or lets it wait. Returns the code of a refusal if it can do neither."""
+        if other := self._waiting.pop((_OTHER_ROLE.get(role, ""), key), None):
+            for one, partner in ((peer, other), (other, peer)):
+                one.connection.writer.write(wire.pack_integer(wire.RPC_MAGIC) + wire.pack_frame(partner.greeting))
+                one.partner.set_result(partner)
+            addresses = (*peer.connection.address, *other.connection.address)
+            self._log("{}:{} is paired with {}:{} for {}".format(*addresses, key))
             return None
-        if self._tracker or role not in ("client", "server"):
-            return w.MISMATCH
-        return None if self._waiting.setdefault((role, key), end) is end else w.DUPLICATE
+        if self._tracker or role not in _OTHER_ROLE:
+            return wire.MISMATCH
+        return None if self._waiting.setdefault((role, key), peer) is peer else wire.DUPLICATE
 
-    def _withdraw(self, end: _End) -> None:
-        self._waiting = {name: other for name, other in self._waiting.items() if other is not end}
+    def _withdraw(self, peer: _ProxyPeer) -> None:
+        self._waiting = {name: other for name, other in self._waiting.items() if other is not peer}
 
-    async def _advertise(self, end: _End, key: str, address: tuple[str, int]) -> None:
-        """Each server has a connection of its own to the tracker, so its offer ends when it does."""
-        while not end.partner.done():
+    async def _advertise(self, server: _ProxyPeer, key: str, address: tuple[str, int]) -> None:
+        """Keeps the server on offer at the tracker, over a connection of its own, so the offer ends when it leaves."""
+        while not server.partner.done():
             try:
-                with contextlib.closing((tracker := await w.tracker_at(*address)).writer):
-                    await tracker.ask(w.UPDATE_INFO, {"key": f"server:{key}", "addr": self.address})
-                    while not end.partner.done():
-                        await self._offer(end, key, tracker)
+                tracker = await wire.connect_to_tracker(*address)
+                with contextlib.closing(tracker.writer):
+                    await tracker.request(wire.UPDATE_INFO, {"key": f"server:{key}", "addr": self.address})
+                    while not server.partner.done():
+                        await self._offer(server, key, tracker)
                     await asyncio.Future()  # the tracker shows the holder until the session ends
-            except w.BROKEN as error:
-                self._say(f"cannot offer {key} to the tracker: {error or 'it does not answer'}")
-                await asyncio.sleep(_UNUSED_AFTER / 2)
+            except wire.PEER_ERRORS as error:
+                self._log(f"cannot offer {key} to the tracker: {error or 'it does not answer'}")
+                await asyncio.sleep(_GRANT_TIMEOUT / 2)
 
-    async def _offer(self, end: _End, key: str, tracker: w.Wire) -> None:
-        """Returns once it is paired, or its grant has gone unused."""
-        self._withdraw(end)
+    async def _offer(self, server: _ProxyPeer, key: str, tracker: wire.Wire) -> None:
+        """Offers the server under a new match key. Returns once it is paired, or its grant has gone unused."""
+        self._withdraw(server)
         match_key = f"{key}:{secrets.token_hex(8)}"
         unused_for = 0.0
-        self._waiting["server", match_key] = end
-        await tracker.ask(w.PUT, key, [self.address[1], match_key], self.address[0])
-        while unused_for < _UNUSED_AFTER and not (await asyncio.wait([end.partner], timeout=_POLL_EVERY))[0]:
-            unused_for = 0 if match_key in await tracker.ask(w.PENDING_KEYS) else unused_for + _POLL_EVERY
+        self._waiting["server", match_key] = server
+        await tracker.request(wire.PUT, key, [self.address[1], match_key], self.address[0])
+        while unused_for < _GRANT_TIMEOUT:
+            await asyncio.wait([server.partner], timeout=_POLL_INTERVAL)
+            if server.partner.done():
+                return
+            unused_for = 0 if match_key in await tracker.request(wire.PENDING_KEYS) else unused_for + _POLL_INTERVAL
 
 
-async def _read(wire: w.Wire) -> bytes:
+async def _read(connection: wire.Wire) -> bytes:
+    """Returns the next bytes, or none once the connection has ended or failed."""
     with contextlib.suppress(OSError):
-        data = await wire.reader.read(1 << 18)
-        wire.acknowledge()
+        data = await connection.reader.read(1 << 18)
+        connection.acknowledge()
         return data
     return b""

@@ -1,4 +1,4 @@
-"""`covey pause`, `unpause`, `stop` and `status`."""
+"""The commands that control a run from another terminal: `covey status`, `pause`, `unpause` and `stop`."""
 
 import sys
 from collections.abc import Sequence
@@ -15,17 +15,17 @@ from covey.reports.screen import wants_colour
 from covey.reports.text import DIM, Palette, printable
 from covey.worker.host import host_name
 
-_SHOWN = 100
+_MAX_SHOWN = 100
 
-_target = options.all_of(click.argument("run", type=int, required=False), options.match, options.store)
+_run_and_tasks = options.all_of(click.argument("run", type=int, required=False), options.match, options.store)
 
 
-def _what(status: Status, match: Sequence[str]) -> str:
+def _describe_target(status: Status, match: Sequence[str]) -> str:
     return f"{count(status.unfinished, 'task')} of run {status.run}" if match else f"run {status.run}"
 
 
 @click.command("pause")
-@_target
+@_run_and_tasks
 def pause_command(run: int | None, match: Sequence[str], state: Store) -> None:
     """Freeze a run's tasks and their timeouts, and start no more.
 
@@ -33,12 +33,14 @@ def pause_command(run: int | None, match: Sequence[str], state: Store) -> None:
     Example:
       covey pause -k 'train*'
     """
-    on = f" --on {server.url}" if (server := server_of(state)) else ""
-    print(f"Paused {_what(control.pause(run, match=match, state=state), match)}; `covey unpause{on}` goes on")
+    server = server_of(state)
+    on = f" --on {server.url}" if server else ""
+    status = control.pause(run, match=match, state=state)
+    print(f"Paused {_describe_target(status, match)}; `covey unpause{on}` goes on")
 
 
 @click.command("unpause")
-@_target
+@_run_and_tasks
 def unpause_command(run: int | None, match: Sequence[str], state: Store) -> None:
     """Let paused tasks go on.
 
@@ -46,11 +48,11 @@ def unpause_command(run: int | None, match: Sequence[str], state: Store) -> None
     Example:
       covey unpause
     """
-    print(f"Unpaused {_what(control.unpause(run, match=match, state=state), match)}")
+    print(f"Unpaused {_describe_target(control.unpause(run, match=match, state=state), match)}")
 
 
 @click.command("stop")
-@_target
+@_run_and_tasks
 @click.option("--now", is_flag=True, help="Kill at once, without the grace.")
 def stop_command(run: int | None, match: Sequence[str], state: Store, now: bool) -> None:
     """Cancel a run, or with -k some of its tasks. `covey run --resume` runs them later.
@@ -60,12 +62,12 @@ def stop_command(run: int | None, match: Sequence[str], state: Store, now: bool)
       covey stop -k '*lr=0.1*'
     """
     status = control.stop(run, match=match, at_once=now, state=state)
-    print(f"{'Stopping' if match else 'Stopped'} {_what(status, match)}")
+    print(f"{'Stopping' if match else 'Stopped'} {_describe_target(status, match)}")
 
 
 @click.command("status")
-@_target
-@click.option("-v", "--verbose", is_flag=True, help=f"List every task, not only the first {_SHOWN}.")
+@_run_and_tasks
+@click.option("-v", "--verbose", is_flag=True, help=f"List every task, not only the first {_MAX_SHOWN}.")
 def status_command(run: int | None, match: Sequence[str], state: Store, verbose: bool) -> None:
     """Say what runs, and why each waiting task waits.
 
@@ -73,14 +75,16 @@ def status_command(run: int | None, match: Sequence[str], state: Store, verbose:
     Example:
       covey status
     """
-    status = control.status(run, match=match, most=sys.maxsize if verbose else _SHOWN, state=state)
+    status = control.status(run, match=match, most=sys.maxsize if verbose else _MAX_SHOWN, state=state)
     stored = open_run(status.run, state=state)
     paint = Palette(wants_colour(sys.stdout))
     for task in status.tasks:
         where = f" on {printable(task.worker)}" if task.worker and task.worker != host_name() else ""
         since = "" if task.seconds is None else paint(f" ({duration(task.seconds)}{where})", DIM)
-        print(f"{task.state:<8} {printable(task.id)}{since}" + (task.why and f": {printable(task.why)}"))
-    if stored.state == "running" and (problem := getattr(stored, "problem", "")):
+        why = f": {printable(task.why)}" if task.why else ""
+        print(f"{task.state:<8} {printable(task.id)}{since}{why}")
+    problem = getattr(stored, "problem", "")  # only a server's run has one
+    if stored.state == "running" and problem:
         print(f"waiting: {printable(problem)}")
     elif status.unfinished > len(status.tasks):
         print(paint(f"and {status.unfinished - len(status.tasks):,} more; -v lists all", DIM))

@@ -1,4 +1,4 @@
-"""`covey init`, `schema` and `completion`."""
+"""`covey init` and `covey schema`, which help to write a suite."""
 
 import json
 import os
@@ -46,18 +46,3 @@ def schema_command() -> None:
     from covey.suite.schema import suite_schema
 
     print(json.dumps(suite_schema(), indent=1))
-
-
-@click.command("completion")
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-def completion_command(shell: str) -> None:
-    """Print the script that lets a shell complete commands, options, values and ids.
-
-    \b
-    Examples:
-      eval "$(covey completion bash)"
-      covey completion fish >~/.config/fish/completions/covey.fish
-    """
-    from covey.cli.completion import script_for
-
-    print(script_for(shell, click.get_current_context().find_root().command))
