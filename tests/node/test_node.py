@@ -4,38 +4,43 @@ import array
 import os
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import REPOSITORY, require_modules, wait_until
+from support import PATIENCE, REPOSITORY, require_modules, wait_until
 from support.boards import free_port
 
 import covey
-from covey.node.handlers import Handlers, Message
+from covey.node.messages import IncomingMessage, MessageHandlers
 
 pytestmark = pytest.mark.slow
 
 
-class Gang:
-    """Gives each Node the variables that a member has. It reads them before it waits for the others."""
+class InProcessGang:
+    """Starts Nodes in threads of this process. Each reads a member's variables before it waits for the others."""
 
-    def __init__(self, monkeypatch, roles):
-        self.set, self.roles, self.port, self.nodes = monkeypatch.setenv, roles, free_port(), []
+    def __init__(self, monkeypatch):
+        self.setenv = monkeypatch.setenv
+        self.port = free_port()
+        self.nodes = []
         self.threads = ThreadPoolExecutor(8)
 
-    def start(self, rank, restart=0, secret="ab", timeout=20):
-        self.set("COVEY_GANG", f"127.0.0.1:{self.port} 127.0.0.1 {self.roles} {secret * 32}")
-        self.set("COVEY_RANK", str(rank))
-        self.set("COVEY_RESTART", str(restart))
+    def start(self, rank, restart=0, secret="ab", timeout=PATIENCE):
+        """Returns a future of the Node."""
+        self.setenv("COVEY_GANG", f"127.0.0.1:{self.port} 127.0.0.1 server=2,worker=1 {secret * 32}")
+        self.setenv("COVEY_RANK", str(rank))
+        self.setenv("COVEY_RESTART", str(restart))
         before = set(threading.enumerate())
         future = self.threads.submit(covey.Node, timeout)
         wait_until(lambda: future.done() or any(t.name == "covey-node" for t in set(threading.enumerate()) - before))
         future.add_done_callback(lambda done: done.exception() or self.nodes.append(done.result()))
         return future
 
-    def all(self):
+    def start_all(self):
         return [future.result() for future in [self.start(rank) for rank in (2, 1, 0)]][::-1]
+
+    def pass_barrier(self, nodes):
+        list(self.threads.map(covey.Node.barrier, nodes))
 
 
 def crash(node):
@@ -45,72 +50,123 @@ def crash(node):
 @pytest.fixture
 def gang(monkeypatch):
     require_modules("zmq")
-    yield (gang := Gang(monkeypatch, "server=2,worker=1"))
+    gang = InProcessGang(monkeypatch)
+    yield gang
     gang.threads.shutdown()
     for node in gang.nodes:
         crash(node)
 
 
-def test_requests_to_a_role_a_list_a_rank_and_oneself(gang):
-    nodes = gang.all()
-    assert [(n.id, n.rank, n.role, n.size) for n in nodes[1:]] == [
-        ("server-1", 1, "server", 3),
-        ("worker-0", 2, "worker", 3),
-    ]
+@pytest.fixture
+def nodes(gang):
+    """Two servers and a worker, which have joined."""
+    return gang.start_all()
+
+
+def test_a_node_knows_its_place_in_the_gang(nodes):
+    places = [(node.id, node.rank, node.role, node.size) for node in nodes]
+    assert places == [("server-0", 0, "server", 3), ("server-1", 1, "server", 3), ("worker-0", 2, "worker", 3)]
+
+
+@pytest.mark.parametrize(
+    ("to", "replies"),
+    [("server", {0: b"w 0 2", 1: b"w 1 2"}), ([2, 1, 1], {1: b"w 1 2", 2: b"w 2 2"}), (0, {0: b"w 0 2"}), ([], {})],
+)
+def test_a_request_goes_to_a_role_a_list_or_a_rank(nodes, to, replies):
     for node in nodes:
         node.on("who", lambda payload, sender, node=node: b"%s %d %d" % (payload, node.rank, sender))
+    assert nodes[2].request("who", b"w", to=to) == replies
+
+
+def test_any_buffer_is_a_payload(nodes):
+    nodes[0].on("echo", lambda payload, _: payload)
+    assert nodes[2].request_async("echo", array.array("B", b"xy"), to=0).result() == {0: b"xy"}
+
+
+def test_a_handler_that_returns_none_replies_with_no_bytes(nodes):
     nodes[0].on("none", lambda *_: None)
-    worker = nodes[2]
-    assert worker.request("who", b"w", to="server") == {0: b"w 0 2", 1: b"w 1 2"}
-    assert worker.request_async("who", array.array("B", b"xy"), to=[2, 1, 1]).result() == {1: b"xy 1 2", 2: b"xy 2 2"}
-    assert worker.request("none", to=0) == {0: b""} and worker.request("who", to=[]) == {}
-    for wrong, error in [({"to": 3}, "no rank 3"), ({"to": "servers"}, "did you mean 'server'")]:
-        with pytest.raises(covey.InputError, match=error):
-            worker.send("who", **wrong)
-    with pytest.raises(TypeError, match="not str; encode it"):
-        worker.send("who", "text", to=0)
+    assert nodes[2].request("none", to=0) == {0: b""}
 
 
-def test_a_timeout_names_who_is_missing_and_carries_what_came(gang):
-    a, b, worker = gang.all()
-    a.on("pull", lambda payload, _: payload)
-    with pytest.raises(covey.NodeTimeout, match=r"rank 1 did not answer 'pull' within 0\.5 s") as caught:
-        worker.request("pull", b"old", to="server", timeout=0.5)
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda node: node.send("t", to=3), covey.InputError, "no rank 3"),
+        (lambda node: node.send("t", to="servers"), covey.InputError, "did you mean 'server'"),
+        (lambda node: node.send("t", "text", to=0), TypeError, "not str; encode it"),
+        (lambda node: node.send(b"t", to=0), covey.InputError, "a topic is a string"),
+        (lambda node: node.request("t", to=0, timeout="1s"), covey.InputError, "a timeout is a number"),
+    ],
+    ids=["rank", "role", "payload", "topic", "timeout"],
+)
+def test_a_wrong_argument_is_named(nodes, call, error, message):
+    with pytest.raises(error, match=message):
+        call(nodes[2])
+
+
+def test_a_timeout_names_who_is_missing_and_carries_what_came(nodes):
+    nodes[0].on("pull", lambda payload, _: payload)
+    nodes[2].request("pull", to=0)  # so that connecting takes none of the time below
+    with pytest.raises(covey.NodeTimeout, match=r"rank 1 did not answer 'pull' within 1\.5 s") as caught:
+        nodes[2].request("pull", b"old", to="server", timeout=1.5)
     assert (caught.value.missing, caught.value.replies) == ([1], {0: b"old"})
+
+
+def test_a_late_reply_does_not_answer_the_next_request(nodes):
+    _, server, worker = nodes
+    with pytest.raises(covey.NodeTimeout):
+        worker.request("pull", b"old", to=1, timeout=0.1)
     seen = []
-    b.on("pull", lambda payload, _: seen.append(payload) or payload)
-    assert worker.request("pull", b"new", to=1) == {1: b"new"} and seen == [b"old", b"new"]
+    server.on("pull", lambda payload, _: seen.append(payload) or payload)
+    assert worker.request("pull", b"new", to=1) == {1: b"new"}
+    assert seen == [b"old", b"new"]
     assert not worker._requests.open
+
+
+def test_a_barriers_timeout_names_who_is_missing(nodes):
     with pytest.raises(covey.NodeTimeout, match="ranks 0, 1 did not reach the barrier"):
-        worker.barrier(0.1)
+        nodes[2].barrier(0.1)
 
 
 def test_only_holders_of_the_secret_join(gang):
-    first, _, stranger = gang.start(0, timeout=1), gang.start(1, timeout=1), gang.start(2, secret="cd", timeout=1)
-    assert first.exception().missing == [2] and "rank 0 did not join" in str(stranger.exception())
+    gang.start(1, timeout=3)
+    stranger = gang.start(2, secret="cd", timeout=3)
+    first = gang.start(0, timeout=3)
+    assert first.exception().missing == [2]
+    assert "rank 0 did not join" in str(stranger.exception())
 
 
-def test_a_handlers_exception_reaches_the_caller_or_else_the_close(gang):
-    server, _, worker = gang.all()
-    server.on("divide", lambda *_: 1 / 0)
-    server.on("text", lambda *_: "text")
+def test_a_handlers_exception_reaches_the_caller_with_its_traceback(nodes):
+    nodes[0].on("divide", lambda *_: 1 / 0)
     with pytest.raises(covey.HandlerError, match=r"(?s)on rank 0 raised ZeroDivisionError.*1 / 0"):
-        worker.request("divide", to=0)
-    worker.send("divide", to=0)
+        nodes[2].request("divide", to=0)
+
+
+def test_a_reply_that_is_not_bytes_is_the_handlers_error(nodes):
+    nodes[0].on("text", lambda *_: "text")
     with pytest.raises(covey.HandlerError, match="TypeError"):
-        worker.request("text", to=0)
+        nodes[2].request("text", to=0)
+
+
+def test_the_exception_from_a_send_is_raised_by_the_receivers_close(nodes):
+    server, _, worker = nodes
+    server.on("divide", lambda *_: 1 / 0)
+    server.on("ping", lambda *_: None)
+    worker.send("divide", to=0)
+    worker.request("ping", to=0)  # it is handled after the send
     with pytest.raises(ZeroDivisionError):
         server.close()
 
 
-def test_many_threads_barriers_order_and_handlers_that_ask_in_turn(gang):
-    nodes = a, b, worker = gang.all()
-    log = []
-    a.on("outer", lambda payload, _: a.request("inner", payload, to=1)[1])
-    b.on("inner", lambda payload, _: payload[::-1])
-    b.on("log", lambda payload, _: log.append(int(payload)))
+def test_many_threads_may_ask_a_handler_that_asks_in_turn(gang, nodes):
+    first, second, worker = nodes
+    first.on("outer", lambda payload, _: first.request("inner", payload, to=1)[1])
+    second.on("inner", lambda payload, _: payload[::-1])
     answers = gang.threads.map(lambda n: worker.request("outer", b"%d!" % n, to=0)[0], range(500))
     assert list(answers) == [(b"%d!" % n)[::-1] for n in range(500)]
+
+
+def test_barriers_keep_the_members_in_step(gang, nodes):
     rounds = []
 
     def take_part(node):
@@ -119,42 +175,62 @@ def test_many_threads_barriers_order_and_handlers_that_ask_in_turn(gang):
             node.barrier()
 
     list(gang.threads.map(take_part, nodes))
-    assert rounds == sorted(rounds) and len(rounds) == 60
+    assert rounds == sorted([*range(20)] * 3)
+
+
+def test_sends_are_handled_in_order_although_the_sender_closes(nodes):
+    _, server, worker = nodes
+    log = []
+    server.on("log", lambda payload, _: log.append(int(payload)))
     for n in range(3000):
         worker.send("log", b"%d" % n, to=1)
     worker.close()
     wait_until(lambda: len(log) == 3000)
     assert log == [*range(3000)]
+
+
+def test_a_closed_node_sends_nothing(nodes):
+    nodes[2].close()
     with pytest.raises(covey.RunError, match="closed"):
-        worker.send("log", to=1)
+        nodes[2].send("log", to=1)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_member_that_comes_back_is_found_and_asked_again(gang, rank):
-    nodes = gang.all()
-    list(gang.threads.map(covey.Node.barrier, nodes))
+def test_a_member_that_comes_back_is_found_and_asked_again(gang, nodes, rank):
+    gang.pass_barrier(nodes)
     future = nodes[2].request_async("pull", b"x", to=rank)
     crash(nodes[rank])
     nodes[rank] = again = gang.start(rank, restart=1).result()
     again.on("pull", lambda payload, _: payload * 2)
-    assert future.result() == {rank: b"xx"} and again.id == f"server-{rank}"
-    again.barrier(5)  # the one that the others have passed
-    list(gang.threads.map(covey.Node.barrier, nodes))
+    assert future.result() == {rank: b"xx"}
+    assert again.id == f"server-{rank}"
+    again.barrier()  # the one that the others have passed
+    gang.pass_barrier(nodes)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
-def test_closing_waits_for_nobody_who_has_left(gang, order):
-    nodes = gang.all()
+def test_closing_waits_for_nobody_who_has_left(gang, monkeypatch, order):
+    monkeypatch.setattr("covey.node.node._LINGER", 2 * PATIENCE)
+    nodes = gang.start_all()
     for node in nodes:
         node.on("ping", lambda *_: None)
     for node in nodes:
         node.request("ping", to=range(3))
-    list(gang.threads.map(covey.Node.barrier, nodes))
+    gang.pass_barrier(nodes)
+    remaining = dict(enumerate(nodes))
     for rank in order:
-        started = time.monotonic()
-        nodes[rank].close()
-        assert time.monotonic() - started < 8, "it waited out the ten seconds of its linger"
-        time.sleep(0.6)
+        gang.threads.submit(remaining.pop(rank).close).result(PATIENCE)
+        if rank == 0 or 0 in remaining:  # only rank 0 passes on who has left
+            wait_until(lambda rank=rank: all(node._members.entries[rank].has_left for node in remaining.values()))
+        for node in remaining.values():
+            wait_for_next_hello(node, monkeypatch)  # which stays queued if rank 0 has left
+
+
+def wait_for_next_hello(node, monkeypatch):
+    send_hello = node._send_hello
+    sent = threading.Event()
+    monkeypatch.setattr(node, "_send_hello", lambda: (send_hello(), sent.set()))
+    assert sent.wait(PATIENCE)
 
 
 def test_outside_a_gang_it_says_so(project):
@@ -166,31 +242,28 @@ def test_outside_a_gang_it_says_so(project):
 def test_the_secret_is_not_stored(project):
     project.task('gang.size = 1\nrun = "echo ${COVEY_GANG##* } >secret; false"')
     secret = (project / "secret").read_bytes().strip()
-    assert len(secret) == 64 and not any(
-        secret in path.read_bytes() for path in (project / ".covey").rglob("*") if path.is_file()
-    )
+    assert len(secret) == 64
+    assert not any(secret in path.read_bytes() for path in (project / ".covey").rglob("*") if path.is_file())
 
 
 def test_the_parameter_server_example_converges_also_when_a_worker_is_killed(project, monkeypatch):
     require_modules("zmq")
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
     outcome = project.run(REPOSITORY / "examples/parameter-server", "--state", "state")
-    assert outcome.status == 0 and [len(task["members"]) for task in outcome.tasks] == [5, 6]
+    assert outcome.status == 0
+    assert [len(task["members"]) for task in outcome.tasks] == [5, 6]
     for task in outcome.tasks:
-        assert task["metrics"]["loss"] < 1e-3 and task["metrics"]["phase.train"] > 0
+        assert task["metrics"]["loss"] < 1e-3
+        assert task["metrics"]["phase.train"] > 0
     assert "started again after: killed by SIGKILL" in outcome.tasks[1]["notes"][0]
 
 
-def test_a_callback_may_ask_again_and_wrong_arguments_are_named(gang):
-    server, _, worker = gang.all()
-    server.on("echo", lambda payload, _: (time.sleep(0.05), payload)[1])
-    heard = []
-    worker.request_async("echo", to=0).add_done_callback(lambda _: heard.append(worker.request("echo", b"2", to=0)))
-    assert wait_until(lambda: heard) == [{0: b"2"}]
-    with pytest.raises(covey.InputError, match="a timeout is a number"):
-        worker.request("echo", to=0, timeout="1s")
-    with pytest.raises(covey.InputError, match="a topic is a string"):
-        worker.send(b"echo", to=0)
+def test_a_callback_may_wait_for_a_further_request(nodes):
+    server, _, worker = nodes
+    replies = []
+    worker.request_async("echo", to=0).add_done_callback(lambda _: replies.append(worker.request("echo", b"2", to=0)))
+    server.on("echo", lambda payload, _: payload)  # only now, so that the callback is not called at once
+    assert wait_until(lambda: replies) == [{0: b"2"}]
 
 
 @pytest.mark.parametrize(
@@ -210,7 +283,7 @@ def test_no_way_of_ending_loses_a_send_or_its_failure(project, lead, other, verd
         "n.on('got', lambda *_: got.set()); n.on('raise', lambda *_: 1/0); n.barrier()\n"
         f"if n.rank:\n    {other}\nelse:\n    {lead}\n",
     )
-    helpers = ["other"] * ("sleep" in other)
+    helpers = ["other"] if "sleep" in other else []
     fields = (
         f'run = ["{sys.executable}", "member.py"]\ngang = {{ roles = {{ lead = 1, other = 1 }}, helpers = {helpers} }}'
     )
@@ -222,11 +295,12 @@ def test_a_message_whose_thread_cannot_start_is_refused(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     replies = []
-    handlers = Handlers(lambda _sender, _message, answer, is_fault: replies.append((answer, is_fault)))
+    handlers = MessageHandlers(lambda _sender, _message, answer, is_error: replies.append((answer, is_error)))
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", at_the_limit)
-        handlers.deliver(1, Message("asked", b"", 7, 0))
-        handlers.deliver(1, Message("told", b"", 0, 0))
-    ((answer, is_fault),) = replies
-    assert is_fault and b"cannot handle 'asked': can't start new thread" in answer
-    assert "cannot handle 'told'" in str(handlers.unheard_error)
+        handlers.deliver(1, IncomingMessage("asked", b"", 7, 0))
+        handlers.deliver(1, IncomingMessage("sent", b"", 0, 0))
+    ((answer, is_error),) = replies
+    assert is_error
+    assert b"cannot handle 'asked': can't start new thread" in answer
+    assert "cannot handle 'sent'" in str(handlers.unreported_error)

@@ -1,4 +1,4 @@
-"""Requests to a server, whose failures come as messages. Every request may be repeated."""
+"""HTTP requests to a server. Any of them may be repeated, and their failures are raised as covey's errors."""
 
 import contextlib
 import os
@@ -16,27 +16,33 @@ from covey.model.errors import InputError, RunError
 from covey.protocol.http import API, Problem
 
 T = TypeVar("T")
-PATIENCE = 60.0
-"""How long a request is tried again, once the server has answered at all."""
-_AWAY = (502, 503, 504)
-"""What a proxy says of a server that is down."""
+RETRY_FOR = 60.0
+"""The seconds for which a request is tried again, once the server has answered at all."""
+_SERVER_DOWN = (502, 503, 504)
+"""The statuses that a proxy gives for a server that is down."""
 
 
 class Unreachable(RunError):
+    """The server cannot be reached, or is too busy, so a later try may succeed."""
+
     is_out_of_reach = True
 
 
-class Incomplete(InputError):
+class MissingContents(InputError):
+    """The server refuses a request until these contents, named by their digests, are uploaded."""
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.error)
         self.missing = problem.missing
 
 
 class Connection:
+    """An HTTP client for one server, with a user's token."""
+
     def __init__(self, url: str, token: str | None = None, ca: str | None = None) -> None:
         self.url = plain_url(url)
-        kept = logins().get(self.url, Login())
-        token = (token or os.environ.get("COVEY_TOKEN") or kept.token).strip("\ufeff \t\r\n")
+        login = logins().get(self.url, Login())
+        token = (token or os.environ.get("COVEY_TOKEN") or login.token).strip("\ufeff \t\r\n")
         if not token:
             raise InputError(f"there is no token for {self.url}; run `covey login {self.url}`, or set COVEY_TOKEN")
         if not re.fullmatch(r"[!-~]+", token):
@@ -45,7 +51,7 @@ class Connection:
         self._http = httpx.Client(
             base_url=self.url + API,
             headers={"Authorization": f"Bearer {token}"},
-            verify=self.url.startswith("https") and _trust(ca or kept.ca),
+            verify=self.url.startswith("https") and _tls_context(ca or login.ca),
             timeout=httpx.Timeout(300, connect=10),
             trust_env=not re.match(r"\w+://(localhost|127\.[\d.]+|\[::1\])(:|$)", self.url),  # no proxy reaches these
         )
@@ -57,46 +63,47 @@ class Connection:
         return self.send("GET", path, None, kind, **query)
 
     def send(
-        self, method: str, path: str, body: object, kind: type[T], /, patience: float = PATIENCE, **query: Any
+        self, method: str, path: str, body: object, kind: type[T], /, patience: float = RETRY_FOR, **query: Any
     ) -> T:
+        """Sends `body` as JSON and returns the answer as a `kind`. It tries again for `patience` seconds."""
         data = None if body is None else json.encode(body)
-        answer = self.insisting(lambda: self._read(method, path, data, query), patience)
+        answer = self.with_retries(lambda: self._read(method, path, data, query), patience)
         try:
             return json.decode(answer or b"null", type=kind)
         except DecodeError as error:
-            raise RunError(
-                f"{self.url} does not answer as this covey expects ({error}); is it the right URL?"
-            ) from None
+            message = f"{self.url} does not answer as this covey expects ({error}); is it the right URL?"
+            raise RunError(message) from None
 
     def content(self, path: str) -> bytes:
-        return self.insisting(lambda: self._read("GET", path, None, {}))
+        return self.with_retries(lambda: self._read("GET", path, data=None, query={}))
 
     def put(self, path: str, chunks: Callable[[], Iterable[bytes]], size: int) -> None:
-        def once() -> None:
+        def try_once() -> None:
             with self.stream("PUT", path, content=chunks(), headers={"Content-Length": str(size)}) as response:
                 response.read()
 
-        self.insisting(once)
+        self.with_retries(try_once)
 
-    def insisting(self, request: Callable[[], T], patience: float = PATIENCE) -> T:
+    def with_retries(self, request: Callable[[], T], patience: float = RETRY_FOR) -> T:
         deadline = time.monotonic() + patience
-        pause = 0.05
+        delay = 0.1
         while True:
             try:
                 return request()
             except Unreachable:
                 if not self._has_answered or time.monotonic() > deadline:
                     raise
-            time.sleep(pause := min(2 * pause, 1.0))
+            time.sleep(delay)
+            delay = min(2 * delay, 1.0)
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
-        """One try."""
+        """Makes one request, with no retry, and yields the response before its body is read."""
         try:
             with self._http.stream(method, path, **options) as response:
-                self._has_answered |= response.status_code not in _AWAY
+                self._has_answered |= response.status_code not in _SERVER_DOWN
                 if not response.is_success:
-                    raise self._refusal(response.status_code, response.read())
+                    raise self._error_for(response.status_code, response.read())
                 yield response
         except httpx.TransportError as error:
             cause = str(error) or type(error).__name__
@@ -111,22 +118,23 @@ class Connection:
         with self.stream(method, path, content=data, params=query, headers=headers) as response:
             return response.read()
 
-    def _refusal(self, status: int, data: bytes) -> Exception:
+    def _error_for(self, status: int, data: bytes) -> Exception:
         try:
             problem = json.decode(data, type=Problem)
         except DecodeError:
             message = f"{self.url} answers with status {status}, and not as a covey server does"
-            return Unreachable(message) if status in (429, *_AWAY) else RunError(message)
+            return Unreachable(message) if status in (429, *_SERVER_DOWN) else RunError(message)
         if status == 401:
             fix = "check COVEY_TOKEN" if os.environ.get("COVEY_TOKEN") else f"run `covey login {self.url}`"
             return InputError(f"{self.url} does not know this token; {fix}, with a new one from an admin")
         if problem.missing:
-            return Incomplete(problem)
-        kind = Unreachable if status == 429 else RunError if status >= 500 else InputError
-        return kind(problem.error)
+            return MissingContents(problem)
+        if status == 429:
+            return Unreachable(problem.error)
+        return RunError(problem.error) if status >= 500 else InputError(problem.error)
 
 
-def _trust(ca: str) -> ssl.SSLContext:
+def _tls_context(ca: str) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca or None)
     except OSError as error:

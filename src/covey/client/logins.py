@@ -2,23 +2,24 @@
 
 import os
 import re
-import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from msgspec import DecodeError, Struct, json
 
 from covey.model.errors import InputError
+from covey.system.fs import write_atomically
 
 
 class Login(Struct, omit_defaults=True):
+    """What is kept for one server."""
+
     token: str = ""
-    ca: str = ""
-    """A file with the certificate to trust."""
+    ca: str = ""  # a file with the certificate to trust
 
 
 def plain_url(url: str) -> str:
-    """One spelling for each server."""
+    """Returns the one spelling of a server's URL under which its login is kept. Raises InputError."""
     try:
         parts = urlsplit(url.strip())
         port = "" if parts.port in (None, {"http": 80, "https": 443}.get(parts.scheme)) else f":{parts.port}"
@@ -38,7 +39,7 @@ def _path() -> Path:
 
 
 def logins() -> dict[str, Login]:
-    """By URL, the latest last."""
+    """Returns the logins by URL, the latest last."""
     try:
         return json.decode(_path().read_text("utf-8-sig"), type=dict[str, Login])
     except FileNotFoundError:
@@ -48,14 +49,14 @@ def logins() -> dict[str, Login]:
 
 
 def save_login(url: str, login: Login) -> None:
-    kept = {**{other: each for other, each in logins().items() if other != url}, url: login}
+    saved = logins()
+    saved.pop(url, None)  # so that it comes last
+    saved[url] = login
     _path().parent.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=_path().parent, delete=False) as file:
-        file.write(json.format(json.encode(kept)))
-    os.replace(file.name, _path())
+    write_atomically(os.fspath(_path()), json.format(json.encode(saved)), mode=0o600)
 
 
 def latest_url() -> str:
-    if not (kept := logins()):
-        raise InputError("name the server with --on URL, or log in with `covey login URL`")
-    return list(kept)[-1]
+    if saved := logins():
+        return list(saved)[-1]
+    raise InputError("name the server with --on URL, or log in with `covey login URL`")

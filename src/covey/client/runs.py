@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from covey.client.connection import PATIENCE, Connection
+from covey.client.connection import RETRY_FOR, Connection
 from covey.files.blobs import damaged_content, verify_content
 from covey.model.control import ControlRequest, Status
 from covey.model.errors import InputError
@@ -24,7 +24,7 @@ from covey.store.run import RowKind, Run, lazy_request
 from covey.suite.suite import SUITE_FILE
 from covey.system.fs import write_sparsely
 
-_RUNS_AT_ONCE = 200
+_RUNS_PER_PAGE = 200
 
 
 class ServerRun(Run):
@@ -67,7 +67,8 @@ class ServerRun(Run):
         return self._client.content(f"{self._path}/packed/{column}")
 
     def _row(self, id: str) -> Sequence[Any] | None:
-        return next(iter(self._tuples(self._client.get(f"{self._path}/results", http.Page, id=id), "all")), None)
+        page = self._client.get(f"{self._path}/results", http.Page, id=id)
+        return self._tuples(page, "all")[0] if page.rows else None
 
     def _page(self, kind: RowKind, after: int, most: int = 0) -> tuple[Sequence[Any], int | None]:
         page = self._client.get(f"{self._path}/results", http.Page, kind=kind, after=after, most=1000)
@@ -97,70 +98,78 @@ class ServerRun(Run):
         return verify_content(self._client.content(self._content_path(digest)), digest, self._client.url)
 
     def _download(self, digest: str) -> IO[bytes]:
-        def once() -> IO[bytes]:
-            found = hashlib.sha256()
+        """Returns a temporary file with the content, whose hash has been checked."""
+
+        def try_once() -> IO[bytes]:
+            hasher = hashlib.sha256()
             with contextlib.ExitStack() as on_failure:
                 file = on_failure.enter_context(tempfile.TemporaryFile())
                 with self._client.stream("GET", self._content_path(digest)) as response:
                     for chunk in response.iter_bytes(1 << 20):
-                        found.update(chunk)
+                        hasher.update(chunk)
                         write_sparsely(file, chunk)
-                if found.hexdigest() != digest:
+                if hasher.hexdigest() != digest:
                     raise damaged_content(self._client.url, digest, "does not match its hash")
                 file.seek(0)
                 on_failure.pop_all()
             return file
 
-        return self._client.insisting(once)
+        return self._client.with_retries(try_once)
 
 
 class ServerClient(Connection):
+    """A connection that can list, open, control and remove a server's runs."""
+
     @functools.cached_property
     def about(self) -> http.About:
         return self.get("/server", http.About)
 
     def runs(self, owner: str | None = None, before: int | None = None) -> Iterator[ServerRun]:
-        """Those that this user may see, the latest first."""
+        """Yields the runs that this user may see, the latest first."""
         while True:
-            infos = self.get("/runs", list[http.RunInfo], owner=owner, before=before, most=_RUNS_AT_ONCE)
+            infos = self.get("/runs", list[http.RunInfo], owner=owner, before=before, most=_RUNS_PER_PAGE)
             yield from (ServerRun(self, info) for info in infos)
-            if len(infos) < _RUNS_AT_ONCE:
+            if len(infos) < _RUNS_PER_PAGE:
                 return
             before = infos[-1].number
 
     def own_runs(self, folder: str) -> Iterator[ServerRun]:
-        """Those of the suites in a folder: the ones that a local store there would have."""
+        """Yields this user's runs of the suites in a folder: those that a local store there would have."""
         return _from_folder(self.runs(self.about.user), folder)
 
     def runs_meant(self) -> list[ServerRun]:
-        """Where a command names none: this folder's, or outside any suite's folder all one's own."""
+        """Returns the runs for a command that names none: the user's from this folder, or all if it has no suite."""
         own = [*self.runs(self.about.user)]
         here = [*_from_folder(own, ".")]
         return here if here or os.path.exists(SUITE_FILE) else own
 
     def run(self, number: int | None) -> ServerRun:
-        """By default the latest that is meant."""
+        """Returns the run with this number, by default the latest of `runs_meant`."""
         if number is not None:
             if number < 0:
                 raise InputError(f"there is no run {number}")
             return ServerRun(self, self.get(f"/runs/{number}", http.RunInfo))
-        if not (latest := next(iter(self.runs_meant()), None)):
-            raise InputError(f"{self.url} has no run of yours from this folder; name one, or use `covey run --on`")
-        return latest
+        if runs := self.runs_meant():
+            return runs[0]
+        raise InputError(f"{self.url} has no run of yours from this folder; name one, or use `covey run --on`")
 
-    def ask(self, number: int, question: ControlRequest, patience: float = PATIENCE) -> Status:
-        path = f"/runs/{number}/{question.action}"
-        if question.action == "status":
-            return self.get(path, Status, match=question.patterns, most=min(question.most, 100_000))
-        reason = "" if question.reason == ControlRequest("stop").reason else question.reason[:200]
-        return self.send("POST", path, http.Steering(question.patterns, question.at_once, reason), Status, patience)
+    def ask(self, number: int, request: ControlRequest, patience: float = RETRY_FOR) -> Status:
+        """Pauses, unpauses or stops a run, or only asks about it. Returns its status."""
+        path = f"/runs/{number}/{request.action}"
+        if request.action == "status":
+            return self.get(path, Status, match=request.patterns, most=min(request.most, 100_000))
+        reason = "" if request.reason == ControlRequest("stop").reason else request.reason[:200]
+        body = http.Steering(request.patterns, request.at_once, reason)
+        return self.send("POST", path, body, Status, patience=patience)
 
     def remove(self, numbers: list[int]) -> Cleaned:
-        """None goes if any is unknown or still running."""
-        for run in [run for run in map(self.run, numbers) if run.state == "running"]:
-            raise InputError(f"run {run.number} is still running; end it with `covey stop {run.number}` first")
-        each = [self.send("DELETE", f"/runs/{number}", None, http.Removed) for number in numbers]
-        return Cleaned(numbers, 0, 0, sum(one.freed_bytes for one in each), any(one.deferred for one in each))
+        """Removes the runs, or none if any is unknown or still running."""
+        if running := [run.number for run in map(self.run, numbers) if run.state == "running"]:
+            raise InputError(f"run {running[0]} is still running; end it with `covey stop {running[0]}` first")
+        removed = [self.send("DELETE", f"/runs/{number}", None, http.Removed) for number in numbers]
+        freed = sum(each.freed_bytes for each in removed)
+        deferred = any(each.deferred for each in removed)
+        return Cleaned(numbers, cache_entries=0, scratch_folders=0, freed_bytes=freed, deferred=deferred)
 
     def await_end(self, number: int) -> None:
         while self.run(number).state == "running":

@@ -15,39 +15,40 @@ from covey.model.errors import InputError
 from covey.suite.plan import Plan
 from covey.system.walk import FolderEntry, ignore_error, walk
 
-MAX_NAMES = 50_000
+_MAX_NAMES = 50_000
 _MAX_LINKS = 40
 _FOLDER = stat.S_IFDIR | 0o755
 _FILE = stat.S_IFREG | 0o644
 
 
-def files_of(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> list[FileEntry]:
-    """Those of its checks and tasks. It notes in `sources` where each content is."""
+def needed_files(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> list[FileEntry]:
+    """Returns the files that the plan's checks and tasks need, and notes in `sources` the path of each digest."""
     manifests = ManifestBuilder(sources)
-    whole = Manifest()
+    combined = Manifest()
     seen = set[object]()
-    for task in itertools.chain(plan.checks, map(plan.task, plan.matrix.positions() if with_tasks else ())):
+    tasks = map(plan.task, plan.matrix.positions()) if with_tasks else ()
+    for task in itertools.chain(plan.checks, tasks):
         command = task.command
-        check = task.judging
-        named = (*task.inputs, b"", *command.stdin, *(entry.path for entry in check.expect))
-        deciding = named, command.cwd, host_dependencies(task).programs, check.results and check.results.file
-        if not task.skip and deciding not in seen:
-            seen.add(deciding)
+        judging = task.judging
+        named = (*task.inputs, b"", *command.stdin, *(entry.path for entry in judging.expect))
+        key = named, command.cwd, host_dependencies(task).programs, judging.results and judging.results.file
+        if not task.skip and key not in seen:
+            seen.add(key)
             own = Manifest()
             try:
                 manifests.add(task, [plan.root], (), own)
             except CannotShip as error:
                 raise InputError(f"{task.id}: {error}") from None
-            whole.files |= own.files
-            whole.aliases |= own.aliases
-    return sorted(whole.with_links(), key=lambda file: file.path)
+            combined.files |= own.files
+            combined.aliases |= own.aliases
+    return sorted(combined.with_links(), key=lambda file: file.path)
 
 
 def other_names(root: bytes, files: Iterable[FileEntry]) -> list[FileEntry]:
-    """The names alone of the suite's other files, the shallowest first, so that a task that misses one is told so."""
+    """Lists the suite's other files without contents, the shallowest first, so that a task that misses one is told."""
     known = {file.path for file in files}
     others = (file for file in _names_below(root) if file.path not in known)
-    return list(itertools.islice(others, MAX_NAMES))
+    return list(itertools.islice(others, _MAX_NAMES))
 
 
 def _names_below(root: bytes) -> Iterator[FileEntry]:
@@ -55,7 +56,9 @@ def _names_below(root: bytes) -> Iterator[FileEntry]:
     for tops in ([root], hidden):
         for folder in walk(tops, on_error=ignore_error):
             entered = []
-            for entry in [entry for entry in folder.entries if entry.name not in NEVER_INPUTS]:
+            for entry in folder.entries:
+                if entry.name in NEVER_INPUTS:
+                    continue
                 path = folder.path + entry.name
                 if entry.is_folder and entry.name.startswith(b".") and tops is not hidden:
                     hidden.append(path)
@@ -69,10 +72,12 @@ def _names_below(root: bytes) -> Iterator[FileEntry]:
 
 
 class Snapshot(InputFileSystem):
+    """A read-only filesystem that consists of the files of one upload."""
+
     def __init__(self, state: bytes, files: Iterable[FileEntry]) -> None:
-        """`state` has the contents."""
+        """`state` is the folder of the store that has the contents."""
         self._state = state
-        self._files = {b"/": (0, FileEntry(b"/", _FOLDER))}
+        self._files = {b"/": (0, FileEntry(b"/", _FOLDER))}  # each with the number that serves as its inode
         self._files |= {place_of(file.path): (number, file) for number, file in enumerate(files, 1)}
         self._entries: dict[bytes, list[FolderEntry]] = {}
         for path in sorted(self._files)[1:]:
@@ -105,7 +110,8 @@ class Snapshot(InputFileSystem):
         links_left = _MAX_LINKS + len(remaining)
         while remaining:
             step = place_of(os.path.join(real, remaining.pop()))
-            if (link := self._link_at(step)) and links_left:
+            link = self._link_at(step)
+            if link and links_left:
                 links_left -= 1
                 remaining += link.split(b"/")[::-1]
             else:
@@ -113,9 +119,9 @@ class Snapshot(InputFileSystem):
         return real
 
     def known_digest(self, path: bytes) -> bytes:
-        if not (digest := self._files[self.real_path(path)][1].digest):
-            raise OSError(0, "it was not uploaded; name it in the `inputs` of a task of the suite", path)
-        return bytes.fromhex(digest)
+        if digest := self._files[self.real_path(path)][1].digest:
+            return bytes.fromhex(digest)
+        raise OSError(0, "it was not uploaded; name it in the `inputs` of a task of the suite", path)
 
     def source(self, path: bytes) -> bytes:
         _, file = self._files.get(self.real_path(path), (0, None))

@@ -1,6 +1,5 @@
 """Follows a server's run to its end, through lost connections and the server's restarts."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -18,51 +17,60 @@ from covey.protocol.journal import events_in
 from covey.scheduler.messages import PauseRequested, StopRequested
 from covey.store.run import recorded_results
 
-_SILENCE = httpx.Timeout(20, connect=5)
+_STREAM_TIMEOUT = httpx.Timeout(20, connect=5)
 
 
 class Watcher:
-    def __init__(self, client: ServerClient, run: ServerRun, listener: Listener, say: Callable[[str], object]) -> None:
-        """`say` gets word of the connection."""
+    """Passes the events of a server's run to a listener, and each task's end only once."""
+
+    def __init__(
+        self, client: ServerClient, run: ServerRun, listener: Listener, on_notice: Callable[[str], object]
+    ) -> None:
+        """`on_notice` gets a line when the connection is lost or back, or the run waits for something."""
         self._client = client
         self._run = run
         self._listener = listener
-        self._say = say
+        self._on_notice = on_notice
         self._offset = "0"
-        self._starts = 0
+        self._start_events = 0
         self._is_resumed = False
-        self._is_away = False
-        self._seen: set[str] = set()
+        self._is_disconnected = False
+        self._ended_ids: set[str] = set()
         self._failure: RunError | None = None
 
     def watch(self, control: Control) -> ServerRun:
+        """Returns the run once it is over."""
         is_over = threading.Event()
-        threading.Thread(target=self._pass_wishes_on, args=(control, is_over), daemon=True).start()
+        threading.Thread(target=self._forward_control_requests, args=(control, is_over), daemon=True).start()
         try:
-            while not self._follow():
+            while not self._read_events():
                 if self._failure:
                     raise self._failure
                 time.sleep(0.2)
         finally:
             is_over.set()
         run = self._client.run(self._run.number)
-        if not self._starts:
+        if not self._start_events:
             self._listener(RunStarted(run.number, run.tasks, run.slots))
-        if self._starts != 1 or run.state == "died":
-            self._catch_up(run)
+        if not self._is_resumed and (self._start_events != 1 or run.state == "died"):
+            # Results may have been stored just before a crash, or so long ago that their events are gone.
+            for result in recorded_results(run):
+                self._on_event(TaskEnded(result))
         if run.problem:
             raise RunError(run.problem)
         return run
 
-    def _follow(self) -> bool:
-        """Returns whether the run is over."""
+    def _read_events(self) -> bool:
+        """Reads the event stream until it ends or breaks, and says whether the run is over."""
         path = f"/runs/{self._run.number}/events"
         offset = self._offset
         try:
-            with self._client.stream("GET", path, headers={"Last-Event-ID": offset}, timeout=_SILENCE) as response:
-                if self._is_away:
-                    self._is_away = False
-                    self._say(f"{self._client.url} is back")
+            with self._client.stream(
+                "GET", path, headers={"Last-Event-ID": offset}, timeout=_STREAM_TIMEOUT
+            ) as response:
+                if self._is_disconnected:
+                    self._is_disconnected = False
+                    self._on_notice(f"{self._client.url} is back")
                 for line in response.iter_lines():
                     field, _, value = line.partition(": ")
                     if line == "event: end":
@@ -74,44 +82,39 @@ class Watcher:
                             self._on_event(event)
                         self._offset = offset
                     elif line.startswith(": waiting: "):
-                        self._say(value)
+                        self._on_notice(value)
         except Unreachable:
-            if not self._is_away:
-                self._is_away = True
-                self._say(f"lost {self._client.url}, and trying again; run {self._run.number} goes on there")
+            if not self._is_disconnected:
+                self._is_disconnected = True
+                self._on_notice(f"lost {self._client.url}, and trying again; run {self._run.number} goes on there")
         return False
 
     def _on_event(self, event: Event) -> None:
         if type(event) is TaskEnded:
-            if event.result.id in self._seen:
+            if event.result.id in self._ended_ids:
                 return
-            self._seen.add(event.result.id)
+            self._ended_ids.add(event.result.id)
         elif type(event) is RunStarted:
-            self._starts += 1
-            if self._starts > 1:
+            self._start_events += 1
+            if self._start_events > 1:
                 return
             self._is_resumed = bool(event.earlier)
         self._listener(event)
 
-    def _catch_up(self, run: ServerRun) -> None:
-        """On results that were stored just before a crash, or so long ago that their events are gone."""
-        for result in () if self._is_resumed else recorded_results(run):
-            self._on_event(TaskEnded(result))
-
-    def _pass_wishes_on(self, control: Control, is_over: threading.Event) -> None:
-        wishes = pending_events(control)
+    def _forward_control_requests(self, control: Control, is_over: threading.Event) -> None:
+        """Sends the server each stop or pause that the caller asks for."""
+        pending = pending_events(control)
         number = self._run.number
         while not is_over.wait(0.05):
-            if not wishes:
+            if not pending:
                 continue
-            fact = wishes.popleft()
             try:
-                with contextlib.suppress(InputError):  # it is over
-                    if isinstance(fact, StopRequested):
-                        self._client.ask(
-                            number, ControlRequest("stop", [], fact.at_once, reason=fact.reason), patience=2
-                        )
-                    elif isinstance(fact, PauseRequested):
-                        self._client.ask(number, ControlRequest("pause" if fact.paused else "unpause"))
+                match pending.popleft():
+                    case StopRequested(at_once=at_once, reason=reason):
+                        self._client.ask(number, ControlRequest("stop", at_once=at_once, reason=reason), patience=2)
+                    case PauseRequested(paused=paused):
+                        self._client.ask(number, ControlRequest("pause" if paused else "unpause"))
+            except InputError:  # the run is over
+                continue
             except CoveyError as error:
                 self._failure = Unreachable(f"run {number} goes on, since {error}")

@@ -5,9 +5,11 @@ from covey.model.text import join_truncated
 
 
 class NodeTimeout(CoveyError, TimeoutError):
+    """Some ranks have not joined, reached a barrier or replied in time. `replies` has those that came."""
+
     def __init__(self, what: str, missing: list[int], seconds: float, replies: dict[int, bytes] | None = None) -> None:
-        ranks = f"rank{'s' * (len(missing) > 1)} {join_truncated([*map(str, missing)])}"
-        super().__init__(f"{ranks} did not {what} within {seconds:g} s")
+        noun = "ranks" if len(missing) > 1 else "rank"
+        super().__init__(f"{noun} {join_truncated([*map(str, missing)])} did not {what} within {seconds:g} s")
         self.missing = missing
         self.replies = replies or {}
 

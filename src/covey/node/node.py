@@ -1,10 +1,11 @@
-"""One member's end of a gang."""
+"""`Node`, which is one member's end of a gang, and the protocol by which the members find each other."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import os
+import struct
 import sys
 import threading
 import time
@@ -14,23 +15,81 @@ from concurrent.futures import Future, wait
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError, suggest
-from covey.node.errors import HandlerError
-from covey.node.handlers import RECEIPT, Handler, Handlers, Message, as_bytes
-from covey.node.requests import Requests
-from covey.node.roll import Entry, Roll, new_life
+from covey.node.errors import HandlerError, NodeTimeout
+from covey.node.messages import RECEIPT, Handler, IncomingMessage, MessageHandlers, RequestTable, as_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 Ranks = int | str | Iterable[int]
-_HELLO_EVERY = 0.5
-_TICK = 0.05
+_HELLO_INTERVAL = 0.5
+_EXPIRY_INTERVAL = 0.05
 _LINGER = 10.0
-_decode_entries = msgpack.Decoder(dict[int, Entry]).decode
+
+_HEADER = struct.Struct("<BIQQQ")
+"""The kind, the sender's rank and incarnation, the receiver's incarnation, and a request's number. A topic follows."""
+_HELLO, _TABLE, _ONE_WAY, _REQUEST, _REPLY, _ERROR_REPLY = range(6)
+_ANY_INCARNATION = 0
+
+
+class _MemberInfo(Struct, array_like=True, frozen=True):
+    """What each member knows of another."""
+
+    incarnation: int  # is higher for each new process that has the rank
+    endpoint: str
+    barriers: int = 0
+    has_left: bool = False
+
+
+_decode_members = msgpack.Decoder(dict[int, _MemberInfo]).decode
+
+
+class _MemberTable:
+    """Who has joined, where each listens, and how many barriers each has reached.
+
+    Each member sends rank 0 its own entry again and again, and rank 0 sends the table to all whenever it changes. So a
+    member that is started again, rank 0 too, catches up with no special case.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.entries: dict[int, _MemberInfo] = {}
+        self._changed = threading.Condition()
+
+    def update(self, received: dict[int, _MemberInfo]) -> tuple[bool, list[int]]:
+        """Returns whether the table has changed, and the ranks that were restarted. A barrier once reached stays so."""
+        has_changed = False
+        restarted = []
+        with self._changed:
+            for rank, entry in received.items():
+                if old := self.entries.get(rank):
+                    if entry.incarnation < old.incarnation:
+                        continue
+                    if entry.incarnation > old.incarnation:
+                        restarted.append(rank)
+                    elif old.has_left:
+                        entry = replace(entry, has_left=True)
+                    entry = replace(entry, barriers=max(entry.barriers, old.barriers))
+                has_changed |= entry != old
+                self.entries[rank] = entry
+            self._changed.notify_all()
+        return has_changed, restarted
+
+    def wait_for_all(self, what: str, timeout: float, barriers: int) -> None:
+        """Waits until every member has joined and reached so many barriers. `what` is for the message."""
+
+        def missing() -> list[int]:
+            entries = self.entries
+            return [rank for rank in range(self._size) if rank not in entries or entries[rank].barriers < barriers]
+
+        with self._changed:
+            if not self._changed.wait_for(lambda: not missing(), min(timeout, threading.TIMEOUT_MAX)):
+                # Without rank 0, nothing is known of the others.
+                raise NodeTimeout(what, missing() if 0 in self.entries else [0], timeout)
 
 
 class Node:
@@ -48,33 +107,33 @@ class Node:
             raise InputError("this needs pyzmq; run: pip install 'covey[gang]'")
         if "COVEY_GANG" not in os.environ:
             raise InputError("covey.Node works only in a member of a gang; give the task gang = { size = N }")
-        from covey.node import mesh
+        from covey.node.mesh import SocketMesh
 
-        first, own, listed, secret = os.environ["COVEY_GANG"].split()
-        sizes = [pair.split("=") for pair in listed.split(",")]
+        first, own_host, roles, secret = os.environ["COVEY_GANG"].split()
+        sizes = [pair.split("=") for pair in roles.split(",")]
         self._roles = [role for role, count in sizes for _ in range(int(count))]
         self.rank = int(os.environ["COVEY_RANK"])
         self.size = len(self._roles)
-        self._timeout = _seconds(timeout)
+        self._timeout = _checked_timeout(timeout)
         self.role = self._roles[self.rank]
         self.id = f"{self.role}-{self.rank - self._roles.index(self.role)}"
-        self._wire = mesh
-        self._first = f"tcp://{first}"
-        self._mesh = mesh.Mesh(bytes.fromhex(secret), f"{own}:*" if self.rank else first, _LINGER)
-        self._own = Entry(new_life(int(os.environ["COVEY_RESTART"])), self._mesh.endpoint)
-        self._roll = Roll(self.size)
-        self._requests = Requests()
-        self._handlers = Handlers(self._reply)
+        self._first_endpoint = f"tcp://{first}"
+        self._mesh = SocketMesh(bytes.fromhex(secret), f"{own_host}:*" if self.rank else first, _LINGER)
+        self._own = _MemberInfo(_new_incarnation(int(os.environ["COVEY_RESTART"])), self._mesh.endpoint)
+        self._members = _MemberTable(self.size)
+        self._requests = RequestTable()
+        self._handlers = MessageHandlers(self._reply)
         self._is_closed = False
         self._pid = os.getpid()
         self._sent_to: set[int] = set()
+        self._undelivered: list[tuple[int, IncomingMessage]] = []
         self._barrier_lock = threading.Lock()
         self._listener = threading.Thread(target=self._listen, name="covey-node", daemon=True)
         self._listener.start()
         try:
-            self._roll.wait_for_all("join", timeout, lambda _: True)
+            self._members.wait_for_all("join", timeout, barriers=0)
         except BaseException:
-            self._shut(set())
+            self._shut_down(awaited=set())
             raise
         atexit.register(self._close_at_exit)
 
@@ -85,30 +144,34 @@ class Node:
         if kind is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._shut(set())
+            self._shut_down(awaited=set())
 
     def on(self, topic: str, handler: Handler) -> None:
-        """`handler(payload, sender)` gets bytes and a rank, and returns the reply. Earlier messages wait for it."""
+        """Sets a topic's handler. `handler(payload, sender)` gets bytes and a rank, and returns the reply.
+
+        Messages that came earlier have waited for it.
+        """
         if not callable(handler):
             raise TypeError(f"a handler is a function of the payload and its sender, not {handler!r}")
-        self._handlers.set(_checked(topic), handler)
+        self._handlers.set(_checked_topic(topic), handler)
 
     def barrier(self, timeout: float | None = None) -> None:
         """Returns once every member has called it as often."""
-        seconds = self._timeout if timeout is None else _seconds(timeout)
+        seconds = self._timeout if timeout is None else _checked_timeout(timeout)
         with self._barrier_lock:
-            own = self._own = replace(self._own, barriers=self._own.barriers + 1)
-        self._ranks(0)
-        self._say_hello()
-        self._roll.wait_for_all("reach the barrier", seconds, lambda entry: entry.barriers >= own.barriers)
+            barriers = self._own.barriers + 1
+            self._own = replace(self._own, barriers=barriers)
+        self._check_open()
+        self._send_hello()
+        self._members.wait_for_all("reach the barrier", seconds, barriers)
 
     def send(self, topic: str, payload: Buffer = b"", *, to: Ranks) -> None:
-        """Does not wait. `to` is a rank, several, or a role."""
+        """Sends a message that gets no reply, and does not wait. `to` is a rank, several, or a role."""
         data = as_bytes(payload)
-        topic = _checked(topic)
+        topic = _checked_topic(topic)
         for rank in self._ranks(to):
             self._sent_to.add(rank)
-            self._post(rank, self._wire.NOTE, 0, topic, data)
+            self._send(rank, _ONE_WAY, data, topic)
 
     def request(
         self, topic: str, payload: Buffer = b"", *, to: Ranks, timeout: float | None = None
@@ -119,46 +182,47 @@ class Node:
     def request_async(
         self, topic: str, payload: Buffer = b"", *, to: Ranks, timeout: float | None = None
     ) -> Future[dict[int, bytes]]:
-        return self._request(
-            _checked(topic), as_bytes(payload), to, self._timeout if timeout is None else _seconds(timeout)
-        )
+        """Sends a request, and returns a future of what `request` returns."""
+        return self._request(_checked_topic(topic), as_bytes(payload), to, timeout)
 
-    def _request(self, topic: str, data: bytes, to: Ranks, seconds: float) -> Future[dict[int, bytes]]:
-        requests = self._requests
-        with requests.lock:
-            if not (ranks := self._ranks(to)):
-                (nothing := Future[dict[int, bytes]]()).set_result({})
-                return nothing
-            number, request = requests.add(topic, data, ranks, seconds)
+    def _request(self, topic: str, data: bytes, to: Ranks, timeout: float | None = None) -> Future[dict[int, bytes]]:
+        seconds = self._timeout if timeout is None else _checked_timeout(timeout)
+        with self._requests.lock:
+            ranks = self._ranks(to)
+            if not ranks:
+                no_replies = Future[dict[int, bytes]]()
+                no_replies.set_result({})
+                return no_replies
+            number = self._requests.add(topic, data, ranks, seconds)
             for rank in ranks:
-                self._post(rank, self._wire.REQUEST, number, topic, data)
-        return request.future
+                self._send(rank, _REQUEST, data, topic=topic, number=number)
+            return self._requests.open[number].future
 
     def close(self) -> None:
         """Waits for what it has sent to be handled, and handles what has come. Raises what went wrong with either."""
         if self._is_closed:
             return
-        theirs = self._await_handling()
+        receivers_error = self._collect_receipts()
         self._handlers.finish(self._timeout)
         self._own = replace(self._own, has_left=True)
-        self._say_hello()
-        self._shut({rank for rank, entry in self._roll.entries.items() if not entry.has_left})
-        if error := self._handlers.unheard_error or theirs:
+        self._send_hello()
+        self._shut_down(awaited=self._present_ranks())
+        if error := self._handlers.unreported_error or receivers_error:
             raise error
 
-    def _await_handling(self) -> BaseException | None:
-        """A helper is stopped and never closes, so the senders must learn of its handlers' exceptions."""
-        asked = {rank: self._request(RECEIPT, b"", rank, self._timeout) for rank in sorted(self._sent_to - {self.rank})}
-        for rank, receipt in asked.items():
-            while not (receipt.done() or self._roll.entries[rank].has_left):
-                wait([receipt], _TICK / 5)
-            if receipt.done() and not receipt.exception() and (fault := receipt.result()[rank]):
-                topic, _, text = fault.decode().partition("\0")
-                return HandlerError(topic, rank, text, {})
+    def _collect_receipts(self) -> HandlerError | None:
+        """Returns the first exception that this member's sends have caused. A helper never closes, so cannot raise."""
+        receipts = {rank: self._request(RECEIPT, b"", to=rank) for rank in sorted(self._sent_to - {self.rank})}
+        for rank, receipt in receipts.items():
+            while not (receipt.done() or self._members.entries[rank].has_left):
+                wait([receipt], timeout=0.01)
+            if receipt.done() and not receipt.exception() and receipt.result()[rank]:
+                topic, _, text = receipt.result()[rank].decode().partition("\0")
+                return HandlerError(topic, rank, text, replies={})
         return None
 
     def _close_at_exit(self) -> None:
-        """Or the interpreter would free a payload that is still being sent."""
+        """Closes the node at the program's end, or the interpreter would free a payload that is being sent."""
         if os.getpid() != self._pid:
             return
         try:
@@ -169,20 +233,23 @@ class Node:
                 sys.stdout.flush()
             os._exit(1)
 
-    def _shut(self, awaited: set[int]) -> None:
+    def _shut_down(self, awaited: set[int]) -> None:
         with self._requests.lock:
             was_closed = self._is_closed
             self._is_closed = True
         if not was_closed:
             atexit.unregister(self._close_at_exit)
             self._listener.join()
-            self._handlers.finish(0)
+            self._handlers.finish(timeout=0)
             self._requests.expire(RunError("the node was closed before the request ended"))
             self._mesh.close(awaited)
 
-    def _ranks(self, to: Ranks) -> list[int]:
+    def _check_open(self) -> None:
         if self._is_closed:
             raise RunError("the node is closed")
+
+    def _ranks(self, to: Ranks) -> list[int]:
+        self._check_open()
         if isinstance(to, str):
             if to not in self._roles:
                 raise InputError(f"the gang has no role {to!r}; {suggest(to, dict.fromkeys(self._roles))}")
@@ -193,82 +260,90 @@ class Node:
                 raise InputError(f"the gang has no rank {rank!r}; its ranks are 0 to {self.size - 1}")
         return [*map(int, ranks)]
 
-    def _post(self, rank: int, kind: int, number: int, topic: str, payload: bytes, life: int = 0) -> None:
-        entry = self._roll.entries[rank]
-        head = self._wire.HEAD.pack(kind, self.rank, self._own.life, life or entry.life, number) + topic.encode()
-        self._mesh.send(rank, entry.endpoint, head, payload)
+    def _send(self, rank: int, kind: int, payload: bytes, topic: str = "", number: int = 0, to: int = 0) -> None:
+        """Sends to the incarnation `to` of the rank, by default its latest."""
+        entry = self._members.entries[rank]
+        header = _HEADER.pack(kind, self.rank, self._own.incarnation, to or entry.incarnation, number)
+        self._mesh.send(rank, entry.endpoint, header + topic.encode(), payload)
 
-    def _reply(self, sender: int, message: Message, answer: bytes, is_fault: bool) -> None:
-        self._post(sender, self._wire.FAULT if is_fault else self._wire.REPLY, message.number, "", answer, message.life)
+    def _reply(self, sender: int, message: IncomingMessage, answer: bytes, is_error: bool) -> None:
+        self._send(sender, _ERROR_REPLY if is_error else _REPLY, answer, number=message.number, to=message.incarnation)
 
-    def _say_hello(self) -> None:
+    def _send_hello(self) -> None:
+        """Gives rank 0 this member's entry."""
         if self.rank:
-            head = self._wire.HEAD.pack(self._wire.HELLO, self.rank, self._own.life, self._wire.ANYONE, 0)
-            self._mesh.send(0, self._first, head, msgpack.encode({self.rank: self._own}))
+            header = _HEADER.pack(_HELLO, self.rank, self._own.incarnation, _ANY_INCARNATION, 0)
+            self._mesh.send(0, self._first_endpoint, header, msgpack.encode({self.rank: self._own}))
         else:
-            self._learn({0: self._own})
+            self._update_members({0: self._own})
 
-    def _learn(self, news: dict[int, Entry]) -> None:
-        roll = self._roll
-        requests = self._requests
-        with requests.lock:
-            is_news, reborn = roll.update(news)
-            for rank in reborn:  # its former process may have died with these
-                for number, request in requests.open.items():
+    def _update_members(self, received: dict[int, _MemberInfo]) -> None:
+        with self._requests.lock:
+            has_changed, restarted = self._members.update(received)
+            for rank in restarted:  # its former process may have died with these requests
+                for number, request in self._requests.open.items():
                     if rank in request.awaited:
-                        self._post(rank, self._wire.REQUEST, number, request.topic, request.payload)
-            if is_news and not self.rank:
-                table = msgpack.encode(roll.entries)
-                for rank in [rank for rank, entry in roll.entries.items() if rank and not entry.has_left]:
-                    self._post(rank, self._wire.TABLE, 0, "", table)
+                        self._send(rank, _REQUEST, request.payload, topic=request.topic, number=number)
+            if has_changed and self.rank == 0:
+                table = msgpack.encode(self._members.entries)
+                for rank in self._present_ranks() - {0}:
+                    self._send(rank, _TABLE, table)
+
+    def _present_ranks(self) -> set[int]:
+        return {rank for rank, entry in self._members.entries.items() if not entry.has_left}
 
     def _listen(self) -> None:
-        import zmq
-
-        wire = self._wire
-        inlet = self._mesh.inlet
-        tick_at = 0.0
-        hello_at = 0.0
-        held: list[tuple[int, Message]] = []
+        """Receives until the node is closed. Meanwhile it expires requests, and repeats the hello."""
+        next_expiry = 0.0
+        next_hello = 0.0
         while not self._is_closed:
-            if (now := time.monotonic()) >= tick_at:
-                tick_at = now + _TICK
+            now = time.monotonic()
+            if now >= next_expiry:
+                next_expiry = now + _EXPIRY_INTERVAL
                 self._requests.expire()
-                if now >= hello_at:
-                    hello_at = now + _HELLO_EVERY
-                    self._say_hello()
-            try:
-                head = inlet.recv()
-                payload = inlet.recv()
-            except zmq.Again:
-                continue
-            kind, sender, life, meant_for, number = wire.HEAD.unpack_from(head)
-            if meant_for not in (self._own.life, wire.ANYONE):
-                continue
-            if kind >= wire.REPLY:
-                self._requests.on_reply(number, sender, payload, kind == wire.FAULT)
-            elif kind >= wire.NOTE:
-                held.append((sender, Message(head[wire.HEAD.size :].decode(), payload, number, life)))
+                if now >= next_hello:
+                    next_hello = now + _HELLO_INTERVAL
+                    self._send_hello()
+            if frames := self._mesh.receive():
+                self._on_message(*frames)
+
+    def _on_message(self, header: bytes, payload: bytes) -> None:
+        kind, sender, incarnation, meant_for, number = _HEADER.unpack_from(header)
+        if meant_for not in (self._own.incarnation, _ANY_INCARNATION):
+            return
+        if kind in (_REPLY, _ERROR_REPLY):
+            self._requests.on_reply(number, sender, payload, is_error=kind == _ERROR_REPLY)
+        elif kind in (_ONE_WAY, _REQUEST):
+            topic = header[_HEADER.size :].decode()
+            self._undelivered.append((sender, IncomingMessage(topic, payload, number, incarnation)))
+        else:
+            self._update_members(_decode_members(payload))
+        if self._undelivered:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        """Hands messages to the handlers. Each waits until its sender is in the table, which may come after it."""
+        entries = self._members.entries
+        waiting = []
+        for sender, message in self._undelivered:
+            if len(entries) == self.size and entries[sender].incarnation >= message.incarnation:
+                self._handlers.deliver(sender, message)
             else:
-                self._learn(_decode_entries(payload))
-            if held:  # a sender may hear of this member before this one hears of that sender's life
-                entries = self._roll.entries
-                waiting = held
-                held = []
-                for sender, message in waiting:
-                    if len(entries) == self.size and entries[sender].life >= message.life:
-                        self._handlers.deliver(sender, message)
-                    else:
-                        held.append((sender, message))
+                waiting.append((sender, message))
+        self._undelivered = waiting
 
 
-def _seconds(timeout: object) -> float:
+def _new_incarnation(restart: int) -> int:
+    return (restart + 1) << 44 | time.time_ns() // 1_000_000 % (1 << 44)
+
+
+def _checked_timeout(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
         raise InputError(f"a timeout is a number of seconds, not {timeout!r}")
     return timeout
 
 
-def _checked(topic: object) -> str:
+def _checked_topic(topic: object) -> str:
     if not isinstance(topic, str) or "\0" in topic:
         raise InputError(f"a topic is a string without NUL, not {topic!r}")
     return topic

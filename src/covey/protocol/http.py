@@ -26,28 +26,29 @@ Right = Literal["read", "full"]
 
 
 class Problem(Struct, omit_defaults=True):
+    """The body of an answer that reports an error."""
+
     error: str
-    missing: list[str] = []
-    """The digests of the contents to upload before trying again."""
+    missing: list[str] = []  # the digests of the contents to upload before trying again
 
 
 class Limits(Struct):
-    upload_bytes: int = 2 << 30
-    """Of one run's files together."""
+    """What a server accepts."""
+
+    upload_bytes: int = 2 << 30  # of one run's files together
     tasks: int = 2_000_000
-    runs: int = 20
-    """Unfinished ones, for each user."""
-    rate: int = 300
-    """Requests a second, for each user, after a burst of ten times as many."""
+    runs: int = 20  # unfinished ones, for each user
+    rate: int = 300  # requests a second, for each user, after a burst of ten times as many
 
 
 class About(Struct):
+    """What a server says of itself, and of the user who asks."""
+
     version: str
     user: str
     is_admin: bool
     limits: Limits
-    refusal: str = ""
-    """Why this user may run nothing here."""
+    refusal: str = ""  # why this user may run nothing here
 
 
 class Parts(Struct, frozen=True):
@@ -59,23 +60,28 @@ class Parts(Struct, frozen=True):
 
 
 class Submission(Struct):
+    """A request to start a run."""
+
     key: Annotated[str, Meta(min_length=8, max_length=100)]
-    """A second submission with the same gets the first one's run."""
+    """A second submission with this key gets the first one's run."""
     parts: Parts
     name: Name = ""
     description: Description = ""
     priority: Priority = 0
-    resume: int | None = None
-    """A run of the same user's to go on with."""
+    resume: int | None = None  # a run of the same user's to go on with
 
 
 class Edit(Struct, forbid_unknown_fields=True):
+    """Changes to a run. A field that is null stays as it is."""
+
     name: Name | None = None
     description: Description | None = None
     priority: Priority | None = None
 
 
 class Summary(Struct):
+    """A run's state and counts."""
+
     started: float
     tasks: int
     state: Literal["running", "finished", "stopped", "died"] = "running"
@@ -85,27 +91,27 @@ class Summary(Struct):
     cached: int = 0
     paused: bool = False
     stop_reason: str = ""
-    problem: str = ""
-    """Why covey could not go on; in a running one, what it waits for."""
+    problem: str = ""  # why covey could not go on; in a running one, what it waits for
     warnings: list[str] = []
-    folder: str = ""
-    """The suite's, on the host that submitted it."""
-    suite: str = ""
-    """A few words on what it runs."""
+    folder: str = ""  # the suite's folder, on the host that submitted it
+    suite: str = ""  # a few words on what it runs
 
 
 class RunInfo(Struct):
+    """A run, as the server lists it."""
+
     number: int
     owner: str
     name: str
     description: str
     priority: int
-    right: Literal["read", "full", "owner", "admin"]
-    """The caller's."""
+    right: Literal["read", "full", "owner", "admin"]  # what the caller may do
     summary: Summary
 
 
 class Row(Struct):
+    """One task's result."""
+
     position: int
     id: str
     verdict: str
@@ -116,44 +122,57 @@ class Row(Struct):
 
 
 class Page(Struct):
+    """A page of a run's results."""
+
     rows: list[Row]
-    after: int | None
-    """For the next page, if there may be one."""
+    after: int | None  # for the next page, if there may be one
 
 
 class Steering(Struct, forbid_unknown_fields=True):
+    """The arguments of a pause, an unpause or a stop."""
+
     match: Annotated[list[Annotated[str, Meta(max_length=2000)]], Meta(max_length=1000)] = []
     at_once: bool = False
     reason: Name = ""
 
 
 class Share(Struct, forbid_unknown_fields=True):
+    """The right that a user is given to a run."""
+
     right: Right
 
 
 class Reservation(Struct, forbid_unknown_fields=True):
+    """A group of workers that is kept for some users."""
+
     group: Name
     users: Annotated[list[Name], Meta(min_length=1, max_length=1000)]
 
 
 class Removed(Struct):
+    """What removing a run has freed. It is deferred while another run goes on."""
+
     freed_bytes: int
     deferred: bool
 
 
 class Workers(Struct):
+    """A server's workers and their devices."""
+
     workers: list[Inspection]
     devices: list[DeviceStatus]
 
 
 class Devices(Struct):
-    declared: bytes = b""
-    """A suite's own, as covey's client packs them."""
-    keys: Annotated[list[Name], Meta(max_length=20)] = []
-    """Those to discover; for a lease, the one key or name."""
+    """The devices that a client asks about."""
+
+    declared: bytes = b""  # a suite's own, as covey's client packs them
+    keys: Annotated[list[Name], Meta(max_length=20)] = []  # the keys to discover; for a lease, the one key or name
 
 
 class LeaseInfo(Struct):
+    """The state of a device's lease."""
+
     id: str = ""
     state: Literal["coming", "queued", "held", "refused", "over"] = "coming"
     device: str = ""
@@ -163,9 +182,8 @@ class LeaseInfo(Struct):
 
 
 def too_many_tasks(tasks: int, limits: Limits) -> str:
-    return (
-        f"the server takes runs of up to {limits.tasks:,} tasks, and this has {tasks:,}; narrow it with -s or --shard"
-    )
+    advice = "narrow it with -s or --shard"
+    return f"the server takes runs of up to {limits.tasks:,} tasks, and this has {tasks:,}; {advice}"
 
 
 def too_large(total: int, limits: Limits) -> str:

@@ -21,21 +21,23 @@ _DECODERS: dict[str, Any] = {name: msgpack.Decoder(kind).decode for name, kind i
 
 
 class Progress(Struct):
+    """The JSON in one entry of the journal."""
+
     tasks: int
     counts: dict[Verdict, int]
-    events: bytes
-    """For covey's own client."""
+    events: bytes  # packed, for covey's own client
 
 
 def entry(offset: int, tasks: int, counts: dict[Verdict, int], events: Sequence[Event]) -> bytes:
+    """Returns the bytes of an entry that is to be written at this offset."""
     pairs = [(type(each).__name__, record_of(each.result) if type(each) is TaskEnded else each) for each in events]
-    form = b"id: %015d\ndata: %s" + BOUNDARY
+    template = b"id: %015d\ndata: %s" + BOUNDARY
     data = json.encode(Progress(tasks, counts, pack(pairs)))
-    return form % (offset + len(form % (0, b"")) + len(data), data)
+    return template % (offset + len(template % (0, b"")) + len(data), data)
 
 
 def events_in(data: str, origin: ResultOrigin) -> Iterator[Event]:
-    """Without the kinds that a later release has added."""
+    """Yields the events in an entry's data, except those of kinds that a later release has added."""
     progress = json.decode(data, type=Progress)
     for kind, raw in msgpack.decode(zlib.decompress(progress.events), type=list[tuple[str, Raw]]):
         if decode := _DECODERS.get(kind):
@@ -44,19 +46,23 @@ def events_in(data: str, origin: ResultOrigin) -> Iterator[Event]:
 
 
 def whole_length(file: IO[bytes]) -> int:
-    """Without the start of an entry that a crash has left."""
+    """Returns the length of the journal without any part of an entry that a crash has left."""
     end = os.fstat(file.fileno()).st_size
     while end > 1:
         start = max(0, end - PIECE)
-        if (found := os.pread(file.fileno(), end - start, start).rfind(BOUNDARY)) >= 0:
+        found = os.pread(file.fileno(), end - start, start).rfind(BOUNDARY)
+        if found >= 0:
             return start + found + len(BOUNDARY)
         end = start + 1
     return 0
 
 
 def read_entries(file: IO[bytes], offset: int) -> bytes:
-    """Some whole ones, if there are any."""
+    """Returns some whole entries from this offset on, or nothing if there are none yet."""
     size = PIECE
-    while BOUNDARY not in (data := os.pread(file.fileno(), size, offset)) and len(data) == size:
+    while True:
+        data = os.pread(file.fileno(), size, offset)
+        entries, boundary, _ = data.rpartition(BOUNDARY)
+        if boundary or len(data) < size:
+            return entries + boundary
         size *= 2
-    return b"".join(data.rpartition(BOUNDARY)[:2])
