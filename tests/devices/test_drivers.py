@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,7 @@ with_a_shell = pytest.mark.parametrize("device", SHELLS, indirect=True)
 
 @pytest.fixture(params=KINDS)
 def device(request, project, monkeypatch):
+    """A project with a device called board. Its `build` is the start of a suite, and compiles guest.c."""
     shutil.copy(HERE / "guest.c", ".")
     project.kind, _, programs = request.param.partition(":")
     build = json.dumps([*compiler(project.kind), "-w", "guest.c", "-o", "{out}/guest"])
@@ -34,6 +36,11 @@ def wait_for_sleep(project, seconds):
     return wait_until(lambda: [each for each in project.processes("sleep") if cmdline(each)[-1:] == [seconds]])
 
 
+def add_settings(text):
+    with open(os.environ["COVEY_DEVICES"], "a") as file:
+        file.write(text)
+
+
 def guests(project):
     return [each for name in ("guest", "qemu-aarch64", "qemu-system-aarch64") for each in project.processes(name)]
 
@@ -43,7 +50,7 @@ def test_output_status_files_and_verdicts_are_as_on_a_host(device, options):
     device.write("data/it's$x", "content\n")
     device.write("expected", "hello\ncontent\n")
     device.write("tap", "1..2\nok 1 a\nnot ok 2 b\n")
-    outcome = device.suite(
+    device.suite(
         device.build
         + """
         axes.f.glob = "data/*"
@@ -72,7 +79,8 @@ def test_output_status_files_and_verdicts_are_as_on_a_host(device, options):
         "absent": "error",
     }, outcome
     assert outcome.err == ""
-    assert outcome.entries["status"]["exit_status"] == 3 and outcome.entries["status"]["device"].startswith("board")
+    assert outcome.entries["status"]["exit_status"] == 3
+    assert outcome.entries["status"]["device"].startswith("board")
     assert (device.stdout("next"), device.stdout("beside")) == (b"words\n", f"{device.kind} board\n".encode())
 
 
@@ -85,7 +93,8 @@ def test_a_timeout_ends_the_program_and_keeps_its_output(device):
     """
     ).run()
     assert outcome.verdicts == {"build": "pass", "hangs": "timeout", "later": "pass"}
-    assert device.stdout("hangs") == b"begun\n" and not guests(device)
+    assert device.stdout("hangs") == b"begun\n"
+    assert not guests(device)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -96,54 +105,86 @@ def test_a_signal_to_covey_ends_the_program_and_the_lease(device, number):
     process.send_signal(number)
     outcome = device.finish(process)
     if number == signal.SIGINT:
-        assert outcome.verdicts["t"] == "cancelled" and not guests(device)
+        assert outcome.verdicts["t"] == "cancelled"
+        assert not guests(device)
     wait_until(lambda: not guests(device) and "free" in device.covey("devices").out)
 
 
 @pytest.mark.parametrize("device", [kind for kind in KINDS if kind != "qemu"], indirect=True)
 def test_a_service_runs_on_the_device_across_tasks(device):
-    os.system(" ".join([*compiler(device.kind), "-w", "guest.c", "-o", "guest"]))
+    subprocess.run([*compiler(device.kind), "-w", "guest.c", "-o", "guest"], check=True)
     outcome = device.suite(
         """
         axes.n = [1, 2]
-        services.app = { run = ["./guest", "say", "port=77", "hang"], where = "device", ready = 'port=(?P<port>\\d+)' }
+        services.app = { run = ["{root}/guest", "say", "port=77", "hang"], where = "device", ready = 'port=(?P<port>\\d+)' }
         tasks.t = { run = "echo {n} {app.port}", device = "board", where = "host" }
-    """.replace('"./guest"', '"{root}/guest"')
+    """
     ).run()
-    assert outcome.status == 0 and device.stdout("t[n=2]") == b"2 77\n" and not guests(device)
+    assert outcome.status == 0
+    assert device.stdout("t[n=2]") == b"2 77\n"
+    assert not guests(device)
 
 
 @with_a_shell
-def test_shell_strings_streams_stdin_metrics_children_and_leftovers(device):
+def test_values_variables_and_each_stream_pass_unchanged(device):
     device.write("in", "input\n")
     outcome = device.suite(r"""
         defaults.device = "board"
         axes.v = ["a b'$(x)"]
-        [tasks]
-        streams = { run = 'cat; printf %s {v} "$E" >&2; cat in >{shared}/f', stdin = "in", env.E = "\"e\n" }
-        shared = { run = "cat {shared}/f; echo loss 2 >>$COVEY_METRICS; seq 500000; exit 255", needs = "streams" }
-        merged = { run = "echo a; echo b >&2; printf c", output = "merged" }
-        crash = { run = ["sh", "-c", "kill -SEGV $$"], exit = "any" }
-        leaves = { run = "setsid sleep 99 & sleep 98 & mkdir {out}/d; ln -s /etc {out}/l; echo >{out}/d/x; chmod 711 {out}/d/x" }
-        parent = { run = '''echo '{"name": "c", "run": "echo $(uname) {device.kind}"}' >{children}''' }
-        graced = { run = "(trap 'echo bye; sleep 0.3; echo >{out}/tidied' TERM; sleep 99 & wait || :) & wait", timeout = 1 }
+        tasks.streams = { run = 'cat; printf %s {v} "$E" >&2', stdin = "in", env.E = "\"e\n" }
+        tasks.merged = { run = "echo a; echo b >&2; printf c", output = "merged" }
     """).run()
-    by_task = {task["id"].partition("[")[0]: task for task in outcome.tasks}
-    assert {name: task["verdict"] for name, task in by_task.items()} == {
-        **dict.fromkeys(["streams", "merged", "leaves", "parent", "parent/c"], "pass"),
-        "shared": "fail",
-        "crash": "fail",
-        "graced": "timeout",
-    }, outcome
-    assert device.stdout("streams*") == b"input\n" and device.stdout("merged") == b"a\nb\nc"
+    assert [task["verdict"] for task in outcome.tasks] == ["pass", "pass"], outcome
+    assert device.stdout("streams*") == b"input\n"
     assert device.covey("show", "--stderr", "streams*").bytes == b"a b'$(x)\"e\n"
-    shared = device.stdout("shared")
-    assert shared.startswith(b"input\n1\n") and shared.endswith(b"\n500000\n")
-    assert (by_task["shared"]["metrics"], by_task["shared"]["exit_status"]) == ({"loss": 2}, 255)
-    assert "SIGSEGV" in by_task["crash"]["reason"] and device.covey("show", "--stderr", "crash").bytes == b""
-    assert (by_task["leaves"]["files"], by_task["graced"]["files"]) == ({"d/x": 1}, {"tidied": 1})
-    assert device.stdout("graced") == b"bye\n" and not device.processes("sleep")
-    assert [name for name, task in by_task.items() if "left running" in str(task["notes"])] == ["leaves"]
+    assert device.stdout("merged") == b"a\nb\nc"
+    assert "left running" not in str([task["notes"] for task in outcome.tasks])
+
+
+@with_a_shell
+def test_shared_files_metrics_children_and_long_output_come_back(device):
+    device.write("in", "input\n")
+    outcome = device.suite("""
+        defaults.device = "board"
+        [tasks]
+        first = { run = "cat in >{shared}/f", stdin = "in" }
+        second = { run = "cat {shared}/f; echo loss 2 >>$COVEY_METRICS; seq 500000; exit 255", needs = "first" }
+        parent = { run = '''echo '{"name": "c", "run": "echo $(uname) {device.kind}"}' >{children}''' }
+    """).run()
+    assert outcome.verdicts == {"first": "pass", "second": "fail", "parent": "pass", "parent/c": "pass"}, outcome
+    assert (outcome.entries["second"]["metrics"], outcome.entries["second"]["exit_status"]) == ({"loss": 2}, 255)
+    stdout = device.stdout("second")
+    assert stdout.startswith(b"input\n1\n")
+    assert stdout.endswith(b"\n500000\n")
+    assert "left running" not in str([task["notes"] for task in outcome.tasks])
+
+
+@with_a_shell
+def test_a_crash_is_named_and_adds_nothing_to_the_output(device):
+    task = device.task('run = ["sh", "-c", "kill -SEGV $$"]\nexit = "any"\ndevice = "board"').only
+    assert task["verdict"] == "fail"
+    assert "SIGSEGV" in task["reason"]
+    assert device.covey("show", "--stderr", "t").bytes == b""
+    assert "left running" not in str(task["notes"])
+
+
+@with_a_shell
+def test_what_a_task_leaves_is_ended_or_fetched(device):
+    run = "setsid sleep 99 & sleep 98 & mkdir {out}/d; ln -s /etc {out}/l; echo >{out}/d/x; chmod 711 {out}/d/x"
+    task = device.task(f'run = "{run}"\ndevice = "board"').only
+    assert (task["verdict"], task["files"]) == ("pass", {"d/x": 1})
+    assert "left running" in str(task["notes"])
+    assert not device.processes("sleep")
+
+
+@with_a_shell
+def test_a_task_that_times_out_has_its_grace(device):
+    run = "(trap 'echo bye; sleep 0.3; echo >{out}/tidied' TERM; sleep 99 & wait || :) & wait"
+    task = device.task(f'run = "{run}"\ndevice = "board"\ntimeout = 1\ngrace = 30').only
+    assert (task["verdict"], task["files"]) == ("timeout", {"tidied": 1})
+    assert device.stdout("t") == b"bye\n"
+    assert "left running" not in str(task["notes"])
+    assert not device.processes("sleep")
 
 
 @with_a_shell
@@ -193,15 +234,15 @@ def test_a_file_that_was_not_pushed_gets_a_hint_and_is_not_accepted(device):
     device.write("data.txt", "real\n")
     task = device.task('run = "cat data.txt || echo fallback"\ndevice = "board"\nexpect = "expected"').only
     assert task["notes"][0].startswith("it may have missed data.txt: this device does not see")
-    assert device.covey("accept").status and not (device / "expected").exists()
+    assert device.covey("accept").status
+    assert not (device / "expected").exists()
 
 
 @pytest.mark.parametrize("device", ["ssh"], indirect=True)
 def test_two_spellings_of_one_board_share_its_lock(device):
     declared = Path(os.environ["COVEY_DEVICES"])
-    declared.write_text(
-        (text := declared.read_text()) + text.replace("board]", "twin]").replace("127.0.0.1", "LocalHost")
-    )
+    text = declared.read_text()
+    declared.write_text(text + text.replace("board]", "twin]").replace("127.0.0.1", "LocalHost"))
     listed = device.covey("lease", "board", "--", *COVEY, "devices").out
     assert listed.count("leased") == 2
 
@@ -210,7 +251,8 @@ def test_two_spellings_of_one_board_share_its_lock(device):
 def test_a_program_that_the_emulator_cannot_load_is_an_error(device):
     device.write("prog", b"\x7fELF" + bytes(200), executable=True)
     task = device.task('run = ["./prog"]\ndevice = "board"\nexit = "any"').only
-    assert task["verdict"] == "error" and task["reason"].startswith("it could not start on its device: qemu-aarch64: ")
+    assert task["verdict"] == "error"
+    assert task["reason"].startswith("it could not start on its device: qemu-aarch64: ")
 
 
 @pytest.mark.parametrize("device", ["adb"], indirect=True)
@@ -236,7 +278,8 @@ def test_a_broken_connection_is_no_pass(device):
     else:
         next(each for each in device.processes("ssh") if "-M" in each.cmdline()).kill()
     task = device.finish(process).only
-    assert task["verdict"] == "error" and task["reason"].startswith("the connection to its device broke")
+    assert task["verdict"] == "error"
+    assert task["reason"].startswith("the connection to its device broke")
 
 
 @pytest.mark.parametrize("device", ["ssh"], indirect=True)
@@ -256,21 +299,23 @@ def test_a_board_that_vanishes_is_said_to_have_and_during_which_task(device):
 
 @pytest.mark.parametrize("device", ["ssh"], indirect=True)
 def test_a_count_that_only_repeats_one_board_is_an_error(device):
-    with open(os.environ["COVEY_DEVICES"], "a") as file:
-        file.write('count = 2\nuser = "user{device.index}"')
+    add_settings('count = 2\nuser = "user{device.index}"')
     task = device.task('run = "true"\ndevice = "board"').only
-    assert task["verdict"] == "error" and "board-0 and board-1 are one device" in task["reason"]
+    assert task["verdict"] == "error"
+    assert "board-0 and board-1 are one device" in task["reason"]
 
 
 @pytest.mark.parametrize("device", ["adb"], indirect=True)
-def test_adb_heeds_a_count_and_a_model_beside_a_serial(device, monkeypatch):
+@pytest.mark.parametrize(("setting", "phones"), [("", 2), ("count = 1", 1)])
+def test_adb_heeds_a_count(device, monkeypatch, setting, phones):
     monkeypatch.setattr(stand_in_adb, "ROWS", stand_in_adb.ROWS + "S4   device 1-4 model:Pixel_9\n")
-    declared = Path(os.environ["COVEY_DEVICES"])
-    text = declared.read_text()
-    assert device.covey("devices").out.count("free") == 2
-    declared.write_text(text + "count = 1")
-    assert device.covey("devices").out.count("free") == 1
-    declared.write_text(text + 'serial = "S1"\nmodel = "Galaxy*"')
+    add_settings(setting)
+    assert device.covey("devices").out.count("free") == phones
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_adb_heeds_a_model_beside_a_serial(device):
+    add_settings('serial = "S1"\nmodel = "Galaxy*"')
     assert "S1 is Pixel_8, and `model` asks for Galaxy*" in device.covey("devices").out
 
 
@@ -306,15 +351,22 @@ def test_the_late_end_of_a_broken_try_spares_the_next(device):
 
 
 @pytest.mark.parametrize("device", ["adb"], indirect=True)
-def test_adb_finds_its_phones_and_reboots_a_sick_one(device):
+def test_adb_finds_its_phones(device):
     assert device.covey("devices").out.split()[6:] == ["board-S1", "board", "adb", "free"]
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_adb_reboots_a_sick_phone(device):
     device.phone.booted.write_text("")
     assert device.task('run = "echo {device.serial} {device.model}"\ndevice = "board"').status == 0
     assert (device.stdout("t"), device.phone.reboots) == (b"S1 Pixel_8\n", 1)
-    with open(os.environ["COVEY_DEVICES"], "a") as file:
-        file.write('model = "Galaxy*"')
+
+
+@pytest.mark.parametrize("device", ["adb"], indirect=True)
+def test_adb_says_why_each_phone_will_not_do(device):
+    add_settings('model = "Galaxy*"')
     causes = "adb finds no such device; S1 is Pixel_8; S2 is unauthorized; S3 is without permissions"
-    assert causes in device.run().only["reason"]
+    assert causes in device.task('run = "true"\ndevice = "board"').only["reason"]
 
 
 @pytest.mark.parametrize("device", ["ssh"], indirect=True)
@@ -332,7 +384,8 @@ def test_a_machine_that_ends_without_its_marker_is_an_error(device):
     wait_until(lambda: machine.num_threads() > 2)
     machine.terminate()
     task = device.finish(process).entries["t"]
-    assert task["verdict"] == "error" and "without its `done` marker" in task["reason"]
+    assert task["verdict"] == "error"
+    assert "without its `done` marker" in task["reason"]
 
 
 @pytest.mark.parametrize("device", ["command"], indirect=True)

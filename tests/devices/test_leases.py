@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import COVEY, cmdline, wait_until
+from support import COVEY, PATIENCE, cmdline, wait_until
 from support.boards import declaration
 
 import covey
@@ -23,25 +24,35 @@ LOGGED = {
     "boot": "echo boot-{device.name} >>log; touch {device.name}.up",
     "health": "test -e {device.name}.up",
     "shutdown": "echo down-{device.name} >>log; rm -f {device.name}.up",
-    "boot_timeout": 0.3,
 }
+ON_EACH_TARGET = """
+axes = { target = ["host", "rig"], n = [1, 2] }
+tasks.t = { run = "echo {device.name}{n} >>log", device = "{target}" }
+"""
 ALONE = "mkdir {device.name}.busy; sleep 0.05; rmdir {device.name}.busy"
 
 
 def rig(project, tasks="", **settings):
+    """Writes a suite with these tasks, and a device that logs its boots and shutdowns."""
     return project.suite(f"{tasks}\n{declaration('rig', **LOGGED | settings)}")
 
 
-def steward_of(project):
-    return next(each for each in project.processes() if "covey.devices.daemon" in " ".join(each.cmdline()))
+def daemon_of(project):
+    return next(each for each in project.processes() if "covey.devices.daemon" in " ".join(cmdline(each)))
 
 
-def test_a_device_is_one_more_axis_and_is_booted_once_on_first_need(project):
-    tasks = 'axes = { target = ["host", "rig"], n = [1, 2] }\ntasks.t = { run = "echo {device.name}{n} >>log", device = "{target}" }'
-    assert rig(project, tasks).run("-s", "target=host").status == 0 and sorted(project.log()) == ["host1", "host2"]
-    assert project.run("-s", "target=rig").status == 0 and project.log() == ["boot-rig", "rig1", "rig2", "down-rig"]
+@pytest.mark.parametrize(
+    ("target", "log"), [("host", ["host1", "host2"]), ("rig", ["boot-rig", "rig1", "rig2", "down-rig"])]
+)
+def test_a_device_is_one_more_axis_and_is_booted_once_on_first_need(project, target, log):
+    assert rig(project, ON_EACH_TARGET).run("-j1", "-s", f"target={target}").status == 0
+    assert project.log() == log
+
+
+def test_a_device_that_is_up_is_used_and_left_up(project):
     project.write("rig.up")
-    assert project.run("-s", "target=rig").status == 0 and project.log() == ["rig1", "rig2"], "it is adopted"
+    assert rig(project, ON_EACH_TARGET).run("-s", "target=rig").status == 0
+    assert project.log() == ["rig1", "rig2"]
 
 
 def test_no_more_are_booted_than_are_needed(project):
@@ -57,45 +68,71 @@ def test_two_runs_take_turns_and_never_share_a_device(project):
     )
     runs = [project.start("run", "-j3", env={**os.environ, "RUN": name}) for name in "ab"]
     assert [project.finish(run).status for run in runs] == [0, 0]
-    assert len((project / "ran").read_text().split()) == 80 and not [*project.folder.glob("*.up")]
+    assert len((project / "ran").read_text().split()) == 80
+    assert not [*project.folder.glob("*.up")]
 
 
-def test_a_task_that_waits_for_a_device_holds_no_slot(project):
+@contextlib.contextmanager
+def run_behind_a_lease(project):
+    """Holds the device, and yields the lease once task a of a run with one slot waits for it. The run must pass."""
     rig(project, 'tasks.a = { run = "true", device = "rig" }\ntasks.b.run = "touch b"')
     with covey.lease("rig") as held:
         process = project.start_run("-j1")
-        wait_until((project / "b").exists)
         wait_until(lambda: "a: waits for a device with the key rig (rig is held by " in project.covey("status").out)
+        yield held
+    assert project.finish(process).status == 0
+
+
+def test_a_task_that_waits_for_a_device_holds_no_slot(project):
+    with run_behind_a_lease(project):
+        wait_until((project / "b").exists)
+
+
+def test_the_list_of_devices_has_the_holder_and_the_queue(project):
+    with run_behind_a_lease(project) as held:
         (status,) = covey.list_devices()
-        assert (held.name, status.state, len(status.queue)) == (
-            "rig",
-            "leased",
-            1,
-        ) and f"pid {os.getpid()}" in status.holder
+    assert (held.name, status.state, len(status.queue)) == ("rig", "leased", 1)
+    assert f"pid {os.getpid()}" in status.holder
+
+
+def test_a_device_stays_up_for_the_next_in_its_queue(project):
+    with run_behind_a_lease(project):
+        pass
+    assert project.log() == ["boot-rig", "down-rig"]
+
+
+def test_lease_gives_up_after_its_wait(project):
+    rig(project)
+    with covey.lease("rig"):
         assert project.covey("lease", "rig", "--wait", "0.2", "--", "true").status == 3
-    assert project.finish(process).status == 0 and project.log() == ["boot-rig", "down-rig"], "it stays up for the next"
 
 
 def test_a_sick_device_is_rebooted_and_then_set_aside_without_blame(project):
-    run = (
-        "if [ {device.name} = rig-0 ]; then rm rig-0.up; [ ! -e once ] || touch dead; touch once; false; fi; sleep 0.2"
-    )
+    break_it = "rm rig-0.up; [ ! -e once ] || touch dead; touch once; false"
+    wait = f"until {shlex.join(COVEY)} devices | grep -q 'set aside'; do sleep 0.1; done"
+    run = f"if [ {{device.name}} = rig-0 ]; then {break_it}; else {wait}; fi"
     boot = "echo boot-{device.name} >>log; [ {device.name} = rig-0 -a -e dead ] || touch {device.name}.up"
-    tasks = f'axes.n.range = [1, 6]\ntasks.t = {{ run = "{run}", device = "rig", over = "n" }}'
-    outcome = rig(project, tasks, count=2, boot=boot).run("-j2")
-    assert outcome.status == 0 and sum(task["lost_attempts"] for task in outcome.tasks) == 2, outcome
-    assert {task["device"] for task in outcome.tasks} == {"rig-1"} and project.log().count("boot-rig-0") == 3
+    tasks = f'axes.n.range = [1, 3]\ntasks.t = {{ run = "{run}", device = "rig", over = "n", timeout = 60 }}'
+    outcome = rig(project, tasks, count=2, boot=boot, boot_timeout=1).run("-j2")
+    assert outcome.status == 0, outcome
+    assert sum(task["lost_attempts"] for task in outcome.tasks) == 2
+    assert {task["device"] for task in outcome.tasks} == {"rig-1"}
+    assert project.log().count("boot-rig-0") == 3
     assert "warning: the device rig-0 is set aside: its `health` failed" in outcome.out
     assert "rig-0: set aside: its `health` failed" in project.covey("devices").out
 
 
-def test_tasks_without_a_working_device_are_errors_that_say_why(project):
-    tasks = 'tasks.a = { run = "true", device = "rig" }\ntasks.b = { run = "true", device = "gir" }'
-    outcome = rig(project, tasks, boot="echo no power; false").run()
-    assert {*outcome.verdicts.values()} == {"error"} and "none is declared" in outcome.entries["b"]["reason"]
-    assert (
-        "none works (rig: its `boot` failed: sh ended with exit status 1: no power)" in outcome.entries["a"]["reason"]
-    )
+@pytest.mark.parametrize(
+    ("key", "reason"),
+    [
+        ("gir", "none is declared"),
+        ("rig", "none works (rig: its `boot` failed: sh ended with exit status 1: no power)"),
+    ],
+)
+def test_a_task_without_a_working_device_is_an_error_that_says_why(project, key, reason):
+    task = rig(project, f'tasks.t = {{ run = "true", device = "{key}" }}', boot="echo no power; false").run().only
+    assert task["verdict"] == "error"
+    assert reason in task["reason"]
 
 
 def test_lease_runs_a_command_with_the_devices_fields(project):
@@ -103,7 +140,12 @@ def test_lease_runs_a_command_with_the_devices_fields(project):
         "lease", "rig", "--", "echo {device.name} $COVEY_DEVICE_KIND; setsid sleep 99 & exit 7"
     )
     assert (outcome.status, outcome.out, project.log()) == (7, "rig command\n", ["boot-rig", "down-rig"])
-    assert project.refusal("lease", "rgi", "--", "true") == "no device has the key or name 'rgi'; did you mean 'rig'?"
+
+
+def test_lease_suggests_a_key_for_an_unknown_one(project):
+    assert (
+        rig(project).refusal("lease", "rgi", "--", "true") == "no device has the key or name 'rgi'; did you mean 'rig'?"
+    )
 
 
 def test_a_killed_holders_lease_lapses_after_its_programs(project, either_system):
@@ -123,10 +165,11 @@ def test_what_a_crash_left_is_put_back(project, then):
     holder = rig(project).start("lease", "rig", "--", "sleep", "99")
     project.wait_for("sleep")
     holder.send_signal(signal.SIGSTOP)
-    steward_of(project).kill()
+    daemon_of(project).kill()
     holder.kill()
     holder.wait()
-    assert project.covey(*then).status == 0 and project.log() == ["boot-rig", "down-rig"]
+    assert project.covey(*then).status == 0
+    assert project.log() == ["boot-rig", "down-rig"]
     project.finish(holder)
 
 
@@ -154,9 +197,11 @@ def test_a_revoked_holder_is_stopped_before_the_next_grant(project, command, sta
     rig(project)
     holder = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     wait_until((project / "holding").exists)
-    assert project.covey("lease", "--revoke", "rig").out.startswith("Took rig from ") and not project.processes("sleep")
-    output = holder.communicate(timeout=10)[0]
-    assert holder.returncode == status and (b"was revoked" in output or status < 0)
+    assert project.covey("lease", "--revoke", "rig").out.startswith("Took rig from ")
+    assert not project.processes("sleep")
+    output = holder.communicate(timeout=PATIENCE)[0]
+    assert holder.returncode == status
+    assert b"was revoked" in output or status < 0
     assert project.covey("lease", "--revoke", "rig").out == "Nobody holds rig\n"
 
 
@@ -175,48 +220,49 @@ def test_a_second_release_frees_nothing(project):
     first.__exit__(None, None, None)
     with covey.lease("rig"):
         first.__exit__(None, None, None)
-        assert covey.list_devices()[0].state == "leased" and (project / "rig.up").exists()
+        assert covey.list_devices()[0].state == "leased"
+        assert (project / "rig.up").exists()
 
 
 def test_a_lease_that_is_lost_just_before_its_end_says_so(project):
     rig(project)
     with pytest.raises(covey.RunError, match="revoked, or lost"), covey.lease("rig"):
-        (steward,) = [each for each in psutil.Process().children() if "steward import serve" in str(cmdline(each))]
-        steward.kill()
+        daemon_of(project).kill()
     project.covey("clean")
 
 
 def test_500_contended_leases_with_killed_holders_never_overlap_or_strand_a_device(project):
     """The lock that `flock` takes lasts as long as any process of the holder's."""
     rig(project, count=2)
-    work = "flock -n -E 99 {device.name}.use sh -c 'test -e $0.up; touch held-$1; sleep $2' {device.name} $0 $1"
+    work = "flock -n -E 99 {device.name}.use sh -c 'test -e $0.up; touch held-$1; sleep $2' {device.name} $1 $2"
 
     def hold(number):
-        dice = random.Random(number)
-        victim = dice.choice([None, None, None, "holder", "holder", "steward", "both", "early"])
-        script = f"set -- {number} {99 if victim else 0.01}; {work.replace('$0 $1', '$1 $2')} || echo $? >>trouble"
-        holder = project.start(
-            "lease", "rig", "--", script.replace("|| echo $? >>trouble", "|| [ $? != 99 ] || touch overlap")
-        )
+        rng = random.Random(number)
+        victim = rng.choice([None, None, None, "holder", "holder", "daemon", "both", "early"])
+        script = f"set -- {number} {99 if victim else 0.01}; {work} || [ $? != 99 ] || touch overlap"
+        holder = project.start("lease", "rig", "--", script)
         if victim == "early":
-            time.sleep(dice.random())
+            time.sleep(rng.random())
         elif victim:
             wait_until(lambda: (project / f"held-{number}").exists() or holder.poll() is not None, 120)
         with contextlib.suppress(psutil.Error):
-            stewards = [each for each in psutil.Process(holder.pid).children() if "-P" in each.cmdline()]
-            for each in stewards if victim in ("steward", "both") else ():
-                each.kill()
-        if victim not in (None, "steward"):
+            daemons = [each for each in psutil.Process(holder.pid).children() if "-P" in each.cmdline()]
+            if victim in ("daemon", "both"):
+                for each in daemons:
+                    each.kill()
+        if victim not in (None, "daemon"):
             holder.kill()
-        assert holder.wait(120) == {None: 0, "steward": 3}.get(victim, -signal.SIGKILL), holder.stderr.read()
-        holder.stdout.close(), holder.stderr.close()
+        assert holder.wait(120) == {None: 0, "daemon": 3}.get(victim, -signal.SIGKILL), holder.stderr.read()
+        holder.stdout.close()
+        holder.stderr.close()
 
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(hold, range(500)))
     wait_until(lambda: {status.state for status in covey.list_devices()} == {"free"})
     project.covey("clean")
     wait_until(lambda: not project.processes())
-    assert not (project / "overlap").exists() and not [*project.folder.glob("*.up")]
+    assert not (project / "overlap").exists()
+    assert not [*project.folder.glob("*.up")]
     assert len([*project.folder.glob("held-*")]) > 400
 
 
@@ -239,7 +285,8 @@ def test_a_driver_comes_through_an_entry_point(project, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(project.folder.parent / "site"))
     project.suite('devices.d = { kind = "loud", word = "hey" }\ntasks.t = { run = ["x"], device = "d" }')
-    assert project.covey("run").status == 0 and project.stdout("t") == b"hey x\n"
+    assert project.covey("run").status == 0
+    assert project.stdout("t") == b"hey x\n"
     assert '"word"' in project.covey("schema").out
 
 
@@ -262,5 +309,5 @@ def test_a_driver_comes_through_an_entry_point(project, monkeypatch):
         ('defaults.services = "db"', "defaults.services: there is no service 'db'"),
     ],
 )
-def test_mistakes_in_devices_and_services(project, text, message):
+def test_a_mistake_in_a_device_or_service_is_named(project, text, message):
     assert project.suite(f'{text}\ntasks.t.run = "true"').refusal("run").startswith(f"covey.toml:1: {message}")

@@ -14,6 +14,15 @@ import covey
 pytestmark = pytest.mark.slow
 
 WEB = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "0"]
+DIES_WHEN_ASKED = """
+    [services.db]
+    run = "echo up; until test -e asked; do sleep 0.02; done; rm asked; echo $$ >pid; exit 9"
+    ready = "up"
+    [tasks.t]
+    services = "db"
+"""
+KILL_IT = "touch asked; until test -s pid; do sleep 0.02; done; until ps -o stat= $(cat pid) | grep -q Z; do sleep 0.02; done; rm pid"
+DEATH = "the service db ended with exit status 9 during the task"
 
 
 @pytest.mark.parametrize("options", [[], ["--ship"]])
@@ -29,7 +38,9 @@ def test_a_service_starts_once_and_after_those_that_it_names(project, monkeypatc
         services.unused = { run = "echo unused >>$LOG", ready = [] }
         tasks.t.run = "echo {n} {api.url}; test -e {db.folder}/data"
     """).run("-j3", *options)
-    assert outcome.status == 0 and project.log() == ["db", "api"] and project.stdout("t[n=6]") == b"6 x:5\n"
+    assert outcome.status == 0
+    assert project.log() == ["db", "api"]
+    assert project.stdout("t[n=6]") == b"6 x:5\n"
 
 
 def test_an_unfinished_line_can_mean_a_crash_but_gives_no_half_value(project):
@@ -44,39 +55,46 @@ def test_an_unfinished_line_can_mean_a_crash_but_gives_no_half_value(project):
     assert (outcome.only["verdict"], project.stdout("t")) == ("error", b"1234\n")
 
 
-def test_a_wrong_type_of_device_is_refused(project):
-    for wrong in (covey.service(device="d", run="true", ready=[]), covey.lease(None)):
-        with pytest.raises(covey.InputError), wrong:
-            pass
+@pytest.mark.parametrize(
+    "call",
+    [lambda: covey.service(device="d", run="true", ready=[]), lambda: covey.lease(None)],
+    ids=["service", "lease"],
+)
+def test_a_wrong_type_of_device_is_refused(project, call):
+    with pytest.raises(covey.InputError), call():
+        pass
 
 
-def test_one_that_died_is_started_again_with_those_that_use_it(project):
+def test_a_service_that_died_is_started_again_with_those_that_use_it(project):
+    require("ps")
     outcome = project.suite(r"""
         services.db = { run = "echo db >>log; echo pid $$; exec sleep 99", ready = 'pid (?P<pid>\d+)' }
         services.api = { run = "echo api >>log; echo up {db.pid}; sleep 99", ready = 'up' }
-        tasks.a = { run = "kill {db.pid}; sleep 0.3", services = "api" }
+        tasks.a = { run = "kill {db.pid}; while ps -o stat= {db.pid} | grep -qv Z; do sleep 0.02; done", services = "api" }
         tasks.b = { run = "kill -0 {db.pid}", needs = "a", services = "api" }
     """).run()
-    assert outcome.status == 0 and project.log() == ["db", "api"] * 2
+    assert outcome.status == 0
+    assert project.log() == ["db", "api"] * 2
     assert outcome.entries["a"]["notes"][0].startswith("the service db was killed by SIGTERM during the task")
 
 
 @pytest.mark.parametrize(
-    ("run", "reason"),
+    ("run", "timeout", "reason"),
     [
-        ("echo one; echo panic: x; sleep 99", "printed 'panic: x' before it was ready"),
-        ("echo one; setsid sleep 99 &", "ended with exit status 0 before it was ready"),
-        ("echo one; echo ready; trap '' TERM; sleep 99", "did not print 'set' within 500ms"),
+        ("echo one; echo panic: x; sleep 99", 60, "printed 'panic: x' before it was ready"),
+        ("echo one; setsid sleep 99 &", 60, "ended with exit status 0 before it was ready"),
+        ("echo one; echo ready; trap '' TERM; sleep 99", 1, "did not print 'set' within 1s"),
     ],
 )
-def test_one_that_never_gets_ready_is_an_error_with_its_console(project, run, reason):
+def test_a_service_that_never_gets_ready_is_an_error_with_its_console(project, run, timeout, reason):
     outcome = project.suite(f"""
         axes.n.range = [1, 5]
-        services.s = {{ run = "echo try >>log; {run}", ready = ["ready", "set"], failed = "panic", timeout = 0.5, grace = 0.1 }}
+        services.s = {{ run = "echo try >>log; {run}", ready = ["ready", "set"], failed = "panic", timeout = {timeout}, grace = 0.1 }}
         tasks.t = {{ run = "echo {{n}} >>log", services = ["s"], xfail = "known" }}
     """).run()
     assert {(task["verdict"], task["reason"]) for task in outcome.tasks} == {("error", f"the service s {reason}")}
-    assert project.covey("show", "--stderr", "t[n=5]").out.startswith("one\n") and project.log() == ["try", "try"]
+    assert project.covey("show", "--stderr", "t[n=5]").out.startswith("one\n")
+    assert project.log() == ["try", "try"]
 
 
 def test_a_crash_during_a_task_is_an_error_although_the_task_passed(project):
@@ -100,13 +118,16 @@ def test_a_signal_ends_a_service_that_is_still_starting(project, number):
     project.wait_for("sleep", 2)
     process.send_signal(number)
     assert project.finish(process).verdicts == ({"t": "cancelled"} if number == signal.SIGINT else {})
-    wait_until(lambda: not project.processes(), 30)
+    wait_until(lambda: not project.processes())
 
 
 def test_the_context_manager_serves_a_program_that_would_buffer_its_output(project):
     project.write("page", "hello")
     with covey.service(run=WEB, ready=r"port (?P<port>\d+)") as web:
         assert urllib.request.urlopen(f"http://127.0.0.1:{web['port']}/page").read() == b"hello"
+
+
+def test_the_context_manager_raises_with_the_console_of_a_service_that_ends(project):
     failing = covey.service(run="echo oops; exit 4", ready="up")
     with (
         pytest.raises(covey.RunError, match=r"^the service ended with exit status 4 before it was ready\n  oops$"),
@@ -117,12 +138,15 @@ def test_the_context_manager_serves_a_program_that_would_buffer_its_output(proje
 
 @pytest.fixture
 def apple(project, monkeypatch):
-    (top := project.folder.parent / "simulators").mkdir()
+    """A project with stand-ins for simulators, and an app whose script the test writes."""
+    top = project.folder.parent / "simulators"
+    top.mkdir()
     simulators(top, monkeypatch)
     project.write("My Apps/rpc.app/Info.plist", plistlib.dumps({"CFBundleIdentifier": "org.example.rpc"}))
     monkeypatch.setenv("BUNDLE_PATH", "My Apps/rpc.app")
     project.app = lambda script: project.write("My Apps/rpc.app/app", f"#!/bin/sh\n{script}", executable=True)
-    project.calls, project.top = lambda: (top / "log").read_text().splitlines(), top
+    project.calls = lambda: (top / "log").read_text().splitlines()
+    project.top = top
     yield project
     assert not [*top.glob("*/org.example.rpc")]
 
@@ -145,14 +169,21 @@ def test_a_simulator_is_chosen_by_system_and_model(apple, settings, udid):
     assert apple.calls() == [f"bootstatus {udid}", f"shutdown {udid}"]
 
 
-def test_an_unknown_simulator_is_named_and_a_booted_one_is_left_up(apple):
+def test_an_unknown_simulator_is_missing_with_a_list_of_the_others(apple):
     (status,) = covey.list_devices(covey.Suite().device("sim", "simctl", udid="nope"))
-    assert status.state == "missing" and status.note.startswith(
-        "no simulator matches; there are Apple TV 4K (tvOS 17.2)"
-    )
-    apple.write("../simulators/newest/state", "Booted")
+    assert status.state == "missing"
+    assert status.note.startswith("no simulator matches; there are Apple TV 4K (tvOS 17.2)")
+
+
+def test_a_simulator_has_one_holder_at_a_time(apple):
     with covey.lease("ios"), pytest.raises(covey.RunError, match="came free"), covey.lease("ios", wait=0):
         pytest.fail("it is held")
+
+
+def test_a_simulator_that_was_booted_is_left_up(apple):
+    apple.write("../simulators/newest/state", "Booted")
+    with covey.lease("ios"):
+        pass
     assert (apple.top / "newest/state").exists()
 
 
@@ -163,7 +194,8 @@ def test_an_app_is_a_service_of_its_simulator(apple):
         services.app = { bundle = "My Apps/rpc.app", args = ["{device.udid}"], env.GREETING = "hi", ready = "got (?P<what>.*)" }
         tasks.t = { run = "echo {n} {app.what}", device = "ios", where = "host" }
     """).run("--ship")
-    assert outcome.status == 0 and apple.stdout("t[n=2]") == b"2 newest hi\n"
+    assert outcome.status == 0
+    assert apple.stdout("t[n=2]") == b"2 newest hi\n"
     assert [call.split()[0] for call in apple.calls()] == [
         "bootstatus",
         "install",
@@ -186,7 +218,8 @@ def test_tvms_app_is_launched_and_its_output_drained(apple, mode, ip, address):
     with covey.tvm.ios_server(mode, "head", 9190, "k") as found:
         wait_until((apple / "drained").exists)
     options = ["--host_url=head", "--host_port=9190", "--key=k", f"--server_mode={mode}"]
-    assert found == address and apple.log() == ["--immediate_connect", *options, "--verbose"]
+    assert found == address
+    assert apple.log() == ["--immediate_connect", *options, "--verbose"]
 
 
 @pytest.mark.parametrize(
@@ -200,16 +233,15 @@ def test_tvms_app_is_launched_and_its_output_drained(apple, mode, ip, address):
 )
 def test_an_app_that_hangs_ends_or_crashes_is_an_error_and_is_uninstalled(apple, script, message):
     apple.app(script)
-    with pytest.raises(covey.RunError, match=message), covey.tvm.ios_server("proxy", "head", 1, "k", timeout=2):
+    timeout = 2 if message == "did not print" else 60
+    with pytest.raises(covey.RunError, match=message), covey.tvm.ios_server("proxy", "head", 1, "k", timeout=timeout):
         pytest.fail("it is not ready")
     assert apple.calls()[-2:] == ["uninstall newest", "shutdown newest"]
 
 
 def test_a_result_is_not_cached_if_its_service_ended_meanwhile(project):
-    project.suite("""
-        services.s = { run = "echo up; until test -e begun; do sleep 0.05; done; touch ended", ready = "up" }
-        tasks.t = { run = "touch begun; until test -e ended; do sleep 0.05; done; sleep 0.5", services = "s", cache = true, tools = [] }
-    """).run()
+    require("ps")
+    project.suite(f'{DIES_WHEN_ASKED.replace("exit 9", "exit 0")}run = "{KILL_IT}"\ncache = true\ntools = []').run()
     assert "not kept: one of its services ended" in project.covey("show", "t").out
 
 
@@ -221,17 +253,6 @@ def test_a_note_that_is_not_about_its_service_keeps_no_result_out_of_the_cache(p
     assert "left running" in project.covey("show", "t").out
     project.run()
     assert (project.folder / "log").read_text() == "ran\n"
-
-
-DIES_WHEN_ASKED = """
-    [services.db]
-    run = "echo up; until test -e asked; do sleep 0.02; done; rm asked; echo $$ >pid; exit 9"
-    ready = "up"
-    [tasks.t]
-    services = "db"
-"""
-KILL_IT = "touch asked; until test -s pid; do sleep 0.02; done; until ps -o stat= $(cat pid) | grep -q Z; do sleep 0.02; done; rm pid"
-DEATH = "the service db ended with exit status 9 during the task"
 
 
 @pytest.mark.parametrize(
@@ -247,17 +268,26 @@ DEATH = "the service db ended with exit status 9 during the task"
 def test_nothing_excuses_a_failure_while_a_service_died(project, ending, fields):
     require("ps")
     outcome = project.suite(f'{DIES_WHEN_ASKED}run = """{KILL_IT}; {ending}"""\n{fields}').run()
-    assert outcome.only["verdict"] == "error" and DEATH in outcome.only["reason"]
+    assert outcome.only["verdict"] == "error"
+    assert DEATH in outcome.only["reason"]
     assert "xfail" not in outcome.cases.values()
 
 
-def test_what_came_of_a_dead_service_is_neither_accepted_nor_kept_by_resume(project):
+@pytest.fixture
+def failed_by_a_dead_service(project):
+    """A run whose task printed the wrong output because its service died. With the file `healthy` it would pass."""
     require("ps")
     project.write("expected", "answer\n")
     script = f"if test -e healthy; then echo answer; else {KILL_IT}; echo refused; fi"
     assert project.suite(f'{DIES_WHEN_ASKED}run = "{script}"\nexpect = "expected"').run().only["verdict"] == "fail"
+
+
+def test_what_came_of_a_dead_service_is_not_accepted(project, failed_by_a_dead_service):
     assert DEATH in project.covey("accept").out
     assert (project / "expected").read_text() == "answer\n"
+
+
+def test_what_came_of_a_dead_service_is_not_kept_by_resume(project, failed_by_a_dead_service):
     project.write("healthy")
     assert project.run("--resume").only["verdict"] == "pass"
 

@@ -41,7 +41,8 @@ def test_torch_across_two_hosts_that_have_further_networks(torch):
         with open("covey.toml", "a") as suite:
             suite.write('[[tasks.all-reduce.rules]]\nwhen.n = 2\ngang = { size = 2, preset = "torch", spread = true }')
         outcome = torch.run()
-        assert outcome.status == 0 and {n: torch.stdout(f"all-reduce[n={n}]") for n in SUMS} == SUMS
+        assert outcome.status == 0
+        assert {n: torch.stdout(f"all-reduce[n={n}]") for n in SUMS} == SUMS
         assert [len({member["worker"] for member in task["members"]}) for task in outcome.tasks] == [1, 2, 2]
 
 
@@ -56,10 +57,8 @@ def test_the_torch_preset_sets_what_torchrun_does(torch):
     )
     differing = {name for name in theirs if ours.get(name) != theirs[name]}
     own_to_each = {"MASTER_ADDR", "MASTER_PORT", "ROLE_NAME", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"}
-    assert (
-        differing - own_to_each <= {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
-        and own_to_each <= ours.keys()
-    )
+    assert differing - own_to_each <= {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
+    assert own_to_each <= ours.keys()
 
 
 def test_jax_gathers_from_every_process(project):

@@ -14,12 +14,18 @@ pytestmark = pytest.mark.slow
 MEET = "touch met-{gang.id}-{gang.rank}; until [ $(ls met-{gang.id}-* | wc -l) = {gang.size} ]; do sleep 0.02; done"
 """Ends only if all members run at once."""
 
+RANK_0_ENDS_FIRST = (
+    "if [ {gang.rank} = 0 ]; then echo $$ >pid; "
+    "else until [ -s pid ] && ! kill -0 $(cat pid) 2>/dev/null; do sleep 0.02; done; sleep 0.3; fi"
+)
+"""Holds the other ranks until rank 0 has ended, and then gives covey a moment in which it must not stop them."""
+
 
 def outputs(id="t"):
     return {member.rank: member.result.stdout.decode() for member in covey.open_run().result(id).members()}
 
 
-def test_roles_placeholders_and_variables(project):
+def test_members_get_their_roles_in_placeholders_and_variables(project):
     task = project.task(
         """
         gang = { roles = { server = 1, worker = 2 } }
@@ -30,15 +36,20 @@ def test_roles_placeholders_and_variables(project):
     """,
         "-j3",
     ).only
-    assert task["verdict"] == "pass" and [member["role"] for member in task["members"]] == [
-        "server",
-        "worker",
-        "worker",
-    ]
+    assert task["verdict"] == "pass"
+    assert [member["role"] for member in task["members"]] == ["server", "worker", "worker"]
     assert outputs() == {
         rank: f"1{rank} 3 {role} 2 127.0.0.1 0\n" for rank, role in enumerate(["server 0", "worker 0", "worker 1"])
     }
-    assert project.stdout("t", "--rank", "2").startswith(b"12 ")
+
+
+def test_show_prints_the_member_with_a_rank(project):
+    project.task('gang.size = 3\nrun = "echo {gang.rank}"', "-j3")
+    assert project.stdout("t", "--rank", "2") == b"2\n"
+
+
+def test_show_names_the_ranks_when_given_another(project):
+    project.task('gang.size = 3\nrun = "true"', "-j3")
     assert "its ranks are 0 to 2" in project.refusal("show", "t", "--rank", "3")
 
 
@@ -52,21 +63,27 @@ def test_gangs_start_whole_beside_small_tasks_and_never_share_a_port(project):
         timeout = 30
         run = "[ {{gang.rank}} != 0 ] || mkdir port{{gang.port}}; {MEET}; [ {{gang.rank}} != 0 ] || rmdir port{{gang.port}}"
     """).run("-j4")
-    assert outcome.status == 0 and sum(len(task["members"]) for task in outcome.tasks) == 40
+    assert outcome.status == 0
+    assert sum(len(task["members"]) for task in outcome.tasks) == 40
 
 
-def test_gangs_with_one_fixed_port_take_turns_and_a_taken_one_is_an_error(project):
+def test_gangs_with_one_fixed_port_take_turns(project):
     port = free_port()
     project.suite(f"""
         axes.n = [1, 2, 3]
         tasks.t = {{ run = "mkdir {{gang.port}}; sleep 0.2; rmdir {port}; : {{n}}", gang = {{ size = 1, port = {port} }} }}
     """)
     assert project.run("-j3").status == 0
-    with socket.create_server(("127.0.0.1", port)):
-        assert f"cannot use port {port} of 127.0.0.1: Address already in use" in project.run("-s", "n=1").only["reason"]
 
 
-def test_one_that_can_never_fit_gives_the_numbers_unless_it_may_oversubscribe(project):
+def test_a_fixed_port_that_is_taken_is_an_error(project):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        task = project.task(f'run = "true"\ngang = {{ size = 1, port = {port} }}').only
+    assert f"cannot use port {port} of 127.0.0.1: Address already in use" in task["reason"]
+
+
+def test_a_gang_that_can_never_fit_gives_the_numbers(project):
     outcome = project.suite(f"""
         defaults = {{ run = "{MEET}", timeout = 30 }}
         [tasks]
@@ -74,18 +91,19 @@ def test_one_that_can_never_fit_gives_the_numbers_unless_it_may_oversubscribe(pr
         wide = {{ gang.size = 2, cpus = 2 }}
         memory = {{ gang = {{ size = 3, oversubscribe = true }}, memory = "1GiB" }}
         spread.gang = {{ size = 2, spread = true }}
-        crowded.gang = {{ size = 8, oversubscribe = true }}
-        all.gang.size = "all"
     """).run("-j2", "--memory", "2GiB")
     assert {id: entry["reason"] for id, entry in outcome.entries.items()} == {
         "eight": "needs room for 8 members with 1 cpu each, but the run has room for 2; raise -j, or add oversubscribe = true to `gang`",
         "wide": "needs room for 2 members with 2 cpus each, but the run has room for 1; raise -j, or add oversubscribe = true to `gang`",
         "memory": "needs room for 3 members with 1 cpu, 1 GiB each, but the run has room for 2",
         "spread": "needs 2 hosts to spread over, but the run has 1",
-        "crowded": "",
-        "all": "",
     }
-    assert [len(outcome.entries[id]["members"]) for id in ("crowded", "all")] == [8, 1]
+
+
+@pytest.mark.parametrize(("gang", "members"), [("size = 8, oversubscribe = true", 8), ('size = "all"', 1)])
+def test_a_gang_may_oversubscribe_or_have_a_member_for_each_worker(project, gang, members):
+    task = project.task(f'run = "{MEET}"\ntimeout = 30\ngang = {{ {gang} }}', "-j2").only
+    assert (task["reason"], len(task["members"])) == ("", members)
 
 
 def test_each_member_gets_gpus_of_its_own_but_under_torch_sees_its_neighbours(project):
@@ -97,19 +115,29 @@ def test_each_member_gets_gpus_of_its_own_but_under_torch_sees_its_neighbours(pr
     assert (outputs("own"), outputs("torch")) == ({0: "0\n", 1: "1\n"}, {0: "0,1\n", 1: "0,1\n"})
 
 
-def test_expect_reads_the_first_rank_that_is_no_helper(project):
-    project.write("expected", "1..1\nok 1 rank1\n")
-    outcome = project.suite("""
-        [defaults]
+@pytest.fixture
+def server_and_clients(project):
+    """A suite in which rank 0 is a helper, and each rank prints a case and keeps a file."""
+    return project.suite("""
+        [tasks.t]
         gang = { roles = { server = 1, client = 2 }, helpers = ["server"] }
         run = "echo 1..1; echo ok 1 rank{gang.rank}; echo {gang.rank} >{out}/f; [ {gang.role} = client ] || sleep 99"
-        [tasks]
-        t = { expect = "expected", results = { format = "tap" } }
-        new = { expect = "absent" }
-    """).run("-j3")
-    assert outcome.verdicts == {"t": "pass", "t::rank1": "pass", "t::rank2": "pass", "new": "new"}
+        expect = "expected"
+        results.format = "tap"
+    """)
+
+
+def test_the_first_rank_that_is_no_helper_is_the_lead(server_and_clients, project):
+    project.write("expected", "1..1\nok 1 rank1\n")
+    outcome = project.run("-j3")
+    assert outcome.verdicts == {"t": "pass", "t::rank1": "pass", "t::rank2": "pass"}
     assert {"f", "rank-2/f"} <= outcome.entries["t"]["files"].keys()
-    assert project.covey("accept").status == 0 and (project / "absent").read_text() == "1..1\nok 1 rank1\n"
+
+
+def test_accept_takes_the_output_of_the_lead(server_and_clients, project):
+    assert project.run("-j3").only["verdict"] == "new"
+    assert project.covey("accept").status == 0
+    assert (project / "expected").read_text() == "1..1\nok 1 rank1\n"
 
 
 @pytest.mark.parametrize(
@@ -131,11 +159,12 @@ def test_even_a_helper_that_fails_decides_the_verdict(project, other, fields, ve
     """,
         "-j2",
     ).only
-    assert task["verdict"] == verdict and reason in task["reason"], task
+    assert task["verdict"] == verdict, task
+    assert reason in task["reason"]
 
 
 def test_a_member_that_fails_after_rank_0_has_passed_makes_it_red(project):
-    task = project.task('gang.size = 2\nrun = "[ {gang.rank} = 0 ] || { sleep 0.3; false; }"', "-j2").only
+    task = project.task(f'gang.size = 2\nrun = "{RANK_0_ENDS_FIRST}; [ {{gang.rank}} = 0 ]"', "-j2").only
     assert (task["verdict"], task["reason"]) == ("fail", "rank 1: exit status 1")
 
 
@@ -166,37 +195,54 @@ def test_a_lost_member_starts_the_gang_or_itself_again(project, end, options, ve
     assert (task["verdict"], " ".join(sorted(project.log()))) == (verdict, log), task
 
 
-def test_retries_children_needs_services_and_the_cache(project):
-    project.suite(r"""
+def test_a_gang_is_retried(project):
+    run = "[ {gang.rank} = 0 ] || [ -e once ] || { touch once; false; }"
+    assert project.task(f'run = "{run}"\ngang.size = 2\nretries = 1', "-j2").only["verdict"] == "flaky"
+
+
+def test_a_child_may_be_a_gang(project):
+    outcome = project.task(
+        """run = '''echo '{"name": "c", "run": "echo $COVEY_RANK", "gang": {"size": 2}}' >{children}'''""", "-j2"
+    )
+    assert outcome.verdicts == {"t": "pass", "t/c": "pass"}
+    assert outputs("t/c") == {0: "0\n", 1: "1\n"}
+
+
+def test_each_member_has_the_needs_and_services(project):
+    outcome = project.suite(r"""
         services.s = { run = "echo up 7; sleep 99", ready = 'up (?P<n>\d)' }
         tasks.build.run = "echo built >{out}/f"
-        tasks.parent.run = '''echo '{"name": "c", "run": "echo $COVEY_RANK", "gang": {"size": 2}}' >{children}'''
-        [tasks.t]
-        run = "cat {needs.build}/f; echo {s.n}; [ {gang.rank} = 0 ] || [ -e once ] || { touch once; false; }"
-        gang.size = 2
-        retries = 1
-        cache = true
-        tools = []
-    """)
-    assert project.run("-j2").verdicts == {"build": "pass", "t": "flaky", "parent": "pass", "parent/c": "pass"}
-    assert outputs() == {0: "built\n7\n", 1: "built\n7\n"} and outputs("parent/c") == {0: "0\n", 1: "1\n"}
-    project.run("-j2")
-    assert (
-        not project.run("-j2").entries["t"]["cached"] and "cache: not used: a gang's" in project.covey("show", "t").out
-    )
+        tasks.t = { run = "cat {needs.build}/f; echo {s.n}", gang.size = 2 }
+    """).run("-j2")
+    assert outcome.verdicts == {"build": "pass", "t": "pass"}
+    assert outputs() == {0: "built\n7\n", 1: "built\n7\n"}
 
 
-def test_a_pause_stops_the_clocks_of_all_and_status_says_why_a_gang_waits(project):
+def test_a_gang_is_not_cached(project):
+    assert project.task('run = "true"\ngang.size = 2\ncache = true\ntools = []', "-j2").status == 0
+    assert not project.run("-j2").only["cached"]
+    assert "cache: not used: a gang's" in project.covey("show", "t").out
+
+
+def test_status_says_why_a_gang_waits(project):
     process = project.suite("""
         axes.n = [1, 2]
-        tasks.t = { run = "[ -e go ] || sleep 99 || : {n}", gang.size = 2, timeout = 3 }
+        tasks.t = { run = "touch {n}-{gang.rank}; until [ -e go ]; do sleep 0.02; done", gang.size = 2 }
     """).start_run("-j3")
-    sleeps = project.wait_for("sleep", 2)
+    wait_until(lambda: len([*project.folder.glob("?-?")]) == 2)
     assert "waits for room for all its members (1 cpu free)" in covey.status().tasks[1].why
+    project.write("go")
+    assert project.finish(process).status == 0
+
+
+def test_a_pause_stops_the_clocks_of_all_members(project):
+    timeout = 4
+    project.suite(f'tasks.t = {{ run = "sleep 99 || :", gang.size = 2, timeout = {timeout} }}')
+    process = project.start_run("-j2")
+    sleeps = project.wait_for("sleep", 2)
     covey.pause()
     wait_until(lambda: all(each.status() == "stopped" for each in project.processes("sh")))
-    time.sleep(3)
-    project.write("go")
+    time.sleep(timeout)  # the time is the behaviour
     for each in sleeps:
         each.kill()
     covey.unpause()
@@ -205,8 +251,12 @@ def test_a_pause_stops_the_clocks_of_all_and_status_says_why_a_gang_waits(projec
 
 def test_interface_chooses_the_address(project):
     project.suite('tasks.t = { run = "echo {gang.host} {gang.interface}", gang.size = 1 }')
-    assert project.run("--interface", "127.0.0.0/8").status == 0 and project.stdout("t").startswith(b"127.0.0.1 lo")
-    assert " has only lo" in project.run("--interface", "ib9").only["reason"]
+    assert project.run("--interface", "127.0.0.0/8").status == 0
+    assert project.stdout("t").startswith(b"127.0.0.1 lo")
+
+
+def test_an_unknown_interface_is_an_error_that_lists_the_others(project):
+    assert " has only lo" in project.task('run = "true"\ngang.size = 1', "--interface", "ib9").only["reason"]
 
 
 @pytest.mark.parametrize(
@@ -224,13 +274,13 @@ def test_interface_chooses_the_address(project):
         ("env.X = '{gang.rank}'", "gang"),
     ],
 )
-def test_mistakes(project, fields, message):
+def test_a_mistake_in_a_gang_is_named(project, fields, message):
     assert message in project.suite(f"axes.n = [1, 'two']\n[tasks.t]\nrun = 'true'\n{fields}").refusal("run")
 
 
 @pytest.mark.parametrize(("other", "verdict"), [(1, "fail"), (0, "skip"), (77, "skip")])
 def test_a_member_that_skips_hides_no_later_failure(project, other, verdict):
-    run = f"[ {{gang.rank}} = 0 ] || exit 77; sleep 0.3; exit {other}"
+    run = f"[ {{gang.rank}} = 0 ] || exit 77; sleep 0.3; exit {other}"  # time in which it must not be stopped
     outcome = project.task(f'run = "{run}"\nexit = {{ 0 = "pass", 77 = "skip" }}\ngang.size = 2', "-j2")
     assert outcome.only["verdict"] == verdict
 
@@ -238,10 +288,11 @@ def test_a_member_that_skips_hides_no_later_failure(project, other, verdict):
 def test_every_report_takes_a_gang_that_is_flaky_within_one_attempt(project):
     fields = 'run = "[ {gang.rank}{gang.restart} != 10 ] || kill -SEGV $$"\ngang = { size = 2, recover = "member" }'
     assert project.task(fields, "-j2", "--html", "r.html", "--junit", "r.xml").only["verdict"] == "flaky"
-    assert "SIGSEGV" in (project / "r.html").read_text() and "<flakyFailure" in (project / "r.xml").read_text()
+    assert "SIGSEGV" in (project / "r.html").read_text()
+    assert "<flakyFailure" in (project / "r.xml").read_text()
 
 
-def test_a_crash_on_being_stopped_is_noted_and_clashing_files_are_an_error(project):
+def test_a_crash_on_being_stopped_is_noted(project):
     outcome = project.suite("""
         [tasks.crash]
         gang = { roles = { lead = 1, aide = 1 }, helpers = ["aide"] }
@@ -249,24 +300,28 @@ def test_a_crash_on_being_stopped_is_noted_and_clashing_files_are_an_error(proje
         if [ {gang.rank} = 0 ]; then until [ -e up ]; do sleep 0.02; done; exit; fi
         trap 'kill -SEGV $$' TERM; touch up; sleep 99 & wait
         '''
-        [tasks.clash]
-        gang.size = 2
-        run = "mkdir {out}/rank-1"
     """).run("-j2")
-    assert outcome.verdicts == {"crash": "pass", "clash": "error"} and "crashed with SIGSEGV" in outcome.out
+    assert outcome.verdicts == {"crash": "pass"}
+    assert "crashed with SIGSEGV" in outcome.out
+
+
+def test_a_file_of_the_lead_that_clashes_with_another_members_folder_is_an_error(project):
+    assert project.task('gang.size = 2\nrun = "mkdir {out}/rank-1"', "-j2").only["verdict"] == "error"
 
 
 def test_xfail_hides_no_other_members_error(project):
-    script = "if [ {gang.rank} = 0 ]; then echo other; else sleep 0.3; nosuchcommand; fi"
+    script = RANK_0_ENDS_FIRST + "; if [ {gang.rank} = 0 ]; then echo other; else nosuchcommand; fi"
     project.write("right", "right\n")
     outcome = project.task(f"run = '{script}'\ngang.size = 2\nexpect = 'right'\nxfail = 'known'", "-j2")
-    assert outcome.only["verdict"] == "error" and outcome.only["reason"].startswith("rank 1")
+    assert outcome.only["verdict"] == "error"
+    assert outcome.only["reason"].startswith("rank 1")
 
 
 def test_new_output_of_the_lead_stops_nobody_and_is_not_accepted_beside_a_failure(project):
-    script = "if [ {gang.rank} = 0 ]; then echo partial; else sleep 0.3; exit 1; fi"
+    script = RANK_0_ENDS_FIRST + "; if [ {gang.rank} = 0 ]; then echo partial; else exit 1; fi"
     assert project.task(f"run = '{script}'\ngang.size = 2\nexpect = 'out'", "-j2").only["verdict"] == "fail"
-    assert project.covey("accept").status == 1 and not (project / "out").exists()
+    assert project.covey("accept").status == 1
+    assert not (project / "out").exists()
 
 
 def test_children_of_another_member_than_the_lead_get_a_note(project):
@@ -309,12 +364,11 @@ def test_each_members_own_results_file_and_expected_file_count(project):
 
 
 def test_a_failure_that_a_stopped_helper_has_printed_counts(project):
-    script = "if [ {gang.rank} = 0 ]; then echo 1..1; echo ok a; else echo not ok b; sleep 99; fi"
+    script = "[ {gang.rank} = 0 ] || { echo not ok b; touch printed; sleep 99; }; until [ -e printed ]; do sleep 0.02; done; echo 1..1; echo ok a"
     fields = f"run = '{script}'\ngang = {{ roles = {{ w = 1, s = 1 }}, helpers = ['s'] }}\nresults.format = 'tap'"
     assert project.task(fields, "-j2").verdicts == {"t": "fail", "t::a": "pass", "t::b": "fail"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("run", ['["./{gang.role}"]', '"./{gang.role}"'])
 @pytest.mark.parametrize("options", [[], ["--ship"]])
 def test_a_helper_that_cannot_start_is_seen_although_the_others_end_at_once(project, run, options):

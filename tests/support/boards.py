@@ -17,6 +17,7 @@ KINDS = ("command", "qemu", "ssh", "adb", "simctl")
 
 
 def declaration(name, **settings):
+    """Returns the TOML that declares a device."""
     return f"[devices.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
 
 
@@ -26,18 +27,19 @@ def free_port():
 
 
 def compiler(kind):
-    """The words that compile guest.c for it."""
+    """Returns the command that compiles guest.c for a device of this kind."""
     words = ["aarch64-linux-gnu-gcc", "-static"] if kind in ("command", "qemu") else ["gcc"]
     require(words[0])
     bare = ["-DBARE", "-nostdlib", "-ffreestanding", "-mgeneral-regs-only", "-mstrict-align"]
-    return words + [*bare, "-Wl,-Ttext=0x40100000,--build-id=none"] * (kind == "qemu")
+    return [*words, *bare, "-Wl,-Ttext=0x40100000,--build-id=none"] if kind == "qemu" else words
 
 
 def path_of(programs, folder):
     """Makes the PATH of a device that has these programs and no others."""
     if programs == "debian":
         return "/usr/bin:/bin"
-    (tools := folder / "bin").mkdir()
+    tools = folder / "bin"
+    tools.mkdir()
     box, shell = ("busybox", "busybox") if "busybox" in programs else ("toybox", "mksh")
     require(box, shell)
     listing = subprocess.check_output([box, "--list"] if box == "busybox" else [box], text=True)
@@ -82,6 +84,7 @@ def sshd(folder, launcher=(), path="/usr/bin:/bin"):
 
 
 def simulators(folder, monkeypatch):
+    """Puts the stand-in for `xcrun` on the PATH, with its simulators in this folder."""
     (folder / "xcrun").write_text(f'#!/bin/sh\nexec {sys.executable} -S {HERE}/stand_in_xcrun.py "$@"\n')
     (folder / "xcrun").chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
@@ -90,11 +93,13 @@ def simulators(folder, monkeypatch):
 
 @contextlib.contextmanager
 def board(kind, project, monkeypatch, programs="debian"):
-    """Declares it with the key `board`, in COVEY_DEVICES. The test fails if it leaves files on it."""
-    (folder := project.folder.parent / kind).mkdir()
-    (disk := folder / "disk").mkdir()
+    """Declares a device with the key `board` in COVEY_DEVICES. The test fails if it leaves files on the device."""
+    folder = project.folder.parent / kind
+    disk = folder / "disk"
+    disk.mkdir(parents=True)
+    project.board_folder = folder
     with contextlib.ExitStack() as stack:
-        settings, project.board_folder = {}, folder
+        settings = {}
         if kind == "command":
             require("qemu-aarch64")
             settings = {"prefix": ["qemu-aarch64"]}
@@ -105,9 +110,8 @@ def board(kind, project, monkeypatch, programs="debian"):
             # As root, the board is kept from seeing the suite, so that a path left untranslated shows.
             hide = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', project.folder]
             can_hide = not subprocess.run([*hide, "true"], capture_output=True).returncode
-            settings = stack.enter_context(sshd(folder, hide * can_hide, path_of(programs, folder))) | {
-                "dir": str(disk)
-            }
+            settings = stack.enter_context(sshd(folder, hide if can_hide else (), path_of(programs, folder)))
+            settings["dir"] = str(disk)
         elif kind == "adb":
             require("adb")
             project.phone = stack.enter_context(Phone(folder, path_of(programs, folder)))
@@ -118,4 +122,5 @@ def board(kind, project, monkeypatch, programs="debian"):
         (folder / "devices.toml").write_text(declaration("board", kind=kind, **settings))
         monkeypatch.setenv("COVEY_DEVICES", str(folder / "devices.toml"))
         yield project
-        assert not os.listdir(disk) and not [*folder.glob("*/state")]
+        assert not os.listdir(disk)
+        assert not [*folder.glob("*/state")]

@@ -16,11 +16,16 @@ ROWS = (
 
 
 class Phone(socketserver.ThreadingTCPServer):
+    """An adb server with one phone that works, and two that do not."""
+
     daemon_threads = True
 
     def __init__(self, folder, path="/usr/bin:/bin"):
-        super().__init__(("127.0.0.1", 0), _Client)
-        self.booted, self.pushed, self.reboots, self.shells = folder / "booted", 0, 0, []
+        super().__init__(("127.0.0.1", 0), _AdbHandler)
+        self.booted = folder / "booted"
+        self.pushed = 0  # bytes
+        self.reboots = 0
+        self.shells = []
         self.drops = 0
         self.serial = "S1"
         self.booted.write_text("1\n")
@@ -30,14 +35,17 @@ class Phone(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def unplug(self, further_drops=0):
-        """For a moment. So many of the next shells are cut too."""
-        connections, self.drops = self.shells.copy(), further_drops
+        """Cuts the open shells, and then so many of the next ones."""
+        connections = self.shells.copy()
+        self.drops = further_drops
         for connection in connections:
             with contextlib.suppress(OSError):
                 connection.shutdown(2)
 
 
-class _Client(socketserver.StreamRequestHandler):
+class _AdbHandler(socketserver.StreamRequestHandler):
+    """Answers one connection from the adb client."""
+
     disable_nagle_algorithm = True
 
     def handle(self):
@@ -65,10 +73,11 @@ class _Client(socketserver.StreamRequestHandler):
             self.server.drops -= 1
             return
         self.server.shells.append(self.connection)
-        pipes, turn = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE), threading.Lock()
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        lock = threading.Lock()
 
         def send(kind, data):
-            with turn, contextlib.suppress(OSError):
+            with lock, contextlib.suppress(OSError):
                 self.wfile.write(struct.pack("<BI", kind, len(data)) + data)
 
         def pump(kind, pipe):
@@ -85,11 +94,13 @@ class _Client(socketserver.StreamRequestHandler):
             process.stdin.close()
 
         with subprocess.Popen(["sh", "-c", command], env=self.server.environment, cwd="/", **pipes) as process:
-            (errors := threading.Thread(target=pump, args=(2, process.stderr))).start()
+            errors = threading.Thread(target=pump, args=(2, process.stderr))
+            errors.start()
             threading.Thread(target=listen, daemon=True).start()
             pump(1, process.stdout)
             errors.join()
-            send(3, bytes([status if (status := process.wait()) >= 0 else 128 - status]))
+            status = process.wait()
+            send(3, bytes([status if status >= 0 else 128 - status]))
         with contextlib.suppress(OSError):
             self.connection.shutdown(2)
 
@@ -101,7 +112,8 @@ class _Client(socketserver.StreamRequestHandler):
                 facts = (os.stat(data).st_mode, os.stat(data).st_size, 0) if os.path.exists(data) else (0, 0, 0)
                 self.wfile.write(b"STAT" + struct.pack("<III", *facts))
             elif word == b"SEND":
-                path, content = data.rpartition(b",")[0], b""
+                path = data.rpartition(b",")[0]
+                content = b""
             elif word == b"DATA":
                 content += data
             elif word == b"DONE":

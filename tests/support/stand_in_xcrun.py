@@ -29,7 +29,7 @@ def fail(status, text, code=405):
     sys.exit(status)
 
 
-def become(argv):
+def exec_in_simulator(argv):
     env = {name.removeprefix("SIMCTL_CHILD_"): v for name, v in os.environ.items() if name.startswith("SIMCTL_CHILD_")}
     os.chdir("/")
     os.execve(argv[0], argv, {**env, "TEST_MARK": os.environ["TEST_MARK"], "PATH": os.defpath})
@@ -58,7 +58,8 @@ def main(verb, *words):
     udid, *words = words
     if not any(udid in each for each in RUNTIMES.values()):
         fail(148, f"Invalid device: {udid}")
-    (own := TOP / udid).mkdir(exist_ok=True)
+    own = TOP / udid
+    own.mkdir(exist_ok=True)
     with open(TOP / "log", "a") as log:
         print(verb, udid, file=log)
     state = state_of(udid)
@@ -71,7 +72,7 @@ def main(verb, *words):
     if verb == "shutdown":
         (own / "state").unlink()
     elif verb == "spawn":
-        become(words)
+        exec_in_simulator(words)
     elif verb == "install":
         id = plistlib.loads(Path(words[0], "Info.plist").read_bytes())["CFBundleIdentifier"]
         shutil.copytree(words[0], own / id, dirs_exist_ok=True)
@@ -83,7 +84,9 @@ def main(verb, *words):
         fail(1, "FBSOpenApplicationServiceErrorDomain")
     else:
         print(f"{words[0]}: {os.getpid()}", flush=True)
-        become(["/bin/sh", "-c", '"$@"; exit 0', "sh", own / words[0] / "app", *words[1:]])  # the app's status is lost
+        exec_in_simulator(
+            ["/bin/sh", "-c", '"$@"; exit 0', "sh", own / words[0] / "app", *words[1:]]
+        )  # the app's status is lost
     return None
 
 
