@@ -16,15 +16,17 @@ from measure import COVEY, TRUE, in_turns, main, measure, print_ratios, xargs
 
 import covey
 from covey.server.accounts import Accounts
-from covey.server.state import State
+from covey.server.state import ServerState
 
-TASKS, WATCHERS, FILES = 20_000, 20, 2000
+TASKS = 20_000
+WATCHERS = 20
+FILES = 2000
 
 
 @contextlib.contextmanager
 def serving(state):
-    """Yields its port, and the tokens of its users. The first is also in COVEY_TOKEN."""
-    accounts = Accounts(State(str(state), create=True).catalogue)
+    """Runs a server, and yields its port and its users' tokens. The first token is also in COVEY_TOKEN."""
+    accounts = Accounts(ServerState(str(state), create=True).catalogue)
     tokens = [accounts.add(f"user{number}", False) for number in range(1 + WATCHERS)]
     os.environ["COVEY_TOKEN"] = tokens[0]
     command = [COVEY, "serve", "--state", state, "--port", "0", "--trust-users"]
@@ -50,15 +52,17 @@ def throughput(folder):
 
 def upload(folder):
     print(f"{FILES:,} files of 4 KiB, one for each task; all bytes that the client sends are counted")
-    (suite := folder / "suite").mkdir()
+    suite = folder / "suite"
+    suite.mkdir()
     for number in range(FILES):
         (suite / f"{number}.in").write_bytes(os.urandom(4096))
     sent = [0]
 
-    def carry(source, target, counts):
+    def forward(source, target, is_from_client):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                sent[0] += len(data) * counts
+                if is_from_client:
+                    sent[0] += len(data)
                 target.sendall(data)
 
     def relay():
@@ -67,15 +71,17 @@ def upload(folder):
             for end in near, far:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for ends in (near, far, True), (far, near, False):
-                threading.Thread(target=carry, args=ends, daemon=True).start()
+                threading.Thread(target=forward, args=ends, daemon=True).start()
 
     with serving(folder / "state") as (port, _), socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=relay, daemon=True).start()
         server = covey.connect(f"http://127.0.0.1:{listener.getsockname()[1]}")
         for turn in ("first", "again", "after one edit"):
-            sent[0], started = 0, time.perf_counter()
+            sent[0] = 0
+            started = time.perf_counter()
             run = server.submit(covey.Suite(suite).axis("f", glob="*.in").task("t", run=["cat", "{f}"]))
-            share, seconds = sent[0] / (FILES * 4096), time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            share = sent[0] / (FILES * 4096)
             print(f"  {turn:<16}{sent[0]:>12,} bytes, {share:8.3%} of the files', in {seconds:.1f} s")
             assert server.watch(run).ok
             if turn == "again":
@@ -106,9 +112,10 @@ def watch(port, number, *tokens):
             return
 
 
-def read_times(port, token, numbers, goes_on):
-    """Milliseconds by kind of read, 50 reads a second."""
-    connection, task = http.client.HTTPConnection("127.0.0.1", port), quote("t[n=1]")
+def read_times(port, token, numbers, should_go_on):
+    """Makes 50 reads a second, and returns the milliseconds that each kind took."""
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    task = quote("t[n=1]")
     paths = ["/", "/runs/{}", "/runs/{}/tasks", f"/runs/{{}}/task?id={task}", "/api/v1/runs", "/api/v1/runs/{}"]
     times = {path: [] for path in (*paths, "/api/v1/runs/{}/results")}
     for number in itertools.cycle(numbers):
@@ -117,7 +124,7 @@ def read_times(port, token, numbers, goes_on):
             get(connection, token, path.format(number)).read()
             seen.append(1000 * (time.perf_counter() - started))
             time.sleep(0.02)
-        if not goes_on():
+        if not should_go_on():
             break
     return times
 
@@ -126,9 +133,8 @@ def reads(folder):
     print(f"reads: idle with 1,000 results, and with 1,000,000 while {WATCHERS} users watch {TASKS:,} × {TRUE}")
     os.chdir(folder)
     with serving(folder / "small") as (small, small_tokens), serving(folder / "large") as (large, tokens):
-        idle, busy = (
-            covey.connect(f"http://127.0.0.1:{p}", token=t[0]) for p, t in ((small, small_tokens), (large, tokens))
-        )
+        idle = covey.connect(f"http://127.0.0.1:{small}", token=small_tokens[0])
+        busy = covey.connect(f"http://127.0.0.1:{large}", token=tokens[0])
         few = [idle.run(many(100)).number for _ in range(10)]
         stored = [busy.run(many(100_000, skip="it only fills the store")).number for _ in range(10)]
         ratios = []
@@ -147,7 +153,8 @@ def reads(folder):
                 during = read_times(large, tokens[0], numbers, lambda users=users: users.poll() is None)
             assert busy.watch(run).ok
             each = {path: percentile(during[path]) / percentile(before[path]) for path in before}
-            first, second = (percentile([*itertools.chain(*times.values())]) for times in (before, during))
+            first = percentile([*itertools.chain(*before.values())])
+            second = percentile([*itertools.chain(*during.values())])
             ratios.append(second / first)
             worst = max(each, key=each.get)
             print(f"  95th percentile: {first:.1f} ms idle, {second:.1f} ms busy; worst {worst}: {each[worst]:.1f} ×")
@@ -155,6 +162,7 @@ def reads(folder):
 
 
 def percentile(times):
+    """Returns the 95th percentile."""
     return statistics.quantiles(times, n=20)[-1]
 
 

@@ -10,19 +10,23 @@ from pathlib import Path
 
 import pytest
 from support import require_modules, wait_until
-from support.servers import Served
+from support.servers import Served, shared_server
 
 import covey
 from covey.model.worker import WorkerConfig
 from covey.protocol.http import Limits
 from covey.server.housekeeping import Retention
 from covey.server.jobs.protocol import ServerWorkers
-from covey.server.service import Operations, ServerConfig
-from covey.server.state import State
-from covey.server.web.app import application
+from covey.server.operations import Operations, ServerConfig
+from covey.server.state import ServerState
 
 ROLES = (None, "stranger", "reader", "full", "owner", "admin")
-ANYONE, USERS, READ, FULL, OWNER, ADMIN = (ROLES[first:] for first in range(6))
+ANYONE = ROLES
+USERS = ROLES[1:]
+READ = ROLES[2:]
+FULL = ROLES[3:]
+OWNER = ROLES[4:]
+ADMIN = ROLES[5:]
 OUTPUT = hashlib.sha256(b"secret\n").hexdigest()
 NO_PARTS = dict.fromkeys(("suite", "files", "names"), "0" * 64)
 RUN = "/api/v1/runs/{number}"
@@ -78,7 +82,7 @@ ROUTES = {
 
 
 def signed_in(server, user):
-    """A browser, and the key of its forms."""
+    """Returns a browser's client, and the key of its forms."""
     browser = server.http(None)
     if user:
         assert browser.post("/login", data={"token": server.tokens[user]}).status_code == 303
@@ -87,7 +91,7 @@ def signed_in(server, user):
 
 
 def shared_run(server):
-    """One that goes on, and has one result."""
+    """Returns the number of a run that goes on, has one result, and is shared with `reader` and `full`."""
     owner = server.connect()
     run = owner.submit(covey.Suite().task("told", run="echo secret").task("long", run=["sleep", "999"]), name="secret")
     owner.share(run, "reader", "read")
@@ -98,93 +102,189 @@ def shared_run(server):
 
 def test_the_walk_knows_every_route(tmp_path):
     require_modules("litestar")
-    settings = ServerConfig(ServerWorkers("local", WorkerConfig()), False, Limits(), Retention(1, 1, 1))
-    app = application(Operations(State(str(tmp_path / "state"), create=True), settings))
+    from covey.server.web.app import application
+
+    config = ServerConfig(ServerWorkers("local", WorkerConfig()), False, Limits(), Retention(1, 1, 1))
+    app = application(Operations(ServerState(str(tmp_path / "state"), create=True), config))
     found = {f"{method} {route.path_format}" for route in app.routes for method in route.methods if method != "OPTIONS"}
     assert found - {"GET /api/v1", "GET /api/v1/{path}"} == ROUTES.keys()
 
 
-@pytest.mark.slow
-def test_every_route_as_nobody_a_stranger_a_reader_a_full_user_the_owner_and_an_admin(project, monkeypatch):
-    monkeypatch.setenv("COVEY_LABELS", "lab")
-    with Served(project, monkeypatch, "-j2", "--trust-users") as server:
+@pytest.fixture(scope="module")
+def busy_server(tmp_path_factory):
+    """A server whose run 1 is a `shared_run`. Tests may change it only in ways that no route's status depends on."""
+    with shared_server(tmp_path_factory, "-j2", "--trust-users", COVEY_LABELS="lab") as server:
         server.accounts.add("guest", False)
-        values = {"number": shared_run(server), "digest": OUTPUT, "part": "matrix", "kind": "json", "action": "unpause"}
-        browsers = {role: signed_in(server, role) for role in ROLES}
-        for route, (allowed, status, parts) in ROUTES.items():
-            method, path = route.split()
-            if "{id}" in path:
-                values["id"] = server.http().post("/api/v1/leases", json={"keys": ["none"]}).json()["id"]
-            path = path.format(name="live.js" if "static" in path else "guest", **values)
-            for role in ROLES:
-                is_page = not path.startswith(("/api", "/metrics", "/healthz"))
-                client, key = browsers[role] if is_page else (server.http(role), None)
-                if "data" in parts:
-                    parts = {"data": {"key": key, "token": server.tokens[role or "stranger"]}}
-                    client = server.http(None) if path == "/login" else client
-                with client.stream(method, path, **parts) as answer:
-                    if role in allowed:
-                        assert answer.status_code == status, (route, role, answer.read())
-                        continue
-                    hidden = "{id}" in route or (role == "stranger" and "{number}" in route)
-                    refusal = (303 if is_page and method == "GET" else 401) if not role else 404 if hidden else 403
-                    assert answer.status_code == refusal and b"secret" not in answer.read(), (route, role)
-        for path in ("/", "/workers", "/api/v1/runs", "/api/v1/runs?owner=owner"):
-            assert not re.search("secret|/runs/1", server.http("stranger").get(path).text)
-        assert server.http(None).get("/api/v1/elsewhere").status_code == 401
+        shared_run(server)
+        yield server
+
+
+def refusal_status(route, role, is_page):
+    if not role:
+        return 303 if is_page and route.startswith("GET") else 401
+    is_hidden = "{id}" in route or (role == "stranger" and "{number}" in route)
+    return 404 if is_hidden else 403
 
 
 @pytest.mark.slow
-def test_a_revoked_right_or_token_ends_an_open_stream(server):
-    number = shared_run(server)
-    for user, revoke in {
-        "reader": lambda: server.connect().unshare(number, "reader"),
-        "full": lambda: server.accounts.replace_token("full"),
-    }.items():
-        with server.http(user).stream("GET", f"/api/v1/runs/{number}/events") as stream:
-            lines = stream.iter_lines()
-            assert any('"pass":1' in line for line in lines)
-            threading.Thread(target=revoke).start()
-            assert "event: end" not in list(lines)
-    assert server.connect().open_run(number).state == "running"
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_route_admits_only_those_who_have_the_right(busy_server, route):
+    server = busy_server
+    allowed, status, parts = ROUTES[route]
+    method, path = route.split()
+    values = {"number": 1, "digest": OUTPUT, "part": "matrix", "kind": "json", "action": "unpause"}
+    if "{id}" in path:
+        values["id"] = server.http().post("/api/v1/leases", json={"keys": ["none"]}).json()["id"]
+    if route == "DELETE /api/v1/reservations":
+        server.accounts.reserve("lab", ["owner"])
+    path = path.format(name="live.js" if "static" in path else "guest", **values)
+    is_page = not path.startswith(("/api", "/metrics", "/healthz"))
+    for role in ROLES:
+        client, key = signed_in(server, role) if is_page else (server.http(role), None)
+        if "data" in parts:
+            parts = {"data": {"key": key, "token": server.tokens[role or "stranger"]}}
+            client = server.http(None) if path == "/login" else client
+        with client.stream(method, path, **parts) as answer:
+            if role in allowed:
+                assert answer.status_code == status, (role, answer.read())
+            else:
+                assert answer.status_code == refusal_status(route, role, is_page), role
+                assert b"secret" not in answer.read(), role
 
 
 @pytest.mark.slow
-def test_no_other_site_can_have_a_browser_act(server):
-    number = shared_run(server)
-    browser, key = signed_in(server, "owner")
-    stop, others_key = f"/runs/{number}/stop", signed_in(server, "full")[1]
-    for data, headers in [
-        ({}, {}),
-        ({"key": others_key}, {}),
-        ({"key": key}, {"Origin": "http://127.0.0.1:1"}),
-        ({"key": key}, {"Sec-Fetch-Site": "same-site"}),
-    ]:
-        assert browser.post(stop, data=data, headers=headers).status_code == 403
-    assert browser.post(f"/api/v1{stop}", json={}).status_code == 401
-    assert server.connect().open_run(number).state == "running"
-    token = {"token": server.tokens["owner"]}
-    assert server.http(None).post("/login", data=token, headers={"Origin": "null"}).status_code == 403
-    for elsewhere in ("//127.0.0.1:1", "/\\127.0.0.1:1", "http://127.0.0.1:1", "/x\r\nA: b"):
-        answer = server.http(None).post("/login", data=token | {"next": elsewhere})
-        assert answer.headers["location"] == "/" and "HttpOnly" in answer.headers["set-cookie"]
-    server.accounts.replace_token("owner")
+@pytest.mark.parametrize("path", ["/", "/workers", "/api/v1/runs", "/api/v1/runs?owner=owner"])
+def test_no_list_shows_a_stranger_anothers_run(busy_server, path):
+    assert not re.search("secret|/runs/1", busy_server.http("stranger").get(path).text)
+
+
+@pytest.mark.slow
+def test_an_unknown_route_of_the_api_needs_a_token_too(busy_server):
+    assert busy_server.http(None).get("/api/v1/elsewhere").status_code == 401
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key_of", "headers"),
+    [(None, {}), ("full", {}), ("owner", {"Origin": "http://127.0.0.1:1"}), ("owner", {"Sec-Fetch-Site": "same-site"})],
+)
+def test_a_form_from_another_site_is_refused(busy_server, key_of, headers):
+    browser, key = signed_in(busy_server, "owner")
+    data = {None: {}, "owner": {"key": key}, "full": {"key": signed_in(busy_server, "full")[1]}}[key_of]
+    assert browser.post("/runs/1/stop", data=data, headers=headers).status_code == 403
+    assert busy_server.connect().open_run(1).state == "running"
+
+
+@pytest.mark.slow
+def test_the_api_takes_no_cookie(busy_server):
+    browser, _ = signed_in(busy_server, "owner")
+    assert browser.post("/api/v1/runs/1/stop", json={}).status_code == 401
+    assert busy_server.connect().open_run(1).state == "running"
+
+
+def post_login(server, headers=None, **fields):
+    return server.http(None).post("/login", data={"token": server.tokens["owner"], **fields}, headers=headers)
+
+
+@pytest.mark.slow
+def test_another_site_cannot_sign_a_browser_in(busy_server):
+    assert post_login(busy_server, {"Origin": "null"}).status_code == 403
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("elsewhere", ["//127.0.0.1:1", "/\\127.0.0.1:1", "http://127.0.0.1:1", "/x\r\nA: b"])
+def test_a_sign_in_redirects_to_no_other_site(busy_server, elsewhere):
+    assert post_login(busy_server, next=elsewhere).headers["location"] == "/"
+
+
+@pytest.mark.slow
+def test_no_script_can_read_the_cookie(busy_server):
+    assert "HttpOnly" in post_login(busy_server).headers["set-cookie"]
+
+
+@pytest.mark.slow
+def test_a_new_token_ends_the_sign_ins_of_the_old(busy_server):
+    busy_server.tokens["guest"] = busy_server.accounts.replace_token("guest")
+    browser, _ = signed_in(busy_server, "guest")
+    busy_server.accounts.replace_token("guest")
     assert browser.get("/").status_code == 303
 
 
+BAD_BODIES = {
+    "deep array": b'{"x":' + b"[" * 200_000,
+    "deep object": b'{"name":' * 50_000,
+    "not UTF-8": b'{"name":"\xff","match":["\xff"],"right":"\xff","key":"\xff"}',
+    "lone surrogate": b'{"name":"\\ud800","match":["\\ud800"]}',
+    "long number": b'{"priority":' + b"9" * 5000 + b"}",
+}
+HUGE = "9" * 30
+
+
 @pytest.mark.slow
-def test_a_digest_reveals_nothing_of_another_user_or_run(project, server):
+@pytest.mark.parametrize("body", BAD_BODIES)
+@pytest.mark.parametrize("route", ["POST runs", "PATCH runs/1", "POST runs/1/stop", "PUT runs/1/shares/reader"])
+def test_a_bad_body_is_the_callers_fault(busy_server, route, body):
+    method, path = route.split()
+    headers = {"content-type": "application/json"}
+    answer = busy_server.http().request(method, f"/api/v1/{path}", content=BAD_BODIES[body], headers=headers)
+    assert 400 <= answer.status_code < 500, answer.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path",
+    [
+        f"/api/v1/runs?before={HUGE}",
+        f"/api/v1/runs?before=-{HUGE}",
+        f"/api/v1/runs/{HUGE}",
+        "/api/v1/runs/1/results?id=%ff%00",
+        "/api/v1/runs?owner=%ff",
+        f"/?before={HUGE}",
+    ],
+)
+def test_a_bad_query_is_no_fault_of_the_servers(busy_server, path):
+    assert busy_server.http().get(path).status_code < 500
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "revoke",
+    [lambda server: server.connect().unshare(1, "reader"), lambda server: server.accounts.replace_token("reader")],
+    ids=["right", "token"],
+)
+def test_a_revocation_ends_an_open_stream(server, revoke):
+    shared_run(server)
+    with server.http("reader").stream("GET", "/api/v1/runs/1/events") as stream:
+        lines = stream.iter_lines()
+        assert any('"pass":1' in line for line in lines)
+        threading.Thread(target=revoke, args=[server]).start()
+        assert "event: end" not in list(lines)
+    assert server.connect().open_run(1).state == "running"
+
+
+PRIVATE = hashlib.sha256(b"private").hexdigest()
+
+
+@pytest.fixture
+def private_run(project, server):
+    """The owner's run of the project's suite, whose input and cached output have the digest PRIVATE."""
     project.write("data", "private")
-    digest = hashlib.sha256(b"private").hexdigest()
     project.suite('tasks.t = { run = "cat data", inputs = "data", cache = true, tools = [] }')
     assert server.connect().run().ok
-    other = server.connect().run(covey.Suite().task("t", run="false"))
-    server.connect().share(other, "reader", "read")
-    assert server.http("reader").get(f"/api/v1/runs/{other.number}/contents/{digest}").status_code == 404
-    assert '"previous":null' in server.http("reader").get(f"/runs/{other.number}/report").text
-    moved = []
-    run = server.connect("stranger").run(on_event=lambda e: isinstance(e, covey.FilesMoved) and moved.append(e.done))
-    assert not run.result("t").cached and (server.state / f"users/4/files/{digest[:2]}/{digest[2:]}").exists()
+
+
+@pytest.mark.slow
+def test_a_shared_run_reveals_nothing_of_its_owners_other_runs(server, private_run):
+    shared = server.connect().run(covey.Suite().task("t", run="false"))
+    server.connect().share(shared, "reader", "read")
+    assert server.http("reader").get(f"/api/v1/runs/{shared.number}/contents/{PRIVATE}").status_code == 404
+    assert '"previous":null' in server.http("reader").get(f"/runs/{shared.number}/report").text
+
+
+@pytest.mark.slow
+def test_each_user_has_a_cache_and_files_of_their_own(server, private_run):
+    assert not server.connect("stranger").run().result("t").cached
+    assert (server.files_of("stranger") / PRIVATE[:2] / PRIVATE[2:]).exists()
     assert server.connect().run().result("t").cached
 
 

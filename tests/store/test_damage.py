@@ -51,26 +51,38 @@ def test_a_cached_result_with_a_damaged_file_is_made_anew(project, content):
     overwrite(stored_path(project / ".covey", b"exit 1\n"), content)
     assert project.run().verdicts == {"build": "pass", "test": "fail"}
     assert "is damaged" in project.covey("show", "build").out
-    assert project.run().entries["build"]["cached"] and project.log() == ["built", "built"]
+    assert project.run().entries["build"]["cached"]
+    assert project.log() == ["built", "built"]
 
 
 def test_damaged_output_is_not_shown_and_the_next_run_mends_it(project):
     project.suite(BUILD_AND_TEST).run()
     alter(project / ".covey", "UPDATE contents SET data = ?", b"lied\n")
     shown = project.covey("show", "build", "--stdout")
-    assert is_refused_as_damaged(shown) and shown.out == ""
+    assert is_refused_as_damaged(shown)
+    assert shown.out == ""
     assert not project.run().entries["build"]["cached"]
     assert project.stdout("build", "--run", "1") == b"said\n"
 
 
-def test_a_damaged_file_does_not_leave_the_store(project):
+@pytest.fixture
+def damaged_file(project):
     project.suite(BUILD_AND_TEST).run()
     overwrite(stored_path(project / ".covey", b"exit 1\n"), b"exit 0\n")
-    assert is_refused_as_damaged(project.covey("show", "build", "--out", "got"))
-    assert is_refused_as_damaged(project.covey("fetch", "1", "got"))
+
+
+@pytest.mark.parametrize("command", [["show", "build", "--out", "got"], ["fetch", "1", "got"]])
+def test_no_command_copies_a_damaged_file(project, damaged_file, command):
+    assert is_refused_as_damaged(project.covey(*command))
     assert not [*(project / "got").rglob("t.sh")]
+
+
+def test_python_cannot_read_a_damaged_file(damaged_file):
     with pytest.raises(covey.RunError, match="does not match its hash"):
         covey.open_run().result("build").read_file("t.sh")
+
+
+def test_a_resume_gives_no_task_a_damaged_file(project, damaged_file):
     project.suite(BUILD_AND_TEST.replace("sh {needs", "sh -e {needs"))
     assert is_refused_as_damaged(project.run("--resume"))
 
@@ -79,21 +91,37 @@ def test_a_file_that_is_damaged_during_the_run_reaches_no_task(project):
     path = stored_path(project / ".covey", b"exit 1\n")
     damage = f"""needs = "damage"\n[tasks.damage]\nneeds = "build"\nrun = "chmod u+w {path}; echo 'exit 0' >{path}" """
     outcome = project.suite(BUILD_AND_TEST + damage).run()
-    assert is_refused_as_damaged(outcome) and outcome.verdicts["test"] == "cancelled"
+    assert is_refused_as_damaged(outcome)
+    assert outcome.verdicts["test"] == "cancelled"
+
+
+@pytest.fixture
+def damaged_server(server, project):
+    """A server on which an uploaded and a kept file of run 1 are damaged."""
+    project.write("input", "uploaded\n")
+    project.task('run = "cat input; echo made >{out}/f"\ninputs = "input"')
+    overwrite(stored_path(server.state / "users/1", b"made\n"), b"fake\n")
+    overwrite(stored_path(server.state / "users/1", b"uploaded\n"), b"replaced\n")
+    return server
 
 
 @pytest.mark.slow
-def test_a_server_hands_out_no_damaged_file_and_takes_an_upload_anew(server, project):
-    project.write("input", "uploaded\n")
-    project.task('run = "cat input; echo made >{out}/f"\ninputs = "input"')
-    state = server.state / "users/1"
-    overwrite(stored_path(state, b"made\n"), b"fake\n")
-    overwrite(stored_path(state, b"uploaded\n"), b"replaced\n")
-    answer = server.http().get("/api/v1/runs/1/contents/" + hashlib.sha256(b"made\n").hexdigest())
-    assert answer.status_code == 503 and "is damaged" in answer.json()["error"]
+def test_a_server_hands_out_no_damaged_file(damaged_server, project):
+    answer = damaged_server.http().get("/api/v1/runs/1/contents/" + hashlib.sha256(b"made\n").hexdigest())
+    assert answer.status_code == 503
+    assert "is damaged" in answer.json()["error"]
     assert is_refused_as_damaged(project.covey("show", "t", "--out", "got"))
-    assert is_refused_as_damaged(project.covey("backup", "copy", "--state", server.state))
-    assert project.run().status == 0 and project.stdout("t") == b"uploaded\n"
+
+
+@pytest.mark.slow
+def test_a_backup_copies_no_damaged_file(damaged_server, project):
+    assert is_refused_as_damaged(project.covey("backup", "copy", "--state", damaged_server.state))
+
+
+@pytest.mark.slow
+def test_a_server_takes_a_damaged_upload_anew(damaged_server, project):
+    assert project.run().status == 0
+    assert project.stdout("t") == b"uploaded\n"
 
 
 @pytest.mark.parametrize(
@@ -120,7 +148,8 @@ def test_a_reader_that_knows_of_no_checksum_sees_one_more_key(size):
     value = {f"key{number}": number for number in range(size)}
     stored = with_checksum(msgpack.encode(value), b"rest")
     seen = msgpack.decode(stored)
-    assert seen.pop("crc") and seen == value == msgpack.decode(without_checksum(stored, b"rest"))
+    assert seen.pop("crc")
+    assert seen == value == msgpack.decode(without_checksum(stored, b"rest"))
     with pytest.raises(ValueError, match="checksum"):
         without_checksum(stored, b"test")
 
@@ -158,7 +187,8 @@ def test_a_sparse_file_stays_sparse(project):
     content = bytes(64 << 20) + b"x\n" + bytes((32 << 20) - 2)
     assert int(project.stdout("use").split()[0]) < 4096
     for path in (project / "got/disk", stored_path(project / ".covey", content)):
-        assert path.stat().st_blocks * 512 < 4 << 20 and path.read_bytes() == content
+        assert path.stat().st_blocks * 512 < 4 << 20
+        assert path.read_bytes() == content
 
 
 @pytest.mark.slow
@@ -181,7 +211,8 @@ def test_clean_makes_room_on_a_disk_that_is_full_to_the_last_byte(project):
     command = [*unshare("-Urm"), "sh", "-c", script, "sh", sys.executable, "-m", "covey"]
     said = subprocess.run(command, capture_output=True, text=True)
     assert said.stdout.splitlines() == ["run 3", "report 3", "rm 0", "room 0", "first", "clean 0"], said.stderr
-    assert "the disk is full" in said.stderr and "Traceback" not in said.stderr
+    assert "the disk is full" in said.stderr
+    assert "Traceback" not in said.stderr
 
 
 def test_a_run_that_is_writing_its_reports_is_not_removed(project):
@@ -192,5 +223,6 @@ def test_a_run_that_is_writing_its_reports_is_not_removed(project):
     assert "Removed 0 runs" in project.covey("clean", "--keep", "0").out
     assert "still writing its reports" in project.refusal("rm", "1")
     assert "</testsuites>" in (project / "slow.xml").read_text()
-    assert project.finish(process).status == 0 and (project / "r.jsonl").read_text()
+    assert project.finish(process).status == 0
+    assert (project / "r.jsonl").read_text()
     assert "Removed 1 run" in project.covey("clean", "--keep", "0").out

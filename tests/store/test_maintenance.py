@@ -8,8 +8,9 @@ import pytest
 from support import wait_until
 
 import covey
+from covey.model.result import TaskRecord
 from covey.store.database import Database
-from covey.store.writer import add_fallback
+from covey.store.writer import RunWriter
 
 
 def tree(folder):
@@ -30,7 +31,8 @@ def test_fetch_writes_a_tree(project):
     outputs = {"verdict", "stdout", "stderr"}
     assert tree(task) == {*outputs, "out/d/x", "out/link", *(f"children/%2E%2E/{name}" for name in outputs)}
     assert ((task / "stdout").read_text(), (task / "out/link").read_text()) == ("hi\n", "../../up\n")
-    assert os.access(task / "out/d/x", os.X_OK) and (task / "out/empty").is_dir()
+    assert os.access(task / "out/d/x", os.X_OK)
+    assert (task / "out/empty").is_dir()
 
 
 @pytest.mark.parametrize(
@@ -42,15 +44,20 @@ def test_fetch_follows_no_link(project, link, target):
     (project / "got" / link).parent.mkdir(parents=True)
     (project / "got" / link).symlink_to(outside / target)
     assert "in the way" in project.refusal("fetch", "1", "got")
-    assert tree(outside) == {"old"} and (outside / "old").read_text() == "old"
+    assert tree(outside) == {"old"}
+    assert (outside / "old").read_text() == "old"
 
 
 def test_rm_takes_only_the_fallbacks_of_its_run(project):
     for number in (1, 2):
         project.run("--", "true")
-        add_fallback(store := Database(".covey"), number, (0, "cmd", "error", "", b"", b""))
+        writer = RunWriter(Database(".covey"), number, in_history=(), on_stored=lambda _count: None)
+        writer.add_fallback(TaskRecord(0, "cmd", covey.Verdict.ERROR))
+        writer.failure = covey.RunError("a run that ends well drops its fallbacks itself")
+        with pytest.raises(covey.RunError):
+            writer.close("", [], slots=1, seconds=0)
     project.covey("rm", "1")
-    assert store.query("SELECT run FROM results ORDER BY run") == [(-2,), (2,)]
+    assert Database(".covey").query("SELECT run FROM results ORDER BY run") == [(-2,), (2,)]
 
 
 @pytest.mark.slow
@@ -83,7 +90,8 @@ def test_the_store_keeps_a_bounded_number_of_runs(project, monkeypatch):
     monkeypatch.setenv("COVEY_KEEP_RUNS", "2")
     for _ in range(7):
         project.run("--", "head -c 100000 /dev/urandom")
-    assert [run.number for run in covey.list_runs()] == [5, 6, 7] and disk_use(project) < 450_000
+    assert [run.number for run in covey.list_runs()] == [5, 6, 7]
+    assert disk_use(project) < 450_000
 
 
 def test_clean_removes_only_what_covey_made(project):
@@ -99,8 +107,10 @@ def test_clean_removes_only_what_covey_made(project):
     mine = [project.write(name) for name in ("fast/covey-mine/file", ".covey/files/notes", ".covey/notes")]
     assert len(os.listdir("fast")) == 2
     assert project.covey("clean", "--keep", "1").out.startswith("Removed 1 run, 1 scratch folder; ")
-    assert os.listdir("fast") == ["covey-mine"] and tree(project / ".covey/files") == {"notes"}
-    assert all(path.exists() for path in mine) and (project / ".covey/shared/ccache").exists()
+    assert os.listdir("fast") == ["covey-mine"]
+    assert tree(project / ".covey/files") == {"notes"}
+    assert all(path.exists() for path in mine)
+    assert (project / ".covey/shared/ccache").exists()
     covey.clean(shared=True)
     assert not (project / ".covey/shared").exists()
 

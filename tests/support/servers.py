@@ -1,41 +1,137 @@
 """A real `covey serve` for a test, with users."""
 
+import contextlib
+import copy
 import os
 import re
 import subprocess
 import time
+import uuid
 
 import httpx
+import psutil
+import pytest
 
 import covey
 from covey.server.accounts import Accounts
-from covey.server.state import State
-from support import COVEY, cmdline, require_modules
+from covey.server.state import ServerState
+from support import COVEY, Project, cmdline, require_modules, wait_until
+
+
+@contextlib.contextmanager
+def isolated_project(parent, monkeypatch):
+    """Yields an empty folder to run covey in, and fails if a process or a scratch folder is left afterwards."""
+    folder = parent.resolve() / "project"
+    scratch = parent.resolve() / "tmp"
+    folder.mkdir()
+    scratch.mkdir()
+    monkeypatch.chdir(folder)
+    for name in ("STATE", "LABELS", "DEVICES", "WORKER_DIR", "TOKEN"):
+        monkeypatch.delenv(f"COVEY_{name}", raising=False)
+    for name in ("FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv("COVEY_LOCK_DIR", str(parent / "devices"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(parent / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(parent / "config"))
+    monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
+    project = Project(folder, os.environ["TEST_MARK"])
+    yield project
+    assert not project.kill_leftovers()
+    assert not [*scratch.glob("covey-*")]
+
+
+@contextlib.contextmanager
+def shared_server(tmp_path_factory, *options, **variables):
+    """Yields a server for a fixture that outlasts one test. Each test takes it through `Served.lent_to`."""
+    with (
+        pytest.MonkeyPatch.context() as monkeypatch,
+        isolated_project(tmp_path_factory.mktemp("server"), monkeypatch) as project,
+    ):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        with Served(project, monkeypatch, *options) as server:
+            yield server
 
 
 class Served:
-    """Commands and runs of the project go to it as `owner`, unless `act_as` names another."""
+    """A server that the project's commands and runs go to, as `owner` unless `act_as` names another user."""
 
     def __init__(self, project, monkeypatch, *options, users=("owner", "reader", "full", "stranger")):
         require_modules("litestar", "uvicorn", "jinja2", "prometheus_client")
-        self.project, self.monkeypatch, self.options = project, monkeypatch, options
-        self.state, self.port, self.process = project.folder.parent / "server", 0, None
-        self.accounts = Accounts(State(str(self.state), create=True).catalogue)
-        self.tokens = {name: self.accounts.add(name, name == "admin") for name in (*users, "admin")}
+        self.project = project
+        self.monkeypatch = monkeypatch
+        self.options = options
+        self.state = project.folder.parent / "server"
         self.log = project.folder.parent / "server.log"
+        self.port = 0
+        self.process = None
+        self.accounts = Accounts(ServerState(str(self.state), create=True).catalogue)
+        self.tokens = {name: self.accounts.add(name, name == "admin") for name in (*users, "admin")}
 
     def __enter__(self):
         self.start()
-        self.project.run_options, self.project.server_url = ["--on", self.url], self.url
-        self.act_as("owner")
+        self._point_project_here()
         return self
 
     def __exit__(self, *_):
         self.stop()
+        self._wait_for_jobs()
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+    @contextlib.contextmanager
+    def lent_to(self, project, monkeypatch):
+        """Yields this server as one test's own: with new users of the same names, who have no runs, files or cache.
+
+        Afterwards it stops all runs, and fails if any process but the server, or a scratch folder, is left.
+        """
+        for user in self.accounts.users():
+            self.accounts.remove(user.name)
+        server = copy.copy(self)
+        server.project = project
+        server.monkeypatch = monkeypatch
+        server.tokens = {name: self.accounts.add(name, name == "admin") for name in self.tokens}
+        server._point_project_here()
+        with monkeypatch.context() as patches:  # the project's own last check would take the server for a leftover
+            patches.setattr(project, "mark", self.project.mark)
+            patches.setenv("TEST_MARK", self.project.mark)
+            yield server
+            server._end_test()
+
+    def _point_project_here(self):
+        self.project.run_options = ["--on", self.url]
+        self.project.server_url = self.url
+        self.act_as("owner")
+
+    def _end_test(self):
+        with self.http("admin") as admin:
+
+            def stop_runs():
+                runs = admin.get("/api/v1/runs").json()
+                running = [run["number"] for run in runs if run["summary"]["state"] == "running"]
+                for number in running:
+                    admin.post(f"/api/v1/runs/{number}/stop", json={"at_once": True})
+                return not running
+
+            wait_until(stop_runs)
+        self._wait_for_jobs()
+        leftovers = [each for each in self.project.processes() if each.pid != self.process.pid]
+        commands = [cmdline(each) for each in leftovers]
+        for each in leftovers:
+            with contextlib.suppress(psutil.Error):
+                each.kill()
+        assert not commands
+        assert not [*self.log.parent.glob("tmp/covey-*")]
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+    def _wait_for_jobs(self):
         deadline = time.monotonic() + 10
         while self.own_processes() and time.monotonic() < deadline:
             time.sleep(0.05)
-        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+    def files_of(self, user):
+        """Returns the folder of a user's uploaded and kept files."""
+        return self.state / f"users/{self.accounts.named(user).id}/files"
 
     def own_processes(self):
         return [each for each in self.project.processes() if "covey.server.jobs" in " ".join(cmdline(each))]
@@ -67,10 +163,11 @@ class Served:
 
     def http(self, user="owner", **options):
         headers = {"Authorization": f"Bearer {self.tokens[user]}"} if user else {}
+        options.setdefault("verify", self.url.startswith("https:"))  # loading the system's certificates is slow
         return httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=60, **options)
 
     def detach(self, *arguments, user="owner"):
-        """Returns the run's number."""
+        """Submits a run with `covey run --detach`, and returns its number."""
         environment = os.environ | {"COVEY_TOKEN": self.tokens[user]}
         outcome = self.project.covey("run", "--on", self.url, "--detach", *arguments, env=environment)
         assert outcome.status == 0, outcome

@@ -16,7 +16,7 @@ from covey.model.worker import WorkerConfig
 from covey.protocol.http import Limits
 from covey.reports.text import printable
 from covey.server.accounts import Accounts
-from covey.server.state import State
+from covey.server.state import ServerState, back_up
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.system.extras import require_extra
@@ -24,10 +24,10 @@ from covey.system.signals import run_until_signalled
 from covey.worker.host import check_config, declared_devices
 
 _LIMITS = Limits()
-_state = click.option("--state", required=True, metavar="DIR", help="The server's folder.")
+_state_option = click.option("--state", required=True, metavar="DIR", help="The server's folder.")
 
 
-def _limit(name: str, default: int, help: str) -> Callable[[options.Function], options.Function]:
+def _limit_option(name: str, default: int, help: str) -> Callable[[options.Function], options.Function]:
     def checked(_context: click.Context, _option: click.Parameter, given: int) -> int:
         return scalars.integer(given, Place(name), 1, 1 << 40)
 
@@ -35,7 +35,7 @@ def _limit(name: str, default: int, help: str) -> Callable[[options.Function], o
 
 
 @click.command("serve")
-@_state
+@_state_option
 @click.option("--host", "address", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8470, metavar="PORT", help="0 is any. [default: 8470]")
 @click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate.")
@@ -49,10 +49,10 @@ def _limit(name: str, default: int, help: str) -> Callable[[options.Function], o
 @click.option("--devices", metavar="FILE", help="A file with the [devices] of this host. [default: $COVEY_DEVICES]")
 @click.option("--trust-users", is_flag=True, help="Let all users run on local slots, where they can read the state.")
 @click.option("--max-upload", default="2G", show_default=True, metavar="SIZE", help="Of one run's files.")
-@_limit("--max-tasks", _LIMITS.tasks, "Of one run.")
-@_limit("--max-runs", _LIMITS.runs, "Unfinished runs of one user.")
-@_limit("--max-rate", _LIMITS.rate, "Requests a second from one user.")
-@_limit("--keep-runs", 1000, "Ended runs to keep for each user.")
+@_limit_option("--max-tasks", _LIMITS.tasks, "Of one run.")
+@_limit_option("--max-runs", _LIMITS.runs, "Unfinished runs of one user.")
+@_limit_option("--max-rate", _LIMITS.rate, "Requests a second from one user.")
+@_limit_option("--keep-runs", 1000, "Ended runs to keep for each user.")
 @click.option("--keep-for", default="90d", show_default=True, metavar="TIME", help="How long an ended run is kept.")
 def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int:
     """Keep a team's runs, divide the workers among them, and show both in a browser, until it is stopped.
@@ -66,21 +66,21 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     require_extra("server", "jinja2", "litestar", "prometheus_client", "psutil", "uvicorn")
     from covey.server.housekeeping import Retention
     from covey.server.jobs.protocol import ServerWorkers
-    from covey.server.service import ServerConfig
-    from covey.server.serving import ListenConfig, serve
+    from covey.server.operations import ServerConfig
+    from covey.server.web.app import ListenConfig, serve
 
-    offer = offer_of(*(given[name] for name in ("jobs", "memory", "gpus", "scratch")))
+    worker_config = offer_of(given["jobs"], given["memory"], given["gpus"], given["scratch"])
     upload_bytes = scalars.size(given["max_upload"], Place("--max-upload"))
     limits = Limits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
-    keep = Retention(given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache())
-    settings = ServerConfig(
-        ServerWorkers(_checked_pool(on, offer, state, devices), offer), given["trust_users"], limits, keep
-    )
-    door = ListenConfig(*(given[name] for name in ("address", "port", "tls_cert", "tls_key", "behind_proxy")))
-    return run_until_signalled(serve(state, door, settings, lambda text: print(printable(text), flush=True)))
+    retention = Retention(given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache())
+    pool = ServerWorkers(_set_up_pool(on, worker_config, state, devices), worker_config)
+    config = ServerConfig(pool, given["trust_users"], limits, retention)
+    listen = ListenConfig(given["address"], given["port"], given["tls_cert"], given["tls_key"], given["behind_proxy"])
+    return run_until_signalled(serve(state, listen, config, lambda text: print(printable(text), flush=True)))
 
 
-def _checked_pool(on: str, offer: WorkerConfig, state: str, devices: str | None) -> str:
+def _set_up_pool(on: str, worker_config: WorkerConfig, state: str, devices: str | None) -> str:
+    """Checks --on, and returns it as a job needs it. For local slots it also completes and checks their config."""
     if on in ("dask", "mpi"):
         raise InputError(f"--on {on} lasts for one run; start `covey scheduler`, and name its join file")
     if on != "local":
@@ -89,10 +89,11 @@ def _checked_pool(on: str, offer: WorkerConfig, state: str, devices: str | None)
             raise InputError("--devices is for the server's own slots; on a cluster, give it to `covey worker`")
         BackendSpec(on)
         return on if "://" in on else os.path.abspath(on)
-    os.environ.update({"COVEY_DEVICES": os.path.abspath(devices)} if devices else {})
-    offer.folder = os.fsencode(os.path.abspath(os.path.join(state, "worker")))
-    declared_devices(offer)
-    check_config(offer)
+    if devices:
+        os.environ["COVEY_DEVICES"] = os.path.abspath(devices)
+    worker_config.folder = os.fsencode(os.path.abspath(os.path.join(state, "worker")))
+    declared_devices(worker_config)
+    check_config(worker_config)
     return on
 
 
@@ -109,7 +110,7 @@ def user_command() -> None:
 @user_command.command("add")
 @click.argument("name")
 @click.option("--admin", is_flag=True, help="Sees and controls every run, and reserves workers.")
-@_state
+@_state_option
 def _add(name: str, admin: bool, state: str) -> None:
     """Add a user, and print their token on the last line.
 
@@ -117,12 +118,12 @@ def _add(name: str, admin: bool, state: str) -> None:
     Example:
       covey user add lead --admin --state /srv/covey
     """
-    _show_token(name, Accounts(State(state, create=True).catalogue).add(name, admin))
+    _show_token(name, Accounts(ServerState(state, create=True).catalogue).add(name, admin))
 
 
 @user_command.command("token")
 @click.argument("name")
-@_state
+@_state_option
 def _token(name: str, state: str) -> None:
     """Replace a user's token, which ends the old one and its sign-ins.
 
@@ -130,7 +131,7 @@ def _token(name: str, state: str) -> None:
     Example:
       covey user token ci --state /srv/covey
     """
-    _show_token(name, Accounts(State(state).catalogue).replace_token(name))
+    _show_token(name, Accounts(ServerState(state).catalogue).replace_token(name))
 
 
 def _show_token(name: str, token: str) -> None:
@@ -139,7 +140,7 @@ def _show_token(name: str, token: str) -> None:
 
 
 @user_command.command("list")
-@_state
+@_state_option
 def _list(state: str) -> None:
     """List the users.
 
@@ -147,13 +148,13 @@ def _list(state: str) -> None:
     Example:
       covey user list --state /srv/covey
     """
-    for user in Accounts(State(state).catalogue).users():
-        print(user.name + "  admin" * user.is_admin)
+    for user in Accounts(ServerState(state).catalogue).users():
+        print(f"{user.name}  admin" if user.is_admin else user.name)
 
 
 @user_command.command("remove")
 @click.argument("name")
-@_state
+@_state_option
 def _remove(name: str, state: str) -> None:
     """Remove a user, and stop their runs. Admins still see those.
 
@@ -161,13 +162,13 @@ def _remove(name: str, state: str) -> None:
     Example:
       covey user remove ci --state /srv/covey
     """
-    Accounts(State(state).catalogue).remove(name)
+    Accounts(ServerState(state).catalogue).remove(name)
     print(f"Removed {name}")
 
 
 @click.command("backup")
 @click.argument("folder", metavar="DIR")
-@_state
+@_state_option
 def backup_command(folder: str, state: str) -> None:
     """Copy a server's state to a new folder, also while it runs. To restore it, serve from the copy.
 
@@ -175,6 +176,4 @@ def backup_command(folder: str, state: str) -> None:
     Example:
       covey backup /backups/covey-monday --state /srv/covey
     """
-    from covey.server.backup import back_up
-
-    print(f"Copied {count(back_up(State(state), folder), 'run')} to {printable(folder)}")
+    print(f"Copied {count(back_up(ServerState(state), folder), 'run')} to {printable(folder)}")

@@ -11,18 +11,19 @@ from covey.protocol.http import checked_name
 from covey.server.errors import Conflict, NotFound
 from covey.store.database import Database
 
-SIGNED_IN_FOR = 30 * 86400
-_USERS = "SELECT id, name, is_admin = 1 FROM users WHERE token IS NOT NULL"
+SIGN_IN_SECONDS = 30 * 86400
 
 
 class User(Struct, frozen=True):
+    """An account on a server."""
+
     id: int
     name: str
     is_admin: bool
 
 
-def _hashed(secret: str) -> str:
-    """A secret has 256 random bits, so a slow hash would add nothing."""
+def _hash(secret: str) -> str:
+    """Returns what is stored of a token or cookie. A secret has 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
@@ -31,6 +32,8 @@ def _new_secret() -> str:
 
 
 class Accounts:
+    """The catalogue's tables of users, sign-ins and reservations."""
+
     def __init__(self, catalogue: Database) -> None:
         self._catalogue = catalogue
 
@@ -38,54 +41,54 @@ class Accounts:
         return self._users("ORDER BY name")
 
     def named(self, name: str) -> User:
-        if not (found := self._users("AND name = ?", name)):
-            raise NotFound(f"there is no user {name!r}; {suggest(name, [user.name for user in self.users()])}")
-        return found[0]
+        if found := self._users("AND name = ?", name):
+            return found[0]
+        raise NotFound(f"there is no user {name!r}; {suggest(name, [user.name for user in self.users()])}")
 
     def with_id(self, id: int) -> User | None:
         return next(iter(self._users("AND id = ?", id)), None)
 
     def with_token(self, token: str) -> User | None:
-        return next(iter(self._users("AND token = ?", _hashed(token))), None)
+        return next(iter(self._users("AND token = ?", _hash(token))), None)
 
     def with_cookie(self, cookie: str) -> User | None:
         condition = "AND token = (SELECT token FROM sign_ins WHERE cookie = ? AND ends > ?)"
-        return next(iter(self._users(condition, _hashed(cookie), time.time())), None)
+        return next(iter(self._users(condition, _hash(cookie), time.time())), None)
 
     def add(self, name: str, is_admin: bool) -> str:
-        """Returns the token."""
+        """Adds a user, and returns their token."""
         checked_name(name)
+        token = _new_secret()
         insert = "INSERT OR IGNORE INTO users (name, is_admin, token) VALUES (?, ?, ?)"
         with self._catalogue.transaction() as connection:
-            if not connection.execute(insert, (name, is_admin, _hashed(token := _new_secret()))).rowcount:
+            if not connection.execute(insert, (name, is_admin, _hash(token))).rowcount:
                 raise Conflict(f"there is a user {name} already; `covey user token {name}` replaces the token")
         return token
 
     def replace_token(self, name: str) -> str:
         token = _new_secret()
-        self._catalogue.query("UPDATE users SET token = ? WHERE id = ?", (_hashed(token), self.named(name).id))
+        self._catalogue.query("UPDATE users SET token = ? WHERE id = ?", (_hash(token), self.named(name).id))
         return token
 
     def remove(self, name: str) -> None:
-        """The row stays, so that a later user of the name inherits nothing."""
+        """Removes a user's token. The row stays, so that a later user of the same name inherits nothing."""
         self._catalogue.query("UPDATE users SET token = NULL WHERE id = ?", [self.named(name).id])
 
     def sign_in(self, token: str) -> str:
-        """Returns the cookie."""
+        """Begins a browser's session, and returns its cookie."""
         cookie = _new_secret()
         now = time.time()
         with self._catalogue.transaction() as connection:
             connection.execute("DELETE FROM sign_ins WHERE ends < ?", [now])
-            connection.execute(
-                "INSERT INTO sign_ins VALUES (?,?,?)", (_hashed(cookie), _hashed(token), now + SIGNED_IN_FOR)
-            )
+            row = (_hash(cookie), _hash(token), now + SIGN_IN_SECONDS)
+            connection.execute("INSERT INTO sign_ins VALUES (?,?,?)", row)
         return cookie
 
     def sign_out(self, cookie: str) -> None:
-        self._catalogue.query("DELETE FROM sign_ins WHERE cookie = ?", [_hashed(cookie)])
+        self._catalogue.query("DELETE FROM sign_ins WHERE cookie = ?", [_hash(cookie)])
 
     def reservations(self) -> dict[str, list[str]]:
-        """A group whose users are all removed stays reserved."""
+        """Returns the users of each reserved group. A group whose users are all removed stays reserved."""
         query = """SELECT r.name, CASE WHEN token IS NOT NULL THEN users.name END
             FROM reservations AS r JOIN users ON id = user ORDER BY 1, 2"""
         found: dict[str, list[str]] = {}
@@ -94,16 +97,16 @@ class Accounts:
         return found
 
     def reserve(self, group: str, names: list[str]) -> None:
-        """For no user, it ends the reservation."""
+        """Reserves a group of workers for these users, or with no names ends its reservation."""
         rows = {(group, self.named(name).id) for name in names}
         with self._catalogue.transaction() as connection:
             connection.execute("DELETE FROM reservations WHERE name = ?", [group])
             connection.executemany("INSERT INTO reservations VALUES (?, ?)", rows)
 
-    def groups_barred_to(self, user: User) -> list[str]:
+    def forbidden_groups(self, user: User) -> list[str]:
         reserved = self.reservations()
         return [] if user.is_admin else [group for group, names in reserved.items() if user.name not in names]
 
     def _users(self, condition: str, *values: object) -> list[User]:
-        rows = self._catalogue.query(f"{_USERS} {condition}", values)
-        return [User(id, name, bool(is_admin)) for id, name, is_admin in rows]
+        query = f"SELECT id, name, is_admin = 1 FROM users WHERE token IS NOT NULL {condition}"
+        return [User(id, name, bool(is_admin)) for id, name, is_admin in self._catalogue.query(query, values)]

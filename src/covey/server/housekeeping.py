@@ -1,86 +1,85 @@
-"""Removes a server's runs, by wish or by age, and gives their space back."""
+"""Removes a server's runs, on request or by their age and number, and frees their space."""
 
 import asyncio
 import contextlib
 import os
-import sys
 import time
-from collections.abc import Iterator
 
 from msgspec import Struct
 
 from covey.model.errors import CoveyError
-from covey.server.register import RunIndex
-from covey.server.reports import Reports
-from covey.server.runs import Active
-from covey.server.state import State
-from covey.store import maintenance
+from covey.server.errors import log
+from covey.server.index import RunIndex
+from covey.server.runs import ActiveRun
+from covey.server.state import ServerState
+from covey.server.stored import ReportCache
+from covey.store.maintenance import Cleaned, clean
 from covey.store.run import run_numbers
 
-_TIDY_EVERY = 3600
-_JOURNALS_LAST = 300
+_FULL_SWEEP_INTERVAL = 3600
+_JOURNAL_LIFETIME = 300
 
 
 class Retention(Struct):
-    """For each user."""
+    """What is kept for each user: how many ended runs, for how long, and how many bytes of cache."""
 
     runs: int
     seconds: float
     cache_size: int
 
 
-class Housekeeping:
-    def __init__(self, state: State, retention: Retention, active: dict[int, Active], reports: Reports) -> None:
+class Housekeeper:
+    """The remover of runs. It sweeps all stores at the start and hourly, and one whose owner has expired runs."""
+
+    def __init__(
+        self, state: ServerState, retention: Retention, active: dict[int, ActiveRun], reports: ReportCache
+    ) -> None:
         self._state = state
         self._retention = retention
         self._active = active
         self._reports = reports
-        self._register = RunIndex(state.catalogue)
-        self._untidy = set(state.users_with_stores())
+        self._index = RunIndex(state.catalogue)
+        self._owners_to_sweep = set(state.users_with_stores())
 
-    def on_end(self, owner: int) -> None:
+    def on_run_ended(self, owner: int) -> None:
         if self._expired(owner):
-            self._untidy.add(owner)
+            self._owners_to_sweep.add(owner)
 
-    async def keep_tidy(self) -> None:
-        due = time.monotonic() + _TIDY_EVERY
+    async def run_forever(self) -> None:
+        next_full_sweep = time.monotonic() + _FULL_SWEEP_INTERVAL
         while True:
-            with logged():
-                if time.monotonic() > due:
-                    due = time.monotonic() + _TIDY_EVERY
-                    self._untidy = set(self._state.users_with_stores())
-                while self._untidy:
-                    await self.remove(owner := self._untidy.pop(), self._expired(owner))
+            try:
+                if time.monotonic() > next_full_sweep:
+                    next_full_sweep = time.monotonic() + _FULL_SWEEP_INTERVAL
+                    self._owners_to_sweep = set(self._state.users_with_stores())
+                while self._owners_to_sweep:
+                    owner = self._owners_to_sweep.pop()
+                    await self.remove(owner, self._expired(owner))
                     self._remove_old_journals()
+            except (CoveyError, OSError) as error:
+                log(error)
             await asyncio.sleep(1)
 
-    async def remove(self, owner: int, numbers: list[int]) -> maintenance.Cleaned:
+    async def remove(self, owner: int, numbers: list[int]) -> Cleaned:
         for number in numbers:
-            self._register.remove(number)
-            self._reports.forget(number)
+            self._index.remove(number)
+            self._reports.evict_run(number)
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._state.journal(number))
+                os.unlink(self._state.journal_path(number))
         return await asyncio.to_thread(self._sweep, owner)
 
     def _expired(self, owner: int) -> list[int]:
-        expired = self._register.expired(owner, self._retention.runs, self._retention.seconds)
+        expired = self._index.expired(owner, self._retention.runs, self._retention.seconds)
         return [number for number in expired if number not in self._active]
 
-    def _sweep(self, owner: int) -> maintenance.Cleaned:
-        """Of all that the register does not have, which covers a crash in the midst of a submission or a removal."""
-        stored = run_numbers(store := self._state.store(owner))
-        return maintenance.clean(store, sorted({*stored} - self._register.numbers(owner)), self._retention.cache_size)
+    def _sweep(self, owner: int) -> Cleaned:
+        """Removes the stored runs that the index lacks, which also covers a crash amid a submission or a removal."""
+        store = self._state.store(owner)
+        stored = set(run_numbers(store))  # first, or a run submitted between the two reads would be removed
+        return clean(store, sorted(stored - self._index.numbers(owner)), self._retention.cache_size)
 
     def _remove_old_journals(self) -> None:
-        for file in os.scandir(os.path.dirname(self._state.journal(0))):
+        for file in os.scandir(self._state.journals_folder):
             is_over = file.name.isdecimal() and int(file.name) not in self._active
-            if is_over and file.stat().st_mtime < time.time() - _JOURNALS_LAST:
+            if is_over and file.stat().st_mtime < time.time() - _JOURNAL_LIFETIME:
                 os.unlink(file)
-
-
-@contextlib.contextmanager
-def logged() -> Iterator[None]:
-    try:
-        yield
-    except (CoveyError, OSError) as error:
-        print(f"covey: {error}", file=sys.stderr, flush=True)

@@ -1,13 +1,19 @@
-"""A server's folder. Each user has an ordinary store in it, and with that a cache and contents of their own."""
+"""A server's folder and its backup. It holds the catalogue, the runs' journals, and an ordinary store for each user."""
 
+import contextlib
 import os
+import sqlite3
+import tempfile
 import threading
 
+from covey.files.blobs import blob_path, copy_blob
 from covey.model.errors import InputError
-from covey.store.database import Database
-from covey.store.schema import Layout
+from covey.store.database import Database, Schema
+from covey.store.liveness import store_lock
+from covey.store.run import run_numbers
+from covey.system.fs import remove_tree
 
-CATALOGUE = Layout(
+CATALOGUE = Schema(
     "server.sqlite",
     int.from_bytes(b"covs"),
     [
@@ -53,39 +59,37 @@ CATALOGUE = Layout(
         ]
     ],
 )
-"""A released step never changes; see store/schema.py."""
+"""The tables of users, runs and rights. To change one, add a step; see store/database.py."""
 
 
-class State:
+class ServerState:
+    """The folder that `covey serve --state` names. Each user's store has its own cache and contents."""
+
     def __init__(self, folder: str, create: bool = False) -> None:
         if not os.path.exists(os.path.join(folder, CATALOGUE.file_name)):
             if not create:
                 raise InputError(f"{folder} is no server's state; name the folder that `covey serve --state` has")
             _make_private(folder)
-        self.catalogue = _with_log(Database(folder, create, CATALOGUE))
+        self.catalogue = _with_wal(Database(folder, create, CATALOGUE))
         self.folder = self.catalogue.folder
+        self.journals_folder = os.path.join(self.folder, "journals")
         self._stores: dict[int, Database] = {}
 
     def store_folder(self, user: int) -> str:
         return os.path.join(self.folder, "users", str(user))
 
     def store(self, user: int) -> Database:
-        """The event loop keeps its connections. A thread, whose work may be long, gets one of its own."""
-        if threading.current_thread() is not threading.main_thread():
-            return self._open_store(user)
-        if user not in self._stores:
-            self._stores[user] = self._open_store(user)
-        return self._stores[user]
-
-    def _open_store(self, user: int) -> Database:
-        return _with_log(Database(self.store_folder(user), create=True))
+        """Returns a user's store. The event loop keeps its connections; a thread may take long, so gets a new one."""
+        stores = self._stores if threading.current_thread() is threading.main_thread() else {}
+        if user not in stores:
+            stores[user] = _with_wal(Database(self.store_folder(user), create=True))
+        return stores[user]
 
     def users_with_stores(self) -> list[int]:
-        ids = [id for (id,) in self.catalogue.query("SELECT id FROM users")]
-        return [id for id in ids if os.path.isdir(self.store_folder(id))]
+        return [id for (id,) in self.catalogue.query("SELECT id FROM users") if os.path.isdir(self.store_folder(id))]
 
-    def journal(self, run: int) -> str:
-        return os.path.join(self.folder, "journals", str(run))
+    def journal_path(self, run: int) -> str:
+        return os.path.join(self.journals_folder, str(run))
 
 
 def _make_private(folder: str) -> None:
@@ -98,7 +102,55 @@ def _make_private(folder: str) -> None:
         raise InputError(f"cannot use {folder} as the server's state: {error.strerror}") from None
 
 
-def _with_log(database: Database) -> Database:
-    """With a write-ahead log, no page waits for a run's commit. It is why the folder must be on a local disk."""
+def _with_wal(database: Database) -> Database:
+    """Turns on the write-ahead log, so that no read waits for a run's commit. It is why the disk must be local."""
     database.query("PRAGMA journal_mode = WAL")
     return database
+
+
+def back_up(state: ServerState, target: str) -> int:
+    """Copies the state, even of a live server, and returns the number of runs. `target` appears only once whole."""
+    if os.path.lexists(target) and (not os.path.isdir(target) or os.listdir(target)):
+        raise InputError(f"{target} is there already; name a new folder")
+    parent = os.path.dirname(os.path.abspath(target))
+    os.makedirs(parent, exist_ok=True)
+    partial = tempfile.mkdtemp(prefix="partial-backup-", dir=parent)
+    try:
+        _copy_database(state.catalogue, partial)  # first, so that each of its runs is in a store by then
+        copy = ServerState(partial)
+        for user in state.users_with_stores():
+            _copy_store(state.store(user), copy.store_folder(user))
+            kept = {*run_numbers(Database(copy.store_folder(user)))}
+            for (number,) in copy.catalogue.query("SELECT number FROM runs WHERE owner = ?", [user]):
+                if number not in kept:
+                    copy.catalogue.query("DELETE FROM runs WHERE number = ?", [number])
+        ((runs,),) = copy.catalogue.query("SELECT count(*) FROM runs WHERE tally IS NOT NULL")
+        copy.catalogue.query("PRAGMA journal_mode = DELETE")
+        os.sync()
+        os.rename(partial, target)
+    finally:
+        with contextlib.suppress(OSError):
+            remove_tree(os.fsencode(partial))
+    return int(runs)
+
+
+def _copy_store(store: Database, folder: str) -> None:
+    with store_lock(store.folder):  # no sweep takes a file away
+        _copy_database(store, folder)
+        for (digest,) in Database(folder).query("SELECT DISTINCT digest FROM uses"):  # one may be an output and a file
+            source = blob_path(os.fsencode(store.folder), digest)
+            target = blob_path(os.fsencode(folder), digest)
+            if os.path.exists(source):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                copy_blob(os.fsencode(store.folder), digest, target)
+                os.chmod(target, os.stat(source).st_mode & 0o777)
+
+
+def _copy_database(database: Database, folder: str) -> None:
+    os.makedirs(folder, exist_ok=True)
+    with (
+        database.explained(),
+        contextlib.closing(sqlite3.connect(database.path)) as source,
+        contextlib.closing(sqlite3.connect(os.path.join(folder, os.path.basename(database.path)))) as target,
+    ):
+        source.backup(target)

@@ -1,9 +1,15 @@
-"""A run's results, as the server reads them for a user."""
+"""Reads a run's results for a user: as rows, as contents, or as a report that a job writes."""
 
+import asyncio
+import contextlib
+import math
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.files.blobs import open_blob, verify_content
@@ -12,13 +18,29 @@ from covey.reports.json_lines import write_json
 from covey.reports.junit import write_junit
 from covey.reports.trace import write_trace
 from covey.server.errors import NotFound
-from covey.server.jobs.protocol import WriteReport
+from covey.server.index import RunEntry
+from covey.server.jobs.process import start_job
+from covey.server.jobs.protocol import JobDone, WriteReport
+from covey.server.state import ServerState
 from covey.store.database import Database
 from covey.store.run import RowKind, Run
+from covey.system.fs import remove_tree
+
+ReportKind = Literal["json", "junit", "html", "trace"]
+REPORT_FORMATS: dict[str, tuple[Callable[[Run, str], object], str]] = {  # each kind's writer and file extension
+    "json": (write_json, "jsonl"),
+    "junit": (write_junit, "xml"),
+    "html": (write_html, "html"),
+    "trace": (write_trace, "json"),
+}
+_MAX_CACHED_REPORTS = 64
+_MAX_REPORT_JOBS = 2
+_MIN_REPORT_LIFETIME = 2.0  # a live run's report is served for so many seconds,
+_REPORT_LIFETIME_FACTOR = 10  # or for so many times as long as it took to write, if that is longer
 
 
 class ServedRun(Run):
-    """It is still running between two of its stretches, and its reports name the server and not its folder."""
+    """A stored run as a server shows it: still running between two jobs, and at the server's URL, not in a folder."""
 
     def __init__(self, database: Database, number: int, is_running: bool, url: str, compares: bool = False) -> None:
         super().__init__(database, number)
@@ -28,17 +50,20 @@ class ServedRun(Run):
             self.state = "running"
             self.stop_reason = ""
 
-    def rows(self, kind: RowKind, after: int, most: int, id: str | None = None) -> tuple[Sequence[Any], int | None]:
-        """With an id, only that one."""
-        return self._page(kind, after, most) if id is None else ([*filter(None, [self._row(id)])], None)
+    def rows(self, kind: RowKind, after: int, limit: int, id: str | None = None) -> tuple[Sequence[Any], int | None]:
+        """Returns a page of rows and the `after` of the next, or only the row with this id."""
+        if id is None:
+            return self._page(kind, after, limit)
+        row = self._row(id)
+        return [row] if row else [], None
 
     def packed(self, part: Literal["matrix", "request"]) -> bytes:
         return self._packed(part)
 
-    def children(self, id: str, most: int) -> list[tuple[str, str]]:
-        """Ids and verdicts."""
+    def children(self, id: str, limit: int) -> list[tuple[str, str]]:
+        """Returns the ids and verdicts of a task's descendants."""
         query = "SELECT id, verdict FROM results WHERE run = ? AND id > ? AND id < ? LIMIT ?"
-        return self._database.query(query, (self.number, f"{id}/", f"{id}0", most))
+        return self._database.query(query, (self.number, f"{id}/", f"{id}0", limit))
 
     def _open(self, digest: str) -> IO[bytes]:
         return open_blob(os.fsencode(self._database.folder), digest)
@@ -48,19 +73,72 @@ class ServedRun(Run):
 
 
 def content_of(database: Database, number: int, digest: str) -> bytes | IO[bytes]:
-    """Returns the bytes or their open file, which match their hash.
-
-    It gives only what the run itself has, since the store has its owner's other runs too.
-    """
+    """Returns an output or file of this run, as bytes or an open file, once it is found to match its hash."""
+    # The store has its owner's other runs too, which the user may not be allowed to see.
     if not database.query("SELECT 1 FROM uses WHERE owner = ? AND digest = ?", (number, digest)):
         raise NotFound(f"run {number} has no such content")
-    for (data,) in database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
-        return verify_content(data, digest, database.label)
+    if rows := database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
+        return verify_content(rows[0][0], digest, database.label)
     return open_blob(os.fsencode(database.folder), digest)
 
 
-def write_report(work: WriteReport) -> None:
-    run = ServedRun(Database(os.fsdecode(work.store)), work.number, work.is_running, work.url, work.compares)
-    {"json": write_json, "junit": write_junit, "html": write_html, "trace": write_trace}[work.kind](
-        run, os.fsdecode(work.path)
-    )
+def write_report(order: WriteReport) -> None:
+    """Writes a report. It runs in a job, since it takes as long as the run is large."""
+    run = ServedRun(Database(os.fsdecode(order.store)), order.number, order.is_running, order.url, order.compares)
+    write, _ = REPORT_FORMATS[order.kind]
+    write(run, os.fsdecode(order.path))
+
+
+class _CachedReport(Struct):
+    """A report's file, and the task that last began to write it."""
+
+    path: str
+    task: "asyncio.Task[None] | None" = None
+    stale_at: float = math.inf
+
+
+class ReportCache:
+    """The reports that jobs have written, which all their readers share."""
+
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+        self._folder = os.path.join(state.folder, "reports")
+        self._reports: OrderedDict[tuple[object, ...], _CachedReport] = OrderedDict()
+        self._job_limit = asyncio.Semaphore(_MAX_REPORT_JOBS)
+        remove_tree(os.fsencode(self._folder))
+
+    async def path(self, entry: RunEntry, kind: ReportKind, url: str) -> str:
+        """Returns a report's file. It waits only for the first; a stale one is served while the next is written."""
+        compares = kind == "html" and entry.allows("owner")  # a reader may not see the run before
+        key = entry.number, entry.is_active, entry.summary.since, kind, url, compares
+        report = self._reports.setdefault(key, _CachedReport(os.path.join(self._folder, os.urandom(8).hex())))
+        self._reports.move_to_end(key)
+        if not report.task or time.monotonic() > report.stale_at:
+            store = os.fsencode(self._state.store_folder(entry.owner))
+            partial = os.fsencode(f"{report.path}.new")
+            order = WriteReport(store, entry.number, entry.is_active, kind, url, compares=compares, path=partial)
+            report.stale_at = math.inf
+            report.task = asyncio.create_task(self._write(order, report))
+        if not os.path.exists(report.path):
+            await asyncio.shield(report.task)
+        self._evict([*self._reports][:-_MAX_CACHED_REPORTS])
+        return report.path
+
+    def evict_run(self, number: int) -> None:
+        self._evict([key for key in self._reports if key[0] == number])
+
+    def _evict(self, keys: list[tuple[object, ...]]) -> None:
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._reports.pop(key).path)
+
+    async def _write(self, order: WriteReport, report: _CachedReport) -> None:
+        began = time.monotonic()
+        try:
+            async with self._job_limit, start_job(order) as job:
+                await job.expect(JobDone)
+            os.replace(order.path, report.path)
+        finally:
+            if order.is_running or not os.path.exists(report.path):
+                now = time.monotonic()
+                report.stale_at = now + max(_MIN_REPORT_LIFETIME, _REPORT_LIFETIME_FACTOR * (now - began))

@@ -1,4 +1,4 @@
-"""What lists and pages say of a run, kept up as it goes so that no read has to count its results."""
+"""What lists and pages show of a run. It is updated as the run goes, so that no request has to count results."""
 
 import itertools
 import json
@@ -21,27 +21,30 @@ from covey.suite.ad_hoc import TASK_NAME
 MAX_REDS = 50
 
 
-class Red(Struct):
+class RedTask(Struct):
+    """A failed task as a run's page lists it."""
+
     id: str
     verdict: Verdict
     reason: str
 
 
 class RunSummary(Struct, tag="Tally"):
+    """The API's summary of a run, with what its page shows besides. The catalogue stores it."""
+
     summary: Summary
-    reds: list[Red] = []
-    """The first few."""
-    since: float = 0.0
-    """When it would have started, had it never been interrupted."""
+    reds: list[RedTask] = []  # the first MAX_REDS
+    since: float = 0.0  # when it would have started, had it never been interrupted
 
     def note(self, event: Event) -> None:
+        """Updates the summary with one of the run's events."""
         summary = self.summary
         if type(event) is TaskEnded:
             result = event.result
             summary.counts[result.verdict] = summary.counts.get(result.verdict, 0) + 1
             summary.cached += result.cached
-            if len(self.reds) < MAX_REDS and _is_worth_a_look(result):
-                self.reds.append(_red(result))
+            if len(self.reds) < MAX_REDS and _is_own_failure(result):
+                self.reds.append(_red_task(result))
         elif isinstance(event, TasksAdded):
             summary.tasks += event.count
         elif isinstance(event, RunPaused | RunUnpaused):
@@ -49,28 +52,29 @@ class RunSummary(Struct, tag="Tally"):
 
 
 def tally_of(run: Run) -> RunSummary:
-    """It reads all of the run's rows."""
+    """Computes a run's summary from all of its rows."""
     summary = Summary(run.started, run.tasks, run.state, run.seconds, run.slots, dict(run.counts), cached_count(run))
     summary.stop_reason = run.stop_reason
     summary.warnings = run.warnings
-    summary.folder, summary.suite = _described(request_of(run))
-    reds = map(_red, itertools.islice(filter(_is_worth_a_look, notable_results(run)), MAX_REDS))
-    return RunSummary(summary, list(reds), time.time() - (run.seconds or 0))
+    summary.folder, summary.suite = _describe_suite(request_of(run))
+    failures = itertools.islice(filter(_is_own_failure, notable_results(run)), MAX_REDS)
+    return RunSummary(summary, [*map(_red_task, failures)], since=time.time() - (run.seconds or 0))
 
 
-def _described(request: RunRequest) -> tuple[str, str]:
-    recipe = request.recipe
-    folder = escape_surrogates(to_text(os.path.dirname(recipe.path) if recipe.kind == "file" else recipe.path))
+def _describe_suite(request: RunRequest) -> tuple[str, str]:
+    """Returns the suite's folder, and a few words on what the run runs."""
+    source = request.recipe
+    folder = escape_surrogates(to_text(os.path.dirname(source.path) if source.kind == "file" else source.path))
     words = [f"{os.path.basename(folder)}:", request.scope()]
-    if recipe.kind == "command":
-        command = json.loads(recipe.document).get("tasks", {}).get(TASK_NAME, {}).get("run", "")
+    if source.kind == "command":
+        command = json.loads(source.document).get("tasks", {}).get(TASK_NAME, {}).get("run", "")
         words.append(shlex.join(map(str, command)) if isinstance(command, list) else str(command))
     return folder, shortened(escape_surrogates(" ".join(" ".join(words).split())).removesuffix(":"), 200)
 
 
-def _is_worth_a_look(result: Result) -> bool:
+def _is_own_failure(result: Result) -> bool:
     return result.verdict.red and result.verdict not in (Verdict.CANCELLED, Verdict.BLOCKED)
 
 
-def _red(result: Result) -> Red:
-    return Red(result.id, result.verdict, result.reason[:300])
+def _red_task(result: Result) -> RedTask:
+    return RedTask(result.id, result.verdict, result.reason[:300])

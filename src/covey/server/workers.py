@@ -1,4 +1,4 @@
-"""Looks at the server's workers for its users, and lends them devices."""
+"""Inspects the server's workers for its users, and leases them devices. A job does each of these."""
 
 import asyncio
 import os
@@ -12,15 +12,53 @@ from covey.model.device import Device, DeviceStatus
 from covey.model.errors import CoveyError, InputError
 from covey.protocol import http
 from covey.server.accounts import Accounts, User
-from covey.server.errors import Conflict, Forbidden, NotFound, Refusal
+from covey.server.errors import Conflict, Forbidden, NotFound, RequestError
 from covey.server.jobs import protocol as j
-from covey.server.jobs.process import started
+from covey.server.jobs.process import start_job
 
-_FRESH_FOR = 10.0
+_SURVEY_LIFETIME = 10.0
+_MAX_INSPECTION_JOBS = 4
 _MAX_LEASES = 20
 
 
-class _Lease(Struct):
+class WorkerInspector:
+    """The source of what the server tells about its workers and their devices."""
+
+    def __init__(self, pool: j.ServerWorkers, accounts: Accounts) -> None:
+        self._pool = pool
+        self._accounts = accounts
+        self._job_limit = asyncio.Semaphore(_MAX_INSPECTION_JOBS)
+        self._latest: asyncio.Task[http.Workers] | None = None
+        self._latest_done: asyncio.Task[http.Workers] | None = None
+        self._stale_at = 0.0
+
+    async def survey(self, fresh: bool = False) -> http.Workers:
+        """Lists all workers. That starts an agent on each, so the last list is served while the next is made."""
+        if self._latest and self._latest.done():
+            self._latest_done = self._latest
+        if not self._latest or (self._latest.done() and (fresh or time.monotonic() > self._stale_at)):
+            self._latest = asyncio.create_task(self._inspect(j.InspectWorkers(self._pool, reserved_groups=[])))
+            self._latest.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio logs it
+            self._stale_at = time.monotonic() + _SURVEY_LIFETIME
+        return await asyncio.shield(self._latest_done if self._latest_done and not fresh else self._latest)
+
+    async def check(self, user: User, store: str, parts: http.Parts) -> http.Workers:
+        """Tries an uploaded suite's tools and checks on the workers that the user may use."""
+        forbidden = self._accounts.forbidden_groups(user)
+        return await self._inspect(j.InspectWorkers(self._pool, forbidden, store=os.fsencode(store), parts=parts))
+
+    async def devices(self, user: User, wanted: http.Devices) -> list[DeviceStatus]:
+        order = j.InspectWorkers(self._pool, self._accounts.forbidden_groups(user), _declared(wanted), wanted.keys)
+        return (await self._inspect(order)).devices
+
+    async def _inspect(self, order: j.InspectWorkers) -> http.Workers:
+        async with self._job_limit, start_job(order) as job:
+            return (await job.expect(j.WorkersInspected)).workers
+
+
+class _LeaseEntry(Struct):
+    """A user's lease of a device, and the task whose job holds it."""
+
     user: User
     key: str
     info: http.LeaseInfo
@@ -28,97 +66,73 @@ class _Lease(Struct):
     task: "asyncio.Task[None] | None" = None
 
 
-class Workers:
+class LeaseTable:
+    """The devices that users have leased through the server. A lease lasts only while its user renews it."""
+
     def __init__(self, pool: j.ServerWorkers, accounts: Accounts) -> None:
         self._pool = pool
         self._accounts = accounts
-        self._turns = asyncio.Semaphore(4)
-        self._survey: asyncio.Task[http.Workers] | None = None
-        self._last: asyncio.Task[http.Workers] | None = None
-        self._surveyed = 0.0
-        self._leases: dict[str, _Lease] = {}
+        self._leases: dict[str, _LeaseEntry] = {}
 
-    async def survey(self, is_fresh: bool = False) -> http.Workers:
-        """It starts an agent on each, so a page that is open gets the last one while the next is made."""
-        if self._survey and self._survey.done():
-            self._last = self._survey
-        if not self._survey or (self._survey.done() and (is_fresh or time.monotonic() > self._surveyed + _FRESH_FOR)):
-            self._survey = asyncio.create_task(self._look(j.InspectWorkers(self._pool, [])))
-            self._surveyed = time.monotonic()
-            self._survey.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._last if self._last and not is_fresh else self._survey)
-
-    async def check(self, user: User, store: str, parts: http.Parts) -> http.Workers:
-        barred = self._accounts.groups_barred_to(user)
-        return await self._look(j.InspectWorkers(self._pool, barred, store=os.fsencode(store), parts=parts))
-
-    async def devices(self, user: User, wanted: http.Devices) -> list[DeviceStatus]:
-        barred = self._accounts.groups_barred_to(user)
-        return (await self._look(j.InspectWorkers(self._pool, barred, _declared(wanted), wanted.keys))).devices
-
-    async def _look(self, work: j.InspectWorkers) -> http.Workers:
-        async with self._turns, started(work) as job:
-            return (await job.answer(j.WorkersInspected)).workers
-
-    # Leases
-
-    def lease(self, user: User, wanted: http.Devices) -> http.LeaseInfo:
+    def add(self, user: User, wanted: http.Devices) -> http.LeaseInfo:
         if len(wanted.keys) != 1:
-            raise Refusal("a lease is for one key")
-        if (
-            sum(each.user == user and each.info.state not in ("refused", "over") for each in self._leases.values())
-            >= _MAX_LEASES
-        ):
+            raise RequestError("a lease is for one key")
+        states = [lease.info.state for lease in self._leases.values() if lease.user == user]
+        if sum(state not in ("refused", "over") for state in states) >= _MAX_LEASES:
             raise Conflict(f"a user may have {_MAX_LEASES} leases; end one first")
-        work = j.HoldDevice(
-            self._pool, self._accounts.groups_barred_to(user), _declared(wanted), wanted.keys[0], user.name
-        )
-        lease = _Lease(user, work.key, http.LeaseInfo(secrets.token_hex(16)), time.monotonic())
+        forbidden = self._accounts.forbidden_groups(user)
+        order = j.HoldDevice(self._pool, forbidden, _declared(wanted), key=wanted.keys[0], user=user.name)
+        lease = _LeaseEntry(user, order.key, http.LeaseInfo(secrets.token_hex(16)), renewed=time.monotonic())
         self._leases[lease.info.id] = lease
-        lease.task = asyncio.create_task(self._hold(lease, work))
+        lease.task = asyncio.create_task(self._hold(lease, order))
         return lease.info
 
     def renew(self, user: User, id: str) -> http.LeaseInfo:
-        (lease := self._own(user, id)).renewed = time.monotonic()
+        lease = self._find(user, id)
+        if lease.info.state != "over":
+            lease.renewed = time.monotonic()
         return lease.info
 
-    async def give_back(self, user: User, id: str) -> None:
-        await self._end(self._own(user, id))
+    async def release(self, user: User, id: str) -> None:
+        await self._end(self._find(user, id))
 
     async def revoke(self, user: User, key: str) -> list[DeviceStatus]:
-        """Each holder gets the time to stop its command."""
+        """Marks the leases of a key or device as over, and waits while their holders stop their commands."""
         held = [each for each in self._leases.values() if each.info.state == "held"]
-        if not (meant := [each for each in held if key in (each.key, each.info.device)]):
-            return []
-        if not (meant := [each for each in meant if user.is_admin or each.user == user]):
+        matching = [each for each in held if key in (each.key, each.info.device)]
+        revoked = [each for each in matching if user.is_admin or each.user == user]
+        if matching and not revoked:
             raise Forbidden(f"{key} is leased by another user; only they or an admin can take it back")
-        for lease in meant:
+        for lease in revoked:
             lease.info = replace(lease.info, state="over", note="the lease was revoked")
-        while tasks := [lease.task for lease in meant if lease.task and not lease.task.done()]:
+        if tasks := [lease.task for lease in revoked if lease.task]:
             await asyncio.wait(tasks)
-        return [DeviceStatus(e.info.device, e.key, "", "leased", e.user.name, worker=e.info.worker) for e in meant]
+        return [
+            DeviceStatus(each.info.device, each.key, "", "leased", holder=each.user.name, worker=each.info.worker)
+            for each in revoked
+        ]
 
-    async def end_neglected(self, after: float = http.LEASE_LASTS) -> None:
-        overdue = [lease for lease in self._leases.values() if time.monotonic() >= lease.renewed + after]
+    async def expire(self, max_age: float = http.LEASE_LASTS) -> None:
+        """Ends the leases that have not been renewed for so many seconds."""
+        overdue = [lease for lease in self._leases.values() if time.monotonic() >= lease.renewed + max_age]
         await asyncio.gather(*map(self._end, overdue))
 
-    def _own(self, user: User, id: str) -> _Lease:
-        if not (lease := self._leases.get(id)) or lease.user != user:
+    def _find(self, user: User, id: str) -> _LeaseEntry:
+        lease = self._leases.get(id)
+        if not lease or lease.user != user:
             raise NotFound("you have no such lease; it may have run out")
-        if lease.info.state == "over":
-            lease = replace(lease)  # renewing does not keep it
         return lease
 
-    async def _end(self, lease: _Lease) -> None:
+    async def _end(self, lease: _LeaseEntry) -> None:
         if self._leases.pop(lease.info.id, None) and lease.task:
             lease.task.cancel()
             await asyncio.wait([lease.task])
 
-    async def _hold(self, lease: _Lease, work: j.HoldDevice) -> None:
+    async def _hold(self, lease: _LeaseEntry, order: j.HoldDevice) -> None:
         try:
-            async with started(work) as job:
+            async with start_job(order) as job:
                 while True:
-                    lease.info = replace((await job.answer(j.LeaseUpdated)).info, id=lease.info.id)
+                    lease.info = replace((await job.expect(j.LeaseUpdated)).info, id=lease.info.id)
         except (CoveyError, OSError) as error:
             state = "refused" if isinstance(error, InputError) else "over"
             lease.info = replace(lease.info, state=state, note=str(error))
@@ -128,4 +142,5 @@ def _declared(wanted: http.Devices) -> list[Device]:
     try:
         return msgpack.decode(wanted.declared, type=list[Device]) if wanted.declared else []
     except (DecodeError, RecursionError, UnicodeError) as error:
-        raise Refusal(f"the server cannot read the devices ({error}); use the server's version of covey") from None
+        advice = "use the server's version of covey"
+        raise RequestError(f"the server cannot read the devices ({error}); {advice}") from None

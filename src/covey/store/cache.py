@@ -1,4 +1,4 @@
-"""The stored side of the cache: results by key."""
+"""The store's `cache` table: passed attempts by their cache key."""
 
 import sqlite3
 import time
@@ -9,17 +9,15 @@ from covey.model.attempt import Attempt, KeyParts
 from covey.store.database import UNDECODABLE, Database, for_each_row, with_checksum, without_checksum
 
 _ROW_BYTES = 300
-_PAGE = 64
+_READ_AHEAD = 64
+_ENTRIES_FROM_KEY = "SELECT key, attempt FROM cache WHERE rowid >= (SELECT rowid FROM cache WHERE key = ?) LIMIT ?"
 _decode_attempt = msgpack.Decoder(Attempt).decode
 
 
 class CacheChange(Struct):
-    """Keeps `attempt` under the key. Without one, the key was just used, or is to be forgotten.
+    """A change that stores `attempt` under the key, or without one marks the key as just used or forgets it."""
 
-    An empty key stands for every key of the id.
-    """
-
-    key: str
+    key: str  # if empty, every key of the id is forgotten
     id: str = ""
     attempt: Attempt | None = None
     parts: KeyParts | None = None
@@ -27,29 +25,27 @@ class CacheChange(Struct):
 
 
 class CacheReader:
-    """Reads a page from each entry on, since tasks are mostly looked up in the order in which they were kept."""
+    """A reader that fetches the following entries too, since tasks are mostly looked up in their stored order."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._near: dict[str, bytes] = {}
+        self._prefetched: dict[str, bytes] = {}
 
     def attempt(self, key: str) -> Attempt | None:
-        if key not in self._near:
-            if len(self._near) > 100 * _PAGE:
-                self._near.clear()
-            query = (
-                f"SELECT key, attempt FROM cache WHERE rowid >= (SELECT rowid FROM cache WHERE key = ?) LIMIT {_PAGE}"
-            )
-            self._near.update(self._database.rows(list[tuple[str, bytes]], query, [key]))
-        if key not in self._near:
+        if key not in self._prefetched:
+            if len(self._prefetched) > 100 * _READ_AHEAD:
+                self._prefetched.clear()
+            self._prefetched.update(self._database.rows(list[tuple[str, bytes]], _ENTRIES_FROM_KEY, [key, _READ_AHEAD]))
+        if key not in self._prefetched:
             return None
         try:
-            return _decode_attempt(without_checksum(self._near.pop(key), key.encode()))
+            return _decode_attempt(without_checksum(self._prefetched.pop(key), key.encode()))
         except UNDECODABLE:
             raise self._database.damaged() from None
 
 
 def latest_parts(database: Database, id: str) -> KeyParts | None:
+    """Returns what the task's most recently used key was made of, if it has one."""
     rows = database.query("SELECT parts FROM cache WHERE id = ? ORDER BY used DESC LIMIT 1", [id])
     try:
         return msgpack.decode(rows[0][0], type=KeyParts) if rows else None

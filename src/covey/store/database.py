@@ -1,4 +1,7 @@
-"""A connection to a store, whose failures come as messages."""
+"""The store's tables, and a connection to them that reports each failure as a message for the user.
+
+To change a table, add a step to STEPS, and a store of the new format to tests/stores. A released step never changes.
+"""
 
 import contextlib
 import errno
@@ -9,31 +12,91 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import MsgspecError, convert
 
 from covey.files.blobs import DamagedStore
 from covey.model.errors import DISK_FULL, InputError, RunError
-from covey.store.schema import STORE, Layout, bring_up_to_date
 
-FILE_NAME = STORE.file_name
-LOCK_WAIT = 20.0
-_ROWS_AT_ONCE = 1000
-_PAGES_AT_ONCE = 4096
+STEPS: list[list[str]] = [
+    [
+        """CREATE TABLE runs (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            started REAL NOT NULL,
+            resumed REAL,                -- when its latest stretch began, if that is not its first
+            earlier_seconds REAL NOT NULL DEFAULT 0,
+            ended REAL,                  -- NULL while it runs, and after its death
+            stop_reason TEXT NOT NULL DEFAULT '',
+            tasks INTEGER NOT NULL,      -- without children
+            extent INTEGER NOT NULL,     -- the first position of a child
+            slots INTEGER NOT NULL,
+            warnings BLOB,               -- MessagePack
+            request BLOB NOT NULL,       -- MessagePack in zlib
+            matrix BLOB NOT NULL         -- MessagePack in zlib: every selected task, started or not
+        )""",
+        """CREATE TABLE results (
+            run INTEGER NOT NULL,
+            position INTEGER NOT NULL,
+            id TEXT NOT NULL,
+            verdict TEXT NOT NULL,
+            reason TEXT NOT NULL,
+            task BLOB NOT NULL,          -- MessagePack
+            attempts BLOB NOT NULL,      -- MessagePack
+            PRIMARY KEY (run, position)
+        )""",
+        "CREATE INDEX results_by_id ON results (run, id)",
+        "CREATE TABLE contents (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+        """CREATE TABLE uses (
+            owner NOT NULL,              -- a run's number, or a cache key
+            digest TEXT NOT NULL,        -- in `contents`, or a file
+            PRIMARY KEY (owner, digest)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE history (        -- only tasks that were slow or red when they last ran
+            id TEXT PRIMARY KEY,
+            run INTEGER NOT NULL,
+            red INTEGER NOT NULL,
+            seconds REAL NOT NULL
+        ) WITHOUT ROWID""",
+        "CREATE INDEX history_by_urgency ON history (red, seconds)",
+        """CREATE TABLE cache (
+            key TEXT PRIMARY KEY,
+            id TEXT NOT NULL,
+            used REAL NOT NULL,
+            size INTEGER NOT NULL,
+            attempt BLOB NOT NULL,       -- MessagePack
+            parts BLOB NOT NULL          -- MessagePack: what the key was made of
+        )""",
+        "CREATE INDEX cache_by_id ON cache (id)",
+    ]
+]
+
+
+class Schema(NamedTuple):
+    """A kind of database file. Each step is the statements that prefix from one format to the next."""
+
+    file_name: str
+    application_id: int
+    steps: list[list[str]]
+
+
+FILE_NAME = "store.sqlite"
+STORE = Schema(FILE_NAME, int.from_bytes(b"covy"), STEPS)
+LOCK_TIMEOUT = 20.0
+_MAX_ROWS_PER_STATEMENT = 1000
+_PAGES_PER_VACUUM = 4096
 
 UNDECODABLE = (MsgspecError, zlib.error, ValueError, TypeError, OverflowError, RecursionError)
 """What decoding a damaged value may raise."""
-_FAILURES = (sqlite3.DatabaseError, OSError, UnicodeDecodeError)
-"""The last is for a message of SQLite's that quotes damaged text."""
-_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_CONSTRAINT", "SQLITE_MISMATCH", "SQLITE_TOOBIG")
-_SIGNS_OF_DAMAGE = ("no such table", "no such column", "has no column", "Could not decode", "unsupported file format")
+_FAILURES = (sqlite3.DatabaseError, OSError, UnicodeDecodeError)  # the last if SQLite's message quotes damaged text
+_DAMAGE_CODES = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_CONSTRAINT", "SQLITE_MISMATCH", "SQLITE_TOOBIG")
+_DAMAGE_MESSAGES = ("no such table", "no such column", "has no column", "Could not decode", "unsupported file format")
 
 T = TypeVar("T")
 
 
 class DiskFull(RunError):
-    """The store's disk has no room."""
+    """The store's disk has no free space."""
 
 
 def damaged(place: str, file_name: str = FILE_NAME) -> DamagedStore:
@@ -42,30 +105,55 @@ def damaged(place: str, file_name: str = FILE_NAME) -> DamagedStore:
 
 
 class Database:
-    """It keeps SQLite's rollback journal, since WAL does not work on a network filesystem.
+    """A thread-safe connection to a store, or to a server's catalogue. Opening it migrates the file.
 
-    A reader there holds up writers, so every query fetches a bounded page and lets go.
+    It keeps SQLite's rollback journal, since WAL does not work on a network filesystem. A reader then blocks writers,
+    so every query must fetch a bounded number of rows.
     """
 
-    def __init__(self, folder: str, create: bool = False, layout: Layout = STORE) -> None:
+    def __init__(self, folder: str, create: bool = False, schema: Schema = STORE) -> None:
         self.folder = os.path.abspath(folder)
-        self.label = folder
-        path = self.path = os.path.join(self.folder, layout.file_name)
-        self._turn = threading.Lock()
+        self.label = folder  # as the user wrote it, for messages
+        path = self.path = os.path.join(self.folder, schema.file_name)
+        self._lock = threading.Lock()
         self._is_open = False
         with self.explained():
             if create:
                 _make_folder(self.folder)
             else:
                 _check_exists(path, folder)
-            self._connection = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(path, LOCK_TIMEOUT, isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._connection.close)
-            bring_up_to_date(self._connection, folder, layout)
+            if self._read_format(schema) < len(schema.steps):
+                self._migrate(schema)
         self._is_open = True
+
+    def _read_format(self, schema: Schema) -> int:
+        """Returns the number of steps that the file has had, or raises RunError if this covey cannot use it."""
+        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, tables = self._connection.execute(query).fetchone()
+        if version > len(schema.steps):
+            raise RunError(
+                f"the store in {self.label} has format {version}, from a newer covey, and this one reads up to "
+                f"{len(schema.steps)}; upgrade covey, or choose another folder with --state"
+            )
+        if tables and application != schema.application_id:
+            raise RunError(f"the database in {self.label} is not covey's; choose another folder with --state")
+        return int(version)
+
+    def _migrate(self, schema: Schema) -> None:
+        """Applies the missing steps in one transaction, so that the file is never between two formats."""
+        self.query("PRAGMA auto_vacuum = INCREMENTAL")
+        with self.transaction() as connection:
+            for step in schema.steps[self._read_format(schema) :]:  # another process may have been first
+                for statement in step:
+                    connection.execute(statement)
+            connection.execute(f"PRAGMA application_id = {schema.application_id}")
+            connection.execute(f"PRAGMA user_version = {len(schema.steps)}")
 
     def query(self, sql: str, parameters: Sequence[object] | dict[str, object] = ()) -> list[Any]:
         try:
-            with self._turn:
+            with self._lock:
                 return self._connection.execute(sql, parameters).fetchall()
         except _FAILURES as error:
             raise self._explain(error) from None
@@ -83,38 +171,38 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._turn, self.explained(), self._connection:
+        with self._lock, self.explained(), self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             yield self._connection
 
-    def remove(self, step: Callable[[sqlite3.Connection], T]) -> T:
-        """Runs a transaction that only deletes, even if the disk has no room for its journal."""
+    def delete(self, step: Callable[[sqlite3.Connection], T]) -> T:
+        """Runs a transaction that only deletes, even if the disk has no space for its journal."""
 
         def attempt() -> T:
             with self.transaction() as connection:
                 return step(connection)
 
-        return self._even_on_a_full_disk(attempt)
+        return self._retry_on_full_disk(attempt)
 
-    def give_space_back(self) -> None:
-        """It goes in steps, so that each makes room for the journal of the next."""
+    def vacuum(self) -> None:
+        """Gives free pages back to the filesystem, in steps that each free space for the journal of the next."""
 
         def step() -> None:
-            with self._turn, self.explained():
-                self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+            with self._lock, self.explained():
+                self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_VACUUM})")
 
         ((free_pages,),) = self.query("PRAGMA freelist_count")
-        for _ in range(0, min(free_pages, os.path.getsize(self.path) // 512), _PAGES_AT_ONCE):
-            self._even_on_a_full_disk(step)
+        for _ in range(0, min(free_pages, os.path.getsize(self.path) // 512), _PAGES_PER_VACUUM):
+            self._retry_on_full_disk(step)
 
-    def _even_on_a_full_disk(self, step: Callable[[], T]) -> T:
-        """A journal in memory is the last resort, since a crash amid the commit would then damage the store."""
+    def _retry_on_full_disk(self, step: Callable[[], T]) -> T:
+        """Runs `step`. Its last try has the journal in memory, where a crash amid the commit would damage the store."""
         try:
             return step()
         except DiskFull:
             if self.query("PRAGMA journal_mode") != [("delete",)]:
                 raise
-        for setting in ("secure_delete = OFF", "temp_store = MEMORY"):  # both would need room on the disk
+        for setting in ("secure_delete = OFF", "temp_store = MEMORY"):  # both would need space on the disk
             self.query(f"PRAGMA {setting}")
         with contextlib.suppress(DiskFull):
             return step()
@@ -126,6 +214,7 @@ class Database:
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
+        """Turns an error of SQLite or the system inside the block into a RunError that names the fix."""
         try:
             yield
         except _FAILURES as error:
@@ -134,19 +223,19 @@ class Database:
     def _explain(self, error: Exception) -> RunError:
         code = getattr(error, "sqlite_errorname", "")
         number = getattr(error, "errno", None)
-        lead = f"cannot use the store in {self.label}"
+        prefix = f"cannot use the store in {self.label}"
         if self._is_open and not os.path.exists(self.path):
             fix = "choose a folder out of their way with --state"
-            return RunError(f"{lead}: it was removed while in use, perhaps by a task; {fix}")
-        is_unreadable = isinstance(error, UnicodeDecodeError) or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE)
-        if code.startswith(_OF_DAMAGE) or is_unreadable:
+            return RunError(f"{prefix}: it was removed while in use, perhaps by a task; {fix}")
+        is_unreadable = isinstance(error, UnicodeDecodeError) or any(text in str(error) for text in _DAMAGE_MESSAGES)
+        if code.startswith(_DAMAGE_CODES) or is_unreadable:
             return self.damaged()
         if code == "SQLITE_FULL" or number in (errno.ENOSPC, errno.EDQUOT) or self._disk_is_full():
-            return DiskFull(f"{lead}: {DISK_FULL}")
+            return DiskFull(f"{prefix}: {DISK_FULL}")
         if "BUSY" in code or "LOCK" in code or number in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
             fix = "choose a local folder with --state"
-            return RunError(f"{lead}: it stays locked, or its filesystem has no locks; {fix}")
-        return RunError(f"{lead}: {getattr(error, 'strerror', None) or error}; choose another folder with --state")
+            return RunError(f"{prefix}: it stays locked, or its filesystem has no locks; {fix}")
+        return RunError(f"{prefix}: {getattr(error, 'strerror', None) or error}; choose another folder with --state")
 
     def _disk_is_full(self) -> bool:
         with contextlib.suppress(OSError):
@@ -159,9 +248,8 @@ def _check_exists(path: str, label: str) -> None:
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(
-            f"there is no run in {label}; start one with `covey run`, or say where with --state or --on"
-        ) from None
+        fix = "start one with `covey run`, or say where with --state or --on"
+        raise InputError(f"there is no run in {label}; {fix}") from None
 
 
 def _make_folder(folder: str) -> None:
@@ -172,46 +260,45 @@ def _make_folder(folder: str) -> None:
 
 
 def for_each_row(connection: sqlite3.Connection, sql: str, rows: Sequence[Sequence[object]]) -> None:
-    """`{}` in the statement stands for many rows, since each statement hands the interpreter's lock over and back."""
+    """Runs `sql` with `{}` replaced by many rows at a time, since each statement releases and retakes the GIL."""
     if not rows:
         return
-    most = min(_ROWS_AT_ONCE, connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]))
-    for first in range(0, len(rows), most):
-        chunk = rows[first : first + most]
+    chunk_size = min(_MAX_ROWS_PER_STATEMENT, connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]))
+    for first in range(0, len(rows), chunk_size):
+        chunk = rows[first : first + chunk_size]
         marks = ",".join(["(" + ",".join("?" * len(chunk[0])) + ")"] * len(chunk))
         connection.execute(sql.format(f"VALUES {marks}"), [*itertools.chain.from_iterable(chunk)])
 
 
-_LONG_MAP = b"\xde"
-_KEY = b"\xa3crc\xce"
-"""The key `crc`, and the mark of a 32-bit number."""
-_FIRST_ENTRY = 3 + len(_KEY) + 4
+_MAP16 = b"\xde"  # MessagePack's mark of a map whose length takes two bytes
+_CHECKSUM_KEY = b"\xa3crc\xce"  # the key `crc`, and the mark of a 32-bit number
+_FIRST_ENTRY = 3 + len(_CHECKSUM_KEY) + 4
 
 
 def with_checksum(encoded: bytes, rest_of_row: bytes = b"") -> bytes:
-    """Adds the checksum of a map and of the rest of its row to the map. Any other value is returned as it is."""
+    """Adds the checksum of an encoded map and of the rest of its row to the map. Returns any other value as it is."""
     if encoded[0] & 0xF0 == 0x80:
         count = encoded[0] & 0x0F
         entries = encoded[1:]
-    elif encoded.startswith(_LONG_MAP):
+    elif encoded.startswith(_MAP16):
         count = int.from_bytes(encoded[1:3])
         entries = encoded[3:]
     else:
         return encoded
     checksum = zlib.crc32(entries, zlib.crc32(rest_of_row))
-    return b"".join((_LONG_MAP, (count + 1).to_bytes(2), _KEY, checksum.to_bytes(4), entries))
+    return b"".join((_MAP16, (count + 1).to_bytes(2), _CHECKSUM_KEY, checksum.to_bytes(4), entries))
 
 
 def without_checksum(stored: bytes, rest_of_row: bytes = b"") -> bytes:
-    """Returns the map as it was given. Raises ValueError if the checksum does not hold."""
-    if not stored.startswith(_KEY, 3) or not stored.startswith(_LONG_MAP):
+    """Undoes `with_checksum`. Raises ValueError if the checksum does not match."""
+    if not stored.startswith(_CHECKSUM_KEY, 3) or not stored.startswith(_MAP16):
         return stored
     entries = stored[_FIRST_ENTRY:]
     if zlib.crc32(entries, zlib.crc32(rest_of_row)).to_bytes(4) != stored[_FIRST_ENTRY - 4 : _FIRST_ENTRY]:
         raise ValueError("the checksum does not hold")
-    return _LONG_MAP + (int.from_bytes(stored[1:3]) - 1).to_bytes(2) + entries
+    return _MAP16 + (int.from_bytes(stored[1:3]) - 1).to_bytes(2) + entries
 
 
 def rest_of_result(id: str, verdict: str, reason: str, attempts: bytes) -> bytes:
-    """A result's checksum is in its task, and covers these too. Its position is left out, since a resume moves it."""
+    """Returns what the checksum in a result's task also covers. That omits the position, which a resume moves."""
     return f"{id}\0{verdict}\0{reason}\0".encode() + attempts

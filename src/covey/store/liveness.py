@@ -1,4 +1,4 @@
-"""Tells a run that goes on from one that died: its process holds a lock, which the system frees."""
+"""The lock files in a store's `running/` folder. A run's process holds a lock, which the system frees if it dies."""
 
 import contextlib
 import fcntl
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from covey.model.errors import InputError
-from covey.system.fs import remove_tree
+from covey.system.fs import remove_tree, try_lock
 from covey.system.walk import OnError, ignore_error
 
 _SCRATCH_NAME = b"covey-"
@@ -19,18 +19,19 @@ def _path(folder: str, name: int | str) -> str:
 
 
 def run_folder(folder: str, number: int) -> str:
+    """Returns the path of the folder that a run has while it is alive. It holds the run's mailbox."""
     return _path(folder, f"{number}.d")
 
 
 class RunLock:
-    """Its file says where the run's scratch folders are, for whoever finds the run dead."""
+    """The lock that marks a run as alive. Its file names the run's scratch folders, for whoever finds the run dead."""
 
     def __init__(self, folder: str, number: int, scratch_root: str) -> None:
         self._folder = folder
         self._number = number
         self._fd = os.open(_path(folder, number), os.O_RDWR | os.O_CREAT, 0o644)
         for _ in range(50):  # a reader may hold it for a moment
-            if _lock(self._fd, fcntl.LOCK_EX):
+            if try_lock(self._fd):
                 break
             time.sleep(0.01)
         else:
@@ -38,9 +39,8 @@ class RunLock:
             raise InputError(f"run {number} is still running; see `covey status`, or end it with `covey stop`")
         with contextlib.suppress(OSError):  # what stays has another prefix, and is in no task's way
             _remove_leftovers(folder, number)
-        self.scratch_prefix = os.path.join(
-            os.fsencode(scratch_root), _SCRATCH_NAME + os.urandom(6).hex().encode() + b"-"
-        )
+        prefix = _SCRATCH_NAME + os.urandom(6).hex().encode() + b"-"
+        self.scratch_prefix = os.path.join(os.fsencode(scratch_root), prefix)
         os.ftruncate(self._fd, 0)
         os.write(self._fd, self.scratch_prefix)
         self.run_folder = run_folder(folder, number)
@@ -53,18 +53,10 @@ class RunLock:
         os.close(self._fd)
 
 
-def _lock(fd: int, kind: int) -> bool:
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _is_locked(path: str) -> bool:
     try:
         with open(path, "rb") as file:
-            return not _lock(file.fileno(), fcntl.LOCK_SH)
+            return not try_lock(file, shared=True)
     except OSError:
         return False
 
@@ -94,13 +86,13 @@ def held_for_reports(folder: str, number: int) -> Iterator[None]:
 
 
 def _remove_leftovers(folder: str, number: int) -> int:
-    """Returns how many scratch folders went. If something stays, it raises OSError once the rest has gone."""
+    """Removes a run's own and scratch folders, and counts the latter. Raises OSError at the end if one stays."""
     with open(_path(folder, number), "rb") as file:
-        root, start = os.path.split(file.read())
+        root, prefix = os.path.split(file.read())
     leftovers = []
-    if start.startswith(_SCRATCH_NAME) and len(start) == len(_SCRATCH_NAME) + 13 and b"\0" not in root:
+    if prefix.startswith(_SCRATCH_NAME) and len(prefix) == len(_SCRATCH_NAME) + 13 and b"\0" not in root:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            leftovers = [os.path.join(root, name) for name in os.listdir(root) if name.startswith(start)]
+            leftovers = [os.path.join(root, name) for name in os.listdir(root) if name.startswith(prefix)]
     with contextlib.ExitStack() as removals:
         for path in (*leftovers, os.fsencode(run_folder(folder, number))):
             removals.callback(remove_tree, path)
@@ -108,9 +100,9 @@ def _remove_leftovers(folder: str, number: int) -> int:
 
 
 def clean_dead_runs(folder: str, on_error: OnError = ignore_error) -> int:
-    """Removes what runs left when they were killed, and returns the number of scratch folders.
+    """Removes what killed runs have left, and returns the number of scratch folders.
 
-    `on_error` hears of what will not go, such as a mount. A later call tries that again.
+    `on_error` gets the error for whatever cannot be removed, such as a mount. A later call tries that again.
     """
     removed = 0
     names = os.listdir(_path(folder, ""))
@@ -121,7 +113,7 @@ def clean_dead_runs(folder: str, on_error: OnError = ignore_error) -> int:
                 os.unlink(_path(folder, name))
     for name in filter(str.isdecimal, names):
         with contextlib.suppress(FileNotFoundError), open(_path(folder, name), "r+b") as file:
-            if not _lock(file.fileno(), fcntl.LOCK_EX):
+            if not try_lock(file):
                 continue
             try:
                 removed += _remove_leftovers(folder, int(name))
@@ -134,9 +126,9 @@ def clean_dead_runs(folder: str, on_error: OnError = ignore_error) -> int:
 
 @contextlib.contextmanager
 def store_lock(folder: str, alone: bool = False) -> Iterator[bool]:
-    """Runs share this lock. Contents are swept only by one who has it `alone`, which it says."""
+    """Takes the lock that runs share. With `alone`, as a sweep needs it, it only tries, and yields whether it did."""
     os.makedirs(_path(folder, ""), exist_ok=True)
     with open(_path(folder, "store"), "a+b") as file:
         if not alone:
             fcntl.flock(file, fcntl.LOCK_SH)
-        yield not alone or _lock(file.fileno(), fcntl.LOCK_EX)
+        yield not alone or try_lock(file)

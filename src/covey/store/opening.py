@@ -1,4 +1,4 @@
-"""Enters a run in the store: a new one, or an unfinished one once more."""
+"""Writes a run's row in the `runs` table when the run is started, submitted to a server, or resumed."""
 
 import os
 import time
@@ -12,29 +12,23 @@ from covey.store.database import Database, for_each_row
 from covey.store.liveness import RunLock
 from covey.system.ipc import pack
 
-NOT_BEGUN = "it has not begun"
+NOT_BEGUN = "it has not begun"  # the stop reason of a server's run that waits for its first job; stored and compared
 
 
-def _row(database: Database, request: RunRequest, matrix: Matrix, slots: int) -> tuple[object, ...]:
-    """The suite's path is relative, so that a project can be moved with its store."""
-    recipe = request.recipe
-    folder = os.fsencode(os.path.realpath(database.folder))
-    if recipe.path and not recipe.is_uploaded:
-        recipe = replace(recipe, path=os.path.relpath(recipe.path, folder))
-    return (
-        time.time(),
-        len(matrix.positions()),
-        matrix.extent,
-        slots,
-        pack(replace(request, recipe=recipe)),
-        pack(matrix),
-    )
+def _run_row(database: Database, request: RunRequest, matrix: Matrix, slots: int) -> tuple[object, ...]:
+    """Returns the values of the columns started (or resumed), tasks, extent, slots, request and matrix."""
+    source = request.recipe
+    if source.path and not source.is_uploaded:  # relative, so that a project can be moved with its store
+        folder = os.fsencode(os.path.realpath(database.folder))
+        request = replace(request, recipe=replace(source, path=os.path.relpath(source.path, folder)))
+    return time.time(), len(matrix.positions()), matrix.extent, slots, pack(request), pack(matrix)
 
 
 def open_new(
     database: Database, request: RunRequest, matrix: Matrix, slots: int, scratch_root: str
 ) -> tuple[int, RunLock]:
-    row = _row(database, request, matrix, slots)
+    """Adds a run, and returns its number and its lock, which is taken before any reader can see the run."""
+    row = _run_row(database, request, matrix, slots)
     with database.transaction() as connection:
         insert = "INSERT INTO runs (started, tasks, extent, slots, request, matrix) VALUES (?, ?, ?, ?, ?, ?)"
         number = connection.execute(insert, row).lastrowid or 0
@@ -42,8 +36,8 @@ def open_new(
 
 
 def open_uploaded(database: Database, number: int, request: RunRequest, matrix: Matrix, digests: Iterable[str]) -> None:
-    """Enters a server's run as one that awaits its resume, and keeps its files. One that is there keeps its results."""
-    row = _row(database, request, matrix, 0)
+    """Adds a server's run as one that awaits its resume, and keeps its files. An existing run keeps its results."""
+    row = _run_row(database, request, matrix, slots=0)
     with database.transaction() as connection:
         columns = "number, started, tasks, extent, slots, request, matrix"
         connection.execute(f"INSERT OR IGNORE INTO runs ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", (number, *row))
@@ -53,7 +47,7 @@ def open_uploaded(database: Database, number: int, request: RunRequest, matrix: 
 
 
 def close_idle(database: Database, number: int, reason: str) -> None:
-    """Ends a server's run between two of its stretches."""
+    """Ends a server's run while no job is coordinating it."""
     with database.transaction() as connection:
         update = "UPDATE runs SET ended = ifnull(ended, ?), stop_reason = ? WHERE number = ?"
         connection.execute(update, (time.time(), reason, number))
@@ -68,8 +62,8 @@ def open_again(
     seconds: float,
     moves: list[tuple[int, int | None]],
 ) -> None:
-    """`moves` has a result's new position, or None to drop it, wherever that is not its old one."""
-    row = _row(database, request, matrix, slots)
+    """Reopens a run to resume it. `moves` pairs a result's old position with its new one, or with None to drop it."""
+    row = _run_row(database, request, matrix, slots)
     with database.transaction() as connection:
         dropped = [(old,) for old, new in moves if new is None]
         for_each_row(connection, f"DELETE FROM results WHERE run = {number} AND position IN ({{}})", dropped)

@@ -1,9 +1,8 @@
-"""A run as the store has it."""
+"""Reads a run and its results from the store. The functions after the class are for covey's use, not the public's."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import time
 import zlib
@@ -27,23 +26,17 @@ from covey.model.verdict import Verdict
 from covey.store.database import UNDECODABLE, Database, damaged, rest_of_result, without_checksum
 from covey.store.liveness import is_alive
 
-_PAGE = 1000
+_PAGE_ROWS = 1000
 _COLUMNS = "position, id, verdict, reason, task, attempts"
 RowKind = Literal["all", "notable", "verdicts"]
-_HAS = "instr(attempts, CAST('{}' AS BLOB))".format
-_KINDS = {
-    "all": (_COLUMNS, "1"),
-    "notable": (_COLUMNS, f"(verdict != 'pass' OR {_HAS('case_counts')} OR {_HAS('notes')})"),
-    "verdicts": ("position, id, verdict", "1"),
+_FullRows = list[tuple[int, str, str, str, bytes, bytes]]
+_HAS_DETAILS = "instr(attempts, CAST('case_counts' AS BLOB)) OR instr(attempts, CAST('notes' AS BLOB))"
+_ROW_QUERIES: dict[RowKind, tuple[str, str, Any]] = {  # the columns, the condition, and the type of the rows
+    "all": (_COLUMNS, "1", _FullRows),
+    "notable": (_COLUMNS, f"(verdict != 'pass' OR {_HAS_DETAILS})", _FullRows),
+    "verdicts": ("position, id, verdict", "1", list[tuple[int, str, str]]),
 }
-_ROW_TYPES: dict[RowKind, Any] = {
-    "all": list[tuple[int, str, str, str, bytes, bytes]],
-    "notable": list[tuple[int, str, str, str, bytes, bytes]],
-    "verdicts": list[tuple[int, str, str]],
-}
-_LATEST = 1e11
-"""No time or duration has more seconds than this, which is in the year 5138."""
-_Seconds = Annotated[float, Meta(gt=-_LATEST, lt=_LATEST)]
+_Seconds = Annotated[float, Meta(gt=-1e11, lt=1e11)]  # a larger one is damaged: as a time, it is after the year 5138
 _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 _RunRow = tuple[_Seconds, _Seconds, _Seconds | None, str, _Count, bytes | None, _Count, _Count]
 _VERDICTS = {str(verdict): verdict for verdict in Verdict}
@@ -58,15 +51,11 @@ class Run:
     number: int
     state: Literal["running", "finished", "stopped", "died"]
     stop_reason: str
-    started: float
-    """Seconds since the epoch."""
-    seconds: float | None
-    """None for a run that died."""
-    tasks: int
-    """With the children that have a result."""
+    started: float  # seconds since the epoch
+    seconds: float | None  # None for a run that died
+    tasks: int  # with the children that have a result
     slots: int
-    warnings: list[str]
-    """Rules and listed entries that matched nothing."""
+    warnings: list[str]  # rules and listed entries that matched nothing
 
     def __init__(self, database: Database, number: int) -> None:
         self._database = database
@@ -76,13 +65,13 @@ class Run:
         query = """SELECT started, ifnull(resumed, started) - earlier_seconds, ended, stop_reason, slots,
             warnings, extent, tasks + (SELECT count(*) FROM results WHERE run = number AND position >= extent)
             FROM runs WHERE number = ?"""
-        if not 0 < number < 1 << 62 or not (rows := database.rows(list[_RunRow], query, [number])):
+        rows = database.rows(list[_RunRow], query, [number]) if 0 < number < 1 << 62 else []
+        if not rows:
             raise InputError(f"there is no run {number} in {database.label}; `covey runs` lists them")
         self.started, since, ended, self.stop_reason, self.slots, warnings, self._extent, self.tasks = rows[0]
-        self._origin = ResultOrigin(
-            database.folder, number, functools.partial(read_content, database), lazy_request(self)
-        )
-        self.warnings = self._decoded(warnings, list[str]) if warnings else []
+        read = functools.partial(read_content, database)
+        self._origin = ResultOrigin(database.folder, number, read, lazy_request(self))
+        self.warnings = self._decode(warnings, list[str]) if warnings else []
         self._ended = ended
         # Another process can tell only by the wall clock how long a run has gone on, and that may have been set back.
         if ended is not None:
@@ -101,7 +90,7 @@ class Run:
 
     @cached_property
     def counts(self) -> Mapping[Verdict, int]:
-        """Tasks by verdict; 0 for a verdict that none has."""
+        """The number of tasks with each verdict; 0 for a verdict that none has."""
         counts = Counter[Verdict]()
         query = """SELECT verdict, count(*), max(position) FROM (
             SELECT verdict, position FROM results WHERE run = ? AND position > ? ORDER BY position LIMIT 50000
@@ -109,7 +98,7 @@ class Run:
         after = -1
         while rows := self._database.rows(list[tuple[Verdict, int, int]], query, (self.number, after)):
             counts.update({verdict: number for verdict, number, _ in rows})
-            after = self._advanced(after, max(row[2] for row in rows))
+            after = self._check_advances(after, max(row[2] for row in rows))
         self._check_not_removed()
         if self.state == "finished" and counts.total() != self.tasks:
             self._check_not_resumed()
@@ -125,22 +114,24 @@ class Run:
         return green == self.tasks and self.state != "running"
 
     def results(self) -> Iterator[Result]:
-        """In the suite's order, then children. Once it is over, those that never started come as cancelled."""
+        """Yields the results in the suite's order, then children. Once over, tasks that never started are cancelled."""
         recorded = recorded_results(self)
         if self.state in ("running", "finished"):
             yield from recorded
             return
-        due = next(recorded, None)
+        next_result = next(recorded, None)
         for position in self._matrix.positions():
-            if due and due._record.position == position:
-                yield due
-                due = next(recorded, None)
+            if next_result and next_result._record.position == position:
+                yield next_result
+                next_result = next(recorded, None)
             else:
                 yield self._never_started(position, task_id(*self._matrix.at(position)))
-        yield from itertools.chain([due] if due else [], recorded)
+        if next_result:
+            yield next_result
+        yield from recorded
 
     def result(self, id: str) -> Result:
-        """Raises KeyError if the run has no result for the task."""
+        """Returns a task's result, or raises KeyError if the run has none for it."""
         if row := self._row(escape_surrogates(id)):
             return self._result(*row)
         if self.state in ("stopped", "died") and (position := self._matrix.position_of(id)) is not None:
@@ -149,14 +140,14 @@ class Run:
 
     @cached_property
     def _matrix(self) -> Matrix:
-        return self._decoded(self._packed("matrix"), Matrix, is_packed=True)
+        return self._decode(self._packed("matrix"), Matrix, is_packed=True)
 
     def _rows(self, kind: RowKind) -> Iterator[Any]:
         after: int | None = -1
         seen = 0
         while after is not None:
-            rows, following = self._page(kind, after)
-            after = None if following is None else self._advanced(after, following)
+            rows, next_after = self._page(kind, after)
+            after = None if next_after is None else self._check_advances(after, next_after)
             seen += len(rows)
             yield from rows
         # A damaged index hides rows without an error, and the rest might all be green.
@@ -164,13 +155,13 @@ class Run:
             self._check_not_resumed()
             raise self._damaged()
 
-    def _advanced(self, before: int, after: int) -> int:
-        """A damaged index could otherwise give the same page for ever."""
+    def _check_advances(self, before: int, after: int) -> int:
+        """Returns `after` if it is further on. A damaged index could otherwise give the same page for ever."""
         if after <= before:
             raise self._damaged()
         return after
 
-    def _decoded(self, data: bytes, kind: type[T], is_packed: bool = False) -> T:
+    def _decode(self, data: bytes, kind: type[T], is_packed: bool = False) -> T:
         try:
             return msgpack.decode(zlib.decompress(data) if is_packed else data, type=kind)
         except UNDECODABLE:
@@ -179,7 +170,7 @@ class Run:
     def _damaged(self) -> DamagedStore:
         return damaged(self._origin.folder)
 
-    # A server's client overrides these, and `counts`.
+    # The methods that read the database. A server's client overrides these, and `counts`.
 
     def _packed(self, column: Literal["matrix", "request"]) -> bytes:
         rows = self._database.rows(list[tuple[bytes]], f"SELECT {column} FROM runs WHERE number = ?", [self.number])
@@ -188,14 +179,13 @@ class Run:
 
     def _row(self, id: str) -> Sequence[Any] | None:
         query = f"SELECT {_COLUMNS} FROM results WHERE run = ? AND id = ?"
-        rows = self._database.rows(_ROW_TYPES["all"], query, (self.number, id))
-        return next(iter(rows), None)
+        return next(iter(self._database.rows(_FullRows, query, (self.number, id))), None)
 
-    def _page(self, kind: RowKind, after: int, most: int = _PAGE) -> tuple[Sequence[Any], int | None]:
-        """Rows after a position, and where the next page begins, if there may be one."""
-        columns, condition = _KINDS[kind]
+    def _page(self, kind: RowKind, after: int, most: int = _PAGE_ROWS) -> tuple[Sequence[Any], int | None]:
+        """Returns the rows after a position, and the position to ask with next if there may be more."""
+        columns, condition, row_type = _ROW_QUERIES[kind]
         query = f"SELECT {columns} FROM results WHERE run = ? AND position > ? AND {condition} ORDER BY position"
-        rows = self._database.rows(_ROW_TYPES[kind], f"{query} LIMIT {most}", (self.number, after))
+        rows = self._database.rows(row_type, f"{query} LIMIT {most}", (self.number, after))
         if kind == "verdicts" and any(row[2] not in _VERDICTS for row in rows):
             raise self._damaged()
         if len(rows) == most:
@@ -217,7 +207,7 @@ class Run:
             raise InputError(f"run {self.number} was resumed while it was being read; try again when it has ended")
 
     def _check_not_removed(self) -> None:
-        """Or it would read as a run without failures."""
+        """Raises InputError if the run has been removed, since it would then read as a run without failures."""
         if not self._database.query("SELECT 1 FROM runs WHERE number = ?", [self.number]):
             raise InputError(f"run {self.number} has been removed from {self._database.label}")
 
@@ -236,23 +226,23 @@ class Run:
 
 def read_content(database: Database, digest: str) -> bytes:
     """Returns an output or a kept file, once it is found to match its hash."""
-    for (data,) in database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
-        return verify_content(data, digest, database.label)
+    if rows := database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
+        return verify_content(rows[0][0], digest, database.label)
     return read_blob(to_bytes(database.folder), digest)
 
 
 def recorded_results(run: Run) -> Iterator[Result]:
-    """Those with a row in the store."""
+    """Yields the results that have a row in the store."""
     return (run._result(*row) for row in run._rows("all"))
 
 
 def notable_results(run: Run) -> Iterator[Result]:
-    """All but the plain passes, which have nothing to tell and are by far the most."""
+    """Yields all results but the plain passes, which have no details and are by far the most."""
     return (run._result(*row) for row in run._rows("notable"))
 
 
 def recorded_verdicts(run: Run) -> Iterator[tuple[int, str, str]]:
-    """Position, id and verdict."""
+    """Yields the position, id and verdict of each stored result."""
     return run._rows("verdicts")
 
 
@@ -261,11 +251,12 @@ def matrix_of(run: Run) -> Matrix:
 
 
 def folder_of(run: Run) -> str:
-    """Or its server's URL."""
+    """Returns the folder of the run's store, or its server's URL."""
     return run._origin.folder
 
 
 def store_option(run: Run) -> tuple[str, str]:
+    """Returns the flag and value by which a command finds the run's store."""
     return run._origin.option
 
 
@@ -274,10 +265,10 @@ def run_numbers(database: Database) -> list[int]:
 
 
 def request_of(run: Run) -> RunRequest:
-    request = run._decoded(run._packed("request"), RunRequest, is_packed=True)
+    request = run._decode(run._packed("request"), RunRequest, is_packed=True)
     folder = os.fsencode(os.path.realpath(folder_of(run)))
-    recipe = request.recipe
-    recipe.path = recipe.path and os.path.normpath(os.path.join(folder, recipe.path))
+    source = request.recipe
+    source.path = source.path and os.path.normpath(os.path.join(folder, source.path))
     return request
 
 
@@ -291,5 +282,5 @@ def cached_count(run: Run) -> int:
 
 
 def earlier_runs(run: Run) -> Iterator[Run]:
-    """The latest first."""
+    """Yields the runs before this one, the latest first."""
     return run._earlier()

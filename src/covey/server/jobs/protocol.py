@@ -1,6 +1,4 @@
-"""What the server and its jobs say to each other."""
-
-from typing import Literal
+"""The messages between the server and a job. The server's first is a JobOrder; a job's last says how it ended."""
 
 from msgspec import Struct
 
@@ -11,30 +9,30 @@ from covey.protocol import http
 from covey.protocol.fair_share import DemandUpdate, ReservedGroups, ResourcesGranted
 from covey.server.summary import RunSummary
 
-ReportKind = Literal["json", "junit", "html", "trace"]
-
 
 class ServerWorkers(Struct):
-    """The server's workers."""
+    """Where the server's workers are, and how they are set up."""
 
-    on: str
-    """local, or a Dask scheduler's address or file."""
+    on: str  # local, or a Dask scheduler's address or join file
     config: WorkerConfig
 
 
 class CoordinateRun(Struct, tag=True):
+    """The order to accept a new run or resume one, and to coordinate it. The job's first RunSummary accepts it."""
+
     workers: ServerWorkers
     reserved_groups: list[str]
     store: bytes
     journal: bytes
     number: int
     parts: http.Parts
-    limits: http.Limits | None
-    """None for a run that was accepted before."""
+    limits: http.Limits | None  # None for a run that was accepted before
     owner: str
 
 
 class InspectWorkers(Struct, tag=True):
+    """The order to list the workers and their devices, and with `parts` to try that suite's checks on them."""
+
     workers: ServerWorkers
     reserved_groups: list[str]
     devices: list[Device] = []
@@ -44,6 +42,8 @@ class InspectWorkers(Struct, tag=True):
 
 
 class HoldDevice(Struct, tag=True):
+    """The order to acquire a device, and to hold it until the server closes the connection."""
+
     workers: ServerWorkers
     reserved_groups: list[str]
     devices: list[Device]
@@ -52,17 +52,20 @@ class HoldDevice(Struct, tag=True):
 
 
 class WriteReport(Struct, tag=True):
+    """The order to write a run's report to `path`."""
+
     store: bytes
     number: int
     is_running: bool
-    kind: ReportKind
+    kind: str  # a key of stored.REPORT_FORMATS
     url: str
-    compares: bool
-    """With the owner's earlier runs."""
+    compares: bool  # whether it may compare the run with its owner's earlier ones
     path: bytes
 
 
 class PendingRequests(Struct, tag=True):
+    """The answer to RunReady: the pauses and stops that still hold for the run."""
+
     questions: list[ControlRequest]
 
 
@@ -71,31 +74,37 @@ ToJob = JobOrder | ResourcesGranted | ReservedGroups | PendingRequests
 
 
 class RunReady(Struct, tag=True):
-    """It now reads its mailbox, and awaits `Standing`."""
+    """Says that the run now reads its mailbox. The job then waits for PendingRequests."""
 
 
 class ClusterUnreachable(Struct, tag=True):
-    """The cluster is out of reach; a later job may find it."""
+    """Says that the job ends because it cannot reach the cluster. A later job may."""
 
     reason: str
 
 
 class JobFailed(Struct, tag=True):
+    """Says that the job ends with an error that another job would meet too."""
+
     reason: str
-    status: int
-    missing: list[str] = []
+    status: int  # as in HTTP
+    missing: list[str] = []  # the digests of contents that have not been uploaded
 
 
 class WorkersInspected(Struct, tag=True):
+    """The answer to InspectWorkers."""
+
     workers: http.Workers
 
 
 class LeaseUpdated(Struct, tag=True):
+    """Says that the state of the lease that a job holds has changed."""
+
     info: http.LeaseInfo
 
 
 class JobDone(Struct, tag=True):
-    pass
+    """Says that the job has carried out its order."""
 
 
 FromJob = (

@@ -1,1 +1,1 @@
-"""The API and the pages."""
+"""The server's HTTP side: its API and its pages."""

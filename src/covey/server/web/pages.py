@@ -1,4 +1,4 @@
-"""The pages, and what their forms do."""
+"""The routes of the pages and their forms. `app.py` finds each one here; the HTML is in templates/."""
 
 import asyncio
 import hmac
@@ -12,6 +12,7 @@ from litestar import Response, get, post
 from litestar.params import FromPath, FromQuery
 from litestar.response import Redirect
 
+from covey.model.attempt import Attempt
 from covey.model.control import ControlRequest
 from covey.model.errors import CoveyError
 from covey.model.ids import root_id
@@ -21,21 +22,22 @@ from covey.protocol import http
 from covey.reports.detail import LONG, detail
 from covey.reports.reproduce import command_text
 from covey.reports.text import PLAIN
-from covey.server.accounts import SIGNED_IN_FOR
-from covey.server.errors import Forbidden, NotFound, Refusal
-from covey.server.web.api_runs import Digest, Position
-from covey.server.web.downloads import file_response, kept_content
-from covey.server.web.gate import Asking, service_of, url_of
-from covey.server.web.rendering import COOKIE, form_key, page
+from covey.server.accounts import SIGN_IN_SECONDS
+from covey.server.errors import Forbidden, NotFound, RequestError
+from covey.server.index import RunEntry
+from covey.server.web.api import Digest, Position
+from covey.server.web.middleware import ServerRequest
+from covey.server.web.responses import COOKIE, content_attachment, file_response, form_key, page
 
 _RUNS_SHOWN = 30
 _TASKS_SHOWN = 100
-_MAX_EMBEDDED = 200_000
-_REPORT_POLICY = "sandbox allow-scripts; frame-ancestors 'self'"
-"""The report has a policy of its own within it."""
+_MAX_LINKS = 1000  # to a task's children, and to its files
+_MAX_TASKS_TO_EMBED_REPORT = 200_000
+_REPORT_POLICY = "sandbox allow-scripts; frame-ancestors 'self'"  # the report has a policy of its own within it
 
 
-async def _form(request: Asking, has_key: bool = True) -> dict[str, str]:
+async def _read_form(request: ServerRequest, has_key: bool = True) -> dict[str, str]:
+    """Returns a form's fields, or raises Forbidden if another site may have sent it."""
     form = dict(parse_qsl((await request.body()).decode("latin-1"), keep_blank_values=True))
     site = request.headers.get("sec-fetch-site")
     origin = request.headers.get("origin")
@@ -45,178 +47,168 @@ async def _form(request: Asking, has_key: bool = True) -> dict[str, str]:
     return form
 
 
-def _to(path: str) -> Redirect:
+def _redirect(path: str) -> Redirect:
     return Redirect(path, status_code=303)
 
 
 @get("/login")
-async def sign_in_page(request: Asking, next: FromQuery[str] = "/") -> Response[str]:
+async def sign_in_page(request: ServerRequest, next: FromQuery[str] = "/") -> Response[str]:
     return page(request, "login.html", next=next, is_refused=False)
 
 
 @post("/login")
-async def sign_in(request: Asking) -> Response[Any]:
-    form = await _form(request, has_key=False)
-    accounts = service_of(request).accounts
+async def sign_in(request: ServerRequest) -> Response[Any]:
+    form = await _read_form(request, has_key=False)
+    accounts = request.operations.accounts
     token = form.get("token", "").strip()
-    following = form.get("next", "/")
+    target = form.get("next", "/")
     if not accounts.with_token(token):
-        return page(request, "login.html", 401, next=following, is_refused=True)
-    response = _to(following if re.fullmatch(r"/\w[!-~]*", following, re.ASCII) else "/")
+        return page(request, "login.html", 401, next=target, is_refused=True)
+    response = _redirect(target if re.fullmatch(r"/\w[!-~]*", target, re.ASCII) else "/")
     is_secure = request.scope["scheme"] == "https"
-    response.set_cookie(COOKIE, accounts.sign_in(token), SIGNED_IN_FOR, httponly=True, secure=is_secure)
+    response.set_cookie(COOKIE, accounts.sign_in(token), SIGN_IN_SECONDS, httponly=True, secure=is_secure)
     return response
 
 
 @post("/logout")
-async def sign_out(request: Asking) -> Redirect:
-    await _form(request)
-    service_of(request).accounts.sign_out(request.cookies.get(COOKIE, ""))
-    (response := _to("/login")).delete_cookie(COOKIE)
+async def sign_out(request: ServerRequest) -> Redirect:
+    await _read_form(request)
+    request.operations.accounts.sign_out(request.cookies.get(COOKIE, ""))
+    response = _redirect("/login")
+    response.delete_cookie(COOKIE)
     return response
 
 
 @get("/")
-async def runs_page(request: Asking, before: FromQuery[int | None] = None) -> Response[str]:
-    service = service_of(request)
-    runs = [*map(service.info, service.register.entries(request.user, None, before, _RUNS_SHOWN))]
-    return page(request, "runs.html", runs=runs, has_more=len(runs) == _RUNS_SHOWN, url=url_of(request))
+async def runs_page(request: ServerRequest, before: FromQuery[int | None] = None) -> Response[str]:
+    runs = [*map(request.operations.info, request.operations.index.entries(request.user, None, before, _RUNS_SHOWN))]
+    return page(request, "runs.html", runs=runs, has_more=len(runs) == _RUNS_SHOWN, url=request.server_url)
 
 
 @get("/runs/{number:int}")
-async def run_page(request: Asking, number: FromPath[int]) -> Response[str]:
-    service = service_of(request)
-    run = service.info(entry := service.register.entry(request.user, number))
+async def run_page(request: ServerRequest, number: FromPath[int]) -> Response[str]:
+    entry = request.visible_run(number)
+    run = request.operations.info(entry)
     return page(
         request,
         "run.html",
         run=run,
         entry=entry,
-        reds=service.runs.tally(entry).reds,
-        status=service.steering.glance(entry),
-        shares=service.register.shares(number),
-        is_embedded=run.summary.tasks <= _MAX_EMBEDDED,
+        reds=request.operations.runs.current_summary(entry).reds,
+        status=request.operations.runs.cached_status(entry),
+        shares=request.operations.index.shares(number),
+        is_embedded=run.summary.tasks <= _MAX_TASKS_TO_EMBED_REPORT,
     )
 
 
 @post("/runs/{number:int}/{action:str}")
-async def act(
-    request: Asking,
+async def run_form(
+    request: ServerRequest,
     number: FromPath[int],
     action: FromPath[Literal["pause", "unpause", "stop", "rerun", "share", "unshare", "edit"]],
 ) -> Redirect:
-    service = service_of(request)
     user = request.user
-    form = await _form(request)
-    service.register.entry(user, number, "full")
+    form = await _read_form(request)
+    request.operations.index.entry(user, number, "full")
     form.pop("key")
     try:
         if action == "rerun":
-            number = (await service.rerun_red(user, number)).number
+            number = (await request.operations.rerun_red(user, number)).number
         elif action == "edit":
-            service.edit(user, number, msgspec.convert(form, http.Edit, strict=False))
+            request.operations.edit(user, number, msgspec.convert(form, http.Edit, strict=False))
         elif action == "share" or action == "unshare":
             name = form.pop("user", "").strip()
-            service.share(user, number, name, msgspec.convert(form, http.Share).right if action == "share" else None)
+            right = msgspec.convert(form, http.Share).right if action == "share" else None
+            request.operations.share(user, number, name, right)
         else:
-            await service.ask(user, number, ControlRequest(action, reason=f"stopped by {user.name}"))
+            await request.operations.control_run(user, number, ControlRequest(action, reason=f"stopped by {user.name}"))
     except msgspec.ValidationError as error:
-        raise Refusal(str(error)) from None
-    return _to(f"/runs/{number}")
+        raise RequestError(str(error)) from None
+    return _redirect(f"/runs/{number}")
 
 
 @get("/runs/{number:int}/report")
-async def report_page(request: Asking, number: FromPath[int]) -> Response[Any]:
-    service = service_of(request)
-    path = await service.reports.path(service.register.entry(request.user, number), "html", url_of(request))
-    return file_response(path, "text/html", {"content-security-policy": _REPORT_POLICY})
+async def report_page(request: ServerRequest, number: FromPath[int]) -> Response[Any]:
+    path = await request.operations.reports.path(request.visible_run(number), "html", request.server_url)
+    return file_response(open(path, "rb"), "text/html", {"content-security-policy": _REPORT_POLICY})
 
 
 @get("/runs/{number:int}/tasks")
-async def tasks_page(request: Asking, number: FromPath[int], after: Position = -1) -> Response[str]:
-    service = service_of(request)
-    rows, following = service.stored(service.register.entry(request.user, number), "").rows(
-        "verdicts", after, _TASKS_SHOWN
-    )
-    return page(request, "tasks.html", number=number, rows=rows, following=following)
+async def tasks_page(request: ServerRequest, number: FromPath[int], after: Position = -1) -> Response[str]:
+    rows, next_after = request.operations.stored(request.visible_run(number)).rows("verdicts", after, _TASKS_SHOWN)
+    return page(request, "tasks.html", number=number, rows=rows, next_after=next_after)
 
 
 @get("/runs/{number:int}/task")
-async def task_page(request: Asking, number: FromPath[int], id: FromQuery[str]) -> Response[str]:
-    service = service_of(request)
-    entry = service.register.entry(request.user, number)
+async def task_page(request: ServerRequest, number: FromPath[int], id: FromQuery[str]) -> Response[str]:
+    return await asyncio.to_thread(_render_task_page, request, request.visible_run(number), id)
 
-    def render() -> Response[str]:
-        run = service.stored(entry, url_of(request))
-        try:
-            record = record_of(result := run.result(id))
-        except KeyError:
-            raise NotFound(f"run {number} has no result for {id}") from None
-        last = record.attempts[-1] if record.attempts else None
-        outputs = {"stdout": last.stdout, "stderr": last.stderr} if last else {}
-        files = [(name, each.digest, each.size) for name, each in outputs.items() if each]
-        files += [
-            (escape_surrogates(to_text(f.path)), f.digest, f.size) for f in (last.files if last else ()) if f.digest
-        ]
-        return page(
-            request,
-            "task.html",
-            number=number,
-            result=result,
-            command=command_text(record.task.command) if record.task and last else "",
-            lines=[*detail(result, LONG, PLAIN)],
-            parent=id.rpartition("/")[0] if id != root_id(id) else None,
-            needs=[*record.task.command.needs.values()] if record.task else [],
-            children=run.children(id, _TASKS_SHOWN * 10) if last and last.children else [],
-            files=files[: _TASKS_SHOWN * 10],
-        )
 
-    return await asyncio.to_thread(render)
+def _render_task_page(request: ServerRequest, entry: RunEntry, id: str) -> Response[str]:
+    run = request.operations.stored(entry, request.server_url)
+    try:
+        result = run.result(id)
+    except KeyError:
+        raise NotFound(f"run {entry.number} has no result for {id}") from None
+    record = record_of(result)
+    last = record.attempts[-1] if record.attempts else None
+    return page(
+        request,
+        "task.html",
+        number=entry.number,
+        result=result,
+        command=command_text(record.task.command) if record.task and last else "",
+        lines=[*detail(result, LONG, PLAIN)],
+        parent=id.rpartition("/")[0] if id != root_id(id) else None,
+        needs=[*record.task.command.needs.values()] if record.task else [],
+        children=run.children(id, _MAX_LINKS) if last and last.children else [],
+        files=_downloads(last)[:_MAX_LINKS] if last else [],
+    )
+
+
+def _downloads(attempt: Attempt) -> list[tuple[str, str, int]]:
+    """Returns the name, digest and size of each output and kept file."""
+    outputs = [("stdout", attempt.stdout), ("stderr", attempt.stderr)]
+    files = [(escape_surrogates(to_text(file.path)), file.digest, file.size) for file in attempt.files if file.digest]
+    return [(name, output.digest, output.size) for name, output in outputs if output] + files
 
 
 @get("/runs/{number:int}/download/{digest:str}")
 async def download(
-    request: Asking, number: FromPath[int], digest: Digest, name: FromQuery[str] = "file"
+    request: ServerRequest, number: FromPath[int], digest: Digest, name: FromQuery[str] = "file"
 ) -> Response[bytes]:
-    service = service_of(request)
-    return await kept_content(service, service.register.entry(request.user, number), digest, name.rpartition("/")[2])
+    return await content_attachment(request.operations, request.visible_run(number), digest, name.rpartition("/")[2])
 
 
 @get("/workers")
-async def workers_page(request: Asking) -> Response[str]:
-    service = service_of(request)
+async def workers_page(request: ServerRequest) -> Response[str]:
     found = http.Workers([], [])
     problem = ""
     try:
-        found = await service.workers.survey()
+        found = await request.operations.workers.survey()
     except CoveyError as error:
         problem = str(error)
-    runs = [(entry.number, service.steering.glance(entry)) for entry in service.register.active(request.user)]
+    statuses = map(request.operations.runs.cached_status, request.operations.index.active(request.user))
     return page(
         request,
         "workers.html",
         found=found,
         problem=problem,
-        held={name: cpus for name, cpus in service.cpus_held().items() if cpus},
-        reservations=service.accounts.reservations(),
-        waiting=[(number, [task for task in status.tasks if task.why][:3]) for number, status in runs],
+        held={name: cpus for name, cpus in request.operations.cpus_held().items() if cpus},
+        reservations=request.operations.accounts.reservations(),
+        waiting=[(status.run, [task for task in status.tasks if task.why][:3]) for status in statuses],
     )
 
 
-_OWN = resources.files("covey.server.web") / "static"
-_REPORTS = resources.files("covey.reports") / "page"
+_STATIC_FOLDER = resources.files("covey.server.web") / "static"
+_REPORT_FOLDER = resources.files("covey.reports") / "page"
 _STATIC = {
-    "covey.css": ("text/css", (_REPORTS / "page.css").read_bytes() + (_OWN / "covey.css").read_bytes()),
-    "live.js": ("text/javascript", (_OWN / "live.js").read_bytes()),
+    "covey.css": ("text/css", (_REPORT_FOLDER / "page.css").read_bytes() + (_STATIC_FOLDER / "covey.css").read_bytes()),
+    "live.js": ("text/javascript", (_STATIC_FOLDER / "live.js").read_bytes()),
 }
 
 
 @get("/static/{name:str}")
 async def static(name: FromPath[Literal["covey.css", "live.js"]]) -> Response[bytes]:
-    return Response(_STATIC[name][1], media_type=_STATIC[name][0], headers={"cache-control": "max-age=600"})
-
-
-ROUTES: list[Any] = [
-    *(sign_in_page, sign_in, sign_out, runs_page, run_page, act, report_page, tasks_page, task_page, download),
-    *(workers_page, static),
-]
+    media_type, content = _STATIC[name]
+    return Response(content, media_type=media_type, headers={"cache-control": "max-age=600"})

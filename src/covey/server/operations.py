@@ -1,0 +1,169 @@
+"""What a user can have the server do, by the API or a page. Each operation checks the user's rights."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+from covey.model.control import ControlRequest, Status
+from covey.model.errors import CoveyError
+from covey.model.text import join_truncated
+from covey.model.worker import GROUP_LABEL
+from covey.protocol import http
+from covey.server.accounts import Accounts, User
+from covey.server.errors import Conflict, Forbidden, NotFound, log
+from covey.server.housekeeping import Housekeeper, Retention
+from covey.server.index import RunEntry, RunIndex
+from covey.server.jobs.protocol import ServerWorkers
+from covey.server.runs import RunSupervisor
+from covey.server.state import ServerState
+from covey.server.stored import ReportCache, ServedRun
+from covey.server.uploads import Uploaded
+from covey.server.workers import LeaseTable, WorkerInspector
+
+
+class ServerConfig(Struct):
+    """The options of `covey serve`, other than where it listens."""
+
+    pool: ServerWorkers
+    trusts_users: bool
+    limits: http.Limits
+    retention: Retention
+
+
+class Operations:
+    """The server without HTTP: it owns all its parts, and has the operations that API and pages share."""
+
+    def __init__(self, state: ServerState, config: ServerConfig) -> None:
+        self.state = state
+        self.config = config
+        self.accounts = Accounts(state.catalogue)
+        self.index = RunIndex(state.catalogue)
+        self.runs = RunSupervisor(state, config.pool, config.limits, lambda user: self._housekeeper.on_run_ended(user))
+        self.workers = WorkerInspector(config.pool, self.accounts)
+        self.leases = LeaseTable(config.pool, self.accounts)
+        self.reports = ReportCache(state)
+        self._housekeeper: Housekeeper = Housekeeper(state, config.retention, self.runs.active, self.reports)
+        self.is_closing = False
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Resumes unfinished runs and starts the periodic work. Leaving the block ends every run's and lease's job."""
+        self.runs.resume_all()
+        loops = [asyncio.create_task(self._end_abandoned_work()), asyncio.create_task(self._housekeeper.run_forever())]
+        try:
+            yield
+        finally:
+            for loop in loops:
+                loop.cancel()
+            await asyncio.gather(self.runs.close(), self.leases.expire(max_age=0))
+
+    def why_may_not_run(self, user: User) -> str:
+        if user.is_admin or self.config.trusts_users or self.config.pool.on != "local":
+            return ""
+        return (
+            "this server runs tasks on its own host, where they could read every user's runs, so only admins may"
+            " start any; ask an admin to serve with --on a cluster, or with --trust-users"
+        )
+
+    def check_may_run(self, user: User) -> None:
+        if reason := self.why_may_not_run(user):
+            raise Forbidden(reason)
+
+    async def submit(self, user: User, submission: http.Submission) -> http.RunInfo:
+        self.check_may_run(user)
+        number = await self.runs.submit(user, submission)
+        return self.info(self.index.entry(user, number))
+
+    async def rerun_red(self, user: User, number: int) -> http.RunInfo:
+        """Starts a new run of this run's red tasks, with the same files, owner and shares."""
+        entry = self.index.entry(user, number, "full")
+        self.check_may_run(user)
+        if entry.is_active:
+            raise Conflict(f"run {number} is still running; wait for its end, or stop it")
+        owner = self.accounts.with_id(entry.owner)
+        if not owner:
+            raise Conflict(f"the owner of run {number} has been removed; submit its suite anew")
+        self.check_may_run(owner)
+        uploaded = Uploaded(self.state.store_folder(owner.id), entry.parts)
+        parts = await asyncio.to_thread(lambda: uploaded.narrowed_to_red(self.stored(entry)))
+        submission = http.Submission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
+        new_number = await self.runs.submit(owner, submission)
+        self.index.copy_shares(new_number, number)
+        return self.info(self.index.entry(user, new_number))
+
+    async def check(self, user: User, parts: http.Parts) -> http.Workers:
+        """Tries an uploaded suite's tools and checks on the workers."""
+        self.check_may_run(user)
+        store = self.state.store(user.id).folder
+        await asyncio.to_thread(Uploaded(store, parts).check, self.config.limits)
+        return await self.workers.check(user, store, parts)
+
+    def cpus_held(self) -> dict[str, int]:
+        shares = self.runs.fair_share.tenants.values()
+        return {user.name: sum(each.cpus for each in shares if each.user == user.id) for user in self.accounts.users()}
+
+    def info(self, entry: RunEntry) -> http.RunInfo:
+        """Returns a run as the API and the pages show it."""
+        fields = entry.name, entry.description, entry.priority, entry.right
+        return http.RunInfo(entry.number, entry.owner_name, *fields, self.runs.current_summary(entry).summary)
+
+    def stored(self, entry: RunEntry, url: str = "") -> ServedRun:
+        return ServedRun(self.state.store(entry.owner), entry.number, entry.is_active, url)
+
+    async def control_run(self, user: User, number: int, request: ControlRequest) -> Status:
+        self.index.entry(user, number, "read" if request.action == "status" else "full")
+        return await self.runs.control(number, request)
+
+    def edit(self, user: User, number: int, edit: http.Edit) -> http.RunInfo:
+        self.index.entry(user, number, "full")
+        self.index.edit(number, edit)
+        entry = self.index.entry(user, number)
+        self.runs.set_priority(number, entry.priority)
+        return self.info(entry)
+
+    def share(self, user: User, number: int, name: str, right: http.Right | None) -> None:
+        entry = self.index.entry(user, number, "owner")
+        other = self.accounts.named(name)
+        if other.id == entry.owner:
+            raise Conflict(f"run {number} is {other.name}'s own; name another user")
+        self.index.share(number, other, right)
+
+    async def remove(self, user: User, number: int) -> http.Removed:
+        entry = self.index.entry(user, number, "full")
+        if number in self.runs.active:
+            raise Conflict(f"run {number} is still running; end it with `covey stop {number}` first")
+        cleaned = await self._housekeeper.remove(entry.owner, [number])
+        return http.Removed(cleaned.freed_bytes, cleaned.deferred)
+
+    async def reserve(self, user: User, group: str, names: list[str]) -> None:
+        """Reserves a group of workers for these users, or with no names ends its reservation."""
+        if not user.is_admin:
+            raise Forbidden("only an admin can reserve workers")
+        known = set(self.accounts.reservations())
+        if names and group not in known:
+            workers = (await self.workers.survey(fresh=True)).workers
+            known |= {name for worker in workers for name in worker.labels.get(GROUP_LABEL, ())}
+        if group not in known:
+            kind = "group" if names else "reserved group"
+            advice_if_none = "give workers one with --label" if names else "there is none"
+            advice = f"the {kind}s are {join_truncated(sorted(known))}" if known else advice_if_none
+            raise NotFound(f"there is no {kind} {group!r}; {advice}")
+        self.accounts.reserve(group, names)
+        self.runs.apply_reservations()
+
+    async def _end_abandoned_work(self) -> None:
+        """Ends, once a second, the leases that nobody renews and the runs of removed users."""
+        stopped: set[int] = set()
+        while True:
+            await asyncio.sleep(1)
+            try:
+                await self.leases.expire()
+                for run in list(self.runs.active.values()):
+                    if run.summary and run.number not in stopped and not self.accounts.with_id(run.owner):
+                        stopped.add(run.number)
+                        await self.runs.control(run.number, ControlRequest("stop", reason="its owner was removed"))
+            except (CoveyError, OSError) as error:
+                log(error)
