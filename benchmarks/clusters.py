@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import math
 import resource
 import subprocess
 import sys
@@ -12,18 +11,20 @@ from collections import deque
 from measure import BIN, COVEY, TRUE, Usage, in_turns, main, measure, print_ratios, xargs
 
 import covey
-from covey.backends.backend import BackendConfig, WorkerConnected
-from covey.coordinator.run import RunSetup, execute
+from covey.backends.backend import WorkerConnected
+from covey.backends.factory import BackendFactory
+from covey.coordinator.loop import RunSetup
+from covey.coordinator.run import execute
 from covey.model.attempt import Attempt
-from covey.model.request import RunRequest, Selection
+from covey.model.request import RunOptions, RunRequest, Selection
 from covey.model.task import Resources
 from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished, StartTask, TasksReturned
 from covey.store.database import Database
 from covey.suite.plan import Plan
-from covey.suite.suite import recipe_of
+from covey.suite.suite import source_of
 from covey.system.host import native
-from covey.worker.host import facts_of
+from covey.worker.host import host_info
 
 TASKS = 20_000
 
@@ -88,36 +89,36 @@ def backends(folder):
         print("  HyperQueue is not installed")
 
 
-class SimulatedFleet:
+class SimulatedCluster:
     """Each task passes at once, and is said to have taken `seconds`. Slots answer in turn."""
 
     def __init__(self, workers, slots, seconds):
-        facts = facts_of(Resources(slots), ".")
-        self.news = [
-            WorkerConnected(Worker(f"w{n}", Resources(slots), {}, n * slots, True), facts) for n in range(workers)
+        info = host_info(Resources(slots), ".")
+        self.events = [
+            WorkerConnected(Worker(f"w{n}", Resources(slots), {}, n * slots, True), info) for n in range(workers)
         ]
-        self.lines, self.busy = [deque() for _ in range(workers * slots)], deque()
+        self.queues, self.busy = [deque() for _ in range(workers * slots)], deque()
         self.slots, self.seconds = slots, seconds
 
-    def awaited(self):
-        return len(self.news)
+    def pending_workers(self):
+        return len(self.events)
 
     def send(self, slot, order):
-        line = self.lines[slot]
+        queue = self.queues[slot]
         if isinstance(order, StartTask):
-            self.busy += [] if line else [slot]
-            line.append(order)
+            self.busy += [] if queue else [slot]
+            queue.append(order)
         else:
-            self.news.append(TasksReturned(slot, [line.pop().task.id for _ in range(len(line) - 1)]))
+            self.events.append(TasksReturned(slot, [queue.pop().task.id for _ in range(len(queue) - 1)]))
 
     def wait(self, _seconds):
-        news, self.news = self.news, []
+        events, self.events = self.events, []
         for _ in range(min(1000, len(self.busy))):
-            start = (line := self.lines[slot := self.busy.popleft()]).popleft()
-            self.busy += [slot] if line else []
+            start = (queue := self.queues[slot := self.busy.popleft()]).popleft()
+            self.busy += [slot] if queue else []
             attempt = Attempt(1, covey.Verdict.PASS, "", f"w{slot // self.slots}", slot, time.time(), self.seconds)
-            news.append(AttemptFinished(start.task.id, attempt))
-        return news
+            events.append(AttemptFinished(start.task.id, attempt))
+        return events
 
     def close(self):
         pass
@@ -125,10 +126,12 @@ class SimulatedFleet:
 
 def simulate(folder, seconds, size=1000):
     suite = covey.Suite(folder).axis("a", range(size)).axis("b", range(1000)).task("t", run=[TRUE, "{a}", "{b}"])
-    site = BackendConfig(lambda *_: SimulatedFleet(1000, 32, seconds), 0, str(folder), True, (), 0, math.inf)
+    factory = BackendFactory(
+        open=lambda *_: SimulatedCluster(1000, 32, seconds), scratch_root=str(folder), is_cluster=True
+    )
     started, state = time.perf_counter(), f"{folder}/{seconds}"
-    plan, request = Plan(suite, Selection(), {}), RunRequest(recipe_of(suite), Selection())
-    execute(plan, request, Database(state, create=True), RunSetup(site, None, True, covey.Control(), None), None)
+    plan, request = Plan(suite, Selection(), {}), RunRequest(source_of(suite), Selection())
+    execute(plan, request, Database(state, create=True), RunSetup(factory, RunOptions(), covey.Control()), None)
     rate = size * 1000 / (time.perf_counter() - started)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * native.MAXRSS_UNIT
     assert covey.open_run(state=state).counts == {"pass": size * 1000}
@@ -136,7 +139,7 @@ def simulate(folder, seconds, size=1000):
 
 
 def fleet(folder):
-    print("coordinator, dispatcher and store against 1,000 simulated workers × 32 slots, 1,000,000 tasks")
+    print("coordinator, scheduler and store against 1,000 simulated workers × 32 slots, 1,000,000 tasks")
     for seconds in (2, 0.001):
         script = f"from clusters import simulate; simulate({str(folder)!r}, {seconds})"
         subprocess.run([sys.executable, "-c", script], cwd=sys.path[0], check=True)

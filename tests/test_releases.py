@@ -11,7 +11,7 @@ RELEASES = sorted((REPOSITORY / "tests/releases").glob("*.txt"))
 @pytest.fixture(scope="module")
 def present():
     require_modules("litestar", "distributed")
-    from surface import surface
+    from support.surface import surface
 
     return set(surface())
 

@@ -9,14 +9,13 @@ from covey.version import __version__ as __version__
 
 # Loaded on first use, since every process of covey's imports this file, as do tasks that report metrics.
 _HOMES = {
-    "acceptance.choice": ["Accepted"],
+    "acceptance": ["Accepted"],
     "api.accepting": ["accept"],
-    "api.devices": ["list_devices"],
-    "api.leasing": ["Lease", "lease", "revoke"],
+    "api.devices": ["lease", "list_devices", "revoke", "service"],
+    "devices.lease": ["Lease"],
     "api.reading": ["diff", "fetch"],
     "api.running": ["list_tasks", "run"],
     "api.server": ["Server", "connect"],
-    "api.services": ["service"],
     "api.control": ["pause", "status", "stop", "unpause"],
     "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
     "api.workers": ["check"],
@@ -44,7 +43,7 @@ _HOMES = {
     "model.result": ["CaseResult", "MemberResult", "Result"],
     "model.control": ["Status", "TaskStatus"],
     "model.verdict": ["Verdict"],
-    "node.errors": ["HandlerError", "NodeTimeout"],
+    "node.messages": ["HandlerError", "NodeTimeout"],
     "node.node": ["Node"],
     "client.runs": ["ServerRun"],
     "reports.diff": ["Change", "Diff"],
@@ -61,15 +60,13 @@ _HOMES = {
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from covey.acceptance.choice import Accepted as Accepted
+    from covey.acceptance import Accepted as Accepted
     from covey.api.accepting import accept as accept
     from covey.api.control import pause as pause, status as status, stop as stop, unpause as unpause
-    from covey.api.devices import list_devices as list_devices
-    from covey.api.leasing import Lease as Lease, lease as lease, revoke as revoke
+    from covey.api.devices import lease as lease, list_devices as list_devices, revoke as revoke, service as service
     from covey.api.reading import diff as diff, fetch as fetch
     from covey.api.running import list_tasks as list_tasks, run as run
     from covey.api.server import Server as Server, connect as connect
-    from covey.api.services import service as service
     from covey.api.stored import (
         clean as clean,
         list_runs as list_runs,
@@ -80,6 +77,7 @@ if TYPE_CHECKING:
     from covey.client.runs import ServerRun as ServerRun
     from covey.coordinator.control import Control as Control
     from covey.devices.driver import Driver as Driver, ShellDriver as ShellDriver
+    from covey.devices.lease import Lease as Lease
     from covey.measuring import metric as metric, phase as phase
     from covey.model.control import Status as Status, TaskStatus as TaskStatus
     from covey.model.device import DeviceStatus as DeviceStatus
@@ -102,7 +100,7 @@ if TYPE_CHECKING:
     from covey.model.result import CaseResult as CaseResult, MemberResult as MemberResult, Result as Result
     from covey.model.verdict import Verdict as Verdict
     from covey.model.worker import Inspection as Inspection
-    from covey.node.errors import HandlerError as HandlerError, NodeTimeout as NodeTimeout
+    from covey.node.messages import HandlerError as HandlerError, NodeTimeout as NodeTimeout
     from covey.node.node import Node as Node
     from covey.reports.diff import Change as Change, Diff as Diff
     from covey.reports.html import write_html as write_html

@@ -11,16 +11,16 @@ import pytest
 
 import covey
 from covey.client.bundle import SuiteBundle, make_bundle, unpack
-from covey.client.snapshot import Snapshot, other_names
+from covey.client.snapshot import UploadedFileSystem, other_names
 from covey.model.attempt import FileEntry
 from covey.model.request import RunOptions, RunRequest, Selection
 from covey.suite.reader import NotRecorded, SourceReader
-from covey.suite.suite import recipe_of
+from covey.suite.suite import source_of
 from covey.system.ipc import pack
 
 
 def through_a_bundle(suite):
-    bundle, plan = make_bundle(suite, RunRequest(recipe_of(suite), Selection()), None, RunOptions())
+    bundle, plan = make_bundle(suite, RunRequest(source_of(suite), Selection()), None, RunOptions())
     return unpack(pack(bundle), SuiteBundle), plan
 
 
@@ -36,7 +36,7 @@ def test_globs_match_in_a_snapshot_what_they_match_on_the_disk(project):
         if not any(each.is_file() for each in path.parents) and not path.is_dir():
             project.write(path)
     every = [*project.folder.parents, project.folder, *project.folder.rglob("*")]
-    snapshot = Snapshot(b"", [FileEntry(os.fsencode(path), path.stat().st_mode) for path in every])
+    snapshot = UploadedFileSystem(b"", [FileEntry(os.fsencode(path), path.stat().st_mode) for path in every])
     found = 0
     for _ in range(1500):
         parts = rng.choices(["*", "**", "*.c", "a", ".*", "?", "[[]e]", "a*"], k=rng.randint(1, 3))

@@ -10,7 +10,7 @@ import pytest
 from support import COVEY, Terminal, missing, require, wait_until
 
 import covey
-from covey.reports.estimate import Estimate
+from covey.reports.live import TimeEstimate
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def test_history_leads_in_a_large_suite_too(project):
 
 
 def test_the_estimate_follows_history_and_progress():
-    estimate = Estimate({"long": 100, "a": 30, "b": 30}, slots=2)
+    estimate = TimeEstimate({"long": 100, "a": 30, "b": 30}, slots=2)
     assert estimate.seconds_left(3, {"long": 10, "a": 10}, rate=0) == 90
     estimate.ended("long", 10)
     estimate.ended("unknown", 5)

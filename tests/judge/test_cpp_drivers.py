@@ -102,7 +102,6 @@ def test_catch2_must_not_stop_at_a_known_failure(catch2, script, verdict):
     assert (STOPPED in judgement.reason) == (verdict == "fail")
 
 
-@pytest.mark.xfail(strict=True, reason="the slot does not set Evidence.command yet")
 def test_the_judge_sees_the_command_that_the_task_ran(project, catch2):
     task = run_driver(project, f"{catch2} -r junit -a good,bad,worse", "junit", known="*.bad").only
     assert STOPPED in task["reason"]

@@ -12,7 +12,7 @@ from support import COVEY, Terminal, wait_until
 
 import covey
 from covey.reports import junit
-from covey.reports.live import Live
+from covey.reports.live import ProgressDisplay
 
 MIXED = """
     [axes]
@@ -126,7 +126,7 @@ def test_a_terminal_gets_a_bar_with_the_longest_running_task(project):
 
 def test_a_log_gets_a_heartbeat_and_no_escape_code(project):
     log = io.StringIO()
-    live = Live(log, 0, heartbeat=0.05)
+    live = ProgressDisplay(log, 0, heartbeat=0.05)
 
     def listen(event):
         live(event)

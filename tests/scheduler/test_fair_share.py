@@ -1,84 +1,90 @@
-"""Several dispatchers that share workers through an arbiter, with messages that take their time."""
+"""Several schedulers that share workers through a fair-share scheduler, with messages that take their time."""
 
 import random
 from collections import Counter, deque
 
 from msgspec import msgpack
-from support.scheduling import Work, assigned, ended, gang
+from support.scheduling import Tasks, ended, gang, scheduler_for
 
 from covey.model.task import Resources
 from covey.model.worker import Worker
 from covey.scheduler import messages as m
 from covey.scheduler.fair_share import FairShareScheduler
-from covey.scheduler.scheduler import Scheduler
 
 
 def copied(message):
     return msgpack.decode(msgpack.encode(message), type=type(message))
 
 
-class Pool:
-    """Plays the workers and the lines between processes."""
+class Simulation:
+    """Plays the workers and the connections between processes."""
 
     def __init__(self, *capacities, seed=0):
-        self.dice, self.arbiter = random.Random(seed), FairShareScheduler()
+        self.rng, self.fair_share = random.Random(seed), FairShareScheduler()
         self.workers = [
             Worker(str(n), each, {"host": [str(n)]}, 1000 * n, True, spare_slots=9, address=f"at {n}")
             for n, each in enumerate(capacities)
         ]
         self.runs, self.up, self.down, self.running, self.verdicts = {}, {}, {}, [], {}
 
-    def submit(self, run, user, work, priority=0, most_cpus=None):
-        self.runs[run], self.up[run], self.down[run] = Scheduler(assigned(work), True, most_cpus), deque(), deque()
-        self.arbiter.enter(run, user, priority)
+    def submit(self, run, user, tasks, priority=0, max_cpus=None):
+        self.runs[run], self.up[run], self.down[run] = (
+            scheduler_for(tasks, shares_workers=True, max_cpus=max_cpus),
+            deque(),
+            deque(),
+        )
+        self.fair_share.enter(run, user, priority)
         for worker in self.workers:
             self.feed(run, m.WorkerAdded(copied(worker)))
         self.feed(run, m.RunOpened())
 
-    def feed(self, run, fact):
-        dispatcher = self.runs[run]
-        steps = dispatcher.handle(fact)
-        while dispatcher.has_more:
-            steps += dispatcher.handle(m.Continued())
-        for step in steps:
-            if isinstance(step, m.StartAttempt):
-                self.running.append((run, step))
-            elif isinstance(step, m.RecordResult):
-                self.verdicts[run, step.record.id] = step.record.verdict
-            elif isinstance(step, m.EndRun):
+    def feed(self, run, event):
+        scheduler = self.runs[run]
+        instructions = scheduler.handle(event)
+        while scheduler.has_more:
+            instructions += scheduler.handle(m.WorkContinued())
+        for instruction in instructions:
+            if isinstance(instruction, m.StartAttempt):
+                self.running.append((run, instruction))
+            elif isinstance(instruction, m.RecordResult):
+                self.verdicts[run, instruction.record.id] = instruction.record.verdict
+            elif isinstance(instruction, m.EndRun):
                 self.up[run].append(None)
-        if claim := dispatcher.claim():
-            self.up[run].append(copied(claim))
+        if update := scheduler.demand_update():
+            self.up[run].append(copied(update))
+        scheduler.validate()
         self.check()
 
     def check(self):
         cpus, memory, gpus = Counter(), Counter(), Counter()
         for _, start in self.running:
-            crowds = start.task.gang and start.task.gang.shape.oversubscribe
-            for rank, seat in enumerate(start.seats or [start]):
-                cpus[seat.slot // 1000] += 0 if crowds and rank else seat.cpus
-                memory[seat.slot // 1000] += start.task.demand.memory
-                gpus.update((seat.slot // 1000, gpu) for gpu in seat.gpus)
+            oversubscribes = start.task.gang and start.task.gang.shape.oversubscribe
+            for rank, member in enumerate(start.members or [start]):
+                cpus[member.slot // 1000] += 0 if oversubscribes and rank else member.cpus
+                memory[member.slot // 1000] += start.task.demand.memory
+                gpus.update((member.slot // 1000, gpu) for gpu in member.gpus)
         for number, worker in enumerate(self.workers):
             assert cpus[number] <= worker.capacity.cpus and memory[number] <= worker.capacity.memory
         assert max(gpus.values(), default=1) == 1
 
     def deliver_one(self):
-        if not (lines := [(run, way) for way in (self.up, self.down) for run in way if way[run]]):
+        if not (connections := [(run, way) for way in (self.up, self.down) for run in way if way[run]]):
             return False
-        run, way = self.dice.choice(lines)
+        run, way = self.rng.choice(connections)
         message = way[run].popleft()
         if way is self.down:
             self.feed(run, message)
             return True
         if message is None:
             del self.runs[run], self.up[run], self.down[run]
-        for other, news in (self.arbiter.on_claim(run, message) if message else self.arbiter.leave(run)).items():
-            self.down[other].append(copied(news))
+        for other, granted in (
+            self.fair_share.on_demand(run, message) if message else self.fair_share.leave(run)
+        ).items():
+            self.down[other].append(copied(granted))
         return True
 
     def settle(self):
-        assert any(not self.deliver_one() for _ in range(2000)), "room goes to and fro"
+        assert any(not self.deliver_one() for _ in range(2000)), "resources are granted and returned for ever"
 
     def end(self, attempt):
         self.running.remove(attempt)
@@ -92,60 +98,63 @@ class Pool:
 
 
 def test_slots_are_divided_by_user_and_not_by_run():
-    pool = Pool(Resources(4), Resources(2))
+    simulation = Simulation(Resources(4), Resources(2))
     for run in (1, 2, 3):
-        pool.submit(run, "many", Work(1_000_000))
-    pool.settle()
-    pool.submit(4, "one", Work(100))
-    pool.play(30)
-    assert Counter(run for run, _ in pool.running) == {1: 3, 4: 3}
+        simulation.submit(run, "many", Tasks(1_000_000))
+    simulation.settle()
+    simulation.submit(4, "one", Tasks(100))
+    simulation.play(30)
+    assert Counter(run for run, _ in simulation.running) == {1: 3, 4: 3}
 
 
 def test_priority_orders_only_ones_own_runs():
-    pool = Pool(Resources(2))
-    pool.submit(1, "a", Work(100))
-    pool.submit(2, "a", Work(100), priority=9)
-    pool.submit(3, "b", Work(100), priority=-9)
-    pool.play(10)
-    assert sorted(run for run, _ in pool.running) == [2, 3]
+    simulation = Simulation(Resources(2))
+    simulation.submit(1, "a", Tasks(100))
+    simulation.submit(2, "a", Tasks(100), priority=9)
+    simulation.submit(3, "b", Tasks(100), priority=-9)
+    simulation.play(10)
+    assert sorted(run for run, _ in simulation.running) == [2, 3]
 
 
 def test_a_run_keeps_to_its_limit_on_each_worker():
-    pool = Pool(Resources(4), Resources(4))
-    pool.submit(1, "a", Work(100), most_cpus=3)
-    pool.play(20)
-    assert Counter(start.slot // 1000 for _, start in pool.running) == {0: 3, 1: 3}
+    simulation = Simulation(Resources(4), Resources(4))
+    simulation.submit(1, "a", Tasks(100), max_cpus=3)
+    simulation.play(20)
+    assert Counter(start.slot // 1000 for _, start in simulation.running) == {0: 3, 1: 3}
 
 
 def test_small_tasks_starve_no_large_one_of_any_run():
-    pool = Pool(Resources(4), Resources(4))
-    pool.submit(1, "a", Work(1_000_000, lambda position: {"demand": Resources(4 if position == 20 else 1)}))
-    pool.play(10)
-    pool.submit(2, "b", Work(1, lambda _: {"gang": gang(8)}))
-    pool.play(40)
-    assert (2, "t[n=0]") in pool.verdicts and (1, "t[n=20]") in pool.verdicts
+    simulation = Simulation(Resources(4), Resources(4))
+    simulation.submit(1, "a", Tasks(1_000_000, lambda position: {"demand": Resources(4 if position == 20 else 1)}))
+    simulation.play(10)
+    simulation.submit(2, "b", Tasks(1, lambda _: {"gang": gang(8)}))
+    simulation.play(40)
+    assert (2, "t[n=0]") in simulation.verdicts and (1, "t[n=20]") in simulation.verdicts
 
 
-def test_no_room_is_used_twice_and_every_run_ends():
+def test_no_resource_is_used_twice_and_every_run_ends():
     for seed in range(150):
-        dice = random.Random(seed)
+        rng = random.Random(seed)
         capacities = [
-            Resources(dice.randint(1, 4), dice.randint(0, 4), dice.randint(0, 2)) for _ in range(dice.randint(1, 3))
+            Resources(rng.randint(1, 4), rng.randint(0, 4), rng.randint(0, 2)) for _ in range(rng.randint(1, 3))
         ]
-        pool, sizes = Pool(*capacities, seed=seed), {run: dice.randint(1, 12) for run in range(1, dice.randint(2, 5))}
+        simulation, sizes = (
+            Simulation(*capacities, seed=seed),
+            {run: rng.randint(1, 12) for run in range(1, rng.randint(2, 5))},
+        )
 
-        def fields(_position, dice=dice):
-            shape = gang(dice.choice([0, 2, 3]), dice.random() < 0.2, dice.random() < 0.2)
-            demand = Resources(dice.choice([1, 1, 1, 2, 0]), dice.choice([0, 0, 2]), dice.choice([0, 0, 0, 1]))
-            return {"demand": demand, "gang": shape if dice.random() < 0.25 else None}
+        def fields(_position, rng=rng):
+            shape = gang(rng.choice([0, 2, 3]), rng.random() < 0.2, rng.random() < 0.2)
+            demand = Resources(rng.choice([1, 1, 1, 2, 0]), rng.choice([0, 0, 2]), rng.choice([0, 0, 0, 1]))
+            return {"demand": demand, "gang": shape if rng.random() < 0.25 else None}
 
         due = list(sizes)
         for _ in range(20_000):
-            if due and dice.random() < 0.2:
+            if due and rng.random() < 0.2:
                 run = due.pop(0)
-                pool.submit(run, dice.randint(1, 2), Work(sizes[run], fields), 0, dice.choice([None, None, 1, 2]))
-            elif pool.running and dice.random() < 0.3:
-                pool.end(dice.choice(pool.running))
-            elif not (pool.deliver_one() or pool.running or due):
+                simulation.submit(run, rng.randint(1, 2), Tasks(sizes[run], fields), 0, rng.choice([None, None, 1, 2]))
+            elif simulation.running and rng.random() < 0.3:
+                simulation.end(rng.choice(simulation.running))
+            elif not (simulation.deliver_one() or simulation.running or due):
                 break
-        assert not pool.runs and len(pool.verdicts) == sum(sizes.values()), seed
+        assert not simulation.runs and len(simulation.verdicts) == sum(sizes.values()), seed

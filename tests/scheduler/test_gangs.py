@@ -1,61 +1,71 @@
-"""The dispatcher against random mixes of gangs and small tasks."""
+"""The scheduler against random mixes of gangs and small tasks."""
 
 import random
 from collections import Counter
 
-from support.scheduling import Work, assigned, ended, gang, on_one_host, starts
+from support.scheduling import Tasks, ended, gang, on_one_host, scheduler_for, starts
 
 from covey.model.task import Resources
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.scheduler import messages as m
-from covey.scheduler.scheduler import Scheduler
 
 
-class Hall:
-    """Plays the workers, and checks every seat that is given."""
+class Simulation:
+    """Plays the workers, and checks every slot that is given."""
 
-    def __init__(self, dice):
-        self.dice, self.dispatcher, self.workers, self.gone = (
-            dice,
-            Scheduler(assigned(Work(24, self.fields))),
+    def __init__(self, rng):
+        self.rng, self.scheduler, self.workers, self.gone = (
+            rng,
+            scheduler_for(Tasks(24, self.fields)),
             [],
             set(),
         )
-        self.seats, self.starts, self.verdicts, self.closed, self.moved = {}, {}, {}, False, 0
+        self.slots_of, self.starts, self.verdicts, self.closed, self.moved = {}, {}, {}, False, 0
 
     def join(self):
-        capacity, number = Resources(self.dice.randint(1, 4), self.dice.randint(0, 4)), len(self.workers)
+        capacity, number = Resources(self.rng.randint(1, 4), self.rng.randint(0, 4)), len(self.workers)
         self.workers.append(
             Worker(str(number), capacity, {"host": [f"h{number // 2}"]}, 1000 * number, True, spare_slots=9)
         )
         self.feed(m.WorkerAdded(self.workers[-1]))
 
     def fields(self, _position):
-        dice = self.dice
-        shape = gang(dice.choice([0, 1, 2, 3, 5]), dice.random() < 0.2, dice.random() < 0.2)
-        return {"demand": Resources(dice.choice([1, 1, 2]), dice.choice([0, 0, 1])), "gang": dice.choice([None, shape])}
+        rng = self.rng
+        shape = gang(rng.choice([0, 1, 2, 3, 5]), rng.random() < 0.2, rng.random() < 0.2)
+        return {"demand": Resources(rng.choice([1, 1, 2]), rng.choice([0, 0, 1])), "gang": rng.choice([None, shape])}
 
-    def feed(self, fact):
-        for step in self.dispatcher.handle(fact):
-            if isinstance(step, m.StartAttempt):
-                shape, key = step.task.gang and step.task.gang.shape, step.task.id
-                self.starts[key], self.seats[key] = step, [seat.slot for seat in step.seats] or [step.slot]
-                assert not shape or len(step.seats) == (shape.size or len(step.seats))
-                assert not self.gone & {slot // 1000 for slot in self.seats[key]}
-            elif isinstance(step, m.MoveMember) and step.seat:
-                self.seats[self.moving][step.rank] = step.seat.slot
+    def feed(self, event):
+        for instruction in self.scheduler.handle(event):
+            if isinstance(instruction, m.StartAttempt):
+                shape, key = instruction.task.gang and instruction.task.gang.shape, instruction.task.id
+                self.starts[key], self.slots_of[key] = (
+                    instruction,
+                    [member.slot for member in instruction.members] or [instruction.slot],
+                )
+                assert len(instruction.members) == (shape.size or self.places_for(instruction.task) if shape else 0)
+                assert not self.gone & {slot // 1000 for slot in self.slots_of[key]}
+            elif isinstance(instruction, m.MoveMember) and instruction.placement:
+                self.slots_of[self.moving][instruction.rank] = instruction.placement.slot
                 self.moved += 1
-            elif isinstance(step, m.RecordResult):
-                assert self.verdicts.setdefault(step.record.id, step.record) is step.record
-            elif isinstance(step, m.EndRun):
+            elif isinstance(instruction, m.RecordResult):
+                assert self.verdicts.setdefault(instruction.record.id, instruction.record) is instruction.record
+            elif isinstance(instruction, m.EndRun):
                 self.closed = True
+        self.scheduler.validate()
         self.check()
 
+    def places_for(self, task):
+        """Counts the members of a gang with size = "all": one for each worker that can take one, or for each host."""
+        able = [
+            w for w in self.workers if w.capacity.cpus >= task.demand.cpus and w.capacity.memory >= task.demand.memory
+        ]
+        return len({worker.host for worker in able} if task.gang.shape.spread else able)
+
     def check(self):
-        slots, cpus, memory = [slot for own in self.seats.values() for slot in own], Counter(), Counter()
+        slots, cpus, memory = [slot for own in self.slots_of.values() for slot in own], Counter(), Counter()
         assert len(set(slots)) == len(slots)
-        for key, own in self.seats.items():
+        for key, own in self.slots_of.items():
             task, on = self.starts[key].task, Counter(slot // 1000 for slot in own)
             if task.gang and task.gang.shape.spread:
                 assert len({self.workers[slot // 1000].host for slot in own}) == len(own)
@@ -67,11 +77,11 @@ class Hall:
             assert cpus[number] <= worker.capacity.cpus and memory[number] <= worker.capacity.memory
 
     def end(self, key):
-        del self.seats[key]
+        del self.slots_of[key]
         self.feed(ended(self.starts.pop(key)))
 
     def move_a_member(self, key):
-        start, slots = self.starts[key], self.seats[key]
+        start, slots = self.starts[key], self.slots_of[key]
         if len(slots) > 1 and not start.task.gang.shape.oversubscribe:
             self.moving, before = key, slots[1]
             self.feed(m.MemberLost(start.position, 1))
@@ -79,26 +89,31 @@ class Hall:
                 self.end(key)
 
 
-def test_gangs_get_all_their_seats_or_none_and_never_deadlock():
-    moved = seated = 0
+def test_gangs_get_all_their_slots_or_none_and_never_deadlock():
+    moved = started = 0
     for seed in range(400):
-        hall = Hall(dice := random.Random(seed))
-        for _ in range(dice.randint(1, 4)):
-            hall.join()
-        hall.feed(m.RunOpened())
-        while hall.seats:
-            key, throw = dice.choice(sorted(hall.seats)), dice.random()
-            hall.join() if throw < 0.03 else hall.move_a_member(key) if throw < 0.2 else hall.end(key)
-        assert hall.closed and len(hall.verdicts) == 24, seed
-        assert all(r.verdict is Verdict.PASS or "needs" in r.reason for r in hall.verdicts.values()), seed
-        moved, seated = moved + hall.moved, seated + sum(bool(r.attempts) for r in hall.verdicts.values())
-    assert moved > 50 and seated > 5000
+        simulation = Simulation(rng := random.Random(seed))
+        for _ in range(rng.randint(1, 4)):
+            simulation.join()
+        simulation.feed(m.RunOpened())
+        while simulation.slots_of:
+            key, draw = rng.choice(sorted(simulation.slots_of)), rng.random()
+            if draw < 0.03:
+                simulation.join()
+            elif draw < 0.2:
+                simulation.move_a_member(key)
+            else:
+                simulation.end(key)
+        assert simulation.closed and len(simulation.verdicts) == 24, seed
+        assert all(r.verdict is Verdict.PASS or "needs" in r.reason for r in simulation.verdicts.values()), seed
+        moved, started = moved + simulation.moved, started + sum(bool(r.attempts) for r in simulation.verdicts.values())
+    assert moved > 50 and started > 5000
 
 
 def test_a_stream_of_small_tasks_does_not_starve_a_gang():
-    dispatcher, running = on_one_host(Work(1000, lambda at: {"gang": gang(4)} if at == 10 else {}), Resources(4))
+    scheduler, running = on_one_host(Tasks(1000, lambda at: {"gang": gang(4)} if at == 10 else {}), Resources(4))
     order = [start.position for start in running]
     while 10 not in order:
-        running += (new := starts(dispatcher.handle(ended(running.pop(0)))))
+        running += (new := starts(scheduler.handle(ended(running.pop(0)))))
         order += [start.position for start in new]
     assert order == [*range(11)]

@@ -1,10 +1,10 @@
-"""The dispatcher against random suites, users and workers."""
+"""The scheduler against random suites, users and workers."""
 
 import random
 from collections import Counter
 
 import pytest
-from support.scheduling import Work, ended, task
+from support.scheduling import Tasks, ended, task
 
 from covey.model.task import ONE_CPU, ChildTask, Resources
 from covey.model.verdict import Verdict
@@ -12,87 +12,86 @@ from covey.model.worker import Worker
 from covey.scheduler import messages as m
 from covey.scheduler.scheduler import Scheduler
 
-pytestmark = pytest.mark.slow
 
-
-class World:
+class Simulation:
     """Plays the workers and the user, and checks every instruction."""
 
-    def __init__(self, dice):
-        self.dice, self.returned, self.fan_ins = dice, 0, dice.choice([[0], [0, 0, 1, 3], [0, 0, 1, 3]])
-        self.usual, self.is_cluster = dice.choice([ONE_CPU, None]), dice.random() < 0.6
-        self.workers, self.out, self.broken, self.tries, self.set_aside = [], set(), set(), Counter(), 0
-        self.lines, self.frozen, self.verdicts, self.closed = {}, set(), {}, None
+    def __init__(self, rng):
+        self.rng, self.returned, self.fan_ins = rng, 0, rng.choice([[0], [0, 0, 1, 3], [0, 0, 1, 3]])
+        self.usual, self.is_cluster = rng.choice([ONE_CPU, None]), rng.random() < 0.6
+        self.workers, self.removed, self.broken, self.tries, self.bad_workers = [], set(), set(), Counter(), 0
+        self.slot_queues, self.frozen, self.verdicts, self.closed = {}, set(), {}, None
         self.needs, self.children, self.attempts = {}, {}, Counter()
-        self.paused, self.held, self.stopped, self.size = False, set(), False, dice.randint(1, 40)
+        self.paused, self.held, self.stopped, self.size = False, set(), False, rng.randint(1, 40)
         fields, edges = [self.fields() for _ in range(self.size)], self.edges(self.size)
         self.needs |= {f"t[n={n}]": [f"t[n={need}]" for need in edges[n]] for n in edges}
-        order = iter(dice.sample(range(self.size), self.size))
-        work, limit = Work(self.size, fields.__getitem__, edges), dice.choice([None, None, None, 4])
-        self.dispatcher = Scheduler(m.SchedulerConfig(work, order, limit, patience=2 * self.is_cluster))
+        order = iter(rng.sample(range(self.size), self.size))
+        tasks, limit = Tasks(self.size, fields.__getitem__, edges), rng.choice([None, None, None, 4])
+        self.scheduler = Scheduler(m.SchedulerConfig(tasks, order, limit, worker_timeout=2 * self.is_cluster))
 
     def join(self):
-        dice, number = self.dice, len(self.workers)
-        capacity = Resources(dice.randint(1, 4), dice.randint(0, 4), dice.randint(0, 2))
-        lacks = frozenset([b"cc"] if dice.random() < 0.2 else [])
+        rng, number = self.rng, len(self.workers)
+        capacity = Resources(rng.randint(1, 4), rng.randint(0, 4), rng.randint(0, 2))
+        lacks = frozenset([b"cc"] if rng.random() < 0.2 else [])
         self.workers.append(
-            Worker(str(number), capacity, {"os": [dice.choice("ab")]}, 10 * number, self.is_cluster, lacks)
+            Worker(str(number), capacity, {"os": [rng.choice("ab")]}, 10 * number, self.is_cluster, lacks)
         )
-        self.broken |= {number} if dice.random() < 0.2 else set()
+        self.broken |= {number} if rng.random() < 0.2 else set()
         self.feed(m.WorkerAdded(self.workers[-1]))
 
     def lose(self, worker):
-        self.out.add(worker.name)
+        self.removed.add(worker.name)
         self.feed(m.WorkerRemoved(worker.name, "is lost"))
         for slot in worker.slots:
-            while slot in self.lines:
-                fact = ended(start := self.take(slot, 0), Verdict.ERROR)
-                fact.attempt.lost = True
-                self.feed(fact)
+            while slot in self.slot_queues:
+                event = ended(start := self.take(slot, 0), Verdict.ERROR)
+                event.attempt.lost = True
+                self.feed(event)
                 assert start.task.rerun or start.task.id in self.verdicts
 
     def take(self, slot, index):
-        start = self.lines[slot].pop(index)
-        if not self.lines[slot]:
-            del self.lines[slot]
+        start = self.slot_queues[slot].pop(index)
+        if not self.slot_queues[slot]:
+            del self.slot_queues[slot]
         self.frozen.discard((start.slot, start.task.id))  # it may have ended just as it was frozen
         return start
 
     def fields(self):
-        dice = self.dice
-        demand = Resources(dice.choice([1, 1, 1, 2, 3, 0]), dice.choice([0, 0, 1, 3]), dice.choice([0, 0, 0, 1, 2]))
-        skip = "no" * (dice.random() < 0.05)
-        labelled = Resources(labels=(("os", (dice.choice("abc"),)),))
-        demand = dice.choice([demand, labelled, ONE_CPU, ONE_CPU, self.usual or demand])
+        rng = self.rng
+        demand = Resources(rng.choice([1, 1, 1, 2, 3, 0]), rng.choice([0, 0, 1, 3]), rng.choice([0, 0, 0, 1, 2]))
+        skip = "no" * (rng.random() < 0.05)
+        labelled = Resources(labels=(("os", (rng.choice("abc"),)),))
+        demand = rng.choice([demand, labelled, ONE_CPU, ONE_CPU, self.usual or demand])
         return {
-            "rerun": dice.random() < 0.9,
-            "tools": dice.choice([[], [], [b"cc"]]),
+            "rerun": rng.random() < 0.9,
+            "tools": rng.choice([[], [], [b"cc"]]),
             "demand": demand,
-            "retries": dice.randint(0, 2),
+            "retries": rng.randint(0, 2),
             "skip": skip,
-            "group": dice.random() < 0.1,
+            "group": rng.random() < 0.1,
         }
 
     def edges(self, size):
-        return {n: self.dice.sample(range(n), min(n, self.dice.choice(self.fan_ins))) for n in range(size)}
+        return {n: self.rng.sample(range(n), min(n, self.rng.choice(self.fan_ins))) for n in range(size)}
 
-    def given(self):
-        return [start.task.id for line in self.lines.values() for start in line]
+    def in_slots(self):
+        return [start.task.id for queue in self.slot_queues.values() for start in queue]
 
-    def feed(self, fact):
-        for step in self.dispatcher.handle(fact):
-            getattr(self, f"on_{type(step).__name__.lower()}")(step)
+    def feed(self, event):
+        for instruction in self.scheduler.handle(event):
+            getattr(self, f"on_{type(instruction).__name__}")(instruction)
+        self.scheduler.validate()
         for worker in self.workers:
-            running = [self.lines[slot][0] for slot in worker.slots if slot in self.lines]
+            running = [self.slot_queues[slot][0] for slot in worker.slots if slot in self.slot_queues]
             gpus = [gpu for start in running for gpu in start.gpus]
             assert sum(start.cpus for start in running) <= worker.capacity.cpus
             assert sum(start.task.demand.memory for start in running) <= worker.capacity.memory
             assert len(set(gpus)) == len(gpus) and set(gpus) <= set(range(worker.capacity.gpus))
 
-    def on_start(self, start):
+    def on_StartAttempt(self, start):
         key, worker = start.task.id, self.workers[start.slot // 10]
-        assert start.slot in worker.slots and key not in self.given() and key not in self.verdicts
-        assert worker.name not in self.out and worker.has(start.task.demand.labels)
+        assert start.slot in worker.slots and key not in self.in_slots() and key not in self.verdicts
+        assert worker.name not in self.removed and worker.has(start.task.demand.labels)
         assert worker.lacks.isdisjoint(start.task.tools) and (start.task.rerun or not start.losses)
         assert not (self.stopped or self.paused)
         assert not any(start.task.id.startswith(id) for id in self.held)
@@ -100,14 +99,14 @@ class World:
         assert (start.cpus, len(start.gpus)) == (start.task.demand.cpus or worker.capacity.cpus, start.task.demand.gpus)
         self.attempts[key] += 1
         assert start.attempt == self.attempts[key] <= start.task.retries + 1 + start.losses and start.losses < 3
-        (line := self.lines.setdefault(start.slot, [])).append(start)
-        assert len(line) == 1 or all(
-            each.task.rerun and each.cpus == 1 and not each.task.demand.memory for each in line
+        (queue := self.slot_queues.setdefault(start.slot, [])).append(start)
+        assert len(queue) == 1 or all(
+            each.task.rerun and each.cpus == 1 and not each.task.demand.memory for each in queue
         )
 
-    def on_finish(self, finish):
+    def on_RecordResult(self, finish):
         key, verdict = finish.record.id, finish.record.verdict
-        assert key not in self.verdicts and key not in self.given()
+        assert key not in self.verdicts and key not in self.in_slots()
         assert verdict.red or not any(self.verdicts[child].red for child in self.children.get(key, ()))
         if not verdict.red and (attempts := finish.record.attempts):
             assert not attempts[-1].lost and len(attempts) == self.attempts[key]
@@ -117,95 +116,104 @@ class World:
             assert any(self.verdicts[need].red for need in self.needs[key]) == verdict.red
         self.verdicts[key] = verdict
 
-    def on_cancel(self, step):
-        assert step.id in [start.task.id for start in self.lines[step.slot]]
-        self.frozen.discard((step.slot, step.id))
+    def on_SendOrder(self, instruction):
+        getattr(self, f"on_{type(instruction.order).__name__}")(instruction.slot, instruction.order)
 
-    def on_freeze(self, step):
-        assert step.id in [start.task.id for start in self.lines[step.slot]]
-        assert ((step.slot, step.id) in self.frozen) != step.frozen
-        self.frozen ^= {(step.slot, step.id)}
+    def on_CancelTask(self, slot, order):
+        assert order.id in [start.task.id for start in self.slot_queues[slot]]
+        self.frozen.discard((slot, order.id))
 
-    def on_recall(self, step):
-        assert len(self.lines[step.slot]) > 1
+    def on_PauseTask(self, slot, order):
+        assert order.id in [start.task.id for start in self.slot_queues[slot]]
+        assert ((slot, order.id) in self.frozen) != order.paused
+        self.frozen ^= {(slot, order.id)}
 
-    def on_announce(self, step):
-        if type(step.event).__name__ == "RunStopping":
+    def on_ReturnPrefetched(self, slot, _order):
+        assert len(self.slot_queues[slot]) > 1
+
+    def on_EmitEvent(self, instruction):
+        if type(instruction.event).__name__ == "RunStopping":
             self.stopped = True
-        elif type(step.event).__name__ == "WorkerLeft":
-            self.out.add(step.event.name)
-            self.set_aside += 1
+        elif type(instruction.event).__name__ == "WorkerLeft":
+            self.removed.add(instruction.event.name)
+            self.bad_workers += 1
 
-    def on_close(self, close):
-        assert not (self.closed or self.given())
+    def on_EndRun(self, close):
+        assert not (self.closed or self.in_slots())
         self.closed = close
 
     def end_one(self):
-        dice = self.dice
-        slot = dice.choice(sorted(self.lines))
-        is_returned = len(self.lines[slot]) > 1 and dice.random() < 0.3
+        rng = self.rng
+        slot = rng.choice(sorted(self.slot_queues))
+        is_returned = len(self.slot_queues[slot]) > 1 and rng.random() < 0.3
         start = self.take(slot, -1 if is_returned else 0)
         if is_returned:
             self.attempts[start.task.id] -= 1
             self.returned += 1
             self.feed(m.TaskReturned(start.position))
             return
-        verdict, children = dice.choice([Verdict.PASS] * 8 + [Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL]), []
+        verdict, children = rng.choice([Verdict.PASS] * 8 + [Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL]), []
         verdict = Verdict.ERROR if slot // 10 in self.broken else verdict
         self.tries[start.task.id] += verdict is Verdict.FAIL
-        if verdict is Verdict.PASS and dice.random() < 0.15:
+        if verdict is Verdict.PASS and rng.random() < 0.15:
             keys = self.children[start.task.id] = [f"{start.task.id}/{n}" for n in range(3)]
             for n, needs in self.edges(3).items():
                 children.append(ChildTask(task(keys[n], **self.fields()), needs))
                 self.needs[keys[n]] = [keys[need] for need in needs]
-        fact = ended(start, verdict, children, dice.choice([0, 1]))
-        fact.attempt.losses = start.losses
-        self.feed(fact)
+        event = ended(start, verdict, children, rng.choice([0, 1]))
+        event.attempt.losses = start.losses
+        self.feed(event)
 
     def step(self):
-        dice = self.dice
-        throw = dice.random()
-        some = [dice.randrange(self.size)]
-        if throw < 0.01:
-            self.feed(m.StopRequested("stop", dice.random() < 0.5))
-        elif throw < 0.05:
+        rng = self.rng
+        draw = rng.random()
+        some = [rng.randrange(self.size)]
+        if draw < 0.01:
+            self.feed(m.StopRequested("stop", rng.random() < 0.5))
+        elif draw < 0.05:
             self.feed(m.StopRequested("stop", positions=some))
-        elif throw < 0.08:
+        elif draw < 0.08:
             self.paused = True
             self.feed(m.PauseRequested(True))
-        elif throw < 0.13:
+        elif draw < 0.13:
             self.held.add(f"t[n={some[0]}]")
             self.feed(m.PauseRequested(True, some))
-        elif throw < 0.16:
+        elif draw < 0.16:
             self.feed(m.ProcessSuspended(True))
             self.feed(m.ProcessSuspended(False))
-        elif throw < 0.18 and self.is_cluster:
+        elif draw < 0.18 and self.is_cluster:
             self.join()
-        elif throw < 0.2 and self.is_cluster:
-            self.lose(dice.choice(self.workers))
-        elif throw < 0.25:
+        elif draw < 0.2 and self.is_cluster:
+            self.lose(rng.choice(self.workers))
+        elif draw < 0.25:
             self.feed(m.TimePassed(0.5))
-        elif self.lines:
+        elif self.slot_queues:
             self.end_one()
         else:
             self.paused, self.held = False, set()
             self.feed(m.PauseRequested(False))
 
 
-@pytest.mark.parametrize("seeds", [range(first, first + 500) for first in (0, 500, 1000)])
+@pytest.mark.parametrize(
+    "seeds", [range(500), *(pytest.param(range(first, first + 500), marks=pytest.mark.slow) for first in (500, 1000))]
+)
 def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
-    returned = set_aside = 0
+    returned = bad_workers = 0
     for seed in seeds:
-        world = World(random.Random(seed))
-        for _ in range(1 + 2 * world.is_cluster):
-            world.join()
-        world.feed(m.RunOpened())
+        simulation = Simulation(random.Random(seed))
+        for _ in range(1 + 2 * simulation.is_cluster):
+            simulation.join()
+        simulation.feed(m.RunOpened())
         for _ in range(2000):
-            if not world.closed:
-                world.step()
-        assert world.closed, seed
+            if not simulation.closed:
+                simulation.step()
+        assert simulation.closed, seed
         # A stopped run gives no verdict of its own to a task that never began; the store reads that as cancelled.
-        owed = [key for key in world.needs if not world.closed.stop_reason or world.attempts[key] or "/" in key]
-        assert all(key in world.verdicts for key in owed), seed
-        returned, set_aside = returned + world.returned, set_aside + world.set_aside
-    assert returned > 10 and set_aside > 3
+        must_end = [
+            key
+            for key in simulation.needs
+            if not simulation.closed.stop_reason or simulation.attempts[key] or "/" in key
+        ]
+        assert all(key in simulation.verdicts for key in must_end), seed
+        returned, bad_workers = returned + simulation.returned, bad_workers + simulation.bad_workers
+    assert returned > 10 and bad_workers > 3

@@ -14,10 +14,10 @@ from support.servers import Served, shared_server
 
 import covey
 from covey.model.worker import WorkerConfig
-from covey.protocol.http import Limits
-from covey.server.housekeeping import Retention
-from covey.server.jobs.protocol import ServerWorkers
-from covey.server.operations import Operations, ServerConfig
+from covey.protocol.http import ServerLimits
+from covey.server.housekeeping import RetentionPolicy
+from covey.server.job_protocol import ServerWorkers
+from covey.server.operations import ServerConfig, ServerOperations
 from covey.server.state import ServerState
 
 ROLES = (None, "stranger", "reader", "full", "owner", "admin")
@@ -104,8 +104,8 @@ def test_the_walk_knows_every_route(tmp_path):
     require_modules("litestar")
     from covey.server.web.app import application
 
-    config = ServerConfig(ServerWorkers("local", WorkerConfig()), False, Limits(), Retention(1, 1, 1))
-    app = application(Operations(ServerState(str(tmp_path / "state"), create=True), config))
+    config = ServerConfig(ServerWorkers("local", WorkerConfig()), False, ServerLimits(), RetentionPolicy(1, 1, 1))
+    app = application(ServerOperations(ServerState(str(tmp_path / "state"), create=True), config))
     found = {f"{method} {route.path_format}" for route in app.routes for method in route.methods if method != "OPTIONS"}
     assert found - {"GET /api/v1", "GET /api/v1/{path}"} == ROUTES.keys()
 

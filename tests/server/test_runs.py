@@ -8,9 +8,9 @@ from covey.model.control import ControlRequest, Status
 from covey.model.task import Resources
 from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourceRequest, ResourcesGranted
+from covey.server import job_protocol as j
 from covey.server.errors import Conflict, RequestError
 from covey.server.index import RunIndex
-from covey.server.jobs import protocol as j
 from covey.server.runs import RunSupervisor
 
 PAUSE = ControlRequest("pause")

@@ -4,10 +4,10 @@ import pytest
 
 from covey.model.device import DeviceStatus
 from covey.protocol import http
+from covey.server import job_protocol as j
 from covey.server.errors import Conflict, Forbidden, NotFound
-from covey.server.jobs import protocol as j
 
-RIG = http.Devices(keys=["rig"])
+RIG = http.DeviceQuery(keys=["rig"])
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_user_has_at_most_twenty_live_leases(simulated, clock, leases):
 
 
 def answer_survey(simulated, device):
-    found = http.Workers([], [DeviceStatus(device, "rig", "command", "free")])
+    found = http.WorkerList([], [DeviceStatus(device, "rig", "command", "free")])
     simulated.job.send(j.WorkersInspected(found))
     return found
 

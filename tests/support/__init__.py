@@ -16,6 +16,7 @@ import termios
 import textwrap
 import time
 import tomllib
+import uuid
 from pathlib import Path
 
 import jsonschema_rs
@@ -216,6 +217,29 @@ class Project:
                 commands.append(process.cmdline())
                 process.kill()
         return commands
+
+
+@contextlib.contextmanager
+def isolated_project(parent, monkeypatch):
+    """Yields an empty folder to run covey in, and fails if a process or a scratch folder is left afterwards."""
+    folder = parent.resolve() / "project"
+    scratch = parent.resolve() / "tmp"
+    folder.mkdir()
+    scratch.mkdir()
+    monkeypatch.chdir(folder)
+    for name in ("STATE", "LABELS", "DEVICES", "WORKER_DIR", "TOKEN"):
+        monkeypatch.delenv(f"COVEY_{name}", raising=False)
+    for name in ("FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv("COVEY_LOCK_DIR", str(parent / "devices"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(parent / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(parent / "config"))
+    monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
+    project = Project(folder, os.environ["TEST_MARK"])
+    yield project
+    assert not project.kill_leftovers()
+    assert not [*scratch.glob("covey-*")]
 
 
 class Terminal:

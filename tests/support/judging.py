@@ -2,7 +2,7 @@
 
 import io
 
-from covey.judge.evidence import Ending, Evidence
+from covey.judge.evidence import JudgeInput, ProcessExit
 from covey.judge.verdict import judge
 from covey.model.task import CaseRule, CaseSource, JudgeSpec
 
@@ -10,8 +10,8 @@ from covey.model.task import CaseRule, CaseSource, JudgeSpec
 def judged(format, output, status=0, signal=None, *, known="", command=None):
     """Returns the judgement of a task with this output. The cases that match `known` are marked xfail."""
     data = output if isinstance(output, bytes) else output.encode()
-    evidence = Evidence(io.BytesIO(data), open_file=lambda _: None, label=str, command=command)
-    ending = Ending(None if signal else status, signal, shell=False)
+    evidence = JudgeInput(io.BytesIO(data), open_file=lambda _: None, label=str, command=command)
+    ending = ProcessExit(None if signal else status, signal, shell=False)
     rules = [CaseRule("a rule", names=[known], xfail="known")] if known else []
     return judge("t", JudgeSpec(results=CaseSource(format), case_rules=rules), ending, evidence)
 

@@ -11,24 +11,45 @@ from covey.scheduler import messages as m
 from covey.scheduler.scheduler import Scheduler
 
 
-def task(id, group=False, **fields):
-    return Task(id, Command(b"/", [] if group else [b"x"]), JudgeSpec(), **fields)
+class Tasks:
+    """The tasks t[n=0], t[n=1] and so on. `fields` gives each one's fields by its position."""
 
-
-class Work:
-    def __init__(self, size, make=lambda position: {}, needs=None):
-        self.matrix, self.make, self.edges, self.made = Matrix({"t": RangeAxis("n", 0, size)}), make, needs or {}, 0
+    def __init__(self, size, fields=lambda position: {}, needs=None):
+        self.matrix = Matrix({"t": RangeAxis("n", 0, size)})
+        self.fields = fields
+        self.edges = needs or {}
+        self.made = 0
 
     def task(self, position):
         self.made += 1
-        return task(f"t[n={position}]", **self.make(position))
+        return task(f"t[n={position}]", **self.fields(position))
 
     def needs(self, position):
         return self.edges.get(position, ())
 
 
-def assigned(work, **terms):
-    return m.SchedulerConfig(work, iter(work.matrix.positions()), **terms)
+def task(id, group=False, **fields):
+    return Task(id, Command(b"/", [] if group else [b"x"]), JudgeSpec(), **fields)
+
+
+def gang(size, spread=False, oversubscribe=False):
+    return Gang({"member": size}, GangShape(size, spread, oversubscribe))
+
+
+def scheduler_for(tasks, **config):
+    return Scheduler(m.SchedulerConfig(tasks, iter(tasks.matrix.positions()), **config))
+
+
+def opened(tasks, workers, **config):
+    """Returns a scheduler with these workers, and its first instructions."""
+    scheduler = scheduler_for(tasks, **config)
+    for worker in workers:
+        assert scheduler.handle(m.WorkerAdded(worker)) == []
+    return scheduler, scheduler.handle(m.RunOpened())
+
+
+def on_one_host(tasks, capacity, **config):
+    return opened(tasks, [Worker("host", capacity)], **config)
 
 
 def ended(start, verdict=Verdict.PASS, children=(), seconds=1):
@@ -36,21 +57,5 @@ def ended(start, verdict=Verdict.PASS, children=(), seconds=1):
     return m.AttemptEnded(start.position, attempt, children)
 
 
-def on_one_host(work, capacity, **terms):
-    return opened(work, [Worker("host", capacity)], **terms)
-
-
-def starts(steps):
-    return [step for step in steps if isinstance(step, m.StartAttempt)]
-
-
-def gang(size, spread=False, oversubscribe=False):
-    return Gang({"member": size}, GangShape(size, spread, oversubscribe), [], 0, None, False, {}, False)
-
-
-def opened(work, workers, **terms):
-    """The dispatcher, and its first instructions."""
-    dispatcher = Scheduler(assigned(work, **terms))
-    for worker in workers:
-        assert dispatcher.handle(m.WorkerAdded(worker)) == []
-    return dispatcher, dispatcher.handle(m.RunOpened())
+def starts(instructions):
+    return [each for each in instructions if isinstance(each, m.StartAttempt)]

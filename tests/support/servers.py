@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import time
-import uuid
 
 import httpx
 import psutil
@@ -15,30 +14,7 @@ import pytest
 import covey
 from covey.server.accounts import Accounts
 from covey.server.state import ServerState
-from support import COVEY, Project, cmdline, require_modules, wait_until
-
-
-@contextlib.contextmanager
-def isolated_project(parent, monkeypatch):
-    """Yields an empty folder to run covey in, and fails if a process or a scratch folder is left afterwards."""
-    folder = parent.resolve() / "project"
-    scratch = parent.resolve() / "tmp"
-    folder.mkdir()
-    scratch.mkdir()
-    monkeypatch.chdir(folder)
-    for name in ("STATE", "LABELS", "DEVICES", "WORKER_DIR", "TOKEN"):
-        monkeypatch.delenv(f"COVEY_{name}", raising=False)
-    for name in ("FORCE_COLOR", "NO_COLOR"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("TMPDIR", str(scratch))
-    monkeypatch.setenv("COVEY_LOCK_DIR", str(parent / "devices"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(parent / "cache"))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(parent / "config"))
-    monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
-    project = Project(folder, os.environ["TEST_MARK"])
-    yield project
-    assert not project.kill_leftovers()
-    assert not [*scratch.glob("covey-*")]
+from support import COVEY, cmdline, isolated_project, require_modules, wait_until
 
 
 @contextlib.contextmanager

@@ -17,16 +17,14 @@ from covey.model.result import TaskRecord
 from covey.model.verdict import Verdict
 from covey.model.worker import WorkerConfig
 from covey.protocol import http
-from covey.server import runs
-from covey.server.housekeeping import Retention
-from covey.server.jobs import process, protocol as j
-from covey.server.operations import Operations, ServerConfig
+from covey.server import job_connection, job_protocol as j, runs
+from covey.server.housekeeping import RetentionPolicy
+from covey.server.operations import ServerConfig, ServerOperations
 from covey.server.state import ServerState
-from covey.server.summary import tally_of
+from covey.server.summary import summarize
 from covey.store.database import Database
-from covey.store.opening import open_uploaded
 from covey.store.run import Run
-from covey.store.writer import RunWriter
+from covey.store.writer import RunWriter, open_uploaded
 from covey.suite.plan import Plan
 from covey.system.ipc import FrameDecoder, frame, pack
 
@@ -90,7 +88,7 @@ class StandInJob:
         self.report_progress(passed=0)
 
     def report_progress(self, passed):
-        summary = tally_of(Run(self._store(), self.received[0].number))
+        summary = summarize(Run(self._store(), self.received[0].number))
         summary.summary.state = "running"
         summary.summary.counts = {Verdict.PASS: passed}
         self.send(summary)
@@ -114,7 +112,9 @@ class SimulatedServer:
         self.clock = clock
         self.state = ServerState(str(folder), create=True)
         pool = j.ServerWorkers("local", WorkerConfig())
-        self.config = ServerConfig(pool, True, http.Limits(), Retention(runs=100, seconds=90 * DAY, cache_size=0))
+        self.config = ServerConfig(
+            pool, True, http.ServerLimits(), RetentionPolicy(runs=100, seconds=90 * DAY, cache_size=0)
+        )
         self.jobs = []
         """Every job that the server has started."""
         self.can_start_jobs = True
@@ -122,7 +122,7 @@ class SimulatedServer:
         """The control requests that have reached a run."""
         self.reply_seconds = 0
         self.reply_error = ""
-        monkeypatch.setattr(process, "start_helper", self._start_job)
+        monkeypatch.setattr(job_connection, "start_helper", self._start_job)
         monkeypatch.setattr(runs, "send_request", self._reply)
         self._running = contextlib.AsyncExitStack()
         self.start()
@@ -131,7 +131,7 @@ class SimulatedServer:
         self.owner, self.other, self.admin = map(accounts.named, self.tokens)
 
     def start(self):
-        self.operations = Operations(self.state, self.config)
+        self.operations = ServerOperations(self.state, self.config)
         self.clock.run(self._running.enter_async_context(self.operations.running()))
         self.clock.advance()
 
@@ -153,8 +153,8 @@ class SimulatedServer:
         with contextlib.closing(BlobWriter(os.fsencode(self.state.store(user.id).folder))) as empty_list:
             empty_list.write(pack([]))
             empty_list.keep()
-        parts = http.Parts(*[empty_list.digest()] * 3)
-        return self.clock.start(self.operations.submit(user, http.Submission(key or uuid.uuid4().hex, parts)))
+        parts = http.UploadParts(*[empty_list.digest()] * 3)
+        return self.clock.start(self.operations.submit(user, http.RunSubmission(key or uuid.uuid4().hex, parts)))
 
     def submit(self, user=None):
         """Returns the number of an accepted run, whose job has no mailbox yet."""

@@ -5,6 +5,7 @@
 
 import enum
 import inspect
+import re
 
 import click
 import msgspec
@@ -14,11 +15,14 @@ import covey
 from covey.backends.dask.nodes import JoinInfo
 from covey.cli.group import covey as command_line
 from covey.client.bundle import SuiteBundle
-from covey.client.logins import Login
-from covey.coordinator import run
+from covey.client.connection import SavedLogin
+from covey.coordinator import cache, resume, run
 from covey.devices.locks import LockInfo, UndoLog
+from covey.files import cache_key
+from covey.judge import verdict
+from covey.model import failure
 from covey.model.attempt import Attempt, Case
-from covey.model.control import ControlReply, ControlRequest
+from covey.model.control import DEFAULT_STOP_REASON, ControlReply, ControlRequest
 from covey.model.device import Device
 from covey.model.matrix import Matrix
 from covey.model.request import RunRequest
@@ -26,7 +30,7 @@ from covey.model.result import TaskRecord
 from covey.model.task import Task
 from covey.protocol import http, journal
 from covey.server.summary import RunSummary
-from covey.store import opening
+from covey.store import writer
 from covey.suite.schema import suite_schema
 
 STORED = {
@@ -39,23 +43,32 @@ STORED = {
     "device lock": LockInfo,
     "device undo log": UndoLog,
     "join file": JoinInfo,
-    "journal entry": journal.Progress,
-    "login": Login,
+    "journal entry": journal.JournalEntry,
+    "login": SavedLogin,
     "matrix": Matrix,
     "record": TaskRecord,
     "request": RunRequest,
     "run summary": RunSummary,
     "task": Task,
-    "upload": http.Parts,
+    "upload": http.UploadParts,
     **{f"event {name}": kind for name, kind in journal._KINDS.items()},
 }
 """What lasts on a disk, or passes between two releases. A class may be renamed or moved, but its label here stays."""
 
 SENTENCES = {
     "stop reason of a broken run": run.BROKEN,
-    "stop reason of a waiting run": opening.NOT_BEGUN,
-    "warning after a crash": run._AFTER_CRASH,
-    "warning after a restart": run._AFTER_RESTART,
+    "stop reason of a waiting run": writer.NOT_BEGUN,
+    "warning after a crash": run.AFTER_CRASH,
+    "warning after a restart": run.AFTER_RESTART,
+    "start of a warning about dropped results": resume.DROPPED,
+    "default stop reason": DEFAULT_STOP_REASON,
+    "reason of a task with red cases": verdict.RED_CASES_REASON.replace("{others}", verdict.MORE_RED_CASES),
+    "separator of reasons": repr(verdict.REASON_SEPARATOR),
+    "cache key part for the definition": cache_key.DEFINITION_PART,
+    "cache key part for the platform": cache_key.PLATFORM_PART,
+    "cache key part for judging": cache_key.JUDGING_PART,
+    "cache key part for shipping": cache.SHIPPED_PART,
+    **{f"kind of failure {name}": text for name, text in vars(failure).items() if re.fullmatch("[A-Z][A-Z_]+", name)},
 }
 """Texts that are stored, and that covey later compares."""
 
@@ -95,7 +108,8 @@ def members(kind, label):
     if issubclass(kind, enum.Enum):
         yield from (f"{label} value {each.value}" for each in kind)
     elif issubclass(kind, msgspec.Struct):
-        yield from (f"{label}({name}) at {place}" for place, name in enumerate(kind.__struct_fields__))
+        fields = enumerate(kind.__struct_fields__)
+        yield from (f"{label}({name}) at {place}" for place, name in fields if not name.startswith("_"))
     elif kind.__name__ not in MADE_BY_COVEY and any("__init__" in vars(base) for base in own):
         yield from parameters(kind.__init__, label)
 

@@ -12,7 +12,7 @@ from support import missing, mpiexec, require, shims, wait_until
 from support.boards import board
 from support.servers import Served
 
-from covey.tvm.wire import Wire
+from covey.tvm.wire import TvmConnection
 
 
 @pytest.mark.parametrize("shim", [shims.NO_SETSID_IN_POSIX_SPAWN, shims.MUSL], ids=["old glibc", "musl"])
@@ -164,5 +164,5 @@ def test_tvm_sets_the_idle_time_under_the_name_that_macos_has_for_it(monkeypatch
     monkeypatch.delattr(socket, "TCP_KEEPIDLE", raising=False)
     monkeypatch.setattr(socket, "TCP_KEEPALIVE", option, raising=False)
     with socket.socket() as connection:
-        Wire(None, types.SimpleNamespace(get_extra_info={"socket": connection}.get))
+        TvmConnection(None, types.SimpleNamespace(get_extra_info={"socket": connection}.get))
         assert connection.getsockopt(socket.IPPROTO_TCP, option) == 20

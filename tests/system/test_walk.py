@@ -11,7 +11,7 @@ import pytest
 from support.namespaces import unshare, without_privileges
 
 import covey
-from covey.client.snapshot import Snapshot
+from covey.client.snapshot import UploadedFileSystem
 from covey.files.inputs import DigestCache, InputFileSystem
 from covey.files.manifest import ManifestBuilder
 from covey.model.command import Command
@@ -173,11 +173,13 @@ def test_a_servers_snapshot_has_the_links_of_the_clients_disk(project):
     link_all_to_all(project, 12)
     (project / "t/dangling").symlink_to("nowhere")
     root = os.fsencode(project.folder)
-    files, _ = ManifestBuilder({}).of(task_with("t"), [root])
+    files, _ = ManifestBuilder({}).build(task_with("t"), [root])
     assert sum(stat.S_ISREG(file.mode) for file in files) == 12
-    snapshot = Snapshot(b"/state", files)
-    assert ManifestBuilder({}, snapshot).of(task_with("t"), [root])[0] == files
-    assert DigestCache(bool, snapshot).of(root + b"/t", {}) == DigestCache(bool, InputFileSystem()).of(root + b"/t", {})
+    snapshot = UploadedFileSystem(b"/state", files)
+    assert ManifestBuilder({}, snapshot).build(task_with("t"), [root])[0] == files
+    assert DigestCache(bool, snapshot).of(root + b"/t", {}) == DigestCache(bool, InputFileSystem()).digest(
+        root + b"/t", {}
+    )
     for pattern in (b"/t/**/*.c", b"/t/3/*/to4/a.c", b"/t/d*"):
         assert snapshot.glob(root + pattern) == InputFileSystem().glob(root + pattern) != []
 

@@ -9,7 +9,7 @@ import struct
 from hypothesis import given, settings, strategies as st
 
 from covey.tvm import wire
-from covey.tvm.tracker import Tracker
+from covey.tvm.tracker import TvmTracker
 
 cuts = st.lists(st.integers(0, 200), max_size=6)
 
@@ -23,10 +23,10 @@ def answers(chunks):
     """Returns a tracker's answers to a connection that sends these and leaves, which it must then have forgotten."""
 
     async def talk():
-        tracker = Tracker(lambda _: None)
+        tracker = TvmTracker(lambda _: None)
         ours, theirs = socket.socketpair()
         with ours:
-            connection = wire.Wire(*await asyncio.open_connection(sock=theirs))
+            connection = wire.TvmConnection(*await asyncio.open_connection(sock=theirs))
             connection.address = ("peer", 1)
             serving = asyncio.create_task(tracker.serve(connection))
             for chunk in (struct.pack("<i", wire.TRACKER_MAGIC), *chunks):

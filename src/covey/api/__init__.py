@@ -1,1 +1,1 @@
-"""The functions of the Python API."""
+"""The public functions. They check their arguments, and leave the work to the packages below."""

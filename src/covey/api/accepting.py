@@ -1,11 +1,11 @@
-"""`accept`."""
+"""Makes the output of a stored run the expected output."""
 
 import os
 from collections.abc import Mapping
 
-from covey.acceptance.choice import Accepted, Acceptor
-from covey.api.again import suite_of
+from covey.acceptance import Accepted, ExpectedFileUpdater
 from covey.api.arguments import Store, Words, server_of, stored_run, words
+from covey.api.options import suite_of
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
 from covey.model.request import Selection
@@ -13,7 +13,7 @@ from covey.model.result import record_of
 from covey.model.verdict import Verdict
 from covey.store.run import Run, recorded_results, request_of
 from covey.suite.plan import Plan
-from covey.suite.suite import SUITE_FILE, Suite, load, parts_of
+from covey.suite.suite import SUITE_FILE, Suite, document_of, load
 
 _ABOUT_OUTPUT = (Verdict.NEW, Verdict.FAIL, Verdict.NEAR, Verdict.TIMEOUT)
 
@@ -26,30 +26,32 @@ def accept(
     `suite` is needed only if it was built in Python.
     """
     run = stored_run(run, state)
-    if (server := server_of(state)) and not suite and getattr(run, "owner", None) != server.about.user:
+    server = server_of(state)
+    if server and not suite and getattr(run, "owner", None) != server.about.user:
         suite = load()  # another's suite would run its sources' commands here
     elif server and not suite:
         _check_folder(run)
     patterns = words(match, "-k")
-    results = [r for r in recorded_results(run) if (task := record_of(r).task) and task.judging.expect]
+    results = [result for result in recorded_results(run) if (task := record_of(result).task) and task.judging.expect]
     for pattern in patterns:
         if not any(map(id_matcher([pattern]), (result.id for result in results))):
             raise InputError(
                 f"-k {pattern} matches no task of run {run.number} that has `expect`; it must match a whole id"
             )
     matches = id_matcher(patterns or ["*"])
-    if not (wanted := [result for result in results if result.verdict in _ABOUT_OUTPUT and matches(result.id)]):
+    wanted = [result for result in results if result.verdict in _ABOUT_OUTPUT and matches(result.id)]
+    if not wanted:
         return []
     suite = suite or suite_of(run)
-    document, place = parts_of(suite)
+    document, place = document_of(suite)
     axes = (place / "axes").table(document.get("axes", {}))
     everything = {name: ["*"] for name, source in axes.items() if isinstance(source, Mapping) and "default" in source}
     whole = Selection(everything, repeat=request_of(run).selection.repeat)
-    return Acceptor(Plan(suite, whole, {}), suite.root, results).accept(wanted)
+    return ExpectedFileUpdater(Plan(suite, whole, {}), suite.root, results).accept(wanted)
 
 
 def _check_folder(run: Run) -> None:
-    """Or the files would be written to another checkout than the one that the user is in."""
+    """Refuses a run from another checkout than the one that the user is in, where the files would be written."""
     recipe = request_of(run).recipe
     folder = os.fsdecode(os.path.dirname(recipe.path))
     is_here = os.path.join(os.path.realpath(folder), "").startswith(os.path.join(os.getcwd(), ""))

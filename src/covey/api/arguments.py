@@ -16,17 +16,20 @@ from covey.suite import scalars
 from covey.suite.place import Place
 
 if TYPE_CHECKING:
+    from distributed import Client as DaskClient
+
     from covey.client.runs import ServerClient
 
 Path = str | os.PathLike[str]
 Store: TypeAlias = "Path | ServerClient | None"
 """Where runs are: a folder, or the client of a server."""
+On: TypeAlias = "Path | DaskClient | ServerClient"
 Words = str | Iterable[str]
 STATE_FOLDER = ".covey"
 
 
 def server_at(on: object) -> ServerClient | None:
-    """If `on` is a server's URL, or its client."""
+    """Returns a client if `on` is a server's URL or is a client already."""
     if isinstance(on, str) and on.lower().startswith(("http://", "https://")):
         from covey.client.runs import ServerClient
 
@@ -35,6 +38,7 @@ def server_at(on: object) -> ServerClient | None:
 
 
 def server_of(state: object) -> ServerClient | None:
+    """Returns `state` if it is a server's client."""
     runs = sys.modules.get("covey.client.runs")  # loading it would cost a local command a third of its time
     return cast("ServerClient", state) if runs and isinstance(state, runs.ServerClient) else None
 
@@ -47,12 +51,12 @@ def state_folder(state: Store, root: str = ".") -> str:
 
 
 def from_here(path: str) -> str:
-    """An absolute path as messages give it: relative if it is below the current folder."""
+    """Returns an absolute path as messages give it: relative if it is below the current folder."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def stored_run(run: Run | int | None, state: Store) -> Run:
-    """By default the latest."""
+    """Returns the run with this number, or by default the latest."""
     if isinstance(run, Run):
         return run
     number = None if run is None else scalars.integer(run, Place("the run's number"))

@@ -1,4 +1,4 @@
-"""Steers a run that goes on in another process or thread."""
+"""Pauses, stops and inspects a run that goes on in another process or thread."""
 
 import time
 
@@ -16,51 +16,52 @@ from covey.store.run import Run
 
 def pause(run: int | None = None, *, match: Words = (), state: Store = None) -> Status:
     """Freezes the run's tasks and their timeouts, and starts none. With `match`, only those and their subtrees."""
-    return _ask(run, state, ControlRequest("pause", words(match, "-k")))
+    return _send(run, state, ControlRequest("pause", words(match, "-k")))
 
 
 def unpause(run: int | None = None, *, match: Words = (), state: Store = None) -> Status:
     """Lets paused tasks go on."""
-    return _ask(run, state, ControlRequest("unpause", words(match, "-k")))
+    return _send(run, state, ControlRequest("unpause", words(match, "-k")))
 
 
 def stop(run: int | None = None, *, match: Words = (), at_once: bool = False, state: Store = None) -> Status:
     """Cancels the run, and waits for its end. With `match`, it cancels only those tasks and does not wait."""
     patterns = words(match, "-k")
-    answer = _ask(run, state, ControlRequest("stop", patterns, at_once))
+    reply = _send(run, state, ControlRequest("stop", patterns, at_once))
     if server := server_of(state):
         if not patterns:
-            server.await_end(answer.run)
-        return answer
-    while not patterns and is_alive(state_folder(state), answer.run):
+            server.await_end(reply.run)
+        return reply
+    while not patterns and is_alive(state_folder(state), reply.run):
         time.sleep(0.02)
-    return answer
+    return reply
 
 
 def status(run: int | None = None, *, match: Words = (), most: int = 1000, state: Store = None) -> Status:
-    """What runs, and why each waiting task waits."""
-    return _ask(run, state, ControlRequest("status", words(match, "-k"), most=most))
+    """Returns what runs, and why each waiting task waits."""
+    return _send(run, state, ControlRequest("status", words(match, "-k"), most=most))
 
 
-def _ask(number: int | None, state: Store, question: ControlRequest) -> Status:
+def _send(number: int | None, state: Store, request: ControlRequest) -> Status:
+    """Sends a request to the run with this number, or to the only one that goes on."""
     server = server_of(state)
     runs = list[Run]()
     if number is not None:
         runs = [open_run(number, state=state)]
     else:
-        runs += server.runs_meant()[::-1] if server else list_runs(state=state)
+        runs += server.default_runs()[::-1] if server else list_runs(state=state)
     running = [run.number for run in runs if run.state == "running"]
     if len(running) > 1:
         raise InputError(f"several runs are going on; name one of {join_truncated([*map(str, running)])}")
     if not running:
         latest = runs[-1] if runs else open_run(state=state)
-        if question.action == "status":
+        if request.action == "status":
             return Status(latest.number)
-        raise InputError(f"nothing to {question.action}: run {latest.number} is over")
+        raise InputError(f"nothing to {request.action}: run {latest.number} is over")
     if server:
-        return server.ask(running[0], question)
-    data = send_request(state_folder(state), running[0], msgpack.encode(question))
-    answer = msgpack.decode(data, type=ControlReply) if data else ControlReply(Status(running[0]))
-    if answer.error:
-        raise InputError(answer.error)
-    return answer.status
+        return server.control(running[0], request)
+    data = send_request(state_folder(state), running[0], msgpack.encode(request))
+    reply = msgpack.decode(data, type=ControlReply) if data else ControlReply(Status(running[0]))
+    if reply.error:
+        raise InputError(reply.error)
+    return reply.status

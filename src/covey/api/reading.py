@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from covey.api.arguments import Path, Store, Words, stored_run, words
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
-from covey.reports.diff import Diff, compare
-from covey.reports.sides import Side, ValueSide
+from covey.reports.diff import AxisValueSide, Diff, DiffSide, compare
 from covey.reports.tree import write_result
 from covey.store.run import Run, earlier_runs, recorded_results, request_of
 from covey.suite.template import NAME
@@ -20,7 +19,7 @@ Source = Run | int | Path
 def diff(
     before: Source | None = None, after: Source | None = None, *, run: Run | int | None = None, state: Store = None
 ) -> Diff:
-    """Each side is a run, its number, or a file that --json wrote.
+    """Compares two runs. Each side is a run, its number, or a file that --json wrote.
 
     By default they are the last two runs that were made without --failed.
 
@@ -34,7 +33,7 @@ def diff(
                 "to compare within one run, as --run does, give two values of one axis, such as: cc=gcc cc=tcc"
             )
         run = stored_run(run, state)
-        return compare(ValueSide(run, *one, other[1]), ValueSide(run, *other, other[1]))
+        return compare(AxisValueSide(run, *one, other[1]), AxisValueSide(run, *other, other[1]))
     passed_over: list[int] = []
     if after is None:
         latest = stored_run(None, state)
@@ -48,7 +47,9 @@ def diff(
     later = after if isinstance(after, str | os.PathLike) else stored_run(after, state)
     if before is None:
         before = _run_before(later, state, passed_over)
-    found = compare(Side(before if isinstance(before, str | os.PathLike) else stored_run(before, state)), Side(later))
+    found = compare(
+        DiffSide(before if isinstance(before, str | os.PathLike) else stored_run(before, state)), DiffSide(later)
+    )
     found.passed_over = sorted(passed_over)
     return found
 
@@ -80,7 +81,7 @@ def _first_whole(runs: Iterable[Run], passed_over: list[int]) -> Run | None:
 
 
 def _value(side: Source | None) -> tuple[str, str] | None:
-    """The axis and the value, unless it is a file's name."""
+    """Returns the axis and the value of a side such as cc=gcc, unless that is a file's name."""
     parts = re.fullmatch(rf"({NAME})=(.*)", side, re.DOTALL) if isinstance(side, str) else None
     return (parts[1], parts[2]) if parts and not os.path.exists(parts[0]) else None
 

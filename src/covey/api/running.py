@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import cast
 
-from covey.api.arguments import Path, Words, limit_of_cache, limit_of_runs, selection_of, server_at, state_folder
-from covey.api.asking import asked, limit_of_failures, placement_words
-from covey.api.sites import Sites, labels_wanted, offer_of
+from covey.api.arguments import On, Path, Words, limit_of_cache, limit_of_runs, selection_of, server_at, state_folder
+from covey.api.options import RunArguments, check_run, placement_words, worker_config
 from covey.backends.backend import ClusterLost
-from covey.backends.spec import BackendSpec
+from covey.backends.factory import backend_factory
+from covey.backends.spec import backend_spec
 from covey.coordinator.control import Control, controlled_by_signals
-from covey.coordinator.events import Listener
-from covey.coordinator.run import RunSetup, execute
+from covey.coordinator.loop import RunSetup
+from covey.coordinator.run import execute
 from covey.model.errors import RunError
+from covey.model.events import Listener
 from covey.model.text import escape_surrogates
 from covey.store.database import Database
 from covey.store.maintenance import after_run
@@ -22,13 +23,6 @@ from covey.suite.plan import Plan
 from covey.suite.suite import Suite, load
 from covey.system.extras import require_extra
 from covey.system.walk import WalkStopped
-
-if TYPE_CHECKING:
-    from distributed import Client
-
-    from covey.client.runs import ServerClient as ServersClient
-
-On: TypeAlias = "Path | Client | ServersClient"
 
 
 def run(
@@ -63,45 +57,41 @@ def run(
     The arguments are those of `covey run`: `select` is -s, `tasks` is -t and `match` is -k. Without a
     suite it runs the covey.toml here, or with `resume` or `failed` that of the last run.
     """
+    given = cast(
+        RunArguments, {name: value for name, value in locals().items() if name in RunArguments.__annotations__}
+    )
     if server := server_at(on):
         from covey.api import submitting
 
         submitting.refuse_local_options(memory=memory, gpus=gpus, state=state, scratch=scratch)
-        chosen = {"select": select, "tasks": tasks, "match": match, "shard": shard, "repeat": repeat, "only": only}
-        limits = {"jobs": jobs, "max_failures": max_failures, "timeout": timeout, "retries": retries, "wait": wait}
-        others: dict[str, Any] = {"resume": resume, "failed": failed, "cache": cache, "interface": interface}
-        return submitting.run(server, suite, on_event, control, chosen | limits | others)
-    where = BackendSpec(on)
-    selection = selection_of(select, tasks, match, shard, repeat)
-    offer = offer_of(jobs, memory, gpus, scratch)
+        return submitting.run(server, suite, on_event, control, given)
+    spec = backend_spec(on)
+    config = worker_config(jobs, memory, gpus, scratch)
     if interface:
         require_extra("gang", "psutil")
-        offer.reports_interfaces = True
-    sites = Sites(where, offer, ship, only, wait)
-    max_failures = limit_of_failures(max_failures)
-    keep = limit_of_runs()
-    cache_size = limit_of_cache()
-    work = asked(suite, selection, resume, failed, timeout, retries, state)
-    control = control or Control()
-    work.request.launcher = where.launcher
-    work.request.placement = [
-        *map(escape_surrogates, where.option()),
-        *placement_words(labels_wanted(only), jobs=jobs, memory=memory, gpus=gpus, ship=ship, interface=interface),
-    ]
-    with where.environment():
-        plan = Plan(work.suite, work.request.selection, work.request.forced, work.ids)
-        with sites.open(plan, folder := state_folder(work.store)) as site:
-            setup = RunSetup(site, max_failures, cache, control, on_event, interface or "")
+        config.reports_interfaces = True
+    max_runs = limit_of_runs()
+    max_cache_bytes = limit_of_cache()
+    checked = check_run(suite, state, given)
+    request = checked.request
+    request.launcher = list(spec.launcher)
+    flags = placement_words(checked.options.only, jobs=jobs, memory=memory, gpus=gpus, ship=ship, interface=interface)
+    request.placement = [*map(escape_surrogates, spec.option()), *flags]
+    folder = state_folder(checked.store)
+    with spec.environment():
+        plan = Plan(checked.suite, request.selection, request.forced, checked.ids)
+        with backend_factory(spec, config, plan, folder, wait=checked.options.wait, ship=ship) as factory:
+            setup = RunSetup(factory, checked.options, control or Control(), on_event)
             database = Database(folder, create=True)
-            with controlled_by_signals(control):
+            with controlled_by_signals(setup.control):
                 try:
-                    finished = execute(plan, work.request, database, setup, work.resumed)
+                    finished = execute(plan, request, database, setup, checked.resumed)
                 except ClusterLost as error:
                     raise RunError(f"{error}; the same command with --resume goes on") from None
                 except WalkStopped:  # amid the files of the results to keep, so the run is as it was
-                    assert work.resumed
-                    finished = work.resumed
-    after_run(database, finished.number, keep, cache_size, plan.may_cache)
+                    assert checked.resumed
+                    finished = checked.resumed
+    after_run(database, finished.number, max_runs, max_cache_bytes, plan.may_cache)
     return finished
 
 
@@ -113,6 +103,6 @@ def list_tasks(
     match: Words = (),
     shard: tuple[int, int] | None = None,
 ) -> Iterator[str]:
-    """The ids of the tasks that `run` would run."""
+    """Returns the ids of the tasks that `run` would run."""
     suite = suite if isinstance(suite, Suite) else load(suite)
     return Plan(suite, selection_of(select, tasks, match, shard), {}).matrix.ids()

@@ -1,4 +1,4 @@
-"""`covey.connect`."""
+"""`covey.connect`, and the object that it returns."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from contextlib import AbstractContextManager
 from typing import Literal, Unpack
 from urllib.parse import quote
 
-from covey.acceptance.choice import Accepted
-from covey.api import accepting, control, devices, leasing, reading, submitting, workers
+from covey.acceptance import Accepted
+from covey.api import accepting, control, devices, reading, submitting, workers
 from covey.api.arguments import Path, Words
 from covey.client.runs import ServerClient, ServerRun
+from covey.client.submit import watch_run
 from covey.coordinator.control import Control
-from covey.coordinator.events import Listener
+from covey.devices.lease import Lease
 from covey.model.control import Status
 from covey.model.device import DeviceStatus
+from covey.model.events import Listener
 from covey.model.text import escape_surrogates
 from covey.model.worker import Inspection
 from covey.protocol import http
@@ -28,12 +30,14 @@ from covey.suite.suite import Suite
 
 
 def connect(url: str, *, token: str | None = None, ca: Path | None = None) -> Server:
-    """The token is by default COVEY_TOKEN, or else the one of `covey login`. `ca` is a certificate to trust."""
+    """Connects to a server. The token is by default COVEY_TOKEN, or that of `covey login`. `ca` is a certificate to
+    trust.
+    """
     return Server(ServerClient(scalars.string(url, Place("the URL")), token, os.fspath(ca) if ca else None))
 
 
 class Server:
-    """What `covey.connect` returns. A method is as covey's function of its name; "the latest run" is one's own."""
+    """A connection to a server. A method does what covey's function of its name does; "the latest run" is one's own."""
 
     def __init__(self, client: ServerClient) -> None:
         self._client = client
@@ -51,7 +55,7 @@ class Server:
         suite: Suite | Path | None = None,
         *,
         on_event: Listener | None = None,
-        **options: Unpack[submitting.Submitting],
+        **options: Unpack[submitting.SubmitArguments],
     ) -> ServerRun:
         """Returns once the server has the run. The events are those of the upload."""
         return submitting.submit(self._client, suite, on_event, **options)
@@ -60,7 +64,7 @@ class Server:
         self, run: Run | int | None = None, *, on_event: Listener | None = None, control: Control | None = None
     ) -> ServerRun:
         """Gives the run's events from its start, and returns it once it is over."""
-        return submitting.watch(self._client, self.open_run(run), on_event, control)
+        return watch_run(self._client, self.open_run(run), on_event, control)
 
     def run(
         self,
@@ -68,7 +72,7 @@ class Server:
         *,
         on_event: Listener | None = None,
         control: Control | None = None,
-        **options: Unpack[submitting.Submitting],
+        **options: Unpack[submitting.SubmitArguments],
     ) -> ServerRun:
         return submitting.run(self._client, suite, on_event, control, options)
 
@@ -76,7 +80,7 @@ class Server:
         return self._client.run(_number(run))
 
     def list_runs(self) -> list[ServerRun]:
-        """All that one may see, oldest first."""
+        """Returns all runs that one may see, oldest first."""
         return [*self._client.runs()][::-1]
 
     def remove_runs(self, *runs: Run | int) -> Cleaned:
@@ -113,27 +117,32 @@ class Server:
         return accepting.accept(self.open_run(run), match=match, suite=suite, state=self._client)
 
     def share(self, run: Run | int, user: str, right: Literal["read", "full"]) -> None:
-        share = http.Share("read" if scalars.choice(right, Place("the right"), ("read", "full")) == "read" else "full")
+        share = http.ShareGrant(
+            "read" if scalars.choice(right, Place("the right"), ("read", "full")) == "read" else "full"
+        )
         self._client.send("PUT", self._share_path(run, user), share, object)
 
     def unshare(self, run: Run | int, user: str) -> None:
         self._client.send("DELETE", self._share_path(run, user), None, object)
 
     def shares(self, run: Run | int) -> dict[str, str]:
-        """Rights by user."""
+        """Returns each user's right."""
         return self._client.get(f"{self._path(run)}/shares", dict[str, str])
 
     def reserve(self, group: str, *users: str) -> None:
         """Keeps a group of workers for these users, and admins. It takes an admin."""
         self._client.send(
-            "PUT", "/reservations", http.Reservation(escape_surrogates(group), [*map(escape_surrogates, users)]), object
+            "PUT",
+            "/reservations",
+            http.GroupReservation(escape_surrogates(group), [*map(escape_surrogates, users)]),
+            object,
         )
 
     def unreserve(self, group: str) -> None:
         self._client.send("DELETE", "/reservations", None, object, group=escape_surrogates(group))
 
     def reservations(self) -> dict[str, list[str]]:
-        """Users by group."""
+        """Returns the users of each group."""
         return self._client.get("/reservations", dict[str, list[str]])
 
     def check(
@@ -152,11 +161,11 @@ class Server:
 
     def lease(
         self, key: str, suite: Suite | Path | None = None, *, wait: float | str | None = None
-    ) -> AbstractContextManager[leasing.Lease]:
-        return leasing.lease(key, suite, wait=wait, on=self._client)
+    ) -> AbstractContextManager[Lease]:
+        return devices.lease(key, suite, wait=wait, on=self._client)
 
     def revoke(self, key: str) -> list[DeviceStatus]:
-        return leasing.revoke(key, on=self._client)
+        return devices.revoke(key, on=self._client)
 
     def _path(self, run: Run | int) -> str:
         return f"/runs/{self.open_run(run).number}"

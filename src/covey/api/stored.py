@@ -1,13 +1,10 @@
 """Opens and removes stored runs."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.api.arguments import Path, Store, limit_of_cache, server_of, state_folder, stored_run
+from covey.api.arguments import On, Path, Store, limit_of_cache, server_of, state_folder, stored_run
 from covey.store import maintenance
 from covey.store.database import Database
 from covey.store.maintenance import Cleaned
@@ -16,19 +13,16 @@ from covey.suite import scalars
 from covey.suite.place import Place
 from covey.worker.host import restore_devices
 
-if TYPE_CHECKING:
-    from covey.api.running import On
-
 RUNS_AFTER_CLEAN = 10
 
 
 def open_run(number: int | None = None, *, state: Store = None) -> Run:
-    """A stored run; by default the latest."""
+    """Returns a stored run, by default the latest."""
     return stored_run(number, state)
 
 
 def list_runs(*, state: Store = None) -> list[Run]:
-    """The stored runs, oldest first."""
+    """Returns the stored runs, oldest first."""
     if server := server_of(state):
         return list[Run](server.runs())[::-1]
     database = Database(state_folder(state))
@@ -55,15 +49,15 @@ def clean(
     With `on`, it leaves the store alone, and removes shipped files and such folders from every worker.
     """
     if on != "local":
-        from covey.api.workers import clean_workers
-        from covey.backends.spec import BackendSpec
+        from covey.backends.spec import backend_spec
+        from covey.coordinator.inspection import clean_workers
 
-        return clean_workers(BackendSpec(on), shared, state)
+        return clean_workers(backend_spec(on), state_folder(state), shared)
     most = limit_of_cache() if cache_size is None else scalars.size(cache_size, Place("--cache-size"))
     keep = scalars.integer(keep, Place("--keep"), 0)
     folder = state_folder(state)
-    devices = restore_devices(True)
+    devices = restore_devices(thoroughly=True)
     if devices and not os.path.exists(folder):
-        return Cleaned([], 0, 0, 0, False, devices=devices)
+        return Cleaned(runs=[], cache_entries=0, scratch_folders=0, freed_bytes=0, deferred=False, devices=devices)
     database = Database(folder)
     return replace(maintenance.clean(database, maintenance.old_runs(database, keep), most, shared), devices=devices)

@@ -1,1 +1,1 @@
-"""What carries tasks to workers."""
+"""The backends, which carry a coordinator's orders to its workers: directly, or over a transport to agents."""

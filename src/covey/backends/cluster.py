@@ -1,159 +1,131 @@
-"""The backend for workers that a carrier reaches."""
+"""The backend for workers that a transport reaches. It ships a task's files to a worker that does not see them."""
 
-import time
+import threading
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from covey.backends.backend import BackendEvent, ClusterLost, WorkerConnected, WorkerLost
-from covey.backends.connections import AgentConnection, ClusterRunConfig, ConnectionManager
+from covey.backends.backend import BackendEvent, ClusterLost, WorkerLost
+from covey.backends.connections import CHECK_INTERVAL, AgentConnection, ClusterRunConfig, ConnectionManager
 from covey.backends.transport import Transport
 from covey.files.blobs import blob_path
-from covey.files.inputs import InputFileSystem
 from covey.files.manifest import CannotShip, ManifestBuilder, relocation
 from covey.files.missing import MissingFileDetector
-from covey.model.attempt import WORKSPACE, Attempt
+from covey.model.attempt import WORKSPACE, error_attempt
 from covey.model.command import late_mark, map_words
 from covey.model.errors import RunError
 from covey.model.task import map_paths
-from covey.model.verdict import Verdict
-from covey.protocol import worker as p
-from covey.protocol.slot import AttemptFinished, CancelTask, SlotOrder, StartTask, TasksReturned
-from covey.protocol.worker import ProbeHost, WorkerOrder
+from covey.protocol.slot import AttemptFinished, CancelTask, StartTask, TasksReturned
+from covey.protocol.worker import SlotAddressed, WorkerOrder
 from covey.system.ipc import frame
+from covey.system.limits import start_thread
 
-_FAREWELL = 8.0
-_BEFORE_REST = 3.0
+_SUSPEND_TIMEOUT = 3.0
 
 
 class ClusterBackend:
-    def __init__(self, carrier: Transport, terms: ClusterRunConfig) -> None:
-        self._terms = terms
-        self._board = ConnectionManager(carrier, terms)
-        self.swept = self._board.swept
-        self._shipper = Shipper(terms.root, self._board.sources, terms.disk)
-        self._hints = MissingFileDetector(terms.root, "worker", terms.disk.glob)
-        self._peers: dict[int, AgentConnection] = {}
+    """A Backend over a ConnectionManager, which a thread drives so that a busy coordinator still answers pings."""
+
+    def __init__(self, transport: Transport, config: ClusterRunConfig) -> None:
+        self._transport = transport
+        self._config = config
+        self._manager = ConnectionManager(transport, config)
+        self._lock = threading.Condition()  # for the manager and `_failure`
+        self._failure: Exception | None = None
+        self.cleaned = self._manager.cleaned
+        self._manifests = ManifestBuilder(self._manager.sources, config.files)
+        self._missing_files = MissingFileDetector(config.root, "worker", config.files.glob)
         self._unsent: dict[AgentConnection, list[bytes]] = {}
-        self._shipped: dict[tuple[int, str], StartTask] = {}
-        self._awaited = 1
+        self._shipped: dict[tuple[int, str], StartTask] = {}  # by slot and id
+        self._pending_workers = 1
+        self._thread = start_thread(self._serve, name="covey-connections")
 
-    def awaited(self) -> int:
-        return self._awaited
+    def pending_workers(self) -> int:
+        return self._pending_workers
 
-    def send(self, slot: int, order: SlotOrder | ProbeHost | WorkerOrder) -> None:
-        """Orders gather until the next `wait`, and travel as one packet."""
-        if not (peer := self._peers.get(slot)):
+    def send(self, slot: int, order: WorkerOrder) -> None:
+        """Buffers the order until the next `wait`, so that many travel as one packet."""
+        connection = self._manager.by_slot.get(slot)
+        if not (connection and connection.worker):
             return
         if isinstance(order, StartTask):
             for file in (file for files in order.needed.values() for file in files if file.digest):
-                self._board.sources[file.digest] = blob_path(self._terms.state, file.digest)
-            if not (
-                shipped := self._shipped_order(slot, order, peer) if peer.worker and peer.worker.gets_files else order
-            ):
-                return
-            order = shipped
+                self._manager.sources[file.digest] = blob_path(self._config.store, file.digest)
+            if connection.worker.gets_files:
+                try:
+                    order = self._with_files(slot, order)
+                except CannotShip as error:
+                    attempt = error_attempt(order.attempt, str(error), connection.worker.name, slot)
+                    self.post(AttemptFinished(order.task.id, attempt))
+                    return
         elif isinstance(order, CancelTask):
-            with self._board.lock:
-                peer.on_cancel(order)
-        self._unsent.setdefault(peer, []).append(
-            frame(order if isinstance(order, ProbeHost) else p.ToSlot(slot, order))
-        )
+            with self._lock:
+                connection.on_cancel(order)
+        self._unsent.setdefault(connection, []).append(frame(SlotAddressed(slot, order)))
 
     def wait(self, seconds: float) -> Sequence[BackendEvent]:
-        board = self._board
-        with board.lock:
+        manager = self._manager
+        with self._lock:
             self._flush()
-            if seconds and not (board.news or board.failure):
-                board.lock.wait(seconds)
-            news = list(board.news)
-            self._awaited = len(board.awaited)
-            board.news.clear()
-            if board.failure and not news:
-                raise board.failure if isinstance(board.failure, RunError) else RunError(repr(board.failure))
-            for item in news:
-                if isinstance(item, WorkerConnected):
-                    peer = next((peer for peer in board.peers.values() if peer.worker is item.worker), None)
-                    self._peers |= dict.fromkeys(item.worker.slots, peer) if peer else {}
-        for item in news if self._shipped else ():
-            self._follow_shipment(item)
-        return news
+            if seconds and not (manager.events or self._failure):
+                self._lock.wait(seconds)
+            events = manager.events.copy()
+            manager.events.clear()
+            self._pending_workers = len(manager.pending)
+            if self._failure and not events:
+                raise self._failure if isinstance(self._failure, RunError) else RunError(repr(self._failure))
+        if self._shipped:
+            for event in events:
+                self._check_shipped(event)
+        return events
 
     def post(self, item: BackendEvent | ClusterLost) -> None:
-        """From any thread: `wait` returns it, or raises it."""
-        with self._board.lock:
+        """Has `wait` return an event, or raise an error. Any thread may call it."""
+        with self._lock:
             if isinstance(item, ClusterLost):
-                self._board.failure = item
+                self._failure = item
             else:
-                self._board.news.append(item)
-            self._board.lock.notify_all()
+                self._manager.events.append(item)
+            self._lock.notify_all()
 
-    def rest(self, resting: bool) -> None:
-        board = self._board
-        with board.lock:
+    def set_suspended(self, suspended: bool) -> None:
+        with self._lock:
             self._flush()
-            board.is_resting = resting
-            peers = [peer for peer in board.peers.values() if peer.worker]
-            for peer in board.peers.values():
-                peer.heard = time.monotonic()
-            self._tell_all(p.Suspend(resting), peers)
-            board.lock.wait_for(lambda: not resting or all(peer.is_resting for peer in peers), _BEFORE_REST)
+            connections = self._manager.set_suspended(suspended)
+            if suspended:
+                self._lock.wait_for(lambda: all(each.is_suspended for each in connections), _SUSPEND_TIMEOUT)
 
     def close(self) -> None:
-        board = self._board
-        with board.lock:
-            board.is_closing = True
-            now = time.monotonic()
-            self._tell_all(p.CloseRun(), list(board.peers.values()))
-            for peer in board.peers.values():
-                answers = peer.worker and now - peer.heard < 2 * p.PING_FRACTION * self._terms.silence
-                peer.deadline = peer.deadline or now + (_FAREWELL if answers else 1.0)
-        board.thread.join()
+        with self._lock:
+            self._manager.begin_closing()
+        self._thread.join()
 
-    def _tell_all(self, message: p.ToAgent, peers: list[AgentConnection]) -> None:
-        for peer in peers:
-            peer.say(message)
-            self._board.flush(peer)
+    def _serve(self) -> None:
+        manager = self._manager
+        failure = None
+        try:
+            while manager.connections or not manager.is_closing:
+                events = self._transport.receive(CHECK_INTERVAL)
+                with self._lock:
+                    manager.handle(events)
+                    self._lock.notify_all()
+        except Exception as error:
+            failure = error
+        with self._lock:
+            self._failure = failure or self._failure
+            manager.close()
+            self._lock.notify_all()
 
     def _flush(self) -> None:
-        for peer, frames in self._unsent.items():
-            peer.unsent += frames
-            self._board.flush(peer)
+        for connection, frames in self._unsent.items():
+            connection.unsent += frames
+            self._manager.flush(connection)
         self._unsent.clear()
 
-    def _shipped_order(self, slot: int, start: StartTask, peer: AgentConnection) -> StartTask | None:
-        try:
-            shipped = self._shipper.ship(start)
-        except CannotShip as error:
-            name = peer.worker.name if peer.worker else ""
-            attempt = Attempt(start.attempt, Verdict.ERROR, str(error), name, slot, time.time())
-            with self._board.lock:
-                self._board.news.append(AttemptFinished(start.task.id, attempt))
-            return None
-        start.files = shipped.files
+    def _with_files(self, slot: int, start: StartTask) -> StartTask:
+        """Returns the order with the task's files, and with its paths moved into the workspace. Raises CannotShip."""
+        start.files, roots = self._manifests.build(start.task, [self._config.root])
         self._shipped[slot, start.task.id] = start
-        return shipped
-
-    def _follow_shipment(self, item: BackendEvent) -> None:
-        if isinstance(item, AttemptFinished) and (start := self._shipped.pop((item.attempt.slot, item.id), None)):
-            self._hints.add_to(item, start)
-        elif isinstance(item, TasksReturned):
-            for id in item.ids:
-                self._shipped.pop((item.slot, id), None)
-        elif isinstance(item, WorkerLost) and item.is_gone:
-            lines = self._board.peers
-            self._shipped = {key: start for key, start in self._shipped.items() if self._peers[key[0]].line in lines}
-
-
-class Shipper:
-    def __init__(self, root: bytes, sources: dict[str, bytes], disk: InputFileSystem) -> None:
-        """It notes in `sources` where each content is."""
-        self._root = root
-        self._manifests = ManifestBuilder(sources, disk)
-
-    def ship(self, start: StartTask) -> StartTask:
-        """Raises CannotShip."""
-        files, roots = self._manifests.of(start.task, [self._root])
         relocate = relocation(roots, late_mark(WORKSPACE))
         task = map_paths(start.task, relocate)
         task.command.late = [*task.command.late, WORKSPACE]
@@ -161,4 +133,16 @@ class Shipper:
             replace(service, command=map_words(service.command, relocate), bundle=relocate(service.bundle))
             for service in task.services
         ]
-        return replace(start, task=task, files=files)
+        return replace(start, task=task)
+
+    def _check_shipped(self, event: BackendEvent) -> None:
+        """Looks for files that a shipped task has missed, and forgets the tasks that are over."""
+        if isinstance(event, AttemptFinished) and (start := self._shipped.pop((event.attempt.slot, event.id), None)):
+            self._missing_files.check(event, start)
+        elif isinstance(event, TasksReturned):
+            for id in event.ids:
+                self._shipped.pop((event.slot, id), None)
+        elif isinstance(event, WorkerLost) and event.is_gone:
+            manager = self._manager
+            for key in [key for key in self._shipped if manager.by_slot[key[0]].number not in manager.connections]:
+                del self._shipped[key]

@@ -1,4 +1,4 @@
-"""The carrier for --ship on one machine: one agent, over a socket."""
+"""The transport for --ship on one machine, and for a server's own slots: one agent, over a socket."""
 
 import contextlib
 import queue
@@ -6,67 +6,63 @@ import select
 import socket
 import subprocess
 
-from covey.backends.transport import (
-    ConnectionClosed,
-    DataReceived,
-    TransportEvent,
-    WorkersListed,
-    drain,
-    launch_agent,
-    wake_agent,
-)
+from covey.backends import transport as t
 from covey.model.worker import WorkerConfig
 from covey.system.host import task_environment
 from covey.system.limits import start_thread
 
-_WAKE_EVERY_MS = 250
+_WAKE_INTERVAL_MS = 250
 
 
 class LocalTransport:
-    def __init__(self, offer: WorkerConfig) -> None:
-        self._offer = offer
-        self._signals: queue.SimpleQueue[TransportEvent] = queue.SimpleQueue()
-        self._signals.put(WorkersListed([""]))
-        self._outboxes: dict[int, tuple[socket.socket, queue.SimpleQueue[bytes]]] = {}
+    """A Transport to agents that are children of this process, with a thread for each direction."""
 
-    def open(self, line: int, address: str) -> None:
-        connection, process = launch_agent(self._offer, task_environment())
-        self._outboxes[line] = connection, (outbox := queue.SimpleQueue[bytes]())
-        start_thread(self._read, line, connection, process)
-        start_thread(_write, connection, outbox)
+    def __init__(self) -> None:
+        self._events: queue.SimpleQueue[t.TransportEvent] = queue.SimpleQueue()
+        self._events.put(t.WorkersListed([""]))
+        self._agents: dict[int, tuple[socket.socket, queue.SimpleQueue[bytes]]] = {}
 
-    def send(self, line: int, data: bytes) -> None:
-        if found := self._outboxes.get(line):
-            found[1].put(data)
+    def connect(self, connection: int, address: str) -> None:
+        stream, process = t.launch_agent(WorkerConfig(), task_environment())
+        outbox = queue.SimpleQueue[bytes]()
+        self._agents[connection] = stream, outbox
+        start_thread(self._read, connection, stream, process)
+        start_thread(_write, stream, outbox)
 
-    def hang_up(self, line: int) -> None:
-        if found := self._outboxes.pop(line, None):
-            found[1].put(b"")
+    def send(self, connection: int, data: bytes) -> None:
+        if agent := self._agents.get(connection):
+            agent[1].put(data)
+
+    def disconnect(self, connection: int) -> None:
+        if agent := self._agents.pop(connection, None):
+            stream, outbox = agent
+            outbox.put(b"")
             with contextlib.suppress(OSError):
-                found[0].shutdown(socket.SHUT_WR)
+                stream.shutdown(socket.SHUT_WR)
 
-    def receive(self, seconds: float) -> list[TransportEvent]:
-        return drain(self._signals, seconds)
+    def receive(self, seconds: float) -> list[t.TransportEvent]:
+        return t.drain(self._events, seconds)
 
     def close(self) -> None:
-        for line in list(self._outboxes):
-            self.hang_up(line)
+        for connection in list(self._agents):
+            self.disconnect(connection)
 
-    def _read(self, line: int, connection: socket.socket, process: "subprocess.Popen[bytes]") -> None:
+    def _read(self, connection: int, stream: socket.socket, process: "subprocess.Popen[bytes]") -> None:
         poller = select.poll()
-        poller.register(connection, select.POLLIN)
+        poller.register(stream, select.POLLIN)
         with contextlib.suppress(OSError):
             while True:
-                while not poller.poll(_WAKE_EVERY_MS):
-                    wake_agent(process)
-                if not (data := connection.recv(1 << 20)):
+                while not poller.poll(_WAKE_INTERVAL_MS):
+                    t.wake_agent(process)
+                data = stream.recv(1 << 20)
+                if not data:
                     break
-                self._signals.put(DataReceived(line, data))
+                self._events.put(t.DataReceived(connection, data))
         process.wait()
-        self._signals.put(ConnectionClosed(line, "its agent ended"))
+        self._events.put(t.ConnectionClosed(connection, t.AGENT_ENDED))
 
 
-def _write(connection: socket.socket, outbox: "queue.SimpleQueue[bytes]") -> None:
+def _write(stream: socket.socket, outbox: "queue.SimpleQueue[bytes]") -> None:
     with contextlib.suppress(OSError):
         while data := outbox.get():
-            connection.sendall(data)
+            stream.sendall(data)

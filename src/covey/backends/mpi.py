@@ -1,4 +1,4 @@
-"""The carrier for an MPI job: rank 0 coordinates, and each other rank relays for an agent."""
+"""The transport for an MPI job: rank 0 is the coordinator, and each other rank relays for an agent."""
 
 from __future__ import annotations
 
@@ -16,14 +16,19 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Struct
+
+from covey.backends.spec import BackendSpec
 from covey.backends.transport import (
+    AGENT_ENDED,
     ConnectionClosed,
     DataReceived,
+    Transport,
     TransportEvent,
     WorkersListed,
+    is_rank_variable,
     launch_agent,
     wake_agent,
-    without_rank_variables,
 )
 from covey.model.errors import InputError, RunError
 from covey.model.worker import WorkerConfig
@@ -33,13 +38,13 @@ from covey.system.signals import STOP_SIGNALS
 from covey.worker.host import host_name
 
 _OPEN, _DATA, _CLOSE, _RELEASE = range(4)
-_FIRST_NAP = 0.001
-_LONGEST_NAP = 0.02
+_MIN_SLEEP = 0.001
+_MAX_SLEEP = 0.02
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
-class _Post:
-    """Never blocks, since a blocking call of MPI's spins."""
+class _Communicator:
+    """This rank's messages. No method blocks, since a blocking call of MPI's spins on a core."""
 
     def __init__(self) -> None:
         require_extra("mpi", "mpi4py")
@@ -52,7 +57,7 @@ class _Post:
         self.rank = self.world.Get_rank()
         self.size = self.world.Get_size()
         self._sending: list[Any] = []
-        self._nap = _FIRST_NAP
+        self._sleep = _MIN_SLEEP
         if self.size == 1 and any(os.environ.get(name, "1") != "1" for name in _SIZES):
             raise InputError("each rank is alone: mpi4py uses another MPI than the launcher does; use that MPI's own")
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -60,158 +65,191 @@ class _Post:
         here = [rank for rank in range(1, self.size) if places[rank][0] == host_name()] if self.rank else [0]
         sharers = sum(places[rank][1] == cores for rank in here)
         name = f"{host_name()}/{self.rank}"
-        self.offer = WorkerConfig(name=name, share=(here.index(self.rank), len(here)), core_sharers=sharers)
+        self.worker_config = WorkerConfig(name=name, share=(here.index(self.rank), len(here)), core_sharers=sharers)
 
-    def send(self, rank: int, kind: int, line: int = 0, data: bytes = b"") -> None:
-        self._sending.append(self.world.Isend(line.to_bytes(4) + data, rank, kind))
-        self._nap = _FIRST_NAP
+    def send(self, rank: int, kind: int, connection: int = 0, data: bytes = b"") -> None:
+        self._sending.append(self.world.Isend(connection.to_bytes(4) + data, rank, kind))
+        self._sleep = _MIN_SLEEP
 
     def receive(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields the kind, the connection and the data of each message that has come."""
         self._sending = [request for request in self._sending if not request.Test()]
         status = self._mpi.Status()
         # A probe that finds nothing may only just have made the next message visible.
         while self.world.Iprobe(status=status) or self.world.Iprobe(status=status):
-            request = self.world.Irecv(message := bytearray(status.Get_count()), status.source, status.tag)
+            message = bytearray(status.Get_count())
+            request = self.world.Irecv(message, status.source, status.tag)
             while not request.Test():
-                time.sleep(_FIRST_NAP / 10)
-            self._nap = _FIRST_NAP
+                time.sleep(_MIN_SLEEP / 10)
+            self._sleep = _MIN_SLEEP
             yield status.tag, int.from_bytes(message[:4]), bytes(message[4:])
 
-    def nap(self) -> float:
-        """How long to sleep: longer each time that nothing has happened."""
-        self._nap = min(self._nap * 1.3, _LONGEST_NAP)
-        return self._nap
+    def next_sleep(self) -> float:
+        """Returns how long to sleep, which is longer each time that nothing has happened."""
+        self._sleep = min(self._sleep * 1.3, _MAX_SLEEP)
+        return self._sleep
 
     def finish(self) -> None:
-        for rank in range(1, self.size) if self.rank == 0 else ():
-            self.send(rank, _RELEASE)
+        """Releases the other ranks, waits for all, and finalises MPI."""
+        if self.rank == 0:
+            for rank in range(1, self.size):
+                self.send(rank, _RELEASE)
         everyone = self.world.Ibarrier()
         while not everyone.Test():
             for _ in self.receive():
                 pass
-            time.sleep(self.nap())
+            time.sleep(self.next_sleep())
         self._mpi.Finalize()
 
 
 @functools.cache
-def _post() -> _Post:
-    return _Post()
+def _communicator() -> _Communicator:
+    return _Communicator()
 
 
-def join_job() -> int:
-    """Returns the number of other ranks, in rank 0. The others serve until it leaves, and then raise SystemExit."""
-    post = _post()
-    if post.rank == 0:
+class MpiSpec(BackendSpec):
+    """`--on mpi`. On a rank other than 0, the constructor serves until rank 0 leaves, and then raises SystemExit."""
+
+    def __init__(self, on: object) -> None:
+        super().__init__(on)
+        communicator = _communicator()
+        if communicator.rank:
+            # A rank that exits first gets rank 0 killed before its reports are written.
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            with self.environment():
+                _relay(communicator)
+            leave_job()
+            raise SystemExit(0)
         atexit.unregister(leave_job)
         atexit.register(leave_job)
-        return post.size - 1
-    # A rank that exits first gets rank 0 killed before its reports are written.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    with without_rank_variables():
-        _relay(post)
-    leave_job()
-    raise SystemExit(0)
+        self.is_local = self.is_on_this_host = communicator.size == 1
+        self.launcher = [] if self.is_local else ["mpiexec", "-n", str(communicator.size)]
+
+    @contextlib.contextmanager
+    def environment(self) -> Iterator[None]:
+        """Hides the launcher's variables, so that what this process starts does not take itself for a rank."""
+        hidden = {name: os.environ.pop(name) for name in list(os.environ) if is_rank_variable(name)}
+        try:
+            yield
+        finally:
+            os.environ.update(hidden)
+
+    def transport(self, heartbeat_timeout: float) -> contextlib.AbstractContextManager[Transport]:
+        return super().transport(heartbeat_timeout) if self.is_local else contextlib.closing(MpiTransport())
 
 
 def leave_job() -> None:
-    if _post.cache_info().currsize:
-        _post().finish()
-        _post.cache_clear()
+    """Ends this process's part in the MPI job, if it has joined one."""
+    if _communicator.cache_info().currsize:
+        _communicator().finish()
+        _communicator.cache_clear()
 
 
-def _relay(post: _Post) -> None:
-    agents: dict[socket.socket, tuple[int, subprocess.Popen[bytes], bytearray]] = {}
+class _RelayedAgent(Struct):
+    """An agent on this rank, with the bytes that it has yet to take."""
+
+    connection: int
+    process: subprocess.Popen[bytes]
+    unsent: bytearray
+
+
+def _relay(communicator: _Communicator) -> None:
+    """Passes bytes between rank 0 and this rank's agents, until rank 0 releases it and they have ended."""
+    agents: dict[socket.socket, _RelayedAgent] = {}
     is_released = False
     while agents or not is_released:
-        for kind, line, data in post.receive():
+        for kind, connection, data in communicator.receive():
             is_released |= kind == _RELEASE
             if kind == _OPEN:
                 try:
-                    connection, process = launch_agent(post.offer, task_environment())
+                    stream, process = launch_agent(communicator.worker_config, task_environment())
                 except RunError as error:
-                    post.send(0, _CLOSE, line, str(error).encode())
+                    communicator.send(0, _CLOSE, connection, str(error).encode())
                     continue
-                connection.setblocking(False)
-                agents[connection] = line, process, bytearray()
-            for connection, (own, _, unsent) in agents.items():
-                if kind == _DATA and own == line:
-                    unsent += data
-                elif is_released or (kind == _CLOSE and own == line):
+                stream.setblocking(False)
+                agents[stream] = _RelayedAgent(connection, process, bytearray())
+            for stream, agent in agents.items():
+                if kind == _DATA and agent.connection == connection:
+                    agent.unsent += data
+                elif is_released or (kind == _CLOSE and agent.connection == connection):
                     with contextlib.suppress(OSError):
-                        connection.shutdown(socket.SHUT_WR)
-        readable, writable, _ = select.select(agents, [each for each in agents if agents[each][2]], [], post.nap())
+                        stream.shutdown(socket.SHUT_WR)
+        with_unsent = [stream for stream, agent in agents.items() if agent.unsent]
+        readable, writable, _ = select.select(agents, with_unsent, [], communicator.next_sleep())
         if not (readable or writable):
-            for _, process, _ in agents.values():
-                wake_agent(process)
-        for connection in writable:
-            unsent = agents[connection][2]
+            for agent in agents.values():
+                wake_agent(agent.process)
+        for stream in writable:
+            unsent = agents[stream].unsent
             try:
-                del unsent[: connection.send(unsent)]
+                del unsent[: stream.send(unsent)]
             except BlockingIOError:
                 continue
             except OSError:
                 unsent.clear()
-        for connection in readable:
+        for stream in readable:
             data = b""
             with contextlib.suppress(ConnectionError):
-                data = connection.recv(1 << 20)
-            post.send(0, _DATA if data else _CLOSE, agents[connection][0], data)
+                data = stream.recv(1 << 20)
+            communicator.send(0, _DATA if data else _CLOSE, agents[stream].connection, data)
             if not data:
-                agents.pop(connection)[1].wait()
-                connection.close()
+                agents.pop(stream).process.wait()
+                stream.close()
 
 
 class MpiTransport:
-    """Only `receive` and `close` call MPI."""
+    """Rank 0's Transport. Only `receive` and `close` call MPI."""
 
-    _lines_before = 0
-    """Of earlier runs in this job, whose agents may still be heard."""
+    _connections_before = 0
+    """The connections of earlier runs in this job, whose agents may still be heard."""
 
     def __init__(self) -> None:
-        self._post = _post()
-        self._first = MpiTransport._lines_before
+        self._communicator = _communicator()
+        self._first = MpiTransport._connections_before
         self._ranks: dict[int, int] = {}
         self._outbox: queue.SimpleQueue[tuple[int, int, int, bytes]] = queue.SimpleQueue()
-        self._has_mail = threading.Event()
-        self._signals: list[TransportEvent] = [WorkersListed([f"rank {rank}" for rank in range(1, self._post.size)])]
+        self._has_unsent = threading.Event()
+        self._events: list[TransportEvent] = [
+            WorkersListed([f"rank {rank}" for rank in range(1, self._communicator.size)])
+        ]
 
-    def open(self, line: int, address: str) -> None:
-        self._ranks[line] = int(address.split()[1])
-        MpiTransport._lines_before = self._first + line
-        self._put(_OPEN, line)
+    def connect(self, connection: int, address: str) -> None:
+        self._ranks[connection] = int(address.split()[1])
+        MpiTransport._connections_before = self._first + connection
+        self._put(_OPEN, connection)
 
-    def send(self, line: int, data: bytes) -> None:
-        self._put(_DATA, line, data)
+    def send(self, connection: int, data: bytes) -> None:
+        self._put(_DATA, connection, data)
 
-    def hang_up(self, line: int) -> None:
-        self._put(_CLOSE, line)
+    def disconnect(self, connection: int) -> None:
+        self._put(_CLOSE, connection)
 
     def receive(self, seconds: float) -> list[TransportEvent]:
-        signals = self._signals
-        self._signals = []
+        events = self._events
+        self._events = []
         deadline = time.monotonic() + seconds
         while True:
-            self._has_mail.clear()
+            self._has_unsent.clear()
             self._flush()
-            for kind, line, data in self._post.receive():
-                line -= self._first
-                signals.append(
-                    DataReceived(line, data)
+            for kind, connection, data in self._communicator.receive():
+                connection -= self._first
+                events.append(
+                    DataReceived(connection, data)
                     if kind == _DATA
-                    else ConnectionClosed(line, data.decode() or "its agent ended")
+                    else ConnectionClosed(connection, data.decode() or AGENT_ENDED)
                 )
-            if signals or time.monotonic() >= deadline:
-                return signals
-            self._has_mail.wait(self._post.nap())
+            if events or time.monotonic() >= deadline:
+                return events
+            self._has_unsent.wait(self._communicator.next_sleep())
 
     def close(self) -> None:
         self._flush()
 
-    def _put(self, kind: int, line: int, data: bytes = b"") -> None:
-        self._outbox.put((self._ranks[line], kind, self._first + line, data))
-        self._has_mail.set()
+    def _put(self, kind: int, connection: int, data: bytes = b"") -> None:
+        self._outbox.put((self._ranks[connection], kind, self._first + connection, data))
+        self._has_unsent.set()
 
     def _flush(self) -> None:
         while not self._outbox.empty():
-            self._post.send(*self._outbox.get())
+            self._communicator.send(*self._outbox.get())

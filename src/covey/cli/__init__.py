@@ -12,7 +12,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from covey.cli.older_reports import OlderReports
+from covey.cli.older_reports import StaleReportGuard
 from covey.system.helpers import discard_prefork, prefork
 
 
@@ -40,7 +40,7 @@ def main() -> NoReturn:
 
 def _execute(arguments: list[str]) -> int:
     """Loads and runs the command, and returns the exit status."""
-    older_reports = OlderReports(arguments)
+    older_reports = StaleReportGuard(arguments)
     status = None
     try:
         from covey.cli.group import execute

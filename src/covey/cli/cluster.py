@@ -9,20 +9,20 @@ from typing import Any
 
 import click
 
-from covey.api.sites import offer_of
+from covey.api.options import worker_config
 from covey.cli import options
 from covey.model.errors import InputError
 from covey.model.worker import parse_labels
-from covey.reports.screen import wants_colour
-from covey.reports.text import Palette, printable
+from covey.reports.text import Palette, printable, wants_colour
 from covey.suite import scalars
 from covey.suite.devices import read_devices
 from covey.suite.place import Place
 from covey.system.extras import load_dask, require_extra, silence_libraries
 from covey.system.signals import run_until_signalled
 from covey.worker import home, host
+from covey.worker.runtime import WorkerRuntime
 
-_JOIN_FILE_WITHIN = 5.0
+_JOIN_FILE_TIMEOUT = 5.0
 _port = functools.partial(click.option, "--port", type=click.IntRange(0, 65535), metavar="PORT")
 
 
@@ -64,7 +64,7 @@ def scheduler_command(folder: str, host: str, port: int | None) -> int:
       covey scheduler --dir cluster --host 0.0.0.0
     """
     nodes = _nodes()
-    return run_until_signalled(nodes.serve_scheduler(folder, host, port, _say))
+    return run_until_signalled(nodes.serve_scheduler(folder, host, port, _log))
 
 
 @click.command("worker")
@@ -97,28 +97,33 @@ def worker_command(
     Example:
       covey worker cluster/join.json -j 8 --label gpu=a100
     """
-    offer = offer_of(**resources)
+    config = worker_config(**resources)
     seconds = scalars.seconds(wait, Place("--wait"))
-    offer.name, offer.labels, offer.slots = name, parse_labels(labels, "--label"), host.slots_of(offer)
-    offer.folder = None if folder is None else os.fsencode(os.path.abspath(folder))
+    config.name = name
+    config.labels = parse_labels(labels, "--label")
+    config.slots = host.slots_of(config)
+    config.folder = None if folder is None else os.fsencode(os.path.abspath(folder))
     if devices is not None:
         os.environ.pop("COVEY_DEVICES", None)
-        offer.devices = read_devices(devices)
-    host.declared_devices(offer)
-    host.check_config(offer)
-    own = home.home_of(offer)
+        config.devices = read_devices(devices)
+    host.declared_devices(config)
+    WorkerRuntime(config, wants_gpus=False)  # raises now what an agent would raise later
+    own = home.home_of(config)
     nodes = _nodes()
-    deadline = time.monotonic() + _JOIN_FILE_WITHIN
+    deadline = time.monotonic() + _JOIN_FILE_TIMEOUT
     from covey.backends.dask.nodes import JoinInfo, read_join
 
     def join() -> JoinInfo:
         while not os.path.exists(join_file) and time.monotonic() < deadline:  # the scheduler may be starting too
             time.sleep(0.1)
-        if not (found := read_join(join_file)).certificate:
+        found = read_join(join_file)
+        if not found.certificate:
             raise InputError(f"{join_file} has no certificate; for a cluster of Dask's own making, use `dask worker`")
         return found
 
-    return run_until_signalled(nodes.serve_worker(join, offer, own, address, port, seconds, _say))
+    return run_until_signalled(
+        nodes.serve_worker(join, config, folder=own, host=address, port=port, wait=seconds, log=_log)
+    )
 
 
 def _nodes() -> Any:
@@ -130,5 +135,5 @@ def _nodes() -> Any:
     return nodes
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     print(printable(text), flush=True)

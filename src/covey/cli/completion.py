@@ -20,7 +20,7 @@ from click.shell_completion import (
 
 from covey.api.arguments import stored_run
 from covey.api.stored import list_runs
-from covey.backends.spec import NAMED
+from covey.backends.spec import BACKENDS
 from covey.model.errors import CoveyError
 from covey.model.ids import unescape
 from covey.model.matrix import samples
@@ -28,7 +28,7 @@ from covey.reports.text import printable
 from covey.store.run import matrix_of
 from covey.suite.axes import Axes
 from covey.suite.reader import NotRecorded
-from covey.suite.suite import SUITE_FILE, load, parts_of
+from covey.suite.suite import SUITE_FILE, document_of, load
 
 _MAX_OFFERED = 500
 _MAX_VALUES = 100_000
@@ -148,7 +148,7 @@ def _axis_values(context: click.Context, typed: str) -> Iterator[str]:
     axis, _, listed = typed.partition("=")
     earlier = listed[: listed.rfind(",") + 1]
     suite = load(context.params.get("suite") or SUITE_FILE)
-    document, place = parts_of(suite)
+    document, place = document_of(suite)
     axes = Axes(document.get("axes", {}), place / "axes", suite.root)
     axes.may_read = False
     for name in [name for name in axes.sources if name.startswith(axis)]:
@@ -167,7 +167,7 @@ def _values_in_last_run(context: click.Context, axis: str) -> list[str]:
 
 
 def _task_names(context: click.Context, _typed: str) -> Iterable[str]:
-    document, place = parts_of(load(context.params.get("suite") or SUITE_FILE))
+    document, place = document_of(load(context.params.get("suite") or SUITE_FILE))
     return place.table(document.get("tasks", {}))
 
 
@@ -191,10 +191,10 @@ def _diff_sides(context: click.Context, typed: str) -> Iterable[str]:
 
 
 def _backends_and_servers(context: click.Context, _typed: str) -> Iterable[str]:
-    from covey.client.logins import logins
+    from covey.client.connection import logins
 
     takes_backends = any(each.name == "on" and each.metavar == "WHERE" for each in context.command.params)
-    return [*(NAMED if takes_backends else ()), *logins()]
+    return [*(BACKENDS if takes_backends else ()), *logins()]
 
 
 _SOURCES: dict[str, Source] = {

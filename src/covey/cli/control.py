@@ -11,8 +11,7 @@ from covey.api.stored import open_run
 from covey.cli import options
 from covey.model.control import Status
 from covey.model.text import count, duration
-from covey.reports.screen import wants_colour
-from covey.reports.text import DIM, Palette, printable
+from covey.reports.text import DIM, Palette, printable, wants_colour
 from covey.worker.host import host_name
 
 _MAX_SHOWN = 100

@@ -8,13 +8,13 @@ import sys
 
 import click
 
-from covey.api import devices, leasing
+from covey.api import devices
 from covey.cli import options
+from covey.devices.lease import Lease
 from covey.model.errors import InputError
 from covey.model.text import escape_surrogates
-from covey.reports.screen import wants_colour
 from covey.reports.table import table
-from covey.reports.text import Palette, printable
+from covey.reports.text import Palette, printable, wants_colour
 
 
 @click.command("devices")
@@ -31,19 +31,22 @@ def devices_command(suite: str | None, discover: bool, on: str) -> None:
     if not (found := devices.list_devices(suite, on=on, discover=discover)):
         print("No device is declared; add [devices.NAME] to the suite, or try --discover")
         return
-    heads = ["worker", "device", "key", "kind", "state", "holder", "queue"][on == "local" :]
-    rows = [[d.worker, d.name, d.key, d.kind, d.state, d.holder, "; ".join(d.queue)][on == "local" :] for d in found]
+    first_column = 1 if on == "local" else 0
+    heads = ["worker", "device", "key", "kind", "state", "holder", "queue"][first_column:]
+    rows = [[d.worker, d.name, d.key, d.kind, d.state, d.holder, "; ".join(d.queue)][first_column:] for d in found]
     print("\n".join(table(heads, rows, len(heads), Palette(wants_colour(sys.stdout)))))
     for device in filter(lambda device: device.note, found):
         print(printable(f"{device.name}: {device.note}"))
 
 
-class _Lease(options.WithCommand):
+class _LeaseCommand(options.CommandWithArgv):
+    """The command `covey lease`, whose usage line shows the command after --."""
+
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", "KEY", "[-- COMMAND...]"]
 
 
-@click.command("lease", cls=_Lease)
+@click.command("lease", cls=_LeaseCommand)
 @click.argument("key")
 @click.option("--suite", "--devices", metavar="FILE", help="Where devices are declared. [default: covey.toml]")
 @click.option("--wait", metavar="TIME", help="Give up if none is free by then.")
@@ -64,7 +67,7 @@ def lease_command(
     if revoke == bool(command):
         raise InputError("give either a command after --, such as -- $SHELL, or --revoke")
     if not command:
-        revoked = leasing.revoke(key, suite, on=on)
+        revoked = devices.revoke(key, suite, on=on)
         if not revoked and on != "local":
             print(f"Nobody has a lease of {printable(key)}; to take it from a run, stop the run")
             return 0
@@ -73,7 +76,7 @@ def lease_command(
         )
         return 0
 
-    def say(text: str) -> None:
+    def notice(text: str) -> None:
         print(f"covey: {printable(text)}", file=sys.stderr, flush=True)
 
     def stop() -> None:
@@ -82,12 +85,12 @@ def lease_command(
 
     running: list[subprocess.Popen[bytes]] = []
     purpose = escape_surrogates(shlex.join(["covey", "lease", "--", *command]))[:100]
-    with leasing.leased(key, suite, wait, on, purpose, say, stop) as lease:
+    with devices.leased(key, suite, wait, on, purpose=purpose, on_waiting=notice, on_lost=stop) as lease:
         argv = _argv(command, lease)
         try:
             running.append(subprocess.Popen(argv, env=os.environ | lease.env))
         except OSError as error:
-            say(f"cannot start {os.fsdecode(argv[0])}: {error.strerror}")
+            notice(f"cannot start {os.fsdecode(argv[0])}: {error.strerror}")
             return 127
         for number in (signal.SIGINT, signal.SIGQUIT):  # the terminal sends them to the command too
             signal.signal(number, lambda *_: None)
@@ -95,7 +98,8 @@ def lease_command(
     return status if status >= 0 else 128 - status
 
 
-def _argv(command: list[str], lease: leasing.Lease) -> list[bytes]:
+def _argv(command: list[str], lease: Lease) -> list[bytes]:
+    """Returns the argv of the user's command, with {device.FIELD} filled in."""
     from covey.model.command import Command
     from covey.suite.place import Place
     from covey.suite.template import Placeholder, PlaceholderScope

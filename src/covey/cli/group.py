@@ -5,14 +5,15 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from importlib import import_module
 
 import click
 
-from covey.cli.signals import Stopped, stop_on_signals
 from covey.model.errors import CoveyError, InputError, suggest
 from covey.reports.text import printable
 from covey.system.limits import explain_thread_failure
+from covey.system.signals import STOP_SIGNALS
 from covey.version import __version__
 
 _SECTIONS = {
@@ -24,8 +25,8 @@ _SECTIONS = {
         "devices": ["devices", "lease"],
         "tvm": ["tvm"],
     },
-    "Using a server": {"remote": ["login", "watch", "edit", "share", "unshare"]},
-    "Running a server": {"server": ["serve", "user", "backup"], "remote": ["reserve", "unreserve"]},
+    "Using a server": {"server_client": ["login", "watch", "edit", "share", "unshare"]},
+    "Running a server": {"server": ["serve", "user", "backup"], "server_client": ["reserve", "unreserve"]},
 }
 """For each heading of --help, its modules and their commands. A module defines command NAME as `NAME_command`."""
 _MODULES = {name: module for section in _SECTIONS.values() for module, names in section.items() for name in names}
@@ -38,7 +39,7 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:  # click would make it exit status 1, which means red
-            raise Stopped(signal.SIGPIPE) from None
+            raise StoppedBySignal(signal.SIGPIPE) from None
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -103,7 +104,7 @@ def execute(arguments: list[str]) -> int:
         return _fail(str(error), status=2 if isinstance(error, InputError) else 3)
     except SystemExit as exit:  # an MPI rank that was a worker
         return int(exit.code or 0)
-    except Stopped as stop:
+    except StoppedBySignal as stop:
         return 128 + stop.number
     except OSError as error:
         return _fail(f"{error.strerror or error}" + (f": {error.filename!r}" if error.filename else ""), status=3)
@@ -120,3 +121,42 @@ def _fail(message: str, status: int) -> int:
     with contextlib.suppress(OSError):  # the status says enough
         print(f"covey: {printable(message)}", file=sys.stderr)
     return status
+
+
+class StoppedBySignal(BaseException):
+    """Raised in the main thread when a signal stops the command."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def stop_on_signals() -> None:
+    """Makes stop signals raise Stopped. The stack unwinds, so that a command that lists an axis is not left behind."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise StoppedBySignal(number)
+
+    _set_handler(stop)
+
+
+class DeferredSignals:
+    """Holds stop signals back once it is armed, so that a run's reports are written. The third stops it anyway."""
+
+    def __init__(self) -> None:
+        self.armed = False
+        self.received: list[int] = []
+        _set_handler(self._on_signal)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self.received.append(number)
+        if not self.armed or len(self.received) > _MAX_DEFERRED:
+            raise StoppedBySignal(self.received[0])
+
+
+def _set_handler(handler: Callable[[int, object], None]) -> None:
+    for number in STOP_SIGNALS:
+        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)
+
+
+_MAX_DEFERRED = 2

@@ -21,7 +21,7 @@ _SIGNATURES = (
 _MAX_READ = 1 << 20
 
 
-class OlderReports:
+class StaleReportGuard:
     """The files that a command line names as its reports, as they were before it ran."""
 
     def __init__(self, arguments: list[str]) -> None:

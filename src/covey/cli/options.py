@@ -35,7 +35,7 @@ def _parse_select(_context: click.Context, _option: click.Parameter, given: Sequ
     return values
 
 
-def names(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[str]:
+def split_commas(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[str]:
     """Splits each value of an option at its commas."""
     return [name.strip() for argument in given for name in argument.split(",")]
 
@@ -58,9 +58,9 @@ def _prepare_backend(context: click.Context, _option: click.Parameter, given: st
     if given != "local":
         silence_libraries()
     if given == "mpi" and not context.resilient_parsing:  # here, so that only rank 0 reads the suite or complains
-        from covey.backends.mpi import join_job
+        from covey.backends.spec import backend_spec
 
-        join_job()
+        backend_spec(given)
     return given
 
 
@@ -84,7 +84,7 @@ match = click.option("-k", "--match", multiple=True, metavar="GLOB", help="Only 
 values_and_tasks = all_of(
     click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_parse_select,
                  help="Only these values of an axis."),
-    click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=names, help="Only this task."),
+    click.option("-t", "--task", "tasks", multiple=True, metavar="TASK", callback=split_commas, help="Only this task."),
 )  # fmt: skip
 
 selection = all_of(
@@ -133,7 +133,7 @@ reports = all_of(
 )  # fmt: skip
 
 
-class WithCommand(click.Command):
+class CommandWithArgv(click.Command):
     """A click command that passes what follows `--` as `command`, which is None if there is no `--`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -10,14 +10,13 @@ from typing import TextIO
 import covey
 from covey.api.arguments import from_here, state_folder
 from covey.model.errors import InputError, RunError
-from covey.reports.screen import wants_colour
-from covey.reports.summary import Summary
+from covey.reports.summary import FinalSummary
 from covey.reports.target import STANDARD_OUTPUT, check_target, writing
-from covey.reports.text import Palette, printable
+from covey.reports.text import Palette, printable, wants_colour
 from covey.store.run import Run, store_option
 
 
-class Output:
+class ReportOutput:
     """Where a command's reports go, as `options.reports` asks: the summary to a stream, and the others to files."""
 
     def __init__(self, quiet: bool, verbose: int, **files: Sequence[str]) -> None:
@@ -69,7 +68,7 @@ class Output:
             self._show_summary(run, follows_output, is_latest)
 
     def _show_summary(self, run: Run, follows_output: bool, is_latest: bool) -> None:
-        summary = Summary(run, self.paint)
+        summary = FinalSummary(run, self.paint)
         is_quiet = self.verbosity < 0
         paragraphs = [] if is_quiet else list(summary.paragraphs(_show_command(run, is_latest)))
         notes = list(summary.notes()) if is_quiet else []

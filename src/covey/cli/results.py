@@ -11,18 +11,17 @@ import click
 from covey.api.arguments import Store, server_of
 from covey.api.stored import RUNS_AFTER_CLEAN, clean, list_runs, open_run, remove_runs
 from covey.cli import options
-from covey.cli.output import Output
+from covey.cli.output import ReportOutput
 from covey.model.errors import InputError, RunError, suggest
 from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
 from covey.model.result import CaseResult, Result
 from covey.model.text import count, duration, join_truncated, size
 from covey.model.verdict import NOT_RUN
 from covey.reports.detail import one_line
-from covey.reports.live import EventPrinter
-from covey.reports.screen import wants_colour
+from covey.reports.live import ResultFormatter
 from covey.reports.show import show_case, show_task
 from covey.reports.table import padded, table, width
-from covey.reports.text import DIM, GREEN, PLAIN, RED, Palette, printable, shortened
+from covey.reports.text import DIM, GREEN, PLAIN, RED, Palette, printable, shortened, wants_colour
 from covey.store.maintenance import Cleaned
 from covey.store.run import Run, matrix_of, notable_results
 
@@ -82,7 +81,7 @@ def _runs_to_search(number: int | None, state: Store) -> Sequence[Run]:
     runs: Sequence[Run] = []
     if number is None:
         server = server_of(state)
-        runs = server.runs_meant() if server else list_runs(state=state)[::-1]
+        runs = server.default_runs() if server else list_runs(state=state)[::-1]
     return runs or [open_run(number, state=state)]
 
 
@@ -129,7 +128,7 @@ def _find_case(result: Result, name: str, id: str) -> CaseResult:
 @click.command("report")
 @click.argument("number", metavar="[RUN]", type=int, required=False)
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric, and name the best task.")
-@click.option("--by", multiple=True, metavar="AXIS,...", callback=options.names, help="The axes of that table.")
+@click.option("--by", multiple=True, metavar="AXIS,...", callback=options.split_commas, help="The axes of that table.")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only its N best rows, the best first.")
 @click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
 @click.option("--known", is_flag=True, help="Just print what failed, as a list of known failures, and exit with 0.")
@@ -157,7 +156,7 @@ def report_command(
       covey report --metric loss --by lr,batch
       covey report --known >>known.txt
     """
-    output = Output(quiet, verbose, **files)
+    output = ReportOutput(quiet, verbose, **files)
     if (by or top or maximize) and not metrics:
         raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
     run = open_run(number, state=state)
@@ -177,10 +176,10 @@ def report_command(
         output.show("\n\n".join(map("\n".join, tables)))
         output.write_files(run)
     else:
-        printer = EventPrinter(output.paint, output.verbosity)
+        printer = ResultFormatter(output.paint, output.verbosity)
         has_printed = False
         for result in run.results() if verbose else notable_results(run):
-            if text := printer.tell(result):
+            if text := printer.format(result):
                 output.show(text)
                 has_printed = True
         output.finish(run, has_printed, is_latest=number is None)

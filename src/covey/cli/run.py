@@ -1,30 +1,34 @@
 """`covey run` and `covey list`."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from covey.api import running
 from covey.api.arguments import Store, selection_of, server_at, state_folder, stored_run
 from covey.cli import options
-from covey.cli.output import Output
-from covey.cli.signals import Deferred
-from covey.coordinator.events import Listener
+from covey.cli.group import DeferredSignals
+from covey.cli.output import ReportOutput
 from covey.model.errors import CoveyError, InputError, RunError
-from covey.model.events import Event, RunStarted
-from covey.reports.live import Live
+from covey.model.events import Event, Listener, RunStarted
+from covey.reports.live import ProgressDisplay
 from covey.reports.text import printable
-from covey.store.liveness import held_for_reports
+from covey.store.liveness import hold_for_reports
 from covey.store.run import Run
 from covey.suite.plan import Plan
 from covey.suite.suite import SUITE_FILE, Suite, load
 
+if TYPE_CHECKING:
+    from covey.client.runs import ServerClient
 
-@click.command("run", cls=options.WithCommand)
+
+@click.command("run", cls=options.CommandWithArgv)
 @options.selection
 @click.option("--input", "inputs", multiple=True, metavar="GLOB", help="The `inputs` of the command after --.")
 @click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once on a worker. [default: its cores]")
@@ -64,7 +68,7 @@ def run_command(
       covey run -s cc=gcc,tcc --junit report.xml
       covey run -a n=1..100 -a mode=fast,safe -- ./check --seed {n} --{mode}
     """
-    output = Output(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
+    output = ReportOutput(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
     is_last_runs = (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not axes
     if inputs and command is None:
         raise InputError("--input is for a command after --; in a suite, give the task `inputs`")
@@ -72,19 +76,38 @@ def run_command(
     server = server_at(arguments["on"])
     naming = {key: arguments.pop(key) for key in ("name", "description", "priority")}
     if server:
-        from covey.cli.remote import run_on
-
-        return run_on(server, loaded, output, detach, arguments | naming)
-    for name in [name for name, value in {**naming, "detach": detach or None}.items() if value is not None]:
-        raise InputError(f"--{name} is for a run on a server; add --on URL")
+        return _run_on_server(server, loaded, output, detach, arguments | naming)
+    if given := [name for name, value in {**naming, "detach": detach or None}.items() if value is not None]:
+        raise InputError(f"--{given[0]} is for a run on a server; add --on URL")
     state = state_folder(arguments["state"], loaded.root if loaded else ".")
     return followed(lambda on_event: running.run(loaded, on_event=on_event, **arguments), output, state)
 
 
-def followed(work: Callable[[Listener], Run], output: Output, state: Store, defers_signals: bool = True) -> int:
+def _run_on_server(
+    client: ServerClient, suite: Suite | None, output: ReportOutput, detach: bool, arguments: dict[str, Any]
+) -> int:
+    """Does `covey run --on URL`, and returns the exit status."""
+    from covey.api import submitting
+
+    submitting.refuse_local_options(**{name: arguments.pop(name) for name in ("memory", "gpus", "state", "scratch")})
+    del arguments["on"], arguments["ship"]
+    if not detach:
+        return followed(lambda on_event: submitting.run(client, suite, on_event, None, arguments), output, client)
+    if option := output.first_file_option():
+        raise InputError(f"--detach returns before there is a report; give {option} to `covey watch`")
+    with contextlib.closing(ProgressDisplay(sys.stderr, output.verbosity)) as live:
+        number = submitting.submit(client, suite, live, **arguments).number
+    if output.verbosity >= 0:
+        hint = f"See {client.url}/runs/{number}, or: covey watch {number} --on {client.url}"
+        print(hint, file=sys.stderr, flush=True)
+    print(number)
+    return 0
+
+
+def followed(work: Callable[[Listener], Run], output: ReportOutput, state: Store, defers_signals: bool = True) -> int:
     """Shows a run as it goes, and reports on it. Returns the exit status."""
-    signals = Deferred()
-    live = Live(output.stream, output.verbosity)
+    signals = DeferredSignals()
+    live = ProgressDisplay(output.stream, output.verbosity)
     number = None
     holds = contextlib.ExitStack()
 
@@ -94,7 +117,7 @@ def followed(work: Callable[[Listener], Run], output: Output, state: Store, defe
             number = event.run
             signals.armed = defers_signals
             if isinstance(state, str):
-                holds.enter_context(held_for_reports(state, number))
+                holds.enter_context(hold_for_reports(state, number))
             output.clear_files()
         live(event)
 
@@ -105,14 +128,16 @@ def followed(work: Callable[[Listener], Run], output: Output, state: Store, defe
         except RunError as error:
             if number and not getattr(error, "is_out_of_reach", False):  # report what the store still has
                 with contextlib.suppress(CoveyError):
-                    output.finish(stored_run(number, state), live.has_spoken)
+                    output.finish(stored_run(number, state), live.has_printed)
             raise
-        output.finish(run, live.has_spoken)
+        output.finish(run, live.has_printed)
         is_green = run.ok
-    return 128 + signals.received[0] if signals.received else 0 if is_green else 1
+    if signals.received:
+        return 128 + signals.received[0]
+    return 0 if is_green else 1
 
 
-@click.command("list", cls=options.WithCommand)
+@click.command("list", cls=options.CommandWithArgv)
 @options.selection
 def list_command(suite: str | None, axes: Sequence[str], command: list[str] | None, **arguments: Any) -> None:
     """Print the id of each task that `run` would run.

@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from covey.api.arguments import limit_of_cache
-from covey.api.sites import offer_of
-from covey.backends.spec import BackendSpec
+from covey.api.options import worker_config
+from covey.backends.spec import backend_spec
 from covey.cli import options
 from covey.model.errors import InputError
 from covey.model.text import count
 from covey.model.worker import WorkerConfig
-from covey.protocol.http import Limits
+from covey.protocol.http import ServerLimits
 from covey.reports.text import printable
 from covey.server.accounts import Accounts
 from covey.server.state import ServerState, back_up
@@ -21,9 +21,10 @@ from covey.suite import scalars
 from covey.suite.place import Place
 from covey.system.extras import require_extra
 from covey.system.signals import run_until_signalled
-from covey.worker.host import check_config, declared_devices
+from covey.worker.host import declared_devices
+from covey.worker.runtime import WorkerRuntime
 
-_LIMITS = Limits()
+_LIMITS = ServerLimits()
 _state_option = click.option("--state", required=True, metavar="DIR", help="The server's folder.")
 
 
@@ -64,22 +65,24 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
       covey serve --state /srv/covey --on cluster/join.json
     """
     require_extra("server", "jinja2", "litestar", "prometheus_client", "psutil", "uvicorn")
-    from covey.server.housekeeping import Retention
-    from covey.server.jobs.protocol import ServerWorkers
+    from covey.server.housekeeping import RetentionPolicy
+    from covey.server.job_protocol import ServerWorkers
     from covey.server.operations import ServerConfig
     from covey.server.web.app import ListenConfig, serve
 
-    worker_config = offer_of(given["jobs"], given["memory"], given["gpus"], given["scratch"])
+    workers_config = worker_config(given["jobs"], given["memory"], given["gpus"], given["scratch"])
     upload_bytes = scalars.size(given["max_upload"], Place("--max-upload"))
-    limits = Limits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
-    retention = Retention(given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache())
-    pool = ServerWorkers(_set_up_pool(on, worker_config, state, devices), worker_config)
-    config = ServerConfig(pool, given["trust_users"], limits, retention)
+    limits = ServerLimits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
+    retention = RetentionPolicy(
+        given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache()
+    )
+    workers = ServerWorkers(_set_up_workers(on, workers_config, state, devices), workers_config)
+    config = ServerConfig(workers, given["trust_users"], limits, retention)
     listen = ListenConfig(given["address"], given["port"], given["tls_cert"], given["tls_key"], given["behind_proxy"])
     return run_until_signalled(serve(state, listen, config, lambda text: print(printable(text), flush=True)))
 
 
-def _set_up_pool(on: str, worker_config: WorkerConfig, state: str, devices: str | None) -> str:
+def _set_up_workers(on: str, config: WorkerConfig, state: str, devices: str | None) -> str:
     """Checks --on, and returns it as a job needs it. For local slots it also completes and checks their config."""
     if on in ("dask", "mpi"):
         raise InputError(f"--on {on} lasts for one run; start `covey scheduler`, and name its join file")
@@ -87,13 +90,13 @@ def _set_up_pool(on: str, worker_config: WorkerConfig, state: str, devices: str 
         require_extra("dask", "distributed")
         if devices:
             raise InputError("--devices is for the server's own slots; on a cluster, give it to `covey worker`")
-        BackendSpec(on)
+        backend_spec(on)
         return on if "://" in on else os.path.abspath(on)
     if devices:
         os.environ["COVEY_DEVICES"] = os.path.abspath(devices)
-    worker_config.folder = os.fsencode(os.path.abspath(os.path.join(state, "worker")))
-    declared_devices(worker_config)
-    check_config(worker_config)
+    config.folder = os.fsencode(os.path.abspath(os.path.join(state, "worker")))
+    declared_devices(config)
+    WorkerRuntime(config, wants_gpus=False)  # raises now what an agent would raise later
     return on
 
 

@@ -17,8 +17,8 @@ from covey.reports.table import table
 from covey.reports.text import PLAIN, printable
 from covey.system.signals import run_until_signalled
 from covey.tvm import wire
-from covey.tvm.proxy import Proxy
-from covey.tvm.tracker import Tracker
+from covey.tvm.proxy import TvmProxy
+from covey.tvm.tracker import TvmTracker
 
 
 def _listen_options(port: int) -> Callable[[Any], Any]:
@@ -56,7 +56,7 @@ def tracker_command(host: str, port: int) -> int:
     Example:
       covey tvm tracker --port 9190
     """
-    return run_until_signalled(_listen("Tracker", Tracker(_log), host, port))
+    return run_until_signalled(_listen("Tracker", TvmTracker(_log), host, port))
 
 
 @tvm_command.command("proxy")
@@ -69,7 +69,7 @@ def proxy_command(host: str, port: int, tracker: tuple[str, int] | None) -> int:
     Example:
       covey tvm proxy --tracker 127.0.0.1:9190
     """
-    return run_until_signalled(_listen("Proxy", Proxy(tracker, _log), host, port))
+    return run_until_signalled(_listen("Proxy", TvmProxy(tracker, _log), host, port))
 
 
 @tvm_command.command("status")
@@ -100,12 +100,12 @@ async def _fetch_summary(address: tuple[str, int]) -> Any:
         return (await tracker.request(wire.SUMMARY))[1]
 
 
-async def _listen(name: str, service: Tracker | Proxy, host: str, port: int) -> None:
+async def _listen(name: str, service: TvmTracker | TvmProxy, host: str, port: int) -> None:
     """Serves until it is cancelled."""
     server = await wire.listen(service.serve, host, port)
     host, port = server.sockets[0].getsockname()[:2]
     bound = ipaddress.ip_address(host)
-    if isinstance(service, Proxy):
+    if isinstance(service, TvmProxy):
         service.address = (None if bound.is_unspecified else host, port)
     who = "any user of this host" if bound.is_loopback else "anyone who reaches it"
     _log(f"{name} at {host}:{port}")

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from covey.model.errors import InputError
 from covey.model.request import RunOptions, RunRequest
-from covey.suite.ad_hoc import from_recipe
+from covey.suite.ad_hoc import from_source
 from covey.suite.files import SpelledNumber
 from covey.suite.place import Place
 from covey.suite.plan import Plan
 from covey.suite.reader import NotRecorded, SourceReader
-from covey.suite.suite import Suite, make_suite, parts_of
+from covey.suite.suite import Suite, document_of, make_suite
 
 T = TypeVar("T")
 _MAX_PART_BYTES = 512 << 20
@@ -37,7 +37,7 @@ class SuiteBundle(Struct, forbid_unknown_fields=True):
         root, file, text, document, answers = json.loads(self.suite, object_hook=_untagged)
         request = self.request
         if request.recipe.kind == "command":
-            suite = from_recipe(request.recipe)
+            suite = from_source(request.recipe)
         else:
             suite = make_suite(root, document, Place(file, text), request.recipe)
         reader = _RecordingReader(answers, may_read=False)
@@ -51,7 +51,7 @@ def make_bundle(
     answers: dict[str, Any] = {}
     plan = Plan(suite, request.selection, request.forced, only=ids, reader=_RecordingReader(answers, may_read=True))
     plan.warnings()  # it reads further sources
-    document, place = parts_of(suite)
+    document, place = document_of(suite)
     text = json.dumps([suite.root, place.file, place.text, _tagged(document), {"table": [*answers.items()]}])
     source = replace(request.recipe, path=request.recipe.path or os.fsencode(suite.root), is_uploaded=True)
     request = replace(request, recipe=source)

@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from covey.client.connection import RETRY_FOR, Connection
+from covey.client.connection import RETRY_FOR, HttpConnection
 from covey.files.blobs import damaged_content, verify_content
-from covey.model.control import ControlRequest, Status
+from covey.model.control import DEFAULT_STOP_REASON, ControlRequest, Status
 from covey.model.errors import InputError
 from covey.model.result import ResultOrigin
 from covey.protocol import http
@@ -67,14 +67,14 @@ class ServerRun(Run):
         return self._client.content(f"{self._path}/packed/{column}")
 
     def _row(self, id: str) -> Sequence[Any] | None:
-        page = self._client.get(f"{self._path}/results", http.Page, id=id)
+        page = self._client.get(f"{self._path}/results", http.ResultPage, id=id)
         return self._tuples(page, "all")[0] if page.rows else None
 
     def _page(self, kind: RowKind, after: int, most: int = 0) -> tuple[Sequence[Any], int | None]:
-        page = self._client.get(f"{self._path}/results", http.Page, kind=kind, after=after, most=1000)
+        page = self._client.get(f"{self._path}/results", http.ResultPage, kind=kind, after=after, most=1000)
         return self._tuples(page, kind), page.after
 
-    def _tuples(self, page: http.Page, kind: RowKind) -> list[tuple[Any, ...]]:
+    def _tuples(self, page: http.ResultPage, kind: RowKind) -> list[tuple[Any, ...]]:
         width = 3 if kind == "verdicts" else 6
         return [(r.position, r.id, r.verdict, r.reason, r.task, r.attempts)[:width] for r in page.rows]
 
@@ -117,12 +117,12 @@ class ServerRun(Run):
         return self._client.with_retries(try_once)
 
 
-class ServerClient(Connection):
+class ServerClient(HttpConnection):
     """A connection that can list, open, control and remove a server's runs."""
 
     @functools.cached_property
-    def about(self) -> http.About:
-        return self.get("/server", http.About)
+    def about(self) -> http.ServerInfo:
+        return self.get("/server", http.ServerInfo)
 
     def runs(self, owner: str | None = None, before: int | None = None) -> Iterator[ServerRun]:
         """Yields the runs that this user may see, the latest first."""
@@ -137,36 +137,36 @@ class ServerClient(Connection):
         """Yields this user's runs of the suites in a folder: those that a local store there would have."""
         return _from_folder(self.runs(self.about.user), folder)
 
-    def runs_meant(self) -> list[ServerRun]:
+    def default_runs(self) -> list[ServerRun]:
         """Returns the runs for a command that names none: the user's from this folder, or all if it has no suite."""
         own = [*self.runs(self.about.user)]
         here = [*_from_folder(own, ".")]
         return here if here or os.path.exists(SUITE_FILE) else own
 
     def run(self, number: int | None) -> ServerRun:
-        """Returns the run with this number, by default the latest of `runs_meant`."""
+        """Returns the run with this number, by default the latest of `default_runs`."""
         if number is not None:
             if number < 0:
                 raise InputError(f"there is no run {number}")
             return ServerRun(self, self.get(f"/runs/{number}", http.RunInfo))
-        if runs := self.runs_meant():
+        if runs := self.default_runs():
             return runs[0]
         raise InputError(f"{self.url} has no run of yours from this folder; name one, or use `covey run --on`")
 
-    def ask(self, number: int, request: ControlRequest, patience: float = RETRY_FOR) -> Status:
+    def control(self, number: int, request: ControlRequest, retry_for: float = RETRY_FOR) -> Status:
         """Pauses, unpauses or stops a run, or only asks about it. Returns its status."""
         path = f"/runs/{number}/{request.action}"
         if request.action == "status":
             return self.get(path, Status, match=request.patterns, most=min(request.most, 100_000))
-        reason = "" if request.reason == ControlRequest("stop").reason else request.reason[:200]
-        body = http.Steering(request.patterns, request.at_once, reason)
-        return self.send("POST", path, body, Status, patience=patience)
+        reason = "" if request.reason == DEFAULT_STOP_REASON else request.reason[:200]
+        body = http.ControlArguments(request.patterns, request.at_once, reason)
+        return self.send("POST", path, body, Status, retry_for=retry_for)
 
     def remove(self, numbers: list[int]) -> Cleaned:
         """Removes the runs, or none if any is unknown or still running."""
         if running := [run.number for run in map(self.run, numbers) if run.state == "running"]:
             raise InputError(f"run {running[0]} is still running; end it with `covey stop {running[0]}` first")
-        removed = [self.send("DELETE", f"/runs/{number}", None, http.Removed) for number in numbers]
+        removed = [self.send("DELETE", f"/runs/{number}", None, http.RemovalInfo) for number in numbers]
         freed = sum(each.freed_bytes for each in removed)
         deferred = any(each.deferred for each in removed)
         return Cleaned(numbers, cache_entries=0, scratch_folders=0, freed_bytes=freed, deferred=deferred)

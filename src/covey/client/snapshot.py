@@ -71,7 +71,7 @@ def _names_below(root: bytes) -> Iterator[FileEntry]:
             folder.entries = entered
 
 
-class Snapshot(InputFileSystem):
+class UploadedFileSystem(InputFileSystem):
     """A read-only filesystem that consists of the files of one upload."""
 
     def __init__(self, state: bytes, files: Iterable[FileEntry]) -> None:

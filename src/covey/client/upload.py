@@ -23,7 +23,7 @@ _CHUNK_SIZE = 1 << 18
 _MAX_ROUNDS = 5
 
 
-class Upload:
+class SuiteUploader:
     """A suite and its files, of which only the contents that the server lacks are sent."""
 
     def __init__(
@@ -53,12 +53,12 @@ class Upload:
             raise InputError(f"{http.too_large(total, about.limits)}; {where}")
         self._part_contents: Contents = {}
         parts = (bundle, files, other_names(plan.root, files))
-        self.parts = http.Parts(*(add_content(self._part_contents, pack(part)) for part in parts))
+        self.parts = http.UploadParts(*(add_content(self._part_contents, pack(part)) for part in parts))
         self._sizes |= {digest: len(data) for digest, data in self._part_contents.items()}
         self._sent: dict[str, int] = {}  # bytes, by digest
         self._is_aborted = threading.Event()
 
-    def until_taken(self, request: Callable[[], T]) -> T:
+    def until_accepted(self, request: Callable[[], T]) -> T:
         """Repeats the request, after uploading what the server says it lacks: first the parts, then their files."""
         for _ in range(_MAX_ROUNDS):
             try:

@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 import httpx
 
-from covey.client.connection import Unreachable
+from covey.client.connection import ServerUnreachable
 from covey.client.runs import ServerClient, ServerRun
 from covey.coordinator.control import Control, pending_events
-from covey.coordinator.events import Listener
 from covey.model.control import ControlRequest
 from covey.model.errors import CoveyError, InputError, RunError
-from covey.model.events import Event, RunStarted, TaskEnded
+from covey.model.events import Event, Listener, RunStarted, TaskEnded
 from covey.protocol.journal import events_in
 from covey.scheduler.messages import PauseRequested, StopRequested
 from covey.store.run import recorded_results
@@ -20,7 +19,7 @@ from covey.store.run import recorded_results
 _STREAM_TIMEOUT = httpx.Timeout(20, connect=5)
 
 
-class Watcher:
+class RunWatcher:
     """Passes the events of a server's run to a listener, and each task's end only once."""
 
     def __init__(
@@ -83,7 +82,7 @@ class Watcher:
                         self._offset = offset
                     elif line.startswith(": waiting: "):
                         self._on_notice(value)
-        except Unreachable:
+        except ServerUnreachable:
             if not self._is_disconnected:
                 self._is_disconnected = True
                 self._on_notice(f"lost {self._client.url}, and trying again; run {self._run.number} goes on there")
@@ -111,10 +110,12 @@ class Watcher:
             try:
                 match pending.popleft():
                     case StopRequested(at_once=at_once, reason=reason):
-                        self._client.ask(number, ControlRequest("stop", at_once=at_once, reason=reason), patience=2)
+                        self._client.control(
+                            number, ControlRequest("stop", at_once=at_once, reason=reason), retry_for=2
+                        )
                     case PauseRequested(paused=paused):
-                        self._client.ask(number, ControlRequest("pause" if paused else "unpause"))
+                        self._client.control(number, ControlRequest("pause" if paused else "unpause"))
             except InputError:  # the run is over
                 continue
             except CoveyError as error:
-                self._failure = Unreachable(f"run {number} goes on, since {error}")
+                self._failure = ServerUnreachable(f"run {number} goes on, since {error}")

@@ -1,1 +1,1 @@
-"""The one loop that joins dispatcher, backend, store and listeners."""
+"""The coordinator: the process of a run, whose one loop joins the scheduler, the backend, the store and a listener."""

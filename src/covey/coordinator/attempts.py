@@ -1,29 +1,29 @@
-"""Keeps the times of a run's attempts in line with each other when the wall clock is set during it."""
+"""Follows each attempt from the scheduler's instruction to its end: in a slot, in the cache, in a gang, or lost."""
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from covey.backends.backend import Backend, BackendEvent
+from covey.backends.backend import BackendEvent
+from covey.coordinator.control import Control, is_stop_pending
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.workers import WorkerRegistry
-from covey.model.attempt import Attempt
+from covey.model.attempt import Attempt, error_attempt
 from covey.model.events import AttemptStarted, Event
-from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished, CancelTask, PauseTask, StartTask, TasksReturned
-from covey.protocol.worker import HostProbed
+from covey.protocol.worker import HostProbed, WorkerOrder
 from covey.scheduler import messages as m
 from covey.system.walk import WalkStopped, stop_walks_when
 
 if TYPE_CHECKING:
-    from covey.gang.attempt import GangTracker
+    from covey.gang.attempt import GangFinished, GangTracker
 
-
-_LEAST_STEP = 1.0
+_MIN_CLOCK_STEP = 1.0
 
 
 class RunClock:
@@ -36,7 +36,7 @@ class RunClock:
         """Takes a step of the wall clock out of the times of an attempt that has just ended."""
         now = time.monotonic() + self._offset
         step = time.time() - now
-        if abs(step) < _LEAST_STEP or attempt.cached:
+        if abs(step) < _MIN_CLOCK_STEP or attempt.cached:
             return
         for each in (attempt, *(member.attempt for member in attempt.members)):
             # A time may have been read before the step or after it, and the likelier of the two counts.
@@ -51,151 +51,154 @@ def _nearest(target: float, *candidates: float) -> float:
 
 
 class AttemptTracker:
+    """The attempts that are under way. It gives the scheduler their ends through `handle`, and `emit`s their starts."""
+
     def __init__(
         self,
-        backend: Backend,
-        roster: WorkerRegistry,
+        registry: WorkerRegistry,
         recorder: ResultRecorder,
+        control: Control,
         interface: str,
         handle: Callable[[m.SchedulerEvent], None],
-        tell: Callable[[Event], None],
-        must_stop: Callable[[], bool],
+        emit: Callable[[Event], None],
     ) -> None:
-        """`handle` gives a fact to the dispatcher, and `tell` an event to the listener."""
-        self._backend = backend
-        self._roster = roster
+        self._backend = registry.backend
+        self._worker_of = registry.worker_of
         self._recorder = recorder
+        self._must_stop = functools.partial(is_stop_pending, control)
         self._interface = interface
         self._handle = handle
-        self._tell = tell
-        self._must_stop = must_stop
+        self._emit = emit
         self._clock = RunClock()
-        self.since: dict[int, float] = {}
-        """When each running task started, by position."""
-        self.own_news: deque[
-            AttemptFinished | TasksReturned | m.MemberLost | tuple[m.StartAttempt, AttemptFinished]
-        ] = deque()
-        """What comes of gangs, and of orders that never reached a slot."""
-        self._lines: dict[int, dict[str, m.StartAttempt]] = defaultdict(dict)
-        """For each slot, the task that it runs and those lined up behind it."""
-        self._probing: dict[int, m.StartAttempt] = {}
+        self.started_at: dict[int, float] = {}  # for each task that has started, by position
+        self.local_events: deque[AttemptFinished | TasksReturned | m.MemberLost | GangFinished] = deque()
+        """What comes of gangs, of cache hits, and of other orders that never reached a slot."""
+        self._queues: dict[int, dict[str, m.StartAttempt]] = defaultdict(dict)  # by slot and id, the running one first
+        self._probing: dict[int, m.StartAttempt] = {}  # by slot, those that wait for a HostProbed
         self._gangs: GangTracker | None = None
 
-    def start(self, step: m.StartAttempt) -> None:
-        if step.seats or not (step.task.inputs or step.task.cache):  # half a gang could not be given back
-            self._start(step)
+    def start(self, start: m.StartAttempt) -> None:
+        if start.members or not (start.task.inputs or start.task.cache):  # half a gang could not be returned
+            self._start(start)
             return
         try:
             with stop_walks_when(self._must_stop):
-                self._start(step)
+                self._start(start)
         except WalkStopped:  # amid its files, so it has not begun
-            self.own_news.append(TasksReturned(step.slot, [step.task.id]))
+            self.local_events.append(TasksReturned(start.slot, [start.task.id]))
 
-    def _start(self, step: m.StartAttempt) -> None:
-        task = step.task
-        caching = self._recorder.caching
-        order = StartTask(task, step.attempt, step.cpus, step.gpus, device=step.device)
-        line = self._lines[step.slot]
-        if not step.seats:
-            line[task.id] = step
-        if task.command.needs:
-            order.needed = self._recorder.trees.needed_files(task)
-        if task.cache and caching and step.attempt == 1:
-            found = caching.look_up(step.position, order, self._roster.worker_of(step.slot), step.slot)
-            if isinstance(found, Attempt):
-                self.own_news.append(AttemptFinished(task.id, found))
-                return
-            if found:
-                self._probing[step.slot] = step
-                self._backend.send(step.slot, found)
-                return
-        if not task.rerun and not task.max_reruns:  # a gang's `restarts` outranks it
-            self._recorder.before_only_try(step, self._roster.worker_of(step.slot).name)
-        if step.seats:
-            from covey.gang.attempt import GangTracker
-
-            self._gangs = self._gangs or GangTracker(
-                self._backend, self._roster.worker_of, self._interface, self.own_news.append
-            )
-            self._gangs.start(step, order)
-        else:
-            self._backend.send(step.slot, order)
-        if len(line) <= 1:
-            self._note_start(step)
-
-    def steer(self, slot: int, order: CancelTask | PauseTask) -> None:
-        if self._gangs and (gang := self._gangs.by_id.get(order.id)):
-            gang.steer(order)
+    def send(self, slot: int, order: WorkerOrder) -> None:
+        """Sends an order on, unless it is for a gang, or for a task that has not been sent yet."""
+        if not isinstance(order, CancelTask | PauseTask):
+            self._backend.send(slot, order)
+        elif self._gangs and (gang := self._gangs.by_id.get(order.id)):
+            gang.on_order(order)
         elif self._probing.pop(slot, None):
-            self.own_news.append(TasksReturned(slot, [order.id]))
+            self.local_events.append(TasksReturned(slot, [order.id]))
         else:
             self._backend.send(slot, order)
 
-    def reseat(self, step: m.MoveMember) -> None:
-        if self._gangs and (gang := self._gangs.by_id.get(step.id)):
-            gang.reseat(step.rank, step.seat)
+    def move_member(self, move: m.MoveMember) -> None:
+        if self._gangs and (gang := self._gangs.by_id.get(move.id)):
+            gang.move_member(move.rank, move.placement)
 
-    def takes(self, news: BackendEvent) -> bool:
-        """Whether it is about one of these attempts, and so dealt with."""
-        if self._gangs and self._gangs.takes(news):
+    def handle(self, event: BackendEvent) -> bool:
+        """Handles an event if it is about one of these attempts, and says whether it was."""
+        if self._gangs and self._gangs.handle(event):
             return True
-        if type(news) is AttemptFinished and (start := self._lines[news.attempt.slot].pop(news.id, None)):
-            self._on_ended(start, news)
-        elif isinstance(news, TasksReturned):
-            self._on_returned(news)
-        elif isinstance(news, HostProbed) and (caching := self._recorder.caching):
-            caching.learn(self._roster.worker_of(news.slot), news)
-            if step := self._probing.pop(news.slot, None):
-                self.start(step)
+        if type(event) is AttemptFinished and (start := self._queues[event.attempt.slot].pop(event.id, None)):
+            self._on_finished(start, event)
+        elif isinstance(event, TasksReturned):
+            self._on_returned(event)
+        elif isinstance(event, HostProbed) and self._recorder.cache:
+            self._recorder.cache.on_probed(self._worker_of(event.slot), event)
+            if start := self._probing.pop(event.slot, None):
+                self.start(start)
         else:
             return False
         return True
 
-    def take_own_news(self) -> None:
-        if isinstance(news := self.own_news.popleft(), tuple):
-            self._on_ended(*news)
-        elif isinstance(news, m.MemberLost):
-            self._handle(news)
+    def handle_local_event(self) -> None:
+        event = self.local_events.popleft()
+        if isinstance(event, AttemptFinished | TasksReturned):
+            self.handle(event)
+        elif isinstance(event, m.MemberLost):
+            self._handle(event)
         else:
-            self.takes(news)
+            self._on_finished(event.start, event.finished)
 
-    def write_off(self, worker: Worker, cause: str) -> None:
-        """Any task of a line may have run, with its result still on the way."""
-        for _ in range(len(self.own_news)):
-            self.take_own_news()
+    def on_worker_lost(self, worker: Worker, cause: str) -> None:
+        """Ends a worker's attempts as lost. Even a prefetched one may have run, with its result still on the way."""
+        reason = f"the worker {worker.name} {cause}"
+        for _ in range(len(self.local_events)):
+            self.handle_local_event()
         if self._gangs:
-            self._gangs.on_lost(worker, f"the worker {worker.name} {cause}")
+            self._gangs.on_worker_lost(worker, reason)
         for slot in worker.slots:
-            if step := self._probing.pop(slot, None):
-                self._on_returned(TasksReturned(slot, [step.task.id]))
-            for start in self._lines.pop(slot, {}).values():
-                since = self.since.get(start.position)
-                seconds = 0.0 if since is None else time.monotonic() - since
-                reason = f"the worker {worker.name} {cause}" + (", and may have run it" if since is None else "")
-                started = time.time() - seconds
-                attempt = Attempt(start.attempt, Verdict.ERROR, reason, worker.name, slot, started, seconds, lost=True)
-                self._on_ended(start, AttemptFinished(start.task.id, attempt))
+            if start := self._probing.pop(slot, None):
+                self._on_returned(TasksReturned(slot, [start.task.id]))
+            for start in self._queues.pop(slot, {}).values():
+                attempt = error_attempt(start.attempt, f"{reason}, and may have run it", worker.name, slot, lost=True)
+                if start.position in self.started_at:
+                    seconds = time.monotonic() - self.started_at[start.position]
+                    attempt = error_attempt(start.attempt, reason, worker.name, slot, seconds=seconds, lost=True)
+                self._on_finished(start, AttemptFinished(start.task.id, attempt))
 
-    def _note_start(self, step: m.StartAttempt) -> None:
-        if step.position not in self.since:
-            self.since[step.position] = time.monotonic()
-            self._tell(AttemptStarted(step.task.id, step.attempt, step.slot))
+    def _start(self, start: m.StartAttempt) -> None:
+        task = start.task
+        cache = self._recorder.cache
+        order = StartTask(task, start.attempt, start.cpus, start.gpus, device=start.device)
+        queue = self._queues[start.slot]
+        if not start.members:
+            queue[task.id] = start
+        if task.command.needs:
+            order.needed = self._recorder.outputs.needed_by(task)
+        if task.cache and cache and start.attempt == 1:
+            found = cache.look_up(start.position, order, self._worker_of(start.slot), start.slot)
+            if isinstance(found, Attempt):
+                self.local_events.append(AttemptFinished(task.id, found))
+                return
+            if found:
+                self._probing[start.slot] = start
+                self._backend.send(start.slot, found)
+                return
+        if not task.rerun and not task.max_reruns:  # a gang's `restarts` outranks `rerun`
+            self._recorder.before_only_attempt(start, self._worker_of(start.slot).name)
+        if start.members:
+            self._gang_tracker().start(start, order)
+        else:
+            self._backend.send(start.slot, order)
+        if len(queue) <= 1:
+            self._on_started(start)
 
-    def _on_ended(self, start: m.StartAttempt, ended: AttemptFinished) -> None:
-        has_followers = bool(line := self._lines[start.slot])
-        self.since.pop(start.position, None)
-        self._clock.correct(ended.attempt)
+    def _gang_tracker(self) -> GangTracker:
+        if not self._gangs:
+            from covey.gang.attempt import GangTracker
+
+            self._gangs = GangTracker(self._backend.send, self._worker_of, self._interface, self.local_events.append)
+        return self._gangs
+
+    def _on_started(self, start: m.StartAttempt) -> None:
+        if start.position not in self.started_at:
+            self.started_at[start.position] = time.monotonic()
+            self._emit(AttemptStarted(start.task.id, start.attempt, start.slot))
+
+    def _on_finished(self, start: m.StartAttempt, finished: AttemptFinished) -> None:
+        queue = self._queues[start.slot]
+        had_prefetched = bool(queue)
+        self.started_at.pop(start.position, None)
+        self._clock.correct(finished.attempt)
         if start.task.cache:  # its files are read once more
             with stop_walks_when(self._must_stop):
-                fact = self._recorder.fact_of(start, ended)
+                event = self._recorder.on_attempt(start, finished)
         else:
-            fact = self._recorder.fact_of(start, ended)
-        self._handle(fact)
-        if has_followers and line:
-            self._note_start(next(iter(line.values())))
+            event = self._recorder.on_attempt(start, finished)
+        self._handle(event)
+        if had_prefetched and queue:
+            self._on_started(next(iter(queue.values())))
 
     def _on_returned(self, returned: TasksReturned) -> None:
-        line = self._lines[returned.slot]
-        for start in [line.pop(id) for id in returned.ids if id in line]:
-            self.since.pop(start.position, None)
+        queue = self._queues[returned.slot]
+        for start in [queue.pop(id) for id in returned.ids if id in queue]:
+            self.started_at.pop(start.position, None)
             self._handle(m.TaskReturned(start.position))

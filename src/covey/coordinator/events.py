@@ -1,42 +1,44 @@
-"""Hands events to the listener, and keeps from them what the store is to know of the workers."""
-
-from collections.abc import Callable
+"""Passes a run's events to its listener, and collects from them what the store is to know of the workers."""
 
 from covey.coordinator.control import Control
-from covey.model.events import DeviceChanged, Event, RunStarted, WorkerJoined, WorkerLeft
+from covey.model.events import DeviceChanged, Event, Listener, RunStarted, WorkerJoined, WorkerLeft
 from covey.model.text import join_truncated
 
-Listener = Callable[[Event], object]
+DEVICE_FAILED = "set aside"  # the `state` of such a DeviceChanged
 
 
 class EventPublisher:
+    """The one way to a run's listener. If the listener raises, it stops the run and keeps the `error`."""
+
     def __init__(self, listener: Listener | None, control: Control) -> None:
         self._listener = listener
         self._control = control
         self.error: BaseException | None = None
-        self.warnings: dict[str, None] = {}
-        self.most_slots = 0
+        self.warnings: dict[str, None] = {}  # an ordered set
+        self.peak_slots = 0
         self._slots: dict[str, int] = {}
         self._early: list[Event] | None = []
 
     def begin(self, started: RunStarted) -> None:
-        """It is the first event, whatever has happened before."""
-        early = self._early or []
-        self._early = None
+        """Delivers the first event, and then those that were emitted before it."""
+        early, self._early = self._early or [], None
         for event in (started, *early):
             self._deliver(event)
 
-    def tell(self, event: Event) -> None:
+    def warn(self, *warnings: str) -> None:
+        self.warnings |= dict.fromkeys(warnings)
+
+    def emit(self, event: Event) -> None:
         if type(event) is WorkerJoined:
             self._slots[event.name] = event.slots
-            self.most_slots = max(self.most_slots, sum(self._slots.values()))
+            self.peak_slots = max(self.peak_slots, sum(self._slots.values()))
             if event.lacks:
-                self.warnings[f"{event.name} lacks {join_truncated(event.lacks)}, and got no task that names it"] = None
+                self.warn(f"{event.name} lacks {join_truncated(event.lacks)}, and got no task that names it")
         elif type(event) is WorkerLeft:
             self._slots.pop(event.name, None)
-            self.warnings[f"{event.name} {event.reason}"] = None
-        elif type(event) is DeviceChanged and event.state == "set aside":
-            self.warnings[f"the device {event.name} is set aside: {event.note}"] = None
+            self.warn(f"{event.name} {event.reason}")
+        elif type(event) is DeviceChanged and event.state == DEVICE_FAILED:
+            self.warn(f"the device {event.name} is set aside: {event.note}")
         if self._early is None:
             self._deliver(event)
         else:
@@ -47,7 +49,7 @@ class EventPublisher:
             return
         try:
             self._listener(event)
-        except BaseException as error:  # raised again once the tasks are stopped and their results kept
+        except BaseException as error:  # raised again once the tasks are stopped and their results stored
             self._listener = None
             self.error = error
             self._control.stop(f"the event listener raised {type(error).__name__}")

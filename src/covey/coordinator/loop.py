@@ -1,209 +1,214 @@
-"""Carries the dispatcher's instructions out, and brings it the facts."""
+"""The coordinator's loop, which brings the scheduler its events and carries out its instructions."""
 
-from __future__ import annotations
-
-import functools
 import time
-from collections.abc import Callable
 from typing import Protocol
 
+from msgspec import Struct
+
 from covey.backends.backend import Backend, BackendEvent, ClusterLost, WorkerLost
+from covey.backends.factory import BackendFactory
 from covey.coordinator.attempts import AttemptTracker
 from covey.coordinator.control import Control, pending_events, suspend_this_process
+from covey.coordinator.events import DEVICE_FAILED, EventPublisher
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import is_final
-from covey.coordinator.workers import WorkerRegistry
+from covey.coordinator.scheduler_log import SchedulerLog
+from covey.coordinator.workers import POLL_INTERVAL, WorkerRegistry
 from covey.model.device import DeviceState
-from covey.model.events import DeviceChanged, Event, FilesMoved, WorkerJoined, WorkerLeft
+from covey.model.events import DeviceChanged, FilesMoved, Listener, WorkerJoined, WorkerLeft
+from covey.model.request import RunOptions
 from covey.model.text import escape_surrogates, to_text
 from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
-from covey.protocol.slot import CancelTask, PauseTask, ReturnPrefetched
-from covey.protocol.worker import DeviceUpdate, Lend
+from covey.protocol.worker import DeviceUpdate, WorkerWarning
 from covey.scheduler import messages as m
 from covey.scheduler.placement import BATCH
 from covey.scheduler.scheduler import Scheduler
 from covey.store.mailbox import answer_requests, wait_until_answers_are_read
 from covey.suite.plan import Plan
 
-_GLANCE = 0.05
-_DEVICE_STATES = {
+_PUBLIC_DEVICE_STATES = {
     DeviceState.QUEUED: "queued",
     DeviceState.BOOTING: "booting",
     DeviceState.READY: "ready",
-    DeviceState.FAILED: "set aside",
+    DeviceState.FAILED: DEVICE_FAILED,
 }
 
 
-def is_asked_to_stop(control: Control) -> bool:
-    """Says whether a wish to stop waits for the loop to grant it."""
-    wishes = pending_events(control)
-    return bool(wishes) and any(isinstance(wish, m.StopRequested) for wish in wishes.copy())
+class ServerHooks(Protocol):
+    """What a run needs of the server through which it shares its workers."""
+
+    def pending_requests(self) -> list[bytes]:
+        """Returns the pauses and stops from before this process began. Later ones come through the mailbox."""
+
+    def send_demand(self, update: DemandUpdate) -> None: ...
+
+    def on_stored(self, results: int) -> None:
+        """Is called by the store's thread once so many further results are on the disk."""
+
+
+class RunSetup(Struct):
+    """Where and how a run is executed, and who hears of it."""
+
+    backend: BackendFactory
+    options: RunOptions
+    control: Control
+    listener: Listener | None = None
+    server: ServerHooks | None = None
 
 
 class Coordinator:
+    """The loop of one run, between its scheduler and its backend."""
+
     def __init__(
         self,
-        assignment: m.SchedulerConfig,
-        backend: Backend,
-        roster: WorkerRegistry,
+        setup: RunSetup,
+        scheduler: Scheduler,
+        log: SchedulerLog,
+        registry: WorkerRegistry,
         recorder: ResultRecorder,
-        control: Control,
-        tell: Callable[[Event], None],
-        interface: str,
-        host: ServerHooks | None,
+        publisher: EventPublisher,
     ) -> None:
-        self._backend = backend
-        self._roster = roster
+        self._server = setup.server
+        self._control_events = pending_events(setup.control)
+        self._scheduler = scheduler
+        self._log = log
+        self._backend: Backend = registry.backend
+        self._registry = registry
         self._recorder = recorder
-        self._tell = tell
-        self._host = host
-        self._wishes = pending_events(control)
-        self._dispatcher = Scheduler(assignment, bool(host), host.most_cpus if host else None)
-        must_stop = functools.partial(is_asked_to_stop, control)
-        self._underway = AttemptTracker(backend, roster, recorder, interface, self._handle, tell, must_stop)
-        self._will_be_taken_up = False
-        """A server goes on with a run that it abandons, so what that cuts short is no result, and no news."""
-        self._closed: m.EndRun | None = None
+        self._publisher = publisher
+        self._attempts = AttemptTracker(
+            registry, recorder, setup.control, setup.options.interface, handle=self._handle, emit=publisher.emit
+        )
+        self._will_be_resumed = False  # by the server, so that attempts cut short now are neither stored nor reported
+        self._end: m.EndRun | None = None
 
-    def muster(self, seconds: float) -> None:
+    def wait_for_workers(self, seconds: float) -> None:
         """Waits for the workers that are there, so that the first to answer does not get all the long tasks."""
         deadline = time.monotonic() + seconds
-        while self._roster.is_busy() and time.monotonic() < deadline and not self._wishes:
-            for news in self._backend.wait(_GLANCE):
-                self._on_news(news)
+        while self._registry.is_busy() and time.monotonic() < deadline and not self._control_events:
+            for event in self._backend.wait(POLL_INTERVAL):
+                self._on_worker_event(event)
 
     def run(self, number: int, plan: Plan, run_folder: str) -> str:
-        """Returns why the run was stopped, if it was."""
-        dispatcher = self._dispatcher
-        underway = self._underway
-        wishes = self._wishes
-        glanced = time.monotonic()
-        own = underway.own_news
-        takes = underway.takes
+        """Runs the tasks, and returns why the run was stopped, if it was."""
+        scheduler = self._scheduler
+        attempts = self._attempts
 
-        def answer(question: bytes) -> bytes:
-            from covey.coordinator import control
+        def answer(request: bytes) -> bytes:
+            from covey.coordinator.requests import ControlHandler
 
-            if self._closed:
-                return b""
-            return control.answer(question, number, plan, dispatcher.view(), underway.since, self._handle)
+            handler = ControlHandler(number, plan, scheduler, attempts.started_at, self._handle)
+            return b"" if self._end else handler.answer(request)
 
-        for question in self._host.standing_questions() if self._host else ():
-            answer(question)
-        self._grant_wishes()
+        if self._server:
+            for request in self._server.pending_requests():
+                answer(request)
+        self._apply_control_events()
         self._handle(m.RunOpened())
-        while not self._closed:
-            if self._host and (claim := dispatcher.claim()):
-                self._host.claim(claim)
+        last_tick = time.monotonic()
+        while not self._end:
+            if self._server and (update := scheduler.demand_update()):
+                self._server.send_demand(update)
             try:
-                answers = self._backend.wait(0 if dispatcher.has_more or wishes or own else _GLANCE)
+                is_busy = scheduler.has_more or self._control_events or attempts.local_events
+                events = self._backend.wait(0 if is_busy else POLL_INTERVAL)
             except ClusterLost:
-                self._abandon()
+                self._on_cluster_lost()
                 raise
-            self._grant_wishes()  # first, so that no retry or further task starts after Ctrl-C
-            for news in answers:
-                if not takes(news):
-                    self._on_news(news)
+            self._apply_control_events()  # first, so that no retry or further task starts after Ctrl-C
+            for event in events:
+                if not attempts.handle(event):
+                    self._on_worker_event(event)
             for _ in range(BATCH):
-                if wishes or not own:
+                if self._control_events or not attempts.local_events:
                     break
-                underway.take_own_news()
-            if dispatcher.has_more:
-                self._handle(m.Continued())
-            if (now := time.monotonic()) > glanced + _GLANCE:
-                self._handle(m.TimePassed(min(now - glanced, 1.0), self._roster.is_busy()))
-                glanced = now
+                attempts.handle_local_event()
+            if scheduler.has_more:
+                self._handle(m.WorkContinued())
+            now = time.monotonic()
+            if now > last_tick + POLL_INTERVAL:
+                self._handle(m.TimePassed(min(now - last_tick, 1.0), self._registry.is_busy()))
+                last_tick = now
                 answer_requests(run_folder, answer)
             if self._recorder.writer.failure:
                 raise self._recorder.writer.failure
         wait_until_answers_are_read(run_folder)
-        return self._closed.stop_reason
+        return self._end.stop_reason
 
-    def _grant_wishes(self) -> None:
-        while self._wishes:
-            self._handle(wish := self._wishes.popleft())
-            if isinstance(wish, m.StopRequested) and wish.by_signal:
-                self._recorder.on_stop_signal(wish.reason)
-            elif isinstance(wish, m.ProcessSuspended):
-                self._backend.rest(True)
+    def _apply_control_events(self) -> None:
+        while self._control_events:
+            event = self._control_events.popleft()
+            self._handle(event)
+            if isinstance(event, m.StopRequested) and event.by_signal:
+                self._recorder.on_stop_signal(event.reason)
+            elif isinstance(event, m.ProcessSuspended):
+                self._backend.set_suspended(True)
                 suspend_this_process()
-                self._handle(m.ProcessSuspended(False))
-                self._backend.rest(False)
+                self._handle(m.ProcessSuspended(suspended=False))
+                self._backend.set_suspended(False)
 
-    def _handle(self, fact: m.SchedulerEvent) -> None:
-        for step in self._dispatcher.handle(fact):
-            if type(step) is m.StartAttempt:
-                self._underway.start(step)
-            elif type(step) is m.RecordResult:
-                if not self._will_be_taken_up or is_final(step.record):
-                    self._recorder.keep(step.record)
-            elif isinstance(step, m.Recall):
-                self._backend.send(step.slot, ReturnPrefetched())
-            elif isinstance(step, m.MoveMember):
-                self._underway.reseat(step)
-            elif isinstance(step, m.Lend):
-                self._backend.send(step.slot, Lend(step.device, step.is_wanted))
-            elif isinstance(step, m.Cancel):
-                self._underway.steer(step.slot, CancelTask(step.id, step.reason, step.at_once))
-            elif isinstance(step, m.Freeze):
-                self._underway.steer(step.slot, PauseTask(step.id, step.frozen))
-            elif isinstance(step, m.EmitEvent) and not self._will_be_taken_up:
-                self._tell(step.event)
-            elif isinstance(step, m.EndRun):
-                self._closed = step
+    def _handle(self, event: m.SchedulerEvent) -> None:
+        """Gives the scheduler an event, and carries out its instructions."""
+        for instruction in self._log.handle(self._scheduler, event):
+            if type(instruction) is m.StartAttempt:
+                self._attempts.start(instruction)
+            elif type(instruction) is m.RecordResult:
+                if not self._will_be_resumed or is_final(instruction.record):
+                    self._recorder.record(instruction.record)
+            elif isinstance(instruction, m.SendOrder):
+                self._attempts.send(instruction.slot, instruction.order)
+            elif isinstance(instruction, m.MoveMember):
+                self._attempts.move_member(instruction)
+            elif isinstance(instruction, m.EmitEvent) and not self._will_be_resumed:
+                self._publisher.emit(instruction.event)
+            elif isinstance(instruction, m.EndRun):
+                self._end = instruction
 
-    def _on_news(self, news: BackendEvent) -> None:
-        """Of workers and their devices."""
-        match news:
+    def _on_worker_event(self, event: BackendEvent) -> None:
+        """Handles an event that is about no task of the run."""
+        match event:
             case DeviceUpdate():
-                worker = self._roster.worker_of(news.slot).name
-                if state := _DEVICE_STATES.get(news.state):
-                    self._tell(DeviceChanged(news.device, worker, state, news.note))
-                self._handle(m.DeviceStateChanged(worker, news.device, news.state, news.note))
+                worker = self._registry.worker_of(event.slot).name
+                if state := _PUBLIC_DEVICE_STATES.get(event.state):
+                    self._publisher.emit(DeviceChanged(event.device, worker, state, event.note))
+                self._handle(m.DeviceStateChanged(worker, event.device, event.state, event.note))
             case ResourcesGranted():
-                self._handle(news)
+                self._handle(event)
             case FilesMoved():
-                self._tell(news)
+                self._publisher.emit(event)
+            case WorkerWarning():
+                self._publisher.warn(event.text)
             case _:
-                self._roster.hear(news)
-        while self._roster.ready:
-            self._on_worker(self._roster.ready.pop(0))
+                self._registry.handle(event)
+        while self._registry.changes:
+            change = self._registry.changes.pop(0)
+            if isinstance(change, Worker):
+                self._add_worker(change)
+            else:
+                self._remove_worker(change)
 
-    def _on_worker(self, change: Worker | WorkerLost) -> None:
-        if isinstance(change, Worker):
-            if change.is_remote:
-                lacks = sorted(escape_surrogates(to_text(tool)) for tool in change.lacks)
-                self._tell(WorkerJoined(change.name, change.capacity.cpus, lacks))
-            self._handle(m.WorkerAdded(change))
-            return
-        if not self._roster.is_passed_over(change.name):
-            self._tell(WorkerLeft(change.name, change.reason))
-        self._handle(m.WorkerRemoved(change.name, change.reason))
-        if change.is_gone and (worker := self._roster.workers.pop(change.name, None)):
-            self._underway.write_off(worker, change.reason)
+    def _add_worker(self, worker: Worker) -> None:
+        if worker.is_remote:
+            lacks = sorted(escape_surrogates(to_text(tool)) for tool in worker.lacks)
+            self._publisher.emit(WorkerJoined(worker.name, worker.capacity.cpus, lacks))
+        self._handle(m.WorkerAdded(worker))
 
-    def _abandon(self) -> None:
-        """So that the record has the attempts that were under way."""
-        self._will_be_taken_up = bool(self._host)
-        cause = "is lost with its " + ("server or scheduler" if self._host else "scheduler")
-        for name in self._roster.workers:
+    def _remove_worker(self, lost: WorkerLost) -> None:
+        if lost.name not in self._registry.excluded:
+            self._publisher.emit(WorkerLeft(lost.name, lost.reason))
+        self._handle(m.WorkerRemoved(lost.name, lost.reason))
+        if lost.is_gone and (worker := self._registry.workers.pop(lost.name, None)):
+            self._attempts.on_worker_lost(worker, lost.reason)
+
+    def _on_cluster_lost(self) -> None:
+        """Ends every attempt as lost, so that the record has those that were under way."""
+        self._will_be_resumed = bool(self._server)
+        cause = "is lost with its " + ("server or scheduler" if self._server else "scheduler")
+        for name in self._registry.workers:
             self._handle(m.WorkerRemoved(name, cause))
-        for worker in self._roster.workers.values():
-            self._underway.write_off(worker, cause)
+        for worker in self._registry.workers.values():
+            self._attempts.on_worker_lost(worker, cause)
         self._handle(m.StopRequested("the scheduler was lost"))
-        while self._underway.own_news:
-            self._underway.take_own_news()
-
-
-class ServerHooks(Protocol):
-    most_cpus: int | None
-    """On each worker."""
-
-    def standing_questions(self) -> list[bytes]:
-        """The pauses and stops that were asked for before this stretch of the run. Later ones come by the mailbox."""
-
-    def claim(self, claim: DemandUpdate) -> None: ...
-
-    def on_stored(self, results: int) -> None:
-        """So many further results are on the disk. The store's thread calls it."""
+        while self._attempts.local_events:
+            self._attempts.handle_local_event()

@@ -15,15 +15,17 @@ _NO_GROUP = 0
 
 Urgency = tuple[bool, float]
 """Whether the task or one that needs it was red, and the seconds of the longest chain that it begins."""
-_CALM = (False, 0.0)
+_NOT_URGENT = (False, 0.0)
 
 
 def urgent_first(plan: Plan, history: History) -> tuple[Iterator[int], dict[str, float]]:
-    """Every selected position, and the seconds that the tasks in the history are expected to take."""
+    """Returns every selected position in order, and the seconds that tasks in the history are expected to take."""
     own: dict[int, Urgency] = {}
     expected = {}
     for id, (red, seconds) in history.items():
-        for position, root in _positions(plan, root_id(id)) if len(own) < _MAX_RANKED else ():
+        if len(own) >= _MAX_RANKED:
+            break
+        for position, root in _positions(plan, root_id(id)):
             was_red, so_far = own.get(position, (False, 0.0))
             own[position] = was_red or red, so_far + seconds  # a parent is as urgent as its whole tree
             expected[root + id.removeprefix(root_id(id))] = seconds
@@ -49,8 +51,8 @@ def _with_chains(plan: Plan, own: dict[int, Urgency]) -> dict[int, Urgency]:
         for need in group[:_MAX_RANKED]:
             if need not in urgency:
                 heapq.heappush(pending, (-need, _NO_GROUP))
-            was_red, longest = urgency.get(need, _CALM)
-            urgency[need] = was_red or red, max(longest, own.get(need, _CALM)[1] + chain)
+            was_red, longest = urgency.get(need, _NOT_URGENT)
+            urgency[need] = was_red or red, max(longest, own.get(need, _NOT_URGENT)[1] + chain)
         return len(group)
 
     while pending and edges < _MAX_EDGES:
@@ -67,15 +69,18 @@ def _with_chains(plan: Plan, own: dict[int, Urgency]) -> dict[int, Urgency]:
             key = -id(group)  # below _NO_GROUP, so that it comes before the member
             if key not in gathered:
                 heapq.heappush(pending, (-group[-1], key))
-            was_red, longest = gathered.get(key, (group, _CALM))[1]
+            was_red, longest = gathered.get(key, (group, _NOT_URGENT))[1]
             gathered[key] = group, (was_red or red, max(longest, chain))
     return urgency
 
 
 def _positions(plan: Plan, id: str) -> Iterator[tuple[int, str]]:
+    """Yields the position and id of each selected task that an id of the history stands for."""
     name, values = parse_task_id(id)
     turns = range(1, (plan.selection.repeat or 0) + 1)
-    for each in (task_id(name, {**values, "repeat": str(turn)}) for turn in turns) if turns else [id]:
-        if (position := plan.matrix.position_of(each)) is None:
+    ids = (task_id(name, {**values, "repeat": str(turn)}) for turn in turns) if turns else [id]
+    for each in ids:
+        position = plan.matrix.position_of(each)
+        if position is None:
             return
         yield position, each

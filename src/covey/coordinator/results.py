@@ -1,4 +1,4 @@
-"""Completes each attempt with what only the coordinator knows, and keeps each result."""
+"""Completes each attempt with what only the coordinator knows, and records each result."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.coordinator.children import Trees
-from covey.model.attempt import Attempt, Contents, set_cases, unpack_cases
+from covey.coordinator.children import ChildTasks, NeededOutputs
+from covey.coordinator.resume import ResumeState
+from covey.model.attempt import Attempt, Contents, error_attempt, set_cases, unpack_cases
 from covey.model.events import Event, TaskEnded
 from covey.model.failure import FAILING_CASES
 from covey.model.result import Result, ResultOrigin, TaskRecord
@@ -31,83 +32,88 @@ _SIGNAL_SPREAD = 0.25
 
 
 class ResultRecorder:
+    """The way of attempts to the scheduler, and of results to the store, the cache and the listener."""
+
     def __init__(
         self,
         plan: Plan,
         writer: RunWriter,
         origin: ResultOrigin,
-        trees: Trees,
-        caching: ResultCache | None,
-        tell: Callable[[Event], None],
-        resumes_by_itself: bool,
+        emit: Callable[[Event], None],
+        *,
+        cache: ResultCache | None,
+        resume: ResumeState,
+        is_on_server: bool,
     ) -> None:
-        self.writer = writer
-        self.trees = trees
-        self.caching = caching
         self._plan = plan
+        self.writer = writer
         self._origin = origin
-        self._tell = tell
-        self._resumes_by_itself = resumes_by_itself
-        self._contents: dict[int, Contents] = {}
-        self._failed: dict[int, Attempt] = {}
-        """For each task that is being retried, its latest attempt with cases."""
+        self._emit = emit
+        self.cache = cache
+        self.outputs = NeededOutputs(plan, resume.run)
+        self.children = ChildTasks(plan, resume, self.outputs)
+        self._is_on_server = is_on_server
+        self._contents: dict[int, Contents] = {}  # of the tasks that have no result yet
+        self._failed: dict[int, Attempt] = {}  # for each task that is being retried, its latest attempt with cases
         self._just_ended: deque[tuple[float, TaskRecord]] = deque(maxlen=1000)
         self._stop_signal = ""
 
-    def before_only_try(self, start: m.StartAttempt, worker: str) -> None:
-        """A run that goes on by itself after a crash must know that this task may have run."""
-        if self._resumes_by_itself:
-            cause = "the server died, and may have run it"
+    def before_only_attempt(self, start: m.StartAttempt, worker: str) -> None:
+        """On a server, which resumes a run by itself after a crash, stores that a task may have run."""
+        if self._is_on_server:
             task = start.task
-            lost = Attempt(start.attempt, Verdict.ERROR, cause, worker, start.slot, time.time(), lost=True)
-            reason = f"{cause}; it has rerun = false"
+            lost = error_attempt(start.attempt, "the server died, and may have run it", worker, start.slot, lost=True)
+            reason = f"{lost.reason}; {task.why_not_rerun}"
             self.writer.add_fallback(TaskRecord(start.position, task.id, Verdict.ERROR, reason, task, [lost]))
 
-    def fact_of(self, start: m.StartAttempt, ended: AttemptFinished) -> m.AttemptEnded:
-        attempt = ended.attempt
+    def on_attempt(self, start: m.StartAttempt, finished: AttemptFinished) -> m.AttemptEnded:
+        """Completes an attempt, and returns the scheduler's event for it."""
+        attempt = finished.attempt
         position = start.position
         task = start.task
-        fact = m.AttemptEnded(position, attempt)
         attempt.losses = start.losses
-        if ended.contents:
-            self._contents.setdefault(position, {}).update(ended.contents)
+        event = m.AttemptEnded(position, attempt)
+        if finished.contents:
+            self._contents.setdefault(position, {}).update(finished.contents)
         if task.retries:
             if earlier := self._failed.get(position):
-                carry_cases_over(attempt, earlier, self._contents[position])
+                _merge_earlier_cases(attempt, earlier, self._contents[position])
             if attempt.cases and not attempt.lost and task.is_retried_after(attempt):
                 self._failed[position] = attempt
-        if attempt.children or attempt.files:
-            self.trees.after_attempt(task, fact, functools.partial(self._read, ended.contents))
-        if task.cache and self.caching:
-            self.caching.after_attempt(position, ended)
-        return fact
+        if (attempt.children or attempt.files) and not task.is_retried_after(attempt):
+            self.outputs.on_last_attempt(task, event)
+            if attempt.children:
+                self.children.add_to(event, task, functools.partial(self._read, finished.contents))
+        if task.cache and self.cache:
+            self.cache.on_attempt(position, finished)
+        return event
 
-    def keep(self, record: TaskRecord) -> None:
+    def record(self, record: TaskRecord) -> None:
         origin = self._origin
         if contents := self._contents.pop(record.position, None):  # the store may not have them yet
             origin = replace(origin, read=functools.partial(self._read, contents))
         if self._failed:
             self._failed.pop(record.position, None)
-        self.writer.add(record, contents, self.caching.change_for(record) if self.caching else None)
-        self._plan.note(record)
+        self.writer.add(record, contents, self.cache.change_for(record) if self.cache else None)
+        self._plan.on_result(record)
         if record.verdict not in (Verdict.PASS, Verdict.CANCELLED) and _may_have_been_signalled(record):
             self._just_ended.append((time.monotonic(), record))
             if self._stop_signal:
-                self._doubt_latest()
-        self._tell(TaskEnded(Result(record, origin)))
+                self._mark_latest_as_interfered()
+        self._emit(TaskEnded(Result(record, origin)))
 
     def on_stop_signal(self, stop_reason: str) -> None:
         """Marks the results that the signal may have made, by reaching their tasks before it reached covey."""
-        if not self._resumes_by_itself:
+        if not self._is_on_server:
             self._stop_signal = stop_reason
-            self._doubt_latest()
+            self._mark_latest_as_interfered()
 
-    def _doubt_latest(self) -> None:
+    def _mark_latest_as_interfered(self) -> None:
         while self._just_ended:
             ended, record = self._just_ended.pop()
             if time.monotonic() - ended < _SIGNAL_SPREAD:
                 last = replace(record.attempts[-1], interference=f"it ended just as the run was {self._stop_signal}")
-                forget = CacheChange("", record.id, forget=True) if self.caching else None
+                forget = CacheChange("", record.id, forget=True) if self.cache else None
                 self.writer.add(replace(record, attempts=[*record.attempts[:-1], last]), None, forget)
 
     def _read(self, contents: Contents, digest: str) -> bytes:
@@ -115,12 +121,12 @@ class ResultRecorder:
 
 
 def _may_have_been_signalled(record: TaskRecord) -> bool:
-    """A task that began within the spread is unlikely to be among the processes that the sender has listed."""
+    """Says whether the task is old enough to have been among the processes that a signal's sender listed."""
     return bool(record.attempts) and not record.attempts[-1].cached and record.attempts[-1].seconds > _SIGNAL_SPREAD
 
 
-def carry_cases_over(retry: Attempt, earlier: Attempt, contents: Contents) -> None:
-    """A case that the retry left out or skipped keeps its verdict, so only running it again clears its failure."""
+def _merge_earlier_cases(retry: Attempt, earlier: Attempt, contents: Contents) -> None:
+    """Gives a retry the cases that it left out or skipped, so that only running a case again clears its failure."""
     if not earlier.cases or retry.lost or (retry.verdict.red and not retry.cases):
         return
     now = {case.name: case for case in unpack_cases(contents[retry.cases])} if retry.cases else {}

@@ -1,4 +1,4 @@
-"""Decides which results of an unfinished run still hold for the suite as it is now."""
+"""Works out what --resume and --failed ask for, and which results of an earlier run still hold."""
 
 import itertools
 from collections import Counter
@@ -23,16 +23,20 @@ _FROM_NEEDS = (Verdict.BLOCKED, Verdict.SKIP)
 
 
 class ResumeState(Struct):
+    """What a run takes over from its earlier self. It is empty for a new run."""
+
+    run: Run | None = None
     verdicts: dict[int, Verdict] = {}
-    """By new position."""
+    """The verdicts that still hold, by new position."""
     moves: list[tuple[int, int | None]] = []
+    """The old and new position of each stored result that moves, or goes."""
     children: dict[str, TaskRecord] = {}
     """Results of children whose parents will run again, and may add them again."""
     seconds: float = 0.0
     gone: dict[str, Verdict] = {}
     """The verdicts of the tasks that the suite no longer has."""
     red_children: dict[str, Verdict] = {}
-    """Those whose results go, and whose parents will run again."""
+    """The red children whose results go, since their parents will run again."""
 
     def warnings(self) -> list[str]:
         if not self.gone:
@@ -45,12 +49,12 @@ class ResumeState(Struct):
         return Counter(self.verdicts.values())
 
 
-def carry_over(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], bool]) -> ResumeState:
-    """Tasks are matched by id. One runs again if its definition changed, or if something that it needs does."""
+def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], bool]) -> ResumeState:
+    """Matches stored results with tasks by id. A task runs again if its definition changed, or a need runs again."""
     matrix = plan.matrix
-    carried = ResumeState()
+    state = ResumeState(run)
     old_extent = matrix_of(run).extent
-    kept = carried.verdicts
+    kept = state.verdicts
     old_positions = dict[int, int]()
     children: dict[str, TaskRecord] = {}
     parents: list[tuple[TaskRecord, Callable[[str], bytes]]] = []
@@ -60,37 +64,38 @@ def carry_over(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], boo
 
     def drop(position: int) -> None:
         if kept.pop(position, None):
-            carried.moves.append((old_positions.pop(position, position), None))
+            state.moves.append((old_positions.pop(position, position), None))
 
     for result in recorded_results(run):
         record = record_of(result)
-        for attempt in () if result.cached else record.attempts:
-            first = min(first, attempt.started)
-            last = max(last, attempt.started + attempt.seconds)
+        if not result.cached:
+            for attempt in record.attempts:
+                first = min(first, attempt.started)
+                last = max(last, attempt.started + attempt.seconds)
         if record.attempts and record.attempts[-1].children:
             parents.append((record, origin_of(result).read))
         if record.position >= old_extent:
             if matrix.position_of(root_id(record.id)) is None:
-                carried.gone[record.id] = record.verdict
+                state.gone[record.id] = record.verdict
             elif record.verdict.red:
-                carried.red_children[record.id] = record.verdict
+                state.red_children[record.id] = record.verdict
             if has_other_files(record):
-                carried.moves.append((record.position, None))
+                state.moves.append((record.position, None))
             else:
                 children[record.id] = record
             continue
         new = matrix.position_of(record.id)
         if new is None:
-            carried.gone[record.id] = record.verdict
+            state.gone[record.id] = record.verdict
         if new is not None and record.task and (record.task != plan.task(new) or has_other_files(record)):
             outdated.add(new)
         if new is None or new in outdated or not is_final(record):
-            carried.moves.append((record.position, None))
+            state.moves.append((record.position, None))
         else:
             kept[new] = record.verdict
             if new != record.position:
                 old_positions[new] = record.position
-    carried.seconds = max(0.0, last - first) if run.seconds is None else run.seconds
+    state.seconds = max(0.0, last - first) if run.seconds is None else run.seconds
 
     for parent, read in parents:
         root = matrix.position_of(root_id(parent.id))
@@ -106,25 +111,25 @@ def carry_over(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], boo
         # A result that came from its needs alone is worked out again, since the needs may be others now.
         if plan.needs(position) and (kept[position] in _FROM_NEEDS or not needs_hold(position)):
             drop(position)
-    carried.moves += [(old, new) for new, old in old_positions.items()]
+    state.moves += [(old, new) for new, old in old_positions.items()]
 
     free = matrix.extent
     for record in children.values():
         if (root := matrix.position_of(root_id(record.id))) in kept:
             kept[free] = record.verdict
-            carried.moves.append((record.position, free))
-            carried.red_children.pop(record.id, None)
+            state.moves.append((record.position, free))
+            state.red_children.pop(record.id, None)
             free += 1
             continue
-        carried.moves.append((record.position, None))
+        state.moves.append((record.position, None))
         is_leaf = record.attempts and not record.attempts[-1].children
         if is_leaf and is_final(record) and root is not None and root not in outdated and needs_hold(root):
-            carried.children[record.id] = record
-    return carried
+            state.children[record.id] = record
+    return state
 
 
 def _children_hold(plan: Plan, parent: TaskRecord, read: Callable[[str], bytes], stored: dict[str, TaskRecord]) -> bool:
-    """The same lines make other children once the defaults or an axis's fields have changed."""
+    """Says whether a parent's lines still make the stored children, which changed defaults or axes may prevent."""
     attempt = parent.attempts[-1]
     try:
         children = plan.children(parent.task, read(attempt.children)) if parent.task else []
@@ -137,6 +142,7 @@ def _children_hold(plan: Plan, parent: TaskRecord, read: Callable[[str], bytes],
 
 
 def is_final(record: TaskRecord) -> bool:
+    """Says whether a resume may keep this result."""
     if record.verdict is Verdict.CANCELLED or not record.task:
         return False
     if not record.attempts:
@@ -146,8 +152,8 @@ def is_final(record: TaskRecord) -> bool:
     return not record.task.is_retried_after(record.attempts[-1])
 
 
-def to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str] | None]:
-    """The request, and the ids that it is narrowed to."""
+def request_to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str] | None]:
+    """Returns the request that goes on with a run, and the ids that it is narrowed to."""
     before = request_of(run)
     if run.state == "running":
         raise InputError(f"run {run.number} is still running; see `covey status`, or end it with `covey stop`")
@@ -158,8 +164,8 @@ def to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str] | 
     return request, matrix_of(run).ids() if before.failed_in else None
 
 
-def to_rerun_red(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str]]:
-    """What an earlier --failed left out is still red."""
+def request_for_failed(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str]]:
+    """Returns the request of --failed, and the red ids. What an earlier --failed left out is still red."""
     red = set[str]()
     retried = set[str]()
     first = before = request_of(run)

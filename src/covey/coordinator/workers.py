@@ -1,12 +1,8 @@
-"""Tries a worker before it gets tasks: the suite's checks, and the versions of its tools. Both run as tasks do."""
-
-from __future__ import annotations
+"""Keeps track of which workers are in a run, and tries each before it gets tasks."""
 
 import bisect
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from covey.backends.backend import Backend, BackendEvent, WorkerConnected, WorkerLost
 from covey.model.command import Command, late_mark
@@ -16,174 +12,157 @@ from covey.model.verdict import Verdict
 from covey.model.worker import GROUP_LABEL, Inspection, Worker, labels_text
 from covey.protocol.fair_share import ReservedGroups
 from covey.protocol.slot import AttemptFinished, StartTask
-from covey.suite.plan import Plan
 
-if TYPE_CHECKING:
-    pass
-
-
-_GLANCE = 0.05
-VERSION_WITHIN = 10.0
-_TOOL = "the tool "
+POLL_INTERVAL = 0.05
+_VERSION_TIMEOUT = 10.0
+_TOOL_PREFIX = "the tool "
 
 
-class Preflight:
-    def __init__(self, backend: Backend, arrived: WorkerConnected, checks: list[Task], tools: list[bytes]) -> None:
-        self.worker = arrived.worker
-        facts = arrived.facts
-        capacity = facts.capacity
+class WorkerPreflight:
+    """The suite's checks on one worker, and the `--version` of its tools. They run in its slots as tasks do."""
+
+    def __init__(self, backend: Backend, connected: WorkerConnected, checks: list[Task], tools: list[bytes]) -> None:
+        self._backend = backend
+        self.worker = worker = connected.worker
+        info = connected.info
+        checks = [check for check in checks if worker.has(check.demand.labels)]
+        self._tools = {_TOOL_PREFIX + escape_surrogates(to_text(tool)): tool for tool in tools}
         self.inspection = Inspection(
-            self.worker.name,
-            covey=facts.covey,
-            python=facts.python,
-            platform=facts.platform,
-            slots=capacity.cpus,
-            memory=capacity.memory,
-            gpus=capacity.gpus,
-            scratch_free=facts.scratch_free,
-            sees_suite=not self.worker.gets_files,
-            labels=self.worker.labels,
+            worker.name,
+            covey=info.covey,
+            python=info.python,
+            platform=info.platform,
+            slots=info.capacity.cpus,
+            memory=info.capacity.memory,
+            gpus=info.capacity.gpus,
+            scratch_free=info.scratch_free,
+            sees_suite=not worker.gets_files,
+            labels=worker.labels,
+            tools=dict.fromkeys(id.removeprefix(_TOOL_PREFIX) for id in self._tools),
+            checks=dict.fromkeys((check.id for check in checks), ""),
         )
-        self._send: Callable[[int, StartTask], None] = backend.send
-        self._tools = {_TOOL + escape_surrogates(to_text(tool)): tool for tool in tools}
-        checks = [check for check in checks if self.worker.has(check.demand.labels)]
-        self.inspection.checks = dict.fromkeys((check.id for check in checks), "")
-        self.inspection.tools = dict.fromkeys(id.removeprefix(_TOOL) for id in self._tools)
-        self._due = deque([*checks, *(_version_task(id, tool) for id, tool in self._tools.items())])
-        self.open = len(self._due)
-        for slot in self.worker.slots[: min(self.open, capacity.cpus)]:
-            self._send(slot, StartTask(self._due.popleft(), 1))
+        self._unsent = deque([*checks, *(_version_task(id, tool) for id, tool in self._tools.items())])
+        self.unfinished = len(self._unsent)
+        for slot in worker.slots[: min(self.unfinished, info.capacity.cpus)]:
+            backend.send(slot, StartTask(self._unsent.popleft(), attempt=1))
 
-    def on_ended(self, ended: AttemptFinished) -> None:
-        attempt = ended.attempt
-        output = ended.contents[attempt.stdout.digest] if attempt.stdout else b""
+    def on_finished(self, finished: AttemptFinished) -> None:
+        attempt = finished.attempt
+        output = finished.contents[attempt.stdout.digest] if attempt.stdout else b""
         lines = [line.strip()[:200] for line in escape_surrogates(to_text(output)).splitlines() if line.strip()]
-        if ended.id in self._tools and ended.id not in self.inspection.checks:
-            if ended.lacked == "program":
-                self.worker.lacks |= {self._tools[ended.id]}
+        if finished.id in self._tools and finished.id not in self.inspection.checks:
+            if finished.lacked == "program":
+                self.worker.lacks |= {self._tools[finished.id]}
             else:
                 version = lines[0] if lines and attempt.exit_status == 0 else "(no --version)"
-                self.inspection.tools[ended.id.removeprefix(_TOOL)] = version
+                self.inspection.tools[finished.id.removeprefix(_TOOL_PREFIX)] = version
         elif attempt.verdict is not Verdict.PASS:
-            self.inspection.checks[ended.id] = ": ".join([attempt.reason or attempt.verdict, *lines[-1:]])
-        self.open -= 1
-        if self._due:
-            self._send(attempt.slot, StartTask(self._due.popleft(), 1))
+            last_line = [line for line in lines[-1:] if line not in attempt.reason]  # a diagnosis has quoted it
+            self.inspection.checks[finished.id] = ": ".join([attempt.reason or attempt.verdict, *last_line])
+        self.unfinished -= 1
+        if self._unsent:
+            self._backend.send(attempt.slot, StartTask(self._unsent.popleft(), attempt=1))
 
 
 def _version_task(id: str, tool: bytes) -> Task:
     command = Command(late_mark("scratch"), [tool, b"--version"], merged=True, late=["scratch"])
-    return Task(id, command, JudgeSpec(any_exit=True), VERSION_WITHIN, grace=0)
+    return Task(id, command, JudgeSpec(any_exit=True), timeout=_VERSION_TIMEOUT, grace=0)
 
 
 class WorkerRegistry:
+    """A backend's workers that have the labels of --only. It sees each through its preflight."""
+
     def __init__(self, backend: Backend, checks: list[Task], tools: list[bytes], only: Labels) -> None:
-        self._backend = backend
+        self.backend = backend
         self._checks = checks
         self._tools = tools
         self._only = only
-        self.ready: list[Worker | WorkerLost] = []
-        """Those whose preflight is over, for the caller to take."""
+        self.changes: list[Worker | WorkerLost] = []  # those that may now get tasks, or no more; the caller takes them
         self.inspections: dict[str, Inspection] = {}
         self.workers: dict[str, Worker] = {}
+        self.excluded: set[str] = set()  # by --only or a reservation, which is worth no warning
         self._by_slot: list[Worker] = []
-        self._trying: dict[str, Preflight] = {}
-        self._passed_over: set[str] = set()
-        self._barred: list[str] = []
+        self._preflights: dict[str, WorkerPreflight] = {}
+        self._reserved_groups: list[str] = []
 
     def is_busy(self) -> bool:
-        return bool(self._trying or self._backend.awaited())
+        """Says whether a worker has yet to connect, or to finish its preflight."""
+        return bool(self._preflights or self.backend.pending_workers())
+
+    def wait_for_preflights(self, seconds: float) -> None:
+        """Outside a run, waits for all workers that are there, and at most so long for a first one to join."""
+        deadline = time.monotonic() + seconds
+        while self.is_busy() or (not self.inspections and time.monotonic() < deadline):
+            for event in self.backend.wait(POLL_INTERVAL):
+                self.handle(event)
 
     def worker_of(self, slot: int) -> Worker:
         return self._by_slot[bisect.bisect(self._by_slot, slot, key=lambda worker: worker.first_slot) - 1]
 
-    def hear(self, news: BackendEvent) -> None:
-        match news:
+    def handle(self, event: BackendEvent) -> None:
+        match event:
             case WorkerConnected():
-                self._on_arrived(news)
+                self._on_connected(event)
             case WorkerLost():
-                self._on_departed(news)
+                self._preflights.pop(event.name, None)
+                if event.name not in self.excluded:
+                    inspection = self.inspections.setdefault(event.name, Inspection(event.name))
+                    inspection.problem = inspection.problem or event.reason
+                self.changes.append(event)
             case ReservedGroups():
-                self._on_barred(news)
-            case AttemptFinished():  # of a preflight
-                self._on_ended(news)
-
-    def _on_arrived(self, arrived: WorkerConnected) -> None:
-        worker = arrived.worker
-        self._by_slot.append(worker)
-        if not worker.has(self._only):
-            self._passed_over.add(worker.name)
-            found = labels_text(tuple((name, tuple(worker.labels.get(name, ["(none)"]))) for name, _ in self._only))
-            self.ready.append(WorkerLost(worker.name, f"has {found}, and --only asks for {labels_text(self._only)}"))
-            return
-        if self._bars(worker):
-            return
-        self.workers[worker.name] = worker
-        self._trying[worker.name] = preflight = Preflight(self._backend, arrived, self._checks, self._tools)
-        self._conclude(preflight)
-
-    def _on_barred(self, barred: ReservedGroups) -> None:
-        self._barred = barred.groups
-        for worker in [worker for worker in self.workers.values() if worker.name not in self._passed_over]:
-            self._bars(worker)
-
-    def _bars(self, worker: Worker) -> bool:
-        if groups := [group for group in worker.labels.get(GROUP_LABEL, ()) if group in self._barred]:
-            self._passed_over.add(worker.name)
-            self._trying.pop(worker.name, None)
-            self.ready.append(
-                WorkerLost(worker.name, f"is reserved for other users, with its group {groups[0]}", False)
-            )
-        return bool(groups)
-
-    def _on_ended(self, ended: AttemptFinished) -> None:
-        if preflight := self._trying.get(self.worker_of(ended.attempt.slot).name):
-            preflight.on_ended(ended)
-            self._conclude(preflight)
-
-    def _on_departed(self, departed: WorkerLost) -> None:
-        self._trying.pop(departed.name, None)
-        if departed.name not in self._passed_over:
-            inspection = self.inspections.setdefault(departed.name, Inspection(departed.name))
-            inspection.problem = inspection.problem or departed.reason
-        self.ready.append(departed)
-
-    def is_passed_over(self, name: str) -> bool:
-        """Because of --only or a reservation, which is worth no word."""
-        return name in self._passed_over
-
-    def _conclude(self, preflight: Preflight) -> None:
-        if preflight.open:
-            return
-        del self._trying[name := preflight.worker.name]
-        self.inspections[name] = inspection = preflight.inspection
-        if failed := [f"{check} failed: {cause}" for check, cause in inspection.checks.items() if cause]:
-            inspection.problem = f"is left out: the check {join_truncated(failed, 2)}"
-        self.ready.append(WorkerLost(name, inspection.problem) if failed else preflight.worker)
+                self._reserved_groups = event.groups
+                for worker in self.workers.values():
+                    if worker.name not in self.excluded:
+                        self._exclude_if_reserved(worker)
+            case AttemptFinished():
+                if preflight := self._preflights.get(self.worker_of(event.attempt.slot).name):
+                    preflight.on_finished(event)
+                    self._finish_if_done(preflight)
 
     def warnings(self) -> list[str]:
+        """Names the checks that ran nowhere, and the tools whose versions differ between workers."""
         tried = {name for inspection in self.inspections.values() for name in inspection.checks}
         idle = [check.id for check in self._checks if check.id not in tried and self.workers]
-        return [f"the check {name} ran on no worker; see its `labels`" for name in idle] + self._differing_tools()
-
-    def _differing_tools(self) -> list[str]:
+        warnings = [f"the check {name} ran on no worker; see its `labels`" for name in idle]
         versions: dict[str, dict[str, str]] = {}
         for inspection in self.inspections.values():
-            for tool, version in inspection.tools.items() if not inspection.problem else ():
-                if version:
+            for tool, version in inspection.tools.items():
+                if version and not inspection.problem:
                     versions.setdefault(tool, {}).setdefault(version, inspection.name)
-        return [
-            f"{tool} differs between workers: " + "; ".join(f"{host} has {text}" for text, host in [*found.items()][:3])
-            for tool, found in versions.items()
-            if len(found) > 1
-        ]
+        for tool, found in versions.items():
+            if len(found) > 1:
+                examples = [f"{worker} has {version}" for version, worker in found.items()]
+                warnings.append(f"{tool} differs between workers: {'; '.join(examples[:3])}")
+        return warnings
 
+    def _on_connected(self, connected: WorkerConnected) -> None:
+        worker = connected.worker
+        self._by_slot.append(worker)
+        if not worker.has(self._only):
+            self.excluded.add(worker.name)
+            found = labels_text(tuple((name, tuple(worker.labels.get(name, ["(none)"]))) for name, _ in self._only))
+            self.changes.append(WorkerLost(worker.name, f"has {found}, and --only asks for {labels_text(self._only)}"))
+        elif not self._exclude_if_reserved(worker):
+            self.workers[worker.name] = worker
+            preflight = self._preflights[worker.name] = WorkerPreflight(
+                self.backend, connected, self._checks, self._tools
+            )
+            self._finish_if_done(preflight)
 
-def mustered(backend: Backend, plan: Plan, only: Labels, patience: float) -> WorkerRegistry:
-    """Once every worker that is there has been through its preflight."""
-    roster = WorkerRegistry(backend, plan.checks, plan.tools(), only)
-    deadline = time.monotonic() + patience
-    while roster.is_busy() or (not roster.inspections and time.monotonic() < deadline):
-        for news in backend.wait(_GLANCE):
-            roster.hear(news)
-    return roster
+    def _exclude_if_reserved(self, worker: Worker) -> bool:
+        if groups := [group for group in worker.labels.get(GROUP_LABEL, ()) if group in self._reserved_groups]:
+            self.excluded.add(worker.name)
+            self._preflights.pop(worker.name, None)
+            reason = f"is reserved for other users, with its group {groups[0]}"
+            self.changes.append(WorkerLost(worker.name, reason, is_gone=False))
+        return bool(groups)
+
+    def _finish_if_done(self, preflight: WorkerPreflight) -> None:
+        if preflight.unfinished:
+            return
+        name = preflight.worker.name
+        del self._preflights[name]
+        inspection = self.inspections[name] = preflight.inspection
+        if failed := [f"{check} failed: {cause}" for check, cause in inspection.checks.items() if cause]:
+            inspection.problem = f"is left out: the check {join_truncated(failed, 2)}"
+        self.changes.append(WorkerLost(name, inspection.problem) if failed else preflight.worker)

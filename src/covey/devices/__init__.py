@@ -1,1 +1,1 @@
-"""Devices and services: leases, drivers, and the steward processes that hold them."""
+"""The device daemon, with its drivers and services, and the handles and locks by which others reach it."""

@@ -1,4 +1,7 @@
-"""A process that holds one lease, or a host's services, for its owner. It outlives the owner to put things back."""
+"""The device daemon: a process that holds one lease, or a host's services, for its owner.
+
+It is outside every slot, since a slot kills all that a task leaves. It outlives its owner to put things back.
+"""
 
 import os
 import select
@@ -10,9 +13,9 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
-from covey.devices.lifecycle import GRACE, DeviceLifecycle, clear_up_after_crashes
+from covey.devices import programs
+from covey.devices.lifecycle import GRACE, DeviceLifecycle, restore_after_crashes
 from covey.devices.locks import DeviceLock, LockInfo
-from covey.devices.programs import Abandoned, end_started, give_up_when, patiently, pause, private_folder
 from covey.devices.requests import RequestHandler
 from covey.model.device import Device, DeviceState
 from covey.model.errors import CoveyError, RunError
@@ -20,160 +23,165 @@ from covey.protocol.device import DaemonConfig, DaemonStatus
 from covey.system.fs import remove_tree
 from covey.system.ipc import Channel
 from covey.system.processes import end_marked
-from covey.system.signals import STOP_SIGNALS
+from covey.system.signals import catch_stop_signals
 
-_LOOK_EVERY = 0.05
-_LEAST_HOLD = 1.0
-_HOLDERS_GRACE = 5.0
+_POLL_INTERVAL = 0.05
+_MIN_HOLD_SECONDS = 1.0  # before it tells its owner that another process waits
+_OWNER_GRACE = 5.0
 
 
 def serve(fd: int) -> NoReturn:
-    for number in STOP_SIGNALS:  # it ends when its owner does
-        signal.signal(number, lambda *_: None)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    catch_stop_signals(lambda _: None)  # it ends when its owner does
     os.set_inheritable(fd, False)
     channel: Channel[DaemonConfig] = Channel(socket.socket(fileno=fd), msgpack.Decoder(DaemonConfig))
-    while not channel.closed:
-        for charge in channel.receive():
-            DeviceDaemon(channel, charge).run()
-            os._exit(0)
+    configs: list[DaemonConfig] = []
+    while not (configs or channel.closed):
+        configs = channel.receive()
+    if configs:
+        DeviceDaemon(channel, configs[0]).run()
     os._exit(0)
 
 
 class DeviceDaemon:
-    def __init__(self, channel: Channel[DaemonConfig], charge: DaemonConfig) -> None:
+    """The main thread of a daemon, which gets a device, keeps it healthy, and reports its state to the owner."""
+
+    def __init__(self, channel: Channel[DaemonConfig], config: DaemonConfig) -> None:
         self._channel = channel
-        self._charge = charge
-        self._mark = charge.mark
+        self._config = config
+        self._mark = config.mark
         self._owner = os.getppid()
         self._lock: DeviceLock | None = None
-        self._say_lock = threading.Lock()
+        self._send_lock = threading.Lock()
 
     def run(self) -> None:
-        folder = private_folder(self._mark)
+        folder = programs.daemon_folder(self._mark)
         os.makedirs(folder, 0o700, exist_ok=True)
-        give_up_when(lambda: self._is_dismissed() or self._is_revoked())
+        programs.abort_waits_when(lambda: self._is_released() or self._is_revoked())
         try:
-            with socket.socket(socket.AF_UNIX) as self._door:
-                self._door.bind(f"{folder}/door")
-                self._door.listen(1024)
-                if not self._charge.devices:
+            with socket.socket(socket.AF_UNIX) as self._listener:
+                self._listener.bind(f"{folder}/socket")
+                self._listener.listen(1024)
+                if not self._config.devices:
                     self._hold(None)
-                while self._charge.devices and not self._lease():
+                while self._config.devices and not self._lease():
                     pass
-        except Abandoned:
+        except programs.WaitAborted:
             pass
         except (CoveyError, OSError) as error:
-            self._say(DaemonStatus(DeviceState.FAILED, note=str(error)))
+            self._send(DaemonStatus(DeviceState.FAILED, note=str(error)))
         finally:
             remove_tree(os.fsencode(folder))
-        if self._charge.devices and not self._lock:  # one that was left up for this steward has no other heir
-            with patiently():
-                clear_up_after_crashes()
+        if self._config.devices and not self._lock:  # the last holder may have left it booted for us; shut it down
+            with programs.uninterrupted():
+                restore_after_crashes()
 
-    def _say(self, report: DaemonStatus) -> None:
-        with self._say_lock:
-            self._channel.send(report)
+    def _send(self, status: DaemonStatus) -> None:
+        with self._send_lock:
+            self._channel.send(status)
 
-    def _is_dismissed(self) -> bool:
-        return bool(select.select([self._channel.fd], [], [], 0)[0])
+    def _is_released(self, within: float = 0) -> bool:
+        """Says whether the owner has closed its connection, or does so within some seconds."""
+        return bool(select.select([self._channel.fd], [], [], within)[0])
 
     def _is_revoked(self) -> bool:
         return bool(self._lock and self._lock.is_revoked(self._mark))
 
     def _lease(self) -> bool:
-        """False if the device failed, and there is another to try."""
-        device, lock = self._queue()
+        """Holds the first device that comes free. Returns False if that has failed, so that another is tried."""
+        device, lock = self._wait_for_lock()
         self._lock = lock
-        card = LockInfo(self._charge.holder, time.time(), "booting", self._mark)
-        is_sound = True
-        lock.write_card(card)
-        self._say(DaemonStatus(DeviceState.BOOTING, device.name))
-        tenure = DeviceLifecycle(device, lock, self._mark)
+        info = LockInfo(holder=self._config.holder, since=time.time(), state="booting", mark=self._mark)
+        lock.write_info(info)
+        self._send(DaemonStatus(DeviceState.BOOTING, device.name))
+        lifecycle = DeviceLifecycle(device, lock, self._mark)
+        has_failed = False
         try:
-            tenure.begin()
-            card.state = "leased"
-            lock.write_card(card)
-            self._hold(tenure)
+            lifecycle.begin()
+            info.state = "leased"
+            lock.write_info(info)
+            self._hold(lifecycle)
         except RunError as error:
-            is_sound = False
-            card.note = f"set aside: {error}"[:1000]
-            self._charge.devices.remove(device)
-            if not self._charge.devices:
-                self._say(DaemonStatus(DeviceState.FAILED, device.name, note=str(error)))
+            has_failed = True
+            info.note = f"set aside: {error}"[:1000]
+            self._config.devices.remove(device)
+            if not self._config.devices:
+                self._send(DaemonStatus(DeviceState.FAILED, device.name, note=str(error)))
         finally:
-            with patiently():
-                tenure.end(is_sound)
-            lock.write_card(LockInfo(note=card.note))
+            with programs.uninterrupted():
+                lifecycle.end(is_reachable=not has_failed)
+            lock.write_info(LockInfo(note=info.note))
             lock.close()
-        return is_sound
+        return not has_failed
 
-    def _queue(self) -> tuple[Device, DeviceLock]:
-        locks = [(device, DeviceLock(device.identity)) for device in self._charge.devices]
-        taken = None
-        has_waited = False
+    def _wait_for_lock(self) -> tuple[Device, DeviceLock]:
+        """Queues for all the devices, and returns the first whose lock it gets."""
+        locks = [(device, DeviceLock(device.identity)) for device in self._config.devices]
         self._lock = None
+        acquired = None
+        has_waited = False
         try:
             for _, lock in locks:
-                lock.join_queue(self._charge.holder)
-            while not (taken := next((pair for pair in locks if pair[1].take()), None)):
+                lock.join_queue(self._config.holder)
+            while True:
+                for device, lock in locks:
+                    if lock.acquire():
+                        acquired = lock
+                        return device, lock
                 if not has_waited:
                     has_waited = True
-                    self._say(DaemonStatus(DeviceState.QUEUED, locks[0][0].name, note=locks[0][1].card().holder))
-                pause(0.01)
-            return taken
+                    device, lock = locks[0]
+                    self._send(DaemonStatus(DeviceState.QUEUED, device.name, note=lock.read_info().holder))
+                programs.sleep(0.01)
         finally:
-            for pair in locks:
-                pair[1].leave_queue() if pair is taken else pair[1].close()
+            for _, lock in locks:
+                lock.leave_queue()
+                if lock is not acquired:
+                    lock.close()
 
-    def _hold(self, tenure: DeviceLifecycle | None) -> None:
-        name = tenure.device.name if tenure else ""
+    def _hold(self, lifecycle: DeviceLifecycle | None) -> None:
+        """Accepts connections, and watches the device and the services, until the owner lets go."""
+        name = lifecycle.device.name if lifecycle else ""
         since = time.monotonic()
-        is_wanted = False
-        ready = DaemonStatus(DeviceState.READY, name, tenure.values if tenure else {})
-        desk = RequestHandler(
-            self._charge.settings, self._mark, tenure, lambda: self._say(DaemonStatus(DeviceState.BOOTING, name))
-        )
-        self._say(ready)
+        is_contended = False
+        ready = DaemonStatus(DeviceState.READY, name, lifecycle.values if lifecycle else {})
+        booting = DaemonStatus(DeviceState.BOOTING, name)
+        handler = RequestHandler(self._config.slot_config, self._mark, lifecycle, lambda: self._send(booting))
+        self._send(ready)
         try:
-            while not self._is_dismissed():
-                readable, _, _ = select.select([self._door.fileno(), self._channel.fd], [], [], _LOOK_EVERY)
-                if self._door.fileno() in readable:
-                    desk.attend_in_thread(self._door.accept()[0])
-                if not tenure:
+            while not self._is_released():
+                readable, _, _ = select.select([self._listener.fileno(), self._channel.fd], [], [], _POLL_INTERVAL)
+                for warning in handler.services.late_deaths():
+                    self._send(DaemonStatus(DeviceState.READY, warning=warning))
+                if self._listener.fileno() in readable:
+                    handler.accept(self._listener.accept()[0])
+                if not lifecycle:
                     continue
                 if self._is_revoked():
-                    desk.trouble = f"the lease of {name} was revoked"
-                    self._stop_holder(name)
+                    handler.unavailable = f"the lease of {name} was revoked"
+                    self._stop_owner(name)
                     return
-                if desk.trouble:
-                    with desk.turn:
-                        desk.services.stop()
-                        tenure.recover(desk.complaint)
-                        desk.trouble = ""
-                        is_wanted = False
-                    self._say(ready)
-                if not is_wanted and time.monotonic() - since > _LEAST_HOLD and any(tenure.lock.waiters()):
-                    is_wanted = True
-                    self._say(DaemonStatus(DeviceState.CONTENDED, name))
+                if handler.unavailable:
+                    with handler.device_lock:
+                        handler.services.stop()
+                        lifecycle.recover(handler.health_problem)
+                        handler.unavailable = ""
+                        is_contended = False
+                    self._send(ready)
+                if not is_contended and time.monotonic() - since > _MIN_HOLD_SECONDS and any(lifecycle.lock.waiters()):
+                    is_contended = True
+                    self._send(DaemonStatus(DeviceState.CONTENDED, name))
         finally:
-            desk.is_closing = True
-            desk.trouble = desk.trouble or "its lease has ended"
-            with desk.turn:
-                desk.services.stop()
-            self._end_users(tenure)
+            handler.is_closing = True
+            handler.unavailable = handler.unavailable or "its lease has ended"
+            with handler.device_lock:
+                handler.services.stop()
+            end_marked(f"{self._mark}_user", GRACE)  # a driver's own processes stay until the device is cleaned
+            if not lifecycle:
+                programs.end_recorded(self._mark, GRACE)
 
-    def _end_users(self, tenure: DeviceLifecycle | None) -> None:
-        """Before the device is cleaned. Its driver's own processes are spared until then."""
-        end_marked(f"{self._mark}_user", GRACE)
-        if not tenure:
-            end_started(self._mark, GRACE)
-
-    def _stop_holder(self, name: str) -> None:
-        self._say(DaemonStatus(DeviceState.IDLE, name, note="revoked"))
-        if self._charge.holder_uses_it:
-            is_deaf = not select.select([self._channel.fd], [], [], _HOLDERS_GRACE)[0]
-            if is_deaf and os.getppid() == self._owner:
-                os.kill(self._owner, signal.SIGKILL)
-                select.select([self._channel.fd], [], [], _HOLDERS_GRACE)
+    def _stop_owner(self, name: str) -> None:
+        """Tells the owner that its lease is revoked, and kills one that uses the device and does not let go."""
+        self._send(DaemonStatus(DeviceState.IDLE, name, note="revoked"))
+        if self._config.owner_uses_device and not self._is_released(_OWNER_GRACE) and os.getppid() == self._owner:
+            os.kill(self._owner, signal.SIGKILL)
+            self._is_released(_OWNER_GRACE)

@@ -20,7 +20,7 @@ from covey.system import processes
 from covey.system.host import command_argv
 
 _SHELL_SYNTAX = re.compile(rb"[;&|<>()`$*?#\n]|^\s*\w+=")
-_HOLE = re.compile(r"\x01(\d+)\x01")
+_SUBSTITUTION = re.compile(r"\x01(\d+)\x01")
 
 
 def host_launch(argv: list[str], env: dict[str, str]) -> DeviceLaunch:
@@ -31,49 +31,56 @@ def text_env(env: dict[bytes, bytes]) -> dict[str, str]:
     return {to_text(name): to_text(value) for name, value in env.items()}
 
 
-class Deployer:
-    """For one area of a device, in which one command runs at a time."""
+class DeviceDeployer:
+    """The deployment of commands to one area of a device, in which one runs at a time."""
 
-    def __init__(self, tenure: DeviceLifecycle, area: str, manifests: ManifestBuilder) -> None:
-        self._tenure = tenure
+    def __init__(self, lifecycle: DeviceLifecycle, area: str, manifests: ManifestBuilder) -> None:
+        self._lifecycle = lifecycle
         self._area = area
         self._manifests = manifests
-        self._mark = f"{tenure.mark}_{area}"
+        self._mark = f"{lifecycle.mark}_{area}"
         self._grace = 0.0
         self._results = list[bytes]()
         self._metrics = b""
         self.is_busy = False
 
     def deploy(self, task: Task, root: bytes, folders: dict[str, bytes]) -> DeviceLaunch:
-        """`folders` has the host's path for each late placeholder."""
+        """Returns what to start on the host. `folders` has the host's path for each late placeholder."""
         self._grace = task.grace
         self._metrics = folders.get("metrics", b"")
         self.is_busy = True
-        if self._tenure.remote:
-            return self._with_own_files(self._tenure.remote, task, root, folders)
-        driver = self._tenure.driver
+        if self._lifecycle.shell:
+            return self._deploy_with_files(self._lifecycle.shell, task, root, folders)
+        driver = self._lifecycle.driver
         command = task.command
         argv = command.argv
         if command.script:
             argv = command_argv(command, command.env) if driver.has_shell else _plain_words(command.script, driver.name)
         if not driver.has_shell and b"/" in argv[0] and not os.path.exists(os.path.join(command.cwd, argv[0])):
             raise RunError(f"cannot start {to_text(argv[0])}: No such file or directory")
-        env = {**text_env(command.env), self._mark: "1", self._tenure.mark: "1"}
-        env |= {"COVEY_METRICS": to_text(self._metrics)} if self._metrics else {}
+        env = {**text_env(command.env), self._mark: "1", self._lifecycle.mark: "1"}
+        if self._metrics:
+            env["COVEY_METRICS"] = to_text(self._metrics)
         launch = host_launch(*driver.launch([*map(to_text, argv)], env))
         launch.launcher = os.path.basename(launch.argv[0]) if launch.argv != argv else b""
         return replace(launch, done=b"(?m)" + to_bytes(driver.done), lingers=True) if driver.done else launch
 
-    def collect(self, was_whole: bool, has_metrics: bool = False, wants_files: bool = True) -> None:
-        if (remote := self._tenure.remote) and not was_whole:
-            remote.settle(self._area, self._grace)  # if this fails it stays busy, so no task starts beside what is left
+    def collect(self, has_ended: bool, has_metrics: bool = False, wants_files: bool = True) -> None:
+        """Ends what is left of the last command, and brings its files back."""
+        shell = self._lifecycle.shell
+        if shell and not has_ended:
+            shell.wait_until_gone(
+                self._area, self._grace
+            )  # if this fails it stays busy, so no task starts beside what is left
         self.is_busy = False
-        if not remote:
-            processes.end_marked(self._mark, 0 if was_whole else self._grace)  # it may be no child of the slot's
-        elif wants_files and (paths := self._results + [self._metrics] * has_metrics):
-            remote.fetch(self._area, paths)
+        if not shell:
+            processes.end_marked(self._mark, 0 if has_ended else self._grace)  # it may be no child of the slot's
+        elif wants_files and (self._results or has_metrics):
+            shell.fetch(self._area, [*self._results, self._metrics] if has_metrics else self._results)
 
-    def _with_own_files(self, remote: DeviceShell, task: Task, root: bytes, folders: dict[str, bytes]) -> DeviceLaunch:
+    def _deploy_with_files(
+        self, shell: DeviceShell, task: Task, root: bytes, folders: dict[str, bytes]
+    ) -> DeviceLaunch:
         results = task.judging.results.file if task.judging.results else None
         results = results and os.path.normpath(results)
         inputs = [path for name, path in folders.items() if name == WORKSPACE or name.startswith(NEEDS_PREFIX)]
@@ -81,22 +88,22 @@ class Deployer:
         is_own = results and any((results + b"/").startswith(path + b"/") for path in empty)
         if results and task.judging.results and not is_own and (task.judging.results.glob or os.path.isdir(results)):
             raise RunError("on a device, a results glob or folder must be in {scratch} or {out}")
-        notes = [folders[name] for name in ("children", "metrics") if name in folders]
+        written = [folders[name] for name in ("children", "metrics") if name in folders]
         task = replace(
             task, inputs=[] if WORKSPACE in folders else task.inputs, judging=replace(task.judging, expect=[])
         )
         try:
-            listed, roots = self._manifests.of(task, [folders.get(WORKSPACE, root), *empty], inputs)
+            listed, roots = self._manifests.build(task, [folders.get(WORKSPACE, root), *empty], inputs)
         except CannotShip as error:
             raise RunError(str(error)) from None
         files = {file.path: file for file in listed if file.path != results or stat.S_ISDIR(file.mode)}
-        for path in (*notes, *([folders["shared"]] if "shared" in folders else [])):
+        for path in (*written, *([folders["shared"]] if "shared" in folders else [])):
             add_folders(path, files)
             roots.append(path)
         if "shared" in folders:
             files[folders["shared"]] = FileEntry(folders["shared"], stat.S_IFLNK, link=SHARED)
 
-        prefix = to_bytes(remote.area(self._area))
+        prefix = to_bytes(shell.area(self._area))
         stdin = next(([path] for path in task.command.stdin if os.path.exists(path)), None)
         if task.command.stdin and not stdin:
             raise RunError(f"no file for stdin: {', '.join(map(to_text, task.command.stdin))}")
@@ -105,19 +112,21 @@ class Deployer:
         self._results = [folders[name] for name in ("out", "children") if name in folders]
         if results and not any((results + b"/").startswith(path + b"/") for path in self._results):
             self._results.append(results)
-        argv = remote.launch(self._area, list(files.values()), command, task.grace)
-        return DeviceLaunch([*map(to_bytes, argv)], done=remote.done, prefix=prefix, files=listed)
+        argv = shell.launch(self._area, list(files.values()), command, task.grace)
+        return DeviceLaunch([*map(to_bytes, argv)], done=shell.done, prefix=prefix, files=listed)
 
 
 def _plain_words(script: Script, device: str) -> list[bytes]:
-    """A shell string that is only words. Any more, and the host's shell would run the rest of it on the host."""
+    """Splits a script that is only words. With any more syntax, the host's shell would run a part on the host."""
     text = script.texts[0] + b"".join(b"\1%d\1" % n + after for n, after in enumerate(script.texts[1:]))
     if _SHELL_SYNTAX.search(text.strip()):
         raise RunError(f'{device} has no shell; write `run` as a list, or set where = "host"')
     argv: list[bytes] = []
     for word in shlex.split(to_text(text)):
-        if (whole := _HOLE.fullmatch(word)) and script.holes[int(whole[1])].quoting is Quoting.BARE:
+        if (whole := _SUBSTITUTION.fullmatch(word)) and script.holes[int(whole[1])].quoting is Quoting.BARE:
             argv += script.holes[int(whole[1])].words
         else:
-            argv.append(to_bytes(_HOLE.sub(lambda hole: to_text(b" ".join(script.holes[int(hole[1])].words)), word)))
+            argv.append(
+                to_bytes(_SUBSTITUTION.sub(lambda hole: to_text(b" ".join(script.holes[int(hole[1])].words)), word))
+            )
     return argv

@@ -1,4 +1,4 @@
-"""What covey needs to know of one kind of device."""
+"""The interface of a driver, which has all that covey needs to know of one kind of device."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Words = list[str]
 
 
 class Driver:
-    """A device whose programs see the host's files. A method raises RunError if the device fails it."""
+    """The driver of a device whose programs see the host's files. A method raises RunError if the device fails it."""
 
     SETTINGS: ClassVar[Mapping[str, type]] = {}
     """The keys of its declaration: each a str, int, bool or list (of words)."""
@@ -32,39 +32,39 @@ class Driver:
     """Whether `launch` can start /bin/sh."""
 
     def __init__(self, name: str, settings: Settings, folder: str = "", mark: str = "") -> None:
-        """It must not touch the device yet. `folder` is private to this lease, and has a short path."""
+        """Stores the settings, and must not touch the device yet. `folder` is the lease's own; its path is short."""
         self.name = name
         self.settings = settings
         self.folder = folder
         self._mark = mark
 
     def find(self) -> dict[str, Settings]:
-        """The devices that the declaration stands for, by name, each with the settings that it adds."""
+        """Returns the devices that the declaration stands for, by name, each with the settings that it adds."""
         return {self.name: {}}
 
     def identity(self) -> str:
-        """Equal for all declarations of one device. With `://` in it, it is the same device on every host."""
+        """Returns a text that is equal for all declarations of one device. With `://`, it holds on every host."""
         return self.name
 
     def is_up(self) -> bool | None:
-        """Whether it is switched on; None if only its health can tell."""
+        """Says whether it is switched on, or returns None if only its health can tell."""
         return None
 
     def boot(self) -> None:
-        pass
+        """Switches it on. It is also called for one that is up."""
 
     def health(self) -> None:
-        pass
+        """Raises RunError unless it works."""
 
     def restart(self) -> bool:
-        """For a device that has no `boot` command. Returns whether it is on its way up again."""
+        """Restarts a device that has no `boot` command, and says whether it is on its way up again."""
         return False
 
     def shutdown(self) -> None:
-        pass
+        """Switches it off, if covey has booted it."""
 
     def launch(self, argv: Words, env: dict[str, str]) -> tuple[Words, dict[str, str]]:
-        """The host's command, and its added variables, that run this one on the device."""
+        """Returns the host's command, and its added variables, that run this one on the device."""
         raise NotImplementedError
 
     def app_id(self, bundle: str) -> str:
@@ -74,17 +74,17 @@ class Driver:
         raise RunError(f"{self.name} cannot install a bundle; give the service `run` instead")
 
     def launch_app(self, id: str, arguments: Words, env: dict[str, str]) -> tuple[Words, dict[str, str]]:
-        """As `launch`; the command's output is the app's console."""
+        """Does for an app what `launch` does. The command's output is the app's console."""
         raise NotImplementedError
 
     def uninstall(self, id: str) -> None:
-        """Ends the app first. It may have ended, or never have been installed."""
+        """Ends an app and removes it. It may have ended, or never have been installed."""
 
     def call(
         self, argv: Words, timeout: float = 60, stdin: IO[bytes] | None = None, stdout: IO[bytes] | None = None
     ) -> str:
         """Runs a program on the host, and returns its output. Raises RunError if it fails."""
-        return programs.call(argv, timeout, stdin=stdin, stdout=stdout)
+        return programs.run_program(argv, timeout, stdin=stdin, stdout=stdout)
 
     def start(self, argv: Words) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
         """Starts a program that is ended with the lease. Returns it, and the file of its output."""
@@ -96,18 +96,18 @@ class Driver:
             )
         except OSError as error:
             raise RunError(f"cannot start {argv[0]}: {start_failure_cause(error)}") from None
-        programs.note_started(self._mark, process.pid)
+        programs.record_process(self._mark, process.pid)
         return process, log
 
 
 class ShellDriver(Driver):
-    """A device with files of its own, a POSIX shell and tar. Its setting `dir` says where covey may write."""
+    """The driver of a device with files of its own, a POSIX shell and tar. covey writes below its setting `dir`."""
 
     DIR: ClassVar[str] = "/tmp"
     has_shell = True
 
     def shell(self, script: str) -> Words:
-        """The host's command that has the device's `sh` run the script, with the three standard streams."""
+        """Returns the host's command that has the device's `sh` run the script, with the three standard streams."""
         raise NotImplementedError
 
     def push(self, local: str, remote: str) -> None:

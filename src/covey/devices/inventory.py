@@ -1,4 +1,4 @@
-"""From declarations to the devices that this host has, and their states."""
+"""Finds the devices on this host that declarations stand for, and their states."""
 
 import contextlib
 import itertools
@@ -22,15 +22,15 @@ DISCOVERED = {
 
 
 def with_discovered(declared: list[Device], keys: Iterable[str]) -> list[Device]:
-    """Those that have one of the keys, or are named by it."""
+    """Returns the declarations that have one of the keys, and a built-in one for a key that none has."""
     keys = list(keys)
     known = {device.key for device in declared}
     found = [device for device in declared if device.key in keys]
     return found + [DISCOVERED[key] for key in keys if key in DISCOVERED and key not in known]
 
 
-def look_for(declared: Iterable[Device]) -> tuple[list[Device], list[DeviceStatus]]:
-    """The devices, and a status for each declaration that stands for none."""
+def find_declared(declared: Iterable[Device]) -> tuple[list[Device], list[DeviceStatus]]:
+    """Returns the devices that are there, and a status for each declaration that stands for none."""
     found: dict[tuple[str, str], Device] = {}
     missing = []
     for device in declared:
@@ -54,6 +54,7 @@ def _identified(members: list[Device]) -> dict[str, Device]:
 
 
 def _expanded(device: Device) -> list[Device]:
+    """Returns the devices that one declaration stands for."""
     members = driver_of(device.kind)(device.name, device.settings).find()
     if (count := device.settings.get("count", 1)) > 1 and members == {device.name: {}}:
         members = {f"{device.name}-{index}": {} for index in range(count)}
@@ -64,24 +65,22 @@ def _expanded(device: Device) -> list[Device]:
 
 
 def _numbered(value: Any, name: str, index: int) -> Any:
+    """Fills {device.index} and {device.name} into a setting."""
     if isinstance(value, dict):
         return {key: _numbered(item, name, index) for key, item in value.items()}
     if isinstance(value, list):
         return [_numbered(item, name, index) for item in value]
-    return (
-        value.replace("\0device.index\0", str(index)).replace("\0device.name\0", name)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, str):
+        return value.replace("\0device.index\0", str(index)).replace("\0device.name\0", name)
+    return value
 
 
 def status_of(device: Device) -> DeviceStatus:
     with contextlib.closing(DeviceLock(device.identity)) as lock:
-        card = lock.card()
+        info = lock.read_info()
         queue = [who for who, _ in lock.waiters()]
         if not lock.is_held():
-            return DeviceStatus(device.name, device.key, device.kind, "free", "", queue, card.note)
-    holder = f"{card.holder}, for {duration(max(1, round(time.time() - card.since)))}"
-    return DeviceStatus(
-        device.name, device.key, device.kind, "booting" if card.state == "booting" else "leased", holder, queue
-    )
+            return DeviceStatus(device.name, device.key, device.kind, "free", queue=queue, note=info.note)
+    holder = f"{info.holder}, for {duration(max(1, round(time.time() - info.since)))}"
+    state = "booting" if info.state == "booting" else "leased"
+    return DeviceStatus(device.name, device.key, device.kind, state, holder=holder, queue=queue)

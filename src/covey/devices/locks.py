@@ -1,4 +1,4 @@
-"""Who holds a device on this host, and who waits. A holder or waiter counts while it has its file locked."""
+"""The files that say who holds a device on this host, and who waits. Each counts while its process has it locked."""
 
 import contextlib
 import fcntl
@@ -11,11 +11,12 @@ from msgspec import DecodeError, Struct, json
 
 from covey.model.device import Device
 from covey.model.errors import RunError
+from covey.system.fs import try_lock, write_atomically
 from covey.system.host import devices_folder
 
 
 class LockInfo(Struct):
-    """What the lock file says. Any user may have written it, so it is only ever shown."""
+    """The content of a lock file. Any user may have written it, so it is only ever shown."""
 
     holder: str = ""
     since: float = 0.0
@@ -35,7 +36,7 @@ class UndoLog(Struct):
 
 
 def _open(path: str, create: bool) -> int:
-    """Without O_CREAT first, which Linux refuses for another user's file in a sticky folder."""
+    """Opens a file without O_CREAT first, which Linux refuses for another user's file in a sticky folder."""
     while True:
         try:
             return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
@@ -43,27 +44,22 @@ def _open(path: str, create: bool) -> int:
             if not create:
                 raise
         with contextlib.suppress(FileExistsError):
-            os.fchmod(fd := os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), 0o666)
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            os.fchmod(fd, 0o666)
             return fd
 
 
-def open_common(name: str) -> tuple[str, int]:
-    """A file that all of this host's users may lock."""
+def open_lock_file(name: str) -> tuple[str, int]:
+    """Opens a file that all of this host's users may lock, and returns its path and descriptor."""
     folder = devices_folder()
     try:
         with contextlib.suppress(FileExistsError):
             os.makedirs(folder)
             os.chmod(folder, 0o1777)
-        return (path := os.path.join(folder, name)), _open(path, create=True)
+        path = os.path.join(folder, name)
+        return path, _open(path, create=True)
     except OSError as error:
         raise RunError(f"cannot use {folder}: {error.strerror}; name another in COVEY_LOCK_DIR") from None
-
-
-def _lock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 def _remove(path: str) -> None:
@@ -72,63 +68,71 @@ def _remove(path: str) -> None:
 
 
 class DeviceLock:
+    """One process's handle on a device's lock, its queue of waiters, and its undo log."""
+
     def __init__(self, identity: str) -> None:
         self._folder = devices_folder()
         self._name = hashlib.sha256(identity.encode()).hexdigest()[:20]
         self._path = os.path.join(self._folder, self._name)
-        self._traces = f"{self._path}.{os.geteuid()}.traces"
-        self._ticket: tuple[str, int] | None = None
-        _, self._fd = open_common(f"{self._name}.lock")
+        self._undo_log = f"{self._path}.{os.geteuid()}.traces"
+        self._queue_entry: tuple[str, int] | None = None
+        _, self._fd = open_lock_file(f"{self._name}.lock")
 
     def close(self) -> None:
         self.leave_queue()
         os.close(self._fd)
 
     def join_queue(self, who: str) -> None:
-        """The ticket gets its name once it is locked, or it could be taken for a dead one."""
+        """Adds a file to the queue. It gets its name once it is locked, or it could be taken for a dead one."""
         name = f"{time.time_ns():020}-{os.getpid()}"
-        fd = _open(draft := f"{self._path}.draft-{name}", create=True)
-        _lock(fd)
+        draft = f"{self._path}.draft-{name}"
+        path = f"{self._path}.wait-{name}"
+        fd = _open(draft, create=True)
+        try_lock(fd)
         os.write(fd, who.encode())
-        os.rename(draft, path := f"{self._path}.wait-{name}")
-        self._ticket = path, fd
+        os.rename(draft, path)
+        self._queue_entry = path, fd
 
     def leave_queue(self) -> None:
-        if self._ticket:
-            _remove(self._ticket[0])
-            os.close(self._ticket[1])
-        self._ticket = None
+        if self._queue_entry:
+            _remove(self._queue_entry[0])
+            os.close(self._queue_entry[1])
+        self._queue_entry = None
 
     def waiters(self) -> Iterator[tuple[str, int]]:
-        """Each one's description and user, up to this process's own place in the queue."""
+        """Yields each waiter's description and user, up to this process's own place in the queue."""
         for name in sorted(name for name in os.listdir(self._folder) if name.startswith(f"{self._name}.wait-")):
-            if (path := os.path.join(self._folder, name)) == (self._ticket and self._ticket[0]):
+            path = os.path.join(self._folder, name)
+            if self._queue_entry and path == self._queue_entry[0]:
                 return
             with contextlib.suppress(OSError), open(_open(path, create=False), "rb") as file:
-                if _lock(file.fileno(), fcntl.LOCK_SH):
+                if try_lock(file, shared=True):
                     _remove(path)
                 else:
                     yield file.read(500).decode(errors="replace"), os.fstat(file.fileno()).st_uid
 
-    def take(self) -> bool:
-        return not any(self.waiters()) and _lock(self._fd)
+    def acquire(self) -> bool:
+        """Takes the lock if it is free and nobody waits before this process, and says whether it did."""
+        return not any(self.waiters()) and try_lock(self._fd)
 
     def is_held(self) -> bool:
-        if is_free := _lock(self._fd, fcntl.LOCK_SH):
+        if is_free := try_lock(self._fd, shared=True):
             fcntl.flock(self._fd, fcntl.LOCK_UN)
         return not is_free
 
-    def card(self) -> LockInfo:
+    def read_info(self) -> LockInfo:
         with contextlib.suppress(DecodeError, ValueError):
             return json.decode(os.pread(self._fd, 4096, 0).partition(b"\n")[0], type=LockInfo)
         return LockInfo()
 
-    def write_card(self, card: LockInfo) -> None:
-        os.pwrite(self._fd, json.encode(card) + b"\n", 0)
+    def write_info(self, info: LockInfo) -> None:
+        os.pwrite(self._fd, json.encode(info) + b"\n", 0)
 
     @contextlib.contextmanager
     def revoking(self, mark: str) -> Iterator[None]:
-        os.close(_open(path := self._revocation(mark), create=True))
+        """Asks the holder with this mark to let go, for as long as the block lasts."""
+        path = self._revocation(mark)
+        os.close(_open(path, create=True))
         try:
             yield
         finally:
@@ -140,20 +144,18 @@ class DeviceLock:
     def _revocation(self, mark: str) -> str:
         return f"{self._path}.revoke-{hashlib.sha256(mark.encode()).hexdigest()[:16]}"
 
-    def traces(self) -> UndoLog | None:
-        return read_traces(self._traces)
+    def read_undo_log(self) -> UndoLog | None:
+        return read_undo_log(self._undo_log)
 
-    def write_traces(self, traces: UndoLog | None) -> None:
-        if not traces:
-            return _remove(self._traces)
-        draft = f"{self._traces}-{os.urandom(8).hex()}"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(json.encode(traces))
-        return os.rename(draft, self._traces)
+    def write_undo_log(self, log: UndoLog | None) -> None:
+        if log:
+            write_atomically(self._undo_log, json.encode(log), mode=0o600)
+        else:
+            _remove(self._undo_log)
 
 
-def read_traces(path: str) -> UndoLog | None:
-    """They name commands to run, so they must be this user's own."""
+def read_undo_log(path: str) -> UndoLog | None:
+    """Reads an undo log if it is this user's own, since it names commands to run."""
     with contextlib.suppress(OSError, DecodeError), open(_open(path, create=False), "rb") as file:
         if os.fstat(file.fileno()).st_uid == os.geteuid():
             return json.decode(file.read(), type=UndoLog)

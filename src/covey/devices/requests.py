@@ -1,4 +1,4 @@
-"""Answers the slots and programs that come to a steward, each in a thread."""
+"""Answers the requests that slots and programs send to a device daemon, with a thread for each connection."""
 
 import contextlib
 import select
@@ -10,126 +10,126 @@ from collections.abc import Callable
 from msgspec import msgpack
 
 from covey.devices import programs
-from covey.devices.deployment import Deployer
+from covey.devices.deployment import DeviceDeployer
 from covey.devices.lifecycle import DeviceLifecycle
 from covey.devices.services import ServiceManager, ServiceProcess
 from covey.files.manifest import ManifestBuilder
 from covey.model.errors import RunError
 from covey.model.text import escape_surrogates, to_text
-from covey.protocol import device as s
+from covey.protocol import device as p
 from covey.protocol.slot import SlotConfig
 from covey.system.ipc import Channel
 from covey.system.limits import start_thread
 
-_TIME_TO_DIE = 0.1
-"""A dying service closes its connections before it ends, so the task that this fails may end first."""
-_DECODER: msgpack.Decoder[s.DaemonRequest] = msgpack.Decoder(s.DaemonRequest)
+_TIME_TO_DIE = 0.1  # a dying service closes its connections before it ends, so a task that it fails may end first
+_DECODER: msgpack.Decoder[p.DaemonRequest] = msgpack.Decoder(p.DaemonRequest)
 
 
 class RequestHandler:
+    """The requests' side of a daemon. It calls `on_unhealthy` when the device fails its health check."""
+
     def __init__(
-        self, settings: SlotConfig, mark: str, tenure: DeviceLifecycle | None, on_trouble: Callable[[], object]
+        self, config: SlotConfig, mark: str, lifecycle: DeviceLifecycle | None, on_unhealthy: Callable[[], object]
     ) -> None:
         self._mark = mark
-        self._tenure = tenure
-        self._on_trouble = on_trouble
-        manifests = ManifestBuilder(tenure.remote.sources if tenure and tenure.remote else {})
-        self.services = ServiceManager(settings, mark, tenure, manifests)
-        self._deployer = Deployer(tenure, "task", manifests) if tenure else None
-        self.turn = threading.Lock() if tenure else contextlib.nullcontext()
-        """Held for whatever is done to the device."""
-        self.trouble = ""
-        """Why the device is not to be used just now."""
-        self.complaint = ""
-        """Its health check's, if that is why."""
+        self._lifecycle = lifecycle
+        self._on_unhealthy = on_unhealthy
+        manifests = ManifestBuilder(lifecycle.shell.sources if lifecycle and lifecycle.shell else {})
+        self.services = ServiceManager(config, mark, lifecycle, manifests)
+        self._deployer = DeviceDeployer(lifecycle, "task", manifests) if lifecycle else None
+        self.device_lock = threading.Lock() if lifecycle else contextlib.nullcontext()  # for all that is done to it
+        self.unavailable = ""  # why the device is not to be used just now
+        self.health_problem = ""  # what its health check said, if that is why
         self.is_closing = False
-        self._task = ""
-        """The id of the task that has the device."""
+        self._task = ""  # the id of the task that has the device
 
-    def attend_in_thread(self, connection: socket.socket) -> None:
+    def accept(self, connection: socket.socket) -> None:
         try:
-            start_thread(self.attend, connection)
+            start_thread(self._serve, connection)
         except RunError as error:
             with connection:
-                Channel(connection, _DECODER).send(s.RequestFailed(str(error), is_interference=True))
+                Channel(connection, _DECODER).send(p.RequestFailed(str(error), is_interference=True))
 
-    def attend(self, connection: socket.socket) -> None:
+    def _serve(self, connection: socket.socket) -> None:
         channel = Channel(connection, _DECODER)
-        used = list[ServiceProcess]()
-        # Nothing comes while a request is open, so whatever can be read is the line's end.
-        programs.give_up_when(lambda: self.is_closing or select.select([connection], [], [], 0)[0])
+        used: list[ServiceProcess] = []
+        # Nothing comes while a request is open, so whatever can be read is the connection's end.
+        programs.abort_waits_when(lambda: self.is_closing or select.select([connection], [], [], 0)[0])
         has_deployed = False
         with connection:
             while not channel.closed:
                 for request in channel.receive():
-                    has_deployed = isinstance(request, s.DeployTask)
-                    with self.turn:
+                    has_deployed = isinstance(request, p.DeployTask)
+                    with self.device_lock:
                         channel.send(self._reply(request, used))
-        with self.turn, programs.patiently(), contextlib.suppress(RunError):
+        with self.device_lock, programs.uninterrupted(), contextlib.suppress(RunError):
             if has_deployed and self._deployer and self._deployer.is_busy and not self.is_closing:
-                self._deployer.collect(was_whole=False, wants_files=False)
+                self._deployer.collect(has_ended=False, wants_files=False)
 
-    def _reply(self, request: s.DaemonRequest, used: list[ServiceProcess]) -> s.DaemonReply:
+    def _reply(self, request: p.DaemonRequest, used: list[ServiceProcess]) -> p.DaemonReply:
+        if self.unavailable:
+            return p.RequestFailed(self.unavailable, blames_device=True)
         try:
-            if self.trouble:
-                return s.RequestFailed(self.trouble, blames_device=True)
             try:
-                return self._do(request, used)
-            except s.DaemonError as refusal:
-                refused = refusal.refused
+                return self._carry_out(request, used)
+            except p.DaemonError as error:
+                failure = error.reply
             except (RunError, OSError) as error:
-                refused = s.RequestFailed(escape_surrogates(str(error)))
-            return self._examine() or refused
-        except programs.Abandoned:
-            return s.RequestFailed("its device was taken away", blames_device=True)
+                failure = p.RequestFailed(escape_surrogates(str(error)))
+            return self._check_device() or failure
+        except programs.WaitAborted:
+            return p.RequestFailed("its device was taken away", blames_device=True)
 
-    def _do(self, request: s.DaemonRequest, used: list[ServiceProcess]) -> s.DaemonReply:
-        tenure = self._tenure
+    def _carry_out(self, request: p.DaemonRequest, used: list[ServiceProcess]) -> p.DaemonReply:
+        if isinstance(request, p.StartService):
+            used.append(self.services.start(request))
+            return p.PlaceholderValues(used[-1].values)
+        if isinstance(request, p.StopServices):
+            self.services.stop([process.service.name for process in used])
+            return p.PlaceholderValues()
+        if isinstance(request, p.CheckHealth):
+            return (request.has_failure and self._check_device()) or _check_services(used, request)
         deployer = self._deployer
-        if isinstance(request, s.StartService):
-            used.append(console := self.services.serve(request))
-            return s.PlaceholderValues(console.values)
-        if isinstance(request, s.StopServices):
-            self.services.stop([console.service.name for console in used])
-            return s.PlaceholderValues()
-        if isinstance(request, s.CheckHealth):
-            return (request.has_failure and self._examine()) or _review(used, request.has_failure)
-        assert tenure and deployer
-        if deployer.is_busy and not isinstance(request, s.CollectTask):  # its slot was killed
-            deployer.collect(was_whole=False, wants_files=False)
-        if isinstance(request, s.DeployTask):
+        assert self._lifecycle and deployer
+        if isinstance(request, p.CollectTask):
+            deployer.collect(request.has_ended, request.has_metrics)
+            return p.PlaceholderValues()
+        if deployer.is_busy:  # the last task's slot was killed
+            deployer.collect(has_ended=False, wants_files=False)
+        if isinstance(request, p.DeployTask):
             return deployer.deploy(request.task, request.root, request.folders)
-        if isinstance(request, s.CollectTask):
-            deployer.collect(request.was_whole, request.has_metrics)
-            return s.PlaceholderValues()
         self._task = ""
-        is_sick = "health" in tenure.device.hooks and self._examine()
+        failure = self._check_device() if "health" in self._lifecycle.device.hooks else None
         self._task = request.task
-        return is_sick or s.PlaceholderValues(
-            tenure.values, {mark.encode(): b"1" for mark in (self._mark, f"{self._mark}_user")}
-        )
+        marks = {mark.encode(): b"1" for mark in (self._mark, f"{self._mark}_user")}
+        return failure or p.PlaceholderValues(self._lifecycle.values, marks)
 
-    def _examine(self) -> s.RequestFailed | None:
-        if not (self._tenure and (complaint := self._tenure.complaint())):
+    def _check_device(self) -> p.RequestFailed | None:
+        """Runs the device's health check, and takes it out of use if that fails."""
+        problem = self._lifecycle.health_problem() if self._lifecycle else ""
+        if not (self._lifecycle and problem):
             return None
-        self.complaint = f"{complaint} (it was lost while {self._task} ran)" if self._task else complaint
-        self.trouble = f"its device {self._tenure.device.name} failed: {complaint}"
+        self.health_problem = f"{problem} (it was lost while {self._task} ran)" if self._task else problem
+        self.unavailable = f"its device {self._lifecycle.device.name} failed: {problem}"
         if self._deployer:
             self._deployer.is_busy = False
-        self._on_trouble()
-        return s.RequestFailed(self.trouble, blames_device=True)
+        self._on_unhealthy()
+        return p.RequestFailed(self.unavailable, blames_device=True)
 
 
-def _review(used: list[ServiceProcess], has_failure: bool) -> s.HealthReport:
-    reviewed = s.HealthReport()
+def _check_services(used: list[ServiceProcess], request: p.CheckHealth) -> p.HealthReport:
+    report = p.HealthReport()
     deadline = time.monotonic() + _TIME_TO_DIE
-    for console in used:
-        if has_failure:
-            console.wait_for_end(max(0.0, deadline - time.monotonic()))
-        if trouble := console.trouble():
-            text = f"the service {console.service.name} {trouble} during the task"
-            reviewed.death = reviewed.death or text
-            reviewed.crash = reviewed.crash or (text if console.crash else "")
-            tail = " | ".join(escape_surrogates(to_text(console.tail())).splitlines()[-5:])[-600:]
-            reviewed.notes.append(f"{text}; its last lines: {tail}" if tail else text)
-    return reviewed
+    for process in used:
+        if request.has_failure:
+            process.wait_for_end(max(0.0, deadline - time.monotonic()))
+        problem = process.problem()
+        process.excused = (request.excused_task, time.monotonic()) if request.excused_task and not problem else None
+        if problem:
+            text = f"the service {process.service.name} {problem}{p.DURING_TASK}"
+            report.death = report.death or text
+            if process.crash:
+                report.crash = report.crash or text
+            tail = " | ".join(escape_surrogates(to_text(process.tail())).splitlines()[-5:])[-600:]
+            report.notes.append(f"{text}; its last lines: {tail}" if tail else text)
+    return report

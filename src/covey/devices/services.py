@@ -1,4 +1,4 @@
-"""The services of one steward: each is started when it is first asked for, and again if it has died."""
+"""The services of one daemon. Each is started when it is first asked for, and again if it has died."""
 
 import contextlib
 import itertools
@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.devices.deployment import Deployer, host_launch, text_env
+from covey.devices.deployment import DeviceDeployer, host_launch, text_env
 from covey.devices.lifecycle import DeviceLifecycle
-from covey.devices.programs import note_started, patiently, pause
+from covey.devices.programs import record_process, sleep, uninterrupted
 from covey.files.copies import ShippedFiles
 from covey.files.manifest import ManifestBuilder
 from covey.model.attempt import WORKSPACE
@@ -34,32 +34,34 @@ from covey.system.limits import start_failure_cause, start_thread
 from covey.system.processes import end_marked, new_mark
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]|\r+$")
-_LONGEST_LINE = 8192
+_MAX_LINE_BYTES = 8192
 _LINES_KEPT = 100
-_QUIET = 0.3
-"""After so long, a line without its end counts, as a prompt does."""
+_QUIET_SECONDS = 0.3
+"""After so long without output, a line without its end counts, as a prompt does."""
 
 
 class ServiceProcess:
-    """Its output is a terminal, or it would keep its first words in a buffer. All of it is read, for ever."""
+    """A running service, whose output a thread reads. That is a terminal, or the service would buffer it."""
 
     def __init__(self, service: Service, argv: list[bytes], env: dict[bytes, bytes], cwd: bytes) -> None:
         self.service = service
         self.values = dict[str, bytes]()
         self.crash = ""
+        self.excused: tuple[str, float] | None = None  # the last task to use it and when, if its failure was excused
         self._awaited = [*map(re.compile, service.ready)]
         self._failed = [*map(re.compile, service.failed)]
         self._lines = deque[bytes](maxlen=_LINES_KEPT)
         self._partial = b""
-        self._heard = time.monotonic()
+        self._last_output = time.monotonic()
         self._mark = new_mark()
         self._lock = threading.Lock()
         ours, theirs = os.openpty()
         try:
             tty.setraw(theirs, termios.TCSANOW)
             env = {**env, self._mark.encode(): b"1"}
-            streams = {"stdin": subprocess.PIPE, "stdout": theirs, "stderr": theirs}
-            self._process = subprocess.Popen(argv, env=env, cwd=cwd, start_new_session=True, **streams)  # type: ignore[call-overload]
+            self._process = subprocess.Popen(
+                argv, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, env=env, cwd=cwd, start_new_session=True
+            )
         except OSError as error:
             os.close(ours)
             raise RunError(
@@ -80,10 +82,10 @@ class ServiceProcess:
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self.service.timeout
         while True:
-            if trouble := self.trouble():
-                raise RunError(f"{trouble} before it was ready")
+            if problem := self.problem():
+                raise RunError(f"{problem} before it was ready")
             with self._lock:
-                if self._partial and time.monotonic() - self._heard > _QUIET:
+                if self._partial and time.monotonic() - self._last_output > _QUIET_SECONDS:
                     self._match(self._partial, is_whole=False)
                 if not self._awaited:
                     return
@@ -91,15 +93,16 @@ class ServiceProcess:
                     raise RunError(
                         f"did not print {self._awaited[0].pattern!r} within {duration(self.service.timeout)}"
                     )
-            pause(0.01)
+            sleep(0.01)
 
     def wait_for_end(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
 
-    def trouble(self) -> str:
-        """Empty while it lives."""
-        if (status := self._process.poll()) is not None:
+    def problem(self) -> str:
+        """Says how it has crashed or ended. It is empty while it lives."""
+        status = self._process.poll()
+        if status is not None:
             self._reader.join(0.2)
         with self._lock:
             self._look_for_crash(_plain(self._partial))
@@ -114,6 +117,7 @@ class ServiceProcess:
     def stop(self) -> None:
         is_alive = self._process.poll() is None
         end_marked(self._mark, self.service.grace, self._process.pid if is_alive else None)
+        assert self._process.stdin
         self._process.stdin.close()
         self._process.wait()
 
@@ -122,16 +126,17 @@ class ServiceProcess:
             while data := file.read(65536):
                 with self._lock:
                     *lines, partial = (self._partial + data).split(b"\n")
-                    self._partial = partial[-_LONGEST_LINE:]
-                    self._heard = time.monotonic()
+                    self._partial = partial[-_MAX_LINE_BYTES:]
+                    self._last_output = time.monotonic()
                     for line in lines:
-                        self._lines.append(line := line[-_LONGEST_LINE:])
-                        self._match(line)
+                        self._lines.append(line[-_MAX_LINE_BYTES:])
+                        self._match(self._lines[-1])
 
     def _match(self, line: bytes, is_whole: bool = True) -> None:
         if not (self._awaited or self._failed):
             return
-        self._look_for_crash(text := _plain(line))
+        text = _plain(line)
+        self._look_for_crash(text)
         for pattern in list(self._awaited):
             # A value at the end of an unfinished line may be only half there.
             if (match := pattern.search(text)) and (is_whole or len(text) not in map(match.end, pattern.groupindex)):
@@ -149,83 +154,97 @@ def _plain(line: bytes) -> str:
 
 
 _MAX_FAILURES = 2
+_SUSPICIOUS_SECONDS = 10.0
 
 
-class _Entry(Struct):
+class _ServiceEntry(Struct):
+    """The state of one service, by which it is reused, restarted or given up."""
+
     lock: threading.Lock
     stack: contextlib.ExitStack
-    console: ServiceProcess | None = None
+    process: ServiceProcess | None = None
     made_from: object = None
     failures: int = 0
-    refused: RequestFailed | None = None
+    failure: RequestFailed | None = None
 
 
 class ServiceManager:
+    """The services of one daemon, by name."""
+
     def __init__(
-        self, settings: SlotConfig, mark: str, tenure: DeviceLifecycle | None, manifests: ManifestBuilder
+        self, config: SlotConfig, mark: str, lifecycle: DeviceLifecycle | None, manifests: ManifestBuilder
     ) -> None:
-        self._settings = settings
+        self._config = config
         self._mark = mark
-        self._tenure = tenure
+        self._lifecycle = lifecycle
         self._manifests = manifests
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _ServiceEntry] = {}
         self._areas = itertools.count()
 
-    def serve(self, request: StartService) -> ServiceProcess:
-        """Raises Refusal. One that fails to start twice in a row is not tried again, or each task would wait for it."""
+    def start(self, request: StartService) -> ServiceProcess:
+        """Returns the ready service, or raises DaemonError. After two failed starts in a row, it tries no more."""
         service = request.service
-        entry = self._entries.setdefault(service.name, _Entry(threading.Lock(), contextlib.ExitStack()))
+        entry = self._entries.setdefault(service.name, _ServiceEntry(threading.Lock(), contextlib.ExitStack()))
         made_from = service, [request.values.get(name) for name in service.command.late]
-        with _turn(entry.lock):
-            if entry.console and (entry.console.trouble() or entry.made_from != made_from):
+        with _holding(entry.lock):
+            if entry.process and (entry.process.problem() or entry.made_from != made_from):
                 self._stop(entry)
-            if entry.refused and entry.failures >= _MAX_FAILURES:
-                raise DaemonError(entry.refused)
-            if entry.console:
-                return entry.console
-            console = None
+            if entry.failure and entry.failures >= _MAX_FAILURES:
+                raise DaemonError(entry.failure)
+            if entry.process:
+                return entry.process
+            process = None
             try:
-                console = self._start(request, entry.stack)
-                console.wait_until_ready()
-                entry.console = console
+                process = self._start(request, entry.stack)
+                process.wait_until_ready()
+                entry.process = process
                 entry.made_from = made_from
                 entry.failures = 0
-                return console
+                return process
             except RunError as error:
-                reason = f"the service {service.name} {error}" if console else f"the service {service.name}: {error}"
-                entry.refused = RequestFailed(reason, console=console.tail() if console else b"", is_interference=True)
+                reason = f"the service {service.name} {error}" if process else f"the service {service.name}: {error}"
+                entry.failure = RequestFailed(reason, console=process.tail() if process else b"", is_interference=True)
                 entry.failures += 1
-                raise DaemonError(entry.refused) from None
+                raise DaemonError(entry.failure) from None
             finally:
-                if not entry.console:
+                if not entry.process:
                     self._stop(entry)
 
+    def late_deaths(self) -> Iterator[str]:
+        """Yields a warning for each service that has ended just after a task's failure was taken for a known one."""
+        for process in [entry.process for entry in list(self._entries.values()) if entry.process]:
+            if excused := process.excused:
+                task, when = excused
+                problem = process.problem()
+                if problem or time.monotonic() - when > _SUSPICIOUS_SECONDS:
+                    process.excused = None
+                if problem:
+                    yield f"the service {process.service.name} {problem} just after {task}, and may have failed it"
+
     def stop(self, names: list[str] | None = None) -> None:
-        """The last one first, since it may use those before it."""
+        """Stops these services or all, the last one first, since it may use those before it."""
         for name in reversed(list(self._entries) if names is None else names):
             if entry := self._entries.pop(name, None):
                 with entry.lock:
                     self._stop(entry)
 
-    def _stop(self, entry: _Entry) -> None:
-        entry.console = None
-        with patiently(), contextlib.suppress(RunError):  # the lease's end tries the device again
+    def _stop(self, entry: _ServiceEntry) -> None:
+        entry.process = None
+        with uninterrupted(), contextlib.suppress(RunError):  # the lease's end tries the device again
             entry.stack.close()
 
     def _start(self, request: StartService, stack: contextlib.ExitStack) -> ServiceProcess:
-        settings = self._settings
+        config = self._config
         service = request.service
         folders = {}
         try:
             if "scratch" in service.command.late:
-                folders["scratch"] = make_folder(settings.scratch_prefix, "service")
+                folders["scratch"] = make_folder(config.scratch_prefix, "service")
                 stack.callback(remove_tree, folders["scratch"])
             if "shared" in service.command.late:
-                os.makedirs(folders.setdefault("shared", settings.shared), exist_ok=True)
+                os.makedirs(folders.setdefault("shared", config.shared), exist_ok=True)
             if request.files is not None:
-                folders[WORKSPACE] = stack.enter_context(contextlib.closing(ShippedFiles(settings))).folder(
-                    request.files
-                )
+                folders[WORKSPACE] = stack.enter_context(contextlib.closing(ShippedFiles(config))).folder(request.files)
             values = request.values | folders
             command = map_words(service.command, lambda text: fill_late(text, values))
             service = replace(service, command=command, bundle=fill_late(service.bundle, values))
@@ -233,27 +252,28 @@ class ServiceManager:
             raise RunError(f"it names {{{error.args[0]}}}, which the device does not have") from None
         except OSError as error:
             raise RunError(f"cannot make its folders: {error.strerror}") from None
-        if self._tenure and service.on_device:
-            command = self._on_device(service, self._tenure, request.root, folders, stack)
-        environment = {**settings.environment, **command.env, self._mark.encode(): b"1"}
-        console = ServiceProcess(service, command_argv(command, environment), environment, command.cwd)
-        stack.callback(console.stop)
-        note_started(self._mark, console.pid)
-        return console
+        if self._lifecycle and service.on_device:
+            command = self._on_device(service, self._lifecycle, request.root, folders, stack)
+        environment = {**config.environment, **command.env, self._mark.encode(): b"1"}
+        process = ServiceProcess(service, command_argv(command, environment), environment, command.cwd)
+        stack.callback(process.stop)
+        record_process(self._mark, process.pid)
+        return process
 
     def _on_device(
         self,
         service: Service,
-        tenure: DeviceLifecycle,
+        lifecycle: DeviceLifecycle,
         root: bytes,
         folders: dict[str, bytes],
         stack: contextlib.ExitStack,
     ) -> Command:
+        """Puts a service on the device, and returns the host's command that runs it there."""
         command = service.command
-        driver = tenure.driver
+        driver = lifecycle.driver
         if not service.bundle:
-            deployer = Deployer(tenure, f"s{next(self._areas)}x", self._manifests)
-            stack.callback(deployer.collect, was_whole=False, wants_files=False)
+            deployer = DeviceDeployer(lifecycle, f"s{next(self._areas)}x", self._manifests)
+            stack.callback(deployer.collect, has_ended=False, wants_files=False)
             task = Task(
                 service.name, replace(command, merged=True), JudgeSpec(), grace=service.grace, inputs=service.inputs
             )
@@ -262,23 +282,24 @@ class ServiceManager:
         if not os.path.exists(bundle := to_text(service.bundle)):
             raise RunError(f"there is no bundle {bundle}")
         id = service.bundle_id or driver.app_id(bundle)
-        tenure.traces.apps.append(id)
-        tenure.note()
-        stack.callback(_uninstall, tenure, id)
+        lifecycle.undo_log.apps.append(id)
+        lifecycle.save_undo_log()
+        stack.callback(_uninstall, lifecycle, id)
         driver.install(bundle)
         launch = host_launch(*driver.launch_app(id, [*map(to_text, command.argv)], text_env(command.env)))
         return Command(command.cwd, launch.argv, env=launch.env)
 
 
-def _uninstall(tenure: DeviceLifecycle, id: str) -> None:
-    tenure.driver.uninstall(id)
-    tenure.traces.apps.remove(id)
+def _uninstall(lifecycle: DeviceLifecycle, id: str) -> None:
+    lifecycle.driver.uninstall(id)
+    lifecycle.undo_log.apps.remove(id)
 
 
 @contextlib.contextmanager
-def _turn(lock: threading.Lock) -> Iterator[None]:
+def _holding(lock: threading.Lock) -> Iterator[None]:
+    """Holds a lock, the wait for which can be aborted."""
     while not lock.acquire(timeout=0.05):
-        pause(0)
+        sleep(0)
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
-"""Files and processes on a device with a shell of its own.
+"""Runs commands and moves files on a device with a shell of its own.
 
-The host's paths stand there below an area of the lease's folder, as they do in a worker's workspace.
+The lease has a folder there, with an area for each command that may run at once. The host's paths stand below an area
+as they do in a worker's workspace.
 """
 
 import os
@@ -14,14 +15,14 @@ from collections.abc import Iterator
 
 from covey.devices.driver import ShellDriver
 from covey.model.attempt import FileEntry
-from covey.model.command import Command, shell_argv
+from covey.model.command import Command
 from covey.model.errors import RunError
 from covey.model.text import to_text
 
 SHARED = b"\0shared"
 """The link of the entry that stands for {shared}."""
 _LONGEST_INLINE = 3500
-_SLOW = 3600
+_TRANSFER_TIMEOUT = 3600
 
 # $1 is a variable's name, and $2 a process group. Each process is hit once. Without /proc, the group alone is found.
 _SIGNAL = """
@@ -60,6 +61,8 @@ def _quoted(path: bytes | str) -> str:
 
 
 class DeviceShell:
+    """The lease's folder on a device, and the scripts that work in it."""
+
     def __init__(self, driver: ShellDriver, mark: str) -> None:
         self._driver = driver
         self._mark = mark
@@ -71,29 +74,31 @@ class DeviceShell:
         self._token = f"covey-{os.urandom(8).hex()}"
         self.done = rf"{self._token} (?P<status>\w+)(?P<metrics> m)?(?P<leftovers> l)?\r?\n".encode()
 
-    def forget(self) -> None:
+    def forget_pushed(self) -> None:
         self._pushed.clear()
 
     def area(self, name: str) -> str:
         return f"{self.base}/{name}"
 
     def _latest(self, name: str) -> tuple[str, str]:
-        """The mark of the area's latest command, and the stem of its own files.
+        """Returns the mark of the area's latest command, and the stem of its own files.
 
-        Each has its own, or the end of one that has lost its connection could kill the next.
+        Each command has its own, or the end of one that has lost its connection could kill the next.
         """
         number = self._launches[name]
         return f"{self._mark}_on_{name}_{number}_", f"{self.area(name)}.{number}"
 
     def launch(self, name: str, files: list[FileEntry], command: Command, grace: float) -> list[str]:
-        """The host's command that lays the files out in the area, and runs this one, whose paths lead there."""
+        """Returns the host's command that lays the files out in the area and runs this one, whose paths lead there."""
         area = self.area(name)
         self._push(files)
         _, earlier = self._latest(name)
         self._launches[name] += 1
         mark, own = self._latest(name)
         setup = "\n".join(_layout(self.base, area, earlier, files))
-        argv = [b"sh", *shell_argv(command.script)[1:]] if command.script else command.argv
+        argv = command.to_argv()
+        if command.script:
+            argv[0] = b"sh"  # Android has no /bin/sh
         if b"=" in argv[0]:  # env would take it for a variable
             argv = [b"sh", b"-c", b'exec "$@"', b"sh", *argv]
         words = " ".join(map(_quoted, [*(name + b"=" + value for name, value in command.env.items()), *argv]))
@@ -125,19 +130,19 @@ class DeviceShell:
             return _START_AFTER_FORK.format(own=own, arguments=arguments)
         return _START.format(setsid="setsid" if self._setsid == "waits" else "", arguments=arguments)
 
-    def settle(self, name: str, grace: float) -> None:
-        """Returns once the area's processes are gone, whose lifeline has been cut."""
+    def wait_until_gone(self, name: str, grace: float) -> None:
+        """Returns once the area's processes are gone, whose stdin has been closed."""
         mark, own = self._latest(name)
         self._run(f'{_SIGNAL}settle {mark} "$(cat {_quoted(own)}.pid 2>/dev/null)" {round(grace * 10)}', 30 + grace)
 
     def fetch(self, name: str, paths: list[bytes]) -> None:
-        """Those of the host's paths that exist in the area."""
+        """Copies back those of the host's paths that exist in the area."""
         archive = f"{self.base}/back.tar"
         area = self.area(name)
         names = " ".join(_quoted(b"." + path) for path in paths)
         present = f'set --; for f in {names}; do [ ! -e "$f" ] || set -- "$@" "$f"; done'
         pack = f'[ $# = 0 ] || {{ tar -cf {_quoted(archive)} "$@"; echo some; }}'
-        if self._run(f"cd {_quoted(area)}; {present}; {pack}", _SLOW):
+        if self._run(f"cd {_quoted(area)}; {present}; {pack}", _TRANSFER_TIMEOUT):
             with tempfile.NamedTemporaryFile() as file:
                 self._driver.pull(archive, file.name)
                 try:
@@ -146,10 +151,12 @@ class DeviceShell:
                     raise RunError(f"cannot bring its files back: {error}") from None
 
     def remove(self, base: str) -> None:
-        """This lease's folder or a dead one's, with the processes that belong to it."""
+        """Removes this lease's folder or a dead one's, with the processes that belong to it."""
         mark = f"COVEY_MARK_{base.rpartition('-')[2]}_on_"
         folder = _quoted(base)
-        self._run(f'{_SIGNAL}hit {mark} "" KILL; chmod -R u+rwx {folder} 2>/dev/null || :; rm -rf {folder}', _SLOW)
+        self._run(
+            f'{_SIGNAL}hit {mark} "" KILL; chmod -R u+rwx {folder} 2>/dev/null || :; rm -rf {folder}', _TRANSFER_TIMEOUT
+        )
 
     def _push(self, files: list[FileEntry]) -> None:
         if not (new := {file.digest for file in files if file.digest} - self._pushed):
@@ -159,24 +166,26 @@ class DeviceShell:
             with tarfile.open(file.name, "w", format=tarfile.GNU_FORMAT) as archive:
                 for digest in new:
                     with open(self.sources[digest], "rb") as source:
-                        (entry := tarfile.TarInfo(digest)).size = os.fstat(source.fileno()).st_size
+                        entry = tarfile.TarInfo(digest)
+                        entry.size = os.fstat(source.fileno()).st_size
                         archive.addfile(entry, source)
             self._run(f"mkdir -p -m 700 {_quoted(self.base)}; mkdir -p {folder}")
             self._driver.push(file.name, f"{self.base}/files/new.tar")
         # Without -o, the tar of Android 9 tries to give the files to their owner in the archive, and fails.
-        self._run(f"cd {folder}; tar -xof new.tar; rm new.tar", _SLOW)
+        self._run(f"cd {folder}; tar -xof new.tar; rm new.tar", _TRANSFER_TIMEOUT)
         self._pushed |= new
 
     def _run(self, script: str, timeout: float = 60) -> str:
-        """Returns what it printed."""
+        """Runs a script on the device, and returns what it printed."""
         output = self._driver.call(self._driver.shell(f"set -e\n{script}\necho {self._token}"), timeout)
-        said, token, _ = output.partition(self._token)
+        printed, token, _ = output.partition(self._token)
         if not token:
             raise RunError(f"it did not finish a command: {output.strip()[-300:] or 'the connection broke'}")
-        return said.strip()
+        return printed.strip()
 
 
 def _layout(base: str, area: str, earlier: str, files: list[FileEntry]) -> Iterator[str]:
+    """Yields the shell commands that empty the area, and put the files into it."""
     here = _quoted(area)
     yield f"[ -d {_quoted(base)} ] || mkdir -p -m 700 {_quoted(base)}"
     stale = " ".join(_quoted(earlier + ending) for ending in (".pid", ".end", ".sh"))

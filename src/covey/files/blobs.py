@@ -1,4 +1,4 @@
-"""Files by hash in a state folder. Slots write them; the store reads them."""
+"""The blob store: files by their SHA-256, below a store's folder. Slots and transfers write them."""
 
 import contextlib
 import os
@@ -19,18 +19,18 @@ _DIGEST = "[0-9a-f]{64}"
 
 
 class DamagedStore(RunError):
-    """Something in a store is not what was put there."""
+    """Raised when something in a store is not what was put there."""
 
 
-def damaged_content(place: str, digest: str, state: str) -> DamagedStore:
+def damaged_content(place: str, digest: str, problem: str) -> DamagedStore:
     fix = "a new run of the task that made it mends that"
     return DamagedStore(
-        escape_surrogates(f"the store in {place} is damaged: the output or file {digest[:12]} {state}; {fix}")
+        escape_surrogates(f"the store in {place} is damaged: the output or file {digest[:12]} {problem}; {fix}")
     )
 
 
 def verify_content(data: bytes, digest: str, place: str) -> bytes:
-    """Returns the data if it has this hash, and raises Damaged if not."""
+    """Returns the data if it has this hash, and raises DamagedStore if not."""
     import hashlib
 
     if hashlib.sha256(data).hexdigest() != digest:
@@ -38,12 +38,12 @@ def verify_content(data: bytes, digest: str, place: str) -> bytes:
     return data
 
 
-def blob_path(state: bytes, digest: str) -> bytes:
-    return b"%s/files/%s/%s" % (state, digest[:2].encode(), digest[2:].encode())
+def blob_path(store: bytes, digest: str) -> bytes:
+    return b"%s/files/%s/%s" % (store, digest[:2].encode(), digest[2:].encode())
 
 
-def store_folder(folder: bytes, state: bytes, notes: list[str]) -> list[FileEntry]:
-    """Stores what is below the folder. Links are recorded and never followed."""
+def store_folder(folder: bytes, store: bytes, notes: list[str]) -> list[FileEntry]:
+    """Stores what is below the folder, and returns its entries. Links are recorded and never followed."""
     kept: list[FileEntry] = []
     if os.path.islink(folder) or not os.path.isdir(folder):
         return kept
@@ -60,7 +60,7 @@ def store_folder(folder: bytes, state: bytes, notes: list[str]) -> list[FileEntr
                 kept.append(FileEntry(path, mode, link=os.readlink(source)))
             elif stat.S_ISREG(mode):
                 _make_readable(source, os.R_OK)
-                kept.append(FileEntry(path, mode, *_store(source, state)))
+                kept.append(FileEntry(path, mode, *_store_file(source, store)))
             else:
                 notes.append(escape_surrogates(f"did not keep {{out}}/{to_text(path)}, which is no plain file"))
     return kept
@@ -71,26 +71,26 @@ def _make_readable(path: bytes, rights: int) -> None:
         os.chmod(path, os.stat(path).st_mode | rights << 6)  # the owner's bits
 
 
-def _store(source: bytes, state: bytes) -> tuple[int, str]:
-    """A copy, since the task may have linked a file that changes later."""
-    with open(source, "rb") as reader, contextlib.closing(BlobWriter(state)) as copy:
+def _store_file(source: bytes, store: bytes) -> tuple[int, str]:
+    """Returns the size and digest of a stored copy. A link would not do, since the file may change later."""
+    with open(source, "rb") as reader, contextlib.closing(BlobWriter(store)) as copy:
         while chunk := reader.read(_CHUNK):
             copy.write(chunk)
-        copy.keep()
+        copy.commit()
         return copy.size, copy.digest()
 
 
 class BlobWriter:
-    """A file on its way in. It gets its name only when it is whole and on the disk."""
+    """A blob that is being written. It gets its name only at `commit`, when it is whole and on the disk."""
 
-    def __init__(self, state: bytes) -> None:
+    def __init__(self, store: bytes) -> None:
         import hashlib
 
-        os.makedirs(state + b"/files", exist_ok=True)
-        self._state = state
+        os.makedirs(store + b"/files", exist_ok=True)
+        self._store = store
         self._hash = hashlib.sha256()
         self.size = 0
-        self._path = b"%s/files/partial-%s" % (state, os.urandom(8).hex().encode())
+        self._path = b"%s/files/partial-%s" % (store, os.urandom(8).hex().encode())
         self._file = open(self._path, "xb")  # noqa: SIM115
 
     def write(self, data: bytes) -> None:
@@ -101,10 +101,10 @@ class BlobWriter:
     def digest(self) -> str:
         return self._hash.hexdigest()
 
-    def keep(self) -> None:
+    def commit(self) -> None:
         self._file.flush()
-        if not is_blob_intact(self._state, self.digest()):
-            target = blob_path(self._state, self.digest())
+        if not is_blob_intact(self._store, self.digest()):
+            target = blob_path(self._store, self.digest())
             fd = self._file.fileno()
             os.fchmod(fd, 0o444 & os.fstat(fd).st_mode)
             os.fsync(fd)
@@ -118,27 +118,28 @@ class BlobWriter:
             os.unlink(self._path)
 
 
-def has_blob(state: bytes, digest: str, size: int) -> bool:
+def has_blob(store: bytes, digest: str, size: int) -> bool:
+    """Says whether a blob of this size is there, without reading it."""
     try:
-        return os.stat(blob_path(state, digest)).st_size == size
+        return os.stat(blob_path(store, digest)).st_size == size
     except OSError:
         return False
 
 
-def is_blob_intact(state: bytes, digest: str) -> bool:
+def is_blob_intact(store: bytes, digest: str) -> bool:
     """Says whether the file is there and matches its hash."""
     try:
-        open_blob(state, digest).close()
+        open_blob(store, digest).close()
     except DamagedStore:
         return False
     return True
 
 
-def open_blob(state: bytes, digest: str) -> IO[bytes]:
-    """Opens a stored file once all of it has been found to match its hash. Raises Damaged."""
-    file = _open(state, digest)
+def open_blob(store: bytes, digest: str) -> IO[bytes]:
+    """Opens a blob once all of it has been found to match its hash. Raises DamagedStore."""
+    file = _open(store, digest)
     try:
-        for _ in _checked_chunks(file, state, digest):
+        for _ in _checked_chunks(file, store, digest):
             check_not_stopped()
         file.seek(0)
     except BaseException:
@@ -147,29 +148,29 @@ def open_blob(state: bytes, digest: str) -> IO[bytes]:
     return file
 
 
-def read_blob(state: bytes, digest: str) -> bytes:
-    with _open(state, digest) as file:
-        return b"".join(_checked_chunks(file, state, digest))
+def read_blob(store: bytes, digest: str) -> bytes:
+    with _open(store, digest) as file:
+        return b"".join(_checked_chunks(file, store, digest))
 
 
-def copy_blob(state: bytes, digest: str, path: bytes) -> None:
-    """Copies a stored file to a new one, which must not be used if this raises."""
-    with _open(state, digest) as source, open(path, "xb") as target:
-        for chunk in _checked_chunks(source, state, digest):
+def copy_blob(store: bytes, digest: str, path: bytes) -> None:
+    """Copies a blob to a new file, which must not be used if this raises."""
+    with _open(store, digest) as source, open(path, "xb") as target:
+        for chunk in _checked_chunks(source, store, digest):
             write_sparsely(target, chunk)
 
 
-def _open(state: bytes, digest: str) -> IO[bytes]:
+def _open(store: bytes, digest: str) -> IO[bytes]:
     if not re.fullmatch(_DIGEST, digest):
-        raise damaged_content(to_text(state), ascii(digest), "has a name that is no hash")
+        raise damaged_content(to_text(store), ascii(digest), "has a name that is no hash")
     try:
-        return open(blob_path(state, digest), "rb")
+        return open(blob_path(store, digest), "rb")
     except OSError as error:
-        raise damaged_content(to_text(state), digest, f"cannot be read ({error.strerror})") from None
+        raise damaged_content(to_text(store), digest, f"cannot be read ({error.strerror})") from None
 
 
-def _checked_chunks(file: IO[bytes], state: bytes, digest: str) -> Iterator[bytes]:
-    """It raises Damaged after the last chunk."""
+def _checked_chunks(file: IO[bytes], store: bytes, digest: str) -> Iterator[bytes]:
+    """Yields the file's chunks, and raises DamagedStore after the last if they do not match the hash."""
     import hashlib
 
     found = hashlib.sha256()
@@ -178,20 +179,20 @@ def _checked_chunks(file: IO[bytes], state: bytes, digest: str) -> Iterator[byte
             found.update(chunk)
             yield chunk
     except OSError as error:
-        raise damaged_content(to_text(state), digest, f"cannot be read ({error.strerror})") from None
+        raise damaged_content(to_text(store), digest, f"cannot be read ({error.strerror})") from None
     if found.hexdigest() != digest:
-        raise damaged_content(to_text(state), digest, "does not match its hash")
+        raise damaged_content(to_text(store), digest, "does not match its hash")
 
 
-def restore_entry(file: FileEntry, path: bytes, state: bytes) -> None:
-    """Raises Damaged if the stored file is not what was kept."""
+def restore_entry(file: FileEntry, path: bytes, store: bytes) -> None:
+    """Makes the file, folder or link of an entry at `path`. Raises DamagedStore."""
     if stat.S_ISDIR(file.mode):
         os.mkdir(path)
     elif file.digest:
         try:
-            copy_blob(state, file.digest, path)
+            copy_blob(store, file.digest, path)
         except DamagedStore:
-            _discard_if_damaged(state, file.digest)
+            _discard_if_damaged(store, file.digest)
             raise
         os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
         before = time.time() - 10  # so that any later write shows, however coarse the clock
@@ -200,20 +201,20 @@ def restore_entry(file: FileEntry, path: bytes, state: bytes) -> None:
         os.symlink(file.link, path)
 
 
-def _discard_if_damaged(state: bytes, digest: str) -> None:
-    """A worker that lacks a file fetches it anew, where it would take one of the right size for good."""
+def _discard_if_damaged(store: bytes, digest: str) -> None:
+    """Removes a damaged blob, so that a worker fetches it anew and does not trust its size."""
     import hashlib
 
     if not re.fullmatch(_DIGEST, digest):
         return
-    with contextlib.suppress(OSError), open(blob_path(state, digest), "rb") as file:
+    with contextlib.suppress(OSError), open(blob_path(store, digest), "rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-            os.unlink(blob_path(state, digest))
+            os.unlink(blob_path(store, digest))
 
 
-def list_blobs(state: str) -> dict[str, str]:
-    """Paths by digest, with the partial files that a crash left, and nothing of the user's."""
-    top = os.fsencode(os.path.join(state, "files", ""))
+def list_blobs(store: str) -> dict[str, str]:
+    """Returns the blobs' paths by digest, with the partial files that a crash left, and nothing of the user's."""
+    top = os.fsencode(os.path.join(store, "files", ""))
     paths = {}
     for folder in walk([top], on_error=ignore_error):
         for entry in folder.entries:

@@ -1,4 +1,4 @@
-"""A slot's copy of the files that were shipped for its task, laid out as on the coordinator."""
+"""A slot's private copies of stored files: those that were shipped for its task, and the {out} of needed tasks."""
 
 import contextlib
 import os
@@ -17,25 +17,25 @@ _Stamp = tuple[int, ...]
 
 
 class ShippedFiles:
-    """A task finds its own files and no others. One that the task before it left untouched is not copied again."""
+    """A folder with one task's shipped files and no others. A file that is still untouched is not copied again."""
 
-    def __init__(self, settings: SlotConfig) -> None:
-        self._settings = settings
+    def __init__(self, config: SlotConfig) -> None:
+        self._config = config
         self._folder = b""
         self._copies: dict[bytes, tuple[FileEntry, _Stamp]] = {}
 
     def folder(self, files: list[FileEntry]) -> bytes:
-        """`files` have absolute paths, each folder before what is in it."""
+        """Lays out these files, and returns the folder. Each of their folders comes before what is in it."""
         wanted = {file.path: file for file in files}
         try:
             self._keep_only(wanted)
         except OSError:
             self.close()
-            self._folder = make_folder(self._settings.scratch_prefix, "root")
+            self._folder = make_folder(self._config.scratch_prefix, "root")
             self._copies = {}
         for path, file in wanted.items():
             if path not in self._copies:
-                restore_entry(file, self._folder + path, self._settings.state)
+                restore_entry(file, self._folder + path, self._config.store)
                 self._copies[path] = file, _stamp(os.lstat(self._folder + path))
         return self._folder
 
@@ -68,19 +68,20 @@ def _stamp(status: os.stat_result) -> _Stamp:
     return status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-_KEPT = 4
+_MAX_IDLE_FOLDERS = 4
 
 _Fingerprint = list[tuple[bytes, int, int, int]]
 
 
 class NeededFolders:
-    """Each slot has its own copies, and lends one again only if the last task left it as it was."""
+    """The folders behind {needs.NAME}. One is used again only if the last task left it as it was."""
 
-    def __init__(self, settings: SlotConfig) -> None:
-        self._settings = settings
+    def __init__(self, config: SlotConfig) -> None:
+        self._config = config
         self._folders: dict[bytes, tuple[bytes, _Fingerprint]] = {}
 
     def folder(self, files: list[FileEntry], in_use: Collection[bytes]) -> bytes:
+        """Returns a folder with these files that is not `in_use`."""
         key = msgpack.encode(files)
         while key in self._folders and self._folders[key][0] in in_use:
             key += b"+"  # two needs with the same files still get a folder each
@@ -88,7 +89,7 @@ class NeededFolders:
         if not fingerprint or _fingerprint(folder) != fingerprint:
             self._discard(folder)
             idle = [other for other, (path, _) in self._folders.items() if path not in in_use]
-            for other in idle[: max(0, len(idle) + 1 - _KEPT)]:
+            for other in idle[: max(0, len(idle) + 1 - _MAX_IDLE_FOLDERS)]:
                 self._discard(self._folders.pop(other)[0])
             folder = self._copy(files)
             fingerprint = _fingerprint(folder)
@@ -100,10 +101,10 @@ class NeededFolders:
             self._discard(folder)
 
     def _copy(self, files: list[FileEntry]) -> bytes:
-        folder = make_folder(self._settings.scratch_prefix, "needs")
+        folder = make_folder(self._config.scratch_prefix, "needs")
         try:
             for file in files:
-                restore_entry(file, folder + b"/" + file.path, self._settings.state)
+                restore_entry(file, folder + b"/" + file.path, self._config.store)
         except (OSError, DamagedStore):
             self._discard(folder)
             raise
@@ -116,7 +117,7 @@ class NeededFolders:
 
 
 def _fingerprint(folder: bytes) -> _Fingerprint:
-    """It is empty if the folder cannot be read."""
+    """Returns the mode and times of all in a folder, or nothing if it cannot be read."""
     found = []
     try:
         for path in [folder, *(each.path + entry.name for each in walk([folder]) for entry in each.entries)]:

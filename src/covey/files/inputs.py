@@ -1,4 +1,4 @@
-"""A task's files, and digests of their contents."""
+"""Finds the files that a task reads, and computes digests of their contents."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from covey.system.walk import (
 )
 
 FileStamp = tuple[int, int, int, int]
-"""Changes whenever a file does, even if it is changed back."""
+"""A file's times, inode and size, which change whenever it does, even if it is changed back."""
 
 ABSENT = b""
 NEVER_INPUTS = (b".git", b".covey")
@@ -32,41 +32,29 @@ _COARSE_TICK_NS = 2_000_000_000
 
 
 class Uncacheable(Exception):
-    """No key can be made, so the task must run."""
+    """Raised when no cache key can be made, so that the task must run."""
 
 
 class FolderAlias(bytes):
-    """The path of a folder that a glob has entered by another path, `first`. It stands for that fact alone."""
+    """The path of a folder that a glob has already entered by another path, `first`."""
 
     first: bytes
 
 
 class InputFileSystem(FileSystem):
-    """Where tasks' files are looked up. A server's run has what its client uploaded in place of this host's files."""
+    """The files in which tasks' inputs are looked up: this host's, or on a server what a client uploaded."""
 
     def glob(self, pattern: bytes) -> list[bytes]:
         """Returns the matches that can be read, which is enough for a hint."""
         return glob(pattern, on_error=ignore_error, files=self).paths
 
     def has_entry(self, path: bytes) -> bool:
-        """Also for a link that leads nowhere. Raises OSError if it cannot tell."""
-        try:
-            self.lstat(path)
-        except OSError as error:
-            if error.errno not in NOT_THERE:
-                raise
-            return False
-        return True
+        """Says whether the path exists, also as a dangling link. Raises OSError if it cannot tell."""
+        return _exists(self.lstat, path)
 
     def leads_somewhere(self, path: bytes) -> bool:
-        """Raises OSError if it cannot tell."""
-        try:
-            self.stat(path)
-        except OSError as error:
-            if error.errno not in NOT_THERE:
-                raise
-            return False
-        return True
+        """Says whether the path exists after following links. Raises OSError if it cannot tell."""
+        return _exists(self.stat, path)
 
     def input_folders(self, top: bytes) -> Iterator[VisitedFolder]:
         """Walks a folder that is an input. Links are followed, since what they lead to may be no other input."""
@@ -79,15 +67,15 @@ class InputFileSystem(FileSystem):
             yield folder
 
     def known_digest(self, path: bytes) -> bytes | None:
-        """If it need not be read for that."""
+        """Returns a file's digest if that is known without reading it."""
         return None
 
     def source(self, path: bytes) -> bytes:
-        """Where this host has its content."""
+        """Returns the path at which this host has the file's content."""
         return path
 
     def mode(self, path: bytes) -> int:
-        """0 if there is nothing."""
+        """Returns the file's mode, or 0 if there is nothing."""
         try:
             return self.stat(path).st_mode
         except OSError:
@@ -97,14 +85,14 @@ class InputFileSystem(FileSystem):
 THIS_HOST = InputFileSystem()
 
 
-def task_files(task: Task, unmatched: list[bytes], disk: InputFileSystem) -> Iterator[bytes]:
+def task_files(task: Task, unmatched: list[bytes], files: InputFileSystem) -> Iterator[bytes]:
     """Yields its inputs and glob values, stdin and expected files. Raises Unknowable for what cannot be searched.
 
     Some may not exist, and a folder stands for all in it.
     """
     for pattern in task.inputs:
         try:
-            paths = _matches(pattern, disk)
+            paths = _matches(pattern, files)
         except OSError as error:
             raise Uncacheable(f"cannot read {describe_error(error)}") from None
         yield from paths
@@ -114,51 +102,62 @@ def task_files(task: Task, unmatched: list[bytes], disk: InputFileSystem) -> Ite
     yield from (path for path in named if b"\0" not in path)
 
 
-def _matches(pattern: bytes, disk: InputFileSystem) -> list[bytes]:
+def _matches(pattern: bytes, files: InputFileSystem) -> list[bytes]:
     if not has_wildcard(pattern):
-        return [pattern] if disk.leads_somewhere(pattern) else []
-    matches = glob(pattern, files=disk)
-    paths = matches.paths
-    for path, first in matches.aliases.items() if paths else ():
-        alias = FolderAlias(path)
-        alias.first = first
-        paths.append(alias)
-    return paths
+        return [pattern] if files.leads_somewhere(pattern) else []
+    matches = glob(pattern, files=files)
+    if matches.paths:
+        for path, first in matches.aliases.items():
+            alias = FolderAlias(path)
+            alias.first = first
+            matches.paths.append(alias)
+    return matches.paths
+
+
+def _exists(get_status: Callable[[bytes], object], path: bytes) -> bool:
+    try:
+        get_status(path)
+    except OSError as error:
+        if error.errno not in NOT_THERE:
+            raise
+        return False
+    return True
 
 
 class DigestCache:
-    """Reads a file again only if it has changed, or was too fresh to tell."""
+    """The digests of files and folders. A file is read again only if it has changed, or was too fresh to tell."""
 
-    def __init__(self, is_interrupted: Callable[[], object], disk: InputFileSystem) -> None:
+    def __init__(self, is_interrupted: Callable[[], object], files: InputFileSystem) -> None:
         self._is_interrupted = is_interrupted
-        self._disk = disk
+        self._files = files
         self._known: dict[bytes, tuple[FileStamp, bytes]] = {}
 
-    def of(self, path: bytes, stamps: dict[bytes, FileStamp]) -> bytes:
-        """Notes in `stamps` the state of each file that it covers."""
+    def digest(self, path: bytes, stamps: dict[bytes, FileStamp]) -> bytes:
+        """Returns the digest of a file or folder, and adds each file that it covers to `stamps`."""
         if type(path) is FolderAlias:
             return hashlib.sha256(path.first).digest()
         try:
-            status = self._disk.stat(path)
+            status = self._files.stat(path)
             if stat.S_ISDIR(status.st_mode):
-                return self._of_folder(path, stamps)
+                return self._folder_digest(path, stamps)
             if not stat.S_ISREG(status.st_mode):
                 if path == os.devnull.encode():
                     return b"empty"
                 raise Uncacheable(f"{to_text(path)} is no plain file")
             stamps[path] = _stamp(status)
-            return (b"x" if status.st_mode & stat.S_IXUSR else b"-") + self.of_file(path, status)
+            return (b"x" if status.st_mode & stat.S_IXUSR else b"-") + self.file_digest(path, status)
         except (FileNotFoundError, NotADirectoryError):
             return ABSENT
         except OSError as error:
             raise Uncacheable(f"cannot read {describe_error(error) if error.filename else to_text(path)}") from None
 
-    def of_file(self, path: bytes, status: os.stat_result) -> bytes:
-        """The SHA-256 of a plain file."""
-        if told := self._disk.known_digest(path):
-            return told
+    def file_digest(self, path: bytes, status: os.stat_result) -> bytes:
+        """Returns the SHA-256 of a plain file."""
+        if uploaded := self._files.known_digest(path):
+            return uploaded
         stamp = _stamp(status)
-        if (known := self._known.get(path)) and known[0] == stamp:
+        known = self._known.get(path)
+        if known and known[0] == stamp:
             return known[1]
         is_settled = time.time_ns() - stamp[0] > (_TICK_NS if stamp[0] % 1_000_000_000 else _COARSE_TICK_NS)
         digest = self._read(path, status.st_size)
@@ -168,17 +167,17 @@ class DigestCache:
             self._known[path] = stamp, digest
         return digest
 
-    def _of_folder(self, top: bytes, stamps: dict[bytes, FileStamp]) -> bytes:
+    def _folder_digest(self, top: bytes, stamps: dict[bytes, FileStamp]) -> bytes:
         digest = hashlib.sha256(b"d")
         start = len(os.path.join(top, b""))
-        for folder in self._disk.input_folders(top):
+        for folder in self._files.input_folders(top):
             if folder.same_as:
                 digest.update(b"%s\0=%s\0" % (folder.path[start:], folder.same_as[start:]))
             for entry in folder.entries:
                 check_not_stopped()
                 path = folder.path + entry.name
-                is_folder = entry.is_folder or (entry.is_link and stat.S_ISDIR(self._disk.mode(path)))
-                inner = b"d" if is_folder else self.of(path, stamps)
+                is_folder = entry.is_folder or (entry.is_link and stat.S_ISDIR(self._files.mode(path)))
+                inner = b"d" if is_folder else self.digest(path, stamps)
                 digest.update(b"%s\0%s\0" % (path[start:], inner.hex().encode()))
         return digest.digest()
 
@@ -188,7 +187,8 @@ class DigestCache:
         try:
             while chunk := os.read(fd, _CHUNK):
                 digest.update(chunk)
-                if (size := size - len(chunk)) == 0:
+                size -= len(chunk)
+                if size == 0:
                     break
                 check_not_stopped()
                 if self._is_interrupted():

@@ -1,4 +1,4 @@
-"""A task's files, for a place that does not see them: a worker's workspace, or a device.
+"""Lists a task's files for a place that does not see them: a worker's workspace, or a device.
 
 They are laid out below some folder there, each at its full path here. So a path is translated by putting that folder
 before it, and `..` between the files keeps its meaning.
@@ -21,16 +21,16 @@ _FOLDER = stat.S_IFDIR | 0o755
 
 
 class CannotShip(Exception):
-    pass
+    """Raised when a task's files cannot be sent to a worker or a device."""
 
 
 class Manifest:
-    """The files to ship, by their places. A folder that has two paths is shipped once, and linked to."""
+    """The files to ship, by their normalised paths. A folder that has two paths is shipped once, and linked to."""
 
     def __init__(self) -> None:
         self.files: dict[bytes, FileEntry] = {}
         self.aliases: set[tuple[bytes, bytes]] = set()
-        """Each is a further place of a folder, and the place where the folder is."""
+        """Pairs of a further path of a folder, and the path under which it is shipped."""
 
     def add_alias(self, path: bytes, first: bytes) -> None:
         self.aliases.add((place_of(path), place_of(first)))
@@ -57,20 +57,21 @@ class Manifest:
 
 
 class ManifestBuilder:
+    """The maker of manifests. It adds the path of each content that it lists to `sources`, by digest."""
+
     def __init__(self, sources: dict[str, bytes], disk: InputFileSystem = THIS_HOST) -> None:
-        """It notes in `sources` where each content is."""
         self._sources = sources
         self._disk = disk
-        self._digests = DigestCache(bool, disk)
+        self._digests = DigestCache(lambda: False, disk)
 
-    def of(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[FileEntry], list[bytes]]:
-        """Its files and `more`, and the paths to translate. The first of `roots` is the suite's folder."""
-        layout = Manifest()
-        paths = self.add(task, roots, more, layout)
-        return layout.with_links(), [*roots, *{path for path in paths if not _is_within(path, roots[0])}]
+    def build(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[FileEntry], list[bytes]]:
+        """Returns the task's files and `more`, and the paths to translate. `roots` begins with the suite's folder."""
+        manifest = Manifest()
+        paths = self.add(task, roots, more, manifest)
+        return manifest.with_links(), [*roots, *{path for path in paths if not _is_within(path, roots[0])}]
 
-    def add(self, task: Task, roots: list[bytes], more: Sequence[bytes], layout: Manifest) -> list[bytes]:
-        """Adds its files and `more` to the layout, and returns the paths that named them."""
+    def add(self, task: Task, roots: list[bytes], more: Sequence[bytes], manifest: Manifest) -> list[bytes]:
+        """Adds its files and `more` to the manifest, and returns the paths that named them."""
         try:
             paths = [
                 *task_files(task, [], self._disk),
@@ -84,35 +85,35 @@ class ManifestBuilder:
         for folder in (*roots, task.command.cwd, os.path.dirname(results.file or b"") if results else b""):
             is_ours = any(_is_within(folder, root) for root in roots) and b"\0" not in folder
             if is_ours and stat.S_ISDIR(self._disk.mode(folder)):
-                add_folders(folder + b"/", layout.files)
+                add_folders(folder + b"/", manifest.files)
         for path in paths:
             try:
-                self._add(path, layout)
+                self._add(path, manifest)
             except OSError as error:
                 error.filename = error.filename or path
                 raise CannotShip(escape_surrogates(f"cannot ship {describe_error(error)}")) from None
         return [path for path in paths if type(path) is not FolderAlias]
 
-    def _add(self, path: bytes, layout: Manifest) -> None:
+    def _add(self, path: bytes, manifest: Manifest) -> None:
         if type(path) is FolderAlias:
-            layout.add_alias(path, path.first)
+            manifest.add_alias(path, path.first)
         elif stat.S_ISDIR(self._disk.mode(path)):
-            self._add_folder(path, layout)
+            self._add_folder(path, manifest)
         elif self._disk.has_entry(path):
-            add_folders(path, layout.files)
-            if not self._add_file(path, layout.files):
+            add_folders(path, manifest.files)
+            if not self._add_file(path, manifest.files):
                 raise OSError(0, "it is no plain file", path)
 
-    def _add_folder(self, top: bytes, layout: Manifest) -> None:
+    def _add_folder(self, top: bytes, manifest: Manifest) -> None:
         for folder in self._disk.input_folders(top):
             if folder.same_as:
-                layout.add_alias(folder.path, folder.same_as)
+                manifest.add_alias(folder.path, folder.same_as)
                 continue
-            add_folders(folder.path, layout.files)
-            _check_count(layout.files)
+            add_folders(folder.path, manifest.files)
+            _check_count(manifest.files)
             for entry in folder.entries:
                 if not entry.is_folder:
-                    self._add_file(folder.path + entry.name, layout.files)
+                    self._add_file(folder.path + entry.name, manifest.files)
 
     def _add_file(self, path: bytes, files: dict[bytes, FileEntry]) -> bool:
         """Returns False if it is neither a plain file nor a link that leads nowhere."""
@@ -125,7 +126,7 @@ class ManifestBuilder:
         status = self._disk.stat(path)
         if not stat.S_ISREG(status.st_mode):
             return False
-        digest = self._digests.of_file(path, status).hex()
+        digest = self._digests.file_digest(path, status).hex()
         files[place] = FileEntry(place, status.st_mode, status.st_size, digest)
         self._sources[digest] = self._disk.source(path)
         return True
@@ -145,7 +146,7 @@ def _is_within(path: bytes, root: bytes) -> bool:
 
 
 def add_folders(path: bytes, files: dict[bytes, FileEntry]) -> None:
-    """Each that is passed on the way to it, so also one that `..` leaves again."""
+    """Adds each folder that is passed on the way to the path, also one that `..` leaves again."""
     parents = []
     parent = path.rpartition(b"/")[0]
     while parent and (parent not in files or b".." in parent):
@@ -157,7 +158,10 @@ def add_folders(path: bytes, files: dict[bytes, FileEntry]) -> None:
 
 
 def relocation(paths: list[bytes], prefix: bytes) -> Callable[[bytes], bytes]:
-    """Finds the paths where one begins in a word, also after an option such as -I, but not within a longer one."""
+    """Returns a function that puts the prefix before each of the paths in a text.
+
+    It finds a path where one begins in a word, also after an option such as -I, but not within a longer path.
+    """
     alternatives = b"|".join(map(re.escape, paths))
     pattern = re.compile(rb"((?<![\w./\0-])(?:-\w+)?|://)(?=(?:%s)(?![\w.-]))" % alternatives)
     return lambda text: pattern.sub(lambda match: match[0] + prefix, text) if b"/" in text else text

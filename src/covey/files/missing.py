@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -18,7 +19,7 @@ _NOT_ABOUT_DATA = re.compile(
     rb"|shared (?:object|librar)|library not loaded|(?:library|version) \S+ not found|cannot link executable"
     rb"|/ld-[\w.-]+\.so|bad interpreter|required file not found|^(?:/usr/bin/)?env: |^(?:it )?c(?:an|ould )not start "
 )
-"""A program, module or library that is not installed, or a program for another system."""
+"""A complaint about a program, module or library that is not installed, or is for another system."""
 _COULD_NOT_RUN = (126, 127)
 _WORD = re.compile(rb"[\w./*+@\x80-\xff-]+")
 _WRITTEN = re.compile(rb">\s*\S+")
@@ -32,20 +33,22 @@ def _may_name_data(line: bytes) -> bool:
 
 
 class MissingFileDetector:
+    """A search of a task's command and output for files of the suite that its worker or device lacked."""
+
     def __init__(self, root: bytes, place: str, find: Callable[[bytes], list[bytes]] = glob.glob) -> None:
-        """`find` gives the files that match a glob, where the suite is."""
+        """`place` is "worker" or "device", and `find` returns the suite's files that match a glob."""
         self._root = root
         self._advice = _ADVICE.format(place)
         self._find = find
         self._matches = functools.lru_cache(10_000)(self._look_for)
 
-    def add_to(self, ended: AttemptFinished, start: StartTask) -> None:
-        """Also for a green task, since `! grep -r TODO src` passes where there is no src."""
-        attempt = ended.attempt
+    def check(self, finished: AttemptFinished, start: StartTask) -> None:
+        """Adds what it finds to the attempt, also to a green one: `! grep -r TODO src` passes without src."""
+        attempt = finished.attempt
         command = start.task.command
-        if attempt.lost or attempt.verdict is Verdict.CANCELLED or ended.lacked == "folder":
+        if attempt.lost or attempt.verdict is Verdict.CANCELLED or finished.lacked == "folder":
             return
-        streams = [ended.contents.get(output.digest, b"") for output in (attempt.stderr, attempt.stdout) if output]
+        streams = [finished.contents.get(output.digest, b"") for output in (attempt.stderr, attempt.stdout) if output]
         lines = b"\n".join([to_bytes(attempt.reason), *(stream[-_MAX_READ:] for stream in streams)]).split(b"\n")
         complaints = b" ".join(filter(_COMPLAINT.search, lines))
         for prefix in (ON_DEVICE, WORKSPACE):
@@ -66,25 +69,16 @@ class MissingFileDetector:
             attempt.notes.append(f"it may have missed a file: {self._advice}")
 
     def _missed(self, words: list[bytes], start: StartTask) -> list[str]:
+        """Returns the files of the suite that the words may name, and that were not shipped."""
         if not words:
             return []
-        task = start.task
         files = start.files or []
-        there = {file.path for file in files} | {task.judging.results and task.judging.results.file}
-        folders = [
-            *dict.fromkeys([task.command.cwd, self._root, *(os.path.dirname(f.path) for f in files if f.digest)])
-        ]
-        paths = (
-            path
-            for word in [*dict.fromkeys(words)][:_MAX_WORDS]
-            for f in folders[:10]
-            for path in self._matches(f, word)
-        )
-        return [
-            *dict.fromkeys(
-                escape_surrogates(to_text(path[len(self._root) + 1 :])) for path in paths if path not in there
-            )
-        ]
+        results = start.task.judging.results
+        present = {file.path for file in files} | {results and results.file}
+        folders = [start.task.command.cwd, self._root, *(os.path.dirname(file.path) for file in files if file.digest)]
+        candidates = itertools.product(list(dict.fromkeys(words))[:_MAX_WORDS], list(dict.fromkeys(folders))[:10])
+        paths = (path for word, folder in candidates for path in self._matches(folder, word) if path not in present)
+        return list(dict.fromkeys(escape_surrogates(to_text(path[len(self._root) + 1 :])) for path in paths))
 
     def _look_for(self, folder: bytes, word: bytes) -> list[bytes]:
         path = os.path.normpath(os.path.join(folder, word))

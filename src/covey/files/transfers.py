@@ -1,4 +1,4 @@
-"""Files by hash between two hosts. The one that lacks a file asks for it, a few pieces at a time."""
+"""Copies blobs between a coordinator and an agent. The side that lacks a blob asks for it, a few chunks at a time."""
 
 import hashlib
 import itertools
@@ -13,133 +13,140 @@ from covey.model.attempt import FileEntry
 from covey.protocol.worker import FetchChunk, FileChunk
 
 CHUNK_BYTES = 1 << 19
-TRIES = 3
+_MAX_TRIES = 3
 _MAX_READ_AGAIN = 64 << 20
 _WINDOW_BYTES = 4 * CHUNK_BYTES
-_WINDOW_PIECES = 256
+_WINDOW_CHUNKS = 256
 
 
-class _Incoming(Struct, eq=False):
+class _Download(Struct, eq=False):
+    """A blob that is on its way here."""
+
     digest: str
     size: int
     tries: int = 1
-    asked: int = 0
+    requested: int = 0
     file: BlobWriter | None = None
 
 
 class FileTransfers:
+    """One side of the transfers on one connection."""
+
     def __init__(
         self,
-        state: bytes,
+        store: bytes,
         send: Callable[[FetchChunk | FileChunk], object],
         source: Callable[[str], bytes | None],
         on_end: Callable[[str, OSError | None], object],
     ) -> None:
-        """`source` gives the path of a content that the other side may have. `on_end` gets each fetched digest."""
-        self._state = state
+        """`source` gives the path of a blob that the other side may fetch. `on_end` hears of each download's end."""
+        self._store = store
         self._send = send
         self._source = source
         self._on_end = on_end
-        self._incoming: dict[str, _Incoming] = {}
-        self._unasked: dict[str, _Incoming] = {}
-        self._asked: dict[int, tuple[_Incoming, int]] = {}
-        self._sound: set[str] = set()
-        self._tickets = itertools.count()
+        self._downloads: dict[str, _Download] = {}
+        self._unrequested: dict[str, _Download] = {}
+        self._requests: dict[int, tuple[_Download, int]] = {}
+        self._verified: set[str] = set()
+        self._request_numbers = itertools.count()
         self._in_flight = 0
         self.moved = self.due_here = self.due_there = 0
 
     def fetch(self, files: Iterable[FileEntry]) -> set[str]:
-        """Returns the digests that are not here yet."""
+        """Starts to fetch these files, and returns the digests that are not here yet."""
         missing = set()
         for file in files:
-            if not (digest := file.digest) or not re.fullmatch("[0-9a-f]{64}", digest):
+            digest = file.digest
+            if not re.fullmatch("[0-9a-f]{64}", digest):
                 continue
-            if digest not in self._incoming:
-                if self._has(digest, file.size):
+            if digest not in self._downloads:
+                if self._has_blob(digest, file.size):
                     continue
-                self._begin(_Incoming(digest, file.size))
+                self._begin(_Download(digest, file.size))
             missing.add(digest)
-        self._ask()
+        self._request_chunks()
         return missing
 
-    def _has(self, digest: str, size: int) -> bool:
-        """A large one is not read again, which could take longer than the lease."""
-        if not has_blob(self._state, digest, size):
+    def _has_blob(self, digest: str, size: int) -> bool:
+        """Says whether a blob is here. A large one is not read, which could outlast the heartbeat timeout."""
+        if not has_blob(self._store, digest, size):
             return False
-        if digest not in self._sound and size <= _MAX_READ_AGAIN:
-            with open(path := blob_path(self._state, digest), "rb") as file:
+        if digest not in self._verified and size <= _MAX_READ_AGAIN:
+            path = blob_path(self._store, digest)
+            with open(path, "rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != digest:
                     os.unlink(path)
                     return False
-            self._sound.add(digest)
+            self._verified.add(digest)
         return True
 
-    def keep_only(self, digests: set[str]) -> None:
-        for digest in self._incoming.keys() - digests:
-            self._forget(self._incoming[digest])
+    def cancel_except(self, digests: set[str]) -> None:
+        for digest in self._downloads.keys() - digests:
+            self._drop(self._downloads[digest])
 
     def on_fetch(self, fetch: FetchChunk) -> None:
         try:
-            if not (path := self._source(fetch.digest)):
+            path = self._source(fetch.digest)
+            if not path:
                 raise OSError(0, "it was not offered")
             with open(path, "rb", buffering=0) as file:
-                chunk = FileChunk(fetch.ticket, os.pread(file.fileno(), min(fetch.size, CHUNK_BYTES), fetch.offset))
+                chunk = FileChunk(fetch.request, os.pread(file.fileno(), min(fetch.size, CHUNK_BYTES), fetch.offset))
         except OSError as error:
-            chunk = FileChunk(fetch.ticket, b"", error.strerror or "it cannot be read")
+            chunk = FileChunk(fetch.request, b"", error.strerror or "it cannot be read")
         self.moved += len(chunk.data)
         self.due_there = fetch.due
         self._send(chunk)
 
     def on_chunk(self, chunk: FileChunk) -> None:
-        incoming, size = self._asked.pop(chunk.ticket)
+        download, size = self._requests.pop(chunk.request)
         self._in_flight -= size
-        if self._incoming.get(incoming.digest) is incoming:
+        if self._downloads.get(download.digest) is download:
             try:
-                self._take(incoming, chunk, size)
+                self._write_chunk(download, chunk, size)
             except OSError as error:
-                self._forget(incoming)
-                if incoming.tries < TRIES:
-                    self._begin(_Incoming(incoming.digest, incoming.size, incoming.tries + 1))
+                self._drop(download)
+                if download.tries < _MAX_TRIES:
+                    self._begin(_Download(download.digest, download.size, download.tries + 1))
                 else:
-                    self._on_end(incoming.digest, error)
-        self._ask()
+                    self._on_end(download.digest, error)
+        self._request_chunks()
 
-    def _take(self, incoming: _Incoming, chunk: FileChunk, size: int) -> None:
+    def _write_chunk(self, download: _Download, chunk: FileChunk, size: int) -> None:
         if chunk.problem or len(chunk.data) != size:
             raise OSError(0, chunk.problem or "it changed while it was being sent")
-        file = incoming.file = incoming.file or BlobWriter(self._state)
+        file = download.file = download.file or BlobWriter(self._store)
         file.write(chunk.data)
         self.moved += size
-        if file.size == incoming.size:
-            if file.digest() != incoming.digest:
+        if file.size == download.size:
+            if file.digest() != download.digest:
                 raise OSError(0, "it changed while it was being sent")
-            file.keep()
-            self._forget(incoming)
-            self._on_end(incoming.digest, None)
+            file.commit()
+            self._drop(download)
+            self._on_end(download.digest, None)
 
-    def _begin(self, incoming: _Incoming) -> None:
-        self._incoming[incoming.digest] = self._unasked[incoming.digest] = incoming
-        self.due_here += incoming.size
+    def _begin(self, download: _Download) -> None:
+        self._downloads[download.digest] = self._unrequested[download.digest] = download
+        self.due_here += download.size
 
-    def _forget(self, incoming: _Incoming) -> None:
-        del self._incoming[incoming.digest]
-        self._unasked.pop(incoming.digest, None)
-        self.due_here -= incoming.size - incoming.asked
-        if incoming.file:
-            incoming.file.close()
+    def _drop(self, download: _Download) -> None:
+        del self._downloads[download.digest]
+        self._unrequested.pop(download.digest, None)
+        self.due_here -= download.size - download.requested
+        if download.file:
+            download.file.close()
 
-    def _ask(self) -> None:
-        """In turns among the first few, so that a large file holds up no small one."""
-        while self._unasked:
-            for incoming in list(itertools.islice(self._unasked.values(), 16)):
-                if self._in_flight >= _WINDOW_BYTES or len(self._asked) >= _WINDOW_PIECES:
+    def _request_chunks(self) -> None:
+        """Requests chunks of the first few downloads in turn, so that a large one holds up no small one."""
+        while self._unrequested:
+            for download in list(itertools.islice(self._unrequested.values(), 16)):
+                if self._in_flight >= _WINDOW_BYTES or len(self._requests) >= _WINDOW_CHUNKS:
                     return
-                size = min(CHUNK_BYTES, incoming.size - incoming.asked)
-                ticket = next(self._tickets)
-                self._asked[ticket] = incoming, size
+                size = min(CHUNK_BYTES, download.size - download.requested)
+                request = next(self._request_numbers)
+                self._requests[request] = download, size
                 self._in_flight += size
                 self.due_here -= size
-                self._send(FetchChunk(ticket, incoming.digest, incoming.asked, size, self.due_here))
-                incoming.asked += size
-                if incoming.asked == incoming.size:
-                    del self._unasked[incoming.digest]
+                self._send(FetchChunk(request, download.digest, download.requested, size, self.due_here))
+                download.requested += size
+                if download.requested == download.size:
+                    del self._unrequested[download.digest]

@@ -1,249 +1,259 @@
-"""Sees each gang through one attempt: its port, its members, their recovery, and their end."""
+"""Sees each gang through one attempt. Its members start as plain tasks, so no backend knows of gangs."""
 
+import enum
 import time
 from collections.abc import Callable
 
-from covey.backends.backend import Backend, BackendEvent
-from covey.gang import verdict
-from covey.gang.membership import HELPER_SECONDS, Membership
-from covey.model.attempt import Attempt, Contents, MemberAttempt
+from msgspec import Struct
+
+from covey.backends.backend import BackendEvent
+from covey.gang.membership import HELPER_SECONDS, GangMembership
+from covey.gang.verdict import fatal_signal, has_crashed, has_done_its_part, merge_attempts, name_of
+from covey.model.attempt import Attempt, Contents, MemberAttempt, error_attempt
 from covey.model.errors import RunError
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished, CancelTask, PauseTask, StartTask, TasksReturned
-from covey.protocol.worker import PortsReserved, ReservePorts
+from covey.protocol.worker import PortsReserved, ReleasePorts, ReservePorts, WorkerOrder
 from covey.scheduler import messages as m
 
-_MEETING, _DUE, _RUNNING, _UNSEATED, _OVER = range(5)
 _OTHERS_ENDED = "stopped, since the others have ended"
 
 
-class GangTracker:
-    def __init__(
-        self,
-        backend: Backend,
-        worker_of: Callable[[int], Worker],
-        interface: str,
-        tell: Callable[[m.MemberLost | tuple[m.StartAttempt, AttemptFinished]], object],
-    ) -> None:
-        """`tell` gets facts for the dispatcher, and each attempt's end. It must not call back at once."""
-        self.backend = backend
-        self.worker_of = worker_of
-        self.interface = interface
-        self.tell = tell
-        self.by_id: dict[str, GangAttempt] = {}
-        self.by_slot: dict[int, tuple[GangAttempt, int]] = {}
-        self.crashed: set[str] = set()
+class MemberState(enum.Enum):
+    """Where one member of a gang is within an attempt."""
 
-    def start(self, step: m.StartAttempt, base: StartTask) -> None:
-        workers = [self.worker_of(seat.slot) for seat in step.seats]
+    WAITING_ON_PORTS = enum.auto()
+    READY = enum.auto()  # it starts as soon as the gang is not paused
+    RUNNING = enum.auto()
+    WAITING_ON_SLOT = enum.auto()  # its worker was lost, and the scheduler looks for another
+    ENDED = enum.auto()
+
+
+class GangFinished(Struct):
+    """The end of a gang's attempt, with its members' attempts merged into one."""
+
+    start: m.StartAttempt
+    finished: AttemptFinished
+
+
+class GangTracker(Struct):
+    """The gangs that are running. It posts each one's end and lost members, and `post` must not call back at once."""
+
+    send: Callable[[int, WorkerOrder], None]
+    worker_of: Callable[[int], Worker]  # by slot
+    interface: str
+    post: Callable[[m.MemberLost | GangFinished], object]
+    by_id: dict[str, "GangAttempt"] = {}
+    by_slot: dict[int, tuple["GangAttempt", int]] = {}  # with the member's rank
+    crashed: set[str] = set()  # the gangs that were started again after a member's crash
+
+    def start(self, start: m.StartAttempt, order: StartTask) -> None:
+        """Starts a gang, whose members' orders are made from `order`."""
+        workers = [self.worker_of(member.slot) for member in start.members]
         try:
-            self.by_id[step.task.id] = GangAttempt(self, step, base, workers)
+            self.by_id[start.task.id] = GangAttempt(self, start, order, workers)
         except RunError as error:
-            attempt = Attempt(step.attempt, Verdict.ERROR, str(error), workers[0].name, step.slot, time.time())
-            self.tell((step, AttemptFinished(step.task.id, attempt)))
+            attempt = error_attempt(start.attempt, str(error), workers[0].name, start.slot)
+            self.post(GangFinished(start, AttemptFinished(start.task.id, attempt)))
 
-    def takes(self, news: BackendEvent) -> bool:
-        """Whether it is about a member, and so dealt with."""
-        if isinstance(news, AttemptFinished) and (found := self.by_slot.get(news.attempt.slot)):
-            found[0].on_ended(found[1], news)
-        elif isinstance(news, TasksReturned) and (found := self.by_slot.get(news.slot)):
-            if news.ids:
-                found[0].on_returned(found[1])
-        elif isinstance(news, PortsReserved) and (found := self.by_slot.get(news.slot)):
-            found[0].on_met(news)
-        else:
+    def handle(self, event: BackendEvent) -> bool:
+        """Handles an event if it is about a member, and says whether it was."""
+        if not isinstance(event, AttemptFinished | TasksReturned | PortsReserved):
             return False
+        slot = event.attempt.slot if isinstance(event, AttemptFinished) else event.slot
+        if slot not in self.by_slot:
+            return False
+        gang, rank = self.by_slot[slot]
+        if isinstance(event, AttemptFinished):
+            gang.on_finished(rank, event)
+        elif isinstance(event, PortsReserved):
+            gang.on_ports_reserved(event)
+        elif event.ids:
+            gang.on_returned(rank)
         return True
 
-    def on_lost(self, worker: Worker, reason: str) -> None:
+    def on_worker_lost(self, worker: Worker, reason: str) -> None:
         for gang in list(self.by_id.values()):
-            gang.on_lost(worker, reason)
+            gang.on_worker_lost(worker, reason)
 
 
 class GangAttempt:
-    def __init__(self, gangs: GangTracker, step: m.StartAttempt, base: StartTask, workers: list[Worker]) -> None:
-        assert step.task.gang
-        self._gangs = gangs
-        self._step = step
-        self._base = base
-        self._task = step.task
-        self._gang = step.task.gang
-        self._who = Membership(step, self._gang, workers, gangs.interface)
-        self._send = gangs.backend.send
-        self._states = [_MEETING] * len(workers)
-        self._restarts = [step.losses] * len(workers)
-        self._recoveries = step.losses
-        self._ports = list[int]()
-        self._members: list[MemberAttempt] = []
-        self._contents: Contents = {}
-        self._is_frozen = self._is_ending = False
-        self._is_complete = False
-        """Whether it is ending because all but its helpers have."""
-        self._tried_helpers: set[int] = set()
-        self._stop_reason = ""
-        self._since = [time.time()] * len(workers)
-        gangs.by_slot |= {seat.slot: (self, rank) for rank, seat in enumerate(step.seats)}
-        self._send(step.slot, ReservePorts(step.slot, self._who.id, self._who.host, self._gang.port))
+    """The state machine of one gang's attempt: its ports, its members, their recovery, and their end."""
 
-    def on_met(self, met: PortsReserved) -> None:
-        if self._states[0] != _MEETING or met.gang != self._who.id:
+    def __init__(self, tracker: GangTracker, start: m.StartAttempt, order: StartTask, workers: list[Worker]) -> None:
+        assert start.task.gang
+        self._tracker = tracker
+        self._start = start
+        self._task = start.task
+        self._gang = start.task.gang
+        self._members = GangMembership(start, order, workers, tracker.interface)
+        self._states = [MemberState.WAITING_ON_PORTS] * len(workers)
+        self._started = [time.time()] * len(workers)
+        self._restarts = [start.losses] * len(workers)
+        self._recoveries = start.losses
+        self._ended: list[MemberAttempt] = []
+        self._contents: Contents = {}
+        self._is_paused = False
+        self._is_stopping = False
+        self._is_complete = False  # whether it is stopping because all but its helpers have ended
+        self._late_helpers: set[int] = set()
+        self._stop_reason = ""
+        tracker.by_slot |= {member.slot: (self, rank) for rank, member in enumerate(start.members)}
+        tracker.send(start.slot, ReservePorts(self._members.id, self._members.host, self._gang.port))
+
+    def on_ports_reserved(self, reply: PortsReserved) -> None:
+        if self._states[0] is not MemberState.WAITING_ON_PORTS or reply.gang != self._members.id:
             return
-        if met.problem:
-            self._end(0, self._stand_in(0, Verdict.ERROR, met.problem))
+        if reply.problem:
+            self._end_member(0, self._error_attempt(0, reply.problem))
         else:
-            self._ports = met.ports
-            self._states = [_DUE] * len(self._states)
+            self._members.ports = reply.ports
+            self._states = [MemberState.READY] * len(self._states)
         self._advance()
 
-    def steer(self, order: CancelTask | PauseTask) -> None:
+    def on_order(self, order: CancelTask | PauseTask) -> None:
         if isinstance(order, CancelTask):
             self._stop_reason = self._stop_reason or order.reason
             self._stop_all(order.reason, order.at_once)
         else:
-            self._is_frozen = order.paused
-            self._to_those_running(order)
+            self._is_paused = order.paused
+            self._send_to_running(order)
         self._advance()
 
     def on_returned(self, rank: int) -> None:
-        """Its files had not come yet."""
-        self._states[rank] = _DUE
+        """Takes back a member that has not started, since its files had not come yet."""
+        self._states[rank] = MemberState.READY
         self._advance()
 
-    def on_ended(self, rank: int, ended: AttemptFinished) -> None:
-        self._contents |= ended.contents
-        self._end(rank, ended.attempt)
+    def on_finished(self, rank: int, finished: AttemptFinished) -> None:
+        self._contents |= finished.contents
+        self._end_member(rank, finished.attempt)
         self._advance()
 
-    def on_lost(self, worker: Worker, reason: str) -> None:
-        ranks = [rank for rank, own in enumerate(self._who.workers) if own is worker]
-        for rank in ranks:
-            if self._states[rank] not in (_OVER, _UNSEATED):
-                self._end(rank, self._stand_in(rank, Verdict.ERROR, reason, lost=True))
+    def on_worker_lost(self, worker: Worker, reason: str) -> None:
+        for rank, own in enumerate(self._members.workers):
+            if own is worker and self._states[rank] not in (MemberState.ENDED, MemberState.WAITING_ON_SLOT):
+                self._end_member(rank, self._error_attempt(rank, reason, lost=True))
         self._advance()
 
-    def reseat(self, rank: int, seat: m.MemberPlacement | None) -> None:
-        if self._states[rank] != _UNSEATED:
+    def move_member(self, rank: int, placement: m.MemberPlacement | None) -> None:
+        if self._states[rank] is not MemberState.WAITING_ON_SLOT:
             return
         try:
-            if not seat:
+            if not placement:
                 raise RunError("no worker has room for it")
-            del self._gangs.by_slot[self._who.seats[rank].slot]
-            self._gangs.by_slot[seat.slot] = (self, rank)
-            self._states[rank] = _DUE
-            self._who.reseat(rank, seat, self._gangs.worker_of(seat.slot))
+            del self._tracker.by_slot[self._members.placements[rank].slot]
+            self._tracker.by_slot[placement.slot] = self, rank
+            self._states[rank] = MemberState.READY
+            self._members.move(rank, placement, self._tracker.worker_of(placement.slot))
         except RunError:  # so the whole gang starts again
-            self._states[rank] = _OVER
-            self._last_of(rank).is_last = True
+            self._states[rank] = MemberState.ENDED
+            self._latest(rank).is_last = True
             self._stop_all(f"rank {rank} was lost")
         self._advance()
 
-    def _end(self, rank: int, attempt: Attempt) -> None:
-        was_running = self._states[rank] != _MEETING
-        self._states[rank] = _OVER
-        if rank in self._tried_helpers and attempt.verdict is Verdict.TIMEOUT:
+    def _end_member(self, rank: int, attempt: Attempt) -> None:
+        """Records a member's end. If it has failed, the member starts again or the gang stops."""
+        had_ports = self._states[rank] is not MemberState.WAITING_ON_PORTS
+        self._states[rank] = MemberState.ENDED
+        if rank in self._late_helpers and attempt.verdict is Verdict.TIMEOUT:
             attempt.verdict = Verdict.CANCELLED
             attempt.reason = _OTHERS_ENDED
-        was_stopped = self._is_ending and attempt.verdict is Verdict.CANCELLED
-        self._members.append(member := MemberAttempt(rank, self._who.ranks[rank][0], attempt, was_stopped))
-        if self._is_ending or not attempt.verdict.red or verdict.has_done_its_part(attempt):
+        was_stopped = self._is_stopping and attempt.verdict is Verdict.CANCELLED
+        member = MemberAttempt(rank, self._members.role_of(rank), attempt, was_stopped)
+        self._ended.append(member)
+        if self._is_stopping or not attempt.verdict.red or has_done_its_part(attempt):
             return
-        is_dead = attempt.lost or verdict.fatal_signal(self._task, attempt)
+        is_dead = attempt.lost or fatal_signal(self._task, attempt)
         # Rank 0's address is what the others know, so it cannot move alone.
-        can_return = was_running and self._gang.recovers_members and not (attempt.lost and rank == 0)
-        if not (is_dead and can_return and self._recoveries < (self._gang.restarts or 0)):
-            self._stop_all(f"stopped after {verdict.name_of(member)}")
+        can_restart = had_ports and self._gang.recovers_members and not (attempt.lost and rank == 0)
+        if not (is_dead and can_restart and self._recoveries < (self._gang.restarts or 0)):
+            self._stop_all(f"stopped after {name_of(member)}")
             return
         self._recoveries += 1
         self._restarts[rank] += 1
-        self._states[rank] = _UNSEATED if attempt.lost else _DUE
+        self._states[rank] = MemberState.WAITING_ON_SLOT if attempt.lost else MemberState.READY
         if attempt.lost:
-            self._gangs.tell(m.MemberLost(self._step.position, rank))
+            self._tracker.post(m.MemberLost(self._start.position, rank))
         self._note_crash(attempt)
         attempt.lost = True
-        member.is_last = False
         attempt.notes.append(f"started again after: {attempt.reason}")
+        member.is_last = False
 
     def _advance(self) -> None:
-        """Starts those that are due, and ends the gang once it is over."""
-        states = self._states
-        helpers = self._gang.helpers
-        if self._task.id not in self._gangs.by_id:
+        """Starts the members that are ready, and finishes the gang once all have ended."""
+        if self._task.id not in self._tracker.by_id:
             return
-        if not self._is_ending and all(
-            s == _OVER or role in helpers for s, (role, _) in zip(states, self._who.ranks, strict=True)
-        ):
+        living = [rank for rank, state in enumerate(self._states) if state is not MemberState.ENDED]
+        if not self._is_stopping and all(map(self._members.is_helper, living)):
             self._stop_all(_OTHERS_ENDED)
             self._is_complete = True
-        for rank, state in enumerate(states):
-            if self._is_ending and state == _UNSEATED:
-                states[rank] = _OVER
-                self._last_of(rank).is_last = self._last_of(rank).role not in helpers
-            elif self._is_complete and state == _DUE and not (self._stop_reason or self._restarts[rank]):
-                if not self._is_frozen:
-                    self._try_helper(rank)
-            elif self._is_ending and state in (_MEETING, _DUE):
-                self._end(rank, self._stand_in(rank, Verdict.CANCELLED, "never started"))
-            elif state == _DUE and not self._is_frozen:
-                states[rank] = _RUNNING
-                self._since[rank] = time.time()
-                self._send(
-                    self._who.seats[rank].slot, self._who.order(rank, self._ports, self._restarts[rank], self._base)
-                )
-        if all(state == _OVER for state in states):
-            self._conclude()
+        for rank in living:
+            state = self._states[rank]
+            is_late_helper = self._is_complete and not (self._stop_reason or self._restarts[rank])
+            if state is MemberState.READY and (is_late_helper or not self._is_stopping):
+                if not self._is_paused:
+                    self._start_member(rank)
+            elif self._is_stopping and state is MemberState.WAITING_ON_SLOT:
+                self._states[rank] = MemberState.ENDED
+                self._latest(rank).is_last = not self._members.is_helper(rank)
+            elif self._is_stopping and state is not MemberState.RUNNING:
+                attempt = self._error_attempt(rank, "never started")
+                attempt.verdict = Verdict.CANCELLED
+                self._end_member(rank, attempt)
+        if all(state is MemberState.ENDED for state in self._states):
+            self._finish()
 
-    def _try_helper(self, rank: int) -> None:
-        """Runs for a moment a helper whose files came only after the others had ended, to see that it can start."""
-        order = self._who.order(rank, self._ports, 0, self._base)
-        order.task.timeout = HELPER_SECONDS
-        self._states[rank] = _RUNNING
-        self._tried_helpers.add(rank)
-        self._send(self._who.seats[rank].slot, order)
+    def _start_member(self, rank: int) -> None:
+        order = self._members.order(rank, self._restarts[rank])
+        if self._is_complete:  # a helper whose files came late runs for a moment, to show that it can start
+            order.task.timeout = HELPER_SECONDS
+            self._late_helpers.add(rank)
+        self._states[rank] = MemberState.RUNNING
+        self._started[rank] = time.time()
+        self._tracker.send(self._members.placements[rank].slot, order)
 
     def _stop_all(self, reason: str, at_once: bool = False) -> None:
-        if at_once or not self._is_ending:
-            self._to_those_running(CancelTask(self._task.id, reason, at_once))
-        self._is_ending = True
+        if at_once or not self._is_stopping:
+            self._send_to_running(CancelTask(self._task.id, reason, at_once))
+        self._is_stopping = True
 
-    def _to_those_running(self, order: CancelTask | PauseTask) -> None:
-        for seat, state in zip(self._who.seats, self._states, strict=True):
-            if state == _RUNNING:
-                self._send(seat.slot, order)
+    def _send_to_running(self, order: CancelTask | PauseTask) -> None:
+        for placement, state in zip(self._members.placements, self._states, strict=True):
+            if state is MemberState.RUNNING:
+                self._tracker.send(placement.slot, order)
 
-    def _conclude(self) -> None:
-        gangs = self._gangs
+    def _finish(self) -> None:
+        tracker = self._tracker
         task = self._task
-        members = self._members
-        del gangs.by_id[task.id]
-        for seat in self._who.seats:
-            gangs.by_slot.pop(seat.slot, None)
-        self._send(self._step.slot, ReservePorts(self._step.slot))
-        if len({worker.host for worker in self._who.workers}) == 1:  # then their clocks agree
-            members.sort(key=lambda member: member.attempt.started + member.attempt.seconds)
-        whole = verdict.merged(task, members, self._who.lead, self._contents, self._stop_reason)
-        first = whole.members[0].attempt
-        restarts = self._gang.restarts or 0
-        if verdict.fatal_signal(task, first) and not self._gang.recovers_members and self._step.losses < restarts:
-            self._note_crash(first)
-            whole.verdict = first.verdict
+        del tracker.by_id[task.id]
+        for placement in self._members.placements:
+            tracker.by_slot.pop(placement.slot, None)
+        tracker.send(self._start.slot, ReleasePorts())
+        if len({worker.host for worker in self._members.workers}) == 1:  # then their clocks agree
+            self._ended.sort(key=lambda member: member.attempt.started + member.attempt.seconds)
+        whole = merge_attempts(task, self._ended, self._members.lead, self._contents, self._stop_reason)
+        deciding = whole.members[0].attempt
+        may_restart = not self._gang.recovers_members and self._start.losses < (self._gang.restarts or 0)
+        if may_restart and fatal_signal(task, deciding):
+            self._note_crash(deciding)
+            whole.verdict = deciding.verdict
             whole.lost = True
-        if whole.verdict is Verdict.PASS and task.id in gangs.crashed:
+        if whole.verdict is Verdict.PASS and task.id in tracker.crashed:
             whole.verdict = Verdict.FLAKY
             whole.reason = "passed after a member had crashed and was started again"
-        gangs.tell((self._step, AttemptFinished(task.id, whole, self._contents)))
+        tracker.post(GangFinished(self._start, AttemptFinished(task.id, whole, self._contents)))
 
     def _note_crash(self, attempt: Attempt) -> None:
-        if verdict.has_crashed(self._task, attempt):
-            self._gangs.crashed.add(self._task.id)
+        if has_crashed(self._task, attempt):
+            self._tracker.crashed.add(self._task.id)
 
-    def _last_of(self, rank: int) -> MemberAttempt:
-        return next(member for member in reversed(self._members) if member.rank == rank)
+    def _latest(self, rank: int) -> MemberAttempt:
+        return next(member for member in reversed(self._ended) if member.rank == rank)
 
-    def _stand_in(self, rank: int, verdict: Verdict, reason: str, lost: bool = False) -> Attempt:
-        worker = self._who.workers[rank].name
-        slot = self._who.seats[rank].slot
-        since = self._since[rank]
-        return Attempt(
-            self._step.attempt, verdict, reason, worker, slot, since, max(0.0, time.time() - since), lost=lost
-        )
+    def _error_attempt(self, rank: int, reason: str, lost: bool = False) -> Attempt:
+        worker = self._members.workers[rank].name
+        slot = self._members.placements[rank].slot
+        seconds = max(0.0, time.time() - self._started[rank])
+        return error_attempt(self._start.attempt, reason, worker, slot, seconds=seconds, lost=lost)

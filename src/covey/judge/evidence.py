@@ -12,14 +12,14 @@ from covey.model.text import to_text
 from covey.model.verdict import Verdict
 
 
-class Ending(Struct):
+class ProcessExit(Struct):
     """How the task's first process ended."""
 
     exit_status: int | None
     signal: int | None
     shell: bool
     """Whether it was a shell, which reports its command's death by signal N as the status 128+N."""
-    interrupted: "Finding | None" = None
+    interrupted: "CheckFinding | None" = None
     """Why covey ended it, if it did. This outranks every other finding."""
     has_several_steps: bool = False
     """Whether it is a script that `sh -e` may have left before its end."""
@@ -30,7 +30,7 @@ class Ending(Struct):
         return 128 + self.signal if self.signal else self.exit_status or 0
 
 
-class Evidence(Struct):
+class JudgeInput(Struct):
     """What a task has left to be judged by."""
 
     output: IO[bytes]
@@ -64,7 +64,7 @@ class Evidence(Struct):
         return text
 
 
-class Finding(Struct):
+class CheckFinding(Struct):
     """What one check says: that of the exit status, the output, the cases or the metrics."""
 
     verdict: Verdict
@@ -78,7 +78,7 @@ class Finding(Struct):
     missing_expected: str = ""
 
 
-class Judgement(Finding):
+class Judgement(CheckFinding):
     """The verdict of an attempt: all its findings together."""
 
     cases: list[Case] = []

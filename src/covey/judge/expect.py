@@ -6,7 +6,7 @@ import io
 from typing import IO
 
 from covey.judge import text
-from covey.judge.evidence import Evidence, Finding
+from covey.judge.evidence import CheckFinding, JudgeInput
 from covey.model.attempt import ComparedFile
 from covey.model.failure import CHANGED_EXPECTED, WRONG_OUTPUT
 from covey.model.task import JudgeSpec
@@ -14,24 +14,24 @@ from covey.model.text import escape_surrogates, to_bytes
 from covey.model.verdict import Verdict
 
 
-def judge_output(spec: JudgeSpec, evidence: Evidence) -> Finding:
+def judge_output(spec: JudgeSpec, evidence: JudgeInput) -> CheckFinding:
     """Compares the output with the first of the expected files that exists."""
     if evidence.rewritten:
         label = evidence.label(evidence.rewritten[0])
         reason = f"its expected file {label} was changed while it ran; a file that it makes belongs in {{scratch}}"
-        return Finding(Verdict.ERROR, reason, kind=CHANGED_EXPECTED)
+        return CheckFinding(Verdict.ERROR, reason, kind=CHANGED_EXPECTED)
     with contextlib.ExitStack() as files:
         opened = ((index, evidence.open_file(entry.path)) for index, entry in enumerate(spec.expect))
         existing = ((index, files.enter_context(file)) for index, file in opened if file is not None)
         index, file = next(existing, (len(spec.expect), None))
         missing = [entry for entry in spec.expect[:index] if entry.from_needed_task]
         if missing and not (file and spec.expect[index].from_needed_task):
-            return Finding(Verdict.ERROR, f"the needed task did not write {evidence.label(missing[-1].path)}")
+            return CheckFinding(Verdict.ERROR, f"the needed task did not write {evidence.label(missing[-1].path)}")
         if file is None:
             label = evidence.label(spec.expect[-1].path)
             if matches(spec, evidence, io.BytesIO()):
-                return Finding(Verdict.PASS, missing_expected=escape_surrogates(label))
-            return Finding(Verdict.NEW, f"has output, but there is no {label}", compared=ComparedFile(None))
+                return CheckFinding(Verdict.PASS, missing_expected=escape_surrogates(label))
+            return CheckFinding(Verdict.NEW, f"has output, but there is no {label}", compared=ComparedFile(None))
 
         entry = spec.expect[index]
         label = evidence.label(entry.path)
@@ -39,18 +39,18 @@ def judge_output(spec: JudgeSpec, evidence: Evidence) -> Finding:
         offset = comparison.difference()
         if offset is None:
             if entry.known_wrong:
-                return Finding(Verdict.XFAIL, f"known-wrong output, as in {label}", kind=WRONG_OUTPUT)
-            return Finding(Verdict.PASS)
+                return CheckFinding(Verdict.XFAIL, f"known-wrong output, as in {label}", kind=WRONG_OUTPUT)
+            return CheckFinding(Verdict.PASS)
         if entry.known_wrong:
             right = [file for later, file in existing if not spec.expect[later].known_wrong]
             if not right and not all(later.known_wrong for later in spec.expect):
                 right = [io.BytesIO()]  # with no file, the right output is none
             if any(matches(spec, evidence, file) for file in right):
-                return Finding(Verdict.XPASS, f"the output is right now; remove {label}")
+                return CheckFinding(Verdict.XPASS, f"the output is right now; remove {label}")
         return comparison.mismatch(offset, label, index)
 
 
-def matches(spec: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> bool:
+def matches(spec: JudgeSpec, evidence: JudgeInput, expected: IO[bytes]) -> bool:
     """Says whether the output would pass if this were its expected file."""
     return _OutputComparison(spec, evidence, expected).difference() is None
 
@@ -76,7 +76,7 @@ def _is_utf16(stream: IO[bytes]) -> bool:
 class _OutputComparison:
     """A comparison of a task's output with one expected file, after the changes that its spec asks for."""
 
-    def __init__(self, spec: JudgeSpec, evidence: Evidence, expected: IO[bytes]) -> None:
+    def __init__(self, spec: JudgeSpec, evidence: JudgeInput, expected: IO[bytes]) -> None:
         self._spec = spec
         self._evidence = evidence
         self._expected = expected
@@ -87,7 +87,7 @@ class _OutputComparison:
         """Returns the offset of the first difference, if there is one. `loosely` drops the loose lines first."""
         return text.first_difference(*self._sides(loosely))
 
-    def mismatch(self, offset: int, label: str, index: int) -> Finding:
+    def mismatch(self, offset: int, label: str, index: int) -> CheckFinding:
         """Returns the finding on a difference at `offset` from the file that has this index in `expect`."""
         from covey.judge.diff import unified_diff
 
@@ -102,7 +102,7 @@ class _OutputComparison:
             cause = " only in white space or line ends"
         diff = unified_diff(*self._sides(), offset, to_bytes(label))
         compared = ComparedFile(index, digest_of(self._expected))
-        return Finding(verdict, f"output differs from {label}{cause}", diff, compared, kind=WRONG_OUTPUT)
+        return CheckFinding(verdict, f"output differs from {label}{cause}", diff, compared, kind=WRONG_OUTPUT)
 
     def _differs_only_in_space(self) -> bool:
         expected, output = ((block.translate(None, b" \t\r\n") for block in side) for side in self._sides())

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from covey.judge.cases import CaseReport
 from covey.judge.diagnosis import crash_keyword, mentions
-from covey.judge.evidence import Evidence, Judgement
+from covey.judge.evidence import JudgeInput, Judgement
 from covey.judge.text import both_ends
 from covey.model.attempt import Case
 from covey.model.command import Command, readable_script
@@ -70,7 +70,7 @@ def _mark_cases(report: CaseReport, skips: dict[str, str], xfails: dict[str, str
             report.notes.append(f"the mark on {names_of([case])} covers {case.failed_subtests:,} failing subtests")
 
 
-def early_stop(report: CaseReport, evidence: Evidence) -> str:
+def early_stop(report: CaseReport, evidence: JudgeInput) -> str:
     """Returns a reason if the report, output or command shows that the driver went no further than a failure."""
     if report.has_stopped_early or re.search(_PYTEST_HAS_STOPPED, both_ends(evidence.output)):
         return "the driver has stopped at a failure; let it run every case"

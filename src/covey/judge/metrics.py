@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from covey.judge import text
-from covey.judge.evidence import Evidence, Finding, Judgement
+from covey.judge.evidence import CheckFinding, JudgeInput, Judgement
 from covey.model.attempt import Phase
 from covey.model.failure import BAD_METRIC
 from covey.model.text import escape_surrogates
@@ -17,7 +17,7 @@ MAX_PHASES = 1000
 _MAX_PHASE_SECONDS = 1e12
 
 
-def judge_metrics(declared: Mapping[str, str], evidence: Evidence, result: Judgement) -> Finding:
+def judge_metrics(declared: Mapping[str, str], evidence: JudgeInput, result: Judgement) -> CheckFinding:
     """Fills in the result's metrics and phases. The last value of a name counts, but phases add up."""
     flaw = _search_output(declared, evidence, result)
     file = evidence.open_file(evidence.metrics_file) if evidence.metrics_file else None
@@ -25,15 +25,15 @@ def judge_metrics(declared: Mapping[str, str], evidence: Evidence, result: Judge
         with file:
             flaw = _read_file(text.lines(file), result) or flaw
     if flaw:
-        return Finding(Verdict.ERROR, flaw, kind=BAD_METRIC)
+        return CheckFinding(Verdict.ERROR, flaw, kind=BAD_METRIC)
     if missing := [name for name in declared if name not in result.metrics]:
-        return Finding(Verdict.FAIL, f"did not report the metric {', '.join(missing)}", kind=BAD_METRIC)
+        return CheckFinding(Verdict.FAIL, f"did not report the metric {', '.join(missing)}", kind=BAD_METRIC)
     if undefined := [name for name in declared if math.isnan(result.metrics[name])]:
-        return Finding(Verdict.FAIL, f"the metric {', '.join(undefined)} is NaN", kind=BAD_METRIC)
-    return Finding(Verdict.PASS)
+        return CheckFinding(Verdict.FAIL, f"the metric {', '.join(undefined)} is NaN", kind=BAD_METRIC)
+    return CheckFinding(Verdict.PASS)
 
 
-def _search_output(declared: Mapping[str, str], evidence: Evidence, result: Judgement) -> str:
+def _search_output(declared: Mapping[str, str], evidence: JudgeInput, result: Judgement) -> str:
     """Adds the metrics that have a regex to the result, and returns the first flaw."""
     searches = [(name, re.compile(pattern).findall) for name, pattern in declared.items() if pattern]
     if not searches:

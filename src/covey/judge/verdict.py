@@ -8,7 +8,7 @@ from types import ModuleType
 from covey.judge import text
 from covey.judge.cases import CaseReport, CaseScope, ResultsNotWritten, TooManyCases, UnreadableResults
 from covey.judge.diagnosis import Diagnosis, diagnose, fatal_reports, fork_failure, is_from_sanitizer, mentions
-from covey.judge.evidence import Ending, Evidence, Finding, Judgement
+from covey.judge.evidence import CheckFinding, JudgeInput, Judgement, ProcessExit
 from covey.judge.expect import judge_output
 from covey.judge.formats import FORMATS
 from covey.judge.known_failures import apply_rules, early_stop, mark_task, names_of
@@ -26,7 +26,7 @@ MORE_RED_CASES = " and {:,} more"
 _SHELL_FAILURES = {126: "a command could not be run", 127: "a command was not found"}
 
 
-def judge(task_id: str, spec: JudgeSpec, ending: Ending, evidence: Evidence) -> Judgement:
+def judge(task_id: str, spec: JudgeSpec, ending: ProcessExit, evidence: JudgeInput) -> Judgement:
     """Returns the verdict of one attempt, with its reason, cases, metrics and notes."""
     result = Judgement(Verdict.PASS)
     status = judge_status(spec, ending)
@@ -57,25 +57,25 @@ def judge(task_id: str, spec: JudgeSpec, ending: Ending, evidence: Evidence) -> 
     return result
 
 
-def judge_status(spec: JudgeSpec, ending: Ending) -> Finding:
+def judge_status(spec: JudgeSpec, ending: ProcessExit) -> CheckFinding:
     """Returns what the exit status alone says."""
     if ending.interrupted:
         return ending.interrupted
     status = ending.status
     if spec.exit is None:
         if status == 0:
-            return Finding(Verdict.PASS)
+            return CheckFinding(Verdict.PASS)
     elif verdict := spec.exit.get(status):
-        return Finding(verdict) if verdict is Verdict.PASS else _bad_status(ending, verdict=verdict)
+        return CheckFinding(verdict) if verdict is Verdict.PASS else _bad_status(ending, verdict=verdict)
     if status in _SHELL_FAILURES:
         return _bad_status(ending, f": {_SHELL_FAILURES[status]}", Verdict.ERROR)
     # Where cases stand in for the status, a wrapper script's 128+N must not hide that the rest never ran.
     if spec.any_exit and not (_fatal_signal(ending) and (ending.signal or ending.shell or spec.results)):
-        return Finding(Verdict.PASS)
+        return CheckFinding(Verdict.PASS)
     return _bad_status(ending, ", which `exit` does not list" if status == 0 else "")
 
 
-def red_cases(cases: list[Case]) -> Finding | None:
+def red_cases(cases: list[Case]) -> CheckFinding | None:
     """Returns the finding that names the worst of the red cases; None if no case is red."""
     red = [case for case in cases if case.verdict.red]
     if not red:
@@ -84,29 +84,29 @@ def red_cases(cases: list[Case]) -> Finding | None:
     others = MORE_RED_CASES.format(len(red) - 1) if len(red) > 1 else ""
     total = count(len(cases), "case")
     reason = RED_CASES_REASON.format(red=len(red), cases=total, worst=worst.name[:200], others=others)
-    return Finding(worst.verdict, reason, kind=failure.FAILING_CASES)
+    return CheckFinding(worst.verdict, reason, kind=failure.FAILING_CASES)
 
 
-def _green_cases(cases: list[Case]) -> Finding:
+def _green_cases(cases: list[Case]) -> CheckFinding:
     """Returns the finding on cases of which none is red."""
     counts = Counter(case.verdict for case in cases)
     if counts[Verdict.FLAKY]:
         flaky = [case for case in cases if case.verdict is Verdict.FLAKY]
-        return Finding(Verdict.FLAKY, f"{count(len(flaky), 'case')} passed only on a rerun: {names_of(flaky)}")
+        return CheckFinding(Verdict.FLAKY, f"{count(len(flaky), 'case')} passed only on a rerun: {names_of(flaky)}")
     if counts[Verdict.PASS]:
-        return Finding(Verdict.PASS)
+        return CheckFinding(Verdict.PASS)
     if counts[Verdict.XFAIL]:
-        return Finding(Verdict.XFAIL, "every case that ran is a known failure", kind=failure.FAILING_CASES)
-    return Finding(Verdict.SKIP, "every case was skipped")
+        return CheckFinding(Verdict.XFAIL, "every case that ran is a known failure", kind=failure.FAILING_CASES)
+    return CheckFinding(Verdict.SKIP, "every case was skipped")
 
 
-def _fatal_signal(ending: Ending) -> int | None:
+def _fatal_signal(ending: ProcessExit) -> int | None:
     """Returns the signal that killed the task, or that a shell in it seems to report as 128+N."""
     number = ending.status - 128
     return number if 0 < number < signal.NSIG else None
 
 
-def _bad_status(ending: Ending, remark: str = "", verdict: Verdict = Verdict.FAIL) -> Finding:
+def _bad_status(ending: ProcessExit, remark: str = "", verdict: Verdict = Verdict.FAIL) -> CheckFinding:
     reason = f"exit status {ending.exit_status}"
     kind = f"{failure.EXIT_STATUS}{ending.exit_status}"
     if number := _fatal_signal(ending):
@@ -115,14 +115,14 @@ def _bad_status(ending: Ending, remark: str = "", verdict: Verdict = Verdict.FAI
             reason = f"killed by {kind}"
         elif ending.shell:
             reason = f"killed by {kind} ({reason})"
-    return Finding(verdict, reason + remark, kind=kind, is_of_status=True)
+    return CheckFinding(verdict, reason + remark, kind=kind, is_of_status=True)
 
 
-def _diagnose_failure(findings: list[Finding], ending: Ending, evidence: Evidence) -> None:
+def _diagnose_failure(findings: list[CheckFinding], ending: ProcessExit, evidence: JudgeInput) -> None:
     """Adds what the output says: to the finding on a bad status, or as an error if a shell could not fork."""
     outputs = [text.both_ends(stream) for stream in evidence.streams()]
     if reason := next(filter(None, map(fork_failure, outputs)), None):
-        findings.insert(0, Finding(Verdict.ERROR, evidence.without_folders(reason)))
+        findings.insert(0, CheckFinding(Verdict.ERROR, evidence.without_folders(reason)))
     status = next((finding for finding in findings if finding.is_of_status), None)
     if not status or status.verdict is Verdict.SKIP:
         return
@@ -134,7 +134,7 @@ def _diagnose_failure(findings: list[Finding], ending: Ending, evidence: Evidenc
             status.kind = escape_surrogates(found.crash)
 
 
-def _note_sanitizer(ending: Ending, evidence: Evidence, result: Judgement) -> None:
+def _note_sanitizer(ending: ProcessExit, evidence: JudgeInput, result: Judgement) -> None:
     """Adds a note if a task whose status is green has a sanitizer's report.
 
     UBSan goes on after a report by default, and ASan exits with the 1 that a negative test expects.
@@ -145,7 +145,7 @@ def _note_sanitizer(ending: Ending, evidence: Evidence, result: Judgement) -> No
         result.notes.append(f"it exited with {ending.status} after a sanitizer's report: {report}")
 
 
-def _combine(findings: list[Finding], result: Judgement) -> None:
+def _combine(findings: list[CheckFinding], result: Judgement) -> None:
     """Gives the result the worst finding's verdict, and the reasons of all that matter."""
     worst = max(findings, key=lambda finding: SEVERITY[finding.verdict])
     shown = [worst, *(f for f in findings if f is not worst and SEVERITY[f.verdict] >= SEVERITY[Verdict.NEAR])]
@@ -161,14 +161,14 @@ def _combine(findings: list[Finding], result: Judgement) -> None:
 class _CaseJudge:
     """Reads a task's cases, and judges them together with its exit status, since each bears on the other."""
 
-    def __init__(self, source: CaseSource, ending: Ending, evidence: Evidence, result: Judgement) -> None:
+    def __init__(self, source: CaseSource, ending: ProcessExit, evidence: JudgeInput, result: Judgement) -> None:
         self._source = source
         self._ending = ending
         self._evidence = evidence
         self._result = result
         self._report = CaseReport(evidence.folders)
 
-    def findings(self, task_id: str, spec: JudgeSpec, status: Finding) -> list[Finding]:
+    def findings(self, task_id: str, spec: JudgeSpec, status: CheckFinding) -> list[CheckFinding]:
         """Returns the findings on the cases and on the status. The cases and notes go into the result."""
         report = self._report
         unreadable = self._read(status)
@@ -180,24 +180,24 @@ class _CaseJudge:
         if not cases and (status.verdict is Verdict.SKIP or (self._source.optional and not report.has_begun)):
             return [status]
         if unreadable:
-            return [Finding(Verdict.ERROR, unreadable, kind=failure.UNREADABLE_RESULTS), status]
+            return [CheckFinding(Verdict.ERROR, unreadable, kind=failure.UNREADABLE_RESULTS), status]
         if not cases:
             if report.skip_reason is not None and not report.incomplete:
-                return [Finding(Verdict.SKIP, report.skip_reason), status]
+                return [CheckFinding(Verdict.SKIP, report.skip_reason), status]
             cause = f": {report.incomplete}" if report.incomplete else ""
-            return [Finding(Verdict.ERROR, f"the task reported no case{cause}", kind=failure.NO_CASES), status]
+            return [CheckFinding(Verdict.ERROR, f"the task reported no case{cause}", kind=failure.NO_CASES), status]
 
         of_cases = red_cases(cases) or _green_cases(cases)
         if report.incomplete:
-            return [Finding(Verdict.FAIL, report.incomplete, kind=failure.INCOMPLETE_REPORT), of_cases, status]
+            return [CheckFinding(Verdict.FAIL, report.incomplete, kind=failure.INCOMPLETE_REPORT), of_cases, status]
         if report.shortfall:
             self._result.notes.append(f"{report.shortfall}, so cases may be missing")
         stop = early_stop(report, self._evidence) if report.covered and not of_cases.verdict.red else ""
         if stop and not status.verdict.red:
-            of_cases = Finding(Verdict.FAIL, stop, kind=failure.INCOMPLETE_REPORT)
+            of_cases = CheckFinding(Verdict.FAIL, stop, kind=failure.INCOMPLETE_REPORT)
         return [of_cases, self._status_given_cases(status, stop)]
 
-    def _read(self, status: Finding) -> str:
+    def _read(self, status: CheckFinding) -> str:
         """Fills the report with the cases, or those before a flaw. Returns why they cannot be trusted, if so."""
         source = self._source
         if source.format not in FORMATS:
@@ -248,7 +248,7 @@ class _CaseJudge:
         if first_flaw:
             raise first_flaw
 
-    def _status_given_cases(self, status: Finding, stop: str) -> Finding:
+    def _status_given_cases(self, status: CheckFinding, stop: str) -> CheckFinding:
         """Returns the finding on the status in the light of the cases. `stop` is what `early_stop` has said.
 
         A driver exits badly when a case fails, known or not. That alone makes such a status no finding.
@@ -277,7 +277,7 @@ class _CaseJudge:
             if report.shortfall or stop:
                 return _bad_status(ending, f", and {report.shortfall or stop}")
             self._note_excused_status()
-        return Finding(Verdict.PASS)
+        return CheckFinding(Verdict.PASS)
 
     def _unexplained_fatal_report(self) -> Diagnosis | None:
         """Returns a report in the task's output, unless a case has it too, or a mark's reason names it."""

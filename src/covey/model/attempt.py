@@ -43,7 +43,7 @@ class Case(Struct, array_like=True, omit_defaults=True, gc=False):
     failed_subtests: int = 0
 
 
-class Output(Struct, omit_defaults=True):
+class StoredOutput(Struct, omit_defaults=True):
     """A reference to the stored copy of a task's stdout or stderr."""
 
     digest: str
@@ -104,8 +104,8 @@ class Attempt(Struct, omit_defaults=True):
     peak_memory: int | None = None
     exit_status: int | None = None
     signal: int | None = None
-    stdout: Output | None = None
-    stderr: Output | None = None
+    stdout: StoredOutput | None = None
+    stderr: StoredOutput | None = None
     diff: str = ""
     """The digest of the difference from the expected file."""
     cases: str = ""
@@ -143,6 +143,10 @@ class Attempt(Struct, omit_defaults=True):
     """Whether `reason` quotes the line of output that says what went wrong."""
     missing_expected: str = ""
     """The expected file that did not exist, if it passed by printing nothing."""
+
+    def set_error(self, reason: str) -> None:
+        self.verdict = Verdict.ERROR
+        self.reason = reason
 
     def digests(self) -> list[str]:
         """Returns the digests of all the contents that this attempt refers to."""

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+DEFAULT_STOP_REASON = "stopped by `covey stop`"
+
 
 class ControlRequest(Struct):
     """A request from `covey pause`, `unpause`, `stop` or `status`."""
@@ -13,7 +15,11 @@ class ControlRequest(Struct):
     at_once: bool = False
     most: int = 0
     """How many tasks the reply may list."""
-    reason: str = "stopped by `covey stop`"
+    reason: str = DEFAULT_STOP_REASON
+
+    @property
+    def pauses_run(self) -> bool:
+        return self.action == "pause" and not self.patterns
 
 
 class TaskStatus(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """The events that a run sends to its listener. Later releases may add kinds and fields."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -112,3 +112,5 @@ Event = (
     | TasksWaiting
     | FilesMoved
 )
+
+Listener = Callable[[Event], object]

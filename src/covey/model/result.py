@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.model import failure
-from covey.model.attempt import Attempt, Output, unpack_cases
+from covey.model.attempt import Attempt, StoredOutput, unpack_cases
 from covey.model.ids import parse_task_id, task_name, unescape
 from covey.model.request import RunRequest
 from covey.model.task import Task
@@ -212,7 +212,7 @@ class Result:
             members.append(MemberResult(member.rank, member.role, Result(record, self._origin)))
         return members
 
-    def _output(self, output: Output | None) -> bytes:
+    def _output(self, output: StoredOutput | None) -> bytes:
         return self._read(output.digest) if output else b""
 
 

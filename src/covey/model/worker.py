@@ -34,7 +34,7 @@ class PrefetchLimits(Struct, frozen=True):
     tasks: int
 
     @property
-    def patience(self) -> float:
+    def timeout(self) -> float:
         """How long a task may run before its slot returns the tasks that are queued behind it."""
         return 2 * self.short
 

@@ -19,8 +19,16 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError, suggest
-from covey.node.errors import HandlerError, NodeTimeout
-from covey.node.messages import RECEIPT, Handler, IncomingMessage, MessageHandlers, RequestTable, as_bytes
+from covey.node.messages import (
+    RECEIPT,
+    Handler,
+    HandlerError,
+    IncomingMessage,
+    MessageHandlers,
+    NodeTimeout,
+    RequestTable,
+    as_bytes,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer

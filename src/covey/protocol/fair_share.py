@@ -1,6 +1,6 @@
-"""What a run that shares its workers with others says to their arbiter, and what it hears back.
+"""The protocol between a server's fair-share scheduler and the scheduler of each of its runs.
 
-Room is handed over and handed back, so no two runs ever hold the same. Workers are named by their addresses.
+Resources are granted and returned, so no two runs ever hold the same. Workers are named by their addresses.
 """
 
 from msgspec import Struct
@@ -10,13 +10,9 @@ from covey.model.task import Resources
 from covey.model.worker import Worker
 
 
-class ReservedGroups(Struct, tag=True):
-    """The groups of workers that this run may not use."""
-
-    groups: list[str]
-
-
 class ResourceShare(Struct, array_like=True):
+    """A part of one worker's cores, memory and GPUs."""
+
     cpus: int = 0
     memory: int = 0
     gpus: list[int] = []
@@ -25,37 +21,44 @@ class ResourceShare(Struct, array_like=True):
         return bool(self.cpus or self.memory or self.gpus)
 
     def add(self, other: "ResourceShare") -> None:
-        self.cpus = self.cpus + other.cpus
-        self.memory = self.memory + other.memory
+        self.cpus += other.cpus
+        self.memory += other.memory
         self.gpus = self.gpus + other.gpus
 
     def remove(self, other: "ResourceShare") -> None:
-        self.cpus = self.cpus - other.cpus
-        self.memory = self.memory - other.memory
+        self.cpus -= other.cpus
+        self.memory -= other.memory
         self.gpus = [gpu for gpu in self.gpus if gpu not in other.gpus]
 
 
 class ResourceRequest(Struct, array_like=True):
-    """Room for so many tasks."""
+    """A request for the resources of `count` like tasks. See `Requirements` for the other fields."""
 
     count: int
     demand: Resources
-    not_on: list[str] = []
-    alone: bool = False
+    excluded_workers: list[str] = []
+    exclusive: bool = False
     shape: GangShape | None = None
 
 
 class DemandUpdate(Struct, tag=True):
+    """What a run wants now, with the workers that it has found and the resources that it returns."""
+
     joined: list[Worker]
     returned: dict[str, ResourceShare]
-    wishes: list[ResourceRequest]
-    """All that it has now, the most urgent first."""
+    requests: list[ResourceRequest]  # all that it has, the most urgent first
     paused: bool = False
-    most_cpus: int | None = None
-    """It wants no further room on a worker of which it holds so many."""
+    max_cpus: int | None = None  # it wants no more of a worker on which it holds so many
 
 
 class ResourcesGranted(Struct, tag=True):
-    rooms: dict[str, ResourceShare]
-    contended: bool
-    """Another run waits."""
+    """Further resources that a run may use."""
+
+    shares: dict[str, ResourceShare]
+    contended: bool  # whether another run waits
+
+
+class ReservedGroups(Struct, tag=True):
+    """The groups of workers that a run may not use."""
+
+    groups: list[str]

@@ -6,7 +6,7 @@ from msgspec import NODEFAULT, inspect, msgpack
 
 
 def fingerprint(*types: object) -> str:
-    """It is the same on every version of Python."""
+    """Returns a digest of the types, which is the same on every version of Python."""
     structs: dict[type, str] = {}
     roots = [_describe(info, structs) for info in inspect.multi_type_info(types)]
     text = "\n".join([*roots, *sorted(structs.values())])
@@ -14,7 +14,7 @@ def fingerprint(*types: object) -> str:
 
 
 def _describe(info: inspect.Type, structs: dict[type, str]) -> str:
-    """A struct stands here by name, since it may contain itself. Its description goes into `structs`."""
+    """Describes a type. A struct may contain itself, so only its name is returned, and the rest goes into `structs`."""
     match info:
         case inspect.StructType():
             if info.cls not in structs:
@@ -44,7 +44,7 @@ def _describe_struct(info: inspect.StructType, structs: dict[type, str]) -> str:
 
 
 def _default(field: inspect.Field) -> str:
-    """It counts, since a field that has its default is left out of a message."""
+    """Describes a field's default, which counts since a field that has it is left out of a message."""
     if field.default_factory is not NODEFAULT:
         return msgpack.encode(field.default_factory()).hex()
     return "required" if field.default is NODEFAULT else msgpack.encode(field.default).hex()

@@ -13,7 +13,7 @@ from covey.model.worker import Inspection
 
 API = "/api/v1"
 DIGEST = "^[0-9a-f]{64}$"
-LEASE_LASTS = 30.0
+LEASE_TIMEOUT = 30.0
 """The seconds after its last renewal at which a lease ends."""
 
 Digest = Annotated[str, Meta(pattern=DIGEST, max_length=64, description="A SHA-256.")]
@@ -25,14 +25,14 @@ Priority = Annotated[
 Right = Literal["read", "full"]
 
 
-class Problem(Struct, omit_defaults=True):
+class ErrorBody(Struct, omit_defaults=True):
     """The body of an answer that reports an error."""
 
     error: str
     missing: list[str] = []  # the digests of the contents to upload before trying again
 
 
-class Limits(Struct):
+class ServerLimits(Struct):
     """What a server accepts."""
 
     upload_bytes: int = 2 << 30  # of one run's files together
@@ -41,17 +41,17 @@ class Limits(Struct):
     rate: int = 300  # requests a second, for each user, after a burst of ten times as many
 
 
-class About(Struct):
+class ServerInfo(Struct):
     """What a server says of itself, and of the user who asks."""
 
     version: str
     user: str
     is_admin: bool
-    limits: Limits
+    limits: ServerLimits
     refusal: str = ""  # why this user may run nothing here
 
 
-class Parts(Struct, frozen=True):
+class UploadParts(Struct, frozen=True):
     """An upload: the suite with its sources, the list of its tasks' files, and the names of the other files."""
 
     suite: Digest
@@ -59,19 +59,19 @@ class Parts(Struct, frozen=True):
     names: Digest
 
 
-class Submission(Struct):
+class RunSubmission(Struct):
     """A request to start a run."""
 
     key: Annotated[str, Meta(min_length=8, max_length=100)]
     """A second submission with this key gets the first one's run."""
-    parts: Parts
+    parts: UploadParts
     name: Name = ""
     description: Description = ""
     priority: Priority = 0
     resume: int | None = None  # a run of the same user's to go on with
 
 
-class Edit(Struct, forbid_unknown_fields=True):
+class RunEdit(Struct, forbid_unknown_fields=True):
     """Changes to a run. A field that is null stays as it is."""
 
     name: Name | None = None
@@ -79,7 +79,7 @@ class Edit(Struct, forbid_unknown_fields=True):
     priority: Priority | None = None
 
 
-class Summary(Struct):
+class RunSummaryInfo(Struct):
     """A run's state and counts."""
 
     started: float
@@ -106,10 +106,10 @@ class RunInfo(Struct):
     description: str
     priority: int
     right: Literal["read", "full", "owner", "admin"]  # what the caller may do
-    summary: Summary
+    summary: RunSummaryInfo
 
 
-class Row(Struct):
+class ResultRow(Struct):
     """One task's result."""
 
     position: int
@@ -121,14 +121,14 @@ class Row(Struct):
     attempts: bytes = b""
 
 
-class Page(Struct):
+class ResultPage(Struct):
     """A page of a run's results."""
 
-    rows: list[Row]
+    rows: list[ResultRow]
     after: int | None  # for the next page, if there may be one
 
 
-class Steering(Struct, forbid_unknown_fields=True):
+class ControlArguments(Struct, forbid_unknown_fields=True):
     """The arguments of a pause, an unpause or a stop."""
 
     match: Annotated[list[Annotated[str, Meta(max_length=2000)]], Meta(max_length=1000)] = []
@@ -136,34 +136,34 @@ class Steering(Struct, forbid_unknown_fields=True):
     reason: Name = ""
 
 
-class Share(Struct, forbid_unknown_fields=True):
+class ShareGrant(Struct, forbid_unknown_fields=True):
     """The right that a user is given to a run."""
 
     right: Right
 
 
-class Reservation(Struct, forbid_unknown_fields=True):
+class GroupReservation(Struct, forbid_unknown_fields=True):
     """A group of workers that is kept for some users."""
 
     group: Name
     users: Annotated[list[Name], Meta(min_length=1, max_length=1000)]
 
 
-class Removed(Struct):
+class RemovalInfo(Struct):
     """What removing a run has freed. It is deferred while another run goes on."""
 
     freed_bytes: int
     deferred: bool
 
 
-class Workers(Struct):
+class WorkerList(Struct):
     """A server's workers and their devices."""
 
     workers: list[Inspection]
     devices: list[DeviceStatus]
 
 
-class Devices(Struct):
+class DeviceQuery(Struct):
     """The devices that a client asks about."""
 
     declared: bytes = b""  # a suite's own, as covey's client packs them
@@ -181,12 +181,12 @@ class LeaseInfo(Struct):
     fields: dict[str, str] = {}
 
 
-def too_many_tasks(tasks: int, limits: Limits) -> str:
+def too_many_tasks(tasks: int, limits: ServerLimits) -> str:
     advice = "narrow it with -s or --shard"
     return f"the server takes runs of up to {limits.tasks:,} tasks, and this has {tasks:,}; {advice}"
 
 
-def too_large(total: int, limits: Limits) -> str:
+def too_large(total: int, limits: ServerLimits) -> str:
     return f"the server takes up to {size(limits.upload_bytes)} of files for a run, not {size(total)}; narrow `inputs`"
 
 

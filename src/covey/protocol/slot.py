@@ -1,116 +1,109 @@
-"""What a slot is told and what it answers, and the socket that carries both."""
+"""The protocol between a worker and one of its slot processes. The coordinator's orders reach a slot in this form."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from covey.model.attempt import Attempt, Contents, FileEntry
+from covey.model.attempt import Attempt, Contents, FileEntry, KeyParts
 from covey.model.task import HostDependencies, Task
 
 SLOT_REQUEST = b"+"
-"""Goes to the keeper with a socket, which becomes the new slot's line to the coordinator."""
+"""The byte that asks the fork server for a slot. It carries a socket, which becomes the slot's connection."""
 SLOT_REQUEST_WITH_RECEIPT = b"?"
-"""The same, but the keeper sends the byte back once it has the socket."""
+"""The same, but the fork server sends the byte back once it has the socket."""
 
 
-class SlotConfig(Struct):
+class SlotConfig(Struct, kw_only=True):
     """What a slot needs to know before its first task."""
 
-    worker: str
+    worker: str = ""
     environment: dict[bytes, bytes]
-    start_folder: bytes
-    """Where the environment's PWD is true."""
-    users_folder: bytes
-    """What paths in messages are relative to."""
-    scratch_prefix: bytes
-    """How the path of each folder that this run makes for its tasks begins."""
-    state: bytes
-    """Where files are kept by hash."""
-    spool: bytes
+    start_folder: bytes = b""  # where the environment's PWD is true
+    users_folder: bytes = b""  # what paths in messages are relative to
+    scratch_prefix: bytes  # how the path of each folder that this run makes for its tasks begins
+    store: bytes  # the folder whose blob store has the files of {out}, and shipped ones
+    spool: bytes  # the folder for output that is too large to judge in memory
     shared: bytes
-    run_folder: bytes
-    """Private to this run, and gone after it."""
-    patience: float
-    """How long a task may keep those waiting that are lined up behind it."""
+    run_folder: bytes  # private to this run, and gone after it
+    prefetch_timeout: float = 0.0  # see PrefetchLimits.timeout
     slot: int = 0
 
 
 class DaemonAddresses(Struct, array_like=True):
-    """Where a slot finds the holders of its task's device and of the host's services."""
+    """The sockets of the daemons that hold a task's device and its host's services. Each is empty if it has none."""
 
     device: bytes
     host: bytes
-    root: bytes
+    root: bytes  # the suite's folder
 
 
 class StartTask(Struct, tag=0, array_like=True):
-    """A busy slot lines it up."""
+    """The order to run one attempt. A busy slot queues it."""
 
     task: Task
     attempt: int
     cpus: int = 1
     gpus: Sequence[int] = ()
-    env: dict[bytes, bytes] = {}
-    """What shows it its GPUs."""
-    needed: dict[str, list[FileEntry]] = {}
-    """The files of each {needs.NAME}."""
-    files: list[FileEntry] | None = None
-    """Its own files, if they are shipped."""
-    calls: HostDependencies | None = None
-    """For a remote worker to watch, since the result may be cached."""
+    gpu_env: dict[bytes, bytes] = {}
+    needed: dict[str, list[FileEntry]] = {}  # the files of each {needs.NAME}
+    files: list[FileEntry] | None = None  # its own files, if they are shipped
+    dependencies: HostDependencies | None = None  # for a remote worker to watch, if the result may be cached
     device: str = ""
-    stewards: DaemonAddresses | None = None
-    values: dict[str, bytes] = {}
-    """Of its {gang.FIELD}."""
-    fallback_env: dict[bytes, bytes] = {}
-    min_seconds: float = 0.0
-    """How long it runs before a Cancel that is not `at_once` takes effect."""
+    daemons: DaemonAddresses | None = None
+    gang_values: dict[str, bytes] = {}
+    fallback_env: dict[bytes, bytes] = {}  # set unless the worker or the task has them
+    min_seconds: float = 0.0  # how long it runs before a CancelTask that is not `at_once` takes effect
 
 
 class CancelTask(Struct, tag=1, array_like=True):
+    """The order to stop a task: after its grace, unless `at_once`."""
+
     id: str
     reason: str
     at_once: bool = False
 
 
 class PauseTask(Struct, tag=2, array_like=True):
+    """The order to freeze a task and its timeout, or to let them go on."""
+
     id: str
     paused: bool
 
 
 class ReturnPrefetched(Struct, tag=3, array_like=True):
-    """Asks for nothing but what every order does: that the lined-up tasks be returned."""
+    """The order to return the queued tasks that have not started. CancelTask and PauseTask do this too."""
 
 
 class ConfigureSlot(Struct, tag=4, array_like=True):
-    settings: SlotConfig
+    """The first order that a slot gets."""
+
+    config: SlotConfig
 
 
 SlotOrder = StartTask | CancelTask | PauseTask | ReturnPrefetched | ConfigureSlot
 
-
-MissingThing = Literal["folder", "program", "service", "process"]
+Prerequisite = Literal["folder", "program", "service", "process"]
 
 
 class AttemptFinished(Struct, tag=0, array_like=True):
+    """The result of one attempt, with the output that it refers to."""
+
     id: str
     attempt: Attempt
     contents: Contents = {}
-    host_parts: dict[str, bytes] | None = None
-    """The cache key's parts for the task's `calls`, if they were the same before and after."""
-    lacked: MissingThing | None = None
-    """What it could not start without, or lost on its way."""
+    host_parts: KeyParts | None = None  # for the order's `dependencies`, if they were the same before and after
+    lacked: Prerequisite | None = None  # what it could not start without, or lost while it ran
 
 
 class SlotFailed(Struct, tag=1, array_like=True):
-    """The slot cannot start, or cannot keep a result, so the run cannot go on."""
+    """The slot cannot start, or cannot store a result, so the run cannot go on."""
 
     reason: str
 
 
 class TasksReturned(Struct, tag=2, array_like=True):
-    """These were lined up, and have not started."""
+    """These tasks were queued in the slot, and will not start there."""
 
     slot: int
     ids: list[str]

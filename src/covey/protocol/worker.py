@@ -1,10 +1,13 @@
-"""What a coordinator and an agent say to each other. A carrier moves the bytes, in order, and knows none of this."""
+"""The protocol between a coordinator and a worker. A local worker gets only the orders, and has no agent.
+
+A transport moves the bytes to and from an agent, in order, and knows none of this.
+"""
 
 import functools
 
 from msgspec import Struct
 
-from covey.model.attempt import Case
+from covey.model.attempt import Case, KeyParts
 from covey.model.device import DeviceState, OfferedDevice
 from covey.model.gang import NetworkInterface
 from covey.model.task import HostDependencies
@@ -12,136 +15,174 @@ from covey.model.worker import HostInfo, WorkerConfig
 from covey.protocol.slot import AttemptFinished, SlotOrder, TasksReturned
 from covey.version import __version__
 
-
-class ProbeHost(Struct, tag=109, array_like=True):
-    """Asks for the worker's part of a cache key."""
-
-    slot: int
-    calls: HostDependencies
-
-
-class HostProbed(Struct, tag=110, array_like=True):
-    slot: int
-    calls: HostDependencies
-    parts: dict[str, bytes]
-    problem: str = ""
+HEARTBEAT_TIMEOUT = 20.0
+"""The seconds after which a coordinator gives a silent worker up. The fractions below are of this time."""
+PING_FRACTION = 0.1
+SELF_STOP_FRACTION = 0.7  # an agent whose pings go unanswered stops its tasks
+SELF_KILL_FRACTION = 0.85  # the system kills an agent that has not done so
 
 
-class Lend(Struct, tag=120, array_like=True):
-    """Asks a worker to get hold of one of its devices, or to let it go."""
+class AcquireDevice(Struct, tag=120, array_like=True):
+    """The order to lease one of the worker's devices. DeviceUpdates answer it."""
 
     device: str
-    is_wanted: bool
 
 
-class DeviceUpdate(Struct, tag=121, array_like=True):
-    slot: int
-    """Any of the worker's."""
+class ReleaseDevice(Struct, tag=121, array_like=True):
+    """The order to end the lease of a device, or the wait for it."""
+
+    device: str
+
+
+class DeviceUpdate(Struct, tag=122, array_like=True):
+    """The new state of a device that was asked for."""
+
+    slot: int  # any of the worker's
     device: str
     state: DeviceState
     note: str = ""
-    values: dict[str, bytes] = {}
-    """Of its {device.FIELD}, once it is ready."""
+    values: dict[str, bytes] = {}  # of its {device.FIELD}, once it is ready
 
 
-class ReservePorts(Struct, tag=122, array_like=True):
-    """Asks for a gang's two ports, its program's and its Nodes'. Without a host, it gives them back."""
+class ReservePorts(Struct, tag=123, array_like=True):
+    """The order to reserve two ports for the gang that this slot leads: one for its program, and one for its Nodes."""
 
-    slot: int
-    gang: str = ""
-    host: str = ""
-    port: int = 0
+    gang: str
+    host: str
+    port: int  # the program's, or 0 for any
 
 
-class PortsReserved(Struct, tag=123, array_like=True):
+class ReleasePorts(Struct, tag=124, array_like=True):
+    """The order to free the ports that this slot has reserved."""
+
+
+class PortsReserved(Struct, tag=125, array_like=True):
+    """The reply to ReservePorts."""
+
     slot: int
     gang: str
     ports: list[int]
     problem: str = ""
 
 
-WorkerOrder = Lend | ReservePorts
-WorkerUpdate = DeviceUpdate | PortsReserved
+class ProbeHost(Struct, tag=109, array_like=True):
+    """The order to compute a remote worker's part of a cache key."""
 
-HEARTBEAT_TIMEOUT = 20.0
-"""The seconds after which a coordinator gives a silent worker up. The fractions below are of these."""
-PING_FRACTION = 0.1
-SELF_STOP_FRACTION = 0.7
-SELF_KILL_FRACTION = 0.85
+    dependencies: HostDependencies
+
+
+class HostProbed(Struct, tag=110, array_like=True):
+    """The reply to ProbeHost."""
+
+    slot: int
+    dependencies: HostDependencies
+    parts: KeyParts
+    problem: str = ""
+
+
+class WorkerWarning(Struct, tag=126, array_like=True):
+    """Something that the run's summary is to warn of."""
+
+    text: str
+
+
+WorkerOrder = SlotOrder | AcquireDevice | ReleaseDevice | ReservePorts | ReleasePorts | ProbeHost
+WorkerReply = AttemptFinished | TasksReturned | DeviceUpdate | PortsReserved | HostProbed | WorkerWarning
 
 
 class Version(Struct, tag=100, array_like=True):
-    """The agent's first words, which every release must keep as they are."""
+    """An agent's first message, whose form every release must keep."""
 
     version: str
 
 
+class FolderToken(Struct, array_like=True):
+    """The evidence by which a worker tells whether it sees one of the coordinator's folders, and not a copy."""
+
+    folder: bytes = b""
+    identity: bytes = b""  # see `folder_identity`
+    token: bytes = b""  # the path of a file that has just been made within it
+
+
 class ConfigureWorker(Struct, tag=101, array_like=True):
+    """The coordinator's reply to a Version that is its own."""
+
     defaults: WorkerConfig
-    """For what the worker was not told at its start."""
     wants_gpus: bool
-    silence: float
-    folders: list[tuple[bytes, bytes, bytes]]
-    """For the suite's folder and the store's: its path, its identity, and a file just made within it, or none."""
+    heartbeat_timeout: float
+    suite: FolderToken
+    store: FolderToken
 
 
 class WorkerReady(Struct, tag=102, array_like=True):
+    """The reply to ConfigureWorker, which describes the worker."""
+
     name: str
-    facts: HostInfo
+    info: HostInfo
     labels: dict[str, list[str]]
-    sees: list[bool]
-    """Whether it shares each of the greeting's folders."""
+    sees_suite: bool
+    sees_store: bool
     time: float
     devices: list[OfferedDevice]
     interfaces: list[NetworkInterface]
 
 
 class OpenRun(Struct, tag=103, array_like=True):
+    """The order to prepare for tasks. It has the name that the worker has in this run, and the coordinator's paths."""
+
     name: str
-    state: bytes
-    shares_state: bool
-    start_folder: bytes
-    """The coordinator's."""
+    store: bytes
+    shares_store: bool
+    users_folder: bytes
     root: bytes
 
 
-class ToSlot(Struct, tag=104, array_like=True):
+class SlotAddressed(Struct, tag=104, array_like=True):
+    """An order with the number of the slot that it is for."""
+
     slot: int
-    order: SlotOrder | WorkerOrder
+    order: WorkerOrder
 
 
 class Ping(Struct, tag=105, array_like=True):
-    """Comes back as it is. The lease counts from the moment in it, so it ends before the coordinator's patience."""
+    """An agent's heartbeat, which the coordinator echoes. The agent's deadlines count from the time in it."""
 
     sent: float
 
 
-class Suspend(Struct, tag=106, array_like=True):
-    """The coordinator is about to be suspended, its tasks being frozen, or is back. Comes back as it is."""
+class CoordinatorSuspended(Struct, tag=106, array_like=True):
+    """The coordinator is about to be suspended, with its tasks frozen, or is back. The agent echoes it."""
 
-    resting: bool
+    suspended: bool
 
 
 class FetchChunk(Struct, tag=107, array_like=True):
-    ticket: int
+    """A request from either side for a part of a file."""
+
+    request: int
     digest: str
     offset: int
     size: int
-    due: int
-    """The bytes that the asker still lacks, of all files."""
+    due: int  # the bytes that the sender still lacks, of all files
 
 
 class FileChunk(Struct, tag=108, array_like=True):
-    ticket: int
+    """The reply to FetchChunk."""
+
+    request: int
     data: bytes
     problem: str = ""
 
 
 class CleanUp(Struct, tag=111, array_like=True):
+    """The order of `covey clean`, which stands in place of OpenRun."""
+
     shared: bool
 
 
 class CleanupResult(Struct, tag=112, array_like=True):
+    """The reply to CleanUp."""
+
     scratch_folders: int
     freed_bytes: int
     deferred: bool
@@ -149,36 +190,24 @@ class CleanupResult(Struct, tag=112, array_like=True):
 
 
 class WorkerUnavailable(Struct, tag=113, array_like=True):
-    """The worker wants no further task."""
+    """The worker takes no further task."""
 
     name: str
     reason: str
 
 
 class CloseRun(Struct, tag=114, array_like=True):
-    pass
+    """The order to end all tasks, and then the agent."""
 
 
-ToAgent = ConfigureWorker | OpenRun | ToSlot | Ping | Suspend | FetchChunk | FileChunk | ProbeHost | CleanUp | CloseRun
-FromAgent = (
-    Version
-    | WorkerReady
-    | AttemptFinished
-    | TasksReturned
-    | Ping
-    | Suspend
-    | FetchChunk
-    | FileChunk
-    | HostProbed
-    | WorkerUpdate
-    | CleanupResult
-    | WorkerUnavailable
-)
+_EitherWay = Ping | CoordinatorSuspended | FetchChunk | FileChunk
+ToAgent = ConfigureWorker | OpenRun | SlotAddressed | CleanUp | CloseRun | _EitherWay
+FromAgent = Version | WorkerReady | WorkerReply | CleanupResult | WorkerUnavailable | _EitherWay
 
 
 @functools.cache
 def version() -> str:
-    """The release and a digest of the messages' types. A decoder drops unknown fields, so both sides must agree."""
+    """Returns the release and a digest of the messages' types. A decoder drops unknown fields, so both must agree."""
     from covey.protocol.fingerprint import fingerprint
 
     return f"{__version__}+{fingerprint(ToAgent, FromAgent, Case)}"  # cases travel packed, as bytes

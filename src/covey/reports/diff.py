@@ -90,7 +90,7 @@ class _ComparedResult(Struct, gc=False):
     attempts: int | None = None
 
 
-class Side:
+class DiffSide:
     """One side of a diff: a stored run, or a file that --json wrote."""
 
     def __init__(self, source: Run | str | os.PathLike[str]) -> None:
@@ -178,7 +178,7 @@ class Side:
             raise InputError(f"{self.label}:{number}: not a line that --json wrote, in UTF-8: {error}") from None
 
 
-class ValueSide(Side):
+class AxisValueSide(DiffSide):
     """The tasks of a run that have one value of an axis. Their ids get the value `alias`, to meet the other side's."""
 
     def __init__(self, run: Run, axis: str, value: str, alias: str) -> None:
@@ -223,7 +223,7 @@ def change_of(before: Verdict, after: Verdict) -> str:
     return "fixed" if (before.red and before not in NOT_RUN) or before is Verdict.XFAIL else ""
 
 
-def compare(earlier: Side, later: Side) -> Diff:
+def compare(earlier: DiffSide, later: DiffSide) -> Diff:
     builder = _DiffBuilder(Diff(earlier.label, later.label, same_selection=True, unfinished=""), earlier)
     for entry in later.entries():
         builder.add(entry)
@@ -242,7 +242,7 @@ class _EarlierResult(Struct, gc=False):
 class _DiffBuilder:
     """Sorts the later side's entries into a diff. A task must come before its cases."""
 
-    def __init__(self, diff: Diff, earlier: Side) -> None:
+    def __init__(self, diff: Diff, earlier: DiffSide) -> None:
         self._diff = diff
         self._sections = {title: changes for title, (changes, _) in _sections(diff).items()}
         self._old = {
@@ -303,7 +303,7 @@ class _DiffBuilder:
         elif entry.verdict is not old.verdict:
             self._diff.otherwise_red.append(change)
 
-    def finish(self, earlier: Side, later: Side) -> Diff:
+    def finish(self, earlier: DiffSide, later: DiffSide) -> Diff:
         diff = self._diff
         for id, old in self._old.items():
             task = split_id(id)[0]

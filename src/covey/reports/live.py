@@ -40,7 +40,7 @@ _MAX_RUNNING_SHOWN = 5
 _BAR_WIDTH = 20
 
 
-class EventPrinter:
+class ResultFormatter:
     """Chooses how much is printed of each result. Verbosity -1 is -q, 1 is -v and 2 is -vv."""
 
     def __init__(self, paint: Palette, verbosity: int) -> None:
@@ -48,7 +48,7 @@ class EventPrinter:
         self._verbosity = verbosity
         self._failures = FailureFormatter(paint, lists_all=verbosity > 0)
 
-    def tell(self, result: Result) -> str | None:
+    def format(self, result: Result) -> str | None:
         """Returns the text to print for a result, if any."""
         if self._verbosity > 1:
             lines = detail(result, WHOLE, self._paint, reproduce=result.verdict.red)
@@ -58,14 +58,14 @@ class EventPrinter:
         return headline(result, self._paint) if self._verbosity > 0 else None
 
 
-class Live:
+class ProgressDisplay:
     """A listener for a run's events that prints its progress."""
 
     def __init__(self, stream: TextIO, verbosity: int, heartbeat: float = _HEARTBEAT_INTERVAL) -> None:
-        self.has_spoken = False
+        self.has_printed = False
         """Whether anything was printed after the first line."""
         self._paint = Palette(wants_colour(stream))
-        self._formatter = EventPrinter(self._paint, verbosity)
+        self._formatter = ResultFormatter(self._paint, verbosity)
         self._verbosity = verbosity
         self._quiet = verbosity < 0
         self._has_footer = is_terminal(stream) and not self._quiet
@@ -77,7 +77,7 @@ class Live:
         self._slots_by_worker: dict[str, int] = {}
         self._device_messages: set[str] = set()
         self._moved = FilesMoved(0, 0)
-        self._estimate = Estimate({}, 1)
+        self._estimate = TimeEstimate({}, 1)
         self._paused_at: float | None = None
         self._paused_for = 0.0
         self._started = self._clock()
@@ -93,7 +93,7 @@ class Live:
             self._running.pop(result.id, None)
             self._counts[result.verdict] += 1
             self._estimate.ended(result.id, 0 if result.cached else result.seconds)
-            if text := self._formatter.tell(result):
+            if text := self._formatter.format(result):
                 self._print(text)
         elif isinstance(event, RunStarted):
             self._on_run_started(event)
@@ -120,7 +120,7 @@ class Live:
     def _on_run_started(self, event: RunStarted) -> None:
         self._counts.update(event.earlier)
         ended = self._ended_before_resume = self._counts.total()
-        self._estimate = Estimate(event.expected_seconds, event.slots)
+        self._estimate = TimeEstimate(event.expected_seconds, event.slots)
         self._started = self._clock()
         self._total = event.tasks
         self._slots_at_start = event.slots
@@ -156,7 +156,7 @@ class Live:
         self._screen.close()
 
     def _print(self, text: str) -> None:
-        self.has_spoken = True
+        self.has_printed = True
         self._screen.print(text)
 
     def _warn(self, text: str) -> None:
@@ -230,7 +230,7 @@ class Live:
         return f"... {self._progress(self._paint)}{files}" + (f"  running: {longest}" if longest else "")
 
 
-class Estimate:
+class TimeEstimate:
     """An estimate of how much longer a run will take.
 
     Tasks that history knows count with their earlier time, and the others with the mean of such tasks so far.

@@ -35,7 +35,7 @@ class _Remark(Struct):
     others: int = 0
 
 
-class Summary:
+class FinalSummary:
     """The text that is printed at the end of a run, and by `covey report`."""
 
     def __init__(self, run: Run, paint: Palette) -> None:

@@ -1,7 +1,7 @@
 """Tells a broken worker from broken tasks.
 
 An error on a remote worker is held back for a moment. After several in a row the worker gets no more tasks, and one
-of them, the witness, runs on a healthy worker. If it does not err there, the worker is at fault and all run again.
+of them, the canary, runs on a healthy worker. If it is no error there, the worker is at fault and all run again.
 """
 
 from collections.abc import Callable
@@ -12,108 +12,118 @@ from msgspec.structs import replace
 from covey.model.verdict import Verdict
 from covey.scheduler.cluster import ClusterResources
 from covey.scheduler.resources import WorkerResources
+from covey.scheduler.results import TaskFinalizer
 from covey.scheduler.tasks import TaskEntry, TaskTable
 
-STREAK = 5
-HOLD = 1.0
+_FIRST_THRESHOLD = 5
+_HOLD_SECONDS = 1.0
 
 
 class ErrorStreak(Struct):
+    """The errors that one worker has had in a row."""
+
     errors: int = 0
-    enough: int = STREAK
+    threshold: int = _FIRST_THRESHOLD  # at so many, a canary is sent
     held: list[TaskEntry] = []
-    held_for: float = 0.0
-    witness: TaskEntry | None = None
-    evidence: str = ""
+    held_seconds: float = 0.0
+    canary: TaskEntry | None = None
+    example: str = ""  # the reason of the canary's error
 
 
 class BadWorkerDetector:
+    """The part of the scheduler that watches errors. It calls `remove_worker` with a bad one's name and the reason."""
+
     def __init__(
         self,
-        board: TaskTable,
-        fleet: ClusterResources,
-        settle: Callable[[TaskEntry], None],
-        condemn: Callable[[str, str], None],
+        table: TaskTable,
+        cluster: ClusterResources,
+        finalizer: TaskFinalizer,
+        remove_worker: Callable[[str, str], None],
     ) -> None:
-        """`settle` makes a job's last attempt its result; `condemn` takes a worker out."""
-        self._board = board
-        self._fleet = fleet
-        self._settle = settle
-        self._condemn = condemn
-        self.doubts: dict[WorkerResources, ErrorStreak] = {}
-        self._condemned: set[WorkerResources] = set()
+        self._table = table
+        self._cluster = cluster
+        self._finalizer = finalizer
+        self._remove_worker = remove_worker
+        self.streaks: dict[WorkerResources, ErrorStreak] = {}
+        self._bad: set[WorkerResources] = set()
 
-    def on_other_verdict(self, job: TaskEntry, pool: WorkerResources) -> None:
-        """After an attempt that was no error. The errors that this lets go may stop the run."""
-        self._hear_witness(job)
-        if (doubt := self.doubts.get(pool)) and not doubt.witness:
-            self._release(self.doubts.pop(pool))
+    def on_other_verdict(self, entry: TaskEntry, worker: WorkerResources) -> None:
+        """Ends a worker's streak after an attempt that was no error. The errors that it releases may stop the run."""
+        self._check_canary(entry)
+        streak = self.streaks.get(worker)
+        if streak and not streak.canary:
+            self._release(self.streaks.pop(worker))
 
-    def holds(self, job: TaskEntry, pool: WorkerResources) -> bool:
-        """Takes note of an error, and says whether it must wait to become the result."""
-        board = self._board
-        attempt = job.attempts[-1]
-        self._hear_witness(job)
-        may_rerun = job.task.rerun and not job.losses and not (job.stop_reason or board.stop_reason)
-        if pool in self._condemned:
+    def on_error(self, entry: TaskEntry, worker: WorkerResources) -> bool:
+        """Counts an error, and says whether it is held or run again, and so is not the task's result yet."""
+        table = self._table
+        self._check_canary(entry)
+        may_rerun = entry.task.rerun and not (entry.losses or entry.stop_reason or table.stop_reason)
+        if worker in self._bad:
             if may_rerun:
-                board.run_again(job)
+                table.run_again(entry)
             return may_rerun
-        doubt = self.doubts.setdefault(pool, ErrorStreak())
-        doubt.errors += 1
-        if not may_rerun or (len(self._fleet.pools) < 2 and not doubt.witness):
+        streak = self.streaks.setdefault(worker, ErrorStreak())
+        streak.errors += 1
+        if not may_rerun or (len(self._cluster.workers) < 2 and not streak.canary):
             return False
-        if doubt.errors >= doubt.enough and not doubt.witness:
-            suspects = frozenset(suspect.worker.name for suspect in self.doubts)
-            if self._fleet.why_never(replace(job.want, not_on=suspects)):
-                self._release(doubt)
-                return False
-            job.not_on = suspects
-            doubt.witness = job
-            doubt.evidence = attempt.reason
-            self._fleet.set_open(pool, False)
-            board.run_again(job)
+        if streak.errors < streak.threshold or streak.canary:
+            table.hold_error(entry)
+            streak.held.append(entry)
             return True
-        doubt.held.append(job)
+        suspects = frozenset(suspect.worker.name for suspect in self.streaks)
+        if self._cluster.why_never(replace(entry.requirements, excluded_workers=suspects)):
+            self._release(streak)
+            return False
+        entry.excluded_workers = suspects
+        streak.canary = entry
+        streak.example = entry.attempts[-1].reason
+        self._cluster.set_open(worker, False)
+        table.run_again(entry)
         return True
 
-    def tick(self, seconds: float) -> None:
-        for pool, doubt in list(self.doubts.items()):
-            if job := doubt.witness:
-                if self._board.verdict(job.position) or self._fleet.why_never(replace(job.want, not_on=job.not_on)):
-                    self._rule(pool, is_at_fault=False)
-                    self._board.reconsider()
-            elif doubt.held:
-                doubt.held_for += seconds
-                if doubt.held_for >= HOLD:
-                    self._release(doubt)
+    def on_time_passed(self, seconds: float) -> None:
+        for worker, streak in list(self.streaks.items()):
+            if canary := streak.canary:
+                requirements = replace(canary.requirements, excluded_workers=canary.excluded_workers)
+                if self._table.verdict(canary.position) or self._cluster.why_never(requirements):
+                    self._decide(worker, is_bad=False)
+                    self._table.reconsider()
+            elif streak.held:
+                streak.held_seconds += seconds
+                if streak.held_seconds >= _HOLD_SECONDS:
+                    self._release(streak)
 
-    def _hear_witness(self, job: TaskEntry) -> None:
-        for accused, case in list(self.doubts.items()) if job.not_on else ():
-            if case.witness is job:
-                self._rule(accused, is_at_fault=job.attempts[-1].verdict not in (Verdict.ERROR, Verdict.CANCELLED))
-
-    def _rule(self, pool: WorkerResources, is_at_fault: bool) -> None:
-        doubt = self.doubts[pool]
-        if doubt.witness:
-            doubt.witness.not_on = frozenset()
-            doubt.witness = None
-        if not is_at_fault:
-            doubt.enough = 2 * doubt.errors
-            self._fleet.set_open(pool, True)
-            self._release(doubt)
+    def _check_canary(self, entry: TaskEntry) -> None:
+        """Decides about a suspected worker, if this task that has just ended is its canary."""
+        if not entry.excluded_workers:
             return
-        del self.doubts[pool]
-        self._condemned.add(pool)
-        self._condemn(pool.worker.name, f"is set aside: {doubt.errors} errors in a row, such as: {doubt.evidence}")
-        for job in doubt.held:
-            if not self._board.verdict(job.position):
-                self._board.run_again(job)
+        for worker, streak in list(self.streaks.items()):
+            if streak.canary is entry:
+                self._decide(worker, is_bad=entry.attempts[-1].verdict not in (Verdict.ERROR, Verdict.CANCELLED))
 
-    def _release(self, doubt: ErrorStreak) -> None:
-        held = doubt.held
-        doubt.held = []
-        doubt.held_for = 0.0
-        for job in held:
-            if not self._board.verdict(job.position):
-                self._settle(job)
+    def _decide(self, worker: WorkerResources, is_bad: bool) -> None:
+        streak = self.streaks[worker]
+        if streak.canary:
+            streak.canary.excluded_workers = frozenset()
+            streak.canary = None
+        if not is_bad:
+            streak.threshold = 2 * streak.errors
+            self._cluster.set_open(worker, True)
+            self._release(streak)
+            return
+        del self.streaks[worker]
+        self._bad.add(worker)
+        reason = f"is set aside: {streak.errors} errors in a row, such as: {streak.example}"
+        self._remove_worker(worker.worker.name, reason)
+        for entry in streak.held:
+            if not self._table.verdict(entry.position):
+                self._table.run_again(entry)
+
+    def _release(self, streak: ErrorStreak) -> None:
+        """Makes the held errors their tasks' results."""
+        held, streak.held = streak.held, []
+        streak.held_seconds = 0.0
+        for entry in held:
+            if not self._table.verdict(entry.position):
+                self._finalizer.finish_attempts(entry)

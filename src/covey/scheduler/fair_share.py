@@ -1,4 +1,4 @@
-"""Divides workers among runs: free room goes to the user who holds least, and to their most urgent run."""
+"""Divides a server's workers among its runs. The server has the FairShareScheduler, and each run a FairShareClient."""
 
 import heapq
 import itertools
@@ -11,233 +11,250 @@ from covey.model.device import DeviceState
 from covey.model.task import Resources
 from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourceRequest, ResourcesGranted, ResourceShare
-from covey.scheduler import messages as m
 from covey.scheduler.cluster import ClusterResources
-from covey.scheduler.resources import Requirements, WorkerResources
+from covey.scheduler.messages import DeviceStateChanged
+from covey.scheduler.resources import Allocation, Requirements, WorkerResources
 from covey.scheduler.tasks import TaskTable
+
+_QUANTUM = 0.3  # while others wait, a core serves short tasks for so many seconds before it is returned
 
 
 class RunShare(Struct):
+    """What one run holds and wants. Workers are named by their addresses."""
+
     user: int
     priority: int
-    seen: set[str] = set()
+    workers: set[str] = set()
     held: dict[str, ResourceShare] = {}
-    wishes: list[ResourceRequest] = []
-    paused: bool = False
-    """Its frozen tasks keep their memory and GPUs, but others may use their cores."""
-    most_cpus: int | None = None
+    requests: list[ResourceRequest] = []
+    paused: bool = False  # its frozen tasks keep their memory and GPUs, but others may use their cores
+    max_cpus: int | None = None
     contended: bool = False
 
     @property
     def cpus(self) -> int:
-        return 0 if self.paused else sum(room.cpus for room in self.held.values())
+        return 0 if self.paused else sum(share.cpus for share in self.held.values())
 
 
 class FairShareScheduler:
+    """The server's side, which grants what is free to the user who holds least, for their most urgent run.
+
+    `leave` and `on_demand` return the messages to send, by run.
+    """
+
     def __init__(self) -> None:
-        self.tenants: dict[int, RunShare] = {}
-        """By run."""
-        self._fleet = ClusterResources()
-        self._served: dict[int, int] = {}
+        self.runs: dict[int, RunShare] = {}
+        self._cluster = ClusterResources()
+        self._last_served: dict[int, int] = {}  # by user
         self._turns = itertools.count(1)
 
     def enter(self, run: int, user: int, priority: int) -> None:
-        self.tenants[run] = RunShare(user, priority)
+        self.runs[run] = RunShare(user, priority)
 
     def leave(self, run: int) -> dict[int, ResourcesGranted]:
-        for address in self.tenants.pop(run).seen:
+        for address in self.runs.pop(run).workers:
             self._recount(address)
-        return self._allot()
+        return self._grant()
 
-    def on_claim(self, run: int, claim: DemandUpdate) -> dict[int, ResourcesGranted]:
-        tenant = self.tenants[run]
-        touched = {*claim.returned, *(tenant.held if tenant.paused != claim.paused else ())}
-        tenant.wishes = claim.wishes
-        tenant.paused = claim.paused
-        tenant.most_cpus = claim.most_cpus
-        for worker in claim.joined:
+    def on_demand(self, run: int, update: DemandUpdate) -> dict[int, ResourcesGranted]:
+        own = self.runs[run]
+        changed = set(update.returned)
+        if own.paused != update.paused:
+            changed.update(own.held)
+        own.requests = update.requests
+        own.paused = update.paused
+        own.max_cpus = update.max_cpus
+        for worker in update.joined:
             self._add(worker)
-            tenant.seen.add(worker.address)
-            touched.add(worker.address)
-        for address, room in claim.returned.items():
-            tenant.held[address].remove(room)
-            if not tenant.held[address]:
-                del tenant.held[address]
-        for address in touched:
+            own.workers.add(worker.address)
+            changed.add(worker.address)
+        for address, share in update.returned.items():
+            own.held[address].remove(share)
+            if not own.held[address]:
+                del own.held[address]
+        for address in changed:
             self._recount(address)
-        return self._allot()
+        return self._grant()
 
     def _add(self, worker: Worker) -> None:
-        if not (known := self._fleet.pools.get(worker.address)) or known.capacity != worker.capacity:
-            self._fleet.remove(worker.address, "")
-            self._fleet.add(replace(worker, name=worker.address, devices=[], lacks=frozenset()))
+        known = self._cluster.workers.get(worker.address)
+        if not known or known.capacity != worker.capacity:
+            self._cluster.remove(worker.address, "")
+            self._cluster.add(replace(worker, name=worker.address, devices=[], lacks=frozenset()))
 
     def _recount(self, address: str) -> None:
-        pool = self._fleet.pools[address]
-        tenants = self.tenants.values()
-        if not any(address in tenant.seen for tenant in tenants):
-            self._fleet.remove(address, "")
+        """Sets what is free on a worker from what the runs hold, or forgets the worker if no run has it."""
+        resources = self._cluster.workers[address]
+        if not any(address in run.workers for run in self.runs.values()):
+            self._cluster.remove(address, "")
             return
-        free = ResourceShare(pool.capacity.cpus, pool.capacity.memory, list(range(pool.capacity.gpus)))
-        for tenant in tenants:
-            if room := tenant.held.get(address):
-                free.remove(replace(room, cpus=0) if tenant.paused else room)
-        pool.reset(max(0, free.cpus), max(0, free.memory), free.gpus)
-        self._fleet.set_open(pool, True)
+        capacity = resources.capacity
+        free = ResourceShare(capacity.cpus, capacity.memory, list(range(capacity.gpus)))
+        for run in self.runs.values():
+            if share := run.held.get(address):
+                free.remove(replace(share, cpus=0) if run.paused else share)
+        resources.reset(max(0, free.cpus), max(0, free.memory), free.gpus)
+        self._cluster.set_open(resources, True)
 
-    def _allot(self) -> dict[int, ResourcesGranted]:
-        self._fleet.forget_reservations()
-        rooms = self._serve() if self._fleet.has_room() else {}
-        waiting = {run for run, tenant in self.tenants.items() if any(wish.count for wish in tenant.wishes)}
-        news = {}
-        for run, tenant in self.tenants.items():
-            contended = len(waiting) > (run in waiting)
-            if run in rooms or contended != tenant.contended:
-                news[run] = ResourcesGranted(rooms.get(run, {}), contended)
-                tenant.contended = contended
-        return news
+    def _grant(self) -> dict[int, ResourcesGranted]:
+        self._cluster.clear_reservations()
+        granted = self._serve_requests() if self._cluster.has_free_cpu() else {}
+        waiting = {number for number, run in self.runs.items() if any(each.count for each in run.requests)}
+        messages = {}
+        for number, run in self.runs.items():
+            contended = bool(waiting - {number})
+            if number in granted or contended != run.contended:
+                messages[number] = ResourcesGranted(granted.get(number, {}), contended)
+                run.contended = contended
+        return messages
 
-    def _serve(self) -> dict[int, dict[str, ResourceShare]]:
-        """A wish that does not fit reserves its room, so that those of users who hold more cannot starve it."""
-        fleet = self._fleet
-        rooms = dict[int, dict[str, ResourceShare]]()
-        holds = Counter[int]()
-        lines: dict[int, deque[tuple[int, ResourceRequest, Requirements]]] = {}
-        for run, tenant in sorted(self.tenants.items(), key=lambda item: (-item[1].priority, item[0])):
-            holds[tenant.user] += tenant.cpus
-            for wish in [wish for wish in tenant.wishes if wish.count]:
-                not_on = frozenset(fleet.pools.keys() - tenant.seen).union(wish.not_on)
-                want = Requirements(wish.demand, not_on=not_on, alone=wish.alone, shape=wish.shape)
-                lines.setdefault(tenant.user, deque()).append((run, wish, want))
-        turns = sorted((holds[user], self._served.get(user, 0), user) for user in lines)
-        while turns and fleet.has_room():
-            run, wish, want = lines[user := heapq.heappop(turns)[2]][0]
-            if (most := self.tenants[run].most_cpus) and not want.shape:
-                full = [address for address, room in self.tenants[run].held.items() if room.cpus >= most]
-                want = replace(want, not_on=want.not_on.union(full))
-            grants = fleet.seat(want) if want.shape else [*filter(None, [fleet.take(want)])]
-            for grant in grants:
-                for ledger in (rooms.setdefault(run, {}), self.tenants[run].held):
-                    room = ledger.setdefault(grant.pool.worker.address, ResourceShare())
-                    room.add(ResourceShare(grant.cpus, grant.memory, list(grant.gpus)))
-                holds[user] += grant.cpus
-                self._served[user] = next(self._turns)
-            wish.count -= bool(grants)
-            if not (grants and wish.count):
-                lines[user].popleft()
-            if lines[user]:
-                heapq.heappush(turns, (holds[user], self._served.get(user, 0), user))
-        return rooms
+    def _serve_requests(self) -> dict[int, dict[str, ResourceShare]]:
+        """Returns the new shares by run. A request that does not fit reserves, so that others cannot starve it."""
+        granted: dict[int, dict[str, ResourceShare]] = {}
+        held_cpus = Counter[int]()
+        queues: dict[int, deque[tuple[int, ResourceRequest, Requirements]]] = {}  # by user
+        for number, run in sorted(self.runs.items(), key=lambda item: (-item[1].priority, item[0])):
+            held_cpus[run.user] += run.cpus
+            for request in [request for request in run.requests if request.count]:
+                excluded = frozenset(self._cluster.workers.keys() - run.workers).union(request.excluded_workers)
+                requirements = Requirements(request.demand, frozenset(), excluded, request.exclusive, request.shape)
+                queues.setdefault(run.user, deque()).append((number, request, requirements))
+        turns = sorted((held_cpus[user], self._last_served.get(user, 0), user) for user in queues)
+        while turns and self._cluster.has_free_cpu():
+            _, _, user = heapq.heappop(turns)
+            number, request, requirements = queues[user][0]
+            allocations = self._allocate(self.runs[number], requirements)
+            for allocation in allocations:
+                share = ResourceShare(allocation.cpus, allocation.memory, list(allocation.gpus))
+                for shares in (granted.setdefault(number, {}), self.runs[number].held):
+                    shares.setdefault(allocation.resources.worker.address, ResourceShare()).add(share)
+                held_cpus[user] += allocation.cpus
+            if allocations:
+                self._last_served[user] = next(self._turns)
+                request.count -= 1
+            if not (allocations and request.count):
+                queues[user].popleft()
+            if queues[user]:
+                heapq.heappush(turns, (held_cpus[user], self._last_served.get(user, 0), user))
+        return granted
 
-
-QUANTUM = 0.3
-"""While others wait, a core serves short tasks for so many seconds before it goes back."""
+    def _allocate(self, run: RunShare, requirements: Requirements) -> list[Allocation]:
+        if requirements.shape:
+            return self._cluster.allocate_gang(requirements)
+        if run.max_cpus:
+            full = [address for address, share in run.held.items() if share.cpus >= run.max_cpus]
+            requirements = replace(requirements, excluded_workers=requirements.excluded_workers.union(full))
+        allocation = self._cluster.allocate(requirements)
+        return [allocation] if allocation else []
 
 
 class FairShareClient:
-    def __init__(self, board: TaskTable, fleet: ClusterResources, most_cpus: int | None) -> None:
-        """`most_cpus` is for each worker."""
-        self._board = board
-        self._fleet = fleet
-        self._most_cpus = most_cpus
-        self._pools: dict[str, WorkerResources] = {}
+    """A run's side, which keeps only those of the workers' resources free that the server has granted."""
+
+    def __init__(self, table: TaskTable, cluster: ClusterResources) -> None:
+        self._table = table
+        self._cluster = cluster
+        self._by_address: dict[str, WorkerResources] = {}
         self._held: dict[WorkerResources, ResourceShare] = {}
-        self._credit: dict[WorkerResources, float] = {}
+        self._credit: dict[WorkerResources, float] = {}  # the seconds that are left of the quantum
         self._joined: list[Worker] = []
         self._returned: dict[str, ResourceShare] = {}
-        self._last: tuple[list[ResourceRequest], bool] | None = None
+        self._last_sent: tuple[list[ResourceRequest], bool] | None = None
         self._is_contended = False
-        self._awaited: list[m.DeviceStateChanged] = []
+        self._deferred: list[DeviceStateChanged] = []
 
     def add(self, worker: Worker) -> None:
         self._joined.append(worker)
-        self._fleet.add(worker)
-        pool = self._pools[worker.address] = self._fleet.pools[worker.name]
-        pool.reset(0, 0, [])
-        pool.may_reserve = False
-        self._fleet.set_open(pool, True)
+        self._cluster.add(worker)
+        resources = self._by_address[worker.address] = self._cluster.workers[worker.name]
+        resources.reset(cpus=0, memory=0, gpus=[])
+        resources.may_reserve = False
+        self._cluster.set_open(resources, True)
 
-    def on_allotted(self, fact: ResourcesGranted) -> None:
-        self._is_contended = fact.contended
-        for address, room in fact.rooms.items():
-            pool = self._pools[address]
-            self._last = None
-            (held := self._held.setdefault(pool, ResourceShare())).add(room)
-            pool.cpus = pool.cpus + room.cpus
-            pool.memory = pool.memory + room.memory
-            pool.gpus = sorted(pool.gpus + room.gpus)
-            self._credit[pool] = QUANTUM * held.cpus
-            self._fleet.set_open(pool, pool.is_open)
+    def on_granted(self, event: ResourcesGranted) -> None:
+        self._is_contended = event.contended
+        for address, share in event.shares.items():
+            self._last_sent = None
+            resources = self._by_address[address]
+            self._held.setdefault(resources, ResourceShare()).add(share)
+            resources.cpus += share.cpus
+            resources.memory += share.memory
+            resources.gpus = sorted(resources.gpus + share.gpus)
+            self._credit[resources] = _QUANTUM * self._held[resources].cpus
+            self._cluster.set_open(resources, resources.is_open)
 
-    def may_go_on(self, pool: WorkerResources, seconds: float) -> bool:
-        """After an attempt. If not, what it has freed goes back, so that the arbiter decides who is next."""
-        self._credit[pool] -= seconds
-        is_within_limit = not self._most_cpus or self._held[pool].cpus <= self._most_cpus
-        if is_within_limit and (self._credit[pool] > 0 or not (self._is_contended or len(self._board.queues) > 1)):
+    def may_keep(self, resources: WorkerResources, cpu_seconds: float) -> bool:
+        """Charges an attempt, and says whether the run may use again what it has freed. If not, that is returned."""
+        self._credit[resources] -= cpu_seconds
+        max_cpus = self._table.config.max_cpus
+        is_within_limit = not max_cpus or self._held[resources].cpus <= max_cpus
+        others_wait = self._is_contended or len(self._table.queues) > 1
+        if is_within_limit and (self._credit[resources] > 0 or not others_wait):
             return True
-        self._hand_back(pool)
+        self._return_free(resources)
         return False
 
-    def defers(self, fact: m.DeviceStateChanged) -> bool:
-        """A device that others await serves one task first, or two runs could pass it to and fro for ever."""
-        if fact.state != DeviceState.CONTENDED or not self._is_about_to_serve(fact):
-            self._awaited = [each for each in self._awaited if (each.worker, each.device) != (fact.worker, fact.device)]
-            return False
-        self._awaited.append(fact)
-        return True
+    def defers(self, event: DeviceStateChanged) -> bool:
+        """Holds back that a device is contended until it has served a task, or two runs could trade it for ever."""
+        if event.state is DeviceState.CONTENDED and self._is_about_to_serve(event):
+            self._deferred.append(event)
+            return True
+        self._deferred = [each for each in self._deferred if (each.worker, each.device) != (event.worker, event.device)]
+        return False
 
-    def pass_devices_on(self) -> None:
-        for fact in [fact for fact in self._awaited if not self._is_about_to_serve(fact)]:
-            self._awaited.remove(fact)
-            self._fleet.note_device(fact.worker, fact.device, fact.state, fact.note)
+    def apply_deferred(self) -> None:
+        for event in [event for event in self._deferred if not self._is_about_to_serve(event)]:
+            self._deferred.remove(event)
+            self._cluster.update_device(event)
 
-    def claim(self) -> DemandUpdate | None:
-        """Hands back all that is free. None if the arbiter knows everything."""
-        board = self._board
-        for pool in list(self._held):
-            self._hand_back(pool)
-        wishes = []
-        if not (board.paused or board.stop_reason):
-            queues = sorted(board.queues.items(), key=lambda item: item[1][0])
-            wishes = [wish for want, queue in queues if (wish := self._wish(want, len(queue))).count]
-        if (wishes, board.paused) == self._last and not (self._joined or self._returned):
+    def demand_update(self) -> DemandUpdate | None:
+        """Returns all that is free, and asks for what queued tasks need. It is None if the server knows all that."""
+        table = self._table
+        for resources in list(self._held):
+            self._return_free(resources)
+        requests = []
+        if not (table.is_paused or table.stop_reason):
+            queues = sorted(table.queues.items(), key=lambda item: item[1][0])
+            requests = [self._request(requirements, len(queue)) for requirements, queue in queues]
+            requests = [request for request in requests if request.count]
+        if (requests, table.is_paused) == self._last_sent and not (self._joined or self._returned):
             return None
-        claim = DemandUpdate(self._joined, self._returned, wishes, board.paused, self._most_cpus)
-        self._last = (wishes, board.paused)
+        update = DemandUpdate(self._joined, self._returned, requests, table.is_paused, table.config.max_cpus)
+        self._last_sent = requests, table.is_paused
         self._joined = []
         self._returned = {}
-        return claim
+        return update
 
-    def _hand_back(self, pool: WorkerResources) -> None:
-        if pool.cpus or pool.memory or pool.gpus:
-            free = ResourceShare(pool.cpus, pool.memory, pool.gpus)
-            pool.cpus = 0
-            pool.memory = 0
-            pool.gpus = []
-            self._returned.setdefault(pool.worker.address, ResourceShare()).add(free)
-            self._held[pool].remove(free)
-            self._fleet.set_open(pool, pool.is_open)
-        if not self._held[pool]:
-            del self._held[pool]
+    def _return_free(self, resources: WorkerResources) -> None:
+        if free := ResourceShare(resources.cpus, resources.memory, resources.gpus):
+            resources.cpus = resources.memory = 0
+            resources.gpus = []
+            self._returned.setdefault(resources.worker.address, ResourceShare()).add(free)
+            self._held[resources].remove(free)
+            self._cluster.set_open(resources, resources.is_open)
+        if not self._held[resources]:
+            del self._held[resources]
 
-    def _wish(self, want: Requirements, tasks: int) -> ResourceRequest:
-        """Only for room that it can use at once, or that would go to and fro."""
-        demand = want.demand
-        not_on = []
-        most = 0
-        for address, pool in self._pools.items():
-            fitting = pool.capacity.cpus // pool.cpus_for(want) if pool.is_open and pool.suits(want) else 0
+    def _request(self, requirements: Requirements, tasks: int) -> ResourceRequest:
+        """Asks only for what the run can use now, since a surplus would be granted and returned in a loop."""
+        demand = requirements.demand
+        excluded = []
+        usable = 0
+        for address, resources in self._by_address.items():
+            is_suitable = resources.is_open and resources.suits(requirements)
+            fitting = resources.capacity.cpus // resources.cpus_for(requirements) if is_suitable else 0
             if demand.device:
-                fitting = min(fitting, len(pool.free_berths(demand.device)))
-            most += fitting
-            not_on += [] if fitting else [address]
-        return ResourceRequest(
-            min(tasks, most), Resources(demand.cpus, demand.memory, demand.gpus), not_on, want.alone, want.shape
-        )
+                fitting = min(fitting, len(resources.free_devices(demand.device)))
+            usable += fitting
+            if not fitting:
+                excluded.append(address)
+        amounts = Resources(demand.cpus, demand.memory, demand.gpus)
+        return ResourceRequest(min(tasks, usable), amounts, excluded, requirements.exclusive, requirements.shape)
 
-    def _is_about_to_serve(self, fact: m.DeviceStateChanged) -> bool:
-        board = self._board
-        if board.paused or board.stop_reason or not (pool := self._fleet.pools.get(fact.worker)):
+    def _is_about_to_serve(self, event: DeviceStateChanged) -> bool:
+        table = self._table
+        resources = self._cluster.workers.get(event.worker)
+        if table.is_paused or table.stop_reason or not resources:
             return False
-        keys = [want.demand.device for want in board.queues if pool.suits(want)]
-        return any(berth.name == fact.device for key in keys for berth in pool.free_berths(key))
+        keys = [requirements.demand.device for requirements in table.queues if resources.suits(requirements)]
+        return any(device.name == event.device for key in keys for device in resources.free_devices(key))

@@ -1,81 +1,90 @@
-"""Finds room for all members of a gang, or for none."""
+"""Places all members of a gang or none, so that gangs cannot deadlock."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from covey.model.gang import EVERY_WORKER
 from covey.model.text import count, size
 from covey.scheduler.resources import Allocation, Requirements, WorkerResources
 
-_MemberCount = Callable[[WorkerResources], int]
-"""How many members a pool takes."""
+Workers = list[WorkerResources]
 
 
-def seating(want: Requirements, pools: Iterable[WorkerResources], room: _MemberCount) -> list[WorkerResources] | None:
-    """A pool for each member, on as few as will do. Those that are nearest to having room come first."""
-    assert want.shape
-    shape = want.shape
-    suitable = [pool for pool in pools if pool.suits(want)]
-    if shape.size == EVERY_WORKER and not shape.spread:
-        return suitable if suitable and all(map(room, suitable)) else None
-    seats = list[WorkerResources]()
-    hosts = set[str]()
-    for pool in sorted(suitable, key=lambda pool: (-pool.room_now(want), -pool.cpus, pool.worker.first_slot)):
-        if not shape.spread:
-            seats += [pool] * min(room(pool), shape.size - len(seats))
-        elif room(pool) and pool.worker.host not in hosts:
-            hosts.add(pool.worker.host)
-            seats.append(pool)
-    wanted = shape.size or len({pool.worker.host for pool in suitable})
-    return seats[:wanted] if 0 < wanted <= len(seats) else None
-
-
-def seating_at_best(want: Requirements, pools: Sequence[WorkerResources]) -> list[WorkerResources] | None:
-    """With all free, and if that is not enough and it may, crowded onto one worker."""
-    return seating(want, pools, lambda pool: pool.room_at_best(want)) or _crowded(want, pools)
-
-
-def _crowded(want: Requirements, pools: Sequence[WorkerResources]) -> list[WorkerResources] | None:
-    assert want.shape
-    members = want.shape.size
-    if not (want.shape.oversubscribe and members) or want.shape.spread:
-        return None
-    able = [pool for pool in pools if pool.suits(want) and pool.room_at_best(want, crowded=True) >= members]
-    return [max(able, key=lambda pool: (pool.capacity.cpus, -pool.worker.first_slot))] * members if able else None
-
-
-def seat(want: Requirements, pools: Sequence[WorkerResources]) -> tuple[list[Allocation], list[WorkerResources]]:
-    """The grants; or without any, the pools on which it has reserved."""
-    if seats := seating(want, pools, lambda pool: pool.room_now(want) * pool.is_open):
-        return [pool.take(want) for pool in seats], []
-    if not (seats := seating_at_best(want, pools) or []):
+def allocate(requirements: Requirements, workers: Workers) -> tuple[list[Allocation], Workers]:
+    """Returns an allocation for each member. If there is none, it returns the workers on which it has reserved."""
+    chosen = _place(requirements, workers, lambda each: each.members_now(requirements) if each.is_open else 0)
+    if chosen:
+        return [each.allocate(requirements) for each in chosen], []
+    chosen = _place_at_best(requirements, workers)
+    if not chosen:
         return [], []
-    if seats.count(first := seats[0]) > first.room_at_best(want) and first.room_now(want, crowded=True) >= len(seats):
-        return [first.take(want, cpus=0 if rank else first.cpus) for rank in range(len(seats))], []
-    for pool in seats:
-        pool.reserve(want)
-    return [], [*dict.fromkeys(seats)]
+    first = chosen[0]
+    is_oversubscribed = chosen.count(first) > first.members_at_best(requirements)
+    if is_oversubscribed and first.members_now(requirements, oversubscribed=True) >= len(chosen):
+        return [first.allocate(requirements, cpus=0 if rank else first.cpus) for rank in range(len(chosen))], []
+    for each in chosen:
+        each.reserve(requirements)
+    return [], list(dict.fromkeys(chosen))
 
 
-def shunned(want: Requirements, others: Sequence[WorkerResources], pools: Iterable[WorkerResources]) -> frozenset[str]:
-    """The workers that one member may not move to, given where the `others` are."""
-    assert want.shape
-    if want.shape.spread:
-        hosts = {pool.worker.host for pool in others}
-        return frozenset(pool.worker.name for pool in pools if pool.worker.host in hosts)
-    return frozenset(pool.worker.name for pool in others if want.shape.size == EVERY_WORKER)
+def excluded_workers(requirements: Requirements, others: Workers, workers: Iterable[WorkerResources]) -> frozenset[str]:
+    """Returns the workers that a lost member may not move to, given those on which the `others` are."""
+    assert requirements.shape
+    if requirements.shape.spread:
+        hosts = {each.worker.host for each in others}
+        return frozenset(each.worker.name for each in workers if each.worker.host in hosts)
+    return frozenset(each.worker.name for each in others if requirements.shape.size == EVERY_WORKER)
 
 
-def why_no_seats(want: Requirements, pools: Sequence[WorkerResources]) -> str:
-    assert want.shape
-    demand = want.demand
-    members = want.shape.size
-    suitable = [pool for pool in pools if pool.suits(want)]
-    if want.shape.spread:
-        hosts = len({pool.worker.host for pool in suitable})
-        return f"needs {count(members, 'host')} to spread over, but the run has {hosts}"
-    each = [count(demand.cpus, "cpu") if demand.cpus else "all cpus"]
-    each += [size(demand.memory)] * bool(demand.memory) + [count(demand.gpus, "GPU")] * bool(demand.gpus)
-    room = sum(pool.room_at_best(want) for pool in suitable)
-    is_of_cpus = not (demand.memory or demand.gpus or want.shape.oversubscribe)
-    advice = "; raise -j, or add oversubscribe = true to `gang`" if is_of_cpus else ""
-    return f"needs room for {members} members with {', '.join(each)} each, but the run has room for {room}{advice}"
+def why_never(requirements: Requirements, workers: Workers) -> str:
+    """Says why the workers could not take all members even with all free. It is empty if they could."""
+    shape = requirements.shape
+    assert shape
+    if _place_at_best(requirements, workers):
+        return ""
+    suitable = [each for each in workers if each.suits(requirements)]
+    if shape.spread:
+        hosts = len({each.worker.host for each in suitable})
+        return f"needs {count(shape.size, 'host')} to spread over, but the run has {hosts}"
+    demand = requirements.demand
+    needs = [count(demand.cpus, "cpu") if demand.cpus else "all cpus"]
+    if demand.memory:
+        needs.append(size(demand.memory))
+    if demand.gpus:
+        needs.append(count(demand.gpus, "GPU"))
+    room = sum(each.members_at_best(requirements) for each in suitable)
+    reason = f"needs room for {shape.size} members with {', '.join(needs)} each, but the run has room for {room}"
+    if demand.memory or demand.gpus or shape.oversubscribe:
+        return reason
+    return f"{reason}; raise -j, or add oversubscribe = true to `gang`"
+
+
+def _place(requirements: Requirements, workers: Workers, capacity: Callable[[WorkerResources], int]) -> Workers:
+    """Returns a worker for each member, using as few as will do, or none. `capacity` counts a worker's members."""
+    shape = requirements.shape
+    assert shape
+    suitable = [each for each in workers if each.suits(requirements)]
+    if shape.size == EVERY_WORKER and not shape.spread:
+        return suitable if all(map(capacity, suitable)) else []
+    suitable.sort(key=lambda each: (-each.members_now(requirements), -each.cpus, each.worker.first_slot))
+    chosen: Workers = []
+    hosts = set()
+    for each in suitable:
+        if not shape.spread:
+            chosen += [each] * min(capacity(each), shape.size - len(chosen))
+        elif capacity(each) and each.worker.host not in hosts:
+            hosts.add(each.worker.host)
+            chosen.append(each)
+    wanted = shape.size or len({each.worker.host for each in suitable})
+    return chosen[:wanted] if wanted <= len(chosen) else []
+
+
+def _place_at_best(requirements: Requirements, workers: Workers) -> Workers:
+    """Places the members as if all were free. If that is not enough and the gang allows it, they share one worker."""
+    shape = requirements.shape
+    assert shape
+    chosen = _place(requirements, workers, lambda each: each.members_at_best(requirements))
+    if chosen or shape.spread or not (shape.oversubscribe and shape.size):
+        return chosen
+    suitable = [each for each in workers if each.suits(requirements)]
+    able = [each for each in suitable if each.members_at_best(requirements, oversubscribed=True) >= shape.size]
+    return [max(able, key=lambda each: (each.capacity.cpus, -each.worker.first_slot))] * shape.size if able else []

@@ -1,4 +1,4 @@
-"""What the dispatcher is told (facts), and what it answers (orders)."""
+"""The events that the scheduler is told, and the instructions that it answers with."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
@@ -14,10 +14,11 @@ from covey.model.task import ChildTask, Task
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.fair_share import ResourcesGranted
+from covey.protocol.worker import WorkerOrder
 
 
 class TaskSource(Protocol):
-    """The tasks of a run, by position. One is made only when it is due."""
+    """The tasks of a run, by position. A task is made only when it is due."""
 
     matrix: Matrix
 
@@ -27,38 +28,39 @@ class TaskSource(Protocol):
 
 
 class SchedulerConfig(Struct):
-    """The run that a dispatcher is for."""
+    """The run that a scheduler is for."""
 
-    work: TaskSource
-    order: Iterator[int]
-    """Every selected position, the most urgent first."""
+    source: TaskSource
+    order: Iterator[int]  # every selected position, the most urgent first
     max_failures: int | None = None
-    earlier: dict[int, Verdict] = {}
-    """The results that a resumed run has already."""
-    expected: Mapping[str, float] = {}
-    """How long the longer tasks took before, by id."""
-    patience: float = 0.0
-    """How long a task that no worker can take waits for one to join."""
-    failures: int = 0
-    """Those that count towards `max_failures` already."""
+    earlier: dict[int, Verdict] = {}  # the results that a resumed run has already
+    expected: Mapping[str, float] = {}  # the seconds that the longer tasks took before, by id
+    worker_timeout: float = 0.0  # how long a task that no worker can take waits for one to join
+    failures: int = 0  # those that count towards `max_failures` already
+    shares_workers: bool = False  # on a server, it may use only what the fair-share scheduler grants
+    max_cpus: int | None = None  # on a server, the most cores that it may hold on each worker
 
 
 class RunOpened(Struct):
-    """Tasks may start."""
+    """Tasks may start from now on."""
 
 
 class WorkerAdded(Struct):
+    """A worker has passed its checks."""
+
     worker: Worker
 
 
 class WorkerRemoved(Struct):
-    """It takes no further task. Those that it has are reported one by one, as ended, lost or returned."""
+    """A worker takes no further task. Those that it has are reported one by one, as ended, lost or returned."""
 
     name: str
     reason: str
 
 
 class DeviceStateChanged(Struct):
+    """A device that the scheduler has asked for has a new state."""
+
     worker: str
     device: str
     state: DeviceState
@@ -66,70 +68,64 @@ class DeviceStateChanged(Struct):
 
 
 class MemberLost(Struct):
-    """One member of a running gang is to start again on another worker."""
+    """One member of a running gang has lost its worker, and is to start again on another."""
 
     position: int
     rank: int
 
 
 class TimePassed(Struct):
+    """Some time has passed. The scheduler has no other clock."""
+
     seconds: float
-    awaits_workers: bool = False
-    """Some are about to join."""
+    awaits_workers: bool = False  # whether some are about to join
 
 
 class AttemptEnded(Struct):
+    """An attempt has ended, and may have added children."""
+
     position: int
     attempt: Attempt
     children: Sequence[ChildTask] = ()
-    reusable: dict[str, TaskRecord] | None = None
-    """Results that some of the children had before the run was resumed."""
+    reusable: dict[str, TaskRecord] | None = None  # results that children had before the run was resumed
 
 
 class TaskReturned(Struct):
-    """A task that was lined up in a slot has not started there, and will not."""
+    """A task that was sent to a slot has not started there, and will not."""
 
     position: int
 
 
 class StopRequested(Struct):
+    """The user has asked to stop the run, or only some tasks with their descendants."""
+
     reason: str
     at_once: bool = False
     positions: Sequence[int] | None = None
-    """None for the whole run. The children of these are meant too."""
     by_signal: bool = False
 
 
 class PauseRequested(Struct):
+    """The user has asked to pause or unpause the run, or only some tasks with their descendants."""
+
     paused: bool
     positions: Sequence[int] | None = None
 
 
 class ProcessSuspended(Struct):
-    """By Ctrl-Z, and no longer by `fg`; this leaves other pauses as they are."""
+    """The coordinator is suspended by Ctrl-Z, or continued by `fg`. This leaves other pauses as they are."""
 
     suspended: bool
 
 
-class Continued(Struct):
-    """Nothing has happened, but the dispatcher said that it has more to do."""
+class WorkContinued(Struct):
+    """Nothing has happened, but the scheduler has said that it has more to do."""
 
 
-SchedulerEvent = (
-    RunOpened
-    | WorkerAdded
-    | WorkerRemoved
-    | DeviceStateChanged
-    | MemberLost
-    | TimePassed
-    | AttemptEnded
-    | TaskReturned
-    | StopRequested
-    | PauseRequested
-    | ProcessSuspended
-    | Continued
-    | ResourcesGranted
-)
+_WorkerEvent = WorkerAdded | WorkerRemoved | DeviceStateChanged | ResourcesGranted
+_TaskEvent = AttemptEnded | TaskReturned | MemberLost
+ControlEvent = StopRequested | PauseRequested | ProcessSuspended
+SchedulerEvent = RunOpened | TimePassed | WorkContinued | _WorkerEvent | _TaskEvent | ControlEvent
 
 
 class MemberPlacement(Struct):
@@ -141,7 +137,7 @@ class MemberPlacement(Struct):
 
 
 class StartAttempt(Struct):
-    """In a busy slot, it starts when those before it have ended."""
+    """The instruction to start an attempt. In a busy slot, it starts when those before it have ended."""
 
     slot: int
     position: int
@@ -151,55 +147,40 @@ class StartAttempt(Struct):
     gpus: Sequence[int]
     losses: int
     device: str = ""
-    seats: Sequence[MemberPlacement] = ()
+    members: Sequence[MemberPlacement] = ()
 
 
 class MoveMember(Struct):
+    """The instruction to start a gang's lost member in another slot."""
+
     id: str
     rank: int
-    seat: MemberPlacement | None
-    """None if there is no room to wait for."""
+    placement: MemberPlacement | None  # None if no slot can be waited for
 
 
-class Lend(Struct):
-    slot: int
-    """Any of the worker's."""
-    device: str
-    is_wanted: bool
-
-
-class Recall(Struct):
-    """Have the slot return the tasks that are lined up in it."""
+class SendOrder(Struct):
+    """The instruction to pass an order on to a slot, or to its worker."""
 
     slot: int
-
-
-class Cancel(Struct):
-    slot: int
-    id: str
-    reason: str
-    at_once: bool
-
-
-class Freeze(Struct):
-    slot: int
-    id: str
-    frozen: bool
+    order: WorkerOrder
 
 
 class RecordResult(Struct):
-    """Keep this, the one result of a task."""
+    """The instruction to store the one result of a task."""
 
     record: TaskRecord
 
 
 class EmitEvent(Struct):
+    """The instruction to send an event to the run's listener."""
+
     event: Event
 
 
 class EndRun(Struct):
+    """The last instruction. Its `stop_reason` is empty if every task has its result."""
+
     stop_reason: str
-    """Empty if every task has its result."""
 
 
-Instruction = StartAttempt | MoveMember | Lend | Recall | Cancel | Freeze | RecordResult | EmitEvent | EndRun
+Instruction = StartAttempt | MoveMember | SendOrder | RecordResult | EmitEvent | EndRun

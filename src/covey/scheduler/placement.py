@@ -1,4 +1,4 @@
-"""Starts each task when its needs are met and there is room, or lines it up behind a short one."""
+"""Starts each task once its needs are met and a worker has the resources, and leases the devices that tasks need."""
 
 import heapq
 
@@ -6,269 +6,311 @@ from covey.model.device import DeviceState
 from covey.model.events import TasksWaiting
 from covey.model.task import ONE_CPU
 from covey.model.verdict import Verdict
-from covey.scheduler import messages as m, results
+from covey.protocol.slot import ReturnPrefetched
+from covey.protocol.worker import AcquireDevice, ReleaseDevice
+from covey.scheduler import gangs, messages as m
 from covey.scheduler.cluster import ClusterResources
-from covey.scheduler.gangs import shunned
 from covey.scheduler.resources import ANYWHERE, Allocation, DeviceEntry, Requirements, WorkerResources
-from covey.scheduler.results import Finalizer
+from covey.scheduler.results import TaskFinalizer
 from covey.scheduler.tasks import TaskEntry, TaskTable, position_of
 
-BATCH = 256
-"""How many tasks one answer looks at, so that a stop is heard amid a million that are skipped."""
-LOOKAHEAD = 20_000
-"""How many tasks may wait for room before it stops looking for one that fits."""
-SPARE_KINDS = 64
-"""Likewise for their different wants, beyond one for each worker and device. Each is tried after every result."""
-_ALONE_AFTER = 2
-"""Lost so often, a task gets a worker to itself, so that one that kills workers takes no other with it."""
-_MAX_LINED_UP = 100_000
-START_COST = 0.001
+BATCH = 256  # how many tasks one event looks at, so that a stop is heard amid a million that are skipped
+START_SECONDS = 0.001  # what starting a task is taken to cost
+_MAX_QUEUED = 20_000  # how many tasks may wait for resources before no further one is looked at
+_SPARE_QUEUES = 64  # likewise for queues, beyond one for each worker and device; each is tried after every result
+_EXCLUSIVE_AFTER_LOSSES = 2  # so that a task that kills its workers takes no other with it
+_MAX_PREFETCHED = 100_000
+_ACQUIRED = (DeviceState.BOOTING, DeviceState.READY)
 
 
-class Placer:
-    def __init__(self, board: TaskTable, fleet: ClusterResources, ledger: Finalizer) -> None:
-        self._board = board
-        self._fleet = fleet
-        self._ledger = ledger
-        self.leaders: dict[int, Allocation] = {}
-        """The slots whose tasks others may be lined up behind."""
-        self.lines: dict[Requirements, dict[int, Allocation]] = {}
-        """The slots in which tasks wait, by what the last of them wants."""
+class TaskPlacer:
+    """The part of the scheduler that gives tasks to slots. It appends its instructions to `instructions`."""
 
-    def fill(self) -> bool:
-        """Returns whether there is more to do."""
-        board = self._board
-        fleet = self._fleet
-        no_room_for: set[Requirements] = set()
-        firsts = sorted(queue[0] for queue in board.queues.values()) if board.queues and fleet.has_room() else []
-        for _ in range(BATCH + len(firsts)):
+    def __init__(
+        self, table: TaskTable, cluster: ClusterResources, finalizer: TaskFinalizer, instructions: list[m.Instruction]
+    ) -> None:
+        self._table = table
+        self._cluster = cluster
+        self._finalizer = finalizer
+        self._instructions = instructions
+        self._prefetchable: dict[int, Allocation] = {}  # by slot, those whose task others may be queued behind
+        self._prefetching: dict[Requirements, dict[int, Allocation]] = {}  # by what the queued tasks require
+
+    def start_tasks(self) -> bool:
+        """Starts the most urgent tasks that fit, and says whether there is more to do."""
+        table = self._table
+        cluster = self._cluster
+        blocked: set[Requirements] = set()
+        heads = sorted(queue[0] for queue in table.queues.values()) if table.queues and cluster.has_free_cpu() else []
+        for _ in range(BATCH + len(heads)):
             # With no worker at all, one task is looked at, so that the run says what it waits for.
-            if board.stop_reason or not (fleet.has_room() or not (fleet.pools or board.stranded)):
+            if table.stop_reason or (not cluster.has_free_cpu() and (cluster.workers or table.unschedulable)):
                 return False
-            if firsts and not (board.woken and board.woken[0] < firsts[0]):
-                queued = board.job(heapq.heappop(firsts))
-                if queued.want in no_room_for or not self._try_to_start(queued):
-                    no_room_for.add(queued.want)
-                elif queue := board.dequeue(queued):
-                    heapq.heappush(firsts, queue[0])
-            elif (board.queues and not firsts and self._has_looked_far()) or (due := board.next_ticket()) is None:
+            if heads and not (table.ready and table.ready[0] < heads[0]):
+                head = table.entry(heapq.heappop(heads))
+                if head.requirements in blocked or not self._try_to_start(head):
+                    blocked.add(head.requirements)
+                elif queue := table.dequeue(head):
+                    heapq.heappush(heads, queue[0])
+                continue
+            if table.queues and not heads and self._has_queued_enough():
                 return False
-            elif (job := self._admit(due)) and (job.want in no_room_for or not self._try_to_start(job)):
-                board.enqueue(job)
-                no_room_for.add(job.want)
+            key = table.next_key()
+            if key is None:
+                return False
+            entry = self._admit(key)
+            if entry and (entry.requirements in blocked or not self._try_to_start(entry)):
+                table.enqueue(entry)
+                blocked.add(entry.requirements)
         return True
 
-    def look_ahead(self) -> bool:
-        """Queues tasks although there is no room, to know what to ask an arbiter for. Returns whether there is more."""
-        board = self._board
+    def queue_ahead(self) -> bool:
+        """Queues tasks although nothing is free, to learn what to ask a server for. Says whether there are more."""
+        table = self._table
         for _ in range(BATCH):
-            if board.stop_reason or self._has_looked_far() or len(board.queues.get(ANYWHERE, ())) >= self._fleet.cpus:
+            could_use_all = len(table.queues.get(ANYWHERE, ())) >= self._cluster.cpus
+            if table.stop_reason or could_use_all or self._has_queued_enough():
                 return False
-            if (due := board.next_ticket()) is None:
+            key = table.next_key()
+            if key is None:
                 return False
-            if job := self._admit(due):
-                board.enqueue(job)
+            if entry := self._admit(key):
+                table.enqueue(entry)
         return True
 
-    def line_up(self, slot: int, pace: float) -> None:
-        """`pace` is the seconds of the slot's last task. Lines shrink towards the end, so that slots end together."""
-        board = self._board
-        if not ((grant := self.leaders.get(slot)) and grant.pool.is_open):
+    def prefetch(self, slot: int, last_seconds: float) -> None:
+        """Queues short tasks in a slot whose last task was short. Queues shrink near the end, so slots end together."""
+        table = self._table
+        allocation = self._prefetchable.get(slot)
+        if not (allocation and allocation.resources.is_open):
             return
-        pool = grant.pool
-        packing = grant.pool.packing
-        most = min(packing.tasks, 1 + min(board.unfinished // 2, _MAX_LINED_UP) // self._fleet.cpus)
+        limits = allocation.resources.prefetch
+        max_tasks = min(limits.tasks, 1 + min(table.unfinished // 2, _MAX_PREFETCHED) // self._cluster.cpus)
         for _ in range(BATCH):
-            if grant.users >= most or grant.load >= packing.seconds or board.stop_reason:
+            if allocation.tasks >= max_tasks or allocation.load >= limits.seconds or table.stop_reason:
                 return
-            if not (job := self._next_for(pool)):
+            entry = self._next_to_prefetch(allocation.resources)
+            if not entry:
                 return
-            seconds = board.expected.get(job.task.id, pace)
-            if seconds >= packing.short or not _may_wait_in_line(job):
-                board.enqueue(job)
+            seconds = table.config.expected.get(entry.task.id, last_seconds)
+            if seconds >= limits.short or not _may_be_prefetched(entry):
+                table.enqueue(entry)
                 return
-            job.load = seconds + START_COST
-            grant.users += 1
-            grant.load += job.load
-            self.lines.setdefault(job.want, {})[grant.slot] = grant
-            self._start(job, grant)
+            entry.load = seconds + START_SECONDS
+            allocation.tasks += 1
+            allocation.load += entry.load
+            self._prefetching.setdefault(entry.requirements, {})[slot] = allocation
+            self._start(entry, allocation)
 
     def recall_for_idle_slots(self) -> None:
-        for want, lines in list(self.lines.items()):
-            while lines and self._fleet.has_room_for(want):
-                if (grant := lines.pop(next(iter(lines)))).users > 1:
-                    self._ledger.out.append(m.Recall(grant.slot))
+        """Has busy slots return prefetched tasks that an idle slot could run."""
+        if not (self._prefetching and self._cluster.has_free_cpu()):
+            return
+        for requirements, slots in list(self._prefetching.items()):
+            while slots and self._cluster.fits(requirements):
+                allocation = slots.pop(next(iter(slots)))
+                if allocation.tasks > 1:
+                    self._instructions.append(m.SendOrder(allocation.slot, ReturnPrefetched()))
                     break
-            if not lines:
-                del self.lines[want]
+            if not slots:
+                del self._prefetching[requirements]
 
-    def recall_from(self, pool: WorkerResources) -> None:
-        for lines in self.lines.values():
-            for slot in pool.worker.slots:
-                if (grant := lines.pop(slot, None)) and grant.users > 1:
-                    self._ledger.out.append(m.Recall(slot))
+    def recall_from(self, resources: WorkerResources) -> None:
+        """Has all of a worker's slots return their prefetched tasks."""
+        for slots in self._prefetching.values():
+            for slot in resources.worker.slots:
+                allocation = slots.pop(slot, None)
+                if allocation and allocation.tasks > 1:
+                    self._instructions.append(m.SendOrder(slot, ReturnPrefetched()))
 
-    def reseat(self) -> None:
-        """Moves members whose workers are lost. Waiting for the room of another gang could be a deadlock."""
-        board = self._board
-        fleet = self._fleet
-        waiting = board.unseated
-        board.unseated = []
-        may_wait = not all(job.seats for job in board.running.values())
-        for position, rank in waiting:
-            job = board.running[position]
-            assert job.seats
-            others = [grant.pool for index, grant in enumerate(job.seats) if index != rank]
-            want = Requirements(job.want.demand, job.want.tools, shunned(job.want, others, fleet.pools.values()))
-            if grant := fleet.take(want):
-                fleet.give_back(job.seats[rank])
-                job.seats[rank] = grant
-            elif may_wait and not fleet.why_never(want):
-                board.unseated.append((position, rank))
-                continue
-            self._ledger.out.append(m.MoveMember(job.task.id, rank, _seat(job, grant) if grant else None))
+    def release(self, entry: TaskEntry, allocation: Allocation) -> None:
+        """Takes a task out of its slot. The caller gives it its next state."""
+        table = self._table
+        del table.running[entry.position]
+        allocation.tasks -= 1
+        allocation.load -= entry.load
+        entry.allocation = None
+        entry.frozen = False
+        entry.load = 0.0
+        if not allocation.tasks:
+            self._prefetchable.pop(allocation.slot, None)
+            self._cluster.release(allocation)
+        if entry.members:
+            for member in entry.members[1:]:
+                self._cluster.release(member)
+            entry.members = None
+            table.lost_members = [lost for lost in table.lost_members if lost[0] != entry.position]
 
-    def want_of(self, job: TaskEntry) -> Requirements:
-        task = job.task
-        lacked = self._fleet.lacked
-        if task.demand is ONE_CPU and not (lacked or job.losses or task.gang):
+    def move_lost_members(self) -> None:
+        """Finds slots for the members whose workers are lost."""
+        table = self._table
+        cluster = self._cluster
+        lost_members, table.lost_members = table.lost_members, []
+        may_wait = not all(entry.members for entry in table.running.values())  # two gangs could wait for each other
+        for position, rank in lost_members:
+            entry = table.running[position]
+            assert entry.members
+            others = [member.resources for index, member in enumerate(entry.members) if index != rank]
+            excluded = gangs.excluded_workers(entry.requirements, others, cluster.workers.values())
+            requirements = Requirements(entry.requirements.demand, entry.requirements.tools, excluded)
+            if allocation := cluster.allocate(requirements):
+                cluster.release(entry.members[rank])
+                entry.members[rank] = allocation
+                self._instructions.append(m.MoveMember(entry.task.id, rank, _placement(entry, allocation)))
+            elif may_wait and not cluster.why_never(requirements):
+                table.lost_members.append((position, rank))
+            else:
+                self._instructions.append(m.MoveMember(entry.task.id, rank, None))
+
+    def lease_devices(self) -> None:
+        """Releases the devices that another process waits for, and asks for those that queued tasks need."""
+        table = self._table
+        for resources, device in self._cluster.devices:
+            if device.state is DeviceState.CONTENDED and not device.is_in_use:
+                device.state = DeviceState.IDLE
+                self._instructions.append(m.SendOrder(resources.worker.first_slot, ReleaseDevice(device.name)))
+        if table.is_paused or table.is_suspended or table.stop_reason:
+            return
+        for requirements, queue in table.queues.items():
+            if requirements.demand.device:
+                self._acquire_devices(requirements, len(queue))
+
+    def requirements_of(self, entry: TaskEntry) -> Requirements:
+        task = entry.task
+        lacked = self._cluster.lacked_tools
+        if task.demand is ONE_CPU and not (lacked or entry.losses or task.gang):
             return ANYWHERE
         tools = frozenset(() if b"PATH" in task.command.env else task.tools) & lacked
         if task.gang:
             return Requirements(task.demand, tools, shape=task.gang.shape)
-        return Requirements(task.demand, tools, job.not_on, job.losses >= _ALONE_AFTER)
+        exclusive = entry.losses >= _EXCLUSIVE_AFTER_LOSSES
+        return Requirements(task.demand, tools, entry.excluded_workers, exclusive)
 
-    def _has_looked_far(self) -> bool:
-        board = self._board
-        fleet = self._fleet
-        return board.queued >= LOOKAHEAD or len(board.queues) >= SPARE_KINDS + len(fleet.pools) + len(fleet.berths)
+    def _acquire_devices(self, requirements: Requirements, tasks: int) -> None:
+        key = requirements.demand.device
+        devices = [pair for pair in self._cluster.devices if pair[1].key == key and pair[0].suits(requirements)]
+        tasks -= sum(device.state in _ACQUIRED and not device.is_in_use for _, device in devices)
+        for resources, device in devices:
+            if tasks > 0 and device.state is DeviceState.IDLE and self._may_acquire(resources, device):
+                device.state = DeviceState.BOOTING
+                tasks -= 1
+                self._instructions.append(m.SendOrder(resources.worker.first_slot, AcquireDevice(device.name)))
 
-    def _next_for(self, pool: WorkerResources) -> TaskEntry | None:
-        """The most urgent job that the pool could take and that has no room anywhere."""
-        board = self._board
+    def _may_acquire(self, resources: WorkerResources, device: DeviceEntry) -> bool:
+        acquired = sum(each.state in _ACQUIRED for each in resources.devices_with(device.key))
+        if device.is_in_use or not resources.is_open or acquired >= resources.capacity.cpus:
+            return False
+        # Several workers may reach one device, and no lock spans hosts.
+        elsewhere = (other for owner, other in self._cluster.devices if owner is not resources)
+        same = (other for other in elsewhere if other.identity == device.identity)
+        return all(other.state.is_released and not other.is_in_use for other in same)
+
+    def _has_queued_enough(self) -> bool:
+        max_queues = _SPARE_QUEUES + len(self._cluster.workers) + len(self._cluster.devices)
+        return self._table.queued_count >= _MAX_QUEUED or len(self._table.queues) >= max_queues
+
+    def _next_to_prefetch(self, resources: WorkerResources) -> TaskEntry | None:
+        """Returns the most urgent task that this worker could take, and for which no slot is free anywhere."""
+        table = self._table
         for _ in range(BATCH):
-            queued = board.first_queued(pool.suits) if board.queues else None
-            if queued and not (board.woken and board.woken[0] < queued.ticket):
-                board.dequeue(queued)
+            queued = table.first_queued(resources.suits) if table.queues else None
+            if queued and not (table.ready and table.ready[0] < queued.key):
+                table.dequeue(queued)
                 return queued
             # A task that waits for its needs may soon be ready, and is more urgent than any that come after it.
-            if board.waiting.by_need or self._has_looked_far() or board.stop_reason or self._fleet.has_room():
+            if table.waiting_on_needs or table.stop_reason or self._has_queued_enough() or self._cluster.has_free_cpu():
                 return None
-            if (due := board.next_ticket()) is None:
+            key = table.next_key()
+            if key is None:
                 return None
-            if job := self._admit(due):
-                if pool.suits(job.want):
-                    return job
-                board.enqueue(job)
+            if entry := self._admit(key):
+                if resources.suits(entry.requirements):
+                    return entry
+                table.enqueue(entry)
         return None
 
-    def _admit(self, ticket: int) -> TaskEntry | None:
-        """The job, if all that it lacks is room."""
-        board = self._board
-        position = position_of(ticket)
-        if board.verdict(position):
+    def _admit(self, key: int) -> TaskEntry | None:
+        """Looks at a task whose turn has come. Returns it if it lacks only resources, and else gives it its state."""
+        table = self._table
+        position = position_of(key)
+        if table.verdict(position):
             return None
-        needs = board.needs(position)
-        if needs and board.waiting.holds(ticket, needs):
+        needs = table.needs(position)
+        if needs and table.wait_on_needs(key, needs):
             return None
-        if position in board.held:
-            board.set_aside.append(ticket)
+        if position in table.paused_positions:
+            table.pause(key)
             return None
-        job = board.job(ticket)
-        finish = self._ledger.finish
-        task = job.task
-        if task.skip:
-            finish(job, Verdict.SKIP, task.skip)
-        elif needs and (unmet := results.of_needs(board, needs)):
-            finish(job, *unmet)
-        elif task.is_group:
-            finish(job, *((Verdict.PASS, "") if needs else (Verdict.SKIP, "the group is empty")))
+        entry = table.entry(key)
+        if entry.task.skip:
+            self._finalizer.finish(entry, Verdict.SKIP, entry.task.skip)
+        elif needs and (outcome := self._finalizer.outcome_of_needs(needs)):
+            self._finalizer.finish(entry, *outcome)
+        elif entry.task.is_group:
+            verdict, reason = (Verdict.PASS, "") if needs else (Verdict.SKIP, "the group is empty")
+            self._finalizer.finish(entry, verdict, reason)
         else:
-            job.want = self.want_of(job)
-            if not (never := self._fleet.why_never(job.want)):
-                return job
-            self._strand(job, never)
+            entry.requirements = self.requirements_of(entry)
+            why_never = self._cluster.why_never(entry.requirements)
+            if not why_never:
+                return entry
+            self._on_unschedulable(entry, why_never)
         return None
 
-    def _strand(self, job: TaskEntry, reason: str) -> None:
-        board = self._board
-        if job.not_on:  # a witness, which probation will soon let run anywhere
-            board.enqueue(job)
-        elif not board.patience or job.want in board.given_up:
-            self._ledger.finish(job, Verdict.ERROR, reason)
-            self._ledger.count_failure()
+    def _on_unschedulable(self, entry: TaskEntry, reason: str) -> None:
+        table = self._table
+        timeout = table.config.worker_timeout
+        if entry.excluded_workers:  # a canary, which the bad-worker detector will soon let run anywhere
+            table.enqueue(entry)
+        elif not timeout or entry.requirements in table.timed_out:
+            self._finalizer.finish(entry, Verdict.ERROR, reason)
+            self._finalizer.count_failure()
         else:
-            if job.want not in board.stranded:
-                self._ledger.out.append(m.EmitEvent(TasksWaiting(job.task.id, reason, board.patience)))
-            board.strand(job)
+            if entry.requirements not in table.unschedulable:
+                self._instructions.append(m.EmitEvent(TasksWaiting(entry.task.id, reason, timeout)))
+            table.mark_unschedulable(entry)
 
-    def _try_to_start(self, job: TaskEntry) -> bool:
-        if job.want.shape:
-            if seats := self._fleet.seat(job.want):
-                job.seats = seats
-                self._start(job, seats[0])
-            return bool(seats)
-        if grant := self._fleet.take(job.want):
-            if _may_wait_in_line(job):
-                self.leaders[grant.slot] = grant
-            self._start(job, grant)
-        return grant is not None
+    def _try_to_start(self, entry: TaskEntry) -> bool:
+        if entry.requirements.shape:
+            if members := self._cluster.allocate_gang(entry.requirements):
+                entry.members = members
+                self._start(entry, members[0])
+            return bool(members)
+        if allocation := self._cluster.allocate(entry.requirements):
+            if _may_be_prefetched(entry):
+                self._prefetchable[allocation.slot] = allocation
+            self._start(entry, allocation)
+        return allocation is not None
 
-    def _start(self, job: TaskEntry, grant: Allocation) -> None:
-        job.grant = grant
-        self._board.running[job.position] = job
-        task = job.task
-        number = len(job.attempts) + 1
-        cpus = task.demand.cpus or grant.cpus
-        start = m.StartAttempt(grant.slot, job.position, task, number, cpus, grant.gpus, job.losses)
-        if grant.berth:
-            start.device = grant.berth.name
-        if job.seats:
-            start.seats = [_seat(job, each) for each in job.seats]
-        self._ledger.out.append(start)
-
-
-def _seat(job: TaskEntry, grant: Allocation) -> m.MemberPlacement:
-    return m.MemberPlacement(grant.slot, job.task.demand.cpus or grant.pool.capacity.cpus, grant.gpus)
-
-
-def _may_wait_in_line(job: TaskEntry) -> bool:
-    """The cache reads a task's files just before it starts; and when a worker is lost, all of a line may have run."""
-    task = job.task
-    demand = job.task.demand
-    is_small = demand is ONE_CPU or (demand.cpus, demand.memory, demand.gpus, demand.device) == (1, 0, 0, "")
-    return is_small and task.rerun and not (task.cache or task.services or task.gang or job.losses)
+    def _start(self, entry: TaskEntry, allocation: Allocation) -> None:
+        self._table.start(entry, allocation)
+        start = m.StartAttempt(
+            slot=allocation.slot,
+            position=entry.position,
+            task=entry.task,
+            attempt=len(entry.attempts) + 1,
+            cpus=entry.task.demand.cpus or allocation.cpus,
+            gpus=allocation.gpus,
+            losses=entry.losses,
+        )
+        if allocation.device:
+            start.device = allocation.device.name
+        if entry.members:
+            start.members = [_placement(entry, member) for member in entry.members]
+        self._instructions.append(start)
 
 
-_ON_THEIR_WAY = (DeviceState.BOOTING, DeviceState.READY)
+def _placement(entry: TaskEntry, allocation: Allocation) -> m.MemberPlacement:
+    cpus = entry.task.demand.cpus or allocation.resources.capacity.cpus
+    return m.MemberPlacement(allocation.slot, cpus, allocation.gpus)
 
 
-def lend(fleet: ClusterResources, board: TaskTable) -> list[m.Lend]:
-    orders = []
-    for pool, berth in fleet.berths:
-        if berth.state == DeviceState.CONTENDED and not berth.is_in_use:
-            berth.state = DeviceState.IDLE
-            orders.append(m.Lend(pool.worker.first_slot, berth.name, False))
-    if board.paused or board.suspended or board.stop_reason:
-        return orders
-    waiting = {want: len(queue) for want, queue in board.queues.items() if want.demand.device}
-    for want, tasks in waiting.items():
-        berths = [(pool, berth) for pool, berth in fleet.berths if berth.key == want.demand.device and pool.suits(want)]
-        tasks -= sum(berth.state in _ON_THEIR_WAY and not berth.is_in_use for _, berth in berths)
-        for pool, berth in berths:
-            if tasks > 0 and berth.state == DeviceState.IDLE and _may_ask(fleet, pool, berth):
-                berth.state = DeviceState.BOOTING
-                tasks = tasks - 1
-                orders.append(m.Lend(pool.worker.first_slot, berth.name, True))
-    return orders
+def _may_be_prefetched(entry: TaskEntry) -> bool:
+    """Says whether a task may wait in a slot's queue.
 
-
-def _may_ask(fleet: ClusterResources, pool: WorkerResources, berth: DeviceEntry) -> bool:
-    """Not for more than the worker has slots. Several workers may reach one device, and no lock spans hosts."""
-    if (
-        berth.is_in_use
-        or sum(b.state in _ON_THEIR_WAY for b in pool.berths if b.key == berth.key) >= pool.capacity.cpus
-    ):
-        return False
-    twins = (other for home, other in fleet.berths if other.identity == berth.identity and home is not pool)
-    return pool.is_open and all(twin.state.is_released and not twin.is_in_use for twin in twins)
+    The cache reads a task's files just before it starts. And when a worker is lost, all that it had may have run.
+    """
+    task = entry.task
+    demand = task.demand
+    is_small = demand is ONE_CPU or (demand.cpus == 1 and not (demand.memory or demand.gpus or demand.device))
+    return is_small and task.rerun and not (task.cache or task.services or task.gang or entry.losses)

@@ -1,130 +1,145 @@
-"""Gives each task its one result, also where a run or a task is stopped."""
+"""Gives each task its one result: from its attempts, its needs, its children or a stop."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from covey.model.events import RunStopping, TasksAdded
-from covey.model.matrix import groups_of
+from covey.model.matrix import GroupMemo, NeedGroup, groups_of
 from covey.model.result import TaskRecord
 from covey.model.text import count
 from covey.model.verdict import Verdict
+from covey.protocol.slot import CancelTask
 from covey.scheduler import messages as m
 from covey.scheduler.tasks import TaskEntry, TaskTable
 
+Outcome = tuple[Verdict, str]  # with its reason
 
-class Finalizer:
-    def __init__(self, board: TaskTable) -> None:
-        self._board = board
-        self.out: list[m.Instruction] = []
 
-    def settle(self, job: TaskEntry, fact: m.AttemptEnded | None = None) -> None:
-        """After a job's last attempt."""
-        stop_reason = job.stop_reason or self._board.stop_reason
-        verdict, reason = of_attempts(job, stop_reason)
-        if not (fact and fact.children):
-            self.finish(job, verdict, reason)
+class TaskFinalizer:
+    """The part of the scheduler that ends tasks, and stops the run. It appends its instructions to `instructions`."""
+
+    def __init__(self, table: TaskTable, instructions: list[m.Instruction]) -> None:
+        self._table = table
+        self._instructions = instructions
+        self._failures = table.config.failures
+        self._unmet_in = GroupMemo(self._unmet_needs)
+
+    def finish_attempts(self, entry: TaskEntry, event: m.AttemptEnded | None = None) -> None:
+        """Ends a task after its last attempt, or has it wait for the children that this added."""
+        stop_reason = entry.stop_reason or self._table.stop_reason
+        verdict, reason = _outcome_of_attempts(entry, stop_reason)
+        if not (event and event.children):
+            self.finish(entry, verdict, reason)
         else:
-            self._board.add_children(job, fact.children)
-            self.out.append(m.EmitEvent(TasksAdded(job.task.id, len(fact.children))))
-            for position, child in zip(job.children, fact.children, strict=True):
-                if fact.reusable and (record := fact.reusable.get(child.task.id)):
-                    self._keep(replace(record, position=position))
+            self._table.add_children(entry, event.children)
+            self._instructions.append(m.EmitEvent(TasksAdded(entry.task.id, len(event.children))))
+            for position, child in zip(entry.children, event.children, strict=True):
+                if event.reusable and (record := event.reusable.get(child.task.id)):
+                    self._record(replace(record, position=position))
             if stop_reason:
-                self.drop(job.children, stop_reason)
+                self.cancel(entry.children, stop_reason)
         if verdict is not Verdict.PASS and verdict.red and verdict is not Verdict.CANCELLED:
             self.count_failure()
 
-    def finish(self, job: TaskEntry, verdict: Verdict, reason: str) -> None:
-        self._keep(TaskRecord(job.position, job.task.id, verdict, reason, job.task, job.attempts))
+    def finish(self, entry: TaskEntry, verdict: Verdict, reason: str) -> None:
+        self._record(TaskRecord(entry.position, entry.task.id, verdict, reason, entry.task, entry.attempts))
+
+    def outcome_of_needs(self, needs: Sequence[int]) -> Outcome | None:
+        """Returns the outcome that a task's ended needs force on it, or None if they all passed."""
+        groups = [self._unmet_in(group) for group in groups_of(needs)]
+        red = [red for red, _ in groups if red]
+        unmet = red or [excused for _, excused in groups if excused]
+        if not unmet:
+            return None
+        first = unmet[0][0]
+        reason = f"needs {self._table.id(first)} ({self._table.verdict(first)})"
+        if more := sum(map(len, unmet)) - 1:
+            reason += f" and {more:,} more"
+        return Verdict.BLOCKED if red else Verdict.SKIP, reason
 
     def count_failure(self) -> None:
-        board = self._board
-        board.failures += 1
-        if board.max_failures and board.failures >= board.max_failures and not board.stop_reason:
-            self.stop(m.StopRequested(f"--max-failures {board.max_failures} reached"))
+        limit = self._table.config.max_failures
+        self._failures += 1
+        if limit and self._failures >= limit and not self._table.stop_reason:
+            self.stop_run(f"--max-failures {limit} reached")
 
-    def stop(self, fact: m.StopRequested) -> None:
-        board = self._board
-        if fact.positions is not None:
-            self.drop(fact.positions, fact.reason, fact.at_once)
-            return
-        if not board.stop_reason:
-            board.stop_reason = fact.reason
-            self.out.append(m.EmitEvent(RunStopping(fact.reason)))
+    def stop_run(self, reason: str, at_once: bool = False) -> None:
+        table = self._table
+        if not table.stop_reason:
+            table.stop_reason = reason
+            self._instructions.append(m.EmitEvent(RunStopping(reason)))
         # The rest need no result of their own to be reported as cancelled.
-        begun = [position for position, job in board.jobs.items() if job.grant or job.attempts]
-        self.drop(begun, board.stop_reason, fact.at_once)
+        begun = [position for position, entry in table.entries.items() if entry.allocation or entry.attempts]
+        self.cancel(begun, table.stop_reason, at_once)
 
-    def drop(self, positions: Sequence[int], reason: str, at_once: bool = False) -> None:
-        board = self._board
-        board.reconsider()
-        for position in list(board.subtree(positions)):
-            job = board.jobs.get(position)
-            if job and job.grant:
-                if at_once or not job.stop_reason:
-                    self.out.append(m.Cancel(job.grant.slot, job.task.id, job.stop_reason or reason, at_once))
-                job.stop_reason = job.stop_reason or reason
-                job.frozen = False
-            elif job and job.attempts:
-                if not job.children:  # a parent ends with its last child
-                    self.finish(job, *of_attempts(job, reason))
-            elif not board.verdict(position):
-                self._keep(TaskRecord(position, board.id(position), Verdict.CANCELLED, f"never started: {reason}"))
+    def cancel(self, positions: Sequence[int], reason: str, at_once: bool = False) -> None:
+        """Cancels these tasks and their descendants. A running one gets its result when its attempt has ended."""
+        table = self._table
+        table.reconsider()  # a queue cannot give up a task in its middle
+        for position in list(table.unfinished_subtrees(positions)):
+            entry = table.entries.get(position)
+            if entry and entry.allocation:
+                if at_once or not entry.stop_reason:
+                    order = CancelTask(entry.task.id, entry.stop_reason or reason, at_once)
+                    self._instructions.append(m.SendOrder(entry.allocation.slot, order))
+                entry.stop_reason = entry.stop_reason or reason
+                entry.frozen = False
+            elif entry and entry.attempts:
+                if not entry.children:  # a parent ends with its last child
+                    self.finish(entry, *_outcome_of_attempts(entry, reason))
+            elif not table.verdict(position):
+                self._record(TaskRecord(position, table.id(position), Verdict.CANCELLED, f"never started: {reason}"))
 
-    def _keep(self, record: TaskRecord) -> None:
-        board = self._board
+    def _record(self, record: TaskRecord) -> None:
+        """Records a result, and that of each ancestor whose last child has thereby ended."""
+        table = self._table
         while True:
-            board.record(record.position, record.verdict)
-            self.out.append(m.RecordResult(record))
-            if record.position not in board.added:
+            table.finish(record.position, record.verdict)
+            self._instructions.append(m.RecordResult(record))
+            if record.position not in table.children:
                 return
-            job = board.jobs[board.added[record.position].parent]
-            job.open_children -= 1
-            if job.open_children:
+            parent = table.entries[table.children[record.position].parent]
+            parent.open_children -= 1
+            if parent.open_children:
                 return
-            record = TaskRecord(job.position, job.task.id, *with_children(board, job), job.task, job.attempts)
+            verdict, reason = self._outcome_with_children(parent)
+            record = TaskRecord(parent.position, parent.task.id, verdict, reason, parent.task, parent.attempts)
+
+    def _unmet_needs(self, group: NeedGroup) -> tuple[list[int], list[int]]:
+        """Returns the red tasks of a group that has ended, and those that are skip or xfail."""
+        red = []
+        excused = []
+        for need in group:
+            verdict = self._table.verdict(need)
+            if verdict in (Verdict.SKIP, Verdict.XFAIL):
+                excused.append(need)
+            elif verdict and verdict.red:
+                red.append(need)
+        return red, excused
+
+    def _outcome_with_children(self, parent: TaskEntry) -> Outcome:
+        own, reason = _outcome_of_attempts(parent)
+        red, _ = self._unmet_needs(parent.children)
+        if not red:
+            return own, reason
+        share = f"{len(red):,} of {count(len(parent.children), 'child', 'children')} red: {self._table.id(red[0])}"
+        verdict, reason = (own, f"{reason}; {share}") if own.red else (Verdict.FAIL, share)
+        is_unfinished = any(self._table.verdict(child) is Verdict.CANCELLED for child in red)
+        return Verdict.CANCELLED if is_unfinished else verdict, reason
 
 
-Outcome = tuple[Verdict, str]
-
-
-def of_attempts(job: TaskEntry, stop_reason: str = "") -> Outcome:
-    last = job.attempts[-1]
+def _outcome_of_attempts(entry: TaskEntry, stop_reason: str = "") -> Outcome:
+    last = entry.attempts[-1]
     if last.lost:
         if stop_reason:
             return Verdict.CANCELLED, stop_reason
-        cause = f"it has now been lost {job.losses + 1} times" if job.task.rerun else "it has rerun = false"
-        if (gang := job.task.gang) and gang.restarts is not None:
-            cause = f"it has restarts = {gang.restarts}"
-        return Verdict.ERROR, f"{last.reason}; {cause}"
-    if len(job.attempts) > job.losses + 1:
-        before = next(attempt for attempt in job.attempts[-2::-1] if not attempt.lost)
+        return Verdict.ERROR, f"{last.reason}; {entry.task.why_not_rerun}"
+    if len(entry.attempts) > entry.losses + 1:
+        before = next(attempt for attempt in entry.attempts[-2::-1] if not attempt.lost)
         if last.verdict is Verdict.PASS:
-            return Verdict.FLAKY, f"passed on attempt {last.number}, after: {before.reason}"
+            cause = f" ({before.interference})" if before.interference else ""
+            return Verdict.FLAKY, f"passed on attempt {last.number}, after: {before.reason}{cause}"
         if last.verdict is Verdict.SKIP:  # a retry that declines to run clears nothing
             return before.verdict, f"{before.reason}; attempt {last.number} skipped itself"
     return last.verdict, last.reason
-
-
-def of_needs(board: TaskTable, needs: Sequence[int]) -> Outcome | None:
-    """None if they all passed."""
-    groups = [board.not_passed(group) for group in groups_of(needs)]
-    red = [red for red, _ in groups if red]
-    if not (culprits := red or [excused for _, excused in groups if excused]):
-        return None
-    first = culprits[0][0]
-    more = sum(map(len, culprits)) - 1
-    others = f" and {more:,} more" if more else ""
-    return Verdict.BLOCKED if red else Verdict.SKIP, f"needs {board.id(first)} ({board.verdict(first)}){others}"
-
-
-def with_children(board: TaskTable, job: TaskEntry) -> Outcome:
-    own, reason = of_attempts(job)
-    red = [(child, verdict) for child in job.children if (verdict := board.verdict(child)) and verdict.red]
-    if not red:
-        return own, reason
-    share = f"{len(red):,} of {count(len(job.children), 'child', 'children')} red: {board.id(red[0][0])}"
-    is_unfinished = any(verdict is Verdict.CANCELLED for _, verdict in red)
-    verdict = Verdict.CANCELLED if is_unfinished else own if own.red else Verdict.FAIL
-    return verdict, f"{reason}; {share}" if own.red else share

@@ -1,214 +1,220 @@
-"""Takes one fact at a time, and answers with what is to be done about it."""
+"""The scheduler of one run, which takes one event at a time and answers with instructions."""
 
-import heapq
+from collections import Counter
 
 from covey.model.events import RunPaused, RunUnpaused, WorkerLeft
 from covey.model.verdict import Verdict
+from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
+from covey.protocol.slot import PauseTask
 from covey.scheduler import messages as m
 from covey.scheduler.bad_workers import BadWorkerDetector
 from covey.scheduler.cluster import ClusterResources
-from covey.scheduler.placement import START_COST, Placer, lend
+from covey.scheduler.placement import START_SECONDS, TaskPlacer
 from covey.scheduler.resources import Allocation
-from covey.scheduler.results import Finalizer
-from covey.scheduler.status import StatusView
-from covey.scheduler.tasks import TaskEntry, TaskTable
+from covey.scheduler.results import TaskFinalizer
+from covey.scheduler.tasks import TaskTable
 
 
 class Scheduler:
-    def __init__(
-        self, assignment: m.SchedulerConfig, shares_workers: bool = False, most_cpus: int | None = None
-    ) -> None:
-        """One that shares its workers gets no more of one that it has `most_cpus` of."""
-        self.has_more = False
-        """Whether it wants to be nudged."""
-        self._is_open = self._is_closed = False
-        board, fleet = self._board, self._fleet = TaskTable(assignment), ClusterResources()
-        self._ledger = Finalizer(board)
-        self._starter = Placer(board, fleet, self._ledger)
-        self._probation = BadWorkerDetector(board, fleet, self._ledger.settle, self._set_aside)
-        self._tenancy = None
-        if shares_workers:
+    """A state machine that decides what runs where and when. The coordinator carries its instructions out."""
+
+    def __init__(self, config: m.SchedulerConfig) -> None:
+        self.has_more = False  # whether it wants a Continued event
+        self._is_open = False
+        self._has_ended = False
+        self._instructions: list[m.Instruction] = []  # for the current event; all parts append to it
+        self.table = TaskTable(config)
+        self.cluster = ClusterResources()
+        self._finalizer = TaskFinalizer(self.table, self._instructions)
+        self.placer = TaskPlacer(self.table, self.cluster, self._finalizer, self._instructions)
+        self._bad_workers = BadWorkerDetector(self.table, self.cluster, self._finalizer, self._remove_bad_worker)
+        self._fair_share = None
+        if config.shares_workers:
             from covey.scheduler.fair_share import FairShareClient
 
-            self._tenancy = FairShareClient(board, fleet, most_cpus)
+            self._fair_share = FairShareClient(self.table, self.cluster)
 
-    def handle(self, fact: m.SchedulerEvent) -> list[m.Instruction]:
-        out: list[m.Instruction] = []
-        if self._is_closed:
-            return out
-        self._ledger.out = out
-        board = self._board
-        fleet = self._fleet
-        starter = self._starter
-        tenancy = self._tenancy
-        brisk = None
-        pace = 0.0
-        if type(fact) is m.AttemptEnded:
-            brisk = self._on_attempt(fact)
-            pace = fact.attempt.seconds
+    def handle(self, event: m.SchedulerEvent) -> list[m.Instruction]:
+        if self._has_ended:
+            return []
+        if type(event) is m.AttemptEnded:
+            self._schedule(self._on_attempt_ended(event), event.attempt.seconds)
         else:
-            self._on_other(fact)
-            if not self._is_open:
-                return out
+            self._on_other_event(event)
+            if self._is_open:
+                self._schedule(None, 0.0)
+        instructions = self._instructions.copy()
+        self._instructions.clear()
+        return instructions
+
+    def demand_update(self) -> DemandUpdate | None:
+        """Returns what to tell the server's fair-share scheduler, once the events at hand have been handled."""
+        return self._fair_share.demand_update() if self._fair_share and self._is_open and not self._has_ended else None
+
+    def validate(self) -> None:
+        """Raises AssertionError if the tasks' states, their containers and the workers' resources disagree."""
+        self.table.validate(entry.position for streak in self._bad_workers.streaks.values() for entry in streak.held)
+        allocations: dict[int, Allocation] = {}
+        tasks_by_slot = Counter[int]()
+        for entry in self.table.running.values():
+            assert entry.allocation
+            for allocation in entry.members or [entry.allocation]:
+                assert allocations.setdefault(allocation.slot, allocation) is allocation, "a slot is allocated twice"
+                tasks_by_slot[allocation.slot] += 1
+        assert all(allocations[slot].tasks == tasks for slot, tasks in tasks_by_slot.items())
+        for resources in self.cluster.workers.values():
+            own = [allocation for allocation in allocations.values() if allocation.resources is resources]
+            cpus = resources.cpus + sum(allocation.cpus for allocation in own)
+            memory = resources.memory + sum(allocation.memory for allocation in own)
+            gpus = [*resources.gpus, *(gpu for allocation in own for gpu in allocation.gpus)]
+            assert min(resources.cpus, resources.memory) >= 0, f"{resources.worker.name} is overcommitted"
+            assert len(set(gpus)) == len(gpus), f"a GPU of {resources.worker.name} is allocated twice"
+            if not self._fair_share:
+                capacity = resources.capacity
+                assert (cpus, memory, len(gpus)) == (capacity.cpus, capacity.memory, capacity.gpus), "resources leak"
+
+    def _schedule(self, prefetch_slot: int | None, last_seconds: float) -> None:
+        """Starts what can start after an event, and ends the run if nothing is left."""
+        table = self.table
         self.has_more = False
-        fleet.forget_reservations()
-        if board.unseated:
-            starter.reseat()
-        if not (board.paused or board.suspended):
-            self.has_more = starter.fill()
-            if brisk is not None and not board.max_failures:  # a line would run on past the limit
-                starter.line_up(brisk, pace)
-            if tenancy:
-                self.has_more |= starter.look_ahead()
-        if not board.running and (board.stop_reason or not board.unfinished):
-            self._is_closed = True
+        self.cluster.clear_reservations()
+        if table.lost_members:
+            self.placer.move_lost_members()
+        if not (table.is_paused or table.is_suspended):
+            self.has_more = self.placer.start_tasks()
+            if prefetch_slot is not None and not table.config.max_failures:  # queued tasks would run on past the limit
+                self.placer.prefetch(prefetch_slot, last_seconds)
+            if self._fair_share:
+                self.has_more |= self.placer.queue_ahead()
+        if not table.running and (table.stop_reason or not table.unfinished):
+            self._has_ended = True
             self.has_more = False
-            return [*out, m.EndRun(board.stop_reason)]
-        if fleet.berths:
-            if tenancy:
-                tenancy.pass_devices_on()
-            out += lend(fleet, board)
-        if starter.lines and not self.has_more and fleet.has_room():
-            starter.recall_for_idle_slots()
-        return out
+            self._instructions.append(m.EndRun(table.stop_reason))
+            return
+        if self.cluster.devices:
+            if self._fair_share:
+                self._fair_share.apply_deferred()
+            self.placer.lease_devices()
+        if not self.has_more:
+            self.placer.recall_for_idle_slots()
 
-    def claim(self) -> DemandUpdate | None:
-        """What to tell the arbiter, once the facts at hand are dealt with."""
-        return self._tenancy.claim() if self._tenancy and self._is_open and not self._is_closed else None
-
-    def view(self) -> StatusView:
-        return StatusView(self._board, self._fleet, self._starter.want_of)
-
-    def _on_other(self, fact: m.SchedulerEvent) -> None:
-        board = self._board
-        match fact:
+    def _on_other_event(self, event: m.SchedulerEvent) -> None:
+        table = self.table
+        match event:
             case m.TaskReturned():
-                self._on_returned(fact.position)
+                self._on_task_returned(event.position)
             case m.TimePassed():
-                self._probation.tick(fact.seconds)
-                if not fact.awaits_workers:
-                    board.wait_for_workers(fact.seconds)
+                self._bad_workers.on_time_passed(event.seconds)
+                if not (event.awaits_workers or table.is_paused or table.is_suspended):
+                    table.age_unschedulable(event.seconds)
             case m.RunOpened():
                 self._is_open = True
             case m.WorkerAdded():
-                self._on_joined(fact)
+                self._add_worker(event.worker)
             case m.WorkerRemoved():
-                self._on_left(fact)
+                self._remove_worker(event.name, event.reason)
             case m.DeviceStateChanged():
-                if not (self._tenancy and self._tenancy.defers(fact)):
-                    self._fleet.note_device(fact.worker, fact.device, fact.state, fact.note)
-                self._reconsider_the_hopeless()
-            case ResourcesGranted() if self._tenancy:
-                self._tenancy.on_allotted(fact)
-            case m.MemberLost() if fact.position in board.running:
-                board.unseated.append((fact.position, fact.rank))
+                if not (self._fair_share and self._fair_share.defers(event)):
+                    self.cluster.update_device(event)
+                self._reconsider_if_unschedulable()
+            case ResourcesGranted() if self._fair_share:
+                self._fair_share.on_granted(event)
+            case m.MemberLost() if event.position in table.running:
+                table.lost_members.append((event.position, event.rank))
+            case m.StopRequested() if event.positions is not None:
+                self._finalizer.cancel(event.positions, event.reason, event.at_once)
             case m.StopRequested():
-                self._ledger.stop(fact)
+                self._finalizer.stop_run(event.reason, event.at_once)
             case m.PauseRequested() | m.ProcessSuspended():
-                self._on_pause(fact)
+                self._on_pause(event)
 
-    def _on_attempt(self, fact: m.AttemptEnded) -> int | None:
-        """Returns the slot, if tasks may be lined up in it."""
-        board = self._board
-        attempt = fact.attempt
-        job = board.running.get(fact.position)
-        if not (job and (grant := job.grant)) or attempt.number != len(job.attempts) + 1:
+    def _on_attempt_ended(self, event: m.AttemptEnded) -> int | None:
+        """Gives the task its next state. Returns its slot, if tasks may be prefetched there."""
+        table = self.table
+        attempt = event.attempt
+        entry = table.running.get(event.position)
+        if not (entry and entry.allocation) or attempt.number != len(entry.attempts) + 1:
             return None  # late or repeated
-        self._release(job, grant)
-        job.attempts.append(attempt)
-        pool = grant.pool
-        probation = self._probation
-        may_go_on = True
-        if self._tenancy:
-            used = START_COST + (0 if attempt.cached else attempt.seconds) * grant.cpus
-            may_go_on = self._tenancy.may_go_on(pool, used)
+        allocation = entry.allocation
+        resources = allocation.resources
+        self.placer.release(entry, allocation)
+        entry.attempts.append(attempt)
+        may_keep_slot = True
+        if self._fair_share:
+            cpu_seconds = START_SECONDS + (0 if attempt.cached else attempt.seconds) * allocation.cpus
+            may_keep_slot = self._fair_share.may_keep(resources, cpu_seconds)
         if attempt.lost:
-            if job.losses < job.task.max_reruns and not (job.stop_reason or board.stop_reason):
-                board.run_again(job)
+            if entry.losses < entry.task.max_reruns and not (entry.stop_reason or table.stop_reason):
+                table.run_again(entry)
             else:
-                self._ledger.settle(job)
+                self._finalizer.finish_attempts(entry)
             return None
-        if job.losses:
-            attempt.notes += [f"attempt {a.number} does not count: {a.reason}" for a in job.attempts if a.lost]
+        if entry.losses:
+            lost = [each for each in entry.attempts if each.lost]
+            attempt.notes += [f"attempt {each.number} does not count: {each.reason}" for each in lost]
         is_error = attempt.verdict is Verdict.ERROR
-        is_watched = pool.worker.is_remote and not job.task.gang
-        if is_error and is_watched and probation.holds(job, pool):
+        is_watched = resources.worker.is_remote and not entry.task.gang
+        if is_error and is_watched and self._bad_workers.on_error(entry, resources):
             return None
-        if job.task.is_retried_after(attempt) and not (job.stop_reason or board.stop_reason):
-            heapq.heappush(board.woken, job.ticket)
-        elif not board.verdict(job.position):  # errors that probation let go may have stopped the run
-            self._ledger.settle(job, fact)
-        if probation.doubts and is_watched and not is_error:  # only now, or a stop would end it without its children
-            probation.on_other_verdict(job, pool)
-        is_brisk = attempt.seconds < pool.packing.short and not (attempt.cached or is_error)
-        return grant.slot if is_brisk and may_go_on else None
+        if entry.task.is_retried_after(attempt) and not (entry.stop_reason or table.stop_reason):
+            table.make_ready(entry.key)
+        elif not table.verdict(entry.position):  # errors that the detector released may have stopped the run
+            self._finalizer.finish_attempts(entry, event)
+        if self._bad_workers.streaks and is_watched and not is_error:  # last, or a stop would lose its children
+            self._bad_workers.on_other_verdict(entry, resources)
+        is_short = attempt.seconds < resources.prefetch.short and not (attempt.cached or is_error)
+        return allocation.slot if is_short and may_keep_slot else None
 
-    def _on_returned(self, position: int) -> None:
-        if not ((job := self._board.running.get(position)) and job.grant):
+    def _on_task_returned(self, position: int) -> None:
+        entry = self.table.running.get(position)
+        if not (entry and entry.allocation):
             return
-        self._release(job, job.grant)
-        if stop_reason := job.stop_reason:
-            self._ledger.drop([position], stop_reason)
+        self.placer.release(entry, entry.allocation)
+        if entry.stop_reason:
+            self._finalizer.cancel([position], entry.stop_reason)
         else:
-            heapq.heappush(self._board.woken, job.ticket)
+            self.table.make_ready(entry.key)
 
-    def _release(self, job: TaskEntry, grant: Allocation) -> None:
-        board = self._board
-        del board.running[job.position]
-        grant.users -= 1
-        grant.load -= job.load
-        job.grant = None
-        job.frozen = False
-        job.load = 0.0
-        if not grant.users:
-            self._starter.leaders.pop(grant.slot, None)
-            self._fleet.give_back(grant)
-        if job.seats:
-            for seat in job.seats[1:]:
-                self._fleet.give_back(seat)
-            job.seats = None
-            board.unseated = [each for each in board.unseated if each[0] != job.position]
-
-    def _on_joined(self, fact: m.WorkerAdded) -> None:
-        lacks_another_tool = not fact.worker.lacks <= self._fleet.lacked
-        (self._tenancy or self._fleet).add(fact.worker)
-        self._board.unstrand(lambda want: lacks_another_tool or not self._fleet.why_never(want))
+    def _add_worker(self, worker: Worker) -> None:
+        lacks_another_tool = not worker.lacks <= self.cluster.lacked_tools  # which changes tasks' requirements
+        (self._fair_share or self.cluster).add(worker)
+        self.table.retry_unschedulable(lambda each: lacks_another_tool or not self.cluster.why_never(each))
         if lacks_another_tool:
-            self._board.reconsider()
+            self.table.reconsider()
 
-    def _on_left(self, fact: m.WorkerRemoved) -> None:
-        if pool := self._fleet.remove(fact.name, fact.reason):
-            self._starter.recall_from(pool)
-        self._reconsider_the_hopeless()
+    def _remove_worker(self, name: str, reason: str) -> None:
+        if resources := self.cluster.remove(name, reason):
+            self.placer.recall_from(resources)
+        self._reconsider_if_unschedulable()
 
-    def _reconsider_the_hopeless(self) -> None:
-        if any(map(self._fleet.why_never, self._board.queues)):
-            self._board.reconsider()
+    def _remove_bad_worker(self, name: str, reason: str) -> None:
+        self._remove_worker(name, reason)
+        self._instructions.append(m.EmitEvent(WorkerLeft(name, reason)))
 
-    def _set_aside(self, name: str, reason: str) -> None:
-        self._on_left(m.WorkerRemoved(name, reason))
-        self._ledger.out.append(m.EmitEvent(WorkerLeft(name, reason)))
+    def _reconsider_if_unschedulable(self) -> None:
+        if any(map(self.cluster.why_never, self.table.queues)):
+            self.table.reconsider()
 
-    def _on_pause(self, fact: m.PauseRequested | m.ProcessSuspended) -> None:
-        board = self._board
-        was_paused = board.paused or board.suspended
-        out = self._ledger.out
-        if isinstance(fact, m.ProcessSuspended):
-            board.suspended = fact.suspended
-        elif fact.positions is None:
-            board.paused = fact.paused
-            board.held = board.held if fact.paused else set()
-        elif fact.paused:
-            board.held.update(board.subtree(fact.positions))
+    def _on_pause(self, event: m.PauseRequested | m.ProcessSuspended) -> None:
+        table = self.table
+        was_paused = table.is_paused or table.is_suspended
+        if isinstance(event, m.ProcessSuspended):
+            table.is_suspended = event.suspended
+        elif event.positions is None:
+            table.is_paused = event.paused
+            if not event.paused:
+                table.paused_positions.clear()
+        elif event.paused:
+            table.paused_positions.update(table.unfinished_subtrees(event.positions))
         else:
-            board.held.difference_update(board.subtree(fact.positions))
-        board.reconsider()
-        is_paused = board.paused or board.suspended
-        for job in board.running.values():
-            frozen = board.suspended or (not job.stop_reason and (board.paused or job.position in board.held))
-            if job.grant and frozen != job.frozen:
-                job.frozen = frozen
-                out.append(m.Freeze(job.grant.slot, job.task.id, frozen))
-        if is_paused != was_paused:
-            out.append(m.EmitEvent(RunPaused() if is_paused else RunUnpaused()))
+            table.paused_positions.difference_update(table.unfinished_subtrees(event.positions))
+        table.reconsider()
+        for entry in table.running.values():
+            is_meant = table.is_paused or entry.position in table.paused_positions
+            frozen = table.is_suspended or (is_meant and not entry.stop_reason)
+            if entry.allocation and frozen != entry.frozen:
+                entry.frozen = frozen
+                self._instructions.append(m.SendOrder(entry.allocation.slot, PauseTask(entry.task.id, frozen)))
+        if (table.is_paused or table.is_suspended) != was_paused:
+            self._instructions.append(m.EmitEvent(RunUnpaused() if was_paused else RunPaused()))

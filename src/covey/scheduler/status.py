@@ -1,50 +1,60 @@
-"""Says where a run's unfinished tasks stand, and changes nothing."""
+"""Describes a run's unfinished tasks for `covey status`. It changes nothing."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 
+from covey.model.control import TaskStatus
 from covey.model.matrix import GroupMemo, groups_of
-from covey.scheduler.cluster import ClusterResources
-from covey.scheduler.resources import Requirements
-from covey.scheduler.tasks import TaskEntry, TaskTable
+from covey.scheduler.scheduler import Scheduler
+from covey.scheduler.tasks import TaskEntry, TaskState
 
 
 class StatusView:
-    def __init__(self, board: TaskTable, fleet: ClusterResources, want_of: Callable[[TaskEntry], Requirements]) -> None:
-        self._board = board
-        self._fleet = fleet
-        self._want_of = want_of
-        self.paused = board.paused
-        self.count = board.unfinished
-        self._unfinished_of = GroupMemo(lambda group: [need for need in group if not board.verdict(need)])
+    """A view of a scheduler that holds until its next event."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._table = table = scheduler.table
+        self._unfinished_in = GroupMemo(lambda group: [need for need in group if not table.verdict(need)])
 
     def unfinished(self) -> Iterator[tuple[int, str]]:
-        """The position and id of each task without a result, the running ones first."""
-        board = self._board
-        yield from ((position, job.task.id) for position, job in board.running.items())
-        added = ((position, child.id) for position, child in board.added.items())
-        for tasks in (added, zip(board.work.matrix.positions(), board.work.matrix.ids(), strict=True)):
-            yield from (task for task in tasks if not board.verdict(task[0]) and task[0] not in board.running)
+        """Yields the position and id of each task without a result, the running ones first."""
+        table = self._table
+        matrix = table.config.source.matrix
+        yield from ((position, entry.task.id) for position, entry in table.running.items())
+        children = ((position, child.id) for position, child in table.children.items())
+        for position, id in itertools.chain(children, zip(matrix.positions(), matrix.ids(), strict=True)):
+            if not table.verdict(position) and position not in table.running:
+                yield position, id
 
-    def standing(self, position: int, has_started: bool) -> tuple[str, str]:
-        """A task's state, and why it waits."""
-        board = self._board
-        job = board.jobs.get(position)
-        if job and job.grant:
-            if job.stop_reason or job.frozen:
-                return "stopping" if job.stop_reason else "paused", ""
-            return ("running", "") if has_started else ("waiting", f"is lined up in slot {job.grant.slot}")
-        if job and job.open_children:
-            return "waiting", f"waits for {job.open_children:,} of its children"
-        if board.stop_reason:
+    def status(self, position: int, id: str, seconds: float | None) -> TaskStatus:
+        """Returns the status of a task that has run for so many seconds, or has not started."""
+        entry = self._table.running.get(position)
+        if not (entry and entry.allocation):
+            return TaskStatus(id, *self._why_not_running(position))
+        why = ""
+        if entry.stop_reason:
+            state = "stopping"
+        elif entry.frozen:
+            state = "paused"
+        elif seconds is None:
+            state, why = "waiting", f"is queued in slot {entry.allocation.slot}"
+        else:
+            state = "running"
+        return TaskStatus(id, state, why, seconds, entry.allocation.resources.worker.name)
+
+    def _why_not_running(self, position: int) -> tuple[str, str]:
+        table = self._table
+        if table.state(position) is TaskState.WAITING_ON_CHILDREN:
+            return "waiting", f"waits for {table.entries[position].open_children:,} of its children"
+        if table.stop_reason:
             return "waiting", "the run is stopping"
-        if board.paused or position in board.held:
+        if table.is_paused or position in table.paused_positions:
             return "paused", ""
-        if awaited := [*filter(None, map(self._unfinished_of, groups_of(board.needs(position))))]:
+        if awaited := list(filter(None, map(self._unfinished_in, groups_of(table.needs(position))))):
             more = sum(map(len, awaited)) - 1
-            return "waiting", f"needs {board.id(awaited[0][0])}" + (f" and {more:,} more" if more else "")
-        want = self._want_of(job or TaskEntry(position, 0, board.work.task(position)))
-        return "waiting", self._fleet.why_never(want) or self._fleet.why_not_now(want)
-
-    def worker(self, position: int) -> str | None:
-        job = self._board.running.get(position)
-        return job.grant.pool.worker.name if job and job.grant else None
+            return "waiting", f"needs {table.id(awaited[0][0])}" + (f" and {more:,} more" if more else "")
+        entry = table.entries.get(position) or TaskEntry(position, position, table.config.source.task(position))
+        requirements = self._scheduler.placer.requirements_of(entry)
+        cluster = self._scheduler.cluster
+        return "waiting", cluster.why_never(requirements) or cluster.why_not_now(requirements)

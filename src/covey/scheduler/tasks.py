@@ -1,7 +1,8 @@
-"""Holds tasks until their needs have ended."""
+"""The state of each task of a run. A task that has not been looked at costs two bytes."""
 
+import enum
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -14,245 +15,308 @@ from covey.scheduler.messages import SchedulerConfig
 from covey.scheduler.resources import ANYWHERE, Allocation, Requirements
 
 
-class _Wait(Struct):
-    """The tasks that wait for one group."""
+class TaskState(enum.IntEnum):
+    """Where a task is on its way to its result."""
 
-    group: NeedGroup
-    unknown: int
-    """The members from this index on have ended. The last is likely to end last, so it is looked at first."""
-    tickets: list[int] = []
+    NEW = 0  # its turn in the run's order has not come
+    READY = 1  # it is to be looked at again, before any new task
+    WAITING_ON_NEEDS = 2
+    PAUSED = 3  # its turn came while `covey pause -k` held it
+    QUEUED = 4  # it waits for resources
+    UNSCHEDULABLE = 5  # no worker can take it, and it waits for one to join
+    RUNNING = 6  # it has been sent to a slot, where it may still be queued
+    ERROR_HELD = 7  # its attempt was an error, which may be the worker's fault
+    WAITING_ON_CHILDREN = 8
+    DONE = 9
 
 
-class Waiting:
-    """Tasks that need the same group wait for it together, so each of its members is looked at once for all."""
-
-    def __init__(self, has_ended: Callable[[int], object]) -> None:
-        self._has_ended = has_ended
-        self._wait_for = GroupMemo(lambda group: _Wait(group, len(group)))
-        self.by_need: dict[int, list[_Wait]] = {}
-        """Each wait is filed under one member that has not ended."""
-
-    def holds(self, ticket: int, needs: Sequence[int]) -> bool:
-        """Keeps the ticket if one of the needs has not ended, and says so."""
-        for group in reversed(groups_of(needs)):
-            wait = self._wait_for(group)
-            if wait.tickets or self._file(wait):
-                wait.tickets.append(ticket)
-                return True
-        return False
-
-    def released_by(self, position: int) -> list[int]:
-        """Returns the tickets that waited for a group of which this task was the last to end."""
-        released = []
-        for wait in self.by_need.pop(position, ()):
-            if not self._file(wait):
-                released += wait.tickets
-                wait.tickets = []
-        return released
-
-    def _file(self, wait: _Wait) -> bool:
-        """Returns False if all of the group has ended."""
-        while wait.unknown and self._has_ended(wait.group[wait.unknown - 1]):
-            wait.unknown -= 1
-        if wait.unknown:
-            self.by_need.setdefault(wait.group[wait.unknown - 1], []).append(wait)
-        return bool(wait.unknown)
-
+_S = TaskState
+_AFTER_ITS_TURN = {_S.WAITING_ON_NEEDS, _S.PAUSED, _S.QUEUED, _S.UNSCHEDULABLE, _S.RUNNING, _S.DONE}
+TRANSITIONS: dict[int, set[TaskState]] = {
+    _S.NEW: {_S.READY, *_AFTER_ITS_TURN},  # a child is ready as soon as it is added
+    _S.READY: _AFTER_ITS_TURN,
+    _S.WAITING_ON_NEEDS: {_S.READY, _S.DONE},
+    _S.PAUSED: {_S.READY},
+    _S.QUEUED: {_S.READY, _S.QUEUED, _S.RUNNING},
+    _S.UNSCHEDULABLE: {_S.READY, _S.DONE},
+    _S.RUNNING: {_S.READY, _S.ERROR_HELD, _S.WAITING_ON_CHILDREN, _S.DONE},
+    _S.ERROR_HELD: {_S.READY, _S.DONE},
+    _S.WAITING_ON_CHILDREN: {_S.DONE},
+    _S.DONE: set(),
+}
+"""The states that may follow each state. `docs/architecture.md` says what causes each change."""
 
 _VERDICTS: list[Verdict | None] = [None, *Verdict]
-_CODES = {verdict: code for code, verdict in enumerate(_VERDICTS)}
+_VERDICT_CODES = {verdict: code for code, verdict in enumerate(_VERDICTS)}
 _POSITION_BITS = 32
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
 
 
-def position_of(ticket: int) -> int:
-    """A ticket is a rank and a position in one number, so that the lowest is the most urgent."""
-    return ticket & _POSITION_MASK
+def position_of(key: int) -> int:
+    """Returns the position in a priority key, which has a task's rank in the run's order above its position."""
+    return key & _POSITION_MASK
 
 
 class TaskEntry(Struct):
-    """A task that has been made and has no result yet."""
+    """What the scheduler knows of a task that has been made and has no result yet."""
 
     position: int
-    ticket: int
+    key: int  # the lowest is the most urgent
     task: Task
     attempts: list[Attempt] = []
-    grant: Allocation | None = None
+    allocation: Allocation | None = None  # while it is running
     frozen: bool = False
     stop_reason: str = ""
     children: range = range(0)
     open_children: int = 0
-    want: Requirements = ANYWHERE
-    load: float = 0.0
-    """Its share of its line's."""
-    seats: list[Allocation] | None = None
-    """A gang's grants by rank; `grant` is the first."""
+    requirements: Requirements = ANYWHERE
+    load: float = 0.0  # the seconds that it is expected to add to its slot's prefetch queue
+    members: list[Allocation] | None = None  # a gang's allocations by rank; `allocation` is the first
     losses: int = 0
-    not_on: frozenset[str] = frozenset()
+    excluded_workers: frozenset[str] = frozenset()
 
 
-class Stranded(Struct):
-    """Tasks that no worker can take."""
+class ChildEntry(Struct):
+    """What the scheduler knows of a child for the whole run, since the matrix does not have it."""
 
-    tickets: list[int] = []
-    seconds: float = 0.0
-
-
-class Added(Struct):
     id: str
     parent: int
     needs: list[int]
 
 
+class UnschedulableTasks(Struct):
+    """The priority keys of tasks with the same requirements that no worker meets, and how long they have waited."""
+
+    keys: list[int] = []
+    seconds: float = 0.0
+
+
+class _GroupWait(Struct):
+    """The priority keys of the tasks that wait for one group of needs, so that it is checked once for all."""
+
+    group: NeedGroup
+    unknown: int  # the members from this index on have ended; the last is likely to end last
+    keys: list[int] = []
+
+
 class TaskTable:
-    def __init__(self, assignment: SchedulerConfig) -> None:
-        self.work = assignment.work
-        self.max_failures = assignment.max_failures
-        self.expected = assignment.expected
-        self.patience = assignment.patience
-        self._order = enumerate(assignment.order)
-        self._verdicts = bytearray(max(self.work.matrix.extent, max(assignment.earlier, default=-1) + 1))
-        for position, verdict in assignment.earlier.items():
-            self._verdicts[position] = _CODES[verdict]
-        self.jobs: dict[int, TaskEntry] = {}
+    """The state of every task, and the container for each state. Only its methods change a state.
+
+    A task that is cancelled stays in its container until it comes up, and is then passed over.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        matrix = config.source.matrix
+        self._order = enumerate(config.order)
+        self._verdicts = bytearray(max(matrix.extent, max(config.earlier, default=-1) + 1))
+        self._states = bytearray(len(self._verdicts))
+        for position, verdict in config.earlier.items():
+            self._verdicts[position] = _VERDICT_CODES[verdict]
+            self._states[position] = TaskState.DONE
+        self.entries: dict[int, TaskEntry] = {}
+        self.children: dict[int, ChildEntry] = {}
+        self.ready: list[int] = []  # a heap of priority keys
+        self.waiting_on_needs: dict[int, list[_GroupWait]] = {}  # each under one member that has not ended
+        self._paused_keys: list[int] = []
+        self.queues: dict[Requirements, list[int]] = {}  # heaps of priority keys
+        self.queued_count = 0
+        self.unschedulable: dict[Requirements, UnschedulableTasks] = {}
         self.running: dict[int, TaskEntry] = {}
-        self.added: dict[int, Added] = {}
-        self.woken: list[int] = []
-        """A heap of tickets to look at again."""
-        self.queues: dict[Requirements, list[int]] = {}
-        """Heaps of the tickets that wait for room."""
-        self.queued = 0
-        self.unseated: list[tuple[int, int]] = []
-        """The position and rank of each member that waits for a new worker."""
-        self.stranded: dict[Requirements, Stranded] = {}
-        self.given_up: set[Requirements] = set()
-        self.waiting = Waiting(self._verdicts.__getitem__)
-        self.not_passed = GroupMemo(self._not_passed)
-        """For a group of needs that has ended, it gives the red ones, and those that are skip or xfail."""
-        self.held: set[int] = set()
-        self.set_aside: list[int] = []
-        """Tickets that came up while their tasks were held."""
-        self.unfinished = len(self.work.matrix.positions()) - sum(
-            at < self.work.matrix.extent for at in assignment.earlier
-        )
-        self.failures = assignment.failures
-        self.paused = self.suspended = False
+        self._wait_for = GroupMemo(lambda group: _GroupWait(group, len(group)))
+        self.timed_out: set[Requirements] = set()  # those for which no worker has joined in time
+        self.lost_members: list[tuple[int, int]] = []  # the position and rank of each that waits for a slot
+        self.paused_positions: set[int] = set()
+        self.unfinished = len(matrix.positions()) - sum(position < matrix.extent for position in config.earlier)
+        self.is_paused = False
+        self.is_suspended = False
         self.stop_reason = ""
+
+    def state(self, position: int) -> TaskState:
+        return TaskState(self._states[position])
 
     def verdict(self, position: int) -> Verdict | None:
         return _VERDICTS[self._verdicts[position]]
 
     def id(self, position: int) -> str:
-        return self.added[position].id if position in self.added else task_id(*self.work.matrix.at(position))
+        child = self.children.get(position)
+        return child.id if child else task_id(*self.config.source.matrix.at(position))
 
     def needs(self, position: int) -> Sequence[int]:
-        return self.added[position].needs if position in self.added else self.work.needs(position)
+        return self.children[position].needs if position in self.children else self.config.source.needs(position)
 
-    def _not_passed(self, group: NeedGroup) -> tuple[list[int], list[int]]:
-        red = []
-        excused = []
-        for need in group:
-            verdict = self.verdict(need)
-            if verdict in (Verdict.SKIP, Verdict.XFAIL):
-                excused.append(need)
-            elif verdict and verdict.red:
-                red.append(need)
-        return red, excused
+    def entry(self, key: int) -> TaskEntry:
+        """Returns the entry for a priority key, and makes the task if that has not been done."""
+        position = position_of(key)
+        entry = self.entries.get(position)
+        if not entry:
+            entry = self.entries[position] = TaskEntry(position, key, self.config.source.task(position))
+        return entry
 
-    def next_ticket(self) -> int | None:
-        if self.woken:
-            return heapq.heappop(self.woken)
-        for rank, position in self._order:
-            return rank << _POSITION_BITS | position
-        return None
+    def next_key(self) -> int | None:
+        """Takes the priority key of the next task to look at: a ready one, or else a new one."""
+        if self.ready:
+            return heapq.heappop(self.ready)
+        rank, position = next(self._order, (0, None))
+        return None if position is None else rank << _POSITION_BITS | position
 
-    def job(self, ticket: int) -> TaskEntry:
-        if not (job := self.jobs.get(position := position_of(ticket))):
-            job = self.jobs[position] = TaskEntry(position, ticket, self.work.task(position))
-        return job
-
-    def enqueue(self, job: TaskEntry) -> None:
-        heapq.heappush(self.queues.setdefault(job.want, []), job.ticket)
-        self.queued += 1
-
-    def first_queued(self, is_of_interest: Callable[[Requirements], bool]) -> TaskEntry | None:
-        tickets = [queue[0] for want, queue in self.queues.items() if is_of_interest(want)]
-        return self.job(min(tickets)) if tickets else None
-
-    def dequeue(self, first: TaskEntry) -> list[int]:
-        """Returns what is left of its queue."""
-        heapq.heappop(queue := self.queues[first.want])
-        self.queued -= 1
-        if not queue:
-            del self.queues[first.want]
-        return queue
-
-    def run_again(self, job: TaskEntry) -> None:
-        """Its last attempt does not count."""
-        last = job.attempts[-1]
-        if not last.lost:
-            last.lost = True
-            last.reason = f"on {last.worker}: {last.reason}"
-        job.losses += 1
-        heapq.heappush(self.woken, job.ticket)
-
-    def strand(self, job: TaskEntry) -> None:
-        self.stranded.setdefault(job.want, Stranded()).tickets.append(job.ticket)
-        if not job.attempts and job.position not in self.added:
-            del self.jobs[job.position]  # there may be a million
-
-    def unstrand(self, has_hope: Callable[[Requirements], bool]) -> None:
-        self.given_up -= {*filter(has_hope, self.given_up)}
-        for want in [*filter(has_hope, self.stranded)]:
-            self._wake(self.stranded.pop(want).tickets)
-
-    def wait_for_workers(self, seconds: float) -> None:
-        for want, stranded in [] if self.paused or self.suspended else [*self.stranded.items()]:
-            stranded.seconds += seconds
-            if stranded.seconds >= self.patience:
-                self.given_up.add(want)
-                self._wake(self.stranded.pop(want).tickets)
-
-    def _wake(self, tickets: list[int]) -> None:
-        self.woken += tickets
-        heapq.heapify(self.woken)
-
-    def record(self, position: int, verdict: Verdict) -> None:
-        self._verdicts[position] = _CODES[verdict]
-        self.unfinished -= 1
-        self.jobs.pop(position, None)
-        if position in self.waiting.by_need:
-            for ticket in self.waiting.released_by(position):
-                heapq.heappush(self.woken, ticket)
-
-    def add_children(self, parent: TaskEntry, children: Sequence[ChildTask]) -> None:
-        """They take their parent's rank, so that a started tree is finished first."""
-        first = len(self._verdicts)
-        self._verdicts += bytes(len(children))
-        self.unfinished += len(children)
-        parent.children = range(first, len(self._verdicts))
-        parent.open_children = len(children)
-        for position, child in zip(parent.children, children, strict=True):
-            ticket = parent.ticket - parent.position + position
-            self.added[position] = Added(child.task.id, parent.position, [first + index for index in child.needs])
-            self.jobs[position] = TaskEntry(position, ticket, child.task)
-            heapq.heappush(self.woken, ticket)
-        if parent.position in self.held:
-            self.held.update(parent.children)
-
-    def subtree(self, positions: Sequence[int]) -> Iterator[int]:
-        """The unfinished ones of these and their descendants."""
+    def unfinished_subtrees(self, positions: Sequence[int]) -> Iterator[int]:
+        """Yields those of these tasks and their descendants that have no result."""
         pending = list(positions)
         seen = set()
         for position in pending:
             if position not in seen and not self._verdicts[position]:
                 seen.add(position)
-                pending += self.jobs[position].children if position in self.jobs else ()
+                if position in self.entries:
+                    pending += self.entries[position].children
                 yield position
 
+    def make_ready(self, key: int) -> None:
+        """Has a task looked at again, unless it was cancelled meanwhile."""
+        if not self._verdicts[position_of(key)]:
+            self._transition(position_of(key), TaskState.READY)
+            heapq.heappush(self.ready, key)
+
+    def run_again(self, entry: TaskEntry) -> None:
+        """Makes a task ready whose last attempt does not count, since its worker or device was lost or at fault."""
+        last = entry.attempts[-1]
+        if not last.lost:
+            last.lost = True
+            last.reason = f"on {last.worker}: {last.reason}"
+        entry.losses += 1
+        self.make_ready(entry.key)
+
     def reconsider(self) -> None:
-        """Has every queued and held task looked at again."""
-        self._wake([*self.set_aside, *(ticket for queue in self.queues.values() for ticket in queue)])
-        self.set_aside = []
+        """Makes every queued or paused task ready."""
+        for keys in (self._paused_keys, *self.queues.values()):
+            for key in keys:
+                self.make_ready(key)
+        self._paused_keys = []
         self.queues = {}
-        self.queued = 0
+        self.queued_count = 0
+
+    def wait_on_needs(self, key: int, needs: Sequence[int]) -> bool:
+        """Has the task wait if one of its needs has not ended, and says whether it does."""
+        for group in reversed(groups_of(needs)):
+            wait = self._wait_for(group)
+            if wait.keys or self._index_wait(wait):
+                wait.keys.append(key)
+                self._transition(position_of(key), TaskState.WAITING_ON_NEEDS)
+                return True
+        return False
+
+    def pause(self, key: int) -> None:
+        self._transition(position_of(key), TaskState.PAUSED)
+        self._paused_keys.append(key)
+
+    def enqueue(self, entry: TaskEntry) -> None:
+        self._transition(entry.position, TaskState.QUEUED)
+        heapq.heappush(self.queues.setdefault(entry.requirements, []), entry.key)
+        self.queued_count += 1
+
+    def first_queued(self, is_eligible: Callable[[Requirements], bool]) -> TaskEntry | None:
+        keys = [queue[0] for requirements, queue in self.queues.items() if is_eligible(requirements)]
+        return self.entry(min(keys)) if keys else None
+
+    def dequeue(self, first: TaskEntry) -> list[int]:
+        """Takes the first task off its queue, and returns the rest. The caller starts it, or queues it again."""
+        queue = self.queues[first.requirements]
+        heapq.heappop(queue)
+        self.queued_count -= 1
+        if not queue:
+            del self.queues[first.requirements]
+        return queue
+
+    def mark_unschedulable(self, entry: TaskEntry) -> None:
+        self._transition(entry.position, TaskState.UNSCHEDULABLE)
+        self.unschedulable.setdefault(entry.requirements, UnschedulableTasks()).keys.append(entry.key)
+        if not entry.attempts and entry.position not in self.children:
+            del self.entries[entry.position]  # there may be a million
+
+    def retry_unschedulable(self, may_fit: Callable[[Requirements], bool]) -> None:
+        """Makes the unschedulable tasks ready that a new worker may be able to take."""
+        self.timed_out = {each for each in self.timed_out if not may_fit(each)}
+        for requirements in list(filter(may_fit, self.unschedulable)):
+            for key in self.unschedulable.pop(requirements).keys:
+                self.make_ready(key)
+
+    def age_unschedulable(self, seconds: float) -> None:
+        """Makes the unschedulable tasks ready that have waited long enough, so that they become errors."""
+        for requirements, waiting in list(self.unschedulable.items()):
+            waiting.seconds += seconds
+            if waiting.seconds >= self.config.worker_timeout:
+                self.timed_out.add(requirements)
+                for key in self.unschedulable.pop(requirements).keys:
+                    self.make_ready(key)
+
+    def start(self, entry: TaskEntry, allocation: Allocation) -> None:
+        self._transition(entry.position, TaskState.RUNNING)
+        entry.allocation = allocation
+        self.running[entry.position] = entry
+
+    def hold_error(self, entry: TaskEntry) -> None:
+        self._transition(entry.position, TaskState.ERROR_HELD)
+
+    def add_children(self, parent: TaskEntry, children: Sequence[ChildTask]) -> None:
+        """Adds a task's children. They take its rank in the order, so that a started tree is finished first."""
+        self._transition(parent.position, TaskState.WAITING_ON_CHILDREN)
+        first = len(self._verdicts)
+        self._verdicts += bytes(len(children))
+        self._states += bytes(len(children))
+        self.unfinished += len(children)
+        parent.children = range(first, first + len(children))
+        parent.open_children = len(children)
+        for position, child in zip(parent.children, children, strict=True):
+            key = parent.key - parent.position + position
+            needs = [first + index for index in child.needs]
+            self.children[position] = ChildEntry(child.task.id, parent.position, needs)
+            self.entries[position] = TaskEntry(position, key, child.task)
+            self.make_ready(key)
+        if parent.position in self.paused_positions:
+            self.paused_positions.update(parent.children)
+
+    def finish(self, position: int, verdict: Verdict) -> None:
+        """Gives a task its verdict, and makes the tasks ready that waited for it last."""
+        self._transition(position, TaskState.DONE)
+        self._verdicts[position] = _VERDICT_CODES[verdict]
+        self.unfinished -= 1
+        self.entries.pop(position, None)
+        for wait in self.waiting_on_needs.pop(position, ()):
+            if not self._index_wait(wait):
+                for key in wait.keys:
+                    self.make_ready(key)
+                wait.keys = []
+
+    def validate(self, held_errors: Iterable[int]) -> None:
+        """Raises AssertionError unless each task is in the container of its state, once, and in no other."""
+        waits = [wait for group in self.waiting_on_needs.values() for wait in group]
+        containers: dict[TaskState, Iterable[int]] = {
+            TaskState.READY: self.ready,
+            TaskState.WAITING_ON_NEEDS: (key for wait in waits for key in wait.keys),
+            TaskState.PAUSED: self._paused_keys,
+            TaskState.QUEUED: (key for queue in self.queues.values() for key in queue),
+            TaskState.UNSCHEDULABLE: (key for waiting in self.unschedulable.values() for key in waiting.keys),
+            TaskState.RUNNING: self.running,
+            TaskState.ERROR_HELD: held_errors,
+            TaskState.WAITING_ON_CHILDREN: (entry.position for entry in self.entries.values() if entry.open_children),
+        }
+        for state, keys in containers.items():
+            positions = [position for position in map(position_of, keys) if not self._verdicts[position]]
+            assert all(self._states[position] == state for position in positions), f"{state.name} has others"
+            assert len(set(positions)) == len(positions) == self._states.count(state), f"{state.name} miscounts"
+        assert self.queued_count == sum(map(len, self.queues.values())) == self._states.count(TaskState.QUEUED)
+        assert self._states.count(TaskState.DONE) == len(self._verdicts) - self._verdicts.count(0)
+        assert self.running.keys() == {position for position, entry in self.entries.items() if entry.allocation}
+
+    def _transition(self, position: int, state: TaskState) -> None:
+        if state not in TRANSITIONS[self._states[position]]:
+            raise AssertionError(f"{self.id(position)} cannot go from {self.state(position).name} to {state.name}")
+        self._states[position] = state
+
+    def _index_wait(self, wait: _GroupWait) -> bool:
+        """Files a wait under a member of its group that has not ended. Returns False if all have."""
+        while wait.unknown and self._verdicts[wait.group[wait.unknown - 1]]:
+            wait.unknown -= 1
+        if wait.unknown:
+            self.waiting_on_needs.setdefault(wait.group[wait.unknown - 1], []).append(wait)
+        return bool(wait.unknown)

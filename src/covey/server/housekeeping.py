@@ -20,7 +20,7 @@ _FULL_SWEEP_INTERVAL = 3600
 _JOURNAL_LIFETIME = 300
 
 
-class Retention(Struct):
+class RetentionPolicy(Struct):
     """What is kept for each user: how many ended runs, for how long, and how many bytes of cache."""
 
     runs: int
@@ -28,11 +28,11 @@ class Retention(Struct):
     cache_size: int
 
 
-class Housekeeper:
+class RunPruner:
     """The remover of runs. It sweeps all stores at the start and hourly, and one whose owner has expired runs."""
 
     def __init__(
-        self, state: ServerState, retention: Retention, active: dict[int, ActiveRun], reports: ReportCache
+        self, state: ServerState, retention: RetentionPolicy, active: dict[int, ActiveRun], reports: ReportCache
     ) -> None:
         self._state = state
         self._retention = retention

@@ -22,14 +22,14 @@ _ENTRIES = """SELECT parts, tally, ended IS NULL, number, owner,
         ELSE (SELECT right FROM shares WHERE run = number AND user = :id) END AS access
     FROM runs JOIN users ON users.id = owner WHERE tally IS NOT NULL AND access IS NOT NULL"""
 SERVER_USER = User(id=0, name="", is_admin=True)  # for what the server does by itself
-_decode_parts = msgpack.Decoder(http.Parts).decode
+_decode_parts = msgpack.Decoder(http.UploadParts).decode
 _decode_summary = msgpack.Decoder(RunSummary).decode
 
 
 class RunEntry(Struct):
     """A run's row in the catalogue, with the right that the user who asked has to it."""
 
-    parts: http.Parts
+    parts: http.UploadParts
     summary: RunSummary  # of an active run, as it was when accepted
     is_active: bool
     number: int
@@ -81,14 +81,14 @@ class RunIndex:
         rows = self._query("SELECT number FROM runs WHERE owner = ? AND key = ? AND tally IS NOT NULL", (user.id, key))
         return rows[0][0] if rows else None
 
-    def add_unaccepted(self, owner: int, submission: http.Submission) -> int:
+    def add_unaccepted(self, owner: int, submission: http.RunSubmission) -> int:
         """Adds a run that nobody sees until it is accepted, and returns its number."""
         labels = (submission.name, submission.description, submission.priority)
         row = (owner, submission.key, *labels, msgpack.encode(submission.parts), msgpack.encode([]))
         with self._catalogue.transaction() as connection:
             return connection.execute("INSERT INTO runs VALUES (NULL,?,?,?,?,?,?,?,NULL,NULL)", row).lastrowid or 0
 
-    def accept(self, number: int, submission: http.Submission, summary: RunSummary) -> None:
+    def accept(self, number: int, submission: http.RunSubmission, summary: RunSummary) -> None:
         """Makes a new or resumed run visible and active."""
         update = "UPDATE runs SET key = ?, parts = ?, questions = ?, tally = ?, ended = NULL WHERE number = ?"
         self._query(update, (submission.key, *map(msgpack.encode, (submission.parts, [], summary)), number))
@@ -100,7 +100,7 @@ class RunIndex:
         update = "UPDATE runs SET tally = ?, ended = ? WHERE number = ?"
         self._query(update, (msgpack.encode(summary), time.time(), number))
 
-    def edit(self, number: int, edit: http.Edit) -> None:
+    def edit(self, number: int, edit: http.RunEdit) -> None:
         update = """UPDATE runs SET name = ifnull(?, name), description = ifnull(?, description),
             priority = ifnull(?, priority) WHERE number = ?"""
         self._query(update, (edit.name, edit.description, edit.priority, number))

@@ -14,13 +14,13 @@ from covey.model.worker import GROUP_LABEL
 from covey.protocol import http
 from covey.server.accounts import Accounts, User
 from covey.server.errors import Conflict, Forbidden, NotFound, log
-from covey.server.housekeeping import Housekeeper, Retention
+from covey.server.housekeeping import RetentionPolicy, RunPruner
 from covey.server.index import RunEntry, RunIndex
-from covey.server.jobs.protocol import ServerWorkers
+from covey.server.job_protocol import ServerWorkers
 from covey.server.runs import RunSupervisor
 from covey.server.state import ServerState
 from covey.server.stored import ReportCache, ServedRun
-from covey.server.uploads import Uploaded
+from covey.server.uploads import UploadedSuite
 from covey.server.workers import LeaseTable, WorkerInspector
 
 
@@ -29,11 +29,11 @@ class ServerConfig(Struct):
 
     pool: ServerWorkers
     trusts_users: bool
-    limits: http.Limits
-    retention: Retention
+    limits: http.ServerLimits
+    retention: RetentionPolicy
 
 
-class Operations:
+class ServerOperations:
     """The server without HTTP: it owns all its parts, and has the operations that API and pages share."""
 
     def __init__(self, state: ServerState, config: ServerConfig) -> None:
@@ -45,7 +45,7 @@ class Operations:
         self.workers = WorkerInspector(config.pool, self.accounts)
         self.leases = LeaseTable(config.pool, self.accounts)
         self.reports = ReportCache(state)
-        self._housekeeper: Housekeeper = Housekeeper(state, config.retention, self.runs.active, self.reports)
+        self._housekeeper: RunPruner = RunPruner(state, config.retention, self.runs.active, self.reports)
         self.is_closing = False
 
     @contextlib.asynccontextmanager
@@ -72,7 +72,7 @@ class Operations:
         if reason := self.why_may_not_run(user):
             raise Forbidden(reason)
 
-    async def submit(self, user: User, submission: http.Submission) -> http.RunInfo:
+    async def submit(self, user: User, submission: http.RunSubmission) -> http.RunInfo:
         self.check_may_run(user)
         number = await self.runs.submit(user, submission)
         return self.info(self.index.entry(user, number))
@@ -87,22 +87,22 @@ class Operations:
         if not owner:
             raise Conflict(f"the owner of run {number} has been removed; submit its suite anew")
         self.check_may_run(owner)
-        uploaded = Uploaded(self.state.store_folder(owner.id), entry.parts)
+        uploaded = UploadedSuite(self.state.store_folder(owner.id), entry.parts)
         parts = await asyncio.to_thread(lambda: uploaded.narrowed_to_red(self.stored(entry)))
-        submission = http.Submission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
+        submission = http.RunSubmission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
         new_number = await self.runs.submit(owner, submission)
         self.index.copy_shares(new_number, number)
         return self.info(self.index.entry(user, new_number))
 
-    async def check(self, user: User, parts: http.Parts) -> http.Workers:
+    async def check(self, user: User, parts: http.UploadParts) -> http.WorkerList:
         """Tries an uploaded suite's tools and checks on the workers."""
         self.check_may_run(user)
         store = self.state.store(user.id).folder
-        await asyncio.to_thread(Uploaded(store, parts).check, self.config.limits)
+        await asyncio.to_thread(UploadedSuite(store, parts).check, self.config.limits)
         return await self.workers.check(user, store, parts)
 
     def cpus_held(self) -> dict[str, int]:
-        shares = self.runs.fair_share.tenants.values()
+        shares = self.runs.fair_share.runs.values()
         return {user.name: sum(each.cpus for each in shares if each.user == user.id) for user in self.accounts.users()}
 
     def info(self, entry: RunEntry) -> http.RunInfo:
@@ -117,7 +117,7 @@ class Operations:
         self.index.entry(user, number, "read" if request.action == "status" else "full")
         return await self.runs.control(number, request)
 
-    def edit(self, user: User, number: int, edit: http.Edit) -> http.RunInfo:
+    def edit(self, user: User, number: int, edit: http.RunEdit) -> http.RunInfo:
         self.index.entry(user, number, "full")
         self.index.edit(number, edit)
         entry = self.index.entry(user, number)
@@ -131,12 +131,12 @@ class Operations:
             raise Conflict(f"run {number} is {other.name}'s own; name another user")
         self.index.share(number, other, right)
 
-    async def remove(self, user: User, number: int) -> http.Removed:
+    async def remove(self, user: User, number: int) -> http.RemovalInfo:
         entry = self.index.entry(user, number, "full")
         if number in self.runs.active:
             raise Conflict(f"run {number} is still running; end it with `covey stop {number}` first")
         cleaned = await self._housekeeper.remove(entry.owner, [number])
-        return http.Removed(cleaned.freed_bytes, cleaned.deferred)
+        return http.RemovalInfo(cleaned.freed_bytes, cleaned.deferred)
 
     async def reserve(self, user: User, group: str, names: list[str]) -> None:
         """Reserves a group of workers for these users, or with no names ends its reservation."""

@@ -20,18 +20,18 @@ from covey.model.text import join_truncated
 from covey.protocol import http
 from covey.protocol.fair_share import DemandUpdate, ReservedGroups, ResourcesGranted
 from covey.scheduler.fair_share import FairShareScheduler
+from covey.server import job_protocol as j
 from covey.server.accounts import Accounts, User
 from covey.server.errors import INTERNAL_ERROR, Conflict, RequestError, log
 from covey.server.index import RunEntry, RunIndex
-from covey.server.jobs import protocol as j
-from covey.server.jobs.process import JobConnection, start_job
+from covey.server.job_connection import JobConnection, start_job
 from covey.server.state import ServerState
-from covey.server.summary import RunSummary, tally_of
-from covey.server.uploads import Uploaded
+from covey.server.summary import RunSummary, summarize
+from covey.server.uploads import UploadedSuite
 from covey.store.liveness import is_alive
 from covey.store.mailbox import send_request
-from covey.store.opening import NOT_BEGUN, close_idle
 from covey.store.run import Run
+from covey.store.writer import NOT_BEGUN, close_idle
 
 _MAX_CRASHES = 3
 _RETRY_INTERVAL = 2.0
@@ -46,7 +46,7 @@ class ActiveRun(Struct):
     number: int
     owner: int
     priority: int
-    parts: http.Parts
+    parts: http.UploadParts
     summary: RunSummary | None = None  # None until it is accepted
     job: JobConnection | None = None
     has_mailbox: bool = False  # whether its job answers control requests
@@ -61,7 +61,7 @@ class RunSupervisor:
     """The owner of all active runs. It starts their jobs, divides the workers among them, and relays requests."""
 
     def __init__(
-        self, state: ServerState, pool: j.ServerWorkers, limits: http.Limits, on_end: Callable[[int], object]
+        self, state: ServerState, pool: j.ServerWorkers, limits: http.ServerLimits, on_end: Callable[[int], object]
     ) -> None:
         self._state = state
         self._pool = pool
@@ -95,13 +95,13 @@ class RunSupervisor:
         seconds = max(0.0, time.time() - run.summary.since)
         public = replace(run.summary.summary, seconds=seconds, problem=run.waits_for)
         if not run.has_mailbox:
-            public.paused = ControlRequest("pause") in self._index.control_requests(run.number)
+            public.paused = any(each.pauses_run for each in self._index.control_requests(run.number))
         return replace(run.summary, summary=public)
 
     def set_priority(self, number: int, priority: int) -> None:
         if run := self.active.get(number):
             run.priority = priority
-        if share := self.fair_share.tenants.get(number):
+        if share := self.fair_share.runs.get(number):
             share.priority = priority
 
     def apply_reservations(self) -> None:
@@ -112,11 +112,11 @@ class RunSupervisor:
 
     # Submission
 
-    async def submit(self, user: User, submission: http.Submission) -> int:
+    async def submit(self, user: User, submission: http.RunSubmission) -> int:
         """Starts a run, and returns its number once it is stored whole. A repeated key gets the same run."""
         key = user.id, submission.key
         if key not in self._acceptances and not self._index.find_by_key(user, submission.key):
-            uploaded = Uploaded(self._state.store(user.id).folder, submission.parts)
+            uploaded = UploadedSuite(self._state.store(user.id).folder, submission.parts)
             self._check_may_start(user, submission)
             await asyncio.to_thread(uploaded.check, self._limits, reads_files=True)
         # Other requests have been served meanwhile, so the checks are made again.
@@ -130,7 +130,7 @@ class RunSupervisor:
             self._launch(ActiveRun(number, user.id, priority, submission.parts), submission)
         return await asyncio.shield(self._acceptances[key])
 
-    def _check_may_start(self, user: User, submission: http.Submission) -> None:
+    def _check_may_start(self, user: User, submission: http.RunSubmission) -> None:
         if submission.resume is not None:
             if self._index.entry(user, submission.resume, "owner").owner != user.id:
                 raise Conflict(f"run {submission.resume} is another's, and only its owner can resume it")
@@ -143,11 +143,11 @@ class RunSupervisor:
 
     # Supervision
 
-    def _launch(self, run: ActiveRun, submission: http.Submission | None) -> None:
+    def _launch(self, run: ActiveRun, submission: http.RunSubmission | None) -> None:
         self.active[run.number] = run
         run.task = asyncio.create_task(self._supervise(run, submission))
 
-    async def _supervise(self, run: ActiveRun, submission: http.Submission | None) -> None:
+    async def _supervise(self, run: ActiveRun, submission: http.RunSubmission | None) -> None:
         """Ends or rejects the run whatever goes wrong, or it would be listed as running until the next restart."""
         try:
             problem = await self._run_jobs(run, submission)
@@ -163,7 +163,7 @@ class RunSupervisor:
             problem = str(error)
         await self._record_end(run, problem)
 
-    async def _run_jobs(self, run: ActiveRun, submission: http.Submission | None) -> str:
+    async def _run_jobs(self, run: ActiveRun, submission: http.RunSubmission | None) -> str:
         """Starts one job after another until the run is done or stopped. Returns what prevented that, if anything."""
         crashes = Counter[int]()  # by the number of results, so that only crashes without progress add up
         problem = ""
@@ -195,7 +195,7 @@ class RunSupervisor:
         run.stop_reason = next((each.reason for each in requests if each.action == "stop" and not each.patterns), "")
         await asyncio.sleep(0 if run.stop_reason else _RETRY_INTERVAL)
 
-    async def _run_job(self, run: ActiveRun, submission: http.Submission | None) -> j.FromJob | None:
+    async def _run_job(self, run: ActiveRun, submission: http.RunSubmission | None) -> j.FromJob | None:
         """Has one job coordinate the run, and returns its last message, or None if it ended without one."""
         owner = self._owner_of(run)
         order = j.CoordinateRun(
@@ -227,7 +227,7 @@ class RunSupervisor:
         while True:
             message = await job.receive()
             if isinstance(message, DemandUpdate):
-                self._send_grants(self.fair_share.on_claim(run.number, message))
+                self._send_grants(self.fair_share.on_demand(run.number, message))
             elif isinstance(message, RunSummary):
                 run.summary = message
             elif isinstance(message, j.RunReady):
@@ -236,7 +236,7 @@ class RunSupervisor:
                 run.has_mailbox = True
                 _set_waits_for(run, "")
                 if run.summary:
-                    run.summary.summary.paused = ControlRequest("pause") in requests
+                    run.summary.summary.paused = any(each.pauses_run for each in requests)
             else:
                 run.has_mailbox = False
                 return message
@@ -282,7 +282,7 @@ class RunSupervisor:
         stored = Run(store, run.number)
         if run.stop_reason and (stored.state == "died" or stored.stop_reason in (NOT_BEGUN, BROKEN)):
             close_idle(store, run.number, run.stop_reason)
-        return tally_of(Run(store, run.number))
+        return summarize(Run(store, run.number))
 
     def _owner_of(self, run: ActiveRun) -> User:
         return self._accounts.with_id(run.owner) or User(run.owner, "a removed user", is_admin=False)
@@ -340,7 +340,7 @@ class RunSupervisor:
                 run.job.close()
         summary = run.summary.summary
         unfinished = 0 if request.patterns else summary.tasks - sum(summary.counts.values())
-        paused = ControlRequest("pause") in self._index.control_requests(run.number)
+        paused = any(each.pauses_run for each in self._index.control_requests(run.number))
         return Status(run.number, paused, unfinished=unfinished)
 
     def cached_status(self, entry: RunEntry) -> Status:

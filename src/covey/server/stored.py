@@ -19,8 +19,8 @@ from covey.reports.junit import write_junit
 from covey.reports.trace import write_trace
 from covey.server.errors import NotFound
 from covey.server.index import RunEntry
-from covey.server.jobs.process import start_job
-from covey.server.jobs.protocol import JobDone, WriteReport
+from covey.server.job_connection import start_job
+from covey.server.job_protocol import JobDone, WriteReport
 from covey.server.state import ServerState
 from covey.store.database import Database
 from covey.store.run import RowKind, Run

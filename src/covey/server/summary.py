@@ -13,7 +13,7 @@ from covey.model.request import RunRequest
 from covey.model.result import Result
 from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
-from covey.protocol.http import Summary
+from covey.protocol.http import RunSummaryInfo
 from covey.reports.text import shortened
 from covey.store.run import Run, cached_count, notable_results, request_of
 from covey.suite.ad_hoc import TASK_NAME
@@ -32,11 +32,11 @@ class RedTask(Struct):
 class RunSummary(Struct, tag="Tally"):
     """The API's summary of a run, with what its page shows besides. The catalogue stores it."""
 
-    summary: Summary
+    summary: RunSummaryInfo
     reds: list[RedTask] = []  # the first MAX_REDS
     since: float = 0.0  # when it would have started, had it never been interrupted
 
-    def note(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """Updates the summary with one of the run's events."""
         summary = self.summary
         if type(event) is TaskEnded:
@@ -51,9 +51,11 @@ class RunSummary(Struct, tag="Tally"):
             summary.paused = isinstance(event, RunPaused)
 
 
-def tally_of(run: Run) -> RunSummary:
+def summarize(run: Run) -> RunSummary:
     """Computes a run's summary from all of its rows."""
-    summary = Summary(run.started, run.tasks, run.state, run.seconds, run.slots, dict(run.counts), cached_count(run))
+    summary = RunSummaryInfo(
+        run.started, run.tasks, run.state, run.seconds, run.slots, dict(run.counts), cached_count(run)
+    )
     summary.stop_reason = run.stop_reason
     summary.warnings = run.warnings
     summary.folder, summary.suite = _describe_suite(request_of(run))

@@ -8,8 +8,8 @@ import stat
 from msgspec.structs import astuple, replace
 
 from covey.client.bundle import SuiteBundle, unpack
-from covey.client.snapshot import Snapshot
-from covey.coordinator.resume import to_rerun_red
+from covey.client.snapshot import UploadedFileSystem
+from covey.coordinator.resume import request_for_failed
 from covey.files.blobs import BlobWriter, has_blob, is_blob_intact, read_blob
 from covey.model.attempt import FileEntry
 from covey.model.request import RunRequest, Selection
@@ -19,14 +19,14 @@ from covey.store.run import Run, request_of
 from covey.system.ipc import pack
 
 
-class Uploaded:
+class UploadedSuite:
     """The suite and files that a user has uploaded for one run."""
 
-    def __init__(self, store: str, parts: http.Parts) -> None:
+    def __init__(self, store: str, parts: http.UploadParts) -> None:
         self._store = os.fsencode(store)
         self._parts = parts
 
-    def check(self, limits: http.Limits, reads_files: bool = False) -> list[str]:
+    def check(self, limits: http.ServerLimits, reads_files: bool = False) -> list[str]:
         """Returns the digests of all its contents, or raises NotUploaded or TooLarge.
 
         With `reads_files`, a file that does not match its hash counts as missing, so that it is uploaded anew.
@@ -47,16 +47,16 @@ class Uploaded:
     def bundle(self) -> SuiteBundle:
         return unpack(read_blob(self._store, self._parts.suite), SuiteBundle)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> UploadedFileSystem:
         names = [replace(file, digest="") for file in self._read_file_list(self._parts.names)]
-        return Snapshot(self._store, [*names, *self._read_file_list(self._parts.files)])
+        return UploadedFileSystem(self._store, [*names, *self._read_file_list(self._parts.files)])
 
-    def narrowed_to_red(self, run: Run) -> http.Parts:
+    def narrowed_to_red(self, run: Run) -> http.UploadParts:
         """Stores a copy of the suite that selects only the run's red tasks, and returns the parts with that copy."""
-        request, ids = to_rerun_red(run, RunRequest(request_of(run).recipe, Selection()))
+        request, ids = request_for_failed(run, RunRequest(request_of(run).recipe, Selection()))
         with contextlib.closing(BlobWriter(self._store)) as file:
             file.write(pack(replace(self.bundle(), request=request, ids=sorted(ids))))
-            file.keep()
+            file.commit()
         return replace(self._parts, suite=file.digest())
 
     def _read_file_list(self, digest: str) -> list[FileEntry]:

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from covey.model.device import Device, DeviceStatus
 from covey.model.errors import CoveyError, InputError
 from covey.protocol import http
+from covey.server import job_protocol as j
 from covey.server.accounts import Accounts, User
 from covey.server.errors import Conflict, Forbidden, NotFound, RequestError
-from covey.server.jobs import protocol as j
-from covey.server.jobs.process import start_job
+from covey.server.job_connection import start_job
 
 _SURVEY_LIFETIME = 10.0
 _MAX_INSPECTION_JOBS = 4
@@ -28,11 +28,11 @@ class WorkerInspector:
         self._pool = pool
         self._accounts = accounts
         self._job_limit = asyncio.Semaphore(_MAX_INSPECTION_JOBS)
-        self._latest: asyncio.Task[http.Workers] | None = None
-        self._latest_done: asyncio.Task[http.Workers] | None = None
+        self._latest: asyncio.Task[http.WorkerList] | None = None
+        self._latest_done: asyncio.Task[http.WorkerList] | None = None
         self._stale_at = 0.0
 
-    async def survey(self, fresh: bool = False) -> http.Workers:
+    async def survey(self, fresh: bool = False) -> http.WorkerList:
         """Lists all workers. That starts an agent on each, so the last list is served while the next is made."""
         if self._latest and self._latest.done():
             self._latest_done = self._latest
@@ -42,16 +42,16 @@ class WorkerInspector:
             self._stale_at = time.monotonic() + _SURVEY_LIFETIME
         return await asyncio.shield(self._latest_done if self._latest_done and not fresh else self._latest)
 
-    async def check(self, user: User, store: str, parts: http.Parts) -> http.Workers:
+    async def check(self, user: User, store: str, parts: http.UploadParts) -> http.WorkerList:
         """Tries an uploaded suite's tools and checks on the workers that the user may use."""
         forbidden = self._accounts.forbidden_groups(user)
         return await self._inspect(j.InspectWorkers(self._pool, forbidden, store=os.fsencode(store), parts=parts))
 
-    async def devices(self, user: User, wanted: http.Devices) -> list[DeviceStatus]:
+    async def devices(self, user: User, wanted: http.DeviceQuery) -> list[DeviceStatus]:
         order = j.InspectWorkers(self._pool, self._accounts.forbidden_groups(user), _declared(wanted), wanted.keys)
         return (await self._inspect(order)).devices
 
-    async def _inspect(self, order: j.InspectWorkers) -> http.Workers:
+    async def _inspect(self, order: j.InspectWorkers) -> http.WorkerList:
         async with self._job_limit, start_job(order) as job:
             return (await job.expect(j.WorkersInspected)).workers
 
@@ -74,7 +74,7 @@ class LeaseTable:
         self._accounts = accounts
         self._leases: dict[str, _LeaseEntry] = {}
 
-    def add(self, user: User, wanted: http.Devices) -> http.LeaseInfo:
+    def add(self, user: User, wanted: http.DeviceQuery) -> http.LeaseInfo:
         if len(wanted.keys) != 1:
             raise RequestError("a lease is for one key")
         states = [lease.info.state for lease in self._leases.values() if lease.user == user]
@@ -112,7 +112,7 @@ class LeaseTable:
             for each in revoked
         ]
 
-    async def expire(self, max_age: float = http.LEASE_LASTS) -> None:
+    async def expire(self, max_age: float = http.LEASE_TIMEOUT) -> None:
         """Ends the leases that have not been renewed for so many seconds."""
         overdue = [lease for lease in self._leases.values() if time.monotonic() >= lease.renewed + max_age]
         await asyncio.gather(*map(self._end, overdue))
@@ -138,7 +138,7 @@ class LeaseTable:
             lease.info = replace(lease.info, state=state, note=str(error))
 
 
-def _declared(wanted: http.Devices) -> list[Device]:
+def _declared(wanted: http.DeviceQuery) -> list[Device]:
     try:
         return msgpack.decode(wanted.declared, type=list[Device]) if wanted.declared else []
     except (DecodeError, RecursionError, UnicodeError) as error:

@@ -1,14 +1,18 @@
-"""One attempt from end to end: workspace, processes, verdict, what is kept."""
+"""Runs one attempt from end to end: its workspace, its processes, its verdict, and what is stored of it."""
 
 import errno
+import functools
 import os
 import re
 import stat
 import time
-from typing import IO
+from collections.abc import Callable
+from typing import IO, Protocol
+
+from msgspec.structs import replace
 
 from covey.files.blobs import store_folder
-from covey.judge.evidence import Ending, Evidence, Finding, Judgement
+from covey.judge.evidence import CheckFinding, JudgeInput, Judgement, ProcessExit
 from covey.judge.verdict import judge, judge_status
 from covey.model.attempt import WORKSPACE, Attempt, Contents, add_content, set_cases, varying_paths
 from covey.model.command import Command
@@ -17,188 +21,233 @@ from covey.model.text import duration, escape_surrogates, size, to_text
 from covey.model.verdict import Verdict
 from covey.protocol.slot import AttemptFinished, SlotConfig, StartTask, TasksReturned
 from covey.slot.capture import OutputCapture
-from covey.slot.inbox import Inbox, Interrupted
+from covey.slot.inbox import SlotInbox, SlotInterrupted
 from covey.slot.monitor import ProxyControl, TaskMonitor
 from covey.slot.results_files import FileSnapshot, ResultsFiles
 from covey.slot.spawn import CannotStart, spawn
 from covey.slot.workspace import Workspace
 from covey.system.fs import remove_tree
 
-LARGEST_CHILDREN = 32 << 20
-JUDGING_SECONDS = 60
-JUDGING_SECONDS_PER_MIB = 1
+_MAX_CHILDREN_BYTES = 32 << 20
+_JUDGING_SECONDS = 60
+_JUDGING_SECONDS_PER_MIB = 1
 
 
-def run_attempt(
-    start: StartTask, settings: SlotConfig, inbox: Inbox, workspace: Workspace
-) -> AttemptFinished | TasksReturned:
-    if start.stewards:
-        from covey.slot.device import VisitingAttempt
+class CommandWrapper(Protocol):
+    """A layer between a slot and a task, such as the one that runs the task on a device. Each method calls `inner`."""
 
-        return VisitingAttempt(start, settings, inbox, workspace).run_or_return(start)
-    return HostAttempt(start, settings, inbox, workspace).run(start)
+    def run(self, inner: Callable[[], AttemptFinished | TasksReturned]) -> AttemptFinished | TasksReturned:
+        """Surrounds the whole attempt. It may add placeholder values before, and amend the result after."""
+
+    def execute(self, inner: Callable[[Command], ProcessExit], command: Command) -> ProcessExit:
+        """Surrounds the task's processes. It may start another command in place of this one, and amend the ending."""
 
 
-class HostAttempt:
-    """One attempt of a task whose processes run on this host."""
+class AttemptRunner:
+    """One attempt in a slot. A caller may `wrap` it, and then calls `run`."""
 
-    def __init__(self, start: StartTask, settings: SlotConfig, inbox: Inbox, workspace: Workspace) -> None:
-        self.task = start.task
-        self.settings = settings
+    def __init__(self, start: StartTask, config: SlotConfig, inbox: SlotInbox, workspace: Workspace) -> None:
+        self.start = start
+        self.task = start.task  # with its late placeholders filled, once the workspace is made
+        self.config = config
         self.inbox = inbox
-        self.record = Attempt(start.attempt, Verdict.ERROR, "", settings.worker, settings.slot, time.time())
-        self.contents: Contents = {}
         self.workspace = workspace
-        self.min_seconds = start.min_seconds
-        self.results_files: ResultsFiles | None = None
-        self.expected_files: FileSnapshot | None = None
-        check = start.task.judging
-        is_judged = check.expect or check.metrics or check.case_rules or (check.results and check.results.file is None)
-        self.stdout = OutputCapture(settings.spool if is_judged else None)
-        self.stderr = OutputCapture(settings.spool if check.metrics or check.case_rules else None)
+        self.record = Attempt(start.attempt, Verdict.ERROR, worker=config.worker, slot=config.slot, started=time.time())
+        self.contents: Contents = {}
+        self.proxy: ProxyControl | None = None
+        spec = start.task.judging
+        is_judged = spec.expect or spec.metrics or spec.case_rules or (spec.results and spec.results.file is None)
+        self.stdout = OutputCapture(config.spool if is_judged else None)
+        self.stderr = OutputCapture(config.spool if spec.metrics or spec.case_rules else None)
+        self._results_files: ResultsFiles | None = None
+        self._expected_files: FileSnapshot | None = None
+        self._wrappers: list[CommandWrapper] = []
 
-    def run(self, start: StartTask) -> AttemptFinished:
+    def wrap(self, wrapper: CommandWrapper) -> None:
+        """Puts a wrapper around the attempt, and around those that it has already."""
+        self._wrappers.append(wrapper)
+
+    def run(self) -> AttemptFinished | TasksReturned:
+        run: Callable[[], AttemptFinished | TasksReturned] = self._run_unwrapped
+        for wrapper in self._wrappers:
+            run = functools.partial(wrapper.run, run)
+        return run()
+
+    def _run_unwrapped(self) -> AttemptFinished:
         record = self.record
-        workspace = self.workspace
+        values = self.workspace.values
         lacked = None
         try:
-            self.prepare(start)
-            finding = self.judge(self.execute())
+            self._prepare()
+            finding = self._judge(self._execute())
             record.verdict = finding.verdict
             record.reason = finding.reason
             record.failure = finding.kind
-            if "out" in workspace.values:
-                self.keep_files(workspace.values["out"])
-            if "children" in workspace.values:
-                self.keep_children(workspace.values["children"])
+            if "out" in values:
+                self._store_files(values["out"])
+            if "children" in values:
+                self._store_children(values["children"])
         except CannotStart as error:
-            record.reason = escape_surrogates(str(error).replace(to_text(workspace.values.get(WORKSPACE, b"")), ""))
+            record.reason = escape_surrogates(str(error).replace(to_text(values.get(WORKSPACE, b"")), ""))
             lacked = error.lacked
+            if lacked == "process":
+                record.interference = record.reason
         finally:
             self.stdout.close()
             self.stderr.close()
-            if self.results_files:
-                self.results_files.close()
-            if workspace.values:
+            if self._results_files:
+                self._results_files.close()
+            if values:
                 os.chdir("/")
-                record.late = workspace.values
-                record.notes += workspace.remove()
-        return AttemptFinished(self.task.id, record, self.contents, None, lacked)
+                record.late = values
+                record.notes += self.workspace.remove()
+        return AttemptFinished(self.task.id, record, self.contents, lacked=lacked)
 
-    def prepare(self, start: StartTask) -> None:
-        if start.values:
-            self.workspace.values |= start.values
+    def _prepare(self) -> None:
+        start = self.start
+        if start.gang_values:
+            self.workspace.values.update(start.gang_values)
         for name, value in start.fallback_env.items():
-            self.task.command.env.setdefault(name, self.settings.environment.get(name, value))
+            self.task.command.env.setdefault(name, self.config.environment.get(name, value))
         if self.task.command.late:
-            self.task = self.workspace.prepare(start, self.settings)
-        if start.env:
-            self.task.command.env |= start.env
-        check = self.task.judging
-        if check.results and (place := check.results.file):
+            self.task = self.workspace.prepare(start, self.config)
+        if start.gpu_env:
+            self.task.command.env |= start.gpu_env
+        spec = self.task.judging
+        if spec.results and (place := spec.results.file):
             is_private = self.workspace.is_private(place)
-            self.results_files = ResultsFiles(check.results, place, is_private, self.settings.state, self.inbox)
-        if check.expect:
-            paths = (entry.path for entry in check.expect if entry.path != os.devnull.encode())
-            self.expected_files = FileSnapshot(path for path in paths if not self.workspace.is_private(path))
+            self._results_files = ResultsFiles(spec.results, place, is_private, self.config.store, self.inbox)
+        if spec.expect:
+            paths = (entry.path for entry in spec.expect if entry.path != os.devnull.encode())
+            shared = (path for path in paths if not self.workspace.is_private(path))
+            self._expected_files = FileSnapshot(shared, with_contents=True)
 
-    def execute(self) -> Ending:
-        if self.inbox.cancel and (self.inbox.cancel.at_once or not self.min_seconds):
-            return Ending(None, None, False, Finding(Verdict.CANCELLED, self.inbox.cancel.reason))
-        return self.keep_ending(self.start_and_watch(self.task.command, None))
-
-    def start_and_watch(self, command: Command, proxy: ProxyControl | None) -> Ending:
-        task = self.task
+    def _execute(self) -> ProcessExit:
+        """Runs the task's command through the wrappers. This is the one way by which a task's process starts."""
+        cancel = self.inbox.cancel
+        if cancel and (cancel.at_once or not self.start.min_seconds):
+            return ProcessExit(None, None, shell=False, interrupted=CheckFinding(Verdict.CANCELLED, cancel.reason))
+        execute: Callable[[Command], ProcessExit] = self._spawn_and_monitor
+        for wrapper in self._wrappers:
+            execute = functools.partial(wrapper.execute, execute)
         record = self.record
-        stderr = self.stderr
-        out_reader, out_writer = os.pipe()
-        pipes = {out_reader: self.stdout}
-        err_writer = out_writer
-        if not task.command.merged:
-            err_reader, err_writer = os.pipe()
-            pipes[err_reader] = stderr
-        started = self.inbox.clock()
         try:
-            watch = TaskMonitor(task, spawn(command, self.settings, out_writer, err_writer), pipes, self.inbox, proxy)
-            record.seconds = watch.run(started, self.min_seconds)
+            ending = execute(self.task.command)
         finally:
-            # The writing ends stay open until now, or each pipe's end would wake the slot once more.
-            for fd in {*pipes, out_writer, err_writer}:
-                os.close(fd)
-        record.cpu_seconds = watch.tree.cpu_seconds
-        record.peak_memory = watch.tree.peak_memory()
-        record.notes = watch.notes
-        code = None if watch.tree.wait_status is None else os.waitstatus_to_exitcode(watch.tree.wait_status)
-        if code and code < 0:
-            return Ending(None, -code, command.is_shell, watch.interrupted)
-        return Ending(code, None, command.is_shell, watch.interrupted)
-
-    def keep_ending(self, ending: Ending) -> Ending:
-        record = self.record
-        record.stdout = self.stdout.keep(self.contents)
-        record.stderr = self.stderr.keep(self.contents)
+            record.stdout = self.stdout.store(self.contents)
+            record.stderr = self.stderr.store(self.contents)
         record.exit_status = ending.exit_status
         record.signal = ending.signal
         return ending
 
-    def judge(self, ending: Ending) -> Finding:
-        check = self.task.judging
-        metrics_file = self.settings.environment[b"COVEY_METRICS"]
+    def _spawn_and_monitor(self, command: Command) -> ProcessExit:
+        record = self.record
+        out_reader, out_writer = os.pipe()
+        pipes = {out_reader: self.stdout}
+        err_writer = out_writer
+        if not self.task.command.merged:
+            err_reader, err_writer = os.pipe()
+            pipes[err_reader] = self.stderr
+        started = self.inbox.clock()
+        try:
+            pid = spawn(command, self.config, out_writer, err_writer)
+            monitor = TaskMonitor(self.task, pid, pipes, self.inbox, self.proxy)
+            record.seconds = monitor.run(started, self.start.min_seconds)
+        finally:
+            # The writing ends stay open until now, or each pipe's end would wake the slot once more.
+            for fd in {*pipes, out_writer, err_writer}:
+                os.close(fd)
+        tree = monitor.tree
+        record.cpu_seconds = tree.cpu_seconds
+        record.peak_memory = tree.peak_memory()
+        record.notes = monitor.notes
+        code = None if tree.wait_status is None else os.waitstatus_to_exitcode(tree.wait_status)
+        if code and code < 0:
+            record.signal = -code
+        else:
+            record.exit_status = code
+        return ProcessExit(record.exit_status, record.signal, command.is_shell, monitor.interrupted)
+
+    def _judge(self, ending: ProcessExit) -> CheckFinding:
+        spec = self.task.judging
+        metrics_file = self.config.environment[b"COVEY_METRICS"]
         has_metrics = os.access(metrics_file, os.F_OK)
         try:
-            needs_judging = check.expect or check.results or check.xfail or check.metrics or has_metrics
-            needs_judging = needs_judging or self.may_have_diagnosis(ending)
-            if not needs_judging or ((self.stdout.problem or self.stderr.problem) and ending.interrupted):
-                return judge_status(check, ending)
-            return self.judge_in_full(ending, metrics_file if has_metrics else None)
+            needs_more_than_status = spec.expect or spec.results or spec.xfail or spec.metrics or has_metrics
+            is_output_lost = ending.interrupted and (self.stdout.problem or self.stderr.problem)
+            if is_output_lost or not (needs_more_than_status or self._may_have_diagnosis(ending)):
+                return judge_status(spec, ending)
+            return self._judge_in_full(ending, metrics_file if has_metrics else None)
         finally:
             if has_metrics:
                 remove_tree(metrics_file)
 
-    def may_have_diagnosis(self, ending: Ending) -> bool:
-        if ending.interrupted or not (self.stderr.size or self.stdout.size):
+    def _may_have_diagnosis(self, ending: ProcessExit) -> bool:
+        if (ending.interrupted and not self.task.is_member) or not (self.stderr.size or self.stdout.size):
             return False
         return bool(self.stderr.size or self.task.command.merged or ending.exit_status != 0)
 
-    def judge_in_full(self, ending: Ending, metrics_file: bytes | None) -> Finding:
-        check = self.task.judging
-        if check.case_rules and (script := self.task.command.script):
-            written = b"x".join(self.task.command.written or script.texts).replace(b"\\\n", b"")
+    def _judge_in_full(self, ending: ProcessExit, metrics_file: bytes | None) -> CheckFinding:
+        spec = self.task.judging
+        command = self.task.command
+        if spec.case_rules and command.script:
+            written = b"x".join(command.written or command.script.texts).replace(b"\\\n", b"")
             ending.has_several_steps = bool(re.search(rb"\S\s*(?:[;\n]|&&)\s*[^\s#]", written))
         output = self.stdout.whole()
-        evidence = Evidence(
-            output,
-            _open,
-            self.label,
-            varying_paths(self.workspace.values),
-            errors=output if self.task.command.merged else self.stderr.whole(),
+        evidence = JudgeInput(
+            output=output,
+            open_file=_open_plain_file,
+            label=self._label,
+            folders=varying_paths(self.workspace.values),
+            errors=output if command.merged else self.stderr.whole(),
             metrics_file=metrics_file,
-            rewritten=self.expected_files.changed() if self.expected_files else [],
+            command=command,
+            rewritten=self._expected_files.changed() if self._expected_files else [],
         )
-        limit = JUDGING_SECONDS + JUDGING_SECONDS_PER_MIB * ((self.stdout.size + self.stderr.size) >> 20)
+        limit = _JUDGING_SECONDS + _JUDGING_SECONDS_PER_MIB * ((self.stdout.size + self.stderr.size) >> 20)
         try:
             with self.inbox.interruptible(limit):
-                if self.results_files:
-                    evidence.results, evidence.stale_results = self.results_files.fresh_and_stale()
-                judgement = judge(self.task.id, check, ending, evidence)
-        except Interrupted:
+                if self._results_files:
+                    evidence.results, evidence.stale_results = self._results_files.fresh_and_stale()
+                judgement = judge(self.task.id, spec, ending, evidence)
+                if ending.interrupted:
+                    self._judge_partial_output(judgement, evidence)
+        except SlotInterrupted:
             if self.inbox.cancel:
-                return ending.interrupted or Finding(Verdict.CANCELLED, self.inbox.cancel.reason)
+                return ending.interrupted or CheckFinding(Verdict.CANCELLED, self.inbox.cancel.reason)
             reason = f"judging took more than {duration(limit)}; look for a regex that backtracks"
         except OSError as error:
-            name = self.label(error.filename) if error.filename else "a file"
+            name = self._label(error.filename) if error.filename else "a file"
             reason = escape_surrogates(f"cannot read {name}: {error.strerror}")
         else:
-            self.keep_judgement(judgement)
+            self._store_judgement(judgement)
             return judgement
-        return ending.interrupted or Finding(Verdict.ERROR, reason)
+        return ending.interrupted or CheckFinding(Verdict.ERROR, reason)
 
-    def label(self, path: bytes) -> str:
+    def _judge_partial_output(self, judgement: Judgement, evidence: JudgeInput) -> None:
+        """Adds what counts although covey has ended the task, by judging its output as if it had exited with 0."""
+        has_rewritten = evidence.rewritten and judgement.verdict is Verdict.TIMEOUT  # a retry would match the new file
+        is_stopped_member = self.task.is_member and judgement.verdict is Verdict.CANCELLED  # as helpers always are
+        if not (has_rewritten or is_stopped_member):
+            return
+        spec = replace(self.task.judging, exit=None, results=None, metrics={}, xfail="")
+        found = judge(self.task.id, spec, ProcessExit(0, None, shell=False), replace(evidence, metrics_file=None))
+        judgement.notes += [note.replace("it exited with 0", "it was stopped") for note in found.notes]
+        if has_rewritten:
+            judgement.verdict = found.verdict
+            judgement.reason = found.reason
+            judgement.kind = found.kind
+        elif found.verdict is Verdict.FAIL:
+            judgement.compared = found.compared
+            judgement.diff = found.diff
+
+    def _label(self, path: bytes) -> str:
+        """Returns a path as messages name it."""
         for folder, placeholder in varying_paths(self.workspace.values):
             path = path.replace(folder, placeholder)
-        return to_text(path.removeprefix(self.settings.users_folder + b"/"))
+        return to_text(path.removeprefix(self.config.users_folder + b"/"))
 
-    def keep_judgement(self, judgement: Judgement) -> None:
+    def _store_judgement(self, judgement: Judgement) -> None:
         record = self.record
         record.matched_rules = judgement.matched_rules
         record.compared = judgement.compared
@@ -212,47 +261,46 @@ class HostAttempt:
         if judgement.cases:
             set_cases(record, judgement.cases, self.contents)
 
-    def keep_children(self, path: bytes) -> None:
+    def _store_children(self, path: bytes) -> None:
         record = self.record
         if record.verdict in (Verdict.TIMEOUT, Verdict.ERROR, Verdict.CANCELLED):
             return  # the list may be half written
         try:
-            if not (file := _open(path)):
+            file = _open_plain_file(path)
+            if not file:
                 raise OSError(0, "the task removed it")
             with file:
-                data = file.read(LARGEST_CHILDREN + 1)
+                data = file.read(_MAX_CHILDREN_BYTES + 1)
         except OSError as error:
-            record.verdict = Verdict.ERROR
-            record.reason = f"cannot read {{children}}: {error.strerror}"
+            record.set_error(f"cannot read {{children}}: {error.strerror}")
             return
-        if len(data) > LARGEST_CHILDREN:
-            record.verdict = Verdict.ERROR
-            record.reason = f"{{children}} has more than {size(LARGEST_CHILDREN)}"
+        if len(data) > _MAX_CHILDREN_BYTES:
+            record.set_error(f"{{children}} has more than {size(_MAX_CHILDREN_BYTES)}")
         elif data:
-            for prefix, reading in varying_paths(self.workspace.values):
-                data = data if reading else data.replace(prefix, b"")
+            for prefix, placeholder in varying_paths(self.workspace.values):
+                if not placeholder:
+                    data = data.replace(prefix, b"")
             record.children = add_content(self.contents, data)
 
-    def keep_files(self, folder: bytes) -> None:
+    def _store_files(self, folder: bytes) -> None:
         try:
-            self.record.files = store_folder(folder, self.settings.state, self.record.notes)
+            self.record.files = store_folder(folder, self.config.store, self.record.notes)
         except OSError as error:
             cause = DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
-            reason = escape_surrogates(f"cannot keep {{out}} in {to_text(self.settings.state)}: {cause}")
-            if (error.filename or b"").startswith(folder):  # the task's doing, not the store's
-                self.record.verdict = Verdict.ERROR
-                self.record.reason = reason
-            else:
+            reason = escape_surrogates(f"cannot keep {{out}} in {to_text(self.config.store)}: {cause}")
+            if not (error.filename or b"").startswith(folder):  # the store's doing, not the task's
                 raise RunError(f"{self.task.id}: {reason}") from None
+            self.record.set_error(reason)
 
 
-def _open(path: bytes) -> IO[bytes] | None:
+def _open_plain_file(path: bytes) -> IO[bytes] | None:
+    """Opens a file, or returns None if there is none. It refuses a FIFO or a device, which might never end."""
     try:
         mode = os.stat(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
         if os.path.islink(path):
             raise OSError(0, "it is a link that leads nowhere", path) from None
         return None
-    if not stat.S_ISREG(mode) and path != os.devnull.encode():  # a FIFO or a device might never end
+    if not stat.S_ISREG(mode) and path != os.devnull.encode():
         raise OSError(0, "it is no plain file", path)
     return open(path, "rb")

@@ -1,9 +1,9 @@
-"""Takes in one output stream of a task with flat memory."""
+"""Captures one output stream of a task in bounded memory."""
 
 import io
 from typing import IO
 
-from covey.model.attempt import Contents, Output, add_content
+from covey.model.attempt import Contents, StoredOutput, add_content
 from covey.model.text import size
 
 KEPT_AT_EACH_END = 1 << 20
@@ -11,7 +11,7 @@ MAX_JUDGED = 4 << 30
 
 
 class OutputCapture:
-    """Keeps the head and the tail. A stream that is judged also goes whole to a nameless file."""
+    """The head and the tail of a stream. A stream that is judged also goes whole to a nameless file."""
 
     __slots__ = ("_data", "_spool", "_spool_folder", "problem", "size")
 
@@ -58,7 +58,8 @@ class OutputCapture:
     def whole(self) -> IO[bytes]:
         return self._spool or io.BytesIO(self._data)
 
-    def keep(self, contents: Contents) -> Output | None:
+    def store(self, contents: Contents) -> StoredOutput | None:
+        """Adds the head and the tail to `contents`, and returns the reference to them."""
         if not self.size:
             return None
         left_out = self.size - 2 * KEPT_AT_EACH_END
@@ -66,7 +67,7 @@ class OutputCapture:
         if left_out > 0:
             mark = f"\n[covey: {left_out:,} bytes cut here]\n".encode()
             data = data[:KEPT_AT_EACH_END] + mark + data[-KEPT_AT_EACH_END:]
-        return Output(add_content(contents, data), self.size, left_out > 0)
+        return StoredOutput(add_content(contents, data), self.size, left_out > 0)
 
     def close(self) -> None:
         if self._spool:

@@ -1,252 +1,252 @@
-"""A slot's dealings with stewards during one attempt: its device, and its services."""
+"""The wrapper for a task that has a device or services, which talks to the daemons that hold them."""
 
-import contextlib
 import os
 import re
 import select
-from collections import Counter
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from covey.files.missing import MissingFileDetector
-from covey.judge.evidence import Ending, Finding
-from covey.model.attempt import ON_DEVICE, Attempt, Output, add_content, pack_cases, unpack_cases
+from covey.judge.evidence import CheckFinding, ProcessExit
+from covey.model.attempt import ON_DEVICE, Attempt, StoredOutput, add_content, set_cases, unpack_cases
 from covey.model.command import Command
-from covey.model.task import Task
 from covey.model.text import duration
 from covey.model.verdict import Verdict
-from covey.protocol import device as s
-from covey.protocol.device import DaemonError
-from covey.protocol.slot import AttemptFinished, DaemonAddresses, StartTask, TasksReturned
-from covey.slot.attempt import HostAttempt
-from covey.slot.capture import OutputCapture
-from covey.slot.inbox import Inbox, Interrupted
+from covey.protocol import device as p
+from covey.protocol.slot import AttemptFinished, TasksReturned
+from covey.slot.attempt import AttemptRunner
+from covey.slot.inbox import SlotInterrupted
 from covey.slot.monitor import ProxyControl
 
-_LAST_WORDS = 4096
+_TAIL_BYTES = 4096  # how much of the output's end is searched for the `done` marker
 
 
-class DeviceSession:
-    """Its methods raise Refusal, and Interrupted if the attempt is cancelled meanwhile."""
+class DeviceWrapper:
+    """One attempt's session with the daemons. Requests raise DaemonError, or SlotInterrupted at a cancel."""
 
-    def __init__(self, start: StartTask, stewards: DaemonAddresses, inbox: Inbox) -> None:
-        self._start = start
-        self._stewards = stewards
-        self._inbox = inbox
-        self._lines: dict[bytes, s.DaemonClient] = {}
-        self._is_patient = False
-        self._lifeline: tuple[int, ...] = ()
-        self.notes: list[str] = []
-        self.launch: s.DeviceLaunch | None = None
-        self.env: dict[bytes, bytes] = {}
-        self.has_begun = False
+    def __init__(self, runner: AttemptRunner) -> None:
+        assert runner.start.daemons
+        self._runner = runner
+        self._addresses = runner.start.daemons
+        self._clients: dict[bytes, p.DaemonClient] = {}
+        self._outlasts_cancel = False  # whether the current request is awaited even after a cancel
+        self._keepalive: tuple[int, ...] = ()  # the pipe that is the command's stdin; it lives while that is open
+        self._notes: list[str] = []
+        self._launch: p.DeviceLaunch | None = None
+        self._env: dict[bytes, bytes] = {}
+        self._has_begun = False
 
-    def begin(self) -> dict[str, bytes]:
-        """Returns what {device.FIELD} and {SERVICE.GROUP} stand for."""
-        stewards = self._stewards
+    def run(self, inner: Callable[[], AttemptFinished | TasksReturned]) -> AttemptFinished | TasksReturned:
+        runner = self._runner
+        start = runner.start
+        record = runner.record
+        record.device = start.device
+        try:
+            runner.workspace.values.update(self._begin())
+            reply = inner()
+            if isinstance(reply, AttemptFinished):
+                record.notes += self._notes
+                if self._launch and self._launch.prefix and start.files is None:  # else the coordinator checks
+                    detector = MissingFileDetector(self._addresses.root, "device")
+                    detector.check(reply, replace(start, files=self._launch.files))
+                self._check_health(reply)
+            return reply
+        except SlotInterrupted:
+            record.verdict = Verdict.CANCELLED
+            record.reason = runner.inbox.cancel.reason if runner.inbox.cancel else ""
+        except p.DaemonError as error:
+            if error.reply.blames_device and start.device and not self._has_begun:  # so it has had no attempt
+                return TasksReturned(record.slot, [start.task.id])
+            self._record_failure(error.reply)
+        finally:
+            self._close_keepalive()
+            for client in self._clients.values():
+                client.close()
+        return AttemptFinished(start.task.id, record, runner.contents)
+
+    def execute(self, inner: Callable[[Command], ProcessExit], command: Command) -> ProcessExit:
+        runner = self._runner
+        command = self._deploy(command)
+        if runner.inbox.cancel:
+            raise SlotInterrupted
+        runner.proxy = ProxyControl(self._is_done, self._close_keepalive if self._keepalive else None)
+        paused_before = runner.inbox.paused_seconds
+        ending = inner(command)
+        paused = runner.inbox.paused_seconds - paused_before
+        if runner.proxy.ask_to_end and paused:
+            self._notes.append(
+                f"it went on through a pause of {duration(paused)}, which its time and timeout leave out"
+            )
+        self._close_keepalive()
+        return self._ending_on_device(ending, self._launch) if self._launch else ending
+
+    def _begin(self) -> dict[str, bytes]:
+        """Claims the device and starts the services. Returns the values of {device.FIELD} and {SERVICE.GROUP}."""
+        start = self._runner.start
+        addresses = self._addresses
         values = {}
-        if stewards.device:
-            begun = self._line(stewards.device).ask(s.BeginTask(self._start.task.id), s.PlaceholderValues)
+        if addresses.device:
+            begun = self._client(addresses.device).request(p.BeginTask(start.task.id), p.PlaceholderValues)
             values = begun.values
-            self.env = begun.env
-            self.has_begun = True
-        for service in self._start.task.services:
-            if service.per_device and not stewards.device:
-                raise s.DaemonError(
-                    s.RequestFailed(f"the service {service.name} needs a device, and the task has none")
+            self._env = begun.env
+            self._has_begun = True
+        for service in start.task.services:
+            if service.per_device and not addresses.device:
+                raise p.DaemonError(
+                    p.RequestFailed(f"the service {service.name} needs a device, and the task has none")
                 )
-            line = self._line(stewards.device if service.per_device else stewards.host)
-            values |= line.ask(
-                s.StartService(service, values, stewards.root, self._start.files), s.PlaceholderValues
-            ).values
+            client = self._client(addresses.device if service.per_device else addresses.host)
+            request = p.StartService(service, values, addresses.root, start.files)
+            values |= client.request(request, p.PlaceholderValues).values
         return values
 
-    def command(self, task: Task, folders: dict[str, bytes], metrics_file: bytes) -> Command:
-        """What the slot is to start. It adds to `folders` where they are on the device."""
-        command = task.command
-        stewards = self._stewards
-        if stewards.device and not task.on_host:
-            deploy = s.DeployTask(task, stewards.root, {**folders, "metrics": metrics_file})
-            launch = self.launch = self._line(stewards.device).ask(deploy, s.DeviceLaunch)
+    def _deploy(self, command: Command) -> Command:
+        """Returns the host's command that runs this one where it belongs."""
+        runner = self._runner
+        if self._addresses.device and not runner.task.on_host:
+            folders = {**runner.workspace.values, "metrics": runner.config.environment[b"COVEY_METRICS"]}
+            request = p.DeployTask(replace(runner.task, command=command), self._addresses.root, folders)
+            launch = self._launch = self._client(self._addresses.device).request(request, p.DeviceLaunch)
             command = replace(command, argv=launch.argv, script=None, env=launch.env)
             if launch.prefix:
-                self._lifeline = os.pipe()
-                folders[ON_DEVICE] = launch.prefix
+                runner.workspace.values[ON_DEVICE] = launch.prefix
+                self._keepalive = os.pipe()
                 command.cwd = b"/"
-                command.stdin = [b"/dev/fd/%d" % self._lifeline[0]]
-        return replace(command, env=command.env | self.env)
+                command.stdin = [b"/dev/fd/%d" % self._keepalive[0]]
+        return replace(command, env=command.env | self._env)
 
-    def is_done(self, output: OutputCapture) -> bool:
-        launch = self.launch
-        return bool(launch and launch.lingers and re.search(launch.done, output.tail(_LAST_WORDS)))
+    def _is_done(self) -> bool:
+        launch = self._launch
+        return bool(launch and launch.lingers and re.search(launch.done, self._runner.stdout.tail(_TAIL_BYTES)))
 
-    def ending(self, ending: Ending, streams: list[OutputCapture]) -> Ending:
-        """How it ended on the device. Takes the words that say so out of the output, and has its files brought back."""
-        self.cut_lifeline()
-        if not (launch := self.launch):
-            return ending
-        found: dict[str, bytes | None] | None = None
-        for stream in streams if launch.done else ():
-            if found is None and (matches := [*re.finditer(launch.done, tail := stream.tail(_LAST_WORDS))]):
-                found = matches[-1].groupdict()
+    def _take_done_marker(self, pattern: bytes) -> dict[str, bytes | None] | None:
+        """Takes the marker that says how the command ended out of the output, and returns its groups."""
+        for stream in (self._runner.stderr, self._runner.stdout):
+            tail = stream.tail(_TAIL_BYTES)
+            if matches := list(re.finditer(pattern, tail)):
                 stream.drop_tail(len(tail) - matches[-1].start())
-        collect = s.CollectTask(found is not None, bool(found and found.get("metrics")))
+                return matches[-1].groupdict()
+        return None
+
+    def _ending_on_device(self, ending: ProcessExit, launch: p.DeviceLaunch) -> ProcessExit:
+        """Has the task's files brought back, and returns how it ended there, given how the host's command did."""
+        marker = self._take_done_marker(launch.done) if launch.done else None
+        groups = marker or {}
         try:
-            self._line(self._stewards.device, patient=True).ask(collect, s.PlaceholderValues)
-        except s.DaemonError as refusal:
-            has_broken = found is None and launch.prefix and not ending.interrupted
-            if refusal.refused.blames_device or not has_broken:  # else it is one more sign of the same break
+            request = p.CollectTask(has_ended=marker is not None, has_metrics=bool(groups.get("metrics")))
+            self._client(self._addresses.device, outlasts_cancel=True).request(request, p.PlaceholderValues)
+        except p.DaemonError as error:
+            has_broken = marker is None and launch.prefix and not ending.interrupted
+            if error.reply.blames_device or not has_broken:  # else it is one more sign of the same break
                 raise
+        status = groups.get("status")
         if ending.interrupted and launch.prefix:
-            said = (found or {}).get("status") or b""
-            return Ending(int(said) if said.isdigit() else None, None, True, ending.interrupted)
-        if found and found.get("leftovers"):
-            self.notes.append("killed processes that it left running on its device")
-        if ending.exit_status and not ending.interrupted and (complaint := _own_complaint(launch.launcher, streams)):
-            return replace(ending, interrupted=Finding(Verdict.ERROR, f"it could not start on its device: {complaint}"))
-        if ending.interrupted or not launch.done:
+            return ProcessExit(int(status) if status and status.isdigit() else None, None, True, ending.interrupted)
+        if groups.get("leftovers"):
+            self._notes.append("killed processes that it left running on its device")
+        if ending.interrupted:
             return ending
-        last_words = streams[0].tail(300).strip().rpartition(b"\n")[2]
-        cause = f": {last_words.decode(errors='replace')}" if last_words else ""
-        if found is None:
+        if ending.exit_status and (complaint := self._launcher_error(launch.launcher)):
+            return _as_error(ending, f"it could not start on its device: {complaint}")
+        if not launch.done:
+            return ending
+        last_line = self._runner.stderr.tail(300).strip().rpartition(b"\n")[2]
+        cause = f": {last_line.decode(errors='replace')}" if last_line else ""
+        if marker is None:
             if launch.prefix:
-                raise s.DaemonError(s.RequestFailed(f"the connection to its device broke{cause}", blames_device=True))
-            return replace(ending, interrupted=Finding(Verdict.ERROR, f"it ended without its `done` marker{cause}"))
-        if (status := found.get("status")) is None:
+                raise p.DaemonError(p.RequestFailed(f"the connection to its device broke{cause}", blames_device=True))
+            return _as_error(ending, f"it ended without its `done` marker{cause}")
+        if status is None:
             return ending
         if not status.isdigit():
-            return replace(ending, interrupted=Finding(Verdict.ERROR, f"it could not start on its device{cause}"))
-        return Ending(int(status), None, bool(launch.prefix))
+            return _as_error(ending, f"it could not start on its device{cause}")
+        return ProcessExit(int(status), None, shell=bool(launch.prefix))
 
-    def review(self, ended: AttemptFinished) -> None:
-        record = ended.attempt
+    def _launcher_error(self, launcher: bytes) -> str:
+        """Returns the output if it is one line in the name of an emulator, which then has not loaded the program."""
+        output = (self._runner.stderr.tail(_TAIL_BYTES) + self._runner.stdout.tail(_TAIL_BYTES)).strip()
+        is_error = launcher and output.startswith(launcher + b": ") and b"\n" not in output
+        return output.decode(errors="replace") if is_error else ""
+
+    def _check_health(self, finished: AttemptFinished) -> None:
+        """Asks whether the device and the services have lasted, and amends the result if not."""
+        record = finished.attempt
         if record.verdict is Verdict.CANCELLED:
             return
         is_plain_pass = record.verdict is Verdict.PASS and record.case_counts.keys() <= {Verdict.PASS}
         has_failure = record.verdict is not Verdict.PASS or Verdict.XFAIL in record.case_counts
-        for address in self._lines:
-            reviewed = self._line(address).ask(s.CheckHealth(has_failure), s.HealthReport)
-            if reviewed.notes:
-                record.notes += reviewed.notes
-                ended.lacked = ended.lacked or "service"
-            if reviewed.crash or (reviewed.death and not is_plain_pass):
-                record.interference = reviewed.crash or reviewed.death
-            if reviewed.crash or (reviewed.death and self._would_be_excused(record)):
-                record.verdict = Verdict.ERROR
-                record.reason = record.interference
-                _withdraw_known_failures(ended)
+        request = p.CheckHealth(has_failure, excused_task=finished.id if self._is_excused(record) else "")
+        for address in self._clients:
+            health = self._client(address).request(request, p.HealthReport)
+            if health.notes:
+                record.notes += health.notes
+                finished.lacked = finished.lacked or "service"
+            if health.crash or (health.death and not is_plain_pass):
+                record.interference = health.crash or health.death
+            if health.crash or (health.death and self._is_excused(record)):
+                record.set_error(record.interference)
+                _withdraw_known_failures(finished)
 
-    def _would_be_excused(self, record: Attempt) -> bool:
-        """Whether a failure counts as known or as a skip. For a gang's member that is only decided later."""
+    def _is_excused(self, record: Attempt) -> bool:
+        """Says whether a failure counts as known or as a skip. For a gang's member it may yet."""
         if record.verdict in (Verdict.XFAIL, Verdict.SKIP) or Verdict.XFAIL in record.case_counts:
             return True
-        return b"COVEY_GANG" in self._start.task.command.env and record.verdict.red
+        return b"COVEY_GANG" in self._runner.start.task.command.env and record.verdict.red
 
-    def close(self) -> None:
-        self.cut_lifeline()
-        for line in self._lines.values():
-            line.close()
+    def _record_failure(self, failure: p.RequestFailed) -> None:
+        record = self._runner.record
+        record.set_error(failure.reason)
+        record.lost = failure.blames_device
+        record.children = ""
+        if failure.blames_device and record.device:
+            record.notes.append(f"its device {record.device} was lost during this attempt")
+        if failure.is_interference:
+            record.interference = failure.reason
+        if failure.console:
+            record.stderr = StoredOutput(add_content(self._runner.contents, failure.console), len(failure.console))
 
-    def cut_lifeline(self) -> None:
-        """The device then gives the command TERM, the grace, and KILL."""
-        for fd in self._lifeline:
+    def _close_keepalive(self) -> None:
+        """Closes the command's stdin, upon which the device gives it TERM, the grace, and KILL."""
+        for fd in self._keepalive:
             os.close(fd)
-        self._lifeline = ()
+        self._keepalive = ()
 
-    def _line(self, address: bytes, patient: bool = False) -> s.DaemonClient:
-        self._is_patient = patient
-        if address not in self._lines:
-            self._lines[address] = s.DaemonClient(address, self._wait)
-        return self._lines[address]
+    def _client(self, address: bytes, outlasts_cancel: bool = False) -> p.DaemonClient:
+        self._outlasts_cancel = outlasts_cancel
+        if address not in self._clients:
+            self._clients[address] = p.DaemonClient(address, self._wait_until_readable)
+        return self._clients[address]
 
-    def _wait(self, fd: int) -> None:
-        """A cancelled task still waits for its processes on the device to end, unless there is no time for that."""
-        inbox = self._inbox
+    def _wait_until_readable(self, fd: int) -> None:
+        inbox = self._runner.inbox
         inbox.poller.register(fd, select.POLLIN)
         try:
-            while not (inbox.cancel and (inbox.cancel.at_once or not self._is_patient)):
+            while not (inbox.cancel and (inbox.cancel.at_once or not self._outlasts_cancel)):
                 ready = [each for each, _ in inbox.poller.poll()]
                 if fd in ready:
                     return
                 for each in ready:
-                    inbox.attend(each)
+                    inbox.handle_ready(each)
         finally:
             inbox.poller.unregister(fd)
-        raise Interrupted
+        raise SlotInterrupted
 
 
-def _withdraw_known_failures(ended: AttemptFinished) -> None:
-    record = ended.attempt
+wrapper = DeviceWrapper
+
+
+def _as_error(ending: ProcessExit, reason: str) -> ProcessExit:
+    return replace(ending, interrupted=CheckFinding(Verdict.ERROR, reason))
+
+
+def _withdraw_known_failures(finished: AttemptFinished) -> None:
+    record = finished.attempt
     if Verdict.XFAIL not in record.case_counts:
         return
-    cases = unpack_cases(ended.contents.pop(record.cases))
+    cases = unpack_cases(finished.contents.pop(record.cases))
     for case in cases:
         if case.verdict is Verdict.XFAIL:
             case.verdict = Verdict.ERROR
             case.reason = record.reason
-    record.cases = add_content(ended.contents, pack_cases(cases))
-    record.case_counts = dict(Counter(case.verdict for case in cases))
-
-
-def _own_complaint(launcher: bytes, streams: list[OutputCapture]) -> str:
-    """If an emulator has failed and said nothing but a line in its own name, it has not loaded the program."""
-    said = b"".join(stream.tail(_LAST_WORDS) for stream in streams).strip()
-    return said.decode(errors="replace") if launcher and said.startswith(launcher + b": ") and b"\n" not in said else ""
-
-
-class VisitingAttempt(HostAttempt):
-    def run_or_return(self, start: StartTask) -> AttemptFinished | TasksReturned:
-        """A task whose device fails before it starts has had no attempt."""
-        assert start.stewards
-        record = self.record
-        self.visit = DeviceSession(start, start.stewards, self.inbox)
-        record.device = start.device
-        with contextlib.closing(self.visit):
-            try:
-                ended = self.run(start)
-                record.notes += self.visit.notes
-                if (launch := self.visit.launch) and launch.prefix and start.files is None:  # else the coordinator does
-                    MissingFileDetector(start.stewards.root, "device").add_to(ended, replace(start, files=launch.files))
-                self.visit.review(ended)
-                return ended
-            except Interrupted:
-                record.verdict = Verdict.CANCELLED
-                record.reason = self.inbox.cancel.reason if self.inbox.cancel else ""
-            except DaemonError as refusal:
-                refused = refusal.refused
-                if refused.blames_device and start.device and not self.visit.has_begun:
-                    return TasksReturned(record.slot, [start.task.id])
-                record.verdict = Verdict.ERROR
-                record.reason = refused.reason
-                record.lost = refused.blames_device
-                record.children = ""
-                if refused.blames_device and start.device:
-                    record.notes.append(f"its device {start.device} was lost during this attempt")
-                if refused.is_interference:
-                    record.interference = refused.reason
-                if refused.console:
-                    record.stderr = Output(add_content(self.contents, refused.console), len(refused.console))
-        return AttemptFinished(start.task.id, record, self.contents)
-
-    def prepare(self, start: StartTask) -> None:
-        self.workspace.values |= self.visit.begin()
-        super().prepare(start)
-
-    def execute(self) -> Ending:
-        visit = self.visit
-        streams = [self.stderr, self.stdout]
-        command = visit.command(self.task, self.workspace.values, self.settings.environment[b"COVEY_METRICS"])
-        if self.inbox.cancel:
-            raise Interrupted
-        ask_to_end = visit.cut_lifeline if visit.launch and visit.launch.prefix else None
-        paused_before = self.inbox.paused_for
-        ending = self.start_and_watch(command, ProxyControl(lambda: visit.is_done(self.stdout), ask_to_end))
-        if ask_to_end and (paused := self.inbox.paused_for - paused_before):
-            visit.notes.append(
-                f"it went on through a pause of {duration(paused)}, which its time and timeout leave out"
-            )
-        try:
-            ending = visit.ending(ending, streams)
-        finally:
-            self.keep_ending(ending)
-        return ending
+    set_cases(record, cases, finished.contents)

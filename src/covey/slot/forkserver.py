@@ -1,7 +1,6 @@
-"""The small process that forks slots on request, and ends the tasks of a slot that was killed.
+"""The fork server: a small process that forks slots on request, and ends the tasks of a slot that was killed.
 
-A request is one byte with a socket, which becomes the new slot's line to the coordinator. The keeper
-leaves once the coordinator and every slot have.
+Slots share its memory, and start in about a millisecond. It is `task-keeper` in `ps`.
 """
 
 import contextlib
@@ -28,23 +27,27 @@ def serve(requests: socket.socket) -> None:
 
 
 class _ForkServer:
+    """The fork server's loop, which ends once the worker and every slot have."""
+
     def __init__(self, requests: socket.socket) -> None:
         self.requests = requests
         self.slots: set[int] = set()
-        self.wake, self.wake_writer = wakeup_pipe()
+        self._wakeup, self._wakeup_writer = wakeup_pipe()
         native.claim_descendants("task-keeper")
 
     def run(self) -> None:
-        sources = [self.wake, self.requests.fileno()]
+        sources = [self._wakeup, self.requests.fileno()]
         while self.slots or len(sources) > 1:
             for fd in select.select(sources, [], [])[0]:
-                if fd == self.wake:
+                if fd == self._wakeup:
                     os.read(fd, 4096)
-                elif not self.take_request():
+                elif not self._receive_request():
                     sources.remove(fd)
-            self.reap()
+            for pid in self._reap_slots():
+                kill_until_gone(_Orphans(pid, self.slots))
 
-    def take_request(self) -> bool:
+    def _receive_request(self) -> bool:
+        """Starts the slot that is asked for, or returns False if the worker has gone."""
         try:
             data, fds, _, _ = socket.recv_fds(self.requests, 1, 1)
         except ConnectionError:
@@ -54,10 +57,10 @@ class _ForkServer:
                 self.requests.send(data)
         for fd in fds:
             with socket.socket(fileno=fd) as connection:
-                self.start_slot(connection)
+                self._start_slot(connection)
         return bool(data)
 
-    def start_slot(self, connection: socket.socket) -> None:
+    def _start_slot(self, connection: socket.socket) -> None:
         connection.set_inheritable(False)
         try:
             pid = os.fork()
@@ -66,21 +69,18 @@ class _ForkServer:
                 connection.send(frame(SlotFailed(f"cannot start a slot: {start_failure_cause(error)}")))
             return
         if not pid:
-            run_and_exit(lambda: self.become_slot(connection))
+            run_and_exit(lambda: self._become_slot(connection))
         self.slots.add(pid)
 
-    def become_slot(self, connection: socket.socket) -> None:
+    def _become_slot(self, connection: socket.socket) -> None:
         signal.set_wakeup_fd(-1)
         self.requests.close()
-        os.close(self.wake)
-        os.close(self.wake_writer)
+        os.close(self._wakeup)
+        os.close(self._wakeup_writer)
         main.serve(connection)
 
-    def reap(self) -> None:
-        for pid in self.reap_killed_slots():
-            kill_until_gone(_Orphans(pid, self.slots))
-
-    def reap_killed_slots(self) -> list[int]:
+    def _reap_slots(self) -> list[int]:
+        """Collects the slots that have ended, and returns those that did not end by themselves."""
         killed = []
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:

@@ -1,32 +1,42 @@
-"""A process that runs one task at a time, for as long as its coordinator lives."""
+"""The main loop of a slot process, and the table of the wrappers that it can put around a task."""
 
 import contextlib
 import socket
+from collections.abc import Callable
+from importlib import import_module
 
 from covey.files.copies import NeededFolders, ShippedFiles
 from covey.model.errors import RunError
-from covey.protocol.slot import AttemptFinished, ConfigureSlot, SlotFailed, StartTask
-from covey.slot.attempt import run_attempt
-from covey.slot.inbox import Inbox
+from covey.protocol.slot import ConfigureSlot, SlotFailed, StartTask
+from covey.slot.attempt import AttemptRunner
+from covey.slot.inbox import SlotInbox
 from covey.slot.workspace import Workspace, slot_file
 from covey.system.host import native
 
+WRAPPERS: dict[str, Callable[[StartTask], object]] = {
+    "covey.slot.device": lambda start: start.daemons,
+}
+"""For each wrapper, the outermost first: the module whose `wrapper(runner)` makes it, and which tasks need it."""
+
 
 def serve(connection: socket.socket) -> None:
+    """Runs one task at a time, for as long as the worker lives."""
     # The name lacks "covey", so that `pkill -9 covey` leaves the slots to end their tasks.
     marks = native.claim_descendants("task-slot")
-    inbox = Inbox(connection)
-    if not isinstance(first := inbox.next_job(), ConfigureSlot):
+    inbox = SlotInbox(connection)
+    first = inbox.next_order()
+    if not isinstance(first, ConfigureSlot):
         return
-    settings = first.settings
-    settings.environment.update(marks)
-    settings.environment[b"COVEY_METRICS"] = slot_file(settings, "metrics")
-    with contextlib.closing(NeededFolders(settings)) as needed, contextlib.closing(ShippedFiles(settings)) as mirror:
-        while isinstance(start := inbox.next_job(), StartTask):
+    config = first.config
+    config.environment.update(marks)
+    config.environment[b"COVEY_METRICS"] = slot_file(config, "metrics")
+    with contextlib.closing(NeededFolders(config)) as needed, contextlib.closing(ShippedFiles(config)) as shipped:
+        while isinstance(start := inbox.next_order(), StartTask):
+            runner = AttemptRunner(start, config, inbox, Workspace(needed, shipped))
+            for module, is_needed in reversed(WRAPPERS.items()):
+                if is_needed(start):
+                    runner.wrap(import_module(module).wrapper(runner))
             try:
-                answer = run_attempt(start, settings, inbox, Workspace(needed, mirror))
-                if type(answer) is AttemptFinished and answer.lacked == "process":
-                    answer.attempt.interference = answer.attempt.reason
-                inbox.channel.send(answer)
+                inbox.channel.send(runner.run())
             except RunError as error:
                 inbox.channel.send(SlotFailed(str(error)))

@@ -1,4 +1,4 @@
-"""Follows a task's processes from their start until the last is gone."""
+"""Follows a task's processes from their start until the last is gone, reading their output meanwhile."""
 
 import math
 import os
@@ -7,46 +7,47 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from covey.judge.evidence import Finding
+from covey.judge.evidence import CheckFinding
 from covey.model.task import Task
 from covey.model.text import count, duration
 from covey.model.verdict import Verdict
 from covey.slot.capture import OutputCapture
-from covey.slot.inbox import Inbox
+from covey.slot.inbox import SlotInbox
 from covey.system.host import native
-from covey.system.processes import ProcessTree
+from covey.system.processes import ProcessTree, kill_until_gone
 from covey.system.signals import STOP_SIGNALS
 
-LINGER = 0.1
+_LINGER = 0.1
 """How long a process that outlives the task's first may take to end by itself, as a filter does."""
-KILL_WAIT = 5.0
-_AFTER_DONE = 0.3
+_AFTER_DONE_SECONDS = 0.3
 _STOP_FOLLOWS_WITHIN = 0.5
 _ROUND_TRIP = 1.0
-_STEP = 0.02
-_LONGEST_POLL = 3600.0
+_POLL_INTERVAL = 0.02
+_MAX_POLL_SECONDS = 3600.0
 _CHUNK = 65536
-_MAX_IN_A_PIPE = 1 << 20
+_MAX_PIPE_BYTES = 1 << 20
 
 
 class ProxyControl(Struct):
-    """For a process that stands for one on a device."""
+    """How to deal with a process on the host that stands for one on a device."""
 
     is_done: Callable[[], bool]
-    """Tells from the output that it has done its work, though it may never end."""
+    """Says from the output whether it has done its work, since it may never end by itself."""
     ask_to_end: Callable[[], None] | None
-    """In place of TERM, which would cut off what the device's process says in its grace."""
+    """Is called in place of TERM, which would cut off what the device's process prints in its grace."""
 
 
 class TaskMonitor:
+    """The event loop of one attempt, which applies its timeout, pauses and cancels."""
+
     __slots__ = ("_frozen", "_inbox", "_pipes", "_proxy", "_recording", "_task", "interrupted", "notes", "tree")
 
     def __init__(
-        self, task: Task, pid: int, pipes: dict[int, OutputCapture], inbox: Inbox, proxy: ProxyControl | None
+        self, task: Task, pid: int, pipes: dict[int, OutputCapture], inbox: SlotInbox, proxy: ProxyControl | None
     ) -> None:
         self._proxy = proxy
         self.tree = ProcessTree(pid)
-        self.interrupted: Finding | None = None
+        self.interrupted: CheckFinding | None = None
         self.notes: list[str] = []
         self._task = task
         self._pipes = pipes
@@ -65,22 +66,22 @@ class TaskMonitor:
             inbox.poller.register(fd, select.POLLIN)
         deadline = started + (self._task.timeout or math.inf)
         while tree.wait_status is None and not self.interrupted:
-            if inbox.lined_up and inbox.clock() >= started + inbox.patience:
-                inbox.give_back()
+            if inbox.prefetched and inbox.clock() >= started + inbox.prefetch_timeout:
+                inbox.return_prefetched()
             if not inbox.cancel:
-                self._listen(min(deadline, started + inbox.patience) if inbox.lined_up else deadline)
+                self._poll(min(deadline, started + inbox.prefetch_timeout) if inbox.prefetched else deadline)
             if inbox.cancel and min_seconds and self._ends_by_itself(started + min_seconds):
                 break
             if inbox.cancel:
-                self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
+                self.interrupted = CheckFinding(Verdict.CANCELLED, inbox.cancel.reason)
             elif self._proxy and self._proxy.is_done():
-                if not self._wait_until_gone(_AFTER_DONE):
-                    self._read_what_is_there()
+                if not self._wait_until_gone(_AFTER_DONE_SECONDS):
+                    self._drain_pipes()
                     self._recording = False
                     self._stop()
                     tree.wait_status = 0
             elif tree.wait_status is None and inbox.clock() >= deadline:
-                self.interrupted = Finding(Verdict.TIMEOUT, f"still running after {duration(deadline - started)}")
+                self.interrupted = CheckFinding(Verdict.TIMEOUT, f"still running after {duration(deadline - started)}")
         if self.interrupted:
             self._stop()
         seconds = inbox.clock() - started
@@ -88,7 +89,7 @@ class TaskMonitor:
             self._wait_for_stop(tree.wait_status)
         if not self.interrupted and not tree.is_gone():
             self._stop_leftovers()
-        self._read_what_is_there()  # and no more: a stranger may hold a pipe and write for ever
+        self._drain_pipes()  # and no more: an unrelated process may hold a pipe and write for ever
         for fd in self._pipes:
             inbox.poller.unregister(fd)
         return seconds
@@ -98,37 +99,41 @@ class TaskMonitor:
         while self.tree.wait_status is None and inbox.clock() < deadline:
             if inbox.cancel and inbox.cancel.at_once:
                 break
-            self._listen(deadline)
+            self._poll(deadline)
         return self.tree.wait_status is not None
 
     def _wait_for_stop(self, wait_status: int) -> None:
-        """A signal to a whole job may reach a task before it reaches covey. What came of it is no result."""
+        """Waits a moment for a cancel if a stop signal killed the task, since it may reach covey later."""
         code = os.waitstatus_to_exitcode(wait_status)
         if (-code if code < 0 else code - 128) not in STOP_SIGNALS:
             return
         inbox = self._inbox
-        inbox.give_back()
+        inbox.return_prefetched()
         deadline = inbox.clock() + _STOP_FOLLOWS_WITHIN
         while not inbox.cancel and inbox.clock() < deadline:
-            self._listen(deadline)
+            self._poll(deadline)
         # A member's cancel may come of its own death, through the others. Its gang can tell.
         if inbox.cancel and not self._task.is_member:
-            self.interrupted = Finding(Verdict.CANCELLED, inbox.cancel.reason)
+            self.interrupted = CheckFinding(Verdict.CANCELLED, inbox.cancel.reason)
             self._stop()
 
-    def _listen(self, deadline: float) -> None:
+    def _poll(self, deadline: float) -> None:
+        """Freezes or thaws the task as ordered, and handles what comes in until the first event or the deadline."""
         inbox = self._inbox
         if self._frozen != (inbox.paused_at is not None):
             self._frozen = not self._frozen
-            self.tree.freeze() if self._frozen else self.tree.thaw()
+            if self._frozen:
+                self.tree.freeze()
+            else:
+                self.tree.thaw()
         wait = None
         if deadline != math.inf and not self._frozen:
-            wait = min(max(deadline - inbox.clock(), 0), _LONGEST_POLL) * 1000
+            wait = min(max(deadline - inbox.clock(), 0), _MAX_POLL_SECONDS) * 1000
         for fd, _ in inbox.poller.poll(wait):
             if fd in self._pipes:
                 self._read(fd)
             else:
-                inbox.attend(fd)
+                inbox.handle_ready(fd)
                 self.tree.reap()
 
     def _read(self, fd: int) -> None:
@@ -137,10 +142,10 @@ class TaskMonitor:
         if self._recording:
             capture.add(chunk)
             if capture.problem and not self.interrupted:
-                self.interrupted = Finding(Verdict.ERROR, capture.problem)
+                self.interrupted = CheckFinding(Verdict.ERROR, capture.problem)
 
-    def _read_what_is_there(self) -> None:
-        for _ in range(_MAX_IN_A_PIPE // _CHUNK + 1):
+    def _drain_pipes(self) -> None:
+        for _ in range(_MAX_PIPE_BYTES // _CHUNK + 1):
             ready = [fd for fd, _ in self._inbox.poller.poll(0) if fd in self._pipes]
             if not ready:
                 return
@@ -149,16 +154,16 @@ class TaskMonitor:
 
     def _wait_until_gone(self, seconds: float) -> bool:
         inbox = self._inbox
-        inbox.give_back()
+        inbox.return_prefetched()
         deadline = inbox.clock() + seconds
         while not self.tree.is_gone():
             if inbox.clock() >= deadline or (inbox.cancel and inbox.cancel.at_once):
                 return False
-            self._listen(min(deadline, inbox.clock() + _STEP))
+            self._poll(min(deadline, inbox.clock() + _POLL_INTERVAL))
         return True
 
     def _stop(self) -> None:
-        """TERM to all, the grace for all, then KILL until none is left."""
+        """Sends TERM to all processes, waits for the grace, and then sends KILL until none is left."""
         inbox = self._inbox
         if not (inbox.cancel and inbox.cancel.at_once):
             grace = self._task.grace
@@ -170,20 +175,15 @@ class TaskMonitor:
                 self._frozen = False
             if self._wait_until_gone(grace):
                 return
-        deadline = inbox.clock() + KILL_WAIT
-        while not self.tree.is_gone():
-            if inbox.clock() > deadline:
-                self.notes.append(f"could not kill {_describe(self.tree.abandon())}")
-                return
-            self.tree.kill()
-            self._listen(inbox.clock() + _STEP)
+        if not kill_until_gone(self.tree, lambda seconds: self._poll(inbox.clock() + seconds), inbox.clock):
+            self.notes.append(f"could not kill {_describe(self.tree.abandon())}")
 
     def _stop_leftovers(self) -> None:
-        if self._wait_until_gone(LINGER):
+        if self._wait_until_gone(_LINGER):
             return
         if leftovers := self.tree.members():
             self.notes.append(f"killed {_describe(leftovers)} that it left running")
-        self._read_what_is_there()
+        self._drain_pipes()
         self._recording = False  # what they say about being killed is not the task's output
         self._stop()
 

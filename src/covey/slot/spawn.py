@@ -8,24 +8,26 @@ import signal
 
 from covey.model.command import Command
 from covey.model.text import to_text
-from covey.protocol.slot import MissingThing, SlotConfig
+from covey.protocol.slot import Prerequisite, SlotConfig
 from covey.system.host import command_argv, find_program
 from covey.system.limits import start_failure_cause
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_HINTS = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long values in a file)"}
+_ADVICE = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long values in a file)"}
 
 
 class CannotStart(Exception):
-    def __init__(self, reason: str, lacked: MissingThing | None = None) -> None:
+    """Raised when a task cannot start, which makes its attempt an error."""
+
+    def __init__(self, reason: str, lacked: Prerequisite | None = None) -> None:
         super().__init__(reason)
         self.lacked = lacked
 
 
-def spawn(command: Command, settings: SlotConfig, stdout: int, stderr: int) -> int:
-    """The process leads a new session, so it has no terminal to disturb or to wait for."""
-    environment = settings.environment
-    if command.cwd != settings.start_folder and b"PWD" in environment:
+def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int) -> int:
+    """Starts the command and returns its id. It leads a new session, so it has no terminal to disturb or wait for."""
+    environment = config.environment
+    if command.cwd != config.start_folder and b"PWD" in environment:
         environment = {**environment, b"PWD": command.cwd}
     if command.env:
         environment = {**environment, **command.env}
@@ -43,11 +45,11 @@ def spawn(command: Command, settings: SlotConfig, stdout: int, stderr: int) -> i
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.ENOMEM):
             raise CannotStart(f"cannot start {to_text(argv[0])}: {start_failure_cause(error)}", "process") from None
-        hint = _HINTS.get(error.errno or 0, "")
+        advice = _ADVICE.get(error.errno or 0, "")
         if error.errno == errno.ENOENT and os.path.isfile(argv[0]):
             exists_here = b"/" not in argv[0]
-            hint = " (it is not on PATH; put ./ before it)" if exists_here else " (check its #! line, and for CRLF)"
-        raise CannotStart(f"cannot start {to_text(argv[0])}: {error.strerror}{hint}", "program") from None
+            advice = " (it is not on PATH; put ./ before it)" if exists_here else " (check its #! line, and for CRLF)"
+        raise CannotStart(f"cannot start {to_text(argv[0])}: {error.strerror}{advice}", "program") from None
     finally:
         if stdin is not None:
             os.close(stdin)
@@ -61,7 +63,7 @@ def prepare_to_spawn() -> None:
 
 @functools.cache
 def _posix_spawn_has_setsid() -> bool:
-    """It has not in a Python that was built for an old libc, as those of conda-forge and uv are."""
+    """Says whether posix_spawn can start a session, which it cannot in conda-forge's or uv's Python."""
     try:
         # CPython looks at `setsid` first, and then the wrong signal ends the call before anything starts.
         with contextlib.suppress(ValueError):
@@ -83,7 +85,7 @@ def _with_posix_spawn(
 def _with_subprocess(
     program: bytes, argv: list[bytes], environment: dict[bytes, bytes], stdin: int | None, stdout: int, stderr: int
 ) -> int:
-    """On Linux this uses vfork too, where `os.fork` would copy the slot's page tables for each task."""
+    """Starts the process with Popen, which uses vfork on Linux, where `os.fork` would copy the slot's page tables."""
     import subprocess
 
     process = subprocess.Popen(

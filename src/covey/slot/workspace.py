@@ -1,4 +1,4 @@
-"""The folders of one attempt, and the task with their paths filled in."""
+"""Makes the folders of one attempt, and fills the task's late placeholders with their paths."""
 
 import os
 
@@ -17,14 +17,15 @@ _PRIVATE = ("scratch", "out")
 
 
 class Workspace:
-    """Makes a folder only if the task names it."""
+    """The `values` of an attempt's late placeholders. A folder is made only if the task names it."""
 
-    def __init__(self, needed: NeededFolders, mirror: ShippedFiles) -> None:
+    def __init__(self, needed: NeededFolders, shipped: ShippedFiles) -> None:
         self._needed = needed
-        self._mirror = mirror
+        self._shipped = shipped
         self.values: dict[str, bytes] = {}
 
-    def prepare(self, start: StartTask, settings: SlotConfig) -> Task:
+    def prepare(self, start: StartTask, config: SlotConfig) -> Task:
+        """Makes what the task's late placeholders stand for, and returns the task with them filled in."""
         name = ""
         try:
             for name in start.task.command.late:
@@ -33,13 +34,13 @@ class Workspace:
                     self.values[name] = self._needed.folder(files, self.values.values())
                 elif "." in name:
                     if name not in self.values:
-                        self.values[name] = _of_no_device(name, self.values)
+                        self.values[name] = _value_without_device(name, self.values)
                 elif name == WORKSPACE:
-                    self.values[name] = self._mirror.folder(start.files or [])
+                    self.values[name] = self._shipped.folder(start.files or [])
                 else:
-                    self.values[name] = b"%d" % start.cpus if name == "cpus" else _make(name, settings)
+                    self.values[name] = b"%d" % start.cpus if name == "cpus" else _make_value(name, config)
         except OSError as error:
-            place = to_text(os.path.dirname(settings.shared if name == "shared" else settings.scratch_prefix))
+            place = to_text(os.path.dirname(config.shared if name == "shared" else config.scratch_prefix))
             raise CannotStart(f"cannot make {{{name}}} in {place}: {error.strerror}") from None
         task = map_paths(start.task, lambda text: fill_late(text, self.values))
         # A path that began with a value such as {gang.rank} is still relative.
@@ -50,14 +51,14 @@ class Workspace:
         return task
 
     def private_folders(self) -> list[bytes]:
-        """Those that were made empty for this attempt."""
+        """Returns the folders that were made empty for this attempt."""
         return [self.values[name] for name in _PRIVATE if name in self.values]
 
     def is_private(self, path: bytes) -> bool:
         return (os.path.normpath(path) + b"/").startswith(tuple(folder + b"/" for folder in self.private_folders()))
 
     def remove(self) -> list[str]:
-        """Returns notes on what would not go."""
+        """Removes the private folders, and returns notes on what would not go."""
         notes = []
         for folder in self.private_folders():
             try:
@@ -67,8 +68,8 @@ class Workspace:
         return notes
 
 
-def _of_no_device(name: str, values: dict[str, bytes]) -> bytes:
-    """The host is a device with a name, and no more."""
+def _value_without_device(name: str, values: dict[str, bytes]) -> bytes:
+    """Returns the host's name and key as those of a device, and raises CannotStart for any other field."""
     if name.startswith(GANG_PREFIX):
         raise CannotStart(f"cannot fill {{{name}}}: the task is no gang")
     fields = [known.removeprefix(DEVICE_PREFIX) for known in values if known.startswith(DEVICE_PREFIX)]
@@ -78,18 +79,19 @@ def _of_no_device(name: str, values: dict[str, bytes]) -> bytes:
     raise CannotStart(f"cannot fill {{{name}}}: {owner}")
 
 
-def _make(name: str, settings: SlotConfig) -> bytes:
+def _make_value(name: str, config: SlotConfig) -> bytes:
     if name == "slot":
-        return b"%d" % settings.slot
+        return b"%d" % config.slot
     if name == "shared":
-        os.makedirs(settings.shared, exist_ok=True)
-        return settings.shared
+        os.makedirs(config.shared, exist_ok=True)
+        return config.shared
     if name in ("children", "metrics"):
-        remove_tree(path := slot_file(settings, name))  # whatever the last task made of it
+        path = slot_file(config, name)
+        remove_tree(path)  # whatever the last task made of it
         with open(path, "xb"):
             return path
-    return make_folder(settings.scratch_prefix, name)
+    return make_folder(config.scratch_prefix, name)
 
 
-def slot_file(settings: SlotConfig, name: str) -> bytes:
-    return b"%s/%s-%d" % (settings.run_folder, name.encode(), os.getpid())
+def slot_file(config: SlotConfig, name: str) -> bytes:
+    return b"%s/%s-%d" % (config.run_folder, name.encode(), os.getpid())

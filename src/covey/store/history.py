@@ -12,7 +12,7 @@ from covey.model.verdict import Verdict
 from covey.store.database import Database, for_each_row
 
 _MIN_SECONDS = 0.02  # below this, a task's place in the order makes no difference
-FEW_TASKS = 900  # so many ids fit one query in any SQLite
+MAX_IDS_PER_QUERY = 900  # so many ids fit one query in any SQLite
 _MAX_LOADED = 5000
 
 History = dict[str, tuple[bool, float]]  # by id: whether the task was red, and its seconds

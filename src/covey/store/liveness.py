@@ -46,7 +46,7 @@ class RunLock:
         self.run_folder = run_folder(folder, number)
         os.makedirs(self.run_folder, 0o711, exist_ok=True)  # a worker of another account looks for one name in it
 
-    def end(self) -> None:
+    def release(self) -> None:
         with contextlib.suppress(OSError):
             _remove_leftovers(self._folder, self._number)
             os.unlink(_path(self._folder, self._number))
@@ -71,7 +71,7 @@ def is_in_use(folder: str, number: int) -> bool:
 
 
 @contextlib.contextmanager
-def held_for_reports(folder: str, number: int) -> Iterator[None]:
+def hold_for_reports(folder: str, number: int) -> Iterator[None]:
     """Keeps a run from being removed after its end. It must be entered while the run is alive."""
     path = _path(folder, f"{number}{_REPORTING}")
     with contextlib.ExitStack() as stack:
@@ -125,10 +125,10 @@ def clean_dead_runs(folder: str, on_error: OnError = ignore_error) -> int:
 
 
 @contextlib.contextmanager
-def store_lock(folder: str, alone: bool = False) -> Iterator[bool]:
+def store_lock(folder: str, exclusive: bool = False) -> Iterator[bool]:
     """Takes the lock that runs share. With `alone`, as a sweep needs it, it only tries, and yields whether it did."""
     os.makedirs(_path(folder, ""), exist_ok=True)
     with open(_path(folder, "store"), "a+b") as file:
-        if not alone:
+        if not exclusive:
             fcntl.flock(file, fcntl.LOCK_SH)
-        yield not alone or try_lock(file)
+        yield not exclusive or try_lock(file)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from covey.files.blobs import list_blobs
 from covey.model.errors import CoveyError, InputError
 from covey.store.cache import forget_keys
-from covey.store.database import Database
+from covey.store.database import LOGS_FOLDER, Database
 from covey.store.liveness import clean_dead_runs, is_in_use, store_lock
 from covey.store.run import Run, run_numbers
 from covey.system.fs import remove_tree
@@ -58,14 +58,17 @@ def clean(database: Database, runs: list[int], cache_size: int | None = None, sh
             raise InputError(f"run {number} is still running; end it with `covey stop {number}` first")
         if is_in_use(folder, number):
             raise InputError(f"run {number} is still writing its reports; try again when it has ended")
-    with database.explained(), store_lock(folder, alone=True) as alone:
-        if shared and not alone:
+    with database.explained(), store_lock(folder, exclusive=True) as exclusive:
+        if shared and not exclusive:
             raise InputError("a run is going on and may use {shared}; try again when it has ended")
         freed = os.path.getsize(database.path)
         numbers = [(number,) for number in runs]
         database.delete(lambda connection: connection.executemany("DELETE FROM runs WHERE number = ?", numbers))
+        for number in runs:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{folder}/{LOGS_FOLDER}/{number}.log")
         evicted = 0 if cache_size is None else database.delete(lambda connection: _evict(connection, cache_size))
-        if alone:
+        if exclusive:
             freed += _sweep(database)
         failures: list[OSError] = []
         if shared:
@@ -75,7 +78,9 @@ def clean(database: Database, runs: list[int], cache_size: int | None = None, sh
                 failures.append(error)
         scratch_folders = clean_dead_runs(folder, failures.append)
         freed = max(0, freed - os.path.getsize(database.path))
-        return Cleaned(runs, evicted, scratch_folders, freed, deferred=not alone, left=[*map(describe_error, failures)])
+        return Cleaned(
+            runs, evicted, scratch_folders, freed, deferred=not exclusive, left=[*map(describe_error, failures)]
+        )
 
 
 def _cache_size(database: Database) -> int:

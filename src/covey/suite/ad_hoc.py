@@ -53,7 +53,7 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs
         task["inputs"] = list(inputs)
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
     label = escape_surrogates(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
-    return from_recipe(SuiteSource("command", os.getcwdb(), document.encode(), label))
+    return from_source(SuiteSource("command", os.getcwdb(), document.encode(), label))
 
 
 def _check_input(pattern: str) -> None:
@@ -65,7 +65,7 @@ def _check_input(pattern: str) -> None:
         raise InputError(f"--input {pattern} matches no file; give one path or glob to each --input")
 
 
-def from_recipe(source: SuiteSource) -> Suite:
+def from_source(source: SuiteSource) -> Suite:
     """Returns the ad hoc suite that a run has stored."""
     return make_suite(os.fsdecode(source.path), json.loads(source.document), _ArgumentPlace(), source)
 

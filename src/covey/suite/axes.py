@@ -19,7 +19,7 @@ from covey.suite.template import NAME, RESERVED, Lookup, Placeholder, Placeholde
 
 Narrowing = Mapping[str, Sequence[str]]  # patterns for the values of some axes
 
-SOURCES: dict[str, type[sources.Source[Any]]] = {
+SOURCES: dict[str, type[sources.AxisSource[Any]]] = {
     source.key: source
     for source in (
         sources.ValuesSource,
@@ -65,7 +65,7 @@ class Axes:
         for name in table:
             self._find_ancestors(name, [])
 
-    def _source(self, given: object, place: Place) -> sources.Source[Any]:
+    def _source(self, given: object, place: Place) -> sources.AxisSource[Any]:
         scope = self.scope.early()
         if isinstance(given, list | tuple | range):
             return sources.ValuesSource(given, table={}, place=place, scope=scope, root=self.root, reader=self.reader)

@@ -21,7 +21,7 @@ from covey.suite.graph import NeedsGraph, in_order_of_needs
 from covey.suite.place import Place
 from covey.suite.reader import SourceReader
 from covey.suite.selection import select
-from covey.suite.suite import Suite, parts_of
+from covey.suite.suite import Suite, document_of
 from covey.suite.template import Template, axes_in
 
 _SECTIONS = ("axes", "defaults", "tasks", "checks", "devices", "services")
@@ -40,7 +40,7 @@ class Plan:
         reader: SourceReader | None = None,
     ) -> None:
         """`forced` is from `parse_fields`, and outranks the suite. `only` narrows the selection to these ids."""
-        document, place = parts_of(suite)
+        document, place = document_of(suite)
         place.table(document, _SECTIONS)
         tasks = (place / "tasks").table(document.get("tasks", {}))
         self.selection = selection
@@ -73,13 +73,15 @@ class Plan:
         self.checks = [parse_check(name, given, place / "checks" / name, axes) for name, given in checks.items()]
         axes.may_read = False
 
-        self.used = {key for definition in selected for key in definition.used}  # the fields that some tasks set
+        self.used_fields = {key for definition in selected for key in definition.used}  # the fields that some tasks set
         self.adds_children = any(definition.adds_children for definition in selected)
-        self.has_gangs = "gang" in self.used or self.adds_children
+        self.has_gangs = "gang" in self.used_fields or self.adds_children
         self.oversubscribes = any(each.gang and each.gang.oversubscribe for each in _variants(selected))
-        self.is_equipped = bool("device" in self.used or self.has_gangs or self.devices or axes.scope.services)
+        self.needs_device_daemon = bool(
+            "device" in self.used_fields or self.has_gangs or self.devices or axes.scope.services
+        )
         """Whether its tasks may have devices, services or gangs."""
-        self.may_cache = "cache" in self.used or self.adds_children
+        self.may_cache = "cache" in self.used_fields or self.adds_children
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
         self._reported_cases: set[str] = set()
         self._matched_rules: set[str] = set()
@@ -158,7 +160,7 @@ class Plan:
 
         return parse_children(data, parent, self._defaults, forced=self._forced, axes=self._axes)
 
-    def note(self, record: TaskRecord) -> None:
+    def on_result(self, record: TaskRecord) -> None:
         """Learns from a result which expected files, and which rules on cases, are in use."""
         if not record.attempts:
             return

@@ -20,7 +20,7 @@ T = TypeVar("T")
 OPTIONS = ("exclude", "json", "optional", "default", "pipefail")
 
 
-class Source(abc.ABC, Generic[T]):
+class AxisSource(abc.ABC, Generic[T]):
     """The declaration of one axis, where T is what `parse` makes of it. All I/O must go through `self.reader`."""
 
     key: str  # in the axis's table
@@ -109,7 +109,7 @@ class Source(abc.ABC, Generic[T]):
         return values_of(tables, self.place)
 
 
-class ValuesSource(Source[Sequence[object]]):
+class ValuesSource(AxisSource[Sequence[object]]):
     """Values that are written out in the suite."""
 
     key = "values"
@@ -153,7 +153,7 @@ class RangeSource(ValuesSource):
         return range_values(first, last, self.place), f"the range from {first} to {last} is empty"
 
 
-class GlobSource(Source[list[Template]]):
+class GlobSource(AxisSource[list[Template]]):
     """The paths that match one or more globs."""
 
     key = "glob"
@@ -197,7 +197,7 @@ class GlobSource(Source[list[Template]]):
         return on_error
 
 
-class LinesSource(Source[Template]):
+class LinesSource(AxisSource[Template]):
     """The lines of a file."""
 
     key = "lines"
@@ -215,7 +215,7 @@ class LinesSource(Source[Template]):
         return self.values_of_lines(lines or [], path), why_empty
 
 
-class CommandSource(Source[CommandTemplate]):
+class CommandSource(AxisSource[CommandTemplate]):
     """The lines that a command prints."""
 
     key = "command"

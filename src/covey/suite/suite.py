@@ -91,10 +91,10 @@ def make_suite(root: str, document: dict[str, Any], place: Place, source: SuiteS
     return suite
 
 
-def parts_of(suite: Suite) -> tuple[Mapping[str, Any], Place]:
+def document_of(suite: Suite) -> tuple[Mapping[str, Any], Place]:
     """Returns a suite's unchecked document, and its place for messages."""
     return suite._document, suite._place
 
 
-def recipe_of(suite: Suite) -> SuiteSource:
+def source_of(suite: Suite) -> SuiteSource:
     return suite._source

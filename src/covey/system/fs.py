@@ -44,10 +44,10 @@ def remove_tree(folder: bytes) -> None:
         pass
     except OSError:
         if os.path.lexists(folder):
-            _Removal(os.fsencode(folder)).run()
+            _TreeRemoval(os.fsencode(folder)).run()
 
 
-class _Level(Struct):
+class _OpenFolder(Struct):
     """A folder that is being emptied."""
 
     name: bytes
@@ -55,7 +55,7 @@ class _Level(Struct):
     remaining: list[bytes]
 
 
-class _Removal:
+class _TreeRemoval:
     """The removal of one tree. It holds only the current folder open, so no tree is too deep for it.
 
     Unlike `walk` it uses no paths, since a folder that became a link meanwhile would lead those out of the tree.
@@ -63,7 +63,7 @@ class _Removal:
 
     def __init__(self, top: bytes) -> None:
         self._parent, self._name = os.path.split(top.rstrip(b"/"))
-        self._levels: list[_Level] = []
+        self._levels: list[_OpenFolder] = []
         self._failure: OSError | None = None
         self._fd = -1
 
@@ -117,7 +117,7 @@ class _Removal:
         except BaseException:
             os.close(inner)
             raise
-        self._levels.append(_Level(name, (status.st_dev, status.st_ino), names))
+        self._levels.append(_OpenFolder(name, (status.st_dev, status.st_ino), names))
         self._move_to(inner)
 
     def _leave(self, outside: int) -> None:

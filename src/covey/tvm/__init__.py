@@ -35,8 +35,7 @@ def ios_server(
     timeout: float | str = 60,
 ) -> Iterator[tuple[str, int]]:
     """Runs TVM's RPC app on a simulator. Yields the address for clients: its own, or the proxy's or tracker's."""
-    from covey.api.leasing import lease
-    from covey.api.services import service
+    from covey.api.devices import lease, service
 
     if mode not in _MODES:
         raise InputError(f"there is no mode {mode!r}; give one of {', '.join(_MODES)}")

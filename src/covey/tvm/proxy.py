@@ -19,12 +19,12 @@ _OTHER_ROLE = {"client": "server", "server": "client"}
 class _ProxyPeer(Struct, eq=False):
     """A server or a client that has connected. Its greeting is `ROLE:KEY`, and then any options."""
 
-    connection: wire.Wire
+    connection: wire.TvmConnection
     greeting: bytes
     partner: "asyncio.Future[_ProxyPeer]" = field(default_factory=asyncio.Future)
 
 
-class Proxy:
+class TvmProxy:
     """Pairs a server with a client that has the same key, and copies their bytes."""
 
     def __init__(self, tracker: tuple[str, int] | None, log: Callable[[str], object]) -> None:
@@ -34,7 +34,7 @@ class Proxy:
         self.address: tuple[str | None, int] = (None, 0)
         """What the tracker tells clients. Without a host, it gives the one that it sees."""
 
-    async def serve(self, connection: wire.Wire) -> None:
+    async def serve(self, connection: wire.TvmConnection) -> None:
         """Serves one connection: waits for its partner, and passes on all that it sends."""
         async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
             if await connection.read_integer() != wire.RPC_MAGIC:
@@ -95,7 +95,7 @@ class Proxy:
                 self._log(f"cannot offer {key} to the tracker: {error or 'it does not answer'}")
                 await asyncio.sleep(_GRANT_TIMEOUT / 2)
 
-    async def _offer(self, server: _ProxyPeer, key: str, tracker: wire.Wire) -> None:
+    async def _offer(self, server: _ProxyPeer, key: str, tracker: wire.TvmConnection) -> None:
         """Offers the server under a new match key. Returns once it is paired, or its grant has gone unused."""
         self._withdraw(server)
         match_key = f"{key}:{secrets.token_hex(8)}"
@@ -109,7 +109,7 @@ class Proxy:
             unused_for = 0 if match_key in await tracker.request(wire.PENDING_KEYS) else unused_for + _POLL_INTERVAL
 
 
-async def _read(connection: wire.Wire) -> bytes:
+async def _read(connection: wire.TvmConnection) -> bytes:
     """Returns the next bytes, or none once the connection has ended or failed."""
     with contextlib.suppress(OSError):
         data = await connection.reader.read(1 << 18)

@@ -48,13 +48,13 @@ class _ClientRequest(Struct, order=True):
     on_grant: Callable[[_ServerOffer], None]
 
 
-class Tracker:
+class TvmTracker:
     """Answers the requests of the tracker's protocol."""
 
     def __init__(self, log: Callable[[str], object]) -> None:
         self._offers = _OfferTable(log)
 
-    async def serve(self, connection: wire.Wire) -> None:
+    async def serve(self, connection: wire.TvmConnection) -> None:
         """Serves one connection until it ends."""
         if await asyncio.wait_for(connection.read_integer(), wire.HANDSHAKE_TIMEOUT) != wire.TRACKER_MAGIC:
             return
@@ -116,7 +116,7 @@ def _is_optional_host(fields: list[object]) -> bool:
     return fields in ([], [None]) or isinstance(fields[0], str)
 
 
-async def _is_reset_soon(connection: wire.Wire) -> bool:
+async def _is_reset_soon(connection: wire.TvmConnection) -> bool:
     await asyncio.sleep(_RESET_WAIT)
     return connection.writer.is_closing() or bool(connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 

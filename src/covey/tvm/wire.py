@@ -29,7 +29,7 @@ def pack_frame(data: bytes) -> bytes:
     return pack_integer(len(data)) + data
 
 
-class Wire:
+class TvmConnection:
     """A TCP connection that reads and writes TVM's frames."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -71,12 +71,12 @@ class Wire:
             self.socket.setsockopt(level, getattr(socket, option), value)
 
 
-async def listen(serve: Callable[[Wire], Awaitable[None]], host: str, port: int) -> asyncio.Server:
+async def listen(serve: Callable[[TvmConnection], Awaitable[None]], host: str, port: int) -> asyncio.Server:
     """Starts a server that calls `serve` for each connection, and closes the connection afterwards."""
 
     async def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(*PEER_ERRORS, asyncio.CancelledError), contextlib.closing(writer):
-            await serve(Wire(reader, writer))
+            await serve(TvmConnection(reader, writer))
 
     try:
         return await asyncio.start_server(on_connection, host, port, backlog=1024)
@@ -84,9 +84,9 @@ async def listen(serve: Callable[[Wire], Awaitable[None]], host: str, port: int)
         raise InputError(f"cannot listen on {host} port {port}: {error.strerror}; see --host and --port") from None
 
 
-async def connect_to_tracker(host: str, port: int) -> Wire:
+async def connect_to_tracker(host: str, port: int) -> TvmConnection:
     async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-        connection = Wire(*await asyncio.open_connection(host, port))
+        connection = TvmConnection(*await asyncio.open_connection(host, port))
         connection.writer.write(pack_integer(TRACKER_MAGIC))
         if await connection.read_integer() != TRACKER_MAGIC:
             connection.writer.close()

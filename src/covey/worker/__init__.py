@@ -1,1 +1,1 @@
-"""A worker's side of a cluster: the agent that runs one coordinator's tasks, and what the two say to each other."""
+"""A worker, which owns one host's slots and device daemons: within a local run's coordinator, or as an agent."""

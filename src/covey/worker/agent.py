@@ -1,6 +1,7 @@
-"""Runs one coordinator's tasks on a worker, for as long as it hears from it."""
+"""The agent: the process that runs one coordinator's tasks on a cluster's worker, for as long as it hears from it."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -8,53 +9,37 @@ import socket
 import time
 from typing import NoReturn
 
-from msgspec import json, msgpack
+from msgspec import Struct, json, msgpack
 
 from covey.files.cache_key import CacheKeyBuilder
 from covey.files.inputs import FileStamp, Uncacheable
 from covey.model.errors import CoveyError
-from covey.model.task import HostDependencies, Resources
+from covey.model.task import HostDependencies
 from covey.model.text import escape_surrogates, signal_name, to_bytes
 from covey.model.verdict import Verdict
 from covey.model.worker import CLUSTER_PREFETCH, WorkerConfig
 from covey.protocol import worker as p
-from covey.protocol.slot import AttemptFinished, CancelTask, SlotConfig, StartTask, TasksReturned
-from covey.protocol.worker import HostProbed, ProbeHost, WorkerOrder, WorkerUpdate
+from covey.protocol.slot import AttemptFinished, CancelTask, SlotConfig, SlotOrder, StartTask
 from covey.store.liveness import RunLock, store_lock
 from covey.system.helpers import discard_prefork
 from covey.system.host import task_environment
 from covey.system.ipc import Channel
 from covey.system.limits import start_thread
-from covey.system.signals import STOP_SIGNALS
-from covey.worker import home
-from covey.worker.host import (
-    devices_of,
-    facts_of,
-    gpus_of,
-    host_name,
-    identity_of,
-    interfaces_of,
-    labels_of,
-    memory_of,
-    restore_devices,
-    scratch_of,
-    slots_of,
-)
+from covey.system.signals import catch_stop_signals
+from covey.worker import home, host
 from covey.worker.runtime import WorkerRuntime
-from covey.worker.slots import SlotPool, check_open_file_limit
-from covey.worker.staging import Staging
+from covey.worker.staging import FileStager
 
-_LONGEST_HOLD = 0.2
-_LEAST_SECONDS = 0.0005
-"""Results wait for each other, for up to half of the time for which their slot still has work."""
-_AFTER_TERM = 0.3
+_MAX_REPLY_DELAY = 0.2  # results wait for each other, for up to half of the time for which their slot still has work
+_MIN_TASK_SECONDS = 0.0005
+_DELAY_AFTER_TERM = 0.3  # a TERM that has killed a task may be on its way to the agent too
 
 
-def serve(fd: int, offer: str) -> NoReturn:
+def serve(fd: int, config: str) -> NoReturn:
     os.set_inheritable(fd, False)
-    agent = _Agent(socket.socket(fileno=fd), json.decode(offer, type=WorkerConfig))
+    agent = Agent(socket.socket(fileno=fd), json.decode(config, type=WorkerConfig))
     try:
-        with agent.stack:
+        with agent.cleanup:
             agent.run()
     except (CoveyError, OSError) as error:
         agent.channel.send(p.WorkerUnavailable(agent.name, f"is left out: {escape_surrogates(str(error))}"))
@@ -62,192 +47,228 @@ def serve(fd: int, offer: str) -> NoReturn:
     os._exit(0)
 
 
-class _Agent:
-    def __init__(self, connection: socket.socket, offer: WorkerConfig) -> None:
+class Heartbeat(Struct):
+    """When an agent pings, and when it must stop.
+
+    Its deadlines count from the sending of a ping that came back. So they pass before the coordinator gives the agent
+    up and runs its tasks elsewhere, whatever the delays.
+    """
+
+    timeout: float = p.HEARTBEAT_TIMEOUT
+    next_ping: float = 0.0
+    stop_at: float = math.inf
+    is_suspended: bool = False
+
+    def ping(self, now: float) -> p.Ping | None:
+        """Returns a ping if one is due."""
+        if now < self.next_ping:
+            return None
+        self.next_ping = now + self.timeout * p.PING_FRACTION
+        return p.Ping(now)
+
+    def renew(self, since: float) -> None:
+        """Notes that the coordinator was there at that time."""
+        stop_at = since + self.timeout * p.SELF_STOP_FRACTION
+        if self.is_suspended:
+            self.stop_at = math.inf
+        elif self.stop_at == math.inf or stop_at > self.stop_at:
+            self.stop_at = stop_at
+
+    @property
+    def kill_at(self) -> float:
+        """When the system is to kill an agent that has hung and not stopped. Its slots then kill their tasks."""
+        return self.stop_at + self.timeout * (p.SELF_KILL_FRACTION - p.SELF_STOP_FRACTION)
+
+
+class Agent:
+    """The loop between a coordinator's connection and a WorkerRuntime. `cleanup` takes down what `run` has set up."""
+
+    def __init__(self, connection: socket.socket, config: WorkerConfig) -> None:
         self.channel: Channel[p.ToAgent] = Channel(connection, msgpack.Decoder(p.ToAgent))
-        self.stack = contextlib.ExitStack()
-        self._offer = offer
+        self.cleanup = contextlib.ExitStack()
+        self.name = config.name or host.host_name()
+        self._config = config
         self._environment = task_environment()
-        self.name = offer.name or host_name()
-        self._keys = CacheKeyBuilder(self._environment, bool)
-        self._slots: SlotPool | None = None
+        self._keys = CacheKeyBuilder(self._environment, is_interrupted=lambda: False)
+        self._heartbeat = Heartbeat()
+        self._is_open = False
         self._outbox: list[p.FromAgent] = []
-        self._send_at = self._not_before = self._ping_at = 0.0
-        self._silence = p.HEARTBEAT_TIMEOUT
-        self._lease_ends = float("inf")
-        self._cancelled: set[tuple[int, str]] = set()
-        self._probed: dict[int, tuple[HostProbed, dict[bytes, FileStamp]]] = {}
-        self._signal = self._signal_told = 0
-        self._is_resting = False
+        self._send_at = 0.0
+        self._not_before = 0.0
+        self._cancelled: set[tuple[int, str]] = set()  # the slots and tasks that the coordinator has cancelled
+        self._probed: dict[int, tuple[p.HostProbed, dict[bytes, FileStamp]]] = {}  # by slot, from before its task
+        self._stop_signal = 0
+        self._has_reported_signal = False
 
     def run(self) -> None:
-        for number in STOP_SIGNALS:  # a batch system signals every process; the slots end their tasks themselves
-            signal.signal(number, lambda number, _: setattr(self, "_signal", number))
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        catch_stop_signals(self._on_stop_signal)  # a batch system signals every process; slots end their own tasks
         channel = self.channel
         poller = select.poll()
         poller.register(channel.fd, select.POLLIN)
-        self._say(p.Version(p.version()))
-        while not channel.closed and (now := time.monotonic()) < self._lease_ends:
-            self._speak(now)
-            seconds = 0.002 if channel.unsent else max(self._send_at, self._not_before) - now if self._outbox else 0.1
-            for answer in self._slots.wait(max(0.0, seconds)) if self._slots else ():
-                self._pass_on(answer)
-            while not channel.closed and poller.poll(0 if self._slots else 20):
+        self._reply(p.Version(p.version()))
+        while not channel.closed and (now := time.monotonic()) < self._heartbeat.stop_at:
+            self._flush(now)
+            if self._is_open:
+                for reply in self._runtime.wait(self._idle_seconds(now)):
+                    self._forward(reply)
+            while not channel.closed and poller.poll(0 if self._is_open else 20):
                 for message in channel.receive():
                     self._on_message(message)
-                if not self._slots:
+                if not self._is_open:
                     break
 
-    def _say(self, message: p.FromAgent, within: float = 0.0) -> None:
+    def _on_stop_signal(self, number: int) -> None:
+        self._stop_signal = number
+
+    def _idle_seconds(self, now: float) -> float:
+        if self.channel.unsent:
+            return 0.002
+        return max(0.0, self._send_at - now, self._not_before - now) if self._outbox else 0.1
+
+    def _reply(self, message: p.FromAgent, within: float = 0.0) -> None:
+        """Queues a message, to be sent within so many seconds."""
         due = time.monotonic() + within
         self._send_at = min(self._send_at, due) if self._outbox else due
         self._outbox.append(message)
 
-    def _speak(self, now: float) -> None:
-        if self._signal and not self._signal_told:
-            self._signal_told = self._signal
-            self._outbox.insert(0, p.WorkerUnavailable(self.name, f"is leaving: it got {signal_name(self._signal)}"))
-        if now >= self._ping_at:
-            self._ping_at = now + self._silence * p.PING_FRACTION
-            self.channel.put(p.Ping(now))
+    def _flush(self, now: float) -> None:
+        """Sends what is due."""
+        number = self._stop_signal
+        if number and not self._has_reported_signal:
+            self._has_reported_signal = True
+            self._outbox.insert(0, p.WorkerUnavailable(self.name, f"is leaving: it got {signal_name(number)}"))
+        if ping := self._heartbeat.ping(now):
+            self.channel.put(ping)
         if self._outbox and now >= max(self._send_at, self._not_before):
             for message in self._outbox:
-                if (
-                    self._signal
-                    and isinstance(message, AttemptFinished)
-                    and message.attempt.verdict is not Verdict.PASS
-                ):
-                    self._disown(message, f"stopped by {signal_name(self._signal)}")
+                if number and isinstance(message, AttemptFinished) and message.attempt.verdict is not Verdict.PASS:
+                    self._mark_lost(message, f"stopped by {signal_name(number)}")
                 self.channel.put(message)
             self._outbox.clear()
         self.channel.flush()
 
-    def _pass_on(self, answer: AttemptFinished | TasksReturned | WorkerUpdate) -> None:
-        if not isinstance(answer, AttemptFinished):
-            return self._say(answer)
-        attempt = answer.attempt
+    def _forward(self, reply: p.WorkerReply) -> None:
+        if not isinstance(reply, AttemptFinished):
+            self._reply(reply)
+            return
+        attempt = reply.attempt
         if attempt.verdict is Verdict.CANCELLED:
-            self._disown(answer, attempt.reason)
+            self._mark_lost(reply, attempt.reason)
         elif signal.SIGTERM in (attempt.signal, (attempt.exit_status or 0) - 128):
-            self._not_before = time.monotonic() + _AFTER_TERM  # ours may be on its way
-        if (before := self._probed.pop(attempt.slot, None)) and self._probe(attempt.slot, before[0].calls) == before:
-            answer.host_parts = before[0].parts
-        line = self._slots.lines.get(attempt.slot, ()) if self._slots else ()
-        return self._say(answer, min(_LONGEST_HOLD, max(0, len(line) - 1) * max(attempt.seconds, _LEAST_SECONDS) / 2))
+            self._not_before = time.monotonic() + _DELAY_AFTER_TERM
+        before = self._probed.pop(attempt.slot, None)
+        if before and self._probe(attempt.slot, before[0].dependencies) == before:
+            reply.host_parts = before[0].parts
+        prefetched = max(0, len(self._runtime.slots.queues.get(attempt.slot, ())) - 1)
+        self._reply(reply, within=min(_MAX_REPLY_DELAY, prefetched * max(attempt.seconds, _MIN_TASK_SECONDS) / 2))
 
-    def _disown(self, ended: AttemptFinished, cause: str) -> None:
-        """What a signal to the worker did to a task is no result."""
-        attempt = ended.attempt
-        if attempt.verdict is not Verdict.CANCELLED or (attempt.slot, ended.id) not in self._cancelled:
-            attempt.verdict = Verdict.ERROR
+    def _mark_lost(self, finished: AttemptFinished, cause: str) -> None:
+        """Marks an attempt as lost that a signal to the worker has ended, and not the coordinator."""
+        attempt = finished.attempt
+        if attempt.verdict is not Verdict.CANCELLED or (attempt.slot, finished.id) not in self._cancelled:
+            attempt.set_error(f"{attempt.worker} was {cause}")
             attempt.lost = True
-            attempt.reason = f"{attempt.worker} was {cause}"
 
     def _on_message(self, message: p.ToAgent) -> None:
-        if type(message) is p.ToSlot:
-            slot = message.slot
-            order = message.order
-            if isinstance(order, StartTask):
-                self._cancelled.discard((slot, order.task.id))
-                if order.calls:
-                    self._probed[slot] = self._probe(slot, order.calls)
-            elif isinstance(order, CancelTask):
-                self._cancelled.add((slot, order.id))
-            if not isinstance(order, WorkerOrder):
-                self._staging.send(slot, order)
-            elif self._slots:
-                self._slots.send(slot, order)
-        elif isinstance(message, p.Ping):
-            self._renew(message.sent)
-        elif isinstance(message, p.FileChunk):
-            self._staging.transfers.on_chunk(message)
-        elif isinstance(message, p.FetchChunk):
-            self._staging.transfers.on_fetch(message)
-        elif isinstance(message, ProbeHost):
-            self._say(self._probe(message.slot, message.calls)[0])
-        elif isinstance(message, p.Suspend):
-            self._is_resting = message.resting
-            self._renew(time.monotonic())
-            self._say(message)
-        elif isinstance(message, p.ConfigureWorker):
-            self._greet(message)
-        elif isinstance(message, p.OpenRun):
-            self._open(message)
-        elif isinstance(message, p.CleanUp):
-            signal.alarm(0)
-            swept = home.sweep(self._home, 0, message.shared)
-            swept.devices = restore_devices(thoroughly=True)
-            self._say(swept)
-            self._renew(time.monotonic())
+        match message:
+            case p.SlotAddressed():
+                self._on_order(message.slot, message.order)
+            case p.Ping():
+                self._renew(message.sent)
+            case p.FileChunk():
+                self._stager.transfers.on_chunk(message)
+            case p.FetchChunk():
+                self._stager.transfers.on_fetch(message)
+            case p.CoordinatorSuspended():
+                self._heartbeat.is_suspended = message.suspended
+                self._renew(time.monotonic())
+                self._reply(message)
+            case p.ConfigureWorker():
+                self._configure(message)
+            case p.OpenRun():
+                self._open(message)
+            case p.CleanUp():
+                signal.alarm(0)
+                result = home.clean(self._home, max_bytes=0, shared=message.shared)
+                result.devices = host.restore_devices(thoroughly=True)
+                self._reply(result)
+                self._renew(time.monotonic())
+            case p.CloseRun():
+                self.channel.closed = True
+
+    def _on_order(self, slot: int, order: p.WorkerOrder) -> None:
+        if isinstance(order, StartTask):
+            self._cancelled.discard((slot, order.task.id))
+            if order.dependencies:
+                self._probed[slot] = self._probe(slot, order.dependencies)
+        elif isinstance(order, CancelTask):
+            self._cancelled.add((slot, order.id))
+        if isinstance(order, SlotOrder):
+            self._stager.send(slot, order)
+        elif isinstance(order, p.ProbeHost):
+            self._reply(self._probe(slot, order.dependencies)[0])
         else:
-            self.channel.closed = True
+            self._runtime.send(slot, order)
 
     def _renew(self, since: float) -> None:
-        """Should this process hang, the system kills it, and the slots then kill their tasks."""
-        if self._is_resting:
-            self._lease_ends = float("inf")
-            signal.alarm(0)
-        elif since + self._silence * p.SELF_STOP_FRACTION > self._lease_ends or self._lease_ends == float("inf"):
-            self._lease_ends = since + self._silence * p.SELF_STOP_FRACTION
-            signal.setitimer(
-                signal.ITIMER_REAL, max(0.01, since + self._silence * p.SELF_KILL_FRACTION - time.monotonic())
-            )
+        self._heartbeat.renew(since)
+        seconds = self._heartbeat.kill_at - time.monotonic()
+        signal.setitimer(signal.ITIMER_REAL, 0 if seconds == math.inf else max(0.01, seconds))
 
-    def _probe(self, slot: int, calls: HostDependencies) -> tuple[HostProbed, dict[bytes, FileStamp]]:
+    def _probe(self, slot: int, dependencies: HostDependencies) -> tuple[p.HostProbed, dict[bytes, FileStamp]]:
         stamps: dict[bytes, FileStamp] = {}
         try:
-            return HostProbed(slot, calls, self._keys.of_host(calls, stamps)), stamps
+            return p.HostProbed(slot, dependencies, self._keys.host_parts(dependencies, stamps)), stamps
         except Uncacheable as error:
-            return HostProbed(slot, calls, {}, escape_surrogates(str(error))), stamps
+            return p.HostProbed(slot, dependencies, {}, escape_surrogates(str(error))), stamps
 
-    def _greet(self, greeting: p.ConfigureWorker) -> None:
-        offer = self._offer = self._offer.with_defaults(greeting.defaults)
-        self._silence = greeting.silence
-        self._lease_ends = float("inf")
-        self._ping_at = 0.0
-        self._gpus = gpus_of(offer, greeting.wants_gpus)
-        self._scratch = scratch_of(offer)
-        self._home = home.home_of(offer)
-        check_open_file_limit(slots := slots_of(offer))
-        capacity = Resources(slots, memory_of(offer), len(self._gpus.entries) if self._gpus else 0)
-        sees = [
-            bool(identity and identity == identity_of(folder)) or os.path.exists(token)
-            for folder, identity, token in greeting.folders
-        ]
-        sees[1] = sees[1] and os.stat(greeting.folders[1][0]).st_uid == os.geteuid()  # or it could not write there
-        facts = facts_of(capacity, self._scratch)
-        self._devices, offered = devices_of(offer)
-        self._say(p.WorkerReady(self.name, facts, labels_of(offer), sees, time.time(), offered, interfaces_of(offer)))
+    def _configure(self, message: p.ConfigureWorker) -> None:
+        config = self._config.with_defaults(message.defaults)
+        self._heartbeat = Heartbeat(message.heartbeat_timeout)
+        self._runtime = WorkerRuntime(config, message.wants_gpus)
+        self._home = home.home_of(config)
+        worker = self._runtime.describe()
+        ready = p.WorkerReady(
+            name=self.name,
+            info=host.host_info(worker.capacity, self._runtime.scratch_root),
+            labels=worker.labels,
+            sees_suite=_sees(message.suite),
+            sees_store=_sees(message.store) and os.stat(message.store.folder).st_uid == os.geteuid(),  # to write there
+            time=time.time(),
+            devices=worker.devices,
+            interfaces=worker.interfaces,
+        )
+        self._reply(ready)
         self._renew(time.monotonic())
 
     def _open(self, order: p.OpenRun) -> None:
-        own = self._home
-        enter = self.stack
-        tidying = start_thread(restore_devices)  # it may take longer than a lease
-        enter.callback(tidying.join)
-        enter.callback(home.sweep, own, home.MAX_KEPT)
-        enter.callback(signal.alarm, 0)
-        enter.enter_context(store_lock(own))
-        life = RunLock(own, int.from_bytes(os.urandom(7)), self._scratch)
-        enter.callback(life.end)
-        settings = SlotConfig(
-            order.name,
-            self._environment,
-            self._environment.get(b"PWD", b""),
-            order.start_folder,
-            life.scratch_prefix,
-            order.state if order.shares_state else to_bytes(own),
-            to_bytes(own),
-            home.shared_folder(own, order.state),
-            to_bytes(life.run_folder),
-            CLUSTER_PREFETCH.patience,
+        cleanup = self.cleanup
+        restoring = start_thread(host.restore_devices)  # it may outlast the heartbeat timeout
+        cleanup.callback(restoring.join)
+        cleanup.callback(home.clean, self._home, max_bytes=home.MAX_KEPT_BYTES)
+        cleanup.callback(signal.alarm, 0)
+        cleanup.enter_context(store_lock(self._home))
+        lock = RunLock(self._home, int.from_bytes(os.urandom(7)), self._runtime.scratch_root)
+        cleanup.callback(lock.release)
+        config = SlotConfig(
+            worker=order.name,
+            environment=self._environment,
+            start_folder=self._environment.get(b"PWD", b""),
+            users_folder=order.users_folder,
+            scratch_prefix=lock.scratch_prefix,
+            store=order.store if order.shares_store else to_bytes(self._home),
+            spool=to_bytes(self._home),
+            shared=home.shared_folder(self._home, order.store),
+            run_folder=to_bytes(lock.run_folder),
+            prefetch_timeout=CLUSTER_PREFETCH.timeout,
         )
-        self._slots = enter.enter_context(
-            contextlib.closing(WorkerRuntime(settings, self._gpus, self._devices, order.root, self._offer.purpose))
-        )
-        self._slots.poller.register(self.channel.fd, select.POLLIN)
-        self._staging = Staging(self._slots, settings, self._say)
-        enter.callback(self._staging.transfers.keep_only, set())
+        self._runtime.open(config, order.root)
+        cleanup.callback(self._runtime.close)
+        self._runtime.slots.poller.register(self.channel.fd, select.POLLIN)
+        self._stager = FileStager(self._runtime, config, self._reply)
+        cleanup.callback(self._stager.transfers.cancel_except, set())
+        self._is_open = True
+
+
+def _sees(token: p.FolderToken) -> bool:
+    return bool(token.identity and token.identity == host.folder_identity(token.folder)) or os.path.exists(token.token)

@@ -1,4 +1,4 @@
-"""A worker's own folder: shipped files by hash, {shared}, and the marks of the runs that go on."""
+"""A cluster worker's own folder, with shipped files by hash, {shared}, and the locks of the runs that go on."""
 
 import contextlib
 import fcntl
@@ -13,13 +13,13 @@ from covey.store.liveness import clean_dead_runs, store_lock
 from covey.system.fs import remove_tree
 from covey.worker.host import host_name
 
-MAX_KEPT = 10 << 30
+MAX_KEPT_BYTES = 10 << 30
 
 
-def home_of(offer: WorkerConfig) -> str:
-    """By default each host has its own, since hosts may share the user's home."""
+def home_of(config: WorkerConfig) -> str:
+    """Makes the folder and returns its path. By default each host has its own, since hosts may share a user's home."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.fsdecode(offer.folder or os.environ.get("COVEY_WORKER_DIR") or f"{cache}/covey/{host_name()}")
+    folder = os.fsdecode(config.folder or os.environ.get("COVEY_WORKER_DIR") or f"{cache}/covey/{host_name()}")
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         with store_lock(folder):
@@ -30,24 +30,27 @@ def home_of(offer: WorkerConfig) -> str:
 
 
 def shared_folder(home: str, state: bytes) -> bytes:
-    """One for each of the coordinators' stores, as in a local run."""
+    """Returns the path of {shared}. There is one for each of the coordinators' stores, as in a local run."""
     return os.fsencode(f"{home}/shared-{hashlib.sha256(state).hexdigest()[:16]}")
 
 
-def sweep(home: str, keep: int, shared: bool = False) -> CleanupResult:
-    """Removes what killed runs left and, unless a run goes on, the oldest files beyond `keep` bytes."""
-    with open(os.path.join(home, "running", "sweep"), "ab") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # or two workers on one host would take each other for a run
-        with store_lock(home, alone=True) as alone:
-            swept = CleanupResult(clean_dead_runs(home), 0, not alone)
-            files = [(os.lstat(path), path) for path in list_blobs(home).values()] if alone else []
+def clean(home: str, max_bytes: int, shared: bool = False) -> CleanupResult:
+    """Removes what killed runs left and, unless a run goes on, the oldest files beyond `max_bytes`."""
+    with open(os.path.join(home, "running", "sweep"), "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # or two workers on one host would take each other for a run
+        with store_lock(home, exclusive=True) as exclusive:
+            result = CleanupResult(clean_dead_runs(home), freed_bytes=0, deferred=not exclusive)
+            if not exclusive:
+                return result
+            files = [(os.lstat(path), path) for path in list_blobs(home).values()]
             for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-                if (keep := keep - status.st_size) <= 0:
-                    swept.freed_bytes += status.st_size
+                max_bytes -= status.st_size
+                if max_bytes <= 0:
+                    result.freed_bytes += status.st_size
                     os.unlink(path)
                     with contextlib.suppress(OSError):
                         os.rmdir(os.path.dirname(path))
-            for name in os.listdir(home) if shared and alone else ():
-                if name.startswith("shared-") and len(name) == len("shared-") + 16:
+            for name in os.listdir(home):
+                if shared and name.startswith("shared-") and len(name) == len("shared-") + 16:
                     remove_tree(os.fsencode(os.path.join(home, name)))
-            return swept
+            return result

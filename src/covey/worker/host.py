@@ -1,4 +1,4 @@
-"""What this host offers a run."""
+"""Detects what this host offers a run, where a worker's config leaves that open."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from covey.model.text import escape_surrogates
 from covey.model.worker import GROUP_LABEL, UNKNOWN_SPACE, HostInfo, Worker, WorkerConfig, parse_labels
 from covey.system.host import device_undo_logs, libc_version, native
 from covey.version import __version__
-from covey.worker.slots import check_open_file_limit
 
 if TYPE_CHECKING:
     from covey.system.gpus import VisibleGpus
@@ -28,7 +27,7 @@ def host_name() -> str:
     return escape_surrogates(os.uname().nodename)
 
 
-def labels_of(offer: WorkerConfig) -> dict[str, list[str]]:
+def labels_of(config: WorkerConfig) -> dict[str, list[str]]:
     machine = os.uname().machine
     host = host_name()
     return {
@@ -36,53 +35,55 @@ def labels_of(offer: WorkerConfig) -> dict[str, list[str]]:
         "arch": [machine, *_ARCHITECTURES.get(machine, ())],
         "host": [*dict.fromkeys((host, host.partition(".")[0]))],
         **parse_labels(os.environ.get("COVEY_LABELS", "").split(), "COVEY_LABELS"),
-        **offer.labels,
+        **config.labels,
     }
 
 
-def gpus_of(offer: WorkerConfig, are_wanted: bool) -> VisibleGpus | None:
-    if offer.gpus is None and not are_wanted:
+def gpus_of(config: WorkerConfig, are_wanted: bool) -> VisibleGpus | None:
+    """Returns this worker's GPUs. They are detected only if they `are_wanted`, since that takes time."""
+    if config.gpus is None and not are_wanted:
         return None
     from covey.system.gpus import VisibleGpus
 
-    gpus = VisibleGpus(offer.gpus)
-    (index, sharers) = offer.share
-    if offer.gpus is None and not gpus.entries:
+    gpus = VisibleGpus(config.gpus)
+    (index, sharers) = config.share
+    if config.gpus is None and not gpus.entries:
         return None
     gpus.entries = gpus.entries[index::sharers]
     return gpus
 
 
-def declared_devices(offer: WorkerConfig) -> list[Device]:
+def declared_devices(config: WorkerConfig) -> list[Device]:
+    """Returns the config's devices and those of COVEY_DEVICES, as far as their labels match this host."""
     from covey.suite.devices import read_devices
 
-    own = read_devices(path) if (path := os.environ.get("COVEY_DEVICES")) else []
-    here = Worker("", Resources(), labels_of(offer))
-    return [*{device.name: device for device in (*offer.devices, *own) if here.has(device.labels)}.values()]
+    path = os.environ.get("COVEY_DEVICES")
+    own = read_devices(path) if path else []
+    here = Worker("", Resources(), labels_of(config))
+    return [*{device.name: device for device in (*config.devices, *own) if here.has(device.labels)}.values()]
 
 
-def devices_of(offer: WorkerConfig) -> tuple[list[Device], list[OfferedDevice]]:
-    if not (offer.device_keys or offer.lists_devices) or {*offer.reserved_groups} & {
-        *labels_of(offer).get(GROUP_LABEL, ())
+def find_devices(config: WorkerConfig) -> tuple[list[Device], list[OfferedDevice]]:
+    """Returns the devices that this host has for the run, and the offers of them and of the missing ones."""
+    if not (config.device_keys or config.lists_devices) or {*config.reserved_groups} & {
+        *labels_of(config).get(GROUP_LABEL, ())
     }:
         return [], []
     from covey.devices import inventory
 
-    declared = declared_devices(offer)
-    keys = [*offer.device_keys, *(device.key for device in declared if offer.lists_devices)]
-    found, missing = inventory.look_for(inventory.with_discovered(declared, keys))
-    offered = [
-        OfferedDevice(
-            inventory.status_of(each), each.identity if "://" in each.identity else f"{host_name()} {each.identity}"
-        )
-        for each in found
-    ]
+    declared = declared_devices(config)
+    keys = [*config.device_keys, *(device.key for device in declared if config.lists_devices)]
+    found, missing = inventory.find_declared(inventory.with_discovered(declared, keys))
+    offered = []
+    for device in found:
+        identity = device.identity if "://" in device.identity else f"{host_name()} {device.identity}"
+        offered.append(OfferedDevice(inventory.status_of(device), identity))
     return found, offered + [OfferedDevice(status, "") for status in missing]
 
 
-def interfaces_of(offer: WorkerConfig) -> list[NetworkInterface]:
-    """Those that are up, with their IPv4 addresses."""
-    if not offer.reports_interfaces:
+def interfaces_of(config: WorkerConfig) -> list[NetworkInterface]:
+    """Returns the network interfaces that are up, with their IPv4 addresses."""
+    if not config.reports_interfaces:
         return []
     import ipaddress
     import socket
@@ -101,28 +102,29 @@ def interfaces_of(offer: WorkerConfig) -> list[NetworkInterface]:
 
 
 def restore_devices(thoroughly: bool = False) -> list[str]:
-    """Those that a killed covey left booted or in use. Returns their names."""
+    """Puts back the devices that a killed covey left booted or in use, and returns their names."""
     if not device_undo_logs():
         return []
-    from covey.devices.lifecycle import clear_up_after_crashes
+    from covey.devices.lifecycle import restore_after_crashes
 
-    return clear_up_after_crashes(thoroughly)
-
-
-def slots_of(offer: WorkerConfig) -> int:
-    return offer.slots or max(1, native.usable_cpus() // offer.core_sharers)
+    return restore_after_crashes(thoroughly)
 
 
-def memory_of(offer: WorkerConfig) -> int:
-    return native.usable_memory() // offer.share[1] if offer.memory is None else offer.memory
+def slots_of(config: WorkerConfig) -> int:
+    return config.slots or max(1, native.usable_cpus() // config.core_sharers)
 
 
-def scratch_of(offer: WorkerConfig) -> str:
+def memory_of(config: WorkerConfig) -> int:
+    return native.usable_memory() // config.share[1] if config.memory is None else config.memory
+
+
+def scratch_of(config: WorkerConfig) -> str:
+    """Returns the folder in which tasks' own folders are made."""
     # The real path, because that is what `pwd` prints and what must read {scratch} in the output.
-    if offer.scratch is None:
+    if config.scratch is None:
         usual = os.environ.get("TMPDIR", "")
         return os.path.realpath(usual if os.path.isdir(usual) else "/tmp")
-    folder = os.fsdecode(offer.scratch)
+    folder = os.fsdecode(config.scratch)
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
@@ -130,15 +132,7 @@ def scratch_of(offer: WorkerConfig) -> str:
     return os.path.realpath(folder)
 
 
-def check_config(offer: WorkerConfig) -> None:
-    """Raises now what the agent would raise later."""
-    check_open_file_limit(slots_of(offer))
-    gpus_of(offer, False)
-    scratch_of(offer)
-    labels_of(offer)
-
-
-def facts_of(capacity: Resources, scratch: str) -> HostInfo:
+def host_info(capacity: Resources, scratch: str) -> HostInfo:
     platform = f"{sys.platform} {os.uname().machine}, {libc_version()}"
     return HostInfo(__version__, sys.version.split()[0], platform, capacity, _free_space(scratch))
 
@@ -152,8 +146,8 @@ def _free_space(folder: str) -> int:
     return space.f_bavail * space.f_frsize
 
 
-def identity_of(folder: bytes) -> bytes:
-    """Equal for two processes only if they are on one running kernel and mean the same folder; empty if unknown."""
+def folder_identity(folder: bytes) -> bytes:
+    """Returns a text that is equal in two processes only for one folder on one running kernel, or else nothing."""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
         status = os.stat(folder)
         return b"%s %d %d" % (file.read(), status.st_dev, status.st_ino)

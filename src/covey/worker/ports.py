@@ -2,49 +2,75 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import random
 import socket
+from collections.abc import Iterator
 
-from covey.devices.locks import open_common
+from covey.devices.locks import open_lock_file
 from covey.model.errors import RunError
+from covey.protocol.worker import PortsReserved, ReleasePorts, ReservePorts
+from covey.system.fs import try_lock
 
 _RANGE = range(20000, 32000)
 """Below the ports that systems give to outgoing connections, one of which could take it before the gang does."""
 
 
-class GangPorts:
-    """Those of one gang."""
+class PortReservations:
+    """The ports of a worker's gangs, by the slot of each gang's first member."""
 
     def __init__(self) -> None:
-        self.numbers: list[int] = []
-        self._files: list[tuple[str, int]] = []
+        self._pending: dict[int, ReservePorts] = {}
+        self._locks: dict[int, contextlib.ExitStack] = {}
 
-    def take(self, host: str, port: int) -> bool:
-        """Any free one for 0. False if another gang has this one."""
-        for number in [port] if port else random.sample(_RANGE, 200):
-            path, fd = open_common(f"port-{number}")
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.fstat(fd).st_nlink:  # its last holder has just removed it
-                    raise BlockingIOError
-                _try_to_bind(host, number, bool(port))
-            except OSError as error:
-                os.close(fd)
-                if not isinstance(error, BlockingIOError) and (port or error.errno != errno.EADDRINUSE):
-                    raise RunError(f"cannot use port {number} of {host}: {error.strerror}") from None
-            else:
-                self.numbers.append(number)
-                self._files.append((path, fd))
-                return True
-        return False
+    def handle(self, slot: int, order: ReservePorts | ReleasePorts) -> None:
+        self._pending.pop(slot, None)
+        if locks := self._locks.pop(slot, None):
+            locks.close()
+        if isinstance(order, ReservePorts):
+            self._pending[slot] = order
+
+    def try_pending(self) -> Iterator[PortsReserved]:
+        """Yields the replies that are due. An order waits while another gang has the port that it names."""
+        for slot, order in list(self._pending.items()):
+            with contextlib.ExitStack() as locks:
+                try:
+                    first = _lock_port(order.host, order.port, locks)
+                    second = first and _lock_port(order.host, 0, locks)
+                    reply = PortsReserved(slot, order.gang, [first, second]) if second else None
+                except RunError as error:
+                    reply = PortsReserved(slot, order.gang, [], str(error))
+                if reply:
+                    del self._pending[slot]
+                    self._locks[slot] = locks.pop_all()
+                    yield reply
 
     def close(self) -> None:
-        for path, fd in self._files:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-            os.close(fd)
+        for locks in self._locks.values():
+            locks.close()
+
+
+def _lock_port(host: str, port: int, locks: contextlib.ExitStack) -> int:
+    """Locks this port, or any free one for 0, and returns its number. It returns 0 if another gang has it."""
+    for number in [port] if port else random.sample(_RANGE, 200):
+        path, fd = open_lock_file(f"port-{number}")
+        try:
+            if try_lock(fd) and os.fstat(fd).st_nlink:  # its last holder may just have removed the file
+                _try_to_bind(host, number, may_reuse=bool(port))
+                locks.callback(_unlock, path, fd)
+                return number
+        except OSError as error:
+            if port or error.errno != errno.EADDRINUSE:
+                os.close(fd)
+                raise RunError(f"cannot use port {number} of {host}: {error.strerror}") from None
+        os.close(fd)
+    return 0
+
+
+def _unlock(path: str, fd: int) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    os.close(fd)
 
 
 def _try_to_bind(host: str, port: int, may_reuse: bool) -> None:

@@ -1,116 +1,98 @@
-"""A host's slots, with the stewards of its devices and services, and its gangs' ports."""
+"""One host's part in a run. It is in the coordinator's process for a local run, and in an agent for a cluster."""
 
-import select
+from __future__ import annotations
+
+import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from covey.devices.handle import DeviceDaemonHandle
-from covey.model.device import Device, DeviceState
-from covey.model.errors import RunError
-from covey.protocol.slot import AttemptFinished, DaemonAddresses, SlotConfig, SlotOrder, StartTask, TasksReturned
-from covey.protocol.worker import DeviceUpdate, Lend, PortsReserved, ReservePorts, WorkerOrder, WorkerUpdate
-from covey.system.gpus import VisibleGpus
-from covey.worker.ports import GangPorts
-from covey.worker.slots import SlotPool
+from covey.model.device import Device
+from covey.model.task import Resources
+from covey.model.worker import Worker, WorkerConfig
+from covey.protocol import worker as p
+from covey.protocol.slot import SlotConfig, StartTask
+from covey.worker import host
+from covey.worker.slots import SlotPool, check_open_file_limit
+
+if TYPE_CHECKING:
+    from covey.worker.daemons import DaemonPool
+    from covey.worker.ports import PortReservations
+
+_WAKE_INTERVAL = 0.25
 
 
-class WorkerRuntime(SlotPool):
-    def __init__(
-        self, settings: SlotConfig, gpus: VisibleGpus | None, devices: list[Device], root: bytes, purpose: str
-    ) -> None:
-        self._purpose = purpose
-        super().__init__(settings, gpus)
-        self._devices = {device.name: device for device in devices}
+class WorkerRuntime:
+    """A worker's slots, with the device daemons and the gang ports that few runs need."""
+
+    def __init__(self, config: WorkerConfig, wants_gpus: bool) -> None:
+        """Checks the config and detects what it leaves open, or raises InputError. No process starts before `open`."""
+        self._config = config
+        slots = host.slots_of(config)
+        check_open_file_limit(slots)
+        self._gpus = host.gpus_of(config, wants_gpus)
+        self.capacity = Resources(slots, host.memory_of(config), len(self._gpus.entries) if self._gpus else 0)
+        self.scratch_root = host.scratch_of(config)
+        self._labels = host.labels_of(config)
+        self._devices: list[Device] = []
+        self._daemons: DaemonPool | None = None
+        self._ports: PortReservations | None = None
+        self._next_wake = 0.0
+
+    def describe(self) -> Worker:
+        """Looks for the run's devices, and returns this worker as the coordinator is to know it."""
+        self._devices, offered = host.find_devices(self._config)
+        name = self._config.name or host.host_name()
+        return Worker(name, self.capacity, self._labels, devices=offered, interfaces=host.interfaces_of(self._config))
+
+    def open(self, slot_config: SlotConfig, root: bytes) -> None:
+        """Gets ready for orders. `root` is the suite's folder."""
+        self._slot_config = slot_config
         self._root = root
-        self._stewards: dict[str, DeviceDaemonHandle] = {}
-        """By device; the host's has the empty name."""
-        self._heard: dict[int, tuple[DeviceDaemonHandle, DeviceUpdate]] = {}
-        """By descriptor, with the last word of each."""
-        self._meetings: dict[int, ReservePorts] = {}
-        """Those that wait for their ports."""
-        self._ports: dict[int, GangPorts] = {}
-        self._watcher = select.poll()
+        self.slots = SlotPool(slot_config, self._gpus)
 
-    def send(self, slot: int, order: SlotOrder | WorkerOrder) -> None:
-        if isinstance(order, ReservePorts):
-            self._meetings.pop(slot, None)
-            self._ports.pop(slot, GangPorts()).close()
-            self._meetings |= {slot: order} if order.host else {}
-            return
-        if isinstance(order, Lend):
-            if order.is_wanted:
-                self._hire(slot, order.device)
-            elif steward := self._stewards.pop(order.device, None):
-                steward.dismiss()
-            return
-        if isinstance(order, StartTask) and (order.device or order.task.services):
-            host = b""
-            if not all(service.per_device for service in order.task.services):
-                host = (self._stewards.get("") or self._hire(slot, "")).address
-            device = self._stewards[order.device].address if order.device in self._stewards else b"/gone"
-            order.stewards = DaemonAddresses(device if order.device else b"", host, self._root)
-        super().send(slot, order)
+    def send(self, slot: int, order: p.WorkerOrder) -> None:
+        if type(order) is StartTask:
+            if order.device or order.task.services:
+                order.daemons = self._daemon_pool().addresses_for(slot, order)
+            self.slots.send(slot, order)
+        elif isinstance(order, p.AcquireDevice):
+            self._daemon_pool().start(slot, order.device)
+        elif isinstance(order, p.ReleaseDevice):
+            self._daemon_pool().release(order.device)
+        elif isinstance(order, p.ReservePorts | p.ReleasePorts):
+            from covey.worker.ports import PortReservations
 
-    def wait(self, seconds: float) -> Sequence[AttemptFinished | TasksReturned | WorkerUpdate]:
-        news: list[WorkerUpdate] = [*filter(None, map(self._meet, list(self._meetings.values())))]
-        answers = super().wait(0 if news else seconds)
-        for fd, _ in self._watcher.poll(0):  # after the slots, so that a device's failure comes before its task's
-            steward, last = self._heard[fd]
-            is_current = self._stewards.get(last.device) is steward
-            for report in steward.channel.receive():
-                last = DeviceUpdate(last.slot, last.device, report.state, report.note, report.values)
-                news += [last] if is_current and last.device else []
-            self._heard[fd] = steward, last
-            if steward.channel.closed:
-                self._bury(fd, is_current)
-                if is_current and last.device and not last.state.is_released:
-                    news.append(
-                        DeviceUpdate(last.slot, last.device, DeviceState.FAILED, "the process that held it was killed")
-                    )
-        return [*news, *answers]
+            self._ports = self._ports or PortReservations()
+            self._ports.handle(slot, order)
+        else:
+            assert not isinstance(order, p.ProbeHost), "an agent answers this, and a coordinator knows its own host"
+            self.slots.send(slot, order)
+
+    def wait(self, seconds: float) -> Sequence[p.WorkerReply]:
+        """Returns the replies that have come, after waiting at most so long for the first."""
+        replies: list[p.WorkerReply] = list(self._ports.try_pending()) if self._ports else []
+        from_slots = self.slots.wait(0 if replies else seconds)
+        if self._daemons:  # read after the slots, so that a device's failure comes before its task's
+            replies += self._daemons.receive()
+        if time.monotonic() > self._next_wake:
+            self._next_wake = time.monotonic() + _WAKE_INTERVAL
+            self.slots.wake()
+            if self._daemons:
+                self._daemons.wake()
+        return [*replies, *from_slots] if replies else from_slots
 
     def close(self) -> None:
-        super().close()
-        for ports in self._ports.values():
-            ports.close()
-        stewards = [steward for steward, _ in self._heard.values()]
-        for steward in stewards:
-            if steward is not self._stewards.get(""):
-                steward.dismiss()
-        for steward in sorted(stewards, key=lambda steward: steward is self._stewards.get("")):
-            steward.close()
+        """Returns once no process of the run is left, and the devices are as they were found."""
+        self.slots.close()
+        if self._ports:
+            self._ports.close()
+        if self._daemons:
+            self._daemons.close()
 
-    def _wake_helpers(self) -> None:
-        super()._wake_helpers()
-        for steward, _ in self._heard.values():
-            steward.wake()
+    def _daemon_pool(self) -> DaemonPool:
+        if not self._daemons:
+            from covey.worker.daemons import DaemonPool
 
-    def _meet(self, meeting: ReservePorts) -> PortsReserved | None:
-        ports = GangPorts()
-        try:
-            if not (ports.take(meeting.host, meeting.port) and ports.take(meeting.host, 0)):
-                ports.close()
-                return None
-            met = PortsReserved(meeting.slot, meeting.gang, ports.numbers)
-        except RunError as error:
-            met = PortsReserved(meeting.slot, meeting.gang, [], str(error))
-        self._ports[self._meetings.pop(meeting.slot).slot] = ports
-        return met
-
-    def _hire(self, slot: int, device: str) -> DeviceDaemonHandle:
-        steward = self._stewards[device] = DeviceDaemonHandle(
-            [self._devices[device]] if device else [], self._settings, self._purpose
-        )
-        if not device and not steward.channel.receive():  # its door is open once it has spoken
-            raise RunError("cannot start the process that keeps services")
-        self._heard[steward.channel.fd] = steward, DeviceUpdate(slot, device, DeviceState.BOOTING)
-        for poller in (self.poller, self._watcher):
-            poller.register(steward.channel.fd, select.POLLIN)
-        return steward
-
-    def _bury(self, fd: int, is_current: bool) -> None:
-        steward, last = self._heard.pop(fd)
-        for poller in (self.poller, self._watcher):
-            poller.unregister(fd)
-        if is_current:
-            del self._stewards[last.device]
-        steward.close()
+            purpose = self._config.purpose
+            self._daemons = DaemonPool(self._devices, self._slot_config, self._root, purpose, self.slots.poller)
+        return self._daemons

@@ -1,4 +1,4 @@
-"""Runs tasks on this host, in one process for each slot."""
+"""A worker's end of its slot processes: starts them, sends them orders, and notices when one is killed."""
 
 from __future__ import annotations
 
@@ -7,27 +7,13 @@ import select
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
-from covey.model.attempt import Attempt
+from covey.model.attempt import error_attempt
 from covey.model.errors import InputError, RunError
-from covey.model.verdict import Verdict
-from covey.protocol.slot import (
-    SLOT_REQUEST,
-    SLOT_REQUEST_WITH_RECEIPT,
-    AttemptFinished,
-    ConfigureSlot,
-    SlotConfig,
-    SlotFailed,
-    SlotOrder,
-    SlotReply,
-    StartTask,
-    TasksReturned,
-)
-from covey.protocol.worker import WorkerOrder, WorkerUpdate
+from covey.protocol import slot as p
 from covey.system.helpers import close_connection, start_forkserver
 from covey.system.host import native
 from covey.system.ipc import Channel
@@ -36,11 +22,10 @@ from covey.system.limits import explain_start_failure
 if TYPE_CHECKING:
     from covey.system.gpus import VisibleGpus
 
-
 _SPARE_FILES = 64
-_WAKE_EVERY = 0.25
-_WELL_STOCKED = 20
-_DOZE = 0.006
+_LONG_QUEUE = 20
+_BATCHING_SECONDS = 0.006
+_DECODER: msgpack.Decoder[p.SlotReply] = msgpack.Decoder(p.SlotReply)
 
 
 def check_open_file_limit(slots: int) -> None:
@@ -51,35 +36,32 @@ def check_open_file_limit(slots: int) -> None:
 
 
 class SlotPool:
-    """A slot's process starts when it gets its first task."""
+    """The slot processes of one worker. Each starts when it gets its first task."""
 
-    def __init__(self, settings: SlotConfig, gpus: VisibleGpus | None) -> None:
+    def __init__(self, config: p.SlotConfig, gpus: VisibleGpus | None) -> None:
         with explain_start_failure("the process that starts slots"):
-            self._keeper = start_forkserver()
-        self._settings = settings
+            self._forkserver = start_forkserver()
+        self._config = config
         self._gpus = gpus
-        self._decoder: msgpack.Decoder[SlotReply] = msgpack.Decoder(SlotReply)
-        self._channels: dict[int, Channel[SlotReply]] = {}
+        self._channels: dict[int, Channel[p.SlotReply]] = {}
         self._slot_of_fd: dict[int, int] = {}
-        self.lines: dict[int, deque[StartTask]] = {}
-        """For each slot, the task that it runs and those lined up behind it."""
-        self._since: dict[int, float] = {}
+        self.queues: dict[int, deque[p.StartTask]] = {}  # each slot's running task, and those prefetched behind it
+        self._started: dict[int, float] = {}  # when each slot's running task did, roughly
         self._unflushed: set[int] = set()
-        self._wake_at = time.monotonic() + _WAKE_EVERY
-        self.poller = select.poll()
-        """A further descriptor in it ends a `wait`, and is left to its owner."""
+        self.poller = select.poll()  # a further descriptor in it ends a `wait`, and is left to its owner
 
-    def send(self, slot: int, order: SlotOrder | WorkerOrder) -> None:
-        assert not isinstance(order, WorkerOrder), "only a rack has devices"
+    def send(self, slot: int, order: p.SlotOrder) -> None:
+        """Sends an order. Prefetched tasks gather until the next `flush`, and travel together."""
         is_urgent = True
-        if isinstance(order, StartTask):
+        if isinstance(order, p.StartTask):
             if slot not in self._channels:
-                self._open(slot)
-            if is_urgent := not self.lines[slot]:
-                self._since[slot] = time.time()
-            self.lines[slot].append(order)
+                self._start_slot(slot)
+            is_urgent = not self.queues[slot]
+            if is_urgent:
+                self._started[slot] = time.time()
+            self.queues[slot].append(order)
             if self._gpus:
-                order.env = self._gpus.variables(order.gpus)
+                order.gpu_env = self._gpus.variables(order.gpus)
         if channel := self._channels.get(slot):
             channel.put(order)
             if is_urgent:
@@ -93,58 +75,55 @@ class SlotPool:
             if not self._channels[slot].unsent:
                 self._unflushed.remove(slot)
 
-    def wait(self, seconds: float) -> Sequence[AttemptFinished | TasksReturned | WorkerUpdate]:
+    def wait(self, seconds: float) -> list[p.AttemptFinished | p.TasksReturned]:
         self.flush()
         if self._unflushed:
             seconds = min(seconds, 0.001)
-        elif seconds and self.lines and all(len(line) > _WELL_STOCKED for line in self.lines.values()):
-            time.sleep(_DOZE)  # waking for each result would cost more than dealing with it
-        answers: list[AttemptFinished | TasksReturned] = []
-        ready = self.poller.poll(seconds * 1000)
-        if time.monotonic() > self._wake_at:
-            self._wake_at = time.monotonic() + _WAKE_EVERY
-            self._wake_helpers()
-        for fd, _ in ready:
+        elif seconds and self.queues and all(len(queue) > _LONG_QUEUE for queue in self.queues.values()):
+            time.sleep(_BATCHING_SECONDS)  # waking for each result would cost more than dealing with it
+        replies: list[p.AttemptFinished | p.TasksReturned] = []
+        for fd, _ in self.poller.poll(seconds * 1000):
             if fd not in self._slot_of_fd:
                 continue
             slot = self._slot_of_fd[fd]
             channel = self._channels[slot]
-            for answer in channel.receive():
-                if isinstance(answer, SlotFailed):
-                    raise RunError(answer.reason)
-                if isinstance(answer, AttemptFinished):
-                    if (start := self.lines[slot].popleft()).gpus and self._gpus:
-                        answer.attempt.gpus = ",".join(self._gpus.entries[index] for index in start.gpus)
-                    self._since[slot] = answer.attempt.started + answer.attempt.seconds
+            for reply in channel.receive():
+                if isinstance(reply, p.SlotFailed):
+                    raise RunError(reply.reason)
+                if isinstance(reply, p.AttemptFinished):
+                    start = self.queues[slot].popleft()
+                    if start.gpus and self._gpus:
+                        reply.attempt.gpus = ",".join(self._gpus.entries[index] for index in start.gpus)
+                    self._started[slot] = reply.attempt.started + reply.attempt.seconds
                 else:
-                    returned = set(answer.ids)
-                    self.lines[slot] = deque(start for start in self.lines[slot] if start.task.id not in returned)
-                answers.append(answer)
+                    returned = set(reply.ids)
+                    self.queues[slot] = deque(start for start in self.queues[slot] if start.task.id not in returned)
+                replies.append(reply)
             if channel.closed:
-                answers += self._lost(slot)
-        return answers
+                replies += self._on_slot_killed(slot)
+        return replies
+
+    def wake(self) -> None:
+        """Continues the fork server if somebody has stopped it. That does the same for the slots."""
+        self._forkserver.wake()
 
     def close(self) -> None:
-        """Returns once no process of the run is left: a slot that loses its line kills its task."""
+        """Returns once no process of the run is left: a slot that loses its connection kills its task."""
         for slot in list(self._channels):
-            self._drop(slot)
-        self._keeper.close()
+            self._close_slot(slot)
+        self._forkserver.close()
 
-    def _wake_helpers(self) -> None:
-        """Continues those that somebody has stopped. The keeper does the same for the slots."""
-        self._keeper.wake()
-
-    def _request_slot(self, line: socket.socket) -> None:
-        keeper = self._keeper.connection
+    def _request_slot(self, connection: socket.socket) -> None:
+        forkserver = self._forkserver.connection
         if native.SENT_SOCKETS_SURVIVE:
-            socket.send_fds(keeper, [SLOT_REQUEST], [line.fileno()])
+            socket.send_fds(forkserver, [p.SLOT_REQUEST], [connection.fileno()])
             return
-        self._keeper.wake()
-        socket.send_fds(keeper, [SLOT_REQUEST_WITH_RECEIPT], [line.fileno()])
-        if not keeper.recv(1):
+        self.wake()
+        socket.send_fds(forkserver, [p.SLOT_REQUEST_WITH_RECEIPT], [connection.fileno()])
+        if not forkserver.recv(1):
             raise ConnectionResetError
 
-    def _open(self, slot: int) -> None:
+    def _start_slot(self, slot: int) -> None:
         try:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -152,29 +131,30 @@ class SlotPool:
         except OSError as error:
             cause = "covey's task-keeper process was killed" if isinstance(error, ConnectionError) else error.strerror
             raise RunError(f"cannot start slot {slot}: {cause}") from None
-        channel = self._channels[slot] = Channel(ours, self._decoder)
+        channel = self._channels[slot] = Channel(ours, _DECODER)
         self._slot_of_fd[channel.fd] = slot
         self.poller.register(channel.fd, select.POLLIN)
-        self._settings.slot = slot
-        self.lines[slot] = deque()
-        channel.put(ConfigureSlot(self._settings))
+        self.queues[slot] = deque()
+        self._config.slot = slot
+        channel.put(p.ConfigureSlot(self._config))
 
-    def _drop(self, slot: int) -> None:
+    def _close_slot(self, slot: int) -> None:
         channel = self._channels.pop(slot)
         self.poller.unregister(channel.fd)
-        del self._slot_of_fd[channel.fd], self.lines[slot]
+        del self._slot_of_fd[channel.fd]
+        del self.queues[slot]
         self._unflushed.discard(slot)
         close_connection(channel.connection)
 
-    def _lost(self, slot: int) -> list[AttemptFinished | TasksReturned]:
-        line = self.lines[slot]
-        started = self._since[slot]
-        self._drop(slot)
-        if not line:
+    def _on_slot_killed(self, slot: int) -> list[p.AttemptFinished | p.TasksReturned]:
+        """Returns the replies that the slot can no longer send."""
+        queue = self.queues[slot]
+        self._close_slot(slot)
+        if not queue:
             return []
+        running = queue.popleft()
         reason = "the process that watched it was killed"
-        first = line.popleft()
-        seconds = max(0.0, time.time() - started)
-        attempt = Attempt(first.attempt, Verdict.ERROR, reason, self._settings.worker, slot, started, seconds)
+        seconds = max(0.0, time.time() - self._started[slot])
+        attempt = error_attempt(running.attempt, reason, self._config.worker, slot, seconds=seconds)
         attempt.interference = reason
-        return [TasksReturned(slot, [start.task.id for start in line]), AttemptFinished(first.task.id, attempt)]
+        return [p.TasksReturned(slot, [start.task.id for start in queue]), p.AttemptFinished(running.task.id, attempt)]

@@ -1,1 +1,1 @@
-"""Dask as a carrier, and a safe cluster of covey's own making."""
+"""Dask as a transport, and a cluster of covey's own making that admits only holders of its join file."""

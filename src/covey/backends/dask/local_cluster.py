@@ -21,18 +21,20 @@ _START = "from covey.backends.dask.local_cluster import serve; serve()"
 
 
 @contextlib.contextmanager
-def solo_cluster() -> Iterator[Callable[[], bytes]]:
+def local_cluster() -> Iterator[Callable[[], bytes]]:
     """Yields a function that waits for the cluster's join data, so that the caller can load Dask meanwhile."""
     command = python_command(_START)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with explain_start_failure("the local Dask cluster"):
-        process = subprocess.Popen(command, env=task_environment(), start_new_session=True, **pipes)  # type: ignore[call-overload]
+        process = subprocess.Popen(
+            command, env=task_environment(), start_new_session=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
     with process:
 
         def join() -> bytes:
-            if not (line := process.stdout.readline()):
+            line = process.stdout.readline() if process.stdout else b""
+            if not line:
                 raise RunError("the local Dask cluster did not start")
-            return bytes(line)
+            return line
 
         yield join
 
@@ -62,7 +64,8 @@ async def _serve(folder: str) -> None:
             os.write(1, json.encode(join) + b"\n")
 
     async with nodes.scheduler_for(join, folder, nodes.LOOPBACK, 0):
-        worker = asyncio.create_task(nodes.serve_worker(lambda: join, WorkerConfig(), folder, None, None, 30, announce))
+        serving = nodes.serve_worker(lambda: join, WorkerConfig(), folder=folder, wait=30, log=announce)
+        worker = asyncio.create_task(serving)
         worker.add_done_callback(lambda _: is_over.set())
         try:
             await is_over.wait()

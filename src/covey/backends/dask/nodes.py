@@ -1,8 +1,7 @@
-"""A Dask scheduler and worker that open one port each, behind mutual TLS."""
+"""A Dask scheduler and worker that open one port each, behind mutual TLS, and the file with their certificate."""
 
 import contextlib
 import datetime
-import fcntl
 import os
 import re
 import socket
@@ -17,13 +16,14 @@ from msgspec import DecodeError, Struct, json
 
 from covey.model.errors import InputError, RunError
 from covey.model.worker import WorkerConfig
+from covey.system.fs import try_lock, write_atomically
 
 JOIN_FILE = "join.json"
 _LARGEST = 16 << 20
 
 
 class JoinInfo(Struct):
-    """A scheduler file of Dask's reads as one without a certificate."""
+    """A cluster's address, and the one certificate that all its members show. Dask's scheduler file has none."""
 
     address: str
     certificate: str = ""
@@ -53,19 +53,12 @@ def read_join(path: str, advice: str = "give the join.json of `covey scheduler`,
 
 
 def write_join(join: JoinInfo, path: str) -> None:
-    """Whole or not at all, since workers may be waiting for it."""
-    partial = f"{path}.{os.urandom(4).hex()}"
-    try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(json.format(json.encode(join)) + b"\n")
-        os.rename(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+    """Writes the file whole or not at all, since workers may be waiting for it."""
+    write_atomically(path, json.format(json.encode(join)) + b"\n", mode=0o600)
 
 
 def new_join() -> JoinInfo:
-    """Dask's own throwaway certificate ends after a year, and is refused by a host whose clock is a little behind."""
+    """Makes a certificate. Dask's own ends after a year, and is refused by a host whose clock is a little behind."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization as s
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -86,22 +79,24 @@ LOOPBACK = "127.0.0.1"
 _EVERYWHERE = ("0.0.0.0", "::")
 _WORKER_TTL = "60s"
 
-Say = Callable[[str], object]
+Log = Callable[[str], object]
 
 
 class _WithoutHttp:
-    """Even with no dashboard, Dask would serve HTTP to anyone."""
+    """A mixin that starts no HTTP server. Even with no dashboard, Dask would serve HTTP to anyone."""
 
     def start_http_server(self, routes: Any, *_: object, **__: object) -> None:
         self.http_application = RoutingApplication(routes)
 
 
-class _Scheduler(_WithoutHttp, Scheduler):  # type: ignore[misc]
-    pass
+class _DaskScheduler(_WithoutHttp, Scheduler):  # type: ignore[misc]
+    """Dask's scheduler without HTTP."""
 
 
-class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
-    covey_offer: WorkerConfig
+class _DaskWorker(_WithoutHttp, Worker):  # type: ignore[misc]
+    """Dask's worker without HTTP, which has covey's config and notices whether its scheduler has dismissed it."""
+
+    covey_config: WorkerConfig
     is_dismissed = False
 
     async def close(self, *arguments: Any, **options: Any) -> Any:
@@ -111,9 +106,9 @@ class _Worker(_WithoutHttp, Worker):  # type: ignore[misc]
 
 @contextlib.asynccontextmanager
 async def scheduler_for(join: JoinInfo, folder: str, host: str, port: int) -> AsyncIterator[Any]:
-    """Sets the join's address."""
+    """Runs a scheduler during the block, and sets `join.address` to it."""
     options = {"security": join.security(), "worker_ttl": _WORKER_TTL, "local_directory": folder}
-    scheduler = _Scheduler(host=_bracketed(host), port=port, protocol="tls", **options)
+    scheduler = _DaskScheduler(host=_bracketed(host), port=port, protocol="tls", **options)
     try:
         try:
             await scheduler
@@ -127,64 +122,65 @@ async def scheduler_for(join: JoinInfo, folder: str, host: str, port: int) -> As
         await scheduler.close()
 
 
-async def serve_scheduler(folder: str, host: str, port: int | None, say: Say) -> None:
-    """A folder keeps its certificate and port, so that copies of the join file stay good."""
+async def serve_scheduler(folder: str, host: str, port: int | None, log: Log) -> None:
+    """Runs `covey scheduler`. A folder keeps its certificate and port, so copies of the join file stay good."""
     path = os.path.join(folder, JOIN_FILE)
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         lock = open(os.path.join(folder, "scheduler.lock"), "ab")  # noqa: SIM115
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"a scheduler is running for {folder} already; use it, or choose another --dir") from None
+        if not try_lock(lock):
+            raise InputError(f"a scheduler is running for {folder} already; use it, or choose another --dir")
     except OSError as error:
         raise InputError(f"--dir {folder}: cannot use the folder: {error.strerror}") from None
     advice = "delete it to get a new one, which every worker then needs"
-    if not (join := read_join(path, advice) if os.path.exists(path) else new_join()).certificate:
+    join = read_join(path, advice) if os.path.exists(path) else new_join()
+    if not join.certificate:
         raise InputError(f"{path} is not from `covey scheduler`; move it away, or choose another --dir")
     if port is None:
         port = get_address_host_port(join.address)[1] if join.address else 0
     with lock:
         async with scheduler_for(join, folder, host, port) as scheduler:
             write_join(join, path)
-            say(f"Scheduler at {join.address}" + ("; for other hosts, give --host" if host == LOOPBACK else ""))
-            say(f"Whoever has {path} can run any command on every worker")
+            log(f"Scheduler at {join.address}" + ("; for other hosts, give --host" if host == LOOPBACK else ""))
+            log(f"Whoever has {path} can run any command on every worker")
             await scheduler.finished()
 
 
 async def serve_worker(
     join: Callable[[], JoinInfo],
-    offer: WorkerConfig,
+    config: WorkerConfig,
+    *,
     folder: str,
-    host: str | None,
-    port: int | None,
+    host: str | None = None,
+    port: int | None = None,
     wait: float,
-    say: Say,
+    log: Log,
 ) -> None:
-    """Until the scheduler dismisses it. It joins again after a lost connection, for `wait` seconds."""
+    """Runs `covey worker` until it is dismissed. After a lost connection it tries to join for `wait` seconds."""
     while True:
         current = join()
         options = {"local_directory": folder, "death_timeout": wait, "memory_limit": 0, "nthreads": 1, "port": port}
         own = _bracketed(host or _address_towards(current.address))
-        worker = _Worker(current.address, security=current.security(), host=own, protocol="tls", **options)
-        worker.covey_offer = offer
+        worker = _DaskWorker(current.address, security=current.security(), host=own, protocol="tls", **options)
+        worker.covey_config = config
         try:
             try:
                 await worker
             except Exception as error:
                 advice = "is it running, with this join file?" if worker.listeners else "see --host and --port"
                 raise RunError(f"cannot join the scheduler at {current.address}: {_cause(error)}; {advice}") from None
-            say(f"Joined {current.address}")
+            log(f"Joined {current.address}")
             await worker.finished()
         finally:
             await worker.close()
         if worker.is_dismissed:
-            say("The scheduler has closed")
+            log("The scheduler has closed")
             return
-        say("Lost the scheduler")
+        log("Lost the scheduler")
 
 
 def _address_towards(scheduler: str) -> str:
-    """Left to itself, a worker would listen on every interface."""
+    """Returns this host's address towards the scheduler. Left to itself, Dask listens on every interface."""
     try:
         host, port = get_address_host_port(scheduler)
         family, *_, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]

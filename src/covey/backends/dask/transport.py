@@ -1,4 +1,4 @@
-"""The coordinator's side of Dask: a client of its own, in a thread of its own."""
+"""The coordinator's side of Dask. It uses no futures, which cannot be paused and are silently run again."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,41 +16,45 @@ from distributed.versions import VersionMismatchWarning
 
 from covey.backends.backend import ClusterLost
 from covey.backends.dask import relay
-from covey.backends.transport import ConnectionClosed, DataReceived, TransportEvent, WorkersListed, drain
+from covey.backends.transport import AGENT_ENDED, ConnectionClosed, DataReceived, TransportEvent, WorkersListed, drain
 from covey.model.errors import RunError
 from covey.system.limits import start_thread
 
-CONNECT_WITHIN = 10
-_LIST_EVERY = 1.0
+_CONNECT_TIMEOUT = 10
+_LIST_INTERVAL = 1.0
 _RETRY_AFTER = 0.2
 
 
-class _Line:
+class _DaskConnection:
+    """The connection to the relay on one Dask worker."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         self.unsent: list[bytes] = []
-        self.has_mail = asyncio.Event()
+        self.has_work = asyncio.Event()
         self.task: asyncio.Task[None] | None = None
 
 
 class DaskTransport:
-    def __init__(self, address: str, security: Security | None, silence: float) -> None:
+    """A Transport with a Dask client of its own, whose event loop has a thread."""
+
+    def __init__(self, address: str, security: Security | None, heartbeat_timeout: float) -> None:
         self._address = address
         self._security = security
-        self._silence = silence
-        self._signals: queue.SimpleQueue[TransportEvent] = queue.SimpleQueue()
-        self._lines: dict[int, _Line] = {}
-        self._members: list[str] | None = None
+        self._heartbeat_timeout = heartbeat_timeout
+        self._events: queue.SimpleQueue[TransportEvent] = queue.SimpleQueue()
+        self._connections: dict[int, _DaskConnection] = {}
+        self._addresses: list[str] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._loss = ""
         self._is_closing = False
         self._connected: Future[None] = Future()
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
-        self._life = self._loop.create_task(self._live())
+        self._main_task = self._loop.create_task(self._main())
         self._thread: threading.Thread | None = None
 
-    def connect(self) -> None:
+    def start(self) -> None:
         with warnings.catch_warnings():
             if not os.environ.get("COVEY_DEBUG"):
                 # Dask carries only bytes for covey, whose agents compare their own versions.
@@ -58,26 +62,27 @@ class DaskTransport:
             self._thread = start_thread(self._run_loop, name="covey-dask")
             self._connected.result()
 
-    def open(self, line: int, address: str) -> None:
-        self._later(self._open, line, address)
+    def connect(self, connection: int, address: str) -> None:
+        self._call_in_loop(self._open, connection, address)
 
-    def send(self, line: int, data: bytes) -> None:
-        self._later(self._send, line, data)
+    def send(self, connection: int, data: bytes) -> None:
+        self._call_in_loop(self._send, connection, data)
 
-    def hang_up(self, line: int) -> None:
-        self._later(self._hang_up, line)
+    def disconnect(self, connection: int) -> None:
+        self._call_in_loop(self._disconnect, connection)
 
     def receive(self, seconds: float) -> list[TransportEvent]:
-        if not (signals := drain(self._signals, seconds)) and self._loss:
+        events = drain(self._events, seconds)
+        if not events and self._loss:
             raise ClusterLost(f"lost the Dask scheduler at {self._address}: {self._loss}")
-        return signals
+        return events
 
     def close(self) -> None:
-        self._later(self._life.cancel)
+        self._call_in_loop(self._main_task.cancel)
         if self._thread:
             self._thread.join(5)
 
-    def _later(self, function: Any, *arguments: object) -> None:
+    def _call_in_loop(self, function: Any, *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(function, *arguments)
 
@@ -85,20 +90,20 @@ class DaskTransport:
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.suppress(asyncio.CancelledError):
-            runner.get_loop().run_until_complete(self._life)
+            runner.get_loop().run_until_complete(self._main_task)
 
-    async def _live(self) -> None:
+    async def _main(self) -> None:
         try:
-            options = {"security": self._security, "timeout": CONNECT_WITHIN, "set_as_default": False}
+            options = {"security": self._security, "timeout": _CONNECT_TIMEOUT, "set_as_default": False}
             self._client: Any = await Client(self._address, asynchronous=True, name="covey", **options)
         except Exception as error:
             self._connected.set_exception(RunError(_explain(self._address, error)))
             return
         try:
             self._client.subscribe_topic("all", lambda _: self._changed.set())
-            self._client.subscribe_topic(self._client.id, self._on_ring)
+            self._client.subscribe_topic(self._client.id, self._on_data_available)
             self._connected.set_result(None)
-            self._spawn(self._follow_members())
+            self._spawn(self._follow_workers())
             while self._client.status == "running" and not self._loss:
                 await asyncio.sleep(0.1)
             self._loss = self._loss or "it has closed the connection"
@@ -113,92 +118,105 @@ class DaskTransport:
                 await asyncio.wait_for(self._client._close(fast=True) if self._loss else self._client.close(), 2)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _follow_members(self) -> None:
+    async def _follow_workers(self) -> None:
         misses = 0  # counted and not timed, since this process may have been suspended
         while misses < 3:
             if self._is_closing:
                 return
             self._changed.clear()
             try:
-                members = sorted(await asyncio.wait_for(self._client.scheduler.ncores(), self._silence / 4))
+                addresses = sorted(await asyncio.wait_for(self._client.scheduler.ncores(), self._heartbeat_timeout / 4))
                 misses = 0
             except OSError:
                 misses += 1
                 continue
-            if members != self._members:
-                self._members = members
-                self._signals.put(WorkersListed(members))
+            if addresses != self._addresses:
+                self._addresses = addresses
+                self._events.put(WorkersListed(addresses))
             await asyncio.sleep(0.02)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _LIST_EVERY)
+                await asyncio.wait_for(self._changed.wait(), _LIST_INTERVAL)
         self._loss = "it does not answer"
 
-    def _on_ring(self, event: tuple[float, object]) -> None:
-        if isinstance(event[1], int) and (line := self._lines.get(event[1])):
-            line.has_mail.set()
+    def _on_data_available(self, event: tuple[float, object]) -> None:
+        if isinstance(event[1], int) and (connection := self._connections.get(event[1])):
+            connection.has_work.set()
 
     def _open(self, number: int, address: str) -> None:
-        line = self._lines[number] = _Line(address)
-        line.task = self._spawn(self._carry(number, line))
+        connection = self._connections[number] = _DaskConnection(address)
+        connection.task = self._spawn(self._exchange_until_closed(number, connection))
 
     def _send(self, number: int, data: bytes) -> None:
-        if line := self._lines.get(number):
-            line.unsent.append(data)
-            line.has_mail.set()
+        if connection := self._connections.get(number):
+            connection.unsent.append(data)
+            connection.has_work.set()
 
-    def _hang_up(self, number: int) -> None:
-        if (line := self._lines.pop(number, None)) and line.task:
-            line.task.cancel()
-            self._spawn(self._say_goodbye(number, line))
+    def _disconnect(self, number: int) -> None:
+        if (connection := self._connections.pop(number, None)) and connection.task:
+            connection.task.cancel()
+            self._spawn(self._close_relay(number, connection))
 
-    async def _say_goodbye(self, number: int, line: _Line) -> None:
+    async def _close_relay(self, number: int, connection: _DaskConnection) -> None:
         with contextlib.suppress(Exception):
-            if line.address in (self._members or ()):
-                await asyncio.wait_for(self._exchange(number, line, 0, b"", hang_up=True), self._silence)
+            if connection.address in (self._addresses or ()):
+                await asyncio.wait_for(
+                    self._exchange(number, connection, 0, b"", is_last=True), self._heartbeat_timeout
+                )
 
-    async def _carry(self, number: int, line: _Line) -> None:
+    async def _exchange_until_closed(self, number: int, connection: _DaskConnection) -> None:
         try:
-            await self._insisting(
-                lambda: self._client.run(relay.open_line, self._client.id, number, workers=[line.address])
+            await self._with_retries(
+                lambda: self._client.run(relay.open_connection, self._client.id, number, workers=[connection.address])
             )
-            turn = 0
+            sequence = 0
             answer = {"more": True, "ended": False}
             while not answer["ended"]:
                 if not answer["more"]:
-                    await line.has_mail.wait()
-                line.has_mail.clear()
-                turn = turn + 1
-                data = b"".join(line.unsent)
-                line.unsent = []
-                answer = await self._insisting(functools.partial(self._exchange, number, line, turn, data))
+                    await connection.has_work.wait()
+                connection.has_work.clear()
+                sequence = sequence + 1
+                data = b"".join(connection.unsent)
+                connection.unsent = []
+                answer = await self._with_retries(functools.partial(self._exchange, number, connection, sequence, data))
                 if answer["data"]:
-                    self._signals.put(DataReceived(number, bytes(answer["data"])))
-            reason = "its agent ended"
+                    self._events.put(DataReceived(number, bytes(answer["data"])))
+            reason = AGENT_ENDED
         except ImportError as error:
             reason = f"it has no covey that works ({error}); install the same version there"
         except RunError as error:
             reason = str(error)
         except Exception as error:
             reason = f"Dask says {error!r}"
-        self._signals.put(ConnectionClosed(number, reason))
+        self._events.put(ConnectionClosed(number, reason))
 
-    async def _insisting(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        """Until the line is hung up, which the switchboard does to a silent one."""
+    async def _with_retries(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """Repeats a call until it works or the connection is closed, as a silent one is."""
         while True:
             try:
                 return await call()
             except (OSError, KeyError):
                 await asyncio.sleep(_RETRY_AFTER)
 
-    async def _exchange(self, number: int, line: _Line, turn: int, data: bytes, hang_up: bool = False) -> Any:
-        call = {"client": self._client.id, "line": number, "number": turn, "data": data, "hang_up": hang_up}
+    async def _exchange(
+        self, number: int, connection: _DaskConnection, sequence: int, data: bytes, is_last: bool = False
+    ) -> Any:
+        call = {"client": self._client.id, "number": number, "sequence": sequence, "data": data, "is_last": is_last}
         message = {"op": relay.EXCHANGE, **call}
-        answers = await self._client.scheduler.broadcast(msg=message, workers=[line.address], on_error="ignore")
-        return answers[line.address]
+        answers = await self._client.scheduler.broadcast(msg=message, workers=[connection.address], on_error="ignore")
+        return answers[connection.address]
+
+
+@contextlib.contextmanager
+def connected(address: str, security: Security | None, heartbeat_timeout: float) -> Iterator[DaskTransport]:
+    """Yields a transport once it has reached Dask's scheduler, or raises RunError."""
+    with contextlib.closing(DaskTransport(address, security, heartbeat_timeout)) as transport:
+        transport.start()
+        yield transport
 
 
 def _explain(address: str, error: Exception) -> str:

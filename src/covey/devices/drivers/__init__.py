@@ -1,4 +1,4 @@
-"""One driver a file, and the way to find a kind's."""
+"""The built-in drivers, one in each file, and the lookup of a driver by its kind."""
 
 from importlib import import_module
 

@@ -14,6 +14,8 @@ _ROW = re.compile(r"(?m)^(?!List of devices|\* )(\S.*?)[ \t]+(no permissions.*|[
 
 
 class AdbDriver(ShellDriver):
+    """The driver of the kind `adb`."""
+
     SETTINGS = {"serial": str, "model": str, "options": list, "dir": str}
     ADDRESS = ("serial",)
     DIR = "/data/local/tmp"
@@ -38,7 +40,8 @@ class AdbDriver(ShellDriver):
     def _attached(self) -> Iterator[tuple[str, str, str]]:
         """Yields the serial, state and model of each device."""
         for serial, facts in _ROW.findall(self.call([*self._adb(), "devices", "-l"])):
-            model = match[1] if (match := re.search(r"\bmodel:(\S+)", facts)) else ""
+            match = re.search(r"\bmodel:(\S+)", facts)
+            model = match[1] if match else ""
             state = "without permissions" if facts.startswith("no permissions") else facts.split()[0]
             yield serial, state, model
 
@@ -53,7 +56,7 @@ class AdbDriver(ShellDriver):
         return f"adb {self.settings['serial']}"
 
     def health(self) -> None:
-        """By its output, since adb exits with 0 when the connection drops."""
+        """Checks what it prints, since adb exits with 0 when the connection drops."""
         if self.call(self.shell("getprop sys.boot_completed"), 20).strip() != "1":
             raise RunError("it has not finished booting, or does not answer")
 

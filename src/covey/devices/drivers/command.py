@@ -4,6 +4,8 @@ from covey.devices.driver import Driver, Settings, Words
 
 
 class CommandDriver(Driver):
+    """The driver of the kind `command`."""
+
     SETTINGS = {"prefix": list, "shell": bool}
     BOOT_TIMEOUT = 20
 

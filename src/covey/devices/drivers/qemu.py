@@ -9,6 +9,8 @@ _CONSOLE_ONLY = ["-display", "none", "-monitor", "none", "-serial", "stdio", "-n
 
 
 class QemuDriver(Driver):
+    """The driver of the kind `qemu`."""
+
     SETTINGS = {"machine": list, "done": str}
     REQUIRED = ("machine",)
 

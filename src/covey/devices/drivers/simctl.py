@@ -17,6 +17,8 @@ _RUNTIME = re.compile(r".*\.(?P<os>[A-Za-z]+)-(?P<version>[0-9-]+)")
 
 
 class _Simulator(Struct, rename="camel"):
+    """One simulator in the output of `simctl list`."""
+
     udid: str
     name: str
     state: str
@@ -24,17 +26,21 @@ class _Simulator(Struct, rename="camel"):
     device_type_identifier: str = ""
 
 
-class _List(Struct):
+class _SimulatorList(Struct):
+    """The output of `simctl list devices`, by runtime."""
+
     devices: dict[str, list[_Simulator]]
 
 
 class SimctlDriver(Driver):
+    """The driver of the kind `simctl`."""
+
     SETTINGS = {"os": str, "version": str, "model": str, "udid": str}
     ADDRESS = ("udid",)
     BOOT_TIMEOUT = 240
 
     def find(self) -> dict[str, Settings]:
-        """The newest system first, and on it the model with the highest number."""
+        """Returns the matching simulators: the newest system first, and on it the model with the highest number."""
         wanted = self.settings
         everything = list(self._simulators())
         version = wanted.get("version", "*")
@@ -42,22 +48,23 @@ class SimctlDriver(Driver):
         udid = wanted.get("udid", "").lower()
         system = wanted.get("os", "" if udid else "iOS").lower()
         fitting = [
-            facts
-            for facts, _ in everything
-            if udid in ("", facts["udid"].lower())
-            and system in ("", facts["os"].lower())
-            and id_matcher([version, f"{version}.*"])(facts["version"])
-            and fits_model(facts["model"].lower())
+            settings
+            for settings, _ in everything
+            if udid in ("", settings["udid"].lower())
+            and system in ("", settings["os"].lower())
+            and id_matcher([version, f"{version}.*"])(settings["version"])
+            and fits_model(settings["model"].lower())
         ]
         if not fitting:
             there = join_truncated(
-                sorted({f"{facts['model']} ({facts['os']} {facts['version']})" for facts, _ in everything}), 8
+                sorted({f"{settings['model']} ({settings['os']} {settings['version']})" for settings, _ in everything}),
+                8,
             )
             raise RunError(f"no simulator matches; {f'there are {there}' if there else 'none is installed'}")
         fitting.sort(key=_newness, reverse=True)
         if (count := wanted.get("count", 1)) == 1:
             return {self.name: fitting[0]}
-        return {f"{self.name}-{index}": facts for index, facts in enumerate(fitting[:count])}
+        return {f"{self.name}-{index}": settings for index, settings in enumerate(fitting[:count])}
 
     def identity(self) -> str:
         return f"simctl {self.settings['udid']}"
@@ -66,8 +73,8 @@ class SimctlDriver(Driver):
         return self._state() in ("Booted", "Booting")
 
     def boot(self) -> None:
-        """Booted is not ready, so this is for one that is up already too."""
-        with self._unless("current state: Booted"):
+        """Waits until it is ready, which one in the state Booted may not be yet."""
+        with self._ignoring("current state: Booted"):
             self._simctl("bootstatus", "-b", timeout=self.settings.get("boot_timeout", self.BOOT_TIMEOUT))
 
     def health(self) -> None:
@@ -80,7 +87,7 @@ class SimctlDriver(Driver):
         return True
 
     def shutdown(self) -> None:
-        with self._unless("current state: Shutdown"):
+        with self._ignoring("current state: Shutdown"):
             self._simctl("shutdown")
 
     def launch(self, argv: Words, env: dict[str, str]) -> tuple[Words, dict[str, str]]:
@@ -109,7 +116,7 @@ class SimctlDriver(Driver):
         return self.call([*_SIMCTL, verb, self.settings["udid"], *arguments], timeout)
 
     @contextlib.contextmanager
-    def _unless(self, harmless: str) -> Iterator[None]:
+    def _ignoring(self, harmless: str) -> Iterator[None]:
         try:
             yield
         except RunError as error:
@@ -117,16 +124,17 @@ class SimctlDriver(Driver):
                 raise
 
     def _state(self) -> str:
-        states = (state for facts, state in self._simulators() if facts["udid"] == self.settings["udid"])
+        states = (state for settings, state in self._simulators() if settings["udid"] == self.settings["udid"])
         return next(states, "Deleted")
 
     def _simulators(self) -> Iterator[tuple[Settings, str]]:
         try:
-            listed = json.decode(self.call([*_SIMCTL, "list", "devices", "available", "--json"]), type=_List)
+            listed = json.decode(self.call([*_SIMCTL, "list", "devices", "available", "--json"]), type=_SimulatorList)
         except DecodeError as error:
             raise RunError(f"cannot read the list of simulators: {error}") from None
         for runtime, simulators in listed.devices.items():
-            for simulator in simulators if (parts := _RUNTIME.fullmatch(runtime)) else ():
+            parts = _RUNTIME.fullmatch(runtime)
+            for simulator in simulators:
                 # A name is whatever someone typed; the type says what it is.
                 model = simulator.device_type_identifier.rpartition(".")[2].replace("-", " ") or simulator.name
                 if simulator.is_available and parts:
@@ -134,9 +142,9 @@ class SimctlDriver(Driver):
                     yield {"udid": simulator.udid, "model": model, **system}, simulator.state
 
 
-def _newness(facts: Settings) -> tuple[object, ...]:
-    version, model = ([*map(int, re.findall(r"\d+", facts[key]))] for key in ("version", "model"))
-    return version, facts["model"].startswith("iPhone"), model, facts["model"], facts["udid"]
+def _newness(settings: Settings) -> tuple[object, ...]:
+    version, model = ([*map(int, re.findall(r"\d+", settings[key]))] for key in ("version", "model"))
+    return version, settings["model"].startswith("iPhone"), model, settings["model"], settings["udid"]
 
 
 def _for_child(env: dict[str, str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 
 from covey.devices.driver import ShellDriver, Words
-from covey.devices.programs import pause
+from covey.devices.programs import sleep
 from covey.model.errors import RunError
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3", "LogLevel=ERROR")
@@ -23,6 +23,8 @@ _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 
 
 class SshDriver(ShellDriver):
+    """The driver of the kind `ssh`."""
+
     SETTINGS = {"host": str, "port": int, "user": str, "identity_file": str, "options": list, "dir": str}
     REQUIRED = ("host",)
     ADDRESS = ("host",)
@@ -31,7 +33,7 @@ class SshDriver(ShellDriver):
     _overrides: Sequence[str] = ()
 
     def identity(self) -> str:
-        """Not by DNS: a board's name may resolve only while it is on, and it must have one lock all the time."""
+        """Names the host and port without DNS: a board's name may resolve only while it is on."""
         known = self._configuration()
         host = known["hostname"].lower().removesuffix(".")
         port = known["port"]
@@ -76,10 +78,10 @@ class SshDriver(ShellDriver):
                 if self._master.poll() is not None:
                     words = os.pread(log.fileno(), 4096, 0).decode(errors="replace").strip().splitlines()
                     raise RunError(" ".join(words[-2:]) or "ssh could not connect")
-                pause(0.01)
+                sleep(0.01)
 
     def _ssh(self, *own: str, command: Words) -> Words:
-        """For ssh the first value of an option holds, so the user's come before covey's defaults."""
+        """Returns an ssh command. The first value of an option holds, so the user's come before covey's defaults."""
         settings = self.settings
         named = {"-p": settings.get("port"), "-l": settings.get("user"), "-i": settings.get("identity_file")}
         return [

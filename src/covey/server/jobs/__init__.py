@@ -1,1 +1,1 @@
-"""What the server does in processes of its own, so that no suite or report can stall it."""
+"""The server's jobs: child processes that run, check or report on a suite, so that none can stall the server."""

@@ -45,11 +45,11 @@ async def upload(request: ServerRequest, digest: Digest) -> None:
                 raise too_large
         if file.digest() != digest:
             raise RequestError("it changed while it was being sent; try again")
-        await asyncio.to_thread(file.keep)
+        await asyncio.to_thread(file.commit)
 
 
 @post("/runs")
-async def submit(request: ServerRequest, data: JSONBody[http.Submission]) -> http.RunInfo:
+async def submit(request: ServerRequest, data: JSONBody[http.RunSubmission]) -> http.RunInfo:
     """Starts a run. Status 409 may list the contents to upload first."""
     return await request.operations.submit(request.user, data)
 
@@ -72,13 +72,13 @@ async def read_run(request: ServerRequest, number: FromPath[int]) -> http.RunInf
 
 
 @patch("/runs/{number:int}")
-async def edit_run(request: ServerRequest, number: FromPath[int], data: JSONBody[http.Edit]) -> http.RunInfo:
+async def edit_run(request: ServerRequest, number: FromPath[int], data: JSONBody[http.RunEdit]) -> http.RunInfo:
     """Changes a run's name, description or priority."""
     return request.operations.edit(request.user, number, data)
 
 
 @delete("/runs/{number:int}", status_code=200)
-async def remove_run(request: ServerRequest, number: FromPath[int]) -> http.Removed:
+async def remove_run(request: ServerRequest, number: FromPath[int]) -> http.RemovalInfo:
     """Removes a run that is over."""
     return await request.operations.remove(request.user, number)
 
@@ -91,13 +91,13 @@ async def results(
     after: Position = -1,
     most: PageSize = 100,
     id: FromQuery[str | None] = None,
-) -> http.Page:
+) -> http.ResultPage:
     """Returns results in the suite's order, or the one with an id. `notable` leaves out plain passes."""
     entry = request.visible_run(number)
 
-    def read() -> http.Page:
+    def read() -> http.ResultPage:
         rows, next_after = request.operations.stored(entry).rows(kind, after, most, id)
-        return http.Page([http.Row(*row) for row in rows], next_after)
+        return http.ResultPage([http.ResultRow(*row) for row in rows], next_after)
 
     return await asyncio.to_thread(read) if kind == "notable" or most > 100 else read()
 
@@ -148,19 +148,19 @@ async def status(
 
 
 @post("/runs/{number:int}/pause", status_code=200)
-async def pause(request: ServerRequest, number: FromPath[int], data: JSONBody[http.Steering]) -> Status:
+async def pause(request: ServerRequest, number: FromPath[int], data: JSONBody[http.ControlArguments]) -> Status:
     """Freezes the run, or the tasks that match."""
     return await request.operations.control_run(request.user, number, ControlRequest("pause", data.match))
 
 
 @post("/runs/{number:int}/unpause", status_code=200)
-async def unpause(request: ServerRequest, number: FromPath[int], data: JSONBody[http.Steering]) -> Status:
+async def unpause(request: ServerRequest, number: FromPath[int], data: JSONBody[http.ControlArguments]) -> Status:
     """Lets paused tasks go on."""
     return await request.operations.control_run(request.user, number, ControlRequest("unpause", data.match))
 
 
 @post("/runs/{number:int}/stop", status_code=200)
-async def stop(request: ServerRequest, number: FromPath[int], data: JSONBody[http.Steering]) -> Status:
+async def stop(request: ServerRequest, number: FromPath[int], data: JSONBody[http.ControlArguments]) -> Status:
     """Cancels the run, or the tasks that match, and does not wait."""
     reason = data.reason or f"stopped by {request.user.name}"
     stop_request = ControlRequest("stop", data.match, at_once=data.at_once, reason=reason)
@@ -181,7 +181,9 @@ async def shares(request: ServerRequest, number: FromPath[int]) -> dict[str, htt
 
 
 @put("/runs/{number:int}/shares/{name:str}", status_code=204)
-async def share(request: ServerRequest, number: FromPath[int], name: FromPath[str], data: JSONBody[http.Share]) -> None:
+async def share(
+    request: ServerRequest, number: FromPath[int], name: FromPath[str], data: JSONBody[http.ShareGrant]
+) -> None:
     """Shares a run: `read` sees and downloads; `full` also controls and removes."""
     request.operations.share(request.user, number, name, data.right)
 
@@ -193,27 +195,27 @@ async def unshare(request: ServerRequest, number: FromPath[int], name: FromPath[
 
 
 @get("/server")
-async def about(request: ServerRequest) -> http.About:
+async def about(request: ServerRequest) -> http.ServerInfo:
     """Tells who the caller is, and the server's limits."""
     user = request.user
     refusal = request.operations.why_may_not_run(user)
-    return http.About(__version__, user.name, user.is_admin, request.operations.config.limits, refusal)
+    return http.ServerInfo(__version__, user.name, user.is_admin, request.operations.config.limits, refusal)
 
 
 @get("/workers")
-async def workers(request: ServerRequest) -> http.Workers:
+async def workers(request: ServerRequest) -> http.WorkerList:
     """Lists the workers and their devices, as they were when last inspected."""
     return await request.operations.workers.survey()
 
 
 @post("/checks", status_code=200)
-async def check(request: ServerRequest, data: JSONBody[http.Parts]) -> http.Workers:
+async def check(request: ServerRequest, data: JSONBody[http.UploadParts]) -> http.WorkerList:
     """Tries an uploaded suite's tools and checks on the workers."""
     return await request.operations.check(request.user, data)
 
 
 @post("/devices", status_code=200)
-async def devices(request: ServerRequest, data: JSONBody[http.Devices]) -> list[DeviceStatus]:
+async def devices(request: ServerRequest, data: JSONBody[http.DeviceQuery]) -> list[DeviceStatus]:
     """Lists the workers' devices as they are now, with those that the caller declares."""
     if data.declared:
         request.operations.check_may_run(request.user)
@@ -221,7 +223,7 @@ async def devices(request: ServerRequest, data: JSONBody[http.Devices]) -> list[
 
 
 @post("/leases")
-async def lease(request: ServerRequest, data: JSONBody[http.Devices]) -> http.LeaseInfo:
+async def lease(request: ServerRequest, data: JSONBody[http.DeviceQuery]) -> http.LeaseInfo:
     """Asks for a device. Renew the lease until it is held, and for as long as it is needed."""
     request.operations.check_may_run(request.user)
     return request.operations.leases.add(request.user, data)
@@ -252,7 +254,7 @@ async def reservations(request: ServerRequest) -> dict[str, list[str]]:
 
 
 @put("/reservations", status_code=204)
-async def reserve(request: ServerRequest, data: JSONBody[http.Reservation]) -> None:
+async def reserve(request: ServerRequest, data: JSONBody[http.GroupReservation]) -> None:
     """Keeps a group for these users, and admins."""
     await request.operations.reserve(request.user, data.group, data.users)
 

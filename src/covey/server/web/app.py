@@ -24,7 +24,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from covey.model.errors import InputError
 from covey.protocol.http import API
 from covey.server.errors import Forbidden
-from covey.server.operations import Operations, ServerConfig
+from covey.server.operations import ServerConfig, ServerOperations
 from covey.server.state import ServerState
 from covey.server.web import api, pages
 from covey.server.web.metrics import ServerMetrics
@@ -54,7 +54,7 @@ def _routes_in(module: ModuleType) -> list[HTTPRouteHandler]:
     return [value for value in vars(module).values() if isinstance(value, HTTPRouteHandler)]
 
 
-def application(operations: Operations) -> Litestar:
+def application(operations: ServerOperations) -> Litestar:
     return Litestar(
         [
             Router(API, route_handlers=_routes_in(api)),
@@ -125,7 +125,7 @@ class _SignalFreeUvicorn(uvicorn.Server):
 async def serve(folder: str, listen: ListenConfig, config: ServerConfig, on_message: Callable[[str], object]) -> None:
     """Runs a server on this state folder until it is cancelled."""
     with listen.open_socket() as listener, _locked_state(folder) as state:
-        operations = Operations(state, config)
+        operations = ServerOperations(state, config)
         uvicorn_config = uvicorn.Config(
             application(operations),
             lifespan="off",

@@ -5,13 +5,13 @@ from collections import Counter
 
 import prometheus_client as prometheus
 
-from covey.server.operations import Operations
+from covey.server.operations import ServerOperations
 
 
 class ServerMetrics:
     """The server's counters of requests, and the gauges that are set whenever they are read."""
 
-    def __init__(self, operations: Operations) -> None:
+    def __init__(self, operations: ServerOperations) -> None:
         self._operations = operations
         registry = self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)

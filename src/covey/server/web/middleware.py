@@ -16,7 +16,7 @@ from covey.protocol.http import API
 from covey.server.accounts import User
 from covey.server.errors import RequestError, TooLarge
 from covey.server.index import RunEntry
-from covey.server.operations import Operations
+from covey.server.operations import ServerOperations
 from covey.server.web.responses import COOKIE, error_response, is_page
 
 MAX_BODY = 1 << 20  # of any request but an upload
@@ -39,8 +39,8 @@ class ServerRequest(Request[User, None, Any]):
     """A request as every route gets it, with the ways to the rest of the server."""
 
     @property
-    def operations(self) -> Operations:
-        return cast(Operations, self.app.state.operations)
+    def operations(self) -> ServerOperations:
+        return cast(ServerOperations, self.app.state.operations)
 
     @property
     def server_url(self) -> str:

@@ -115,10 +115,10 @@ async def run_form(
         if action == "rerun":
             number = (await request.operations.rerun_red(user, number)).number
         elif action == "edit":
-            request.operations.edit(user, number, msgspec.convert(form, http.Edit, strict=False))
+            request.operations.edit(user, number, msgspec.convert(form, http.RunEdit, strict=False))
         elif action == "share" or action == "unshare":
             name = form.pop("user", "").strip()
-            right = msgspec.convert(form, http.Share).right if action == "share" else None
+            right = msgspec.convert(form, http.ShareGrant).right if action == "share" else None
             request.operations.share(user, number, name, right)
         else:
             await request.operations.control_run(user, number, ControlRequest(action, reason=f"stopped by {user.name}"))
@@ -182,7 +182,7 @@ async def download(
 
 @get("/workers")
 async def workers_page(request: ServerRequest) -> Response[str]:
-    found = http.Workers([], [])
+    found = http.WorkerList([], [])
     problem = ""
     try:
         found = await request.operations.workers.survey()

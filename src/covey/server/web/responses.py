@@ -24,7 +24,7 @@ from covey.reports.text import printable
 from covey.server.accounts import User
 from covey.server.errors import INTERNAL_ERROR, NotFound, NotUploaded
 from covey.server.index import RunEntry
-from covey.server.operations import Operations
+from covey.server.operations import ServerOperations
 from covey.server.stored import content_of
 
 COOKIE = "covey"
@@ -56,7 +56,7 @@ def _verdict_style(verdict: str) -> str:
     return "is-pass" if verdict == "pass" else "is-mild"
 
 
-def _outcome(summary: http.Summary) -> tuple[str, str]:
+def _outcome(summary: http.RunSummaryInfo) -> tuple[str, str]:
     """Returns the word and the style of a run's badge."""
     is_red = any(verdict.red and number for verdict, number in summary.counts.items())
     if summary.state == "running":
@@ -95,7 +95,7 @@ def error_response(request: _AnyRequest, error: Exception) -> Response[Any]:
         response: Response[Any] = page(request, "problem.html", status, text=text)
     else:
         missing = error.digests if isinstance(error, NotUploaded) else []
-        response = Response(http.Problem(text, missing), status_code=status, media_type="application/json")
+        response = Response(http.ErrorBody(text, missing), status_code=status, media_type="application/json")
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
@@ -143,13 +143,13 @@ def attachment(content: bytes | IO[bytes], name: str) -> Response[Any]:
     return file_response(content, OCTETS, headers)
 
 
-async def content_attachment(operations: Operations, entry: RunEntry, digest: str, name: str) -> Response[Any]:
+async def content_attachment(operations: ServerOperations, entry: RunEntry, digest: str, name: str) -> Response[Any]:
     content = await asyncio.to_thread(lambda: content_of(operations.state.store(entry.owner), entry.number, digest))
     return attachment(content, name)
 
 
 async def journal_events(
-    operations: Operations, number: int, offset: int, identify: Callable[[], User | None]
+    operations: ServerOperations, number: int, offset: int, identify: Callable[[], User | None]
 ) -> AsyncIterator[bytes]:
     """Yields a run's journal from an offset on, until the run ends or its reader may no longer see it."""
     path = operations.state.journal_path(number)
@@ -186,4 +186,4 @@ async def journal_events(
             elif time.monotonic() > last_heartbeat + _HEARTBEAT_INTERVAL:
                 last_heartbeat = time.monotonic()
                 yield journal.HEARTBEAT
-            await asyncio.sleep(0 if len(data) > journal.PIECE // 2 else _JOURNAL_POLL_INTERVAL)
+            await asyncio.sleep(0 if len(data) > journal.READ_SIZE // 2 else _JOURNAL_POLL_INTERVAL)

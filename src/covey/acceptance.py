@@ -1,6 +1,7 @@
 """Makes the output of a run the expected output: chooses the expected file for each task, and writes it."""
 
 import contextlib
+import errno
 import functools
 import io
 import math
@@ -12,14 +13,15 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from covey.judge import text
-from covey.judge.evidence import Ending, Evidence
+from covey.judge.evidence import JudgeInput, ProcessExit
 from covey.judge.expect import digest_of, matches
 from covey.judge.verdict import judge_status
 from covey.model.attempt import varying_paths
+from covey.model.errors import RunError
 from covey.model.ids import root_id
 from covey.model.result import Result, record_of
 from covey.model.task import ExpectedFile, Task
-from covey.model.text import to_text
+from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
 from covey.suite.plan import Plan
 from covey.system.fs import write_atomically
@@ -50,7 +52,7 @@ class _Refused(Exception):
     """The reason why a task's output is not accepted."""
 
 
-class Acceptor:
+class ExpectedFileUpdater:
     """Writes tasks' output to the most general expected files that change no other task's verdict.
 
     Every choice is made before any file is written, so that none depends on the order of the tasks.
@@ -190,6 +192,8 @@ def _write(path: bytes, content: bytes) -> str:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         write_atomically(path, content, keep_mode=True)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(f"cannot write {escape_surrogates(to_text(path))}: the disk is full") from None
         return error.strerror or str(error)
     return ""
 
@@ -207,7 +211,7 @@ def _why_untrusted(result: Result, now: Task | None) -> str:
         return f"{attempt.interference}; run it again"
     if attempt.may_lack_files:
         return "it may have missed a file that was not shipped; add that to `inputs`"
-    status = judge_status(then.judging, Ending(attempt.exit_status, attempt.signal, then.command.is_shell))
+    status = judge_status(then.judging, ProcessExit(attempt.exit_status, attempt.signal, then.command.is_shell))
     if status.verdict is not Verdict.PASS:
         return f"it ended badly: {status.reason}"
     if attempt.stdout and attempt.stdout.cut:
@@ -238,7 +242,7 @@ def _would_match(result: Result, content: bytes) -> bool:
     """Says whether a result's output would match an expected file with this content."""
     record = record_of(result)
     folders = varying_paths(record.attempts[-1].late)
-    evidence = Evidence(io.BytesIO(result.stdout), open_file=lambda _: None, label=str, folders=folders)
+    evidence = JudgeInput(io.BytesIO(result.stdout), open_file=lambda _: None, label=str, folders=folders)
     return record.task is not None and matches(record.task.judging, evidence, io.BytesIO(content))
 
 

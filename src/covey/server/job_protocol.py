@@ -25,8 +25,8 @@ class CoordinateRun(Struct, tag=True):
     store: bytes
     journal: bytes
     number: int
-    parts: http.Parts
-    limits: http.Limits | None  # None for a run that was accepted before
+    parts: http.UploadParts
+    limits: http.ServerLimits | None  # None for a run that was accepted before
     owner: str
 
 
@@ -38,7 +38,7 @@ class InspectWorkers(Struct, tag=True):
     devices: list[Device] = []
     keys: list[str] = []
     store: bytes = b""
-    parts: http.Parts | None = None
+    parts: http.UploadParts | None = None
 
 
 class HoldDevice(Struct, tag=True):
@@ -66,7 +66,7 @@ class WriteReport(Struct, tag=True):
 class PendingRequests(Struct, tag=True):
     """The answer to RunReady: the pauses and stops that still hold for the run."""
 
-    questions: list[ControlRequest]
+    requests: list[ControlRequest]
 
 
 JobOrder = CoordinateRun | InspectWorkers | HoldDevice | WriteReport
@@ -94,7 +94,7 @@ class JobFailed(Struct, tag=True):
 class WorkersInspected(Struct, tag=True):
     """The answer to InspectWorkers."""
 
-    workers: http.Workers
+    workers: http.WorkerList
 
 
 class LeaseUpdated(Struct, tag=True):

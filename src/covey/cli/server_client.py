@@ -1,6 +1,5 @@
 """The commands for a server's users: `covey login`, `watch`, `edit`, `share`, `unshare`, `reserve`, `unreserve`."""
 
-import contextlib
 import functools
 import os
 import sys
@@ -9,41 +8,22 @@ from typing import Any, Literal
 
 import click
 
-from covey.api import submitting
 from covey.api.server import Server
 from covey.cli import options
-from covey.cli.output import Output
+from covey.cli.output import ReportOutput
 from covey.cli.run import followed
-from covey.client.logins import Login, latest_url, logins, plain_url, save_login
+from covey.client.connection import SavedLogin, latest_url, logins, plain_url, save_login
 from covey.client.runs import ServerClient
+from covey.client.submit import watch_run
 from covey.model.errors import InputError
-from covey.reports.live import Live
 from covey.reports.table import table
 from covey.reports.text import PLAIN, printable
-from covey.suite.suite import Suite
 
 _on = click.option("--on", metavar="URL", help="The server. [default: that of the last `covey login`]")
 
 
 def _server(on: str | None) -> Server:
     return Server(ServerClient(on or latest_url()))
-
-
-def run_on(client: ServerClient, suite: Suite | None, output: Output, detach: bool, arguments: dict[str, Any]) -> int:
-    """Does `covey run --on URL`, and returns the exit status."""
-    submitting.refuse_local_options(**{name: arguments.pop(name) for name in ("memory", "gpus", "state", "scratch")})
-    del arguments["on"], arguments["ship"]
-    if not detach:
-        return followed(lambda on_event: submitting.run(client, suite, on_event, None, arguments), output, client)
-    if option := output.first_file_option():
-        raise InputError(f"--detach returns before there is a report; give {option} to `covey watch`")
-    with contextlib.closing(Live(sys.stderr, output.verbosity)) as live:
-        number = submitting.submit(client, suite, live, **arguments).number
-    if output.verbosity >= 0:
-        hint = f"See {client.url}/runs/{number}, or: covey watch {number} --on {client.url}"
-        print(hint, file=sys.stderr, flush=True)
-    print(number)
-    return 0
 
 
 @click.command("login")
@@ -58,11 +38,11 @@ def login_command(url: str, token: str | None, ca: str | None) -> None:
       covey login https://covey.example:8470
     """
     url = plain_url(url)
-    earlier = logins().get(url, Login())
+    earlier = logins().get(url, SavedLogin())
     token = (token or _read_token() or os.environ.get("COVEY_TOKEN", "")).strip()
     if not token:
         raise InputError("no token was given; an admin makes one with `covey user add`")
-    login = Login(token, os.path.abspath(ca) if ca else earlier.ca)
+    login = SavedLogin(token, os.path.abspath(ca) if ca else earlier.ca)
     user = ServerClient(url, login.token, login.ca).about.user
     save_login(url, login)
     print(f"Logged in to {url} as {user}")
@@ -89,10 +69,10 @@ def watch_command(run: int | None, on: str | None, quiet: bool, verbose: int, **
     Example:
       covey watch 12 --junit report.xml
     """
-    output = Output(quiet, verbose, **files)
+    output = ReportOutput(quiet, verbose, **files)
     client = ServerClient(on or latest_url())
     watched = client.run(run)
-    watch = functools.partial(submitting.watch, client, watched, control=None)
+    watch = functools.partial(watch_run, client, watched, control=None)
     return followed(watch, output, client, defers_signals=False)
 
 
@@ -150,7 +130,7 @@ def unshare_command(run: int, user: str, on: str | None) -> None:
 
 @click.command("reserve")
 @click.argument("group", required=False)
-@click.argument("users", metavar="[USER]...", nargs=-1, callback=options.names)
+@click.argument("users", metavar="[USER]...", nargs=-1, callback=options.split_commas)
 @_on
 def reserve_command(group: str | None, users: Sequence[str], on: str | None) -> None:
     """As an admin, keep a group of a server's workers for these users. Without a group, list the reserved ones.

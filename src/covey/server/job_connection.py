@@ -10,8 +10,8 @@ from typing import TypeVar
 from msgspec import msgpack
 
 from covey.model.errors import RunError
+from covey.server import job_protocol as j
 from covey.server.errors import NotUploaded, RequestError
-from covey.server.jobs import protocol as j
 from covey.system.helpers import start_helper
 from covey.system.ipc import FrameDecoder, frame
 

@@ -1,1 +1,0 @@
-"""Makes the output of a run the expected output."""

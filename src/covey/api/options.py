@@ -1,0 +1,159 @@
+"""Checks the arguments of a run, which are the same for a store here and for a server."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict
+
+from msgspec import Struct
+
+from covey.api.arguments import Path, Store, Words, from_here, selection_of, server_of, state_folder, words
+from covey.coordinator.resume import request_for_failed, request_to_resume
+from covey.model.errors import InputError
+from covey.model.request import RunOptions, RunRequest, SuiteSource
+from covey.model.task import Labels
+from covey.model.text import escape_surrogates, to_bytes
+from covey.model.worker import WorkerConfig, parse_labels, wanted_labels
+from covey.store.database import FILE_NAME, Database
+from covey.store.run import Run, request_of, run_numbers
+from covey.suite import scalars
+from covey.suite.fields import parse_fields
+from covey.suite.place import Place
+from covey.suite.suite import Suite, load, source_of
+from covey.suite.template import PlaceholderScope
+
+
+class RunArguments(TypedDict, total=False):
+    """The arguments of `covey.run` that a server takes too. Each is a flag of `covey run`."""
+
+    jobs: int | None
+    select: Mapping[str, object] | None
+    tasks: Words
+    match: Words
+    shard: tuple[int, int] | None
+    repeat: int | None
+    resume: bool
+    failed: bool
+    cache: bool
+    max_failures: int | None
+    timeout: float | str | None
+    retries: int | None
+    only: Words | Mapping[str, object]
+    wait: float | str | None
+    interface: str | None
+
+
+class CheckedRun(Struct):
+    """What the arguments of a run come to."""
+
+    suite: Suite
+    request: RunRequest
+    options: RunOptions
+    store: Store
+    ids: Iterable[str] | None  # those that the selection is narrowed to
+    resumed: Run | None
+
+
+class _FlagPlace(Place):
+    """The place of a task field that was given as a flag."""
+
+    def __str__(self) -> str:
+        return f"--{self.key_path}"
+
+
+def run_options(given: RunArguments) -> RunOptions:
+    max_failures = given.get("max_failures")
+    wait = given.get("wait")
+    return RunOptions(
+        jobs=worker_config(given.get("jobs")).slots,
+        max_failures=None if max_failures is None else scalars.integer(max_failures, Place("--max-failures"), 1),
+        cache=bool(given.get("cache", True)),
+        only=_labels(given.get("only", ())),
+        wait=None if wait is None else scalars.seconds(wait, Place("--wait"), zero=True),
+        interface=escape_surrogates(given.get("interface") or ""),
+    )
+
+
+def worker_config(
+    jobs: int | None,
+    memory: int | str | None = None,
+    gpus: int | Sequence[str] | None = None,
+    scratch: Path | None = None,
+) -> WorkerConfig:
+    return WorkerConfig(
+        slots=None if jobs is None else scalars.integer(jobs, Place("-j"), 1, 1 << 20),
+        memory=None if memory is None else scalars.size(memory, Place("--memory")),
+        gpus=gpus if isinstance(gpus, int | None) else list(gpus),
+        scratch=None if scratch is None else to_bytes(os.path.abspath(scratch)),
+    )
+
+
+def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> CheckedRun:
+    """Loads the suite, and finds the earlier run that `resume` or `failed` means. Raises InputError."""
+    chosen = (given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"))
+    selection = selection_of(*chosen, given.get("repeat"))
+    options = run_options(given)
+    resume = given.get("resume")
+    failed = given.get("failed")
+    if resume and failed:
+        raise InputError("--resume and --failed do not go together; resume first, then run what failed")
+    overrides = {name: value for name, value in given.items() if name in ("timeout", "retries") and value is not None}
+    forced = parse_fields(overrides, _FlagPlace(), PlaceholderScope(()))
+    loaded = suite if isinstance(suite, Suite | None) else load(suite)
+    root = loaded.root if loaded else "."
+    server = server_of(state)
+    store = server or state_folder(state, root)
+    earlier = _last_run(store, source_of(loaded) if loaded else None, root) if resume or failed else None
+    if failed and not earlier:
+        raise InputError(f"--failed needs an earlier run of the suite, and {server.url if server else store} has none")
+    loaded = loaded or (suite_of(earlier) if earlier else load())
+    request = RunRequest(source_of(loaded), selection, forced)
+    ids = None
+    if earlier:
+        request, ids = request_to_resume(earlier, request) if resume else request_for_failed(earlier, request)
+    return CheckedRun(loaded, request, options, store, ids, resumed=earlier if resume else None)
+
+
+def suite_of(run: Run) -> Suite:
+    """Loads the suite that a stored run was made from."""
+    source = request_of(run).recipe
+    if source.kind == "python":
+        raise InputError(f"the suite of run {run.number} was built in Python; pass it to the same call there")
+    if source.kind == "command":
+        from covey.suite.ad_hoc import from_source
+
+        return from_source(source)
+    return load(from_here(os.fsdecode(source.path)))
+
+
+def placement_words(only: Labels, **options: object) -> list[str]:
+    """Returns the command line's words for the options that are given, such as jobs=4."""
+    found = [word for name, values in only for word in ("--only", f"{name}={','.join(values)}")]
+    for name, value in options.items():
+        if value is True:
+            found.append(f"--{name}")
+        elif isinstance(value, list | tuple):
+            found += [f"--{name}", ",".join(map(str, value)) + ","]  # a single one would read as a count
+        elif value is not None and value is not False and value != "":
+            found += [f"--{name}", str(value)]
+    return list(map(escape_surrogates, found))
+
+
+def _labels(only: Words | Mapping[str, object]) -> Labels:
+    if isinstance(only, Mapping):
+        return wanted_labels({name: words(values, "--only") for name, values in only.items()})
+    return wanted_labels(parse_labels(words(only, "--only"), "--only"))
+
+
+def _last_run(state: Store, source: SuiteSource | None, root: str) -> Run | None:
+    """Returns the latest of a suite's runs, or of all. On a server, only one's own from the folder `root` count."""
+    runs: Iterable[Run] = ()
+    if server := server_of(state):
+        runs = server.own_runs(root)
+    elif os.path.exists(os.path.join(state_folder(state), FILE_NAME)):
+        database = Database(state_folder(state))
+        runs = (Run(database, number) for number in reversed(run_numbers(database)))
+    return next((run for run in runs if source is None or _identity(request_of(run).recipe) == _identity(source)), None)
+
+
+def _identity(source: SuiteSource) -> tuple[str, bytes]:
+    return source.kind, b"" if source.kind == "python" else os.path.realpath(source.path)
