@@ -43,7 +43,7 @@ def test_a_run_that_breaks_leaves_its_last_events_and_says_where(project):
 
 
 def test_the_event_that_the_scheduler_fails_on_is_the_last_in_the_log(project, monkeypatch):
-    monkeypatch.setattr("covey.scheduler.results.Finalizer.finish", lambda *_: 1 / 0)
+    monkeypatch.setattr("covey.scheduler.results.TaskFinalizer.finish", lambda *_: 1 / 0)
     project.suite(SUITE)
     with pytest.raises(ZeroDivisionError):
         covey.run()

@@ -152,7 +152,7 @@ class SimulatedServer:
         user = user or self.owner
         with contextlib.closing(BlobWriter(os.fsencode(self.state.store(user.id).folder))) as empty_list:
             empty_list.write(pack([]))
-            empty_list.keep()
+            empty_list.commit()
         parts = http.UploadParts(*[empty_list.digest()] * 3)
         return self.clock.start(self.operations.submit(user, http.RunSubmission(key or uuid.uuid4().hex, parts)))
 

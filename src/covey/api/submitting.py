@@ -1,4 +1,4 @@
-"""Has a server run or check a suite."""
+"""Submits a suite to a server."""
 
 from typing import Any, Unpack
 

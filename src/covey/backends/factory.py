@@ -64,7 +64,7 @@ def backend_factory(
     clean: CleanUp | None = None,
 ) -> Iterator[BackendFactory]:
     """Yields the factory for a plan, with its transport connected. Without a plan, it takes all that workers have."""
-    if plan and plan.needs_device_daemon:
+    if plan and plan.has_devices_or_gangs:
         config = replace(config, devices=plan.devices, device_keys=plan.device_keys())
     if plan and spec.is_local and not ship:
         with explain_thread_failure():
@@ -125,7 +125,7 @@ def _local_factory(config: WorkerConfig, plan: Plan) -> BackendFactory:
         slots = min(slots, len(plan.matrix.positions()))
     memory = config.memory if plan.adds_children or "memory" in plan.used_fields else 0
     runtime = WorkerRuntime(replace(config, slots=slots, memory=memory), wants_gpus="gpus" in plan.used_fields)
-    if plan.needs_device_daemon:
+    if plan.has_devices_or_gangs:
         host.declared_devices(config)  # to refuse a mistake in COVEY_DEVICES before there is a run
     host.restore_devices()
     open_backend = functools.partial(LocalBackend, runtime, plan.root)

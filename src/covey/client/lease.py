@@ -35,7 +35,7 @@ def _wanted(declared: list[Device], keys: list[str]) -> http.DeviceQuery:
 
 
 class ServerLeaseProvider:
-    """A server, as a Lender. A guard process ends the device's users if this one dies, even by KILL."""
+    """A server, as a LeaseProvider. A guard process ends the device's users if this one dies, even by KILL."""
 
     address = b""
 

@@ -52,7 +52,7 @@ class LeaseProvider(Protocol):
 
 
 class LocalLeaseProvider(DeviceDaemonHandle):
-    """A daemon on this host, as a Lender."""
+    """A daemon on this host, as a LeaseProvider."""
 
     def __init__(self, declared: list[Device], key: str, purpose: str) -> None:
         super().__init__(_candidates(declared, key), None, purpose)

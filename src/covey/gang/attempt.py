@@ -7,8 +7,8 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from covey.backends.backend import BackendEvent
-from covey.gang.membership import HELPER_SECONDS, GangMembership
-from covey.gang.verdict import fatal_signal, has_crashed, has_done_its_part, merge_attempts, name_of
+from covey.gang.membership import GangMembership
+from covey.gang.verdict import fatal_signal, has_crashed, has_done_its_part, merge_attempts, name_of, skips_by_status
 from covey.model.attempt import Attempt, Contents, MemberAttempt, error_attempt
 from covey.model.errors import RunError
 from covey.model.verdict import Verdict
@@ -16,8 +16,6 @@ from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished, CancelTask, PauseTask, StartTask, TasksReturned
 from covey.protocol.worker import PortsReserved, ReleasePorts, ReservePorts, WorkerOrder
 from covey.scheduler import messages as m
-
-_OTHERS_ENDED = "stopped, since the others have ended"
 
 
 class MemberState(enum.Enum):
@@ -96,8 +94,7 @@ class GangAttempt:
         self._contents: Contents = {}
         self._is_paused = False
         self._is_stopping = False
-        self._is_complete = False  # whether it is stopping because all but its helpers have ended
-        self._late_helpers: set[int] = set()
+        self._helpers_cancel: CancelTask | None = None  # set once it is stopping because all but its helpers have ended
         self._stop_reason = ""
         tracker.by_slot |= {member.slot: (self, rank) for rank, member in enumerate(start.members)}
         tracker.send(start.slot, ReservePorts(self._members.id, self._members.host, self._gang.port))
@@ -157,9 +154,6 @@ class GangAttempt:
         """Records a member's end. If it has failed, the member starts again or the gang stops."""
         had_ports = self._states[rank] is not MemberState.WAITING_ON_PORTS
         self._states[rank] = MemberState.ENDED
-        if rank in self._late_helpers and attempt.verdict is Verdict.TIMEOUT:
-            attempt.verdict = Verdict.CANCELLED
-            attempt.reason = _OTHERS_ENDED
         was_stopped = self._is_stopping and attempt.verdict is Verdict.CANCELLED
         member = MemberAttempt(rank, self._members.role_of(rank), attempt, was_stopped)
         self._ended.append(member)
@@ -187,11 +181,10 @@ class GangAttempt:
             return
         living = [rank for rank, state in enumerate(self._states) if state is not MemberState.ENDED]
         if not self._is_stopping and all(map(self._members.is_helper, living)):
-            self._stop_all(_OTHERS_ENDED)
-            self._is_complete = True
+            self._stop_helpers()
         for rank in living:
             state = self._states[rank]
-            is_late_helper = self._is_complete and not (self._stop_reason or self._restarts[rank])
+            is_late_helper = self._helpers_cancel and not (self._stop_reason or self._restarts[rank])
             if state is MemberState.READY and (is_late_helper or not self._is_stopping):
                 if not self._is_paused:
                     self._start_member(rank)
@@ -207,12 +200,19 @@ class GangAttempt:
 
     def _start_member(self, rank: int) -> None:
         order = self._members.order(rank, self._restarts[rank])
-        if self._is_complete:  # a helper whose files came late runs for a moment, to show that it can start
-            order.task.timeout = HELPER_SECONDS
-            self._late_helpers.add(rank)
+        order.cancel = (
+            self._helpers_cancel
+        )  # a helper whose files came late runs for a moment, to show that it can start
         self._states[rank] = MemberState.RUNNING
         self._started[rank] = time.time()
         self._tracker.send(self._members.placements[rank].slot, order)
+
+    def _stop_helpers(self) -> None:
+        has_skipped = any(skips_by_status(member.attempt) for member in self._ended)  # then they may have had no work
+        reason = "stopped, since the others have ended"
+        self._helpers_cancel = CancelTask(self._task.id, reason, is_normal_end=not has_skipped)
+        self._send_to_running(self._helpers_cancel)
+        self._is_stopping = True
 
     def _stop_all(self, reason: str, at_once: bool = False) -> None:
         if at_once or not self._is_stopping:

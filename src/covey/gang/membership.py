@@ -18,7 +18,7 @@ from covey.scheduler.messages import MemberPlacement, StartAttempt
 
 _VARIABLES = ("rank", "size", "role", "role_rank", "restart")
 _OF_ONE_MEMBER = tuple(GANG_PREFIX + name for name in ("rank", "role", "role_rank", "local_rank", "host_rank"))
-HELPER_SECONDS = 0.5
+_HELPER_SECONDS = 0.5
 """How long a helper runs at least, so that one that cannot start is seen although the others end at once."""
 
 
@@ -96,7 +96,7 @@ class GangMembership:
             gpus=[gpu for other in sharers for gpu in self.placements[other].gpus],
             gang_values={name: values[name] for name in task.command.late if name in values},
             fallback_env={name: fill_late(text, preset_values) for name, text in self._gang.fallback_env.items()},
-            min_seconds=HELPER_SECONDS if self.is_helper(rank) else 0.0,
+            min_seconds=_HELPER_SECONDS if self.is_helper(rank) else 0.0,
         )
 
     def _assign_addresses(self) -> None:

@@ -10,7 +10,7 @@ from covey.judge.evidence import Judgement
 from covey.judge.known_failures import mark_task
 from covey.judge.verdict import red_cases
 from covey.model.attempt import Attempt, Case, Contents, FileEntry, MemberAttempt, set_cases, unpack_cases
-from covey.model.failure import FAILING_CASES, WRONG_OUTPUT
+from covey.model.failure import FAILING_CASES
 from covey.model.gang import member_name
 from covey.model.task import Task
 from covey.model.text import escape_surrogates, signal_name, to_text
@@ -36,14 +36,16 @@ def has_crashed(task: Task, attempt: Attempt) -> bool:
 def has_done_its_part(attempt: Attempt) -> bool:
     """Says whether a red member ran to a normal end, so that the others may do so too."""
     is_red_by_what_it_said = attempt.compared or attempt.cases
-    return bool(is_red_by_what_it_said and (attempt.exit_status == 0 or attempt.verdict is Verdict.XPASS))
+    is_stopped_helper = attempt.compared and attempt.exit_status is None and not attempt.signal
+    has_ended_well = attempt.exit_status == 0 or attempt.verdict is Verdict.XPASS or is_stopped_helper
+    return bool(is_red_by_what_it_said and has_ended_well)
 
 
 def name_of(member: MemberAttempt) -> str:
     return member_name(member.rank, member.role)
 
 
-def _skips_by_status(attempt: Attempt) -> bool:
+def skips_by_status(attempt: Attempt) -> bool:
     """Says whether a member's exit status makes it a skip or a known failure."""
     return attempt.verdict in (Verdict.SKIP, Verdict.XFAIL) and bool(attempt.exit_status)
 
@@ -56,7 +58,7 @@ def merge_attempts(
     own = next(member for member in reversed(members) if member.rank == lead)
     cases = _merged_cases([own, *(member for member in counted if member is not own)], contents)
     red = _red_members(task, counted, cases)
-    skipping = [member for member in counted if _skips_by_status(member.attempt) and not member.was_stopped]
+    skipping = [member for member in counted if skips_by_status(member.attempt) and not member.was_stopped]
     deciding = [*red, *skipping, own][0]
     whole = _combined(members, own, deciding)
     for member in counted:
@@ -68,12 +70,6 @@ def merge_attempts(
         set_cases(whole, cases, contents)
         if not red:
             _judge_by_cases(whole, cases, counted)
-    differing = [member for member in counted if member.was_stopped and member.attempt.compared]
-    if differing and not whole.verdict.red:
-        whole.verdict = Verdict.FAIL
-        whole.reason = f"{name_of(differing[0])}: its output differs from the expected file"
-        whole.failure = WRONG_OUTPUT
-        whole.diff = differing[0].attempt.diff
     clashes = [path for path, count in Counter(file.path for file in whole.files).items() if count > 1]
     if clashes and not whole.verdict.red:
         path = escape_surrogates(to_text(clashes[0]))
@@ -173,7 +169,7 @@ def _judge_by_cases(whole: Attempt, cases: list[Case], members: list[MemberAttem
         whole.verdict = found.verdict
         whole.reason = found.reason
         whole.failure = FAILING_CASES
-    elif not any(_skips_by_status(member.attempt) for member in members if not member.was_stopped):
+    elif not any(skips_by_status(member.attempt) for member in members if not member.was_stopped):
         if flaky := next((member for member in members if member.attempt.verdict is Verdict.FLAKY), None):
             whole.verdict = Verdict.FLAKY
             whole.reason = f"{name_of(flaky)}: {flaky.attempt.reason}"

@@ -38,6 +38,15 @@ class DaemonAddresses(Struct, array_like=True):
     root: bytes  # the suite's folder
 
 
+class CancelTask(Struct, tag=1, array_like=True):
+    """The order to stop a task: after its grace, unless `at_once`."""
+
+    id: str
+    reason: str
+    at_once: bool = False
+    is_normal_end: bool = False  # the others in a helper's gang are done, so its output is judged as complete
+
+
 class StartTask(Struct, tag=0, array_like=True):
     """The order to run one attempt. A busy slot queues it."""
 
@@ -54,14 +63,7 @@ class StartTask(Struct, tag=0, array_like=True):
     gang_values: dict[str, bytes] = {}
     fallback_env: dict[bytes, bytes] = {}  # set unless the worker or the task has them
     min_seconds: float = 0.0  # how long it runs before a CancelTask that is not `at_once` takes effect
-
-
-class CancelTask(Struct, tag=1, array_like=True):
-    """The order to stop a task: after its grace, unless `at_once`."""
-
-    id: str
-    reason: str
-    at_once: bool = False
+    cancel: CancelTask | None = None  # takes effect as if it came just after the task's process had started
 
 
 class PauseTask(Struct, tag=2, array_like=True):

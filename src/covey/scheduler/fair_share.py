@@ -208,7 +208,10 @@ class FairShareClient:
             self._cluster.update_device(event)
 
     def demand_update(self) -> DemandUpdate | None:
-        """Returns all that is free, and asks for what queued tasks need. It is None if the server knows all that."""
+        """Gives up all that is free, and returns the message that tells the server so and asks for what tasks need.
+
+        It returns None if the server knows all that.
+        """
         table = self._table
         for resources in list(self._held):
             self._return_free(resources)

@@ -20,7 +20,7 @@ class Scheduler:
     """A state machine that decides what runs where and when. The coordinator carries its instructions out."""
 
     def __init__(self, config: m.SchedulerConfig) -> None:
-        self.has_more = False  # whether it wants a Continued event
+        self.has_more = False  # whether it wants a WorkContinued event
         self._is_open = False
         self._has_ended = False
         self._instructions: list[m.Instruction] = []  # for the current event; all parts append to it

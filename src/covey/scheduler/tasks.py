@@ -102,7 +102,7 @@ class _GroupWait(Struct):
 class TaskTable:
     """The state of every task, and the container for each state. Only its methods change a state.
 
-    A task that is cancelled stays in its container until it comes up, and is then passed over.
+    A cancelled task is not searched for in a container: its entry there is passed over when it comes up.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:

@@ -79,10 +79,17 @@ class AttemptRunner:
         lacked = None
         try:
             self._prepare()
-            finding = self._judge(self._execute())
+            ending = self._execute()
+            finding = self._judge(ending)
             record.verdict = finding.verdict
             record.reason = finding.reason
             record.failure = finding.kind
+            if (
+                ending.interrupted
+                and self._has_ended_normally(ending.interrupted)
+                and finding.verdict is not Verdict.CANCELLED
+            ):
+                record.exit_status = record.signal = None  # covey's signal is no part of its failure
             if "out" in values:
                 self._store_files(values["out"])
             if "children" in values:
@@ -151,6 +158,7 @@ class AttemptRunner:
         started = self.inbox.clock()
         try:
             pid = spawn(command, self.config, out_writer, err_writer)
+            self.inbox.cancel = self.inbox.cancel or self.start.cancel
             monitor = TaskMonitor(self.task, pid, pipes, self.inbox, self.proxy)
             record.seconds = monitor.run(started, self.start.min_seconds)
         finally:
@@ -174,8 +182,9 @@ class AttemptRunner:
         has_metrics = os.access(metrics_file, os.F_OK)
         try:
             needs_more_than_status = spec.expect or spec.results or spec.xfail or spec.metrics or has_metrics
-            is_output_lost = ending.interrupted and (self.stdout.problem or self.stderr.problem)
-            if is_output_lost or not (needs_more_than_status or self._may_have_diagnosis(ending)):
+            if ending.interrupted and (problem := self.stdout.problem or self.stderr.problem):
+                return self._unjudged(ending, problem)
+            if not (needs_more_than_status or self._may_have_diagnosis(ending)):
                 return judge_status(spec, ending)
             return self._judge_in_full(ending, metrics_file if has_metrics else None)
         finally:
@@ -206,15 +215,17 @@ class AttemptRunner:
         )
         limit = _JUDGING_SECONDS + _JUDGING_SECONDS_PER_MIB * ((self.stdout.size + self.stderr.size) >> 20)
         try:
-            with self.inbox.interruptible(limit):
+            # A gang can pass although a member was stopped, so what that one reported must not go unread.
+            with self.inbox.interruptible(limit, outlasts_cancel=self.task.is_member):
                 if self._results_files:
                     evidence.results, evidence.stale_results = self._results_files.fresh_and_stale()
                 judgement = judge(self.task.id, spec, ending, evidence)
                 if ending.interrupted:
-                    self._judge_partial_output(judgement, evidence)
+                    self._judge_as_if_ended(judgement, evidence)
         except SlotInterrupted:
-            if self.inbox.cancel:
-                return ending.interrupted or CheckFinding(Verdict.CANCELLED, self.inbox.cancel.reason)
+            cancel = self.inbox.cancel
+            if cancel and not cancel.is_normal_end:
+                return ending.interrupted or CheckFinding(Verdict.CANCELLED, cancel.reason)
             reason = f"judging took more than {duration(limit)}; look for a regex that backtracks"
         except OSError as error:
             name = self._label(error.filename) if error.filename else "a file"
@@ -222,22 +233,38 @@ class AttemptRunner:
         else:
             self._store_judgement(judgement)
             return judgement
-        return ending.interrupted or CheckFinding(Verdict.ERROR, reason)
+        return self._unjudged(ending, reason)
 
-    def _judge_partial_output(self, judgement: Judgement, evidence: JudgeInput) -> None:
-        """Adds what counts although covey has ended the task, by judging its output as if it had exited with 0."""
-        has_rewritten = evidence.rewritten and judgement.verdict is Verdict.TIMEOUT  # a retry would match the new file
-        is_stopped_member = self.task.is_member and judgement.verdict is Verdict.CANCELLED  # as helpers always are
+    def _unjudged(self, ending: ProcessExit, reason: str) -> CheckFinding:
+        """Returns the finding on an attempt whose output cannot be judged."""
+        if ending.interrupted and not self._has_ended_normally(ending.interrupted):
+            return ending.interrupted
+        return CheckFinding(Verdict.ERROR, reason)
+
+    def _has_ended_normally(self, interruption: CheckFinding | None) -> bool:
+        """Says whether the task is a helper that covey has stopped only because the rest of its gang was done."""
+        cancel = self.inbox.cancel
+        return bool(interruption and interruption.verdict is Verdict.CANCELLED and cancel and cancel.is_normal_end)
+
+    def _judge_as_if_ended(self, judgement: Judgement, evidence: JudgeInput) -> None:
+        """Judges the output of a task that covey has ended, as if it had exited with 0.
+
+        Any stopped member gets the notes from that. A red verdict replaces the task's own only where ignoring it could
+        lead to a pass: for a helper at its normal end, and for a timeout whose retry would match a rewritten file.
+        """
+        has_rewritten = evidence.rewritten and judgement.verdict is Verdict.TIMEOUT
+        is_stopped_member = self.task.is_member and judgement.verdict is Verdict.CANCELLED
         if not (has_rewritten or is_stopped_member):
             return
-        spec = replace(self.task.judging, exit=None, results=None, metrics={}, xfail="")
+        counts = has_rewritten or self._has_ended_normally(judgement)
+        spec = self.task.judging
+        spec = replace(spec, expect=spec.expect if counts else [], exit=None, results=None, metrics={}, xfail="")
         found = judge(self.task.id, spec, ProcessExit(0, None, shell=False), replace(evidence, metrics_file=None))
         judgement.notes += [note.replace("it exited with 0", "it was stopped") for note in found.notes]
-        if has_rewritten:
+        if counts and found.verdict.red and found.verdict is not Verdict.NEW:  # a helper needs no expected file
             judgement.verdict = found.verdict
             judgement.reason = found.reason
             judgement.kind = found.kind
-        elif found.verdict is Verdict.FAIL:
             judgement.compared = found.compared
             judgement.diff = found.diff
 

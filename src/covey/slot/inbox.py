@@ -37,6 +37,7 @@ class SlotInbox:
         self._slot = 0
         self._current: StartTask | ConfigureSlot | None = None
         self._deadline: float | None = None
+        self._outlasts_cancel = False
 
         self._wakeup, _ = wakeup_pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -75,8 +76,13 @@ class SlotInbox:
             self.channel.send(TasksReturned(self._slot, ids))
 
     @contextlib.contextmanager
-    def interruptible(self, seconds: float) -> Iterator[None]:
-        """Goes on receiving during work that never polls, such as a backtracking regex. Raises SlotInterrupted."""
+    def interruptible(self, seconds: float, outlasts_cancel: bool) -> Iterator[None]:
+        """Goes on receiving during work that never polls, such as a backtracking regex.
+
+        It raises SlotInterrupted when the time is up, or within 50 ms if the task is cancelled, even if it already was.
+        With `outlasts_cancel`, only a cancel that is `at_once` does that.
+        """
+        self._outlasts_cancel = outlasts_cancel
         self._deadline = self.clock() + seconds
         signal.setitimer(signal.ITIMER_REAL, _ALARM_INTERVAL)
         try:
@@ -127,6 +133,7 @@ class SlotInbox:
             for fd, _ in ready:
                 self.handle_ready(fd)
         self.return_prefetched()
-        if self.cancel or self.clock() > self._deadline:
+        is_cancelled = self.cancel and (self.cancel.at_once or not self._outlasts_cancel)
+        if is_cancelled or self.clock() > self._deadline:
             raise SlotInterrupted
         signal.setitimer(signal.ITIMER_REAL, _ALARM_INTERVAL)

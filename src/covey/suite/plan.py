@@ -77,7 +77,7 @@ class Plan:
         self.adds_children = any(definition.adds_children for definition in selected)
         self.has_gangs = "gang" in self.used_fields or self.adds_children
         self.oversubscribes = any(each.gang and each.gang.oversubscribe for each in _variants(selected))
-        self.needs_device_daemon = bool(
+        self.has_devices_or_gangs = bool(
             "device" in self.used_fields or self.has_gangs or self.devices or axes.scope.services
         )
         """Whether its tasks may have devices, services or gangs."""

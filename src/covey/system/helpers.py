@@ -41,6 +41,7 @@ def start_helper(
 
     ours, theirs = socket.socketpair()
     with ours, theirs:
+        theirs.setblocking(True)  # whatever default timeout the calling program has set
         process = subprocess.Popen(
             python_command(code, str(theirs.fileno()), *arguments),
             stdin=subprocess.DEVNULL,
@@ -108,7 +109,7 @@ def run_and_exit(work: Callable[[], None]) -> NoReturn:
         work()
     except BaseException as error:
         is_at_limit = isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.EMFILE, errno.ENFILE)
-        if not is_at_limit:  # the parent has the same limits, and reports them
+        if not is_at_limit:  # the parent has the same limits, and mostly reports them itself
             sys.excepthook(*sys.exc_info())
         os._exit(1)
     os._exit(0)

@@ -26,7 +26,8 @@ _POLL_INTERVAL = 0.25
 _relays: dict[tuple[str, int], "_AgentRelay"] = {}
 
 
-async def open_connection(client: str, number: int, dask_worker: Any) -> None:
+async def open_line(client: str, number: int, dask_worker: Any) -> None:
+    """Starts a run's agent. Never rename this: a worker with any other covey must get as far as naming its version."""
     dask_worker.handlers[EXCHANGE] = exchange
     if (client, number) not in _relays:
         _relays[client, number] = _AgentRelay(dask_worker, client, number)

@@ -171,7 +171,7 @@ class DaskTransport:
     async def _exchange_until_closed(self, number: int, connection: _DaskConnection) -> None:
         try:
             await self._with_retries(
-                lambda: self._client.run(relay.open_connection, self._client.id, number, workers=[connection.address])
+                lambda: self._client.run(relay.open_line, self._client.id, number, workers=[connection.address])
             )
             sequence = 0
             answer = {"more": True, "ended": False}
