@@ -13,7 +13,7 @@ from measure import BIN, COVEY, TRUE, Usage, in_turns, main, measure, print_rati
 import covey
 from covey.backends.backend import WorkerConnected
 from covey.backends.factory import BackendFactory
-from covey.coordinator.loop import RunSetup
+from covey.coordinator.loop import CoordinatorConfig
 from covey.coordinator.run import execute
 from covey.model.attempt import Attempt
 from covey.model.request import RunOptions, RunRequest, Selection
@@ -131,7 +131,9 @@ def simulate(folder, seconds, size=1000):
     )
     started, state = time.perf_counter(), f"{folder}/{seconds}"
     plan, request = Plan(suite, Selection(), {}), RunRequest(source_of(suite), Selection())
-    execute(plan, request, Database(state, create=True), RunSetup(factory, RunOptions(), covey.Control()), None)
+    execute(
+        plan, request, Database(state, create=True), CoordinatorConfig(factory, RunOptions(), covey.Control()), None
+    )
     rate = size * 1000 / (time.perf_counter() - started)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * native.MAXRSS_UNIT
     assert covey.open_run(state=state).counts == {"pass": size * 1000}

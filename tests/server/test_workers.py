@@ -91,7 +91,7 @@ def test_a_user_has_at_most_twenty_live_leases(simulated, clock, leases):
 
 def answer_survey(simulated, device):
     found = http.WorkerList([], [DeviceStatus(device, "rig", "command", "free")])
-    simulated.job.send(j.WorkersInspected(found))
+    simulated.job.send(j.InspectWorkersReply(found))
     return found
 
 

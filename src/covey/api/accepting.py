@@ -52,8 +52,8 @@ def accept(
 
 def _check_folder(run: Run) -> None:
     """Refuses a run from another checkout than the one that the user is in, where the files would be written."""
-    recipe = request_of(run).recipe
-    folder = os.fsdecode(os.path.dirname(recipe.path))
+    source = request_of(run).source
+    folder = os.fsdecode(os.path.dirname(source.path))
     is_here = os.path.join(os.path.realpath(folder), "").startswith(os.path.join(os.getcwd(), ""))
-    if recipe.kind == "file" and os.path.exists(SUITE_FILE) and not is_here:
+    if source.kind == "file" and os.path.exists(SUITE_FILE) and not is_here:
         raise InputError(f"run {run.number} was submitted from {folder}; accept it there, or run this suite")

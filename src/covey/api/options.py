@@ -115,7 +115,7 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
 
 def suite_of(run: Run) -> Suite:
     """Loads the suite that a stored run was made from."""
-    source = request_of(run).recipe
+    source = request_of(run).source
     if source.kind == "python":
         raise InputError(f"the suite of run {run.number} was built in Python; pass it to the same call there")
     if source.kind == "command":
@@ -152,7 +152,7 @@ def _last_run(state: Store, source: SuiteSource | None, root: str) -> Run | None
     elif os.path.exists(os.path.join(state_folder(state), FILE_NAME)):
         database = Database(state_folder(state))
         runs = (Run(database, number) for number in reversed(run_numbers(database)))
-    return next((run for run in runs if source is None or _identity(request_of(run).recipe) == _identity(source)), None)
+    return next((run for run in runs if source is None or _identity(request_of(run).source) == _identity(source)), None)
 
 
 def _identity(source: SuiteSource) -> tuple[str, bytes]:

@@ -11,7 +11,7 @@ from covey.backends.backend import ClusterLost
 from covey.backends.factory import backend_factory
 from covey.backends.spec import backend_spec
 from covey.coordinator.control import Control, controlled_by_signals
-from covey.coordinator.loop import RunSetup
+from covey.coordinator.loop import CoordinatorConfig
 from covey.coordinator.run import execute
 from covey.model.errors import RunError
 from covey.model.events import Listener
@@ -81,7 +81,7 @@ def run(
     with spec.environment():
         plan = Plan(checked.suite, request.selection, request.forced, checked.ids)
         with backend_factory(spec, config, plan, folder, wait=checked.options.wait, ship=ship) as factory:
-            setup = RunSetup(factory, checked.options, control or Control(), on_event)
+            setup = CoordinatorConfig(factory, checked.options, control or Control(), on_event)
             database = Database(folder, create=True)
             with controlled_by_signals(setup.control):
                 try:

@@ -57,7 +57,8 @@ def submit(
     checked.request.placement = placement_words(options.only, jobs=options.jobs, interface=options.interface)
     ids = None if checked.ids is None else sorted(checked.ids)
     bundle, plan = make_bundle(checked.suite, checked.request, ids, options)
-    return submit_run(client, bundle, plan, edit, checked.resumed.number if checked.resumed else None, listener)
+    resumed = checked.resumed.number if checked.resumed else None
+    return submit_run(client, bundle, plan, edit, resumed, listener=listener)
 
 
 def run(

@@ -40,7 +40,8 @@ def _named_reports(arguments: list[str]) -> list[str]:
     words = list(itertools.takewhile(lambda word: word != "--", arguments))
     commands = [word for word in words if not word.startswith("-")]
     is_misplaced = bool(words) and words[0].startswith("-")  # options before the command hide which word it is
-    if not any(word in _COMMANDS for word in (commands if is_misplaced else commands[:1])):
+    candidates = commands if is_misplaced else commands[:1]
+    if not any(word in _COMMANDS for word in candidates):
         return []
     paths = []
     for word, following in itertools.pairwise([*words, ""]):

@@ -178,7 +178,8 @@ def report_command(
     else:
         printer = ResultFormatter(output.paint, output.verbosity)
         has_printed = False
-        for result in run.results() if verbose else notable_results(run):
+        shown = run.results() if verbose else notable_results(run)
+        for result in shown:
             if text := printer.format(result):
                 output.show(text)
                 has_printed = True

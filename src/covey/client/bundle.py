@@ -36,10 +36,10 @@ class SuiteBundle(Struct, forbid_unknown_fields=True):
     def plan(self) -> Plan:
         root, file, text, document, answers = json.loads(self.suite, object_hook=_untagged)
         request = self.request
-        if request.recipe.kind == "command":
-            suite = from_source(request.recipe)
+        if request.source.kind == "command":
+            suite = from_source(request.source)
         else:
-            suite = make_suite(root, document, Place(file, text), request.recipe)
+            suite = make_suite(root, document, Place(file, text), request.source)
         reader = _RecordingReader(answers, may_read=False)
         return Plan(suite, request.selection, request.forced, only=self.ids, reader=reader)
 
@@ -53,8 +53,8 @@ def make_bundle(
     plan.warnings()  # it reads further sources
     document, place = document_of(suite)
     text = json.dumps([suite.root, place.file, place.text, _tagged(document), {"table": [*answers.items()]}])
-    source = replace(request.recipe, path=request.recipe.path or os.fsencode(suite.root), is_uploaded=True)
-    request = replace(request, recipe=source)
+    source = replace(request.source, path=request.source.path or os.fsencode(suite.root), is_uploaded=True)
+    request = replace(request, source=source)
     return SuiteBundle(request, ids, options, users_folder=os.getcwdb(), suite=text.encode()), plan
 
 

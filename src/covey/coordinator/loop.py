@@ -47,7 +47,7 @@ class ServerHooks(Protocol):
         """Is called by the store's thread once so many further results are on the disk."""
 
 
-class RunSetup(Struct):
+class CoordinatorConfig(Struct):
     """Where and how a run is executed, and who hears of it."""
 
     backend: BackendFactory
@@ -62,7 +62,7 @@ class Coordinator:
 
     def __init__(
         self,
-        setup: RunSetup,
+        setup: CoordinatorConfig,
         scheduler: Scheduler,
         log: SchedulerLog,
         registry: WorkerRegistry,

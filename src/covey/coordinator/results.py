@@ -64,7 +64,7 @@ class ResultRecorder:
             task = start.task
             lost = error_attempt(start.attempt, "the server died, and may have run it", worker, start.slot, lost=True)
             reason = f"{lost.reason}; {task.why_not_rerun}"
-            self.writer.add_fallback(TaskRecord(start.position, task.id, Verdict.ERROR, reason, task, [lost]))
+            self.writer.add_fallback(TaskRecord(start.position, task.id, Verdict.ERROR, reason, task, attempts=[lost]))
 
     def on_attempt(self, start: m.StartAttempt, finished: AttemptFinished) -> m.AttemptEnded:
         """Completes an attempt, and returns the scheduler's event for it."""

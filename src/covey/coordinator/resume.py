@@ -158,9 +158,9 @@ def request_to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable
     if run.state == "running":
         raise InputError(f"run {run.number} is still running; see `covey status`, or end it with `covey stop`")
     if asked.selection not in (Selection(), before.selection):
-        scope = replace(before, recipe=SuiteSource("python")).scope() or "the whole suite"
+        scope = replace(before, source=SuiteSource("python")).scope() or "the whole suite"
         raise InputError(f"--resume goes on with the selection of run {run.number} ({scope}); give no other")
-    request = RunRequest(asked.recipe, before.selection, before.forced | asked.forced, before.failed_in)
+    request = RunRequest(asked.source, before.selection, before.forced | asked.forced, before.failed_in)
     return request, matrix_of(run).ids() if before.failed_in else None
 
 
@@ -180,4 +180,4 @@ def request_for_failed(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterabl
     if not red:
         raise InputError(f"--failed selects nothing: run {run.number} has no red task")
     selection = replace(asked.selection, values=first.selection.values | asked.selection.values)
-    return RunRequest(asked.recipe, selection, before.forced | asked.forced, run.number), red
+    return RunRequest(asked.source, selection, before.forced | asked.forced, run.number), red

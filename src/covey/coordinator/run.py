@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from covey.coordinator.control import is_stop_pending, pending_events
 from covey.coordinator.events import EventPublisher
-from covey.coordinator.loop import Coordinator, RunSetup
+from covey.coordinator.loop import Coordinator, CoordinatorConfig
 from covey.coordinator.order import urgent_first
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import DROPPED, ResumeState, resume_state
@@ -48,7 +48,7 @@ _gc_lock = threading.Lock()
 _usual_gc_thresholds: list[tuple[int, int, int]] = []  # the program's own setting, once for each run that goes on
 
 
-def execute(plan: Plan, request: RunRequest, database: Database, setup: RunSetup, resumed: Run | None) -> Run:
+def execute(plan: Plan, request: RunRequest, database: Database, setup: CoordinatorConfig, resumed: Run | None) -> Run:
     """Executes a new run or the rest of a resumed one, and returns it once no process of it is left."""
     factory = setup.backend
     publisher = EventPublisher(setup.listener, setup.control)
@@ -72,7 +72,9 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: RunSetup
             with stop_walks_when(functools.partial(is_stop_pending, setup.control)):
                 resume = resume_state(resumed, plan, cache.is_outdated if cache else lambda _: False)
             publisher.warn(*resume.warnings())
-            open_again(database, number, request, plan.matrix, factory.slots, resume.seconds, resume.moves)
+            open_again(
+                database, number, request, plan.matrix, factory.slots, seconds=resume.seconds, moves=resume.moves
+            )
             resume.run = Run(database, number)
         is_small = len(plan.matrix.positions()) <= MAX_IDS_PER_QUERY and not plan.adds_children
         history = load_history(database, set(map(without_repeat, plan.matrix.ids())) if is_small else None)
@@ -135,7 +137,7 @@ def _lasting_warnings(resumed: Run, is_on_server: bool) -> Iterator[str]:
 
 
 def _scheduler_config(
-    plan: Plan, setup: RunSetup, history: History, resume: ResumeState, resumed: Run | None
+    plan: Plan, setup: CoordinatorConfig, history: History, resume: ResumeState, resumed: Run | None
 ) -> SchedulerConfig:
     order, expected = urgent_first(plan, history)
     if resumed:
@@ -156,7 +158,7 @@ def _scheduler_config(
     )
 
 
-def _result_cache(plan: Plan, database: Database, setup: RunSetup) -> ResultCache:
+def _result_cache(plan: Plan, database: Database, setup: CoordinatorConfig) -> ResultCache:
     from covey.coordinator.cache import ResultCache
     from covey.files.cache_key import CacheKeyBuilder
     from covey.files.inputs import THIS_HOST

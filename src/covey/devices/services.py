@@ -279,7 +279,8 @@ class ServiceManager:
             )
             launch = deployer.deploy(task, root, folders)
             return Command(b"/" if launch.prefix else command.cwd, launch.argv, env=launch.env)
-        if not os.path.exists(bundle := to_text(service.bundle)):
+        bundle = to_text(service.bundle)
+        if not os.path.exists(bundle):
             raise RunError(f"there is no bundle {bundle}")
         id = service.bundle_id or driver.app_id(bundle)
         lifecycle.undo_log.apps.append(id)

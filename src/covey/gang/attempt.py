@@ -200,9 +200,8 @@ class GangAttempt:
 
     def _start_member(self, rank: int) -> None:
         order = self._members.order(rank, self._restarts[rank])
-        order.cancel = (
-            self._helpers_cancel
-        )  # a helper whose files came late runs for a moment, to show that it can start
+        # A helper whose files came late still runs for a moment, to show that it can start.
+        order.cancel = self._helpers_cancel
         self._states[rank] = MemberState.RUNNING
         self._started[rank] = time.time()
         self._tracker.send(self._members.placements[rank].slot, order)

@@ -165,7 +165,9 @@ def error_attempt(
     number: int, reason: str, worker: str, slot: int, *, seconds: float = 0.0, lost: bool = False
 ) -> Attempt:
     """Returns the record of an attempt that has just ended without a reply from its slot, after so many seconds."""
-    return Attempt(number, Verdict.ERROR, reason, worker, slot, time.time() - seconds, seconds, lost=lost)
+    return Attempt(
+        number, Verdict.ERROR, reason, worker, slot, started=time.time() - seconds, seconds=seconds, lost=lost
+    )
 
 
 def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:

@@ -134,8 +134,9 @@ def quote(word: bytes) -> bytes:
     if _PLAIN.fullmatch(word):
         return word
     pieces = word.split(b"\0")
+    quote_text = quote if len(pieces) > 1 else _single_quoted
     quoted = [
-        b'"${%s}"' % shell_variable(piece) if index % 2 else quote(piece) if len(pieces) > 1 else _single_quoted(piece)
+        b'"${%s}"' % shell_variable(piece) if index % 2 else quote_text(piece)
         for index, piece in enumerate(pieces)
         if piece
     ]

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from covey.model.task import Labels
 
@@ -34,7 +34,7 @@ class Selection(Struct, omit_defaults=True):
 class RunRequest(Struct, omit_defaults=True):
     """The suite, the selection and the overrides of one run."""
 
-    recipe: SuiteSource
+    source: SuiteSource = field(name="recipe")
     selection: Selection
     forced: dict[str, int | float | None] = {}
     """Task fields from the command line, which override the suite's."""
@@ -49,7 +49,7 @@ class RunRequest(Struct, omit_defaults=True):
         """Returns a text that is equal for two runs that were meant to have the same tasks."""
         selection = self.selection
         words = [
-            self.recipe.label,
+            self.source.label,
             *(f"-s {axis}={','.join(sorted(selection.values[axis]))}" for axis in sorted(selection.values)),
             *(f"-t {name}" for name in sorted(selection.tasks)),
             *(f"-k {pattern}" for pattern in sorted(selection.ids)),

@@ -189,7 +189,11 @@ class Result:
         results = []
         for case in unpack_cases(self._read(self._last.cases)):
             verdict = Verdict.FLAKY if case.verdict is Verdict.PASS and case.name in red_before else case.verdict
-            results.append(CaseResult(prefix + case.name, case.name, verdict, case.reason, case.seconds, case.output))
+            results.append(
+                CaseResult(
+                    prefix + case.name, case.name, verdict, case.reason, seconds=case.seconds, output=case.output
+                )
+            )
         return results
 
     def case_counts(self) -> Mapping[Verdict, int]:

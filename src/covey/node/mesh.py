@@ -16,7 +16,7 @@ _RECEIVE_TIMEOUT_MS = 50
 _MORE = int(zmq.SNDMORE)
 
 
-class SocketMesh:
+class MemberSockets:
     """The sockets of one member: one on which all comes in, and one to each other member."""
 
     def __init__(self, secret: bytes, address: str, linger: float) -> None:

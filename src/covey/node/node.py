@@ -56,7 +56,7 @@ class _MemberInfo(Struct, array_like=True, frozen=True):
 _decode_members = msgpack.Decoder(dict[int, _MemberInfo]).decode
 
 
-class _MemberTable:
+class _JoinedMembers:
     """Who has joined, where each listens, and how many barriers each has reached.
 
     Each member sends rank 0 its own entry again and again, and rank 0 sends the table to all whenever it changes. So a
@@ -115,7 +115,7 @@ class Node:
             raise InputError("this needs pyzmq; run: pip install 'covey[gang]'")
         if "COVEY_GANG" not in os.environ:
             raise InputError("covey.Node works only in a member of a gang; give the task gang = { size = N }")
-        from covey.node.mesh import SocketMesh
+        from covey.node.mesh import MemberSockets
 
         first, own_host, roles, secret = os.environ["COVEY_GANG"].split()
         sizes = [pair.split("=") for pair in roles.split(",")]
@@ -126,9 +126,9 @@ class Node:
         self.role = self._roles[self.rank]
         self.id = f"{self.role}-{self.rank - self._roles.index(self.role)}"
         self._first_endpoint = f"tcp://{first}"
-        self._mesh = SocketMesh(bytes.fromhex(secret), f"{own_host}:*" if self.rank else first, _LINGER)
+        self._mesh = MemberSockets(bytes.fromhex(secret), f"{own_host}:*" if self.rank else first, _LINGER)
         self._own = _MemberInfo(_new_incarnation(int(os.environ["COVEY_RESTART"])), self._mesh.endpoint)
-        self._members = _MemberTable(self.size)
+        self._members = _JoinedMembers(self.size)
         self._requests = RequestTable()
         self._handlers = MessageHandlers(self._reply)
         self._is_closed = False

@@ -273,9 +273,11 @@ class _DiffBuilder:
         if old is None:
             self._added.add(entry.id)
             if task == entry.id or after.red or not (task in self._added or task in self._untried_before):
-                diff.added.append(Change(entry.id, None, after, entry.reason, None, entry.seconds))
+                diff.added.append(Change(entry.id, None, after, entry.reason, seconds_after=entry.seconds))
             return
-        change = Change(entry.id, old.verdict, after, entry.reason, old.seconds, entry.seconds)
+        change = Change(
+            entry.id, old.verdict, after, entry.reason, seconds_before=old.seconds, seconds_after=entry.seconds
+        )
         has_passed = old.verdict in (Verdict.PASS, Verdict.FLAKY)
         if after is Verdict.XFAIL and has_passed and task in self._still_xfail:
             diff.otherwise_xfail.append(replace(change, reason="its task's xfail covers it"))

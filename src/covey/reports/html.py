@@ -87,10 +87,10 @@ def _page_data(run: Run) -> dict[str, object]:
 
 def _previous_run(run: Run) -> Run | None:
     """Returns the last run of the same suite before this one, other than a run of what had failed."""
-    path = request_of(run).recipe.path
+    path = request_of(run).source.path
     for other in earlier_runs(run):
         request = request_of(other)
-        if request.recipe.path == path and not request.failed_in:
+        if request.source.path == path and not request.failed_in:
             return other
     return None
 

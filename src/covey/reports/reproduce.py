@@ -44,7 +44,7 @@ def reproduce_line(result: Result) -> str:
 def _through_covey(id: str, origin: ResultOrigin) -> list[str]:
     """Returns the steps that run one task of the same suite in the same place."""
     request = origin.request()
-    suite = request.recipe
+    suite = request.source
     if suite.kind == "python":
         advice = f"its suite was built in Python; call covey.run(suite, match={id!r}, cache=False) there"
         return [f"echo {_literal(to_bytes(advice))} >&2", "false"]

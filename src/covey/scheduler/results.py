@@ -43,7 +43,7 @@ class TaskFinalizer:
             self.count_failure()
 
     def finish(self, entry: TaskEntry, verdict: Verdict, reason: str) -> None:
-        self._record(TaskRecord(entry.position, entry.task.id, verdict, reason, entry.task, entry.attempts))
+        self._record(TaskRecord(entry.position, entry.task.id, verdict, reason, entry.task, attempts=entry.attempts))
 
     def outcome_of_needs(self, needs: Sequence[int]) -> Outcome | None:
         """Returns the outcome that a task's ended needs force on it, or None if they all passed."""
@@ -104,7 +104,7 @@ class TaskFinalizer:
             if parent.open_children:
                 return
             verdict, reason = self._outcome_with_children(parent)
-            record = TaskRecord(parent.position, parent.task.id, verdict, reason, parent.task, parent.attempts)
+            record = TaskRecord(parent.position, parent.task.id, verdict, reason, parent.task, attempts=parent.attempts)
 
     def _unmet_needs(self, group: NeedGroup) -> tuple[list[int], list[int]]:
         """Returns the red tasks of a group that has ended, and those that are skip or xfail."""

@@ -91,7 +91,7 @@ class JobFailed(Struct, tag=True):
     missing: list[str] = []  # the digests of contents that have not been uploaded
 
 
-class WorkersInspected(Struct, tag=True):
+class InspectWorkersReply(Struct, tag=True):
     """The answer to InspectWorkers."""
 
     workers: http.WorkerList
@@ -108,5 +108,5 @@ class JobDone(Struct, tag=True):
 
 
 FromJob = (
-    RunSummary | DemandUpdate | RunReady | ClusterUnreachable | JobFailed | WorkersInspected | LeaseUpdated | JobDone
+    RunSummary | DemandUpdate | RunReady | ClusterUnreachable | JobFailed | InspectWorkersReply | LeaseUpdated | JobDone
 )

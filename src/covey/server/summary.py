@@ -54,7 +54,13 @@ class RunSummary(Struct, tag="Tally"):
 def summarize(run: Run) -> RunSummary:
     """Computes a run's summary from all of its rows."""
     summary = RunSummaryInfo(
-        run.started, run.tasks, run.state, run.seconds, run.slots, dict(run.counts), cached_count(run)
+        started=run.started,
+        tasks=run.tasks,
+        state=run.state,
+        seconds=run.seconds,
+        slots=run.slots,
+        counts=dict(run.counts),
+        cached=cached_count(run),
     )
     summary.stop_reason = run.stop_reason
     summary.warnings = run.warnings
@@ -65,7 +71,7 @@ def summarize(run: Run) -> RunSummary:
 
 def _describe_suite(request: RunRequest) -> tuple[str, str]:
     """Returns the suite's folder, and a few words on what the run runs."""
-    source = request.recipe
+    source = request.source
     folder = escape_surrogates(to_text(os.path.dirname(source.path) if source.kind == "file" else source.path))
     words = [f"{os.path.basename(folder)}:", request.scope()]
     if source.kind == "command":

@@ -53,7 +53,7 @@ class UploadedSuite:
 
     def narrowed_to_red(self, run: Run) -> http.UploadParts:
         """Stores a copy of the suite that selects only the run's red tasks, and returns the parts with that copy."""
-        request, ids = request_for_failed(run, RunRequest(request_of(run).recipe, Selection()))
+        request, ids = request_for_failed(run, RunRequest(request_of(run).source, Selection()))
         with contextlib.closing(BlobWriter(self._store)) as file:
             file.write(pack(replace(self.bundle(), request=request, ids=sorted(ids))))
             file.commit()

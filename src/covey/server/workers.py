@@ -53,7 +53,7 @@ class WorkerInspector:
 
     async def _inspect(self, order: j.InspectWorkers) -> http.WorkerList:
         async with self._job_limit, start_job(order) as job:
-            return (await job.expect(j.WorkersInspected)).workers
+            return (await job.expect(j.InspectWorkersReply)).workers
 
 
 class _LeaseEntry(Struct):

@@ -84,11 +84,7 @@ class AttemptRunner:
             record.verdict = finding.verdict
             record.reason = finding.reason
             record.failure = finding.kind
-            if (
-                ending.interrupted
-                and self._has_ended_normally(ending.interrupted)
-                and finding.verdict is not Verdict.CANCELLED
-            ):
+            if self._has_ended_normally(ending.interrupted) and finding.verdict is not Verdict.CANCELLED:
                 record.exit_status = record.signal = None  # covey's signal is no part of its failure
             if "out" in values:
                 self._store_files(values["out"])

@@ -267,7 +267,7 @@ def run_numbers(database: Database) -> list[int]:
 def request_of(run: Run) -> RunRequest:
     request = run._decode(run._packed("request"), RunRequest, is_packed=True)
     folder = os.fsencode(os.path.realpath(folder_of(run)))
-    source = request.recipe
+    source = request.source
     source.path = source.path and os.path.normpath(os.path.join(folder, source.path))
     return request
 

@@ -143,10 +143,10 @@ NOT_BEGUN = "it has not begun"  # the stop reason of a server's run that waits f
 
 def _run_row(database: Database, request: RunRequest, matrix: Matrix, slots: int) -> tuple[object, ...]:
     """Returns the values of the columns started (or resumed), tasks, extent, slots, request and matrix."""
-    source = request.recipe
+    source = request.source
     if source.path and not source.is_uploaded:  # relative, so that a project can be moved with its store
         folder = os.fsencode(os.path.realpath(database.folder))
-        request = replace(request, recipe=replace(source, path=os.path.relpath(source.path, folder)))
+        request = replace(request, source=replace(source, path=os.path.relpath(source.path, folder)))
     return time.time(), len(matrix.positions()), matrix.extent, slots, pack(request), pack(matrix)
 
 

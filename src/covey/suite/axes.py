@@ -184,7 +184,8 @@ class Axes:
             elif key == "index" and not depth:
                 found = str(axis_values.index(value))
             elif key in _PATH_PARTS and not isinstance(found, dict):
-                found = [self._path_part(path, key) for path in ([found] if isinstance(found, str) else found)]
+                paths = [found] if isinstance(found, str) else found
+                found = [self._path_part(path, key) for path in paths]
             else:
                 of_text = _PATH_PARTS if depth else [*table, "index", *_PATH_PARTS]
                 hint = suggest(key, found if isinstance(found, dict) else of_text)

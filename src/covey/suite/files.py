@@ -223,7 +223,8 @@ def _path_of_header(parsed: Any, last_indexes: dict[KeyPath, int]) -> KeyPath:
 
 
 def _paths_within(value: Any, path: KeyPath) -> Iterator[KeyPath]:
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
         is_nested = isinstance(item, dict | list)
         if is_nested or isinstance(key, str):
             yield (*path, key)

@@ -1,4 +1,4 @@
-"""The sources from which an axis gets its values. To add one, subclass `Source`, and name it in `axes.SOURCES`."""
+"""The sources from which an axis gets its values. To add one, subclass `AxisSource`, and name it in `axes.SOURCES`."""
 
 import abc
 import os

@@ -1,7 +1,7 @@
 """The helper process that runs one command outside any slot, and kills all that comes of it.
 
-It does so when the command ends, or when the caller hangs up or dies. As the command's parent it also learns the exit
-status, which a caller that ignores SIGCHLD would lose.
+It does so when the command ends, or when the caller disconnects or dies. As the command's parent it also learns the
+exit status, which a caller that ignores SIGCHLD would lose.
 """
 
 import os

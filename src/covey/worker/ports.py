@@ -52,7 +52,8 @@ class PortReservations:
 
 def _lock_port(host: str, port: int, locks: contextlib.ExitStack) -> int:
     """Locks this port, or any free one for 0, and returns its number. It returns 0 if another gang has it."""
-    for number in [port] if port else random.sample(_RANGE, 200):
+    candidates = [port] if port else random.sample(_RANGE, 200)
+    for number in candidates:
         path, fd = open_lock_file(f"port-{number}")
         try:
             if try_lock(fd) and os.fstat(fd).st_nlink:  # its last holder may just have removed the file

@@ -20,7 +20,8 @@ class QemuDriver(Driver):
         self.done = settings.get("done") or r"^EXIT (?P<status>\d+)\r?$"
 
     def health(self) -> None:
-        if not shutil.which(program := self.settings["machine"][0]):
+        program = self.settings["machine"][0]
+        if not shutil.which(program):
             raise RunError(f"{program} is not installed")
 
     def launch(self, argv: Words, env: dict[str, str]) -> tuple[Words, dict[str, str]]:

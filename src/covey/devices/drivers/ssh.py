@@ -70,7 +70,8 @@ class SshDriver(ShellDriver):
         if not self._master:
             known = self._configuration()
             self._overrides = [f"-o{name}={own}" for name, own in _FOR_COMMANDS.items() if name in known]
-        if os.path.exists(socket := f"{self.folder}/ssh"):
+        socket = f"{self.folder}/ssh"
+        if os.path.exists(socket):
             os.unlink(socket)
         self._master, log = self.start(self._ssh("-M", "-N", "-o", "ControlPersist=no", command=[]))
         with log:

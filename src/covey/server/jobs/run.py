@@ -11,7 +11,7 @@ from typing import IO
 from msgspec import msgpack
 
 from covey.coordinator.control import Control
-from covey.coordinator.loop import RunSetup
+from covey.coordinator.loop import CoordinatorConfig
 from covey.coordinator.run import BROKEN, execute
 from covey.model.events import Event, RunStarted, TaskEnded, WorkerJoined, WorkerLeft
 from covey.model.worker import WorkerConfig
@@ -62,7 +62,7 @@ def coordinate(order: j.CoordinateRun, connection: ServerConnection) -> None:
             connection.backend_factory(order.workers, config, plan, files, bundle) as factory,
             contextlib.closing(reporter),
         ):
-            setup = RunSetup(factory, bundle.options, Control(), listener=reporter.on_event, server=reporter)
+            setup = CoordinatorConfig(factory, bundle.options, Control(), listener=reporter.on_event, server=reporter)
             execute(plan, bundle.request, database, setup, run)
 
 

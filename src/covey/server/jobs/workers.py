@@ -31,7 +31,7 @@ def inspect(order: j.InspectWorkers, connection: ServerConnection) -> None:
         workers = [registry.workers[name] for name in sorted(registry.workers)]
         devices = [replace(each.status, worker=worker.name) for worker in workers for each in worker.devices]
         inspections = [registry.inspections[name] for name in sorted(registry.inspections)]
-        connection.send(j.WorkersInspected(http.WorkerList(inspections, devices)))
+        connection.send(j.InspectWorkersReply(http.WorkerList(inspections, devices)))
 
 
 def hold(order: j.HoldDevice, connection: ServerConnection) -> None:
