@@ -25,7 +25,7 @@ def examples(name):
 
 
 def parse(line):
-    """As covey's command line would, without running it."""
+    """Parses a line as covey's command line would, without running it."""
     words = shlex.split(line, comments=True)
     words = words[: next((n for n, word in enumerate(words) if word[0] in "&|>"), len(words))]
     name = max((name for name in COMMANDS if words[: name.count(" ") + 1] == name.split()), key=len)
@@ -45,8 +45,11 @@ def test_every_help_has_an_example_that_parses(name):
         parse(line)
 
 
-def test_every_verdict_and_variable_is_described():
+def test_every_verdict_is_described():
     assert all(f"| `{verdict}` |" in PAGES["judging"].read_text() for verdict in covey.Verdict)
+
+
+def test_the_variables_that_are_described_are_those_that_are_read():
     source = "".join(path.read_text() for path in REPOSITORY.glob("src/covey/**/*.py"))
     read = set(re.findall(r'environ\.get\("(COVEY_\w+)', source)) - {
         "COVEY_GANG",
@@ -54,11 +57,12 @@ def test_every_verdict_and_variable_is_described():
         "COVEY_RANK",
         "COVEY_RESTART",
     }
-    assert len(read) > 5 and read == set(re.findall(r"\| `(COVEY_\w+)`", PAGES["setup"].read_text()))
+    assert len(read) > 5
+    assert read == set(re.findall(r"\| `(COVEY_\w+)`", PAGES["setup"].read_text()))
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_links_and_the_options_in_the_text_exist(name):
+def test_every_link_leads_somewhere(name):
     text = PAGES[name].read_text()
     for target, anchor in re.findall(
         r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
@@ -67,20 +71,31 @@ def test_links_and_the_options_in_the_text_exist(name):
         assert path.exists()
         titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles], target
-    for command, rest in re.findall(r"`(covey \w+)( [^`]*)`", text):
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_options_in_the_text_exist(name):
+    for command, rest in re.findall(r"`(covey \w+)( [^`]*)`", PAGES[name].read_text()):
         known = [
             flag for each in COMMANDS if each.startswith(command) for p in COMMANDS[each].params for flag in p.opts
         ]
         assert {*re.findall(r"(?<![\w-])--?[a-z][\w-]*", rest)} <= {*known, "--help"}, command + rest
-    assert name == "README" or f"(docs/{name}.md)" in PAGES["README"].read_text()
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES["README"].read_text()
+    assert [name for name in PAGES if name != "README" and f"(docs/{name}.md)" not in readme] == []
 
 
 class Page:
     """Hands out a page's examples in their order."""
 
     def __init__(self, name, project, request):
-        self.left, self.project, self.fixture = deque(examples(name)), project, request.getfixturevalue
-        self.spellings, self.servers = {}, []
+        self.left = deque(examples(name))
+        self.project = project
+        self.fixture = request.getfixturevalue
+        self.spellings = {}
+        self.servers = []
 
     def take(self, language):
         assert self.left[0][0] == language
@@ -99,7 +114,7 @@ class Page:
         return self.project.suite(text)
 
     def shell(self, *statuses):
-        """A status for each line; `...` if it serves until it is stopped, and None if other tests run it."""
+        """Runs the next shell example. Each line has a status, `...` if it serves, or None if other tests run it."""
         lines = self.take("sh").splitlines()
         for line, status in zip(lines, statuses, strict=True):
             if status is ...:
@@ -117,7 +132,8 @@ class Page:
 
     def stop_servers(self):
         while self.servers:
-            (server := self.servers.pop()).terminate()
+            server = self.servers.pop()
+            server.terminate()
             server.communicate()
 
 
@@ -147,9 +163,8 @@ def of_clusters(page):
     assert page.python(client, "print(run.ok)") == "True\n"
     page.spellings = {"mpiexec -n 9": shlex.join(mpiexec(2))}
     page.shell(0)
-    assert all(
-        (REPOSITORY / path).exists() for path in re.findall(r"\S+\.sbatch", page.take("sh"))
-    )  # see test_slurm.py
+    recipes = re.findall(r"\S+\.sbatch", page.take("sh"))  # test_slurm.py runs them
+    assert all((REPOSITORY / path).exists() for path in recipes)
 
 
 def of_command_line(page):
@@ -178,14 +193,17 @@ def of_daily_loop(page):
 def of_devices(page):
     require("gcc", "aarch64-linux-gnu-gcc", "qemu-aarch64")
     page.files(MAIN, "main.c")
-    (folder := page.project.folder.parent / "pi").mkdir()
+    folder = page.project.folder.parent / "pi"
+    folder.mkdir()
     with sshd(folder) as settings:
         page.spellings = {
             'kind = "ssh"\nhost = "pi.local"\n': declaration("pi", kind="ssh", **settings).partition("\n")[2]
         }
         project = page.suite()
         outcome = project.run("-k", "*target=host*", "-k", "*target=arm*")
-        assert outcome.status == 0 and len(outcome.tasks) == 4 and len(project.ids()) == 5
+        assert outcome.status == 0
+        assert len(outcome.tasks) == 4
+        assert len(project.ids()) == 5
         options = [*settings["options"], "-p", str(settings["port"]), "-i", settings["identity_file"]]
         page.spellings = {
             " [--discover] [--on WHERE]": "",
@@ -205,7 +223,8 @@ def of_drivers(page):
     page.files("[covey.drivers]\nwine = wine:Wine", "site/wine-1.dist-info/entry_points.txt")
     page.fixture("monkeypatch").setenv("PYTHONPATH", str(page.project / "site"))
     page.files("devices.w = { kind = 'wine', bottle = 'b' }\ntasks.t = { run = ['a.exe'], device = 'w' }", "w.toml")
-    assert page.project.covey("run", "w.toml").status == 0 and page.project.stdout("t") == b"b a.exe\n"
+    assert page.project.covey("run", "w.toml").status == 0
+    assert page.project.stdout("t") == b"b a.exe\n"
     assert '"bottle"' in page.project.covey("schema").out
 
 
@@ -282,7 +301,8 @@ def of_services(page):
 def of_serving(page):
     require("curl")
     require_modules("litestar")
-    page.spellings = {"/srv/covey -j": f"state --port {(port := free_port())} -j", "/srv/covey  ": "state >token"}
+    port = free_port()
+    page.spellings = {"/srv/covey -j": f"state --port {port} -j", "/srv/covey  ": "state >token"}
     page.shell(None, 0, ..., None)
     page.fixture("monkeypatch").setenv("COVEY_TOKEN", (page.project / "token").read_text().strip())
     covey.run(covey.Suite().task("t", run="true"), on=f"http://127.0.0.1:{port}")
@@ -293,14 +313,16 @@ def of_serving(page):
 
 def of_setup(page):
     page.shell(0)
-    assert page.suite().run().status == 0 and (page.project / "covey.schema.json").stat().st_size
+    assert page.suite().run().status == 0
+    assert (page.project / "covey.schema.json").stat().st_size
 
 
 def of_suites(page):
     page.files("", "tests/a.c", "tests/slow/b.c")
     page.files("-x", "tests/a.args")
     ids = page.suite("tasks.t.run = 'true {std} {cc.cmd} {seed} {args}'").ids()
-    assert len(ids) == 8 and ids[0] == "t[args=-x,cc=gcc,prog=tests/a.c,seed=1,std=c99]"
+    assert len(ids) == 8
+    assert ids[0] == "t[args=-x,cc=gcc,prog=tests/a.c,seed=1,std=c99]"
     matrix = "axes = { cc = ['tcc'], prog = ['t/big.c'] }\n[tasks.exec]\nresults.format = 'tap'\n"
     assert page.suite(matrix + "run = 'echo 1..1; echo not ok atomic {cc} {prog}'").run().only["verdict"] == "xfail"
 

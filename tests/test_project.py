@@ -12,11 +12,11 @@ from support import REPOSITORY, missing, require
 EXAMPLES = REPOSITORY / "examples"
 
 
-def test_the_shells_example(project):
+def test_the_shells_example_passes(project):
     assert project.run(EXAMPLES / "shells", "--state", "state").status == 0
 
 
-def test_the_compilers_example(project):
+def test_the_compilers_example_passes_but_for_its_known_failure(project):
     require("gcc", "clang", "tcc")
     outcome = project.run(EXAMPLES / "compilers", "--state", "state", "-s", "opt=-O2")
     assert len(outcome.tasks) == 15
@@ -26,10 +26,11 @@ def test_the_compilers_example(project):
 
 
 @pytest.mark.slow
-def test_the_devices_example(project):
+def test_the_devices_example_passes_on_its_devices(project):
     require("gcc", "aarch64-linux-gnu-gcc", "qemu-aarch64")
     outcome = project.run(EXAMPLES / "devices", "--state", "state")
-    assert outcome.status == 0 and sum(bool(task["device"]) for task in outcome.tasks) == 5
+    assert outcome.status == 0
+    assert sum(bool(task["device"]) for task in outcome.tasks) == 5
 
 
 @pytest.mark.slow
@@ -44,7 +45,8 @@ def test_the_incremental_example_reruns_only_what_an_edit_touched(project):
 
     everything = ran()
     builds = [f"build[cc={cc}]" for cc in ("gcc", "clang", "tcc")]
-    assert everything[:3] == builds and len(everything) == 12
+    assert everything[:3] == builds
+    assert len(everything) == 12
     assert ran() == []
     project.write("cases/sum.in", "1 2 +\n3 4 + 5 +  \n")
     assert ran() == [id for id in everything if "sum.in" in id]
@@ -60,7 +62,8 @@ def test_the_cpython_example_agrees_with_cpythons_runner(project):
     if not subprocess.check_output([sys.executable, EXAMPLES / "cpython/interpreters.py"]):
         missing("a Python with its test package")
     outcome = project.run(EXAMPLES / "cpython", "--state", "state", "-s", "mod=test_bool,test_unpack,test_glob")
-    assert outcome.status == 0 and len(outcome.cases) > 30
+    assert outcome.status == 0
+    assert len(outcome.cases) > 30
     subprocess.run([sys.executable, EXAMPLES / "cpython/check_counts.py", "state"], check=True)
 
 

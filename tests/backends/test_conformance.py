@@ -24,8 +24,10 @@ slow = pytest.mark.slow
     ]
 )
 def anywhere(request, project, monkeypatch):
+    """A project whose runs go to each backend in turn."""
     monkeypatch.setenv("LOG", str(project / "log"))
-    project.backend = name = request.param
+    name = request.param
+    project.backend = name
     if name == "server-shipped":
         request.getfixturevalue("server")
         yield project
@@ -54,7 +56,7 @@ def coordinator_of(process):
     return next(each for each in ranks if each.environ().get("PMI_RANK") == "0" and not each.name().startswith("task"))
 
 
-def test_verdicts_output_cases_and_metrics(anywhere):
+def test_a_suite_of_every_kind_of_task_gives_the_same_results(anywhere):
     anywhere.write("in $x'.txt", "hello\n")
     anywhere.write("expected/hello", "hello\n")
     anywhere.write("tool.sh", "#!/bin/sh\necho 1..2; echo ok 1 a; echo not ok 2 b\n", executable=True)
@@ -95,7 +97,8 @@ def test_verdicts_output_cases_and_metrics(anywhere):
 def test_many_short_tasks_run_once_each_and_on_every_slot(anywhere):
     outcome = anywhere.run("-a", "n=1..1500", "--", "echo {n}:{slot} >>$LOG")
     ran = [word.split(":") for word in anywhere.log()]
-    assert outcome.status == 0 and sorted(int(n) for n, _ in ran) == [*range(1, 1501)]
+    assert outcome.status == 0
+    assert sorted(int(n) for n, _ in ran) == [*range(1, 1501)]
     assert {slot for _, slot in ran} == {"0", "1"}
 
 
@@ -108,7 +111,7 @@ def test_no_task_waits_behind_a_long_one_while_a_slot_is_free(anywhere):
     assert outcome.status == 0
 
 
-def test_out_needs_children_and_the_cache(anywhere):
+def test_out_reaches_needs_and_children_fresh_or_from_the_cache(anywhere):
     anywhere.write("parts/a", "1")
     anywhere.write("parts/b", "2")
     anywhere.suite(r"""
@@ -130,11 +133,15 @@ def test_out_needs_children_and_the_cache(anywhere):
         run = '''for f in {root}/parts/*; do echo '{"name": "'${f##*/}'", "run": ["cat", "'$f'"]}'; done >{children}'''
     """)
     outcome = anywhere.run()
-    assert outcome.status == 0 and sorted(anywhere.log()) == ["build", *["use"] * 4]
-    assert anywhere.stdout("use[n=4]") == b"4 ran 12 3000000\n" and anywhere.stdout("split/b") == b"2"
-    assert all(task["cached"] for task in anywhere.run().tasks) and anywhere.log() == []
+    assert outcome.status == 0
+    assert sorted(anywhere.log()) == ["build", *["use"] * 4]
+    assert anywhere.stdout("use[n=4]") == b"4 ran 12 3000000\n"
+    assert anywhere.stdout("split/b") == b"2"
+    assert all(task["cached"] for task in anywhere.run().tasks)
+    assert anywhere.log() == []
     anywhere.write("parts/b", "3")
-    assert anywhere.run().status == 0 and anywhere.stdout("use[n=1]") == b"1 ran 13 3000000\n"
+    assert anywhere.run().status == 0
+    assert anywhere.stdout("use[n=1]") == b"1 ran 13 3000000\n"
 
 
 def test_a_timeout_gives_the_grace_and_leaves_nothing(anywhere):
@@ -151,10 +158,11 @@ def test_the_environment_is_the_workers_own(anywhere):
     assert anywhere.task('run = ["env", "-0"]').status == 0
     seen = {entry.partition(b"=")[0].decode() for entry in anywhere.stdout("t").split(b"\0") if entry}
     seen -= {"COLUMNS", "LINES"}  # readline may set them in this process, unknown to os.environ
-    assert seen - {*os.environ, "WORKER"} == {"COVEY_METRICS"} and "TEST_MARK" in seen
+    assert seen - {*os.environ, "WORKER"} == {"COVEY_METRICS"}
+    assert "TEST_MARK" in seen
 
 
-def test_pause_unpause_and_stop(anywhere):
+def test_running_tasks_obey_pause_unpause_and_stop(anywhere):
     process = anywhere.start_run("--timeout", "60", "-a", "n=1..3", "--", "sleep 999; : {n}")
     sleeps = anywhere.wait_for("sleep", 2)
     assert anywhere.covey("pause").status == 0
@@ -165,7 +173,9 @@ def test_pause_unpause_and_stop(anywhere):
     wait_until(lambda: {*anywhere.processes("sleep")} - {*sleeps})
     assert anywhere.covey("stop").status == 0
     outcome = anywhere.finish(process)
-    assert outcome.status == 1 and {*outcome.verdicts.values()} == {"cancelled"} and not anywhere.processes("sleep")
+    assert outcome.status == 1
+    assert {*outcome.verdicts.values()} == {"cancelled"}
+    assert not anywhere.processes("sleep")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -179,31 +189,40 @@ def test_a_signal_leaves_no_process_and_a_run_that_resumes(anywhere, number):
     process = anywhere.start_run()
     anywhere.wait_for("sleep", 4)
     wait_until(lambda: "3 pass" in anywhere.covey("status").out)
-    (coordinator_of(process) if number == signal.SIGKILL else process).send_signal(number)
+    target = coordinator_of(process) if number == signal.SIGKILL else process
+    target.send_signal(number)
     outcome = anywhere.finish(process)
     if number == signal.SIGTERM:
-        assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3 and outcome.status
+        assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3
+        assert outcome.status
         assert not anywhere.processes("sleep")
     wait_until(lambda: not anywhere.processes("sleep"), 30)
-    anywhere.log(), anywhere.write("log.go")
-    assert anywhere.run("--resume").status == 0 and sorted(anywhere.log()) == ["4", "5", "6"]
+    anywhere.log()
+    anywhere.write("log.go")
+    assert anywhere.run("--resume").status == 0
+    assert sorted(anywhere.log()) == ["4", "5", "6"]
 
 
 @slow
 def test_a_suspended_coordinator_keeps_its_tasks(anywhere, monkeypatch):
     if anywhere.server_url:
         pytest.skip("a server's run goes on without its client")
-    monkeypatch.setenv("COVEY_SILENCE", "6")
+    silence = 6
+    monkeypatch.setenv("COVEY_SILENCE", str(silence))
     process = anywhere.start_run("--", "echo ran >>$LOG; sleep 999 || true", process_group=0)
-    (sleep,), coordinator = anywhere.wait_for("sleep"), coordinator_of(process)
-    if anywhere.launcher:  # a rank has no terminal, so the system discards its wish to stop
+    (sleep,) = anywhere.wait_for("sleep")
+    coordinator = coordinator_of(process)
+    if anywhere.launcher:  # a rank has no terminal, so the system discards its SIGTSTP
         assert anywhere.covey("pause").status == 0
     else:
         coordinator.send_signal(signal.SIGTSTP)
         wait_until(lambda: coordinator.status() == psutil.STATUS_STOPPED)
-    time.sleep(7)
+    time.sleep(silence + 1)  # the agents must outlast their own timeout
     assert sleep.status() == psutil.STATUS_STOPPED
-    anywhere.covey("unpause") if anywhere.launcher else coordinator.resume()
+    if anywhere.launcher:
+        anywhere.covey("unpause")
+    else:
+        coordinator.resume()
     wait_until(lambda: sleep.status() == psutil.STATUS_SLEEPING)
     sleep.terminate()
     outcome = anywhere.finish(process)
@@ -227,7 +246,8 @@ def test_a_failing_check_keeps_every_task_from_running(anywhere):
         checks = { fine = ["true"], avx = "echo no such feature; false" }
         tasks.t.run = "echo ran >>$LOG"
     """).run("--wait", "0")
-    assert outcome.only["verdict"] == "error" and anywhere.log() == []
+    assert outcome.only["verdict"] == "error"
+    assert anywhere.log() == []
     assert "is left out: the check avx failed: exit status 1: no such feature" in outcome.only["reason"]
 
 
@@ -254,7 +274,8 @@ def test_a_gang_meets_at_its_port_and_its_helpers_are_stopped(anywhere):
         inputs = "member.py"
         expect = "expected"
     """).run()
-    assert outcome.status == 0 and len(outcome.tasks) == 4, outcome
+    assert outcome.status == 0, outcome
+    assert len(outcome.tasks) == 4, outcome
 
 
 def test_the_first_member_to_fail_stops_the_rest_and_is_named_first(anywhere):
@@ -266,7 +287,8 @@ def test_the_first_member_to_fail_stops_the_rest_and_is_named_first(anywhere):
         until [ -e $LOG ]; do sleep 0.02; done; exit 3
         '''
     """)
-    assert outcome.only["reason"] == "rank 1: exit status 3" and not anywhere.processes("sleep")
+    assert outcome.only["reason"] == "rank 1: exit status 3"
+    assert not anywhere.processes("sleep")
     assert re.search(
         r"(?s)rank 1 on \S+ fail.*I am 1.*rank 0 on \S+ cancelled: stopped after rank 1.*I am 0", outcome.out
     )
@@ -287,7 +309,7 @@ def test_pause_stop_and_timeout_cover_all_members(anywhere):
     assert not anywhere.processes("sleep")
 
 
-def test_gangs_recover_crowd_and_span_all_workers(anywhere):
+def test_each_shape_of_gang_gets_its_members(anywhere):
     outcome = anywhere.suite("""
         defaults.run = "[ {gang.rank}$COVEY_RESTART != 10 ] || kill -KILL $$"
         [tasks]
@@ -309,7 +331,7 @@ def test_gangs_recover_crowd_and_span_all_workers(anywhere):
 
 def test_a_task_that_stops_the_processes_above_it_still_times_out(anywhere):
     require("ps")
-    above = "slot=$PPID; keeper=$(ps -o ppid= $slot); owner=$(ps -o ppid= $keeper)"
+    above = "slot=$PPID; fork_server=$(ps -o ppid= $slot); owner=$(ps -o ppid= $fork_server)"
     agent = "case $(ps -ww -o args= $owner) in *covey.worker.agent*) kill -STOP $owner;; esac"
-    task = anywhere.task(f'run = "{above}; {agent}; kill -STOP $keeper $slot; sleep 99"\ntimeout = 1').only
+    task = anywhere.task(f'run = "{above}; {agent}; kill -STOP $fork_server $slot; sleep 99"\ntimeout = 1').only
     assert (task["verdict"], task["attempts"]) == ("timeout", 1)

@@ -133,10 +133,8 @@ def test_a_worker_whose_agent_died_comes_back_with_its_name_and_new_slots(connec
 def test_an_agent_of_another_version_is_not_started_again(listed):
     listed.receive_from(1, p.Version("0.0.1"))
     listed.advance(5)
-    assert (list(listed.addresses), listed.losses()) == (
-        [1],
-        [f"is left out: it has covey 0.0.1, and this is {p.version()}"],
-    )
+    assert list(listed.addresses) == [1]
+    assert listed.losses() == [f"is left out: it has covey 0.0.1, and this is {p.version()}"]
 
 
 def test_two_workers_with_one_name_get_two():

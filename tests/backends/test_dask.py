@@ -9,11 +9,10 @@ import socket
 import ssl
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from support import mpiexec, require_modules, wait_until
+from support import mpiexec, read_until, require_modules, wait_until
 
 import covey
 
@@ -26,33 +25,40 @@ def workers_of(outcome):
     return {task["worker"] for task in outcome.tasks}
 
 
-def test_only_holders_of_the_certificate_get_in(project, cluster):
+def test_the_scheduler_and_a_worker_listen_on_loopback_and_greet_no_stranger(cluster):
     (worker,) = cluster.workers("a")
-    assert cluster.join.stat().st_mode & 0o777 == 0o600
     for process in (cluster.scheduler, worker):
         (port,) = [each.laddr for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"]
         assert port.ip == "127.0.0.1"
         context = ssl.create_default_context()
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         greeting = b""  # Dask speaks first, to those whom it admits
         with contextlib.suppress(ssl.SSLError, ConnectionError), socket.create_connection(port, 10) as plain:
             greeting = context.wrap_socket(plain).recv(1)
         assert greeting == b""
 
+
+def test_only_holders_of_the_private_join_file_get_in(project, cluster):
     from covey.backends.dask.nodes import new_join, write_join
 
-    other, address = new_join(), json.loads(cluster.join.read_text())["address"]
+    cluster.workers("a")
+    assert cluster.join.stat().st_mode & 0o777 == 0o600
+    other = new_join()
+    address = json.loads(cluster.join.read_text())["address"]
     other.address = address
     write_join(other, "other.json")
     strangers = [address, address.replace("tls", "tcp"), "other.json"]
     for process in [project.start("run", "--on", on, "--", "touch", "ran") for on in strangers]:
         outcome = project.finish(process)
-        assert outcome.status == 3 and outcome.err.startswith("covey: cannot reach the Dask scheduler at"), outcome
+        assert outcome.status == 3, outcome
+        assert outcome.err.startswith("covey: cannot reach the Dask scheduler at"), outcome
     assert project.covey("worker", "other.json", "--wait", "2").status == 3
-    assert not (project / "ran").exists() and not (project / ".covey").exists()
+    assert not (project / "ran").exists()
+    assert not (project / ".covey").exists()
 
 
-def test_a_worker_may_join_during_a_run_and_labels_choose(project, cluster):
+def test_tasks_wait_for_workers_with_their_labels_to_join(project, cluster):
     project.suite("""
         axes.gpu = ["a100", "h100"]
         tasks.t = { run = "true", labels = { gpu = "{gpu}" } }
@@ -66,7 +72,13 @@ def test_a_worker_may_join_during_a_run_and_labels_choose(project, cluster):
     cluster.workers("b", options=["--label", "lab"], COVEY_LABELS="gpu=h100")
     outcome = project.finish(process)
     placed = {task["id"]: task["worker"] for task in outcome.tasks}
-    assert outcome.status == 0 and placed == {"t[gpu=a100]": "a", "t[gpu=h100]": "b", "lab": "b"}
+    assert outcome.status == 0
+    assert placed == {"t[gpu=a100]": "a", "t[gpu=h100]": "b", "lab": "b"}
+
+
+def test_only_keeps_a_run_to_the_workers_with_a_label(project, cluster):
+    cluster.workers("a", options=["--label", "gpu=a100"])
+    cluster.workers("b", options=["--label", "lab"], COVEY_LABELS="gpu=h100")
     assert workers_of(project.run("--only", "gpu=a*", "-a", "n=1..40", "--", "true {n}")) == {"a"}
     reason = project.run("--only", "night", "--wait", "0", "--", "true").only["reason"]
     assert "b has group=lab, and --only asks for group=night" in reason
@@ -79,21 +91,24 @@ def test_each_worker_has_its_own_resources(project, cluster):
         tasks.wide = { run = "echo {cpus} $CUDA_VISIBLE_DEVICES", cpus = 2, gpus = 2 }
         tasks.large = { run = "true", memory = "1.5G" }
     """).run()
-    assert [task["worker"] for task in outcome.tasks] == ["b", "a"] and project.stdout("wide") == b"2 4,5\n"
+    assert [task["worker"] for task in outcome.tasks] == ["b", "a"]
+    assert project.stdout("wide") == b"2 4,5\n"
     assert covey.open_run().slots == 4
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_the_tasks_of_a_dead_worker_run_elsewhere_at_once(project, cluster, number):
+def test_the_tasks_of_a_dead_worker_run_elsewhere_at_once(project, cluster, monkeypatch, number):
+    monkeypatch.setenv("COVEY_SILENCE", "1h")  # so the run cannot end by waiting for the worker's silence
     a, _ = cluster.workers("a", "b")
     process = project.start_run("--retries", "1", "-a", "n=1..2", "--", ON_A + "; false {n}")
     cluster.task_on("a")
     a.send_signal(number)
-    killed, outcome = time.monotonic(), project.finish(process)
-    assert time.monotonic() - killed < 12, "that is no sooner than a silent one"
+    outcome = project.finish(process)
     assert sorted((task["attempts"], task["lost_attempts"]) for task in outcome.tasks) == [(2, 0), (3, 1)]
-    assert sorted(project.log()) == ["a", *"bbbb"] and not project.processes("sleep")
-    assert "attempt 1 does not count: the worker a is lost" in outcome.out and "warning: a is lost" in outcome.out
+    assert sorted(project.log()) == ["a", *"bbbb"]
+    assert not project.processes("sleep")
+    assert "attempt 1 does not count: the worker a is lost" in outcome.out
+    assert "warning: a is lost" in outcome.out
 
 
 def test_a_task_that_may_not_run_again_is_an_error(project, cluster):
@@ -103,8 +118,10 @@ def test_a_task_that_may_not_run_again_is_an_error(project, cluster):
     cluster.task_on("a")
     a.kill()
     (lost,) = [task for task in project.finish(process).tasks if task["verdict"] != "pass"]
-    assert lost["verdict"] == "error" and lost["reason"].endswith("it has rerun = false")
-    assert project.run("--resume").status == 1 and sorted(project.log()) == ["a", "b"]
+    assert lost["verdict"] == "error"
+    assert lost["reason"].endswith("it has rerun = false")
+    assert project.run("--resume").status == 1
+    assert sorted(project.log()) == ["a", "b"]
 
 
 def test_every_task_that_may_have_run_twice_says_so(project, cluster):
@@ -113,7 +130,8 @@ def test_every_task_that_may_have_run_twice_says_so(project, cluster):
     script = "echo {n} >>log; [ $WORKER != a ] || [ {n} -lt 500 ] || kill -9 $(cat pid) || :"
     outcome = project.run("-a", "n=1..2000", "--", script)
     ran = project.log()
-    assert outcome.status == 0 and any(task["lost_attempts"] for task in outcome.tasks)
+    assert outcome.status == 0
+    assert any(task["lost_attempts"] for task in outcome.tasks)
     assert all(1 <= ran.count(task["axes"]["n"]) <= task["attempts"] for task in outcome.tasks)
 
 
@@ -134,8 +152,7 @@ def test_a_stopped_worker_ends_its_tasks_before_they_move_and_comes_back(project
     a.send_signal(signal.SIGSTOP)
     wait_until(lambda: (project / "log").read_text() == "a\nb\n")
     a.send_signal(signal.SIGCONT)
-    while b"is lost: nothing was heard of it for 5s" not in process.stdout.readline():
-        assert process.poll() is None
+    read_until(process, b"is lost: nothing was heard of it for 5s")
     assert next(line for line in process.stdout if not line.startswith(b"... ")) == b"a joins with 1 slot\n"
     project.write("go")
     task = project.finish(process).only
@@ -149,14 +166,17 @@ def test_a_dead_scheduler_leaves_a_run_that_resumes(project, cluster):
     wait_until(lambda: [task.why for task in covey.status().tasks] == ["", "", "waits for 1 cpu (0 free)"])
     cluster.scheduler.kill()
     outcome = project.finish(process)
-    assert outcome.status == 3 and "lost the Dask scheduler" in outcome.err, outcome
+    assert outcome.status == 3, outcome
+    assert "lost the Dask scheduler" in outcome.err, outcome
     assert [*outcome.verdicts.values()] == ["pass"] * 3 + ["cancelled"] * 3
     lost = [task["lost_attempts"] for task in outcome.tasks]
     assert (lost[:3], sorted(lost[3:])) == ([0, 0, 0], [0, 1, 1])
     wait_until(lambda: not project.processes("sleep"), 30)
-    project.log(), project.write("go")
+    project.log()
+    project.write("go")
     cluster.start_scheduler()  # with the same certificate and port, so the workers find it again
-    assert project.run("--resume").status == 0 and sorted(project.log()) == ["4", "5", "6"]
+    assert project.run("--resume").status == 0
+    assert sorted(project.log()) == ["4", "5", "6"]
     wait_until(
         lambda: project.covey("check", "--on", cluster.join).out.endswith("2 of 2 workers ready, with 2 slots\n")
     )
@@ -164,12 +184,14 @@ def test_a_dead_scheduler_leaves_a_run_that_resumes(project, cluster):
     assert [worker.wait(30) for worker in cluster.processes[1:3]] == [0, 0]
 
 
-def test_a_worker_on_which_everything_errs_is_set_aside(project, cluster):
+def test_a_worker_is_set_aside_only_if_its_errors_are_its_own(project, cluster):
     cluster.workers("a", "b")
     outcome = project.run("-a", "n=1..60", "--", "[ $WORKER = b ] || [ {n} -lt 9 ] || no-such-program; sleep 0.03")
-    assert outcome.status == 0 and re.search(r"warning: a is set aside: \d+ errors in a row", outcome.out), outcome
+    assert outcome.status == 0, outcome
+    assert re.search(r"warning: a is set aside: \d+ errors in a row", outcome.out), outcome
     outcome = project.run("-a", "n=1..60", "--", "no-such-program {n}")
-    assert {*outcome.verdicts.values()} == {"error"} and "set aside" not in outcome.out
+    assert {*outcome.verdicts.values()} == {"error"}
+    assert "set aside" not in outcome.out
 
 
 def test_preflight_compares_hosts_and_leaves_out_the_unfit(project, cluster):
@@ -185,14 +207,16 @@ def test_preflight_compares_hosts_and_leaves_out_the_unfit(project, cluster):
     """)
     outcome = project.covey("check", "--on", cluster.join)
     rows = [" ".join(line.split()) for line in outcome.out.splitlines()]
-    assert outcome.status == 1 and "* tool mycc MISSING * mycc 1.0 * mycc 2.0" in rows, outcome
+    assert outcome.status == 1, outcome
+    assert "* tool mycc MISSING * mycc 1.0 * mycc 2.0" in rows, outcome
     assert rows[-3:] == [
         "c is left out: the check library failed: exit status 1: libfoo is missing",
         "d lacks mycc",
         "2 of 4 workers ready, with 2 slots",
     ]
     outcome = project.run()
-    assert outcome.status == 0 and workers_of(outcome) == {"a", "b"}
+    assert outcome.status == 0
+    assert workers_of(outcome) == {"a", "b"}
     assert all(f"warning: {text}" in outcome.out for text in ("c is left out", "d lacks mycc", "mycc differs between"))
 
 
@@ -235,7 +259,8 @@ def test_stock_workers_serve_and_add_nothing_to_the_environment(project, cluster
     address = wait_until(lambda: file.exists() and file.read_text().endswith("}") and json.loads(file.read_text()))
     for on in (file, address["address"]):
         project.run_options = ["--on", on]
-        assert project.task('run = ["env", "-0"]').status == 0 and covey.open_run().slots == 3
+        assert project.task('run = ["env", "-0"]').status == 0
+        assert covey.open_run().slots == 3
     seen = {entry.partition(b"=")[0].decode() for entry in project.stdout("t").split(b"\0") if entry}
     assert seen - {*os.environ, "COVEY_METRICS"} == {"MKL_NUM_THREADS"} - {*os.environ}
 
@@ -260,7 +285,8 @@ def test_a_worker_with_another_covey_is_left_out(project, cluster):
     project.write("../old/sitecustomize.py", "import covey.version; covey.version.__version__ = '0.0.1'")
     cluster.workers("a", PYTHONPATH=str(project.folder.parent / "old"))
     outcome = project.run("--wait", "0", "--", "true")
-    assert outcome.only["verdict"] == "error" and "is left out: it has covey 0.0.1" in outcome.only["reason"]
+    assert outcome.only["verdict"] == "error"
+    assert "is left out: it has covey 0.0.1" in outcome.only["reason"]
 
 
 @pytest.mark.parametrize(
@@ -282,13 +308,12 @@ def test_a_gang_outlives_a_members_worker(project, cluster, options, verdict, lo
         case $WORKER in a) until [ -e done ]; do sleep 0.05; done ;; b) sleep 999 ;; c) sleep 0.5; touch done ;; esac
         '''
     """).start_run()
-    while b"the run has room for 1" not in process.stdout.readline():
-        assert process.poll() is None
-    (doomed,) = cluster.workers("b")
+    read_until(process, b"the run has room for 1")
+    (b,) = cluster.workers("b")
     cluster.task_on("b")
     cluster.workers("c", options=["--label", "spare"])
     wait_until((project / "spare-is-in").exists)
-    doomed.kill()
+    b.kill()
     task = project.finish(process).entries["t"]
     assert (task["verdict"], sorted(project.log())) == (verdict, log)
     assert verdict == "pass" or task["reason"].startswith("rank 1: the worker b is lost")

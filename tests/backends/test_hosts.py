@@ -1,10 +1,9 @@
 """Hosts that share a network and nothing else."""
 
 import shutil
-import time
 
 import pytest
-from support import REPOSITORY, require, wait_until
+from support import REPOSITORY, read_until, require, wait_until
 from support.clusters import Cluster, Network
 
 pytestmark = pytest.mark.slow
@@ -14,7 +13,7 @@ def test_the_compilers_example_survives_a_killed_worker_and_a_cut_one(project):
     require("gcc", "clang", "tcc")
     shutil.copytree(REPOSITORY / "examples/compilers", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".covey"))
     local = project.run("-s", "opt=all", "--timeout", "2m")
-    # On two hosts, gcc hangs until the test has struck, so that both have a task to lose.
+    # On two hosts, gcc hangs until the test has killed one and cut off the other, so that both have a task to lose.
     script = f'#!/bin/sh\n[ ! -e {project.folder.parent}/hang ] || sleep 999\nexec {shutil.which("gcc")} "$@"\n'
     slow = project.write("../slow/gcc", script, executable=True).parent
     hang = project.write("../hang")
@@ -29,27 +28,32 @@ def test_the_compilers_example_survives_a_killed_worker_and_a_cut_one(project):
             (workers[name],) = cluster.workers(name, launcher=network.on(name, project.folder), **path)
         project.launcher = network.on("head")
         process = project.start_run("-s", "opt=all", "--timeout", "2m")
-        _, cut_task = cluster.task_on("a"), cluster.task_on("b")
+        cluster.task_on("a")
+        cut_task = cluster.task_on("b")
         workers["a"].kill()
         network.cut_off("b")
-        cut = time.monotonic()
-        while b"b is lost" not in process.stdout.readline():
-            assert process.poll() is None
-        assert time.monotonic() - cut < 30 and not cut_task.is_running()
+        assert b"nothing was heard of it for 20s" in read_until(process, b"b is lost")
+        assert not cut_task.is_running()
         remote = project.finish(process)
-        assert remote.verdicts == local.verdicts and len(local.verdicts) == 75 and remote.status == 0
+        assert remote.verdicts == local.verdicts
+        assert len(local.verdicts) == 75
+        assert remote.status == 0
         assert {task["worker"] for task in remote.tasks if task["lost_attempts"]} == {"c"}
-        # Short tasks that were lined up behind the two count as lost too.
+        # Short tasks that were prefetched behind the two count as lost too.
         assert sum(task["lost_attempts"] for task in remote.tasks) >= 2
 
         hang.unlink()
         network.reconnect("b")
-        check = ("check", "--on", cluster.join)
-        table = wait_until(
-            lambda: "2 of 2 workers" in (out := project.covey(*check, launcher=project.launcher).out) and out, 120
-        )
+
+        def check_once_both_are_in():
+            out = project.covey("check", "--on", cluster.join, launcher=project.launcher).out
+            return "2 of 2 workers" in out and out
+
+        table = wait_until(check_once_both_are_in, seconds=120)
         assert "files in place shipped" in " ".join(table.split())
+        # The host that came back serves again, and files pass between hosts that share none.
         build = 'tasks.build = { run = "echo $WORKER >{out}/f", labels = { host = "b" } }'
         use = 'tasks.use = { run = "cat {needs.build}/f; cat covey.toml", labels = { host = "c" } }'
         outcome = project.suite(f"{build}\n{use}").run()
-        assert project.stdout("use") == b"b\n" and "it may have missed covey.toml" in outcome.entries["use"]["notes"][0]
+        assert project.stdout("use") == b"b\n"
+        assert "it may have missed covey.toml" in outcome.entries["use"]["notes"][0]

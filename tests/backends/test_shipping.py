@@ -1,6 +1,5 @@
-"""Files that travel to a worker, and the placement and checks that need no cluster to be seen."""
+"""Files that travel to a worker."""
 
-import hashlib
 import os
 import signal
 import subprocess
@@ -10,10 +9,6 @@ import pytest
 from support import require, wait_until
 
 import covey
-from covey.files.blobs import blob_path
-from covey.files.transfers import CHUNK_BYTES, FileTransfers
-from covey.model.attempt import FileEntry
-from covey.protocol.worker import FileChunk
 
 pytestmark = pytest.mark.slow
 
@@ -44,29 +39,28 @@ def test_a_task_gets_its_own_files_and_no_others(project):
     assert lines == ["outside", "header", "header", "linked", "odd", "-rw-r-----", "data/empty"]
     moved, *others = paths.split()
     assert others == [f"/usr{project.folder}", f"{project.folder}x"]
-    assert moved.startswith(f"-I{os.environ['TMPDIR']}/covey-") and moved.endswith(f"{project.folder}/x")
+    assert moved.startswith(f"-I{os.environ['TMPDIR']}/covey-")
+    assert moved.endswith(f"{project.folder}/x")
     assert project.stdout("second") == b"./data/deep/x\nx\n"
-    assert not (project / "litter").exists() and (project / "data/deep/x").read_text() == "x\n"
+    assert not (project / "litter").exists()
+    assert (project / "data/deep/x").read_text() == "x\n"
 
 
 def test_a_missed_file_gets_a_hint_even_if_the_task_passes(project):
     project.write("src/a.c", '#include "util.h"')
     project.write("src/util.h")
     project.write("helper.py")
-    notes = {
-        task["id"]: "".join(task["notes"])
-        for task in project.suite(f"""
-            [tasks]
-            header = {{ run = "cd src; cat util.h", inputs = "src/a.c" }}
-            module = {{ run = ["{sys.executable}", "-c", "import helper"] }}
-            silent = {{ run = "test -e helper.py" }}
-            vacuous = {{ run = "! grep -r TODO src" }}
-            unrelated = {{ run = "false" }}
-        """)
-        .run("--ship")
-        .tasks
-    }
-    assert "`inputs`" in notes["header"] and notes.pop("unrelated") == ""
+    outcome = project.suite(f"""
+        [tasks]
+        header = {{ run = "cd src; cat util.h", inputs = "src/a.c" }}
+        module = {{ run = ["{sys.executable}", "-c", "import helper"] }}
+        silent = {{ run = "test -e helper.py" }}
+        vacuous = {{ run = "! grep -r TODO src" }}
+        unrelated = {{ run = "false" }}
+    """).run("--ship")
+    notes = {task["id"]: "".join(task["notes"]) for task in outcome.tasks}
+    assert "`inputs`" in notes["header"]
+    assert notes.pop("unrelated") == ""
     missed = [note.removeprefix("it may have missed ").partition(":")[0] for note in notes.values()]
     assert missed == ["src/util.h", "helper.py", "helper.py", "src"]
 
@@ -106,73 +100,8 @@ def test_a_stop_cancels_a_transfer_and_leaves_no_part(project):
     files = project / ".covey/worker/files"
     wait_until(lambda: files.exists() and os.listdir(files))
     process.send_signal(signal.SIGINT)
-    assert project.finish(process).only["verdict"] == "cancelled" and os.listdir(files) == []
-
-
-@pytest.mark.parametrize("faults", [0, 2, 3])
-def test_a_damaged_transfer_is_tried_again(tmp_path, faults):
-    contents = [os.urandom(3 * CHUNK_BYTES + 1), b"small", b""]
-    files = [FileEntry(b"", 0, len(data), hashlib.sha256(data).hexdigest()) for data in contents]
-    for file, data in zip(files, contents, strict=True):
-        (tmp_path / file.digest).write_bytes(data)
-    wire, ended, state = [], {}, bytes(tmp_path / "state")
-    here = FileTransfers(state, wire.append, None, ended.__setitem__)
-    there = FileTransfers(b"", wire.append, lambda digest: bytes(tmp_path / digest), None)
-    assert len(here.fetch(files * 2)) == 3
-    for message in wire:
-        if isinstance(message, FileChunk) and len(message.data) == 1 and (faults := faults - 1) >= 0:
-            message.data = bytes([message.data[0] ^ 1])
-        here.on_chunk(message) if isinstance(message, FileChunk) else there.on_fetch(message)
-    assert [*ended] == [file.digest for file in (*files[1:], files[0])], "the small ones come first"
-    assert bool(ended[files[0].digest]) == (faults == 0) != os.path.exists(blob_path(state, files[0].digest))
-    assert not [name for name in os.listdir(tmp_path / "state/files") if "partial" in name] and not here.due_here
-
-
-def test_check_shows_this_host_alone_and_needs_no_suite(project):
-    assert project.covey("check").out.splitlines()[-1].startswith("1 of 1 worker ready")
-    project.write("probe.sh", "#!/bin/sh\nexit 0\n", executable=True)
-    suite = (
-        covey.Suite().check("own", ["./probe.sh"]).task("t", run="true", tools=["absent", "./probe.sh", sys.executable])
-    )
-    for host in covey.check(suite, ship=True):
-        assert host.tools == {"absent": None, sys.executable: f"Python {host.python}"} and not host.ok
-        assert host.checks == {"own": ""}
-    assert sorted(os.listdir()) == ["probe.sh"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--on", "dsak"], "--on dsak: there is no such backend or file; did you mean 'dask'?"),
-        (["--on", "head:8786"], "--on head:8786: there is no such backend or file; write tcp://head:8786"),
-        (["--on", "tcp://head"], "--on tcp://head: write a Dask scheduler's address as"),
-        (["--only", "=x"], "--only =x: write NAME=VALUE"),
-        (["--wait", "soon"], "--wait: expected seconds"),
-    ],
-)
-def test_mistakes_in_where_to_run(project, arguments, message):
-    assert project.refusal("run", *arguments, "--", "true").startswith(message)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("checks.a = 3", "covey.toml:1: checks.a: expected a shell string or a list of words, not 3"),
-        ("checks.a.timeout = 3", "covey.toml:1: checks.a: the check has no command"),
-        ("defaults.labels = { os = [] }", "covey.toml:1: defaults.labels.os: no worker can match an empty list"),
-        ("defaults.labels = 'os='", "covey.toml:1: defaults.labels: os=: write NAME=VALUE"),
-    ],
-)
-def test_mistakes_in_checks_and_labels(project, text, message):
-    assert project.suite(f'{text}\ntasks.t.run = "true"').refusal("run").startswith(message)
-
-
-@pytest.mark.parametrize(("module", "on"), [("distributed", "dask"), ("mpi4py", "mpi")])
-def test_a_missing_extra_is_one_line(project, module, on):
-    script = f"import sys; sys.modules['{module}'] = None; from covey.cli import main; main()"
-    outcome = subprocess.run([sys.executable, "-c", script, "run", "--on", on, "--", "true"], capture_output=True)
-    assert outcome.returncode == 2
-    assert outcome.stderr.decode() == f"covey: this needs {module}; run: pip install 'covey[{on}]'\n"
+    assert project.finish(process).only["verdict"] == "cancelled"
+    assert os.listdir(files) == []
 
 
 def test_a_result_that_lacked_a_file_is_not_cached_accepted_or_excused(project):
@@ -188,7 +117,8 @@ def test_a_result_that_lacked_a_file_is_not_cached_accepted_or_excused(project):
     """).run("--ship")
     assert outcome.verdicts == {"globbed": "pass", "hidden": "pass", "empty": "fail", "known": "error"}
     assert outcome.entries["globbed"]["notes"][0].startswith("it may have missed tests/a.t")
-    assert "add that to `inputs`" in project.covey("accept").out and (project / "expected").read_text() == "false"
+    assert "add that to `inputs`" in project.covey("accept").out
+    assert (project / "expected").read_text() == "false"
     assert [task["id"] for task in project.run("--ship").tasks if task["cached"]] == ["hidden"]
     assert project.run().verdicts == {"globbed": "fail", "hidden": "fail", "empty": "pass", "known": "xpass"}
 

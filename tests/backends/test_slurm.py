@@ -68,11 +68,11 @@ def test_a_recipe_runs_on_both_nodes_and_can_be_cancelled_and_resumed(project, s
         [ {n} -lt 30 ] || [ -e go ] || sleep 999; sleep 0.5; [ {n} != 3 ]'''
     """)
     submit = [*slurm, "sbatch", "--wait", "-N2", REPOSITORY / f"examples/slurm/{recipe}.sbatch", "--json", "r.jsonl"]
-    with subprocess.Popen(submit) as job:
+    with subprocess.Popen(submit) as sbatch:
         project.wait_for("sleep", 1)
         wait_until(lambda: "28 pass" in project.covey("status").out)
         subprocess.run([*slurm, "scancel", "1"], check=True)
-        job.wait(90)
+        sbatch.wait(90)
     # sbatch returns once the job is marked as cancelled, but it stays in the queue until its processes have ended.
     wait_until(lambda: not subprocess.run([*slurm, "squeue", "-h"], capture_output=True, check=True).stdout)
     verdicts = [entry["verdict"] for entry in read_entries("r.jsonl").values()]

@@ -24,12 +24,14 @@ SUITE = """
 
 @pytest.fixture
 def warm(project, monkeypatch):
+    """A project whose task is in the cache."""
     for name in ("src/a", "version", "second.in", "general.out", "include/a/b.h", "data/deep/x", "unrelated"):
         project.write(name)
     project.write("bin/mytool", "#!/usr/bin/env myshell\n", executable=True)
     project.write("bin/myshell", "#!/bin/sh\n", executable=True)
     monkeypatch.setenv("PATH", f"{project / 'early'}:{project / 'bin'}:{os.environ['PATH']}")
-    assert project.suite(SUITE).run().status == 0 and project.log() == ["ran"]
+    assert project.suite(SUITE).run().status == 0
+    assert project.log() == ["ran"]
     return project
 
 
@@ -42,7 +44,8 @@ def test_a_hit_brings_output_and_files(warm):
     os.utime(warm / "src/a")
     outcome = warm.run()
     assert (warm.log(), [task["cached"] for task in outcome.tasks]) == ([], [False, True])
-    assert "(1 cached)" in outcome.out and cache_line(warm, "t[f=src/a]").startswith("cache: hit")
+    assert "(1 cached)" in outcome.out
+    assert cache_line(warm, "t[f=src/a]").startswith("cache: hit")
     result = covey.open_run().result("t[f=src/a]")
     assert (result.stderr, result.files()) == (b"hello\n", {"kept": 0})
 
@@ -72,14 +75,14 @@ def test_a_change_misses_and_is_named(warm, file, content, named):
 
 
 @pytest.mark.parametrize(("name", "runs"), [("FLAVOUR", ["ran"]), ("LD_LIBRARY_PATH", ["ran"]), ("OTHER", [])])
-def test_variables_count_if_they_are_named_or_telling(warm, monkeypatch, name, runs):
+def test_variables_count_if_they_are_named_or_known_to_matter(warm, monkeypatch, name, runs):
     monkeypatch.setenv(name, "/x")
     warm.run()
     assert warm.log() == runs
 
 
 @pytest.mark.parametrize("options", [["--no-cache"], ["--repeat", "1"]])
-def test_options_that_pass_it_over(warm, options):
+def test_no_cache_and_repeat_run_the_task_again(warm, options):
     warm.run(*options)
     assert warm.log() == ["ran"]
 
@@ -140,10 +143,8 @@ def test_a_cached_shell_string_must_declare_its_tools(project, run):
 
 
 def test_an_input_that_matches_nothing_is_noted(project):
-    assert (
-        "no file matches scr/*.c of its `inputs`"
-        in project.task("run = ['true']\ninputs = 'scr/*.c'\ncache = true").out
-    )
+    outcome = project.task("run = ['true']\ninputs = 'scr/*.c'\ncache = true")
+    assert "no file matches scr/*.c of its `inputs`" in outcome.out
 
 
 def test_a_cached_parent_adds_its_children_again(project):

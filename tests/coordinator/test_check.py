@@ -1,24 +1,13 @@
-"""What `covey check` says of free space, and the settings of a device that could have no effect."""
+"""`covey check` on this host."""
 
+import os
 import subprocess
+import sys
 
 import pytest
 from support import missing, require
 
-from covey.model.worker import Inspection
-from covey.reports.hosts import host_lines
-from covey.reports.text import Palette
-
-GIB = 1 << 30
-
-
-def test_hosts_share_a_column_only_if_their_free_space_is_nearly_equal():
-    spaces = {"a": 100 * GIB, "b": 2 * GIB, "c": 104 * GIB, "d": 0}
-    workers = [Inspection(name, covey="1", slots=1, scratch_free=free) for name, free in spaces.items()]
-    lines = [" ".join(line.split()) for line in host_lines(None, workers, Palette(False))]
-    assert lines[0] == "a, c b d"
-    assert "scratch free 100 GiB to 104 GiB 2 GiB 0 bytes" in lines
-    assert lines[-2:] == ["d has no room for scratch folders (0 bytes free)", "3 of 4 workers ready, with 3 slots"]
+import covey
 
 
 @pytest.mark.parametrize(
@@ -30,25 +19,21 @@ def test_a_host_whose_scratch_folder_is_full_is_not_ready(project, mount, status
     if subprocess.run([*launcher, "true"], capture_output=True).returncode:
         missing("the right to mount")
     outcome = project.covey("check", launcher=launcher)
-    assert outcome.status == status and ("has no room for scratch folders" in outcome.out) == bool(status)
+    assert outcome.status == status
+    assert ("has no room for scratch folders" in outcome.out) == bool(status)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ('kind = "ssh", host = "board.invalid", count = 2', "devices.d.count: `host` names one device"),
-        ('kind = "adb", serial = "S1", count = 2', "devices.d.count: `serial` names one device"),
-        ('kind = "simctl", udid = "U", count = 2', "devices.d.count: `udid` names one device"),
-        ('kind = "ssh", host = "board.invalid", port = 0', "devices.d.port: give a port"),
-        ('kind = "command", shutdown = "true"', "devices.d.shutdown: covey shuts down only what it has booted"),
-    ],
-)
-def test_a_setting_that_could_have_no_effect_is_refused(project, settings, message):
-    project.suite(f'devices.d = {{ {settings} }}\ntasks.t = {{ run = "true", device = "d" }}')
-    assert message in project.refusal("list")
+def test_check_shows_this_host_alone_and_needs_no_suite(project):
+    assert project.covey("check").out.splitlines()[-1].startswith("1 of 1 worker ready")
 
 
-def test_a_count_numbers_the_hosts_of_boards(project):
-    project.suite('devices.d = { kind = "ssh", host = "b{device.index}.invalid", count = 2 }\ntasks.t.run = "true"')
-    require("ssh")
-    assert project.covey("devices").out.count("free") == 2
+def test_check_probes_tools_and_runs_shipped_checks_but_leaves_no_file(project):
+    project.write("probe.sh", "#!/bin/sh\nexit 0\n", executable=True)
+    suite = (
+        covey.Suite().check("own", ["./probe.sh"]).task("t", run="true", tools=["absent", "./probe.sh", sys.executable])
+    )
+    for host in covey.check(suite, ship=True):
+        assert host.tools == {"absent": None, sys.executable: f"Python {host.python}"}
+        assert not host.ok
+        assert host.checks == {"own": ""}
+    assert sorted(os.listdir()) == ["probe.sh"]

@@ -22,6 +22,10 @@ BUILD_AND_TEST = """
 def test_a_task_gets_the_out_of_the_one_that_it_needs(project):
     assert project.suite(BUILD_AND_TEST).run().status == 0
     assert project.stdout("test[cc=tcc,n=2]") == b"tcc 2\n"
+
+
+def test_the_reproduce_line_brings_the_out_of_a_need(project):
+    project.suite(BUILD_AND_TEST).run()
     line = project.covey("show", "test[cc=tcc,n=2]").out.partition("reproduce: ")[2]
     environment = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     assert subprocess.check_output(line, shell=True, cwd="/", env=environment) == b"tcc 2\n"
@@ -65,7 +69,7 @@ def test_needs_match_on_the_axes_that_both_have(project):
         ("a.run = 'x'\ng = { needs = 'a', expect = 'f' }", "a group has no command"),
     ],
 )
-def test_mistakes_in_needs(project, tasks, message):
+def test_a_mistake_in_needs_is_refused(project, tasks, message):
     assert message in project.suite(f"[tasks]\n{tasks}").refusal("run")
 
 
@@ -79,7 +83,7 @@ def test_a_task_that_spoils_its_needed_files_harms_no_other(project):
     assert project.run("-j1").status == 0
 
 
-def test_differential_testing(project):
+def test_a_needs_out_can_be_the_expected_file(project):
     project.suite("""
         axes = { n = [1, 2, 3], cc = ["same", "other"] }
         tasks.ref.run = "test {n} = 3 || echo same {n} >{out}/out"
@@ -96,16 +100,21 @@ def with_children(project, *children, fields=""):
     return project.suite(f"axes.n = [7]\n[tasks.t]\nrun = '{script}'\nover = 'n'\n{fields}").run()
 
 
-def test_children_run_and_their_parent_ends_with_them(project):
+@pytest.fixture
+def tree(project):
+    """The outcome of a task whose children need each other, and one of which has a child that fails."""
     project.write("more", '{"name": "deep", "run": "exit 3"}')
-    outcome = with_children(
+    return with_children(
         project,
         {"name": "b", "run": "cat {needs.a}/g {needs.parent}/f"},
         {"name": "a", "run": "echo {n} >{out}/g", "timeout": 9.5},
         {"name": "x::[y]", "run": "cat more >{children}"},
         {"name": "after", "run": ["true"], "needs": ["x::[y]"]},
     )
-    assert outcome.verdicts == {
+
+
+def test_children_run_and_their_parent_ends_with_them(tree):
+    assert tree.verdicts == {
         "t[n=7]": "fail",
         "t[n=7]/b": "pass",
         "t[n=7]/a": "pass",
@@ -113,8 +122,14 @@ def test_children_run_and_their_parent_ends_with_them(project):
         "t[n=7]/after": "blocked",
         "t[n=7]/x%3A%3A%5By%5D/deep": "fail",
     }
+    assert tree.entries["t[n=7]"]["reason"].startswith("2 of 4 children red")
+
+
+def test_a_child_gets_the_out_of_its_parent_and_of_a_sibling(project, tree):
     assert project.stdout("t[n=7]/b") == b"7\nmade\n"
-    assert outcome.entries["t[n=7]"]["reason"].startswith("2 of 4 children red")
+
+
+def test_failed_reruns_the_whole_tree_of_a_red_parent(project, tree):
     assert len(project.run("--failed").tasks) == 6
 
 
@@ -133,7 +148,8 @@ def test_children_run_and_their_parent_ends_with_them(project):
 )
 def test_a_bad_line_is_an_error_and_adds_nothing(project, line, reason):
     task = with_children(project, {"name": "a", "run": "true"}, line).only
-    assert task["verdict"] == "error" and reason in task["reason"]
+    assert task["verdict"] == "error"
+    assert reason in task["reason"]
 
 
 @pytest.mark.parametrize("spoil", ["mkfifo", "mkdir", "true"])
@@ -168,7 +184,10 @@ def test_the_summary_tells_of_tasks_that_a_known_failure_has_switched_off(projec
     assert "1 task did not run for a need that is skip or xfail; gate: needs all (skip)" in outcome.out
 
 
-def test_a_task_or_child_that_is_to_run_on_a_device_must_have_one(project):
+def test_a_task_that_is_to_run_on_a_device_must_have_one(project):
     assert "add device =" in project.suite("tasks.t = { run = 'true', where = 'device' }").refusal("run")
+
+
+def test_a_child_that_is_to_run_on_a_device_must_have_one(project):
     project.write("line", '{"name": "c", "run": "true", "where": "device"}')
     assert "add device =" in project.task("run = 'cat line >{children}'").only["reason"]

@@ -21,9 +21,13 @@ SUITE = """
 
 @pytest.fixture
 def running(project):
+    """The process of a run whose two slow tasks have started. It is stopped if the test leaves it running."""
     process = project.suite(SUITE).start_run("-j3")
     wait_until(lambda: (project / "up1").exists() and (project / "up2").exists())
-    return process
+    yield process
+    if process.returncode is None:
+        process.terminate()
+        project.finish(process)
 
 
 def states(**options):
@@ -45,10 +49,21 @@ def test_status_says_what_runs_and_why_the_rest_wait(project, running):
         "waiting  group: needs slow[n=1] and 1 more",
         "Run 1 is running: no result yet; 6 to go",
     ]
+
+
+def test_a_pattern_that_matches_no_unfinished_task_is_refused(project, running):
     assert "matches no unfinished task" in project.refusal("pause", "-k", "x")
+
+
+def test_stop_returns_once_every_task_is_cancelled(project, running):
     assert project.covey("stop").status == 0
     assert covey.open_run().counts == {"cancelled": 6}
     assert project.finish(running).status == 1
+
+
+def test_a_stopped_run_is_over_and_cannot_be_paused(project, running):
+    project.covey("stop")
+    project.finish(running)
     assert "Run 1 is over" in project.covey("status").out
     assert "nothing to pause" in project.refusal("pause")
 
@@ -60,10 +75,16 @@ def test_pause_freezes_processes_and_timeouts(project):
     covey.pause()  # a command could take the whole timeout to start
     wait_until(lambda: frozen(project))
     project.write("go")
-    time.sleep(3)
-    assert set(states().values()) == {"paused"} and "without -k" in project.refusal("unpause", "-k", "*")
+    time.sleep(3)  # the task's whole timeout
+    assert set(states().values()) == {"paused"}
     project.covey("unpause")
     assert project.finish(process).status == 0
+
+
+def test_a_paused_run_is_unpaused_only_as_a_whole(project, running):
+    covey.pause()
+    assert "without -k" in project.refusal("unpause", "-k", "*")
+    covey.unpause()
 
 
 def test_one_task_is_paused_while_the_rest_go_on(project, running):
@@ -103,13 +124,16 @@ def test_with_several_runs_one_must_be_named(project, running):
     other = project.start("run", "--", "sleep", "999")
     wait_until(lambda: len(covey.list_runs()) == 2)
     assert "name one of 1, 2" in project.refusal("stop")
-    assert "still running" in project.refusal("rm", "1")
     for number, process in ((2, other), (1, running)):
         covey.stop(number, at_once=True)
         assert project.finish(process).status == 1
 
 
-def test_only_the_owner_can_steer(project):
+def test_a_running_run_cannot_be_removed(project, running):
+    assert "still running" in project.refusal("rm", "1")
+
+
+def test_only_the_owner_can_stop_a_run(project):
     if os.geteuid():
         missing("root, to be another user")
     with tempfile.TemporaryDirectory(dir="/tmp") as state:

@@ -300,3 +300,43 @@ def test_resume_tries_a_service_again_that_did_not_start(project):
     assert project.run().only["verdict"] == "error"
     project.write("mended")
     assert project.run("--resume").only["verdict"] == "pass"
+
+
+DIES_SLOWLY_AFTER_A_CLIENT = """
+import socket, time
+server = socket.create_server(("127.0.0.1", 0))
+print("port", server.getsockname()[1], "ok", flush=True)
+server.accept()[0].close()
+time.sleep(0.5)
+raise SystemExit(1)
+"""
+
+
+CLIENT = f"{sys.executable} -c 'import socket, sys; sys.exit(not socket.create_connection((\"127.0.0.1\", {{s.port}})).recv(1))'"
+
+
+def test_a_service_that_ends_just_after_a_known_failure_gets_a_warning(project):
+    project.write("server.py", DIES_SLOWLY_AFTER_A_CLIENT)
+    project.suite(f"""
+        services.s = {{ run = ["{sys.executable}", "server.py"], ready = 'port (?P<port>\\d+) ok' }}
+        tasks.t = {{ run = '''{CLIENT} ''', xfail = "known" }}
+        tasks.u = {{ run = "sleep 2" }}
+    """)
+    outcome = project.run("-j1")
+    assert "warning: the service s ended with exit status 1 just after t, and may have failed it" in outcome.out
+
+
+def test_a_known_failure_of_a_task_with_a_service_is_not_cached(project):
+    project.suite("""
+        services.s = { run = "echo up; sleep 99", ready = "up" }
+        tasks.t = { run = "exit 1", services = "s", xfail = "known", cache = true, tools = [] }
+    """).run()
+    assert not project.run().only["cached"]
+
+
+def test_a_flaky_task_names_the_service_that_died_in_its_first_attempt(project):
+    project.suite("""
+        services.s = { run = "echo pid $$.; exec sleep 99", ready = 'pid (?P<pid>.*)[.]' }
+        tasks.t = { run = "test -e once && exit; touch once; kill {s.pid}; exit 1", retries = 1 }
+    """)
+    assert "(the service s was killed by SIGTERM during the task)" in project.run().only["reason"]

@@ -375,3 +375,28 @@ def test_a_helper_that_cannot_start_is_seen_although_the_others_end_at_once(proj
     project.write("worker", "#!/bin/sh\n", executable=True)
     fields = f"run = {run}\ninputs = 'worker'\ngang = {{ roles = {{ worker = 1, server = 1 }}, helpers = ['server'] }}"
     assert {*project.task(fields, "-j2", "--repeat", "10", *options).verdicts.values()} == {"error"}
+
+
+WITH_A_HELPER = """
+gang = {{ roles = {{ srv = 1, w = 1 }}, helpers = ["srv"], oversubscribe = true }}
+run = 'if [ {{gang.role}} = srv ]; then {helper}; touch up; exec sleep 99; fi; until [ -e up ]; do sleep 0.05; done; echo w'
+"""
+
+
+@pytest.mark.parametrize(("printed", "verdict"), [("srv", "pass"), ("wrong", "fail")])
+def test_a_stopped_helpers_output_is_compared_with_its_expected_file(project, printed, verdict):
+    project.write("srv.out", "srv\n")
+    project.write("w.out", "w\n")
+    fields = WITH_A_HELPER.format(helper=f"echo {printed}") + 'expect = "{gang.role}.out"'
+    assert project.task(fields).only["verdict"] == verdict
+
+
+def test_a_sanitizers_report_from_a_stopped_helper_gets_a_note(project):
+    report = "a.c:3:9: runtime error: signed integer overflow"
+    (note,) = project.task(WITH_A_HELPER.format(helper=f"echo {report} >&2")).only["notes"]
+    assert note == f"rank 0 (srv): it was stopped after a sanitizer's report: {report}"
+
+
+def test_an_xfail_that_covers_a_helpers_failure_says_so(project):
+    task = project.task(WITH_A_HELPER.format(helper="exit 1") + 'xfail = "known"').only
+    assert (task["verdict"], task["notes"]) == ("xfail", ["the xfail covers a helper, rank 0 (srv): exit status 1"])

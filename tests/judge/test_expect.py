@@ -150,3 +150,23 @@ def test_silent_tasks_of_which_none_has_an_expected_file_get_a_warning(project):
     suite = "axes.p = ['a', 'b']\n[tasks.t]\nrun = 'true'\nexpect = '%s/{p}'"
     assert "no task of t has an expected file such as rihgt/" in project.suite(suite % "rihgt").run().out
     assert "warning" not in project.suite(suite % "right").run().out
+
+
+def test_an_expected_file_that_was_rewritten_before_a_timeout_is_an_error_and_no_retry_passes(project):
+    project.write("f.out", "hi\n")
+    fields = (
+        'run = "grep -q no f.out || { echo no >f.out; sleep 99; }; echo no"\ntimeout = 1\nexpect = "f.out"\nretries = 1'
+    )
+    task = project.task(fields.replace("{ ", "{{ ").replace(" }", " }}")).only
+    assert (task["verdict"], task["attempts"]) == ("error", 1)
+
+
+def test_a_rewrite_of_the_expected_file_that_restores_its_time_is_an_error(project):
+    project.write("f.out", "hi\n")
+    task = project.task('run = "touch -r f.out t; echo no >f.out; touch -r t f.out; echo no"\nexpect = "f.out"').only
+    assert task["verdict"] == "error"
+
+
+def test_a_chmod_of_the_expected_file_is_no_rewrite(project):
+    project.write("f.out", "hi\n")
+    assert project.task('run = "chmod 600 f.out; echo hi"\nexpect = "f.out"').only["verdict"] == "pass"

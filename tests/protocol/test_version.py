@@ -50,7 +50,8 @@ def test_a_worker_with_another_field_in_a_message_is_left_out(project, monkeypat
     """
     shims.install(project, monkeypatch, agents_case_has_another_field)
     outcome = project.run("--ship", "--wait=0", "--", "true")
-    assert outcome.status and "is left out: it has covey" in outcome.out
+    assert outcome.status
+    assert "is left out: it has covey" in outcome.out
 
 
 def test_a_local_run_does_not_compute_it(project):

@@ -20,19 +20,22 @@ class Simulation:
     """Plays the workers and the connections between processes."""
 
     def __init__(self, *capacities, seed=0):
-        self.rng, self.fair_share = random.Random(seed), FairShareScheduler()
+        self.rng = random.Random(seed)
+        self.fair_share = FairShareScheduler()
         self.workers = [
             Worker(str(n), each, {"host": [str(n)]}, 1000 * n, True, spare_slots=9, address=f"at {n}")
             for n, each in enumerate(capacities)
         ]
-        self.runs, self.up, self.down, self.running, self.verdicts = {}, {}, {}, [], {}
+        self.runs = {}
+        self.from_runs = {}
+        self.to_runs = {}
+        self.running = []
+        self.verdicts = {}
 
     def submit(self, run, user, tasks, priority=0, max_cpus=None):
-        self.runs[run], self.up[run], self.down[run] = (
-            scheduler_for(tasks, shares_workers=True, max_cpus=max_cpus),
-            deque(),
-            deque(),
-        )
+        self.runs[run] = scheduler_for(tasks, shares_workers=True, max_cpus=max_cpus)
+        self.from_runs[run] = deque()
+        self.to_runs[run] = deque()
         self.fair_share.enter(run, user, priority)
         for worker in self.workers:
             self.feed(run, m.WorkerAdded(copied(worker)))
@@ -49,14 +52,16 @@ class Simulation:
             elif isinstance(instruction, m.RecordResult):
                 self.verdicts[run, instruction.record.id] = instruction.record.verdict
             elif isinstance(instruction, m.EndRun):
-                self.up[run].append(None)
+                self.from_runs[run].append(None)
         if update := scheduler.demand_update():
-            self.up[run].append(copied(update))
+            self.from_runs[run].append(copied(update))
         scheduler.validate()
         self.check()
 
     def check(self):
-        cpus, memory, gpus = Counter(), Counter(), Counter()
+        cpus = Counter()
+        memory = Counter()
+        gpus = Counter()
         for _, start in self.running:
             oversubscribes = start.task.gang and start.task.gang.shape.oversubscribe
             for rank, member in enumerate(start.members or [start]):
@@ -64,23 +69,27 @@ class Simulation:
                 memory[member.slot // 1000] += start.task.demand.memory
                 gpus.update((member.slot // 1000, gpu) for gpu in member.gpus)
         for number, worker in enumerate(self.workers):
-            assert cpus[number] <= worker.capacity.cpus and memory[number] <= worker.capacity.memory
+            assert cpus[number] <= worker.capacity.cpus
+            assert memory[number] <= worker.capacity.memory
         assert max(gpus.values(), default=1) == 1
 
     def deliver_one(self):
-        if not (connections := [(run, way) for way in (self.up, self.down) for run in way if way[run]]):
+        """Delivers the next message of a random connection, and says whether there was one."""
+        connections = [(run, queues) for queues in (self.from_runs, self.to_runs) for run in queues if queues[run]]
+        if not connections:
             return False
-        run, way = self.rng.choice(connections)
-        message = way[run].popleft()
-        if way is self.down:
+        run, queues = self.rng.choice(connections)
+        message = queues[run].popleft()
+        if queues is self.to_runs:
             self.feed(run, message)
             return True
         if message is None:
-            del self.runs[run], self.up[run], self.down[run]
-        for other, granted in (
-            self.fair_share.on_demand(run, message) if message else self.fair_share.leave(run)
-        ).items():
-            self.down[other].append(copied(granted))
+            del self.runs[run], self.from_runs[run], self.to_runs[run]
+            grants = self.fair_share.leave(run)
+        else:
+            grants = self.fair_share.on_demand(run, message)
+        for other, granted in grants.items():
+            self.to_runs[other].append(copied(granted))
         return True
 
     def settle(self):
@@ -129,7 +138,8 @@ def test_small_tasks_starve_no_large_one_of_any_run():
     simulation.play(10)
     simulation.submit(2, "b", Tasks(1, lambda _: {"gang": gang(8)}))
     simulation.play(40)
-    assert (2, "t[n=0]") in simulation.verdicts and (1, "t[n=20]") in simulation.verdicts
+    assert (2, "t[n=0]") in simulation.verdicts
+    assert (1, "t[n=20]") in simulation.verdicts
 
 
 def test_no_resource_is_used_twice_and_every_run_ends():
@@ -138,10 +148,8 @@ def test_no_resource_is_used_twice_and_every_run_ends():
         capacities = [
             Resources(rng.randint(1, 4), rng.randint(0, 4), rng.randint(0, 2)) for _ in range(rng.randint(1, 3))
         ]
-        simulation, sizes = (
-            Simulation(*capacities, seed=seed),
-            {run: rng.randint(1, 12) for run in range(1, rng.randint(2, 5))},
-        )
+        simulation = Simulation(*capacities, seed=seed)
+        sizes = {run: rng.randint(1, 12) for run in range(1, rng.randint(2, 5))}
 
         def fields(_position, rng=rng):
             shape = gang(rng.choice([0, 2, 3]), rng.random() < 0.2, rng.random() < 0.2)
@@ -152,9 +160,12 @@ def test_no_resource_is_used_twice_and_every_run_ends():
         for _ in range(20_000):
             if due and rng.random() < 0.2:
                 run = due.pop(0)
-                simulation.submit(run, rng.randint(1, 2), Tasks(sizes[run], fields), 0, rng.choice([None, None, 1, 2]))
+                simulation.submit(
+                    run, rng.randint(1, 2), Tasks(sizes[run], fields), max_cpus=rng.choice([None, None, 1, 2])
+                )
             elif simulation.running and rng.random() < 0.3:
                 simulation.end(rng.choice(simulation.running))
             elif not (simulation.deliver_one() or simulation.running or due):
                 break
-        assert not simulation.runs and len(simulation.verdicts) == sum(sizes.values()), seed
+        assert not simulation.runs, seed
+        assert len(simulation.verdicts) == sum(sizes.values()), seed

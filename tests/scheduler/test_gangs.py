@@ -15,16 +15,19 @@ class Simulation:
     """Plays the workers, and checks every slot that is given."""
 
     def __init__(self, rng):
-        self.rng, self.scheduler, self.workers, self.gone = (
-            rng,
-            scheduler_for(Tasks(24, self.fields)),
-            [],
-            set(),
-        )
-        self.slots_of, self.starts, self.verdicts, self.closed, self.moved = {}, {}, {}, False, 0
+        self.rng = rng
+        self.scheduler = scheduler_for(Tasks(24, self.fields))
+        self.workers = []
+        self.gone = set()
+        self.slots_of = {}
+        self.starts = {}
+        self.verdicts = {}
+        self.closed = False
+        self.moved = 0
 
     def join(self):
-        capacity, number = Resources(self.rng.randint(1, 4), self.rng.randint(0, 4)), len(self.workers)
+        capacity = Resources(self.rng.randint(1, 4), self.rng.randint(0, 4))
+        number = len(self.workers)
         self.workers.append(
             Worker(str(number), capacity, {"host": [f"h{number // 2}"]}, 1000 * number, True, spare_slots=9)
         )
@@ -38,12 +41,14 @@ class Simulation:
     def feed(self, event):
         for instruction in self.scheduler.handle(event):
             if isinstance(instruction, m.StartAttempt):
-                shape, key = instruction.task.gang and instruction.task.gang.shape, instruction.task.id
-                self.starts[key], self.slots_of[key] = (
-                    instruction,
-                    [member.slot for member in instruction.members] or [instruction.slot],
-                )
-                assert len(instruction.members) == (shape.size or self.places_for(instruction.task) if shape else 0)
+                shape = instruction.task.gang and instruction.task.gang.shape
+                key = instruction.task.id
+                self.starts[key] = instruction
+                self.slots_of[key] = [member.slot for member in instruction.members] or [instruction.slot]
+                if shape:
+                    assert len(instruction.members) == (shape.size or self.places_for(instruction.task))
+                else:
+                    assert not instruction.members
                 assert not self.gone & {slot // 1000 for slot in self.slots_of[key]}
             elif isinstance(instruction, m.MoveMember) and instruction.placement:
                 self.slots_of[self.moving][instruction.rank] = instruction.placement.slot
@@ -63,10 +68,13 @@ class Simulation:
         return len({worker.host for worker in able} if task.gang.shape.spread else able)
 
     def check(self):
-        slots, cpus, memory = [slot for own in self.slots_of.values() for slot in own], Counter(), Counter()
+        slots = [slot for own in self.slots_of.values() for slot in own]
+        cpus = Counter()
+        memory = Counter()
         assert len(set(slots)) == len(slots)
         for key, own in self.slots_of.items():
-            task, on = self.starts[key].task, Counter(slot // 1000 for slot in own)
+            task = self.starts[key].task
+            on = Counter(slot // 1000 for slot in own)
             if task.gang and task.gang.shape.spread:
                 assert len({self.workers[slot // 1000].host for slot in own}) == len(own)
             for number, members in on.items():
@@ -74,16 +82,19 @@ class Simulation:
                 cpus[number] += min(members * task.demand.cpus, most)
                 memory[number] += members * task.demand.memory
         for number, worker in enumerate(self.workers):
-            assert cpus[number] <= worker.capacity.cpus and memory[number] <= worker.capacity.memory
+            assert cpus[number] <= worker.capacity.cpus
+            assert memory[number] <= worker.capacity.memory
 
     def end(self, key):
         del self.slots_of[key]
         self.feed(ended(self.starts.pop(key)))
 
     def move_a_member(self, key):
-        start, slots = self.starts[key], self.slots_of[key]
+        start = self.starts[key]
+        slots = self.slots_of[key]
         if len(slots) > 1 and not start.task.gang.shape.oversubscribe:
-            self.moving, before = key, slots[1]
+            self.moving = key
+            before = slots[1]
             self.feed(m.MemberLost(start.position, 1))
             if slots[1] == before:
                 self.end(key)
@@ -92,28 +103,34 @@ class Simulation:
 def test_gangs_get_all_their_slots_or_none_and_never_deadlock():
     moved = started = 0
     for seed in range(400):
-        simulation = Simulation(rng := random.Random(seed))
+        rng = random.Random(seed)
+        simulation = Simulation(rng)
         for _ in range(rng.randint(1, 4)):
             simulation.join()
         simulation.feed(m.RunOpened())
         while simulation.slots_of:
-            key, draw = rng.choice(sorted(simulation.slots_of)), rng.random()
+            key = rng.choice(sorted(simulation.slots_of))
+            draw = rng.random()
             if draw < 0.03:
                 simulation.join()
             elif draw < 0.2:
                 simulation.move_a_member(key)
             else:
                 simulation.end(key)
-        assert simulation.closed and len(simulation.verdicts) == 24, seed
+        assert simulation.closed, seed
+        assert len(simulation.verdicts) == 24, seed
         assert all(r.verdict is Verdict.PASS or "needs" in r.reason for r in simulation.verdicts.values()), seed
-        moved, started = moved + simulation.moved, started + sum(bool(r.attempts) for r in simulation.verdicts.values())
-    assert moved > 50 and started > 5000
+        moved += simulation.moved
+        started += sum(bool(r.attempts) for r in simulation.verdicts.values())
+    assert moved > 50
+    assert started > 5000
 
 
 def test_a_stream_of_small_tasks_does_not_starve_a_gang():
     scheduler, running = on_one_host(Tasks(1000, lambda at: {"gang": gang(4)} if at == 10 else {}), Resources(4))
     order = [start.position for start in running]
     while 10 not in order:
-        running += (new := starts(scheduler.handle(ended(running.pop(0)))))
+        new = starts(scheduler.handle(ended(running.pop(0))))
+        running += new
         order += [start.position for start in new]
     assert order == [*range(11)]

@@ -41,7 +41,7 @@ def test_tasks_that_one_need_sets_free_are_made_one_by_one():
     assert (tasks.made, scheduler.has_more) == (3, False)
 
 
-def test_a_stop_is_heard_amid_skipped_tasks():
+def test_a_stop_is_obeyed_amid_skipped_tasks():
     scheduler, first = on_one_host(Tasks(10**7, lambda _: {"skip": "no"}), Resources(1))
     assert len(first) == BATCH
     assert scheduler.has_more
@@ -56,7 +56,8 @@ def test_small_tasks_do_not_starve_a_large_one(small, large):
     scheduler, order = on_one_host(Tasks(100, lambda n: {"demand": large if n == 2 else small}), Resources(4, 4, 4))
     for start in order:
         order += starts(scheduler.handle(ended(start)))
-    assert [start.position for start in order[:3]] == [0, 1, 2] and len(order) == 100
+    assert [start.position for start in order[:3]] == [0, 1, 2]
+    assert len(order) == 100
 
 
 def test_tasks_that_wait_for_a_gpu_leave_the_cores_to_others():
@@ -64,32 +65,41 @@ def test_tasks_that_wait_for_a_gpu_leave_the_cores_to_others():
     assert [start.position for start in on_one_host(tasks, Resources(3, 0, 1))[1]] == [0, 50, 51]
 
 
-def test_short_tasks_travel_in_bulk_and_long_ones_singly():
-    def packet(seconds, **history):
-        scheduler, (first,) = opened(Tasks(10_000), hosts(Resources(1)), expected=history)
-        return len(starts(scheduler.handle(ended(first, seconds=seconds))))
+def starts_after_a_task_of(seconds, history):
+    scheduler, (first,) = opened(Tasks(10_000), hosts(Resources(1)), expected=history)
+    return len(starts(scheduler.handle(ended(first, seconds=seconds))))
 
-    assert [packet(0), packet(0.009), packet(0.1), packet(1)] == [1 + BATCH, 71, 8, 1]
-    assert packet(0, **{"t[n=4]": 30.0}) == 3
+
+@pytest.mark.parametrize(("seconds", "count"), [(0, 1 + BATCH), (0.009, 71), (0.1, 8), (1, 1)])
+def test_the_shorter_a_task_was_the_more_are_prefetched(seconds, count):
+    assert starts_after_a_task_of(seconds, history={}) == count
+
+
+def test_prefetching_ends_at_a_task_that_the_history_says_is_long():
+    assert starts_after_a_task_of(0, history={"t[n=4]": 30.0}) == 3
 
 
 def test_a_slot_that_falls_idle_gets_what_another_has_prefetched():
     scheduler, (first, other) = opened(Tasks(100), hosts(Resources(1), Resources(1)))
     prefetched = starts(scheduler.handle(ended(first, seconds=0)))
-    while not isinstance((instruction := scheduler.handle(ended(other))[-1]), m.SendOrder):
+    instruction = other
+    while not isinstance(instruction, m.SendOrder):
         other = instruction
-    assert instruction == m.SendOrder(first.slot, ReturnPrefetched()) and len(prefetched) > 10
+        instruction = scheduler.handle(ended(other))[-1]
+    assert instruction == m.SendOrder(first.slot, ReturnPrefetched())
+    assert len(prefetched) > 10
     (moved,) = scheduler.handle(m.TaskReturned(prefetched[-1].position))
     assert (moved.slot, moved.position) == (other.slot, prefetched[-1].position)
 
 
-def test_labelled_tasks_travel_in_bulk_while_another_worker_has_nothing_to_do():
+def test_labelled_tasks_are_prefetched_while_another_worker_has_nothing_to_do():
     tasks = Tasks(2000, lambda _: {"demand": Resources(labels=(("os", ("b",)),))})
     scheduler, (first,) = opened(tasks, hosts(Resources(1), Resources(1), os=["a", "b"]))
     while scheduler.has_more:
         assert scheduler.handle(m.WorkContinued()) == []
     packet = starts(scheduler.handle(ended(first, seconds=0)))
-    assert {start.slot for start in packet} == {100} and len(packet) > 200
+    assert {start.slot for start in packet} == {100}
+    assert len(packet) > 200
 
 
 def test_a_large_task_is_not_starved_on_many_workers():
@@ -97,7 +107,8 @@ def test_a_large_task_is_not_starved_on_many_workers():
     scheduler, order = opened(tasks, hosts(*[Resources(4)] * 3))
     for start in order:
         order += starts(scheduler.handle(ended(start)))
-    assert [start.position for start in order].index(12) < 24 and len(order) == 500
+    assert [start.position for start in order].index(12) < 24
+    assert len(order) == 500
 
 
 def test_the_wait_for_a_worker_counts_neither_pauses_nor_preflights():
@@ -108,7 +119,8 @@ def test_the_wait_for_a_worker_counts_neither_pauses_nor_preflights():
     scheduler.handle(m.TimePassed(99))
     assert len(scheduler.handle(m.PauseRequested(False))) == 1
     *finishes, close = scheduler.handle(m.TimePassed(1))
-    assert [instruction.record.verdict for instruction in finishes] == [Verdict.ERROR] * 2 and close == m.EndRun("")
+    assert [instruction.record.verdict for instruction in finishes] == [Verdict.ERROR] * 2
+    assert close == m.EndRun("")
 
 
 def test_failures_from_before_a_restart_count_towards_the_limit():
@@ -140,5 +152,7 @@ def test_a_thousand_different_waits_neither_spin_nor_are_all_looked_at():
     scheduler, instructions = on_one_host(tasks, Resources(2, 3000))
     for position in range(1000):
         (start,) = [instruction for instruction in instructions if isinstance(instruction, m.StartAttempt)]
-        assert start.position == position and not scheduler.has_more and tasks.made < position + 100
+        assert start.position == position
+        assert not scheduler.has_more
+        assert tasks.made < position + 100
         instructions = scheduler.handle(ended(start))

@@ -17,26 +17,45 @@ class Simulation:
     """Plays the workers and the user, and checks every instruction."""
 
     def __init__(self, rng):
-        self.rng, self.returned, self.fan_ins = rng, 0, rng.choice([[0], [0, 0, 1, 3], [0, 0, 1, 3]])
-        self.usual, self.is_cluster = rng.choice([ONE_CPU, None]), rng.random() < 0.6
-        self.workers, self.removed, self.broken, self.tries, self.bad_workers = [], set(), set(), Counter(), 0
-        self.slot_queues, self.frozen, self.verdicts, self.closed = {}, set(), {}, None
-        self.needs, self.children, self.attempts = {}, {}, Counter()
-        self.paused, self.held, self.stopped, self.size = False, set(), False, rng.randint(1, 40)
-        fields, edges = [self.fields() for _ in range(self.size)], self.edges(self.size)
+        self.rng = rng
+        self.returned = 0
+        self.fan_ins = rng.choice([[0], [0, 0, 1, 3], [0, 0, 1, 3]])
+        self.usual = rng.choice([ONE_CPU, None])
+        self.is_cluster = rng.random() < 0.6
+        self.workers = []
+        self.removed = set()
+        self.broken = set()
+        self.tries = Counter()
+        self.bad_workers = 0
+        self.slot_queues = {}
+        self.frozen = set()
+        self.verdicts = {}
+        self.closed = None
+        self.needs = {}
+        self.children = {}
+        self.attempts = Counter()
+        self.paused = False
+        self.paused_tasks = set()
+        self.stopped = False
+        self.size = rng.randint(1, 40)
+        fields = [self.fields() for _ in range(self.size)]
+        edges = self.edges(self.size)
         self.needs |= {f"t[n={n}]": [f"t[n={need}]" for need in edges[n]] for n in edges}
         order = iter(rng.sample(range(self.size), self.size))
-        tasks, limit = Tasks(self.size, fields.__getitem__, edges), rng.choice([None, None, None, 4])
-        self.scheduler = Scheduler(m.SchedulerConfig(tasks, order, limit, worker_timeout=2 * self.is_cluster))
+        tasks = Tasks(self.size, fields.__getitem__, edges)
+        limit = rng.choice([None, None, None, 4])
+        self.scheduler = Scheduler(m.SchedulerConfig(tasks, order, limit, worker_timeout=2 if self.is_cluster else 0))
 
     def join(self):
-        rng, number = self.rng, len(self.workers)
+        rng = self.rng
+        number = len(self.workers)
         capacity = Resources(rng.randint(1, 4), rng.randint(0, 4), rng.randint(0, 2))
         lacks = frozenset([b"cc"] if rng.random() < 0.2 else [])
         self.workers.append(
             Worker(str(number), capacity, {"os": [rng.choice("ab")]}, 10 * number, self.is_cluster, lacks)
         )
-        self.broken |= {number} if rng.random() < 0.2 else set()
+        if rng.random() < 0.2:
+            self.broken.add(number)
         self.feed(m.WorkerAdded(self.workers[-1]))
 
     def lose(self, worker):
@@ -44,7 +63,8 @@ class Simulation:
         self.feed(m.WorkerRemoved(worker.name, "is lost"))
         for slot in worker.slots:
             while slot in self.slot_queues:
-                event = ended(start := self.take(slot, 0), Verdict.ERROR)
+                start = self.take(slot, 0)
+                event = ended(start, Verdict.ERROR)
                 event.attempt.lost = True
                 self.feed(event)
                 assert start.task.rerun or start.task.id in self.verdicts
@@ -59,7 +79,7 @@ class Simulation:
     def fields(self):
         rng = self.rng
         demand = Resources(rng.choice([1, 1, 1, 2, 3, 0]), rng.choice([0, 0, 1, 3]), rng.choice([0, 0, 0, 1, 2]))
-        skip = "no" * (rng.random() < 0.05)
+        skip = "no" if rng.random() < 0.05 else ""
         labelled = Resources(labels=(("os", (rng.choice("abc"),)),))
         demand = rng.choice([demand, labelled, ONE_CPU, ONE_CPU, self.usual or demand])
         return {
@@ -86,30 +106,43 @@ class Simulation:
             gpus = [gpu for start in running for gpu in start.gpus]
             assert sum(start.cpus for start in running) <= worker.capacity.cpus
             assert sum(start.task.demand.memory for start in running) <= worker.capacity.memory
-            assert len(set(gpus)) == len(gpus) and set(gpus) <= set(range(worker.capacity.gpus))
+            assert len(set(gpus)) == len(gpus)
+            assert set(gpus) <= set(range(worker.capacity.gpus))
 
     def on_StartAttempt(self, start):
-        key, worker = start.task.id, self.workers[start.slot // 10]
-        assert start.slot in worker.slots and key not in self.in_slots() and key not in self.verdicts
-        assert worker.name not in self.removed and worker.has(start.task.demand.labels)
-        assert worker.lacks.isdisjoint(start.task.tools) and (start.task.rerun or not start.losses)
-        assert not (self.stopped or self.paused)
-        assert not any(start.task.id.startswith(id) for id in self.held)
+        key = start.task.id
+        worker = self.workers[start.slot // 10]
+        assert start.slot in worker.slots
+        assert key not in self.in_slots()
+        assert key not in self.verdicts
+        assert worker.name not in self.removed
+        assert worker.has(start.task.demand.labels)
+        assert worker.lacks.isdisjoint(start.task.tools)
+        assert start.task.rerun or not start.losses
+        assert not self.stopped
+        assert not self.paused
+        assert not any(start.task.id.startswith(id) for id in self.paused_tasks)
         assert all(self.verdicts[need] in (Verdict.PASS, Verdict.FLAKY) for need in self.needs[key])
         assert (start.cpus, len(start.gpus)) == (start.task.demand.cpus or worker.capacity.cpus, start.task.demand.gpus)
         self.attempts[key] += 1
-        assert start.attempt == self.attempts[key] <= start.task.retries + 1 + start.losses and start.losses < 3
-        (queue := self.slot_queues.setdefault(start.slot, [])).append(start)
+        assert start.attempt == self.attempts[key] <= start.task.retries + 1 + start.losses
+        assert start.losses < 3
+        queue = self.slot_queues.setdefault(start.slot, [])
+        queue.append(start)
         assert len(queue) == 1 or all(
             each.task.rerun and each.cpus == 1 and not each.task.demand.memory for each in queue
         )
 
     def on_RecordResult(self, finish):
-        key, verdict = finish.record.id, finish.record.verdict
-        assert key not in self.verdicts and key not in self.in_slots()
+        key = finish.record.id
+        verdict = finish.record.verdict
+        assert key not in self.verdicts
+        assert key not in self.in_slots()
         assert verdict.red or not any(self.verdicts[child].red for child in self.children.get(key, ()))
-        if not verdict.red and (attempts := finish.record.attempts):
-            assert not attempts[-1].lost and len(attempts) == self.attempts[key]
+        attempts = finish.record.attempts
+        if attempts and not verdict.red:
+            assert not attempts[-1].lost
+            assert len(attempts) == self.attempts[key]
             assert (verdict is Verdict.FLAKY) == (attempts[-1].verdict is Verdict.PASS and self.tries[key] > 0)
         assert all(child in self.verdicts for child in self.children.get(key, ()))
         if verdict in (Verdict.PASS, Verdict.BLOCKED):
@@ -139,7 +172,8 @@ class Simulation:
             self.bad_workers += 1
 
     def on_EndRun(self, close):
-        assert not (self.closed or self.in_slots())
+        assert not self.closed
+        assert not self.in_slots()
         self.closed = close
 
     def end_one(self):
@@ -152,7 +186,8 @@ class Simulation:
             self.returned += 1
             self.feed(m.TaskReturned(start.position))
             return
-        verdict, children = rng.choice([Verdict.PASS] * 8 + [Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL]), []
+        verdict = rng.choice([Verdict.PASS] * 8 + [Verdict.FAIL, Verdict.ERROR, Verdict.XFAIL])
+        children = []
         verdict = Verdict.ERROR if slot // 10 in self.broken else verdict
         self.tries[start.task.id] += verdict is Verdict.FAIL
         if verdict is Verdict.PASS and rng.random() < 0.15:
@@ -176,7 +211,7 @@ class Simulation:
             self.paused = True
             self.feed(m.PauseRequested(True))
         elif draw < 0.13:
-            self.held.add(f"t[n={some[0]}]")
+            self.paused_tasks.add(f"t[n={some[0]}]")
             self.feed(m.PauseRequested(True, some))
         elif draw < 0.16:
             self.feed(m.ProcessSuspended(True))
@@ -190,7 +225,8 @@ class Simulation:
         elif self.slot_queues:
             self.end_one()
         else:
-            self.paused, self.held = False, set()
+            self.paused = False
+            self.paused_tasks = set()
             self.feed(m.PauseRequested(False))
 
 
@@ -201,7 +237,7 @@ def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
     returned = bad_workers = 0
     for seed in seeds:
         simulation = Simulation(random.Random(seed))
-        for _ in range(1 + 2 * simulation.is_cluster):
+        for _ in range(3 if simulation.is_cluster else 1):
             simulation.join()
         simulation.feed(m.RunOpened())
         for _ in range(2000):
@@ -215,5 +251,7 @@ def test_each_task_gets_one_verdict_and_no_resource_is_exceeded(seeds):
             if not simulation.closed.stop_reason or simulation.attempts[key] or "/" in key
         ]
         assert all(key in simulation.verdicts for key in must_end), seed
-        returned, bad_workers = returned + simulation.returned, bad_workers + simulation.bad_workers
-    assert returned > 10 and bad_workers > 3
+        returned += simulation.returned
+        bad_workers += simulation.bad_workers
+    assert returned > 10
+    assert bad_workers > 3

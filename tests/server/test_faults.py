@@ -1,13 +1,10 @@
 """The server, and the parts that it shares with other runs, when something unforeseen happens."""
 
-import gc
 import hashlib
 import socket
 
 import pytest
 from support import wait_until
-
-from covey.coordinator.run import rare_collections
 
 
 @pytest.mark.slow
@@ -23,13 +20,3 @@ def test_an_upload_that_a_stop_cuts_off_is_told_to_try_again(server):
     assert answer.endswith(b"the server is stopping\n")
     assert not [*server.state.glob("users/1/files/*")]
     server.start()
-
-
-def test_overlapping_runs_leave_the_collector_as_they_found_it():
-    usual = gc.get_threshold()
-    first = rare_collections()
-    first.__enter__()
-    with rare_collections():
-        first.__exit__(None, None, None)
-        assert gc.get_threshold()[0] > usual[0]
-    assert gc.get_threshold() == usual

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import COVEY, missing
+from support import COVEY
 
 import covey
 from covey.slot.capture import KEPT_AT_EACH_END
@@ -52,15 +52,8 @@ def test_the_environment_is_the_callers_plus_env(project):
     given = {name: os.environ[name] for name in ("PATH", "TEST_MARK")}
     project.run(env={**given, "COVEY_TOKEN": "secret"})
     seen = dict(line.split("=", 1) for line in project.stdout("t").decode().splitlines())
-    assert {
-        name: value
-        for name, value in seen.items()
-        if not name.startswith(("COVEY_SLOT", "COVEY_METRICS")) and "__CF" not in name
-    } == {
-        **given,
-        "A": "own",
-        "B": "1",
-    }
+    added = [name for name in seen if name.startswith(("COVEY_SLOT", "COVEY_METRICS")) or "__CF" in name]
+    assert {name: seen[name] for name in seen if name not in added} == {**given, "A": "own", "B": "1"}
 
 
 def test_a_program_is_found_on_the_tasks_own_path(project):
@@ -69,8 +62,8 @@ def test_a_program_is_found_on_the_tasks_own_path(project):
     assert project.stdout("t") == b"found\n"
 
 
-def test_tasks_inherit_no_descriptor_and_no_ignored_signal(project):
-    def spoil():
+def test_tasks_inherit_no_ignored_or_blocked_signal(project):
+    def ignore_and_block():
         for number in (signal.SIGINT, signal.SIGCHLD, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
@@ -78,12 +71,17 @@ def test_tasks_inherit_no_descriptor_and_no_ignored_signal(project):
     project.suite("""
         axes.signal = ["INT", "PIPE", "USR1", "USR2"]
         tasks.dies.run = "kill -{signal} $$"
-        tasks.files.run = "for fd in 3 4 5 6 7 8 9; do if test -e /dev/fd/$fd; then exit 1; fi; done"
+        tasks.lives.run = "true"
     """)
-    with open(os.devnull) as inherited:
-        outcome = project.run(preexec_fn=spoil, pass_fds=[inherited.fileno()])
+    outcome = project.run(preexec_fn=ignore_and_block)
     assert [task["signal"] for task in outcome.tasks] == ["SIGINT", "SIGPIPE", "SIGUSR1", "SIGUSR2", None]
-    assert outcome.verdicts["files"] == "pass"
+    assert outcome.verdicts["lives"] == "pass"
+
+
+def test_tasks_inherit_no_descriptor(project):
+    project.suite('tasks.t.run = "for fd in 3 4 5 6 7 8 9; do if test -e /dev/fd/$fd; then exit 1; fi; done"')
+    with open(os.devnull) as inherited:
+        assert project.run(pass_fds=[inherited.fileno()]).only["verdict"] == "pass"
 
 
 def test_scratch_is_empty_for_each_attempt_and_removed(project):
@@ -98,9 +96,11 @@ def test_scratch_is_empty_for_each_attempt_and_removed(project):
     )
     first, second = (project.stdout("t", "--attempt", number).decode().splitlines() for number in "12")
     assert outcome.only["attempts"] == 2
-    assert len(first) == len(second) == 1 and first != second
+    assert len(first) == len(second) == 1
+    assert first != second
     assert os.path.dirname(first[0]) == str(project / "fast")
-    assert os.listdir("fast") == [] and (project / "covey.toml").exists()
+    assert os.listdir("fast") == []
+    assert (project / "covey.toml").exists()
 
 
 @pytest.mark.slow
@@ -140,11 +140,15 @@ def test_large_commands_and_outputs_cross_in_one_slot(project):
     assert project.run("-j1").status == 0
 
 
-def test_out_is_kept_by_hash(project):
+def test_only_the_plain_files_of_out_are_kept(project):
     script = "cd {out}; mkdir d; echo same >d/a; echo same >b; ln -s /etc/passwd link; mkfifo pipe"
-    task = project.run("-a", "n=1,2", "--", script).tasks[0]
+    task = project.run("--", script).only
     assert task["files"] == {"b": 5, "d/a": 5}
     assert task["notes"] == ["did not keep {out}/pipe, which is no plain file"]
+
+
+def test_equal_files_of_out_are_kept_once(project):
+    project.run("-a", "n=1,2", "--", "cd {out}; mkdir d; echo same >d/a; echo same >b; ln -s /etc/passwd link")
     assert covey.open_run().result("cmd[n=1]").read_file("d/a") == b"same\n"
     assert len([path for path in (project / ".covey/files").rglob("*") if path.is_file()]) == 1
 
@@ -161,8 +165,10 @@ def test_times_and_memory_are_the_tasks_own(project):
         tasks.nap.run = ["sleep", "0.3"]
     """)
     hog, nap = project.run("-j1").tasks
-    assert hog["cpu_seconds"] >= 0.3 and 100 << 20 < hog["peak_memory"] < 200 << 20
-    assert nap["seconds"] >= 0.3 > nap["cpu_seconds"] and nap["peak_memory"] is None
+    assert hog["cpu_seconds"] >= 0.3
+    assert 100 << 20 < hog["peak_memory"] < 200 << 20
+    assert nap["seconds"] >= 0.3 > nap["cpu_seconds"]
+    assert nap["peak_memory"] is None
 
 
 def peak_memory_of_covey(*arguments):
@@ -177,7 +183,8 @@ def peak_memory_of_covey(*arguments):
 def test_huge_output_is_cut_with_flat_memory(project):
     assert peak_memory_of_covey("run", "--", f"echo first; head -c {2 << 30} /dev/zero; echo last") < 100 << 20
     kept = project.stdout("cmd")
-    assert kept.startswith(b"first\n") and kept.endswith(b"last\n")
+    assert kept.startswith(b"first\n")
+    assert kept.endswith(b"last\n")
     assert f"[covey: {(2 << 30) + 11 - 2 * KEPT_AT_EACH_END:,} bytes cut here]".encode() in kept
 
 
@@ -192,35 +199,3 @@ def test_judging_sees_the_part_that_is_cut(project):
     outcome = project.run()
     assert outcome.verdicts == {"same": "pass", "differs": "fail", "cases": "fail", "cases::1": "fail"}
     assert "@@ -499997,7 +499997,7 @@" in outcome.out
-
-
-def test_default_slots_follow_the_affinity(project):
-    if not hasattr(os, "sched_setaffinity"):
-        missing("CPU affinity")
-    one_core = [min(os.sched_getaffinity(0))]
-    assert (
-        "in 1 slot\n"
-        in project.run("-a", "n=1..4", "--", "true", preexec_fn=lambda: os.sched_setaffinity(0, one_core)).out
-    )
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
-@pytest.mark.parametrize(
-    ("membership", "files", "quotas"),
-    [
-        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, [2]),
-        ("0::/not/visible", {"cpu.max": "50000 100000"}, [1]),
-        (
-            "3:cpu,cpuacct:/j\n2:memory:/",
-            {"cpu/j/cpu.cfs_quota_us": "300000", "cpu/j/cpu.cfs_period_us": "100000"},
-            [3],
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_container_limits_are_read(project, membership, files, quotas):
-    from covey.system.linux import cpu_quotas
-
-    for name, content in files.items():
-        project.write(f"mount/{name}", content)
-    assert list(cpu_quotas(str(project.write("cgroup", membership)), "mount")) == quotas

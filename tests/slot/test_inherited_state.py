@@ -46,8 +46,8 @@ except covey.CoveyError as error:
 @pytest.mark.parametrize("handler", ["signal.SIG_IGN", "reap"])
 def test_the_status_of_an_axis_command_survives_the_callers_way_with_sigchld(project, handler, has_thread):
     project.suite('axes.n.command = "echo a; exit 4"\ntasks.t.run = "true {n}"')
-    said = python(CALLER.format(handler=handler, has_thread=has_thread, call="covey.run('covey.toml')"))
-    assert said.endswith("the command failed with exit status 4\n")
+    out = python(CALLER.format(handler=handler, has_thread=has_thread, call="covey.run('covey.toml')"))
+    assert out.endswith("the command failed with exit status 4\n")
 
 
 def test_the_statuses_of_tasks_and_of_a_drivers_program_survive_an_ignored_sigchld(project, monkeypatch):
@@ -55,8 +55,9 @@ def test_the_statuses_of_tasks_and_of_a_drivers_program_survive_an_ignored_sigch
     monkeypatch.setenv("PATH", f"{project / 'bin'}:{os.environ['PATH']}")
     project.suite('tasks.host.run = "exit 3"\ntasks.phone = { run = "true", device = "android" }')
     call = "[result.reason for result in covey.run('covey.toml').results()]"
-    said = python(CALLER.format(handler="signal.SIG_IGN", has_thread=False, call=call))
-    assert "exit status 3" in said and "adb ended with exit status 5" in said
+    out = python(CALLER.format(handler="signal.SIG_IGN", has_thread=False, call=call))
+    assert "exit status 3" in out
+    assert "adb ended with exit status 5" in out
 
 
 @pytest.mark.slow
@@ -89,4 +90,5 @@ def test_a_low_limit_on_processes_gives_a_clear_end(project, options):
             break
         assert outcome.status in (1, 3), (limit, outcome)
         assert "the limit on processes is reached" in outcome.out + outcome.err, (limit, outcome)
-    assert outcome.status == 0 and limit > 3
+    assert outcome.status == 0
+    assert limit > 3

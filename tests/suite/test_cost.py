@@ -4,6 +4,7 @@ import cProfile
 import json
 import pstats
 import random
+import re
 
 import pytest
 
@@ -19,6 +20,7 @@ from covey.suite.suite import load
 
 def calls_in(work):
     """Counts calls of functions, which unlike time do not depend on what else the machine does."""
+    re.purge()  # or a measurement would be spared the patterns that the one before it has compiled
     profile = cProfile.Profile()
     profile.runcall(work)
     return pstats.Stats(profile).total_calls
@@ -92,7 +94,7 @@ def test_rules_cost_linearly_also_if_they_are_stale(project, condition):
 
         return calls_in(work)
 
-    cost(10)
+    cost(10)  # for the imports
     assert cost(200) < 5 * cost(50)
 
 
@@ -186,10 +188,8 @@ def test_input_beyond_a_limit_gets_a_short_refusal_that_names_it(project, suite,
 
 def test_many_dots_in_a_string_or_a_comment_are_no_long_key(project):
     dots = "a." * 100
-    assert project.suite(f"# {dots}\ntasks.t.run = '''\n: {dots}'''\ntasks.u.run = \": \\\"{dots}\"").ids() == [
-        "t",
-        "u",
-    ]
+    project.suite(f"# {dots}\ntasks.t.run = '''\n: {dots}'''\ntasks.u.run = \": \\\"{dots}\"")
+    assert project.ids() == ["t", "u"]
 
 
 def test_a_childs_name_has_a_limit(project):

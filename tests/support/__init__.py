@@ -33,7 +33,10 @@ ON_A_SERVER |= {"check", "devices", "lease", "watch", "edit", "share", "unshare"
 
 
 def missing(what):
-    (pytest.fail if os.environ.get("COVEY_TEST_NO_SKIP") else pytest.skip)(f"needs {what}")
+    """Skips the test, or fails it in CI."""
+    if os.environ.get("COVEY_TEST_NO_SKIP"):
+        pytest.fail(f"needs {what}")
+    pytest.skip(f"needs {what}")
 
 
 def require(*programs):
@@ -49,7 +52,7 @@ def require_modules(*modules):
 
 
 def mpiexec(ranks):
-    """That of the mpich package, beside this Python, or else the system's."""
+    """Returns the words that launch so many ranks, with the mpich package's mpiexec or else the system's."""
     require_modules("mpi4py")
     program = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     return [program or missing("the program mpiexec"), "-n", str(ranks)]
@@ -63,8 +66,15 @@ def wait_until(condition, seconds=PATIENCE):
     return value
 
 
+def read_until(process, text):
+    """Reads a process's standard output up to the first line that has the text, and returns that line."""
+    while text not in (line := process.stdout.readline()):
+        assert process.poll() is None
+    return line
+
+
 def cmdline(process):
-    """Empty once it has ended."""
+    """Returns a process's arguments, or none once it has ended."""
     with contextlib.suppress(psutil.Error):
         return process.cmdline()
     return []
@@ -81,9 +91,13 @@ def schema_errors(text):
 
 
 class Outcome:
+    """A finished covey command: its status, its output and, for a run, the entries of its JSON report by id."""
+
     def __init__(self, status, stdout, stderr):
-        self.status, self.bytes = status, stdout
-        self.out, self.err = stdout.decode(errors="surrogateescape"), stderr.decode(errors="surrogateescape")
+        self.status = status
+        self.bytes = stdout
+        self.out = stdout.decode(errors="surrogateescape")
+        self.err = stderr.decode(errors="surrogateescape")
         self.entries = {}
         assert "Traceback" not in self.err or "covey/" not in self.err, self.err
 
@@ -115,10 +129,16 @@ def read_entries(path):
 
 
 class Project:
+    """A folder in which a test writes files and runs covey. Its processes have `mark` in their environment."""
+
     def __init__(self, folder, mark):
-        self.folder, self.mark = folder, mark
-        self.launcher, self.run_options, self.server_url = [], [], None
-        self.report, self.unchecked = folder.parent / "report.jsonl", ""
+        self.folder = folder
+        self.mark = mark
+        self.launcher = []
+        self.run_options = []
+        self.server_url = None
+        self.report = folder.parent / "report.jsonl"
+        self.suite_text = ""
 
     def __truediv__(self, name):
         return self.folder / name
@@ -132,7 +152,7 @@ class Project:
         return path
 
     def suite(self, text):
-        self.unchecked = text
+        self.suite_text = text
         self.write("covey.toml", textwrap.dedent(text).lstrip("\n"))
         return self
 
@@ -163,8 +183,9 @@ class Project:
         outcome = self.finish(self.start_run(*arguments, stdin=subprocess.PIPE, **options), input)
         if outcome.status in (0, 1):
             is_red = any(task["verdict"] not in ("pass", "flaky", "xfail", "skip") for task in outcome.tasks)
-            assert outcome.tasks and outcome.status == is_red, outcome
-            assert not schema_errors(self.unchecked)  # it must take every suite that covey does
+            assert outcome.tasks, outcome
+            assert outcome.status == is_red, outcome
+            assert not schema_errors(self.suite_text)  # it must take every suite that covey does
         return outcome
 
     def log(self):
@@ -208,7 +229,13 @@ class Project:
         return found
 
     def wait_for(self, name, count=1):
-        return wait_until(lambda: len(found := self.processes(name)) >= count and found)
+        """Waits for at least so many processes of this name, and returns them."""
+
+        def enough():
+            found = self.processes(name)
+            return len(found) >= count and found
+
+        return wait_until(enough)
 
     def kill_leftovers(self):
         commands = []
@@ -278,6 +305,10 @@ class Terminal:
         wait_until(lambda: text in self.read())
 
     def wait(self):
-        wait_until(lambda: (self.read(), self.process.poll())[1] is not None)
+        def has_ended():
+            self.read()  # or it could block on a full terminal
+            return self.process.poll() is not None
+
+        wait_until(has_ended)
         self.read()
         return self.process.returncode

@@ -10,10 +10,14 @@ from support import COVEY, missing, require, require_modules, wait_until
 
 
 class Cluster:
+    """A `covey scheduler`, to which the project's runs go, and the workers that a test adds."""
+
     def __init__(self, project, launcher=(), options=()):
         require_modules("distributed", "cryptography")
-        self.project, self.folder = project, project.folder.parent / "cluster"
-        self.join, self.processes = self.folder / "join.json", []
+        self.project = project
+        self.folder = project.folder.parent / "cluster"
+        self.join = self.folder / "join.json"
+        self.processes = []
         self.scheduler_command = [*launcher, *COVEY, "scheduler", "--dir", self.folder, *options]
 
     def __enter__(self):
@@ -42,17 +46,20 @@ class Cluster:
 
     def start_scheduler(self):
         self.scheduler = self.spawn(self.scheduler_command)
-        assert (line := self.scheduler.stdout.readline()).startswith(b"Scheduler at"), line
+        line = self.scheduler.stdout.readline()
+        assert line.startswith(b"Scheduler at"), line
 
     def workers(self, *names, options=(), launcher=(), **environment):
-        """Each has one slot, its own folders, and its name in $WORKER. Returns once all have joined."""
+        """Starts workers and waits until they have joined. Each has one slot, own folders and its name in $WORKER."""
         started = []
         for name in names:
-            (own := self.folder / name).mkdir(exist_ok=True)
+            own = self.folder / name
+            own.mkdir(exist_ok=True)
             command = [*launcher, *COVEY, "worker", self.join, "-j1", "--name", name, "--dir", own / "home", *options]
             started.append(self.spawn(command, WORKER=name, TMPDIR=str(own), **environment))
         for worker in started:
-            assert (line := worker.stdout.readline()).startswith(b"Joined"), line
+            line = worker.stdout.readline()
+            assert line.startswith(b"Joined"), line
         return started
 
     def task_on(self, name, program="sleep"):

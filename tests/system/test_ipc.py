@@ -16,10 +16,8 @@ def pieces(data, places):
     return [data[start:end] for start, end in itertools.pairwise(ends) if data[start:end]]
 
 
-# Frames
-
-
 @given(st.lists(st.builds(TasksReturned, st.integers(0, 999), st.lists(st.text())), max_size=4), cuts)
 def test_a_slots_messages_survive_any_cutting(messages, places):
-    frames, stream = FrameDecoder(msgpack.Decoder(TasksReturned)), b"".join(map(frame, messages))
+    frames = FrameDecoder(msgpack.Decoder(TasksReturned))
+    stream = b"".join(map(frame, messages))
     assert [message for piece in pieces(stream, places) for message in frames.feed(piece)] == messages

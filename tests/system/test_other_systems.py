@@ -43,11 +43,8 @@ def test_a_task_starts_alike_without_setsid_in_posix_spawn(project, monkeypatch)
         sigpipe.run = "kill -PIPE $$"
         script.run = ["./no-interpreter"]
     """).run("-j1")
-    assert [id for id, verdict in outcome.verdicts.items() if verdict == "pass"] == [
-        "session",
-        "streams",
-        "descriptors",
-    ]
+    passed = [id for id, verdict in outcome.verdicts.items() if verdict == "pass"]
+    assert passed == ["session", "streams", "descriptors"]
     assert project.stdout("streams") == b"input\n"
     assert project.covey("show", "--stderr", "streams").out == "e\n"
     assert outcome.entries["status"]["exit_status"] == 7
@@ -110,7 +107,7 @@ def test_large_orders_and_results_pass_each_other_in_small_sockets(project, monk
     assert project.run("-j1", *options).status == 0
 
 
-def test_a_slots_socket_stays_open_until_the_keeper_has_it(project, monkeypatch):
+def test_a_slots_socket_stays_open_until_the_fork_server_has_it(project, monkeypatch):
     shims.install(project, monkeypatch, shims.MACOS_SOCKETS_IN_FLIGHT)
     assert project.run("-j3", "-a", "n=1..3", "--", "true {n}").status == 0
 
@@ -144,13 +141,13 @@ def test_a_service_gets_its_grace_without_its_variables(project, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kills_steward", [False, True])
-def test_the_connection_to_a_board_ends_without_its_variables(project, monkeypatch, kills_steward):
+@pytest.mark.parametrize("kills_daemon", [False, True])
+def test_the_connection_to_a_board_ends_without_its_variables(project, monkeypatch, kills_daemon):
     shims.install(project, monkeypatch, shims.MACOS_HIDDEN_VARIABLES)
     with board("ssh", project, monkeypatch):
-        seconds = 99 if kills_steward else 0
+        seconds = 99 if kills_daemon else 0
         process = project.suite(f'tasks.t = {{ run = "sleep {seconds}", device = "board", rerun = false }}').start_run()
-        if kills_steward:
+        if kills_daemon:
             project.wait_for("sleep")
             (master,) = [each for each in project.processes("ssh") if "-M" in each.cmdline()]
             master.parent().send_signal(signal.SIGKILL)

@@ -48,7 +48,9 @@ def task_with(*inputs):
     )
 
 
-class Counting(FileSystem):
+class RecordingFileSystem(FileSystem):
+    """Records each folder that is read."""
+
     def __init__(self):
         self.read = []
 
@@ -59,15 +61,13 @@ class Counting(FileSystem):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_without_links_a_glob_finds_what_pythons_does(project, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     for _ in range(40):
-        folders = chance.choices(["a", "b", ".h", "é"], k=chance.randrange(4))
-        project.write(os.path.join(*folders, chance.choice(["x.c", "y.h", ".z.c", "[x].c"])))
+        folders = rng.choices(["a", "b", ".h", "é"], k=rng.randrange(4))
+        project.write(os.path.join(*folders, rng.choice(["x.c", "y.h", ".z.c", "[x].c"])))
     for _ in range(300):
-        parts = chance.choices(
-            ["*", "**", "a", "?", "[ab]", ".*", "*.c", "x.c", ".", "[[]x].c"], k=chance.randint(1, 4)
-        )
-        pattern = chance.choice(["", f"{project.folder}/"]) + "/".join(parts) + chance.choice(["", "", "/"])
+        parts = rng.choices(["*", "**", "a", "?", "[ab]", ".*", "*.c", "x.c", ".", "[[]x].c"], k=rng.randint(1, 4))
+        pattern = rng.choice(["", f"{project.folder}/"]) + "/".join(parts) + rng.choice(["", "", "/"])
         # Python takes FILE/** and MISSING/** to match themselves.
         expected = {path for path in pythons_glob.glob(pattern, recursive=True) if os.path.exists(path)}
         spell = os.path.normpath if pattern.count("**") > 1 else str  # with **/./** Python spells a file in many ways
@@ -85,14 +85,14 @@ def test_a_folder_is_read_once_and_goes_by_its_path_without_links(project):
     (project / "t/loop").symlink_to("loop")
     expected = [*(b"t/%d/a.c" % number for number in range(8)), b"t/out/c.c", b"t/z/deep/er/b.c"]
     for pattern in (b"t/**/*.c", b"t/*/**/*.c", b"t/**/**/*.c"):
-        files = Counting()
+        files = RecordingFileSystem()
         assert glob(pattern, files=files).paths == expected
         assert len(files.read) <= 13 * pattern.count(b"**")
 
 
 def test_a_walk_ends_at_the_next_folder_once_it_must_stop(project):
     link_all_to_all(project, 5)
-    files = Counting()
+    files = RecordingFileSystem()
     with stop_walks_when(lambda: len(files.read) >= 2), pytest.raises(WalkStopped):
         glob(b"t/**/*.c", files=files)
     assert len(files.read) == 2
@@ -124,7 +124,9 @@ def test_a_folder_that_a_glob_cannot_read_is_a_mistake_unless_it_is_excluded(pro
     project.suite(suite.format(pattern, ', exclude = "t/b/*"'))
     ids = project.ids(launcher=without_privileges())
     (project / "t/b").chmod(0o755)
-    assert refused.status == 2 and "cannot read t/b" in refused.err and "Permission denied" in refused.err
+    assert refused.status == 2
+    assert "cannot read t/b" in refused.err
+    assert "Permission denied" in refused.err
     assert ids == ["t[f=t/a/run.sh]"]
 
 
@@ -192,7 +194,8 @@ def test_removal_follows_no_link_and_opens_what_is_locked(project):
     (project / "tree/locked").chmod(0)
     code = "from covey.system.fs import remove_tree; remove_tree(b'tree')"
     subprocess.run([*without_privileges(), sys.executable, "-c", code], check=True)
-    assert os.listdir() == ["kept"] and os.listdir("kept") == ["file"]
+    assert os.listdir() == ["kept"]
+    assert os.listdir("kept") == ["file"]
 
 
 @pytest.mark.parametrize(
@@ -210,9 +213,11 @@ def test_what_a_task_has_left_mounted_is_neither_removed_nor_changed(project, mo
     project.suite(f'tasks.t.run = "{mount}"')
     script = '"$@" run; "$@" show t; "$@" clean; echo "clean: $?"'
     command = [*unshare("-Urm"), "sh", "-c", script, "sh", sys.executable, "-m", "covey"]
-    said = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (project / "data/file").read_text() == "precious"
-    assert os.listdir("data/inner") == ["file"] and stat.S_IMODE(os.stat("data/inner").st_mode) == 0o555
-    assert "something is mounted there" in said.stdout and "something is mounted there" in said.stderr
-    assert "clean: 3" in said.stdout
+    assert os.listdir("data/inner") == ["file"]
+    assert stat.S_IMODE(os.stat("data/inner").st_mode) == 0o555
+    assert "something is mounted there" in done.stdout
+    assert "something is mounted there" in done.stderr
+    assert "clean: 3" in done.stdout
     assert project.covey("clean").status == 0  # the mount has gone with its namespace

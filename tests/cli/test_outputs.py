@@ -19,7 +19,7 @@ FILES = ["r.xml", "r.jsonl", "r.html", "r.json"]
 def test_a_slow_reader_of_a_non_blocking_stream_gets_everything(project, stream):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    to_stderr = ["--json", "-"] * (stream == "stderr")
+    to_stderr = ["--json", "-"] if stream == "stderr" else []
     fail = "yes | head -c 300000; echo the end; false"
     process = project.start("run", "-vv", "-a", "n=1..4", *to_stderr, "--", fail, **{stream: writer})
     wait_until(lambda: not select.select([], [writer], [], 0)[1])
@@ -27,7 +27,8 @@ def test_a_slow_reader_of_a_non_blocking_stream_gets_everything(project, stream)
     with open(reader, "rb") as pipe:
         text = pipe.read().decode()
     assert project.finish(process).status == 1
-    assert len(re.findall(r"(?m)^ +y$", text)) == 4 * 150_000 and "4 fail" in text.splitlines()[-1]
+    assert len(re.findall(r"(?m)^ +y$", text)) == 4 * 150_000
+    assert "4 fail" in text.splitlines()[-1]
 
 
 def test_a_pause_in_non_blocking_input_is_not_its_end(project):
@@ -83,13 +84,14 @@ def test_a_report_goes_to_each_file_that_is_named_for_it(project):
 
 def test_each_of_several_metrics_gets_its_table(project):
     project.run("-a", "n=1,2", "--", "echo up {n} >>{metrics}; echo down -{n} >>{metrics}")
-    said = project.covey("report", "--metric", "up", "--metric", "down").out
-    assert re.findall("Best.*", said) == ["Best (lowest): cmd[n=1] with up 1", "Best (lowest): cmd[n=2] with down -2"]
+    out = project.covey("report", "--metric", "up", "--metric", "down").out
+    assert re.findall("Best.*", out) == ["Best (lowest): cmd[n=1] with up 1", "Best (lowest): cmd[n=2] with down -2"]
 
 
 @pytest.mark.parametrize("step", ["-1h", "+1h"])
 def test_a_step_of_the_wall_clock_changes_no_duration(project, step):
-    if not (libraries := glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")):
+    libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
+    if not libraries:
         missing("libfaketime")
     faked = {
         "LD_PRELOAD": libraries[0],
@@ -102,20 +104,5 @@ def test_a_step_of_the_wall_clock_changes_no_duration(project, step):
     assert project.run("--trace", "r.json", env=os.environ | faked).status == 0
     assert 0 < covey.open_run().seconds < 600
     microseconds = [float(time) for time in re.findall(r'"ts":([-\d.e]+)', (project / "r.json").read_text())]
-    assert len(microseconds) == 2 and all(0 <= time < 600e6 for time in microseconds)
-
-
-def test_a_resume_names_the_results_that_it_drops_also_later(project):
-    project.write("a.sh", "true")
-    project.write("b.sh", """echo '{"name": "c", "run": "false"}' >$1""")
-    project.suite('axes.f.glob = "*.sh"\ntasks.t.run = "sh {f} {children}"').run()
-    os.remove("b.sh")
-    for _ in range(2):
-        said = project.run("--resume", "-q").out
-        assert "dropped the results of 2 tasks" in said and "t[f=b.sh] (fail), t[f=b.sh]/c (fail)" in said
-
-
-def test_a_resume_names_a_red_child_that_a_changed_parent_does_not_add(project):
-    project.write("line", '{"name": "c", "run": "false"}')
-    project.task('run = "cat line >{children}"')
-    assert "the resume dropped t/c (fail)" in project.task('run = ": {children}"', "--resume").out
+    assert len(microseconds) == 2
+    assert all(0 <= time < 600e6 for time in microseconds)
