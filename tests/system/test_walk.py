@@ -179,9 +179,8 @@ def test_a_servers_snapshot_has_the_links_of_the_clients_disk(project):
     assert sum(stat.S_ISREG(file.mode) for file in files) == 12
     snapshot = UploadedFileSystem(b"/state", files)
     assert ManifestBuilder({}, snapshot).build(task_with("t"), [root])[0] == files
-    assert DigestCache(bool, snapshot).of(root + b"/t", {}) == DigestCache(bool, InputFileSystem()).digest(
-        root + b"/t", {}
-    )
+    on_disk = DigestCache(lambda: False, InputFileSystem()).digest(root + b"/t", {})
+    assert DigestCache(lambda: False, snapshot).digest(root + b"/t", {}) == on_disk
     for pattern in (b"/t/**/*.c", b"/t/3/*/to4/a.c", b"/t/d*"):
         assert snapshot.glob(root + pattern) == InputFileSystem().glob(root + pattern) != []
 
