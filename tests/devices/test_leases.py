@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import COVEY, PATIENCE, cmdline, wait_until
+from support import COVEY, TIMEOUT, cmdline, wait_until
 from support.boards import declaration
 
 import covey
@@ -199,7 +199,7 @@ def test_a_revoked_holder_is_stopped_before_the_next_grant(project, command, sta
     wait_until((project / "holding").exists)
     assert project.covey("lease", "--revoke", "rig").out.startswith("Took rig from ")
     assert not project.processes("sleep")
-    output = holder.communicate(timeout=PATIENCE)[0]
+    output = holder.communicate(timeout=TIMEOUT)[0]
     assert holder.returncode == status
     assert b"was revoked" in output or status < 0
     assert project.covey("lease", "--revoke", "rig").out == "Nobody holds rig\n"

@@ -391,6 +391,28 @@ def test_a_stopped_helpers_output_is_compared_with_its_expected_file(project, pr
     assert project.task(fields).only["verdict"] == verdict
 
 
+def test_a_helper_is_judged_to_the_end_however_long_that_takes(project):
+    project.write("srv.out", "srv\n")
+    project.write("w.out", "w\n")
+    fields = WITH_A_HELPER.format(helper="seq 1000000") + 'expect = "{gang.role}.out"\nscrub = [["x", "y"]]'
+    assert project.task(fields).only["reason"] == "rank 0 (srv): output differs from srv.out"
+
+
+def test_a_helper_that_rewrites_its_expected_file_is_an_error(project):
+    project.write("srv.out", "srv\n")
+    project.write("w.out", "w\n")
+    fields = WITH_A_HELPER.format(helper="echo wrong >srv.out; echo wrong") + 'expect = "{gang.role}.out"'
+    assert project.task(fields).only["verdict"] == "error"
+
+
+@pytest.mark.parametrize(("status", "verdict"), [(77, "skip"), (3, "fail")])
+def test_a_helpers_output_is_not_compared_if_the_others_ended_early(project, status, verdict):
+    project.write("srv.out", "never printed\n")
+    fields = WITH_A_HELPER.format(helper="true").replace("echo w", f"exit {status}")
+    task = project.task(fields + 'expect = "{gang.role}.out"\nexit = { 0 = "pass", 77 = "skip" }').only
+    assert (task["verdict"], task["reason"]) == (verdict, f"rank 1 (w): exit status {status}")
+
+
 def test_a_sanitizers_report_from_a_stopped_helper_gets_a_note(project):
     report = "a.c:3:9: runtime error: signed integer overflow"
     (note,) = project.task(WITH_A_HELPER.format(helper=f"echo {report} >&2")).only["notes"]

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PATIENCE, REPOSITORY, require_modules, wait_until
+from support import REPOSITORY, TIMEOUT, require_modules, wait_until
 from support.boards import free_port
 
 import covey
@@ -25,7 +25,7 @@ class InProcessGang:
         self.nodes = []
         self.threads = ThreadPoolExecutor(8)
 
-    def start(self, rank, restart=0, secret="ab", timeout=PATIENCE):
+    def start(self, rank, restart=0, secret="ab", timeout=TIMEOUT):
         """Returns a future of the Node."""
         self.setenv("COVEY_GANG", f"127.0.0.1:{self.port} 127.0.0.1 server=2,worker=1 {secret * 32}")
         self.setenv("COVEY_RANK", str(rank))
@@ -210,7 +210,7 @@ def test_a_member_that_comes_back_is_found_and_asked_again(gang, nodes, rank):
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
 def test_closing_waits_for_nobody_who_has_left(gang, monkeypatch, order):
-    monkeypatch.setattr("covey.node.node._LINGER", 2 * PATIENCE)
+    monkeypatch.setattr("covey.node.node._LINGER", 2 * TIMEOUT)
     nodes = gang.start_all()
     for node in nodes:
         node.on("ping", lambda *_: None)
@@ -219,7 +219,7 @@ def test_closing_waits_for_nobody_who_has_left(gang, monkeypatch, order):
     gang.pass_barrier(nodes)
     remaining = dict(enumerate(nodes))
     for rank in order:
-        gang.threads.submit(remaining.pop(rank).close).result(PATIENCE)
+        gang.threads.submit(remaining.pop(rank).close).result(TIMEOUT)
         if rank == 0 or 0 in remaining:  # only rank 0 passes on who has left
             wait_until(lambda rank=rank: all(node._members.entries[rank].has_left for node in remaining.values()))
         for node in remaining.values():
@@ -230,7 +230,7 @@ def wait_for_next_hello(node, monkeypatch):
     send_hello = node._send_hello
     sent = threading.Event()
     monkeypatch.setattr(node, "_send_hello", lambda: (send_hello(), sent.set()))
-    assert sent.wait(PATIENCE)
+    assert sent.wait(TIMEOUT)
 
 
 def test_outside_a_gang_it_says_so(project):

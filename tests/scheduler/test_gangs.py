@@ -18,7 +18,6 @@ class Simulation:
         self.rng = rng
         self.scheduler = scheduler_for(Tasks(24, self.fields))
         self.workers = []
-        self.gone = set()
         self.slots_of = {}
         self.starts = {}
         self.verdicts = {}
@@ -49,7 +48,6 @@ class Simulation:
                     assert len(instruction.members) == (shape.size or self.places_for(instruction.task))
                 else:
                     assert not instruction.members
-                assert not self.gone & {slot // 1000 for slot in self.slots_of[key]}
             elif isinstance(instruction, m.MoveMember) and instruction.placement:
                 self.slots_of[self.moving][instruction.rank] = instruction.placement.slot
                 self.moved += 1

@@ -27,7 +27,7 @@ from covey.suite.schema import suite_schema
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 COVEY = [sys.executable, "-m", "covey"]
-PATIENCE = 60
+TIMEOUT = 60
 ON_A_SERVER = {"runs", "status", "show", "report", "diff", "accept", "fetch", "pause", "unpause", "stop", "rm"}
 ON_A_SERVER |= {"check", "devices", "lease", "watch", "edit", "share", "unshare", "reserve", "unreserve"}
 
@@ -58,7 +58,7 @@ def mpiexec(ranks):
     return [program or missing("the program mpiexec"), "-n", str(ranks)]
 
 
-def wait_until(condition, seconds=PATIENCE):
+def wait_until(condition, seconds=TIMEOUT):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -170,7 +170,7 @@ class Project:
         )
 
     def finish(self, process, input=None):
-        stdout, stderr = process.communicate(input, timeout=PATIENCE * 3)
+        stdout, stderr = process.communicate(input, timeout=TIMEOUT * 3)
         outcome = Outcome(process.returncode, stdout or b"", stderr or b"")
         if self.report in process.args and self.report.exists():
             outcome.entries = read_entries(self.report)

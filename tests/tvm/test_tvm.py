@@ -11,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from support import PATIENCE, require, require_modules, wait_until
+from support import TIMEOUT, require, require_modules, wait_until
 from support.boards import free_port
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ class Peer:
     """A connection to a tracker or a proxy, which begins by sending `first`."""
 
     def __init__(self, port, first):
-        self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
+        self.socket = socket.create_connection(("127.0.0.1", port), TIMEOUT)
         self.socket.sendall(first)
 
     def __enter__(self):
@@ -212,7 +212,7 @@ def test_a_grant_that_was_never_read_is_taken_back(port, processes, offering, wa
     for _ in range(3):
         with joined(port).send(REQUEST, "k", "", 1) as client:
             if waits_for_the_grant:
-                assert select.select([client.socket], [], [], PATIENCE)[0]
+                assert select.select([client.socket], [], [], TIMEOUT)[0]
         while b"no longer" in (line := processes[0].stdout.readline()):
             pass
         assert b" holds k " in line

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,10 +13,6 @@ from covey.model.errors import InputError
 from covey.model.gang import NetworkInterface
 from covey.model.ids import id_matcher
 from covey.model.task import Labels, Resources
-
-if TYPE_CHECKING:
-    pass
-
 
 GROUP_LABEL = "group"
 SPARE_SLOTS = 256

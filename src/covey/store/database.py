@@ -73,7 +73,7 @@ STEPS: list[list[str]] = [
 
 
 class Schema(NamedTuple):
-    """A kind of database file. Each step is the statements that prefix from one format to the next."""
+    """A kind of database file. Each step is the statements that lead from one format to the next."""
 
     file_name: str
     application_id: int
@@ -123,7 +123,9 @@ class Database:
                 _make_folder(self.folder)
             else:
                 _check_exists(path, folder)
-            self._connection = sqlite3.connect(path, LOCK_TIMEOUT, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(
+                path, timeout=LOCK_TIMEOUT, isolation_level=None, check_same_thread=False
+            )
             weakref.finalize(self, self._connection.close)
             if self._read_format(schema) < len(schema.steps):
                 self._migrate(schema)
