@@ -156,4 +156,5 @@ def _last_run(state: Store, source: SuiteSource | None, root: str) -> Run | None
 
 
 def _identity(source: SuiteSource) -> tuple[str, bytes]:
-    return source.kind, b"" if source.kind == "python" else os.path.realpath(source.path)
+    kind = source.label if source.label.startswith("--tests ") else source.kind
+    return kind, b"" if source.kind == "python" else os.path.realpath(source.path)

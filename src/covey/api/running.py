@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 from covey.api.arguments import On, Path, Words, limit_of_cache, limit_of_runs, selection_of, server_at, state_folder
@@ -103,6 +104,15 @@ def list_tasks(
     match: Words = (),
     shard: tuple[int, int] | None = None,
 ) -> Iterator[str]:
-    """Returns the ids of the tasks that `run` would run."""
+    """Returns the ids of the tasks that `run` would run, with the tests that their runners list."""
     suite = suite if isinstance(suite, Suite) else load(suite)
-    return Plan(suite, selection_of(select, tasks, match, shard), {}).matrix.ids()
+    plan = Plan(suite, selection_of(select, tasks, match, shard), {})
+    return ids_of(plan, state_folder(None, suite.root), warnings.warn)
+
+
+def ids_of(plan: Plan, store: str, warn: Callable[[str], object]) -> Iterator[str]:
+    if not plan.has_tests:
+        return plan.matrix.ids()
+    from covey.coordinator.listing import ids_with_tests
+
+    return ids_with_tests(plan, store, warn)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from covey.api.arguments import On, Path, Store, limit_of_cache, server_of, state_folder, stored_run
 from covey.store import maintenance
-from covey.store.database import Database
+from covey.store.database import WORK_FOLDER, Database
 from covey.store.maintenance import Cleaned
 from covey.store.run import Run, run_numbers
 from covey.suite import scalars
@@ -43,6 +43,7 @@ def clean(
     shared: bool = False,
     state: Path | None = None,
     on: On = "local",
+    work: bool = False,
 ) -> Cleaned:
     """Removes all but the latest runs, unused files, and the scratch folders that killed runs left.
 
@@ -52,7 +53,7 @@ def clean(
         from covey.backends.spec import backend_spec
         from covey.coordinator.inspection import clean_workers
 
-        return clean_workers(backend_spec(on), state_folder(state), shared)
+        return clean_workers(backend_spec(on), state_folder(state), shared, work)
     most = limit_of_cache() if cache_size is None else scalars.size(cache_size, Place("--cache-size"))
     keep = scalars.integer(keep, Place("--keep"), 0)
     folder = state_folder(state)
@@ -60,4 +61,5 @@ def clean(
     if devices and not os.path.exists(folder):
         return Cleaned(runs=[], cache_entries=0, scratch_folders=0, freed_bytes=0, deferred=False, devices=devices)
     database = Database(folder)
-    return replace(maintenance.clean(database, maintenance.old_runs(database, keep), most, shared), devices=devices)
+    lasting = [name for name, is_asked in {"shared": shared, WORK_FOLDER: work}.items() if is_asked]
+    return replace(maintenance.clean(database, maintenance.old_runs(database, keep), most, lasting), devices=devices)

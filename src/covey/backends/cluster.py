@@ -11,9 +11,10 @@ from covey.backends.transport import Transport
 from covey.files.blobs import blob_path
 from covey.files.manifest import CannotShip, ManifestBuilder, relocation
 from covey.files.missing import MissingFileDetector
-from covey.model.attempt import WORKSPACE, error_attempt
+from covey.model.attempt import WORKSPACE, FileEntry, error_attempt
 from covey.model.command import late_mark, map_words
 from covey.model.errors import RunError
+from covey.model.ids import root_id
 from covey.model.task import map_paths
 from covey.protocol.slot import AttemptFinished, CancelTask, StartTask, TasksReturned
 from covey.protocol.worker import SlotAddressed, WorkerOrder
@@ -37,6 +38,7 @@ class ClusterBackend:
         self._missing_files = MissingFileDetector(config.root, "worker", config.files.glob)
         self._unsent: dict[AgentConnection, list[bytes]] = {}
         self._shipped: dict[tuple[int, str], StartTask] = {}  # by slot and id
+        self._files_of_tests: dict[str, tuple[list[FileEntry], list[bytes]]] = {}  # by their parent's id
         self._pending_workers = 1
         self._thread = start_thread(self._serve, name="covey-connections")
 
@@ -124,8 +126,17 @@ class ClusterBackend:
 
     def _with_files(self, slot: int, start: StartTask) -> StartTask:
         """Returns the order with the task's files, and with its paths moved into the workspace. Raises CannotShip."""
-        start.files, roots = self._manifests.build(start.task, [self._config.root])
-        self._shipped[slot, start.task.id] = start
+        if start.task.test:
+            parent = root_id(start.task.id)
+            if parent not in self._files_of_tests:
+                self._files_of_tests[parent] = self._manifests.build(start.task, [self._config.root])
+            files, roots = self._files_of_tests[parent]
+            start.files = None if start.joins_batch or start.work else files  # the slot, or the worker, has them
+        else:
+            start.files, roots = self._manifests.build(start.task, [self._config.root])
+            if start.task.runner:
+                self._files_of_tests[start.task.id] = start.files, roots
+            self._shipped[slot, start.task.id] = start
         relocate = relocation(roots, late_mark(WORKSPACE))
         task = map_paths(start.task, relocate)
         task.command.late = [*task.command.late, WORKSPACE]

@@ -79,7 +79,9 @@ resources = all_of(
     click.option("--scratch", metavar="DIR", help="Where {scratch} folders are made. [default: $TMPDIR]"),
 )
 
-match = click.option("-k", "--match", multiple=True, metavar="GLOB", help="Only tasks whose whole id matches.")
+match = click.option(
+    "-k", "--match", multiple=True, metavar="GLOB", help="Only tasks whose whole id matches, or tests whose name does."
+)
 
 values_and_tasks = all_of(
     click.option("-s", "--select", multiple=True, metavar="AXIS=V1,V2|all", callback=_parse_select,
@@ -91,6 +93,8 @@ selection = all_of(
     click.argument("suite", required=False, type=click.Path(readable=False)),
     click.option("-a", "--axis", "axes", multiple=True, metavar="AXIS=VALUES",
                  help="An axis for the command after --: a,b or '*.c' or 1..100 or @file or @-."),
+    click.option("--tests", multiple=True, metavar="KIND=PATH",
+                 help="The suite of ctest, gtest, pytest, lit or cargo there. Words after -- go to it."),
     values_and_tasks,
     match,
     click.option("--shard", metavar="I/N", callback=_parse_shard, help="Only every Nth task, from the Ith."),

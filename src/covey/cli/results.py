@@ -13,7 +13,7 @@ from covey.api.stored import RUNS_AFTER_CLEAN, clean, list_runs, open_run, remov
 from covey.cli import options
 from covey.cli.output import ReportOutput
 from covey.model.errors import InputError, RunError, suggest
-from covey.model.ids import id_matcher, is_pattern, parse_task_id, split_id, task_id
+from covey.model.ids import id_matcher, is_pattern, parse_task_id, readable_id, root_id, spellings, split_id, task_id
 from covey.model.result import CaseResult, Result
 from covey.model.text import count, duration, join_truncated, size
 from covey.model.verdict import NOT_RUN
@@ -23,8 +23,9 @@ from covey.reports.show import show_case, show_task
 from covey.reports.table import padded, table, width
 from covey.reports.text import DIM, GREEN, PLAIN, RED, Palette, printable, shortened, wants_colour
 from covey.store.maintenance import Cleaned
-from covey.store.run import Run, matrix_of, notable_results
+from covey.store.run import Run, matrix_of, notable_results, recorded_verdicts
 
+_MAX_RUNS_SEARCHED = 20
 _MAX_COMPARED = 5000  # names that are searched for a suggestion
 
 
@@ -52,8 +53,17 @@ def show_command(
     Example:
       covey show 'exec[cc=tcc,prog=tests/a.c]'
     """
+    runs = _runs_to_search(number, state)
     task, case_name = split_id(id)
-    run, result = _find_task(task, _runs_to_search(number, state))
+    try:
+        run, result = _find_task(task, runs)
+        if case_name is not None and not result.case_counts():
+            raise InputError(f"{result.id} has no case {case_name!r}; it has reported none")
+    except InputError:
+        if not (child := _find_child(id, runs)):
+            raise
+        run, result = child
+        case_name = None
     if attempt is not None:
         try:
             result = result.attempt(attempt)
@@ -104,6 +114,22 @@ def _find_task(id: str, runs: Sequence[Run]) -> tuple[Run, Result]:
         raise InputError(f"{id} is not one task's id; in run {latest.number} it could mean {choices}")
     nearest = suggest(id, itertools.islice(matrix_of(latest).ids(), _MAX_COMPARED))
     raise InputError(f"there is no task {id} in run {latest.number}; {nearest}")
+
+
+def _find_child(text: str, runs: Sequence[Run]) -> tuple[Run, Result] | None:
+    """Returns the first run with a child that people would call so, such as a test by its runner's name for it."""
+    matches = id_matcher([text])
+    for run in runs[:_MAX_RUNS_SEARCHED]:
+        ids = [id for _, id, _ in recorded_verdicts(run) if root_id(id) != id]
+        found = [id for id in ids if text in spellings(id)]
+        found = found or [id for id in ids if readable_id(id).endswith(f"/{text}") and run.result(id).test == text]
+        found = found or [id for id in ids if is_pattern(text) and any(map(matches, spellings(id)))]
+        if len(found) > 1:
+            choices = join_truncated([*map(readable_id, found)], 5)
+            raise InputError(f"{text} is not one task's id; in run {run.number} it could mean {choices}")
+        if found:
+            return run, run.result(found[0])
+    return None
 
 
 def _find_member(result: Result, rank: int) -> Result:
@@ -323,9 +349,10 @@ def rm_command(runs: Sequence[int], state: Store) -> None:
 @click.option("--keep", type=int, default=RUNS_AFTER_CLEAN, show_default=True, metavar="N", help="Runs to keep.")
 @click.option("--cache-size", metavar="SIZE", help="Shrink the cache to this, such as 500M; 0 empties it.")
 @click.option("--shared", is_flag=True, help="Empty {shared} too.")
+@click.option("--work", is_flag=True, help="Remove every {work} too.")
 @options.on
 @options.state
-def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | None, on: str) -> None:
+def clean_command(keep: int, cache_size: str | None, shared: bool, work: bool, state: str | None, on: str) -> None:
     """Remove old runs, unused files, and scratch folders that a crash left. With --on, clean every worker instead.
 
     \b
@@ -334,7 +361,7 @@ def clean_command(keep: int, cache_size: str | None, shared: bool, state: str | 
     """
     if on != "local" and (keep != RUNS_AFTER_CLEAN or cache_size is not None):
         raise InputError("--keep and --cache-size are about the store, which --on leaves alone; clean it without --on")
-    _print_cleaned(clean(keep=keep, cache_size=cache_size, shared=shared, state=state, on=on))
+    _print_cleaned(clean(keep=keep, cache_size=cache_size, shared=shared, work=work, state=state, on=on))
 
 
 def _print_cleaned(cleaned: Cleaned) -> None:

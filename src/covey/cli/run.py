@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 def run_command(
     suite: str | None,
     axes: Sequence[str],
+    tests: Sequence[str],
     inputs: Sequence[str],
     command: list[str] | None,
     quiet: bool,
@@ -65,14 +66,17 @@ def run_command(
 
     \b
     Examples:
+      covey run --tests ctest=build
       covey run -s cc=gcc,tcc --junit report.xml
       covey run -a n=1..100 -a mode=fast,safe -- ./check --seed {n} --{mode}
     """
     output = ReportOutput(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
-    is_last_runs = (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not axes
-    if inputs and command is None:
+    is_last_runs = (
+        (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not (axes or tests)
+    )
+    if inputs and command is None and not tests:
         raise InputError("--input is for a command after --; in a suite, give the task `inputs`")
-    loaded = None if is_last_runs else _suite(suite, axes, command, arguments["shard"] is not None, inputs)
+    loaded = None if is_last_runs else _suite(suite, axes, tests, command, arguments["shard"] is not None, inputs)
     server = server_at(arguments["on"])
     naming = {key: arguments.pop(key) for key in ("name", "description", "priority")}
     if server:
@@ -139,7 +143,15 @@ def followed(work: Callable[[Listener], Run], output: ReportOutput, state: Store
 
 @click.command("list", cls=options.CommandWithArgv)
 @options.selection
-def list_command(suite: str | None, axes: Sequence[str], command: list[str] | None, **arguments: Any) -> None:
+@options.state
+def list_command(
+    suite: str | None,
+    axes: Sequence[str],
+    tests: Sequence[str],
+    command: list[str] | None,
+    state: str | None,
+    **arguments: Any,
+) -> None:
     """Print the id of each task that `run` would run.
 
     \b
@@ -148,17 +160,30 @@ def list_command(suite: str | None, axes: Sequence[str], command: list[str] | No
     """
     if axes and command is None:
         command = ["true"]
-    loaded = _suite(suite, axes, command, sharded=arguments["shard"] is not None)
+    loaded = _suite(suite, axes, tests, command, sharded=arguments["shard"] is not None)
     plan = Plan(loaded, selection_of(**arguments), {})
-    sys.stdout.writelines(f"{id}\n" for id in plan.matrix.ids())
+    warnings: list[str] = []
+    ids = running.ids_of(plan, state_folder(state, loaded.root), warnings.append)
+    sys.stdout.writelines(f"{printable(id) if plan.has_tests else id}\n" for id in ids)
     sys.stdout.flush()
-    for warning in plan.warnings():
+    for warning in warnings + plan.warnings():
         print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 def _suite(
-    path: str | None, axes: Sequence[str], command: list[str] | None, sharded: bool, inputs: Sequence[str] = ()
+    path: str | None,
+    axes: Sequence[str],
+    tests: Sequence[str],
+    command: list[str] | None,
+    sharded: bool,
+    inputs: Sequence[str] = (),
 ) -> Suite:
+    if tests:
+        from covey.suite.ad_hoc import tests_suite
+
+        if path is not None or axes:
+            raise InputError("--tests stands in place of a suite and of -a; for a matrix, give a suite's task `tests`")
+        return tests_suite(tests, command or (), inputs)
     if command is not None:
         from covey.suite.ad_hoc import ad_hoc_suite
 

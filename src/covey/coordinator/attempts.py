@@ -78,7 +78,9 @@ class AttemptTracker:
         self._gangs: GangTracker | None = None
 
     def start(self, start: m.StartAttempt) -> None:
-        if start.members or not (start.task.inputs or start.task.cache):  # half a gang could not be returned
+        if (
+            start.members or start.joins_batch or not (start.task.inputs or start.task.cache)
+        ):  # half a gang could not be returned
             self._start(start)
             return
         try:
@@ -151,7 +153,12 @@ class AttemptTracker:
         queue = self._queues[start.slot]
         if not start.members:
             queue[task.id] = start
-        if task.command.needs:
+        if start.batch:
+            order.batch = start.batch
+            order.joins_batch = start.joins_batch
+        if task.command.work:
+            order.work = self._recorder.outputs.work.paths(task, self._worker_of(start.slot))
+        if task.command.needs and not start.joins_batch:
             order.needed = self._recorder.outputs.needed_by(task)
         if task.cache and cache and start.attempt == 1:
             found = cache.look_up(start.position, order, self._worker_of(start.slot), start.slot)

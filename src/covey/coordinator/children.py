@@ -1,16 +1,22 @@
 """What passes between tasks: the {out} of needed ones, and the children that one adds."""
 
+import itertools
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from covey.coordinator.resume import DROPPED, ResumeState
+from covey.coordinator.work import WorkFolders
 from covey.files.blobs import open_blob
 from covey.model.attempt import FileEntry
 from covey.model.errors import InputError
-from covey.model.ids import root_id, task_name
-from covey.model.result import record_of
-from covey.model.task import Task
+from covey.model.ids import readable_id, root_id, task_name, without_repeat
+from covey.model.result import TaskRecord, record_of
+from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, join_truncated, to_bytes
+from covey.model.verdict import Verdict
 from covey.scheduler.messages import AttemptEnded
+from covey.store.history import History
 from covey.store.run import Run, folder_of
 from covey.suite.files import MAX_TASKS
 from covey.suite.plan import Plan
@@ -19,8 +25,9 @@ from covey.suite.plan import Plan
 class NeededOutputs:
     """The files of {out} of each task that another may name as {needs.NAME}, also from before a resume."""
 
-    def __init__(self, plan: Plan, resumed: Run | None) -> None:
+    def __init__(self, plan: Plan, resumed: Run | None, work: WorkFolders) -> None:
         self._plan = plan
+        self.work = work
         self._resumed = resumed
         self.files: dict[str, list[FileEntry]] = {}  # by id
 
@@ -48,11 +55,18 @@ class NeededOutputs:
 class ChildTasks:
     """The children that a run's tasks have added, and the results that some had before a resume."""
 
-    def __init__(self, plan: Plan, resume: ResumeState, outputs: NeededOutputs) -> None:
+    def __init__(self, plan: Plan, resume: ResumeState, outputs: NeededOutputs, history: History) -> None:
+        self._history = history
         self._plan = plan
         self._resume = resume
         self._outputs = outputs
         self._ids: set[str] = set()
+        self._listed: set[str] = set()  # the parents that have added their children
+        self._searched: set[str] = set()  # those that may yet add a child that -k matches
+        if plan.child_selection and plan.child_selection.unmatched:
+            is_open = (position not in resume.verdicts for position in plan.matrix.positions())
+            ids = itertools.compress(plan.matrix.ids(), is_open)
+            self._searched = {id for id in ids if without_repeat(id) in plan.child_selection.searched}
 
     def add_to(self, event: AttemptEnded, parent: Task, read: Callable[[str], bytes]) -> None:
         """Adds the children that an attempt wrote to its event. A mistake in them makes the attempt an error."""
@@ -65,17 +79,53 @@ class ChildTasks:
         except InputError as error:
             event.attempt.set_error(escape_surrogates(str(error)))
             return
-        event.children = children
+        self._listed.add(without_repeat(parent.id))
+        event.children = children = self._urgent_first(children)
         event.reusable = {}
         for child in children:
             id = child.task.id
             self._ids.add(id)
             earlier = self._resume.children.pop(id, None)
-            if earlier and earlier.task == child.task and not (child.needs or child.task.command.needs):
+            is_stateful = child.task.test and child.task.test.is_stateful
+            if earlier and earlier.task == child.task and not (child.needs or child.task.command.needs or is_stateful):
                 event.reusable[id] = earlier
                 self._outputs.files[id] = earlier.attempts[-1].files
 
+    def _urgent_first(self, children: list[ChildTask]) -> list[ChildTask]:
+        """Sorts children as `order.py` does the suite's tasks. The tests of a group stay together."""
+        from covey.suite.child_selection import in_order
+
+        groups: dict[object, list[int]] = {}
+        urgency: dict[object, tuple[bool, float]] = {}
+        for index, child in enumerate(children):
+            was_red, child.seconds = self._history.get(without_repeat(child.task.id), (False, child.seconds))
+            key = (child.task.test and child.task.test.group) or index
+            groups.setdefault(key, []).append(index)
+            red, seconds = urgency.get(key, (False, 0.0))
+            urgency[key] = red or was_red, seconds + (child.seconds or 0.0)
+        keys = sorted(groups, key=urgency.__getitem__, reverse=True)
+        return in_order(children, [index for key in keys for index in groups[key]])
+
+    def checked(self, record: TaskRecord) -> TaskRecord:
+        """Returns a task's result, as an error if it was the last in which a pattern of -k could have matched."""
+        selection = self._plan.child_selection
+        if record.id not in self._searched or not selection:
+            return record
+        self._searched.remove(record.id)
+        if self._searched or not selection.unmatched or record.verdict.red:
+            return record
+        reason = escape_surrogates(
+            f"-k {next(iter(selection.unmatched))} matches no task, child or test; see `covey list`"
+        )
+        attempts = [replace(attempt, verdict=Verdict.ERROR, reason=reason) for attempt in record.attempts[-1:]]
+        return replace(record, verdict=Verdict.ERROR, reason=reason, attempts=[*record.attempts[:-1], *attempts])
+
     def warnings(self, is_finished: bool) -> list[str]:
+        gone = self._plan.child_selection.gone(self._listed) if self._plan.child_selection else []
+        names = join_truncated([*map(readable_id, gone)], 5)
+        return [*self._resume_warnings(is_finished), *([f"--failed did not find {names} any more"] if gone else [])]
+
+    def _resume_warnings(self, is_finished: bool) -> list[str]:
         """Names the red children of a resumed run that have not come back."""
         red = [f"{id} ({verdict})" for id, verdict in self._resume.red_children.items() if id not in self._ids]
         if not red:

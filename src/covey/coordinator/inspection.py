@@ -24,7 +24,7 @@ from covey.system.fs import make_folder, temporary_folder
 @contextlib.contextmanager
 def checked_workers(factory: BackendFactory, plan: Plan, options: RunOptions) -> Iterator[WorkerRegistry]:
     """Yields the registry of an open backend, once every worker that is there has been through its preflight."""
-    with _opened(factory) as backend:
+    with open_backend(factory) as backend:
         registry = WorkerRegistry(backend, plan.checks, plan.tools(), options.only)
         registry.wait_for_preflights(options.wait or 0)
         yield registry
@@ -51,7 +51,7 @@ def devices_of_workers(spec: BackendSpec, config: WorkerConfig) -> list[DeviceSt
         spec.environment(),
         temporary_folder("covey-devices-") as store,
         backend_factory(spec, config, None, store, ship=True) as factory,
-        _opened(factory) as backend,
+        open_backend(factory) as backend,
     ):
         while backend.pending_workers():
             for event in backend.wait(POLL_INTERVAL):
@@ -60,13 +60,13 @@ def devices_of_workers(spec: BackendSpec, config: WorkerConfig) -> list[DeviceSt
     return sorted(found, key=lambda status: status.worker)
 
 
-def clean_workers(spec: BackendSpec, store: str, shared: bool) -> Cleaned:
+def clean_workers(spec: BackendSpec, store: str, shared: bool, work: bool) -> Cleaned:
     connected: set[str] = set()
     failed = []
     with (
         spec.environment(),
-        backend_factory(spec, WorkerConfig(), None, store, clean=CleanUp(shared)) as factory,
-        _opened(factory) as backend,
+        backend_factory(spec, WorkerConfig(), None, store, clean=CleanUp(shared, work)) as factory,
+        open_backend(factory) as backend,
     ):
         assert isinstance(backend, ClusterBackend)
         results = backend.cleaned
@@ -92,7 +92,7 @@ def clean_workers(spec: BackendSpec, store: str, shared: bool) -> Cleaned:
 
 
 @contextlib.contextmanager
-def _opened(factory: BackendFactory) -> Iterator[Backend]:
+def open_backend(factory: BackendFactory) -> Iterator[Backend]:
     """Yields a backend whose store is a temporary folder."""
     with temporary_folder("covey-workers-") as folder:
         store = to_bytes(folder)

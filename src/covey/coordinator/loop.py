@@ -15,7 +15,7 @@ from covey.coordinator.resume import is_final
 from covey.coordinator.scheduler_log import SchedulerLog
 from covey.coordinator.workers import POLL_INTERVAL, WorkerRegistry
 from covey.model.device import DeviceState
-from covey.model.events import DeviceChanged, FilesMoved, Listener, WorkerJoined, WorkerLeft
+from covey.model.events import DeviceChanged, FilesMoved, Listener, TasksWaiting, WorkerJoined, WorkerLeft
 from covey.model.request import RunOptions
 from covey.model.text import escape_surrogates, to_text
 from covey.model.worker import Worker
@@ -105,6 +105,12 @@ class Coordinator:
             for request in self._server.pending_requests():
                 answer(request)
         self._apply_control_events()
+        work = self._recorder.outputs.work
+        if plan.uses_work and not work.try_lock():
+            self._handle(m.WorkLocked(True))
+            self._publisher.emit(
+                TasksWaiting("each task with {work}", "another run of this suite has those folders", 0)
+            )
         self._handle(m.RunOpened())
         last_tick = time.monotonic()
         while not self._end:
@@ -130,6 +136,8 @@ class Coordinator:
             if now > last_tick + POLL_INTERVAL:
                 self._handle(m.TimePassed(min(now - last_tick, 1.0), self._registry.is_busy()))
                 last_tick = now
+                if scheduler.table.is_work_locked and work.try_lock():
+                    self._handle(m.WorkLocked(False))
                 answer_requests(run_folder, answer)
             if self._recorder.writer.failure:
                 raise self._recorder.writer.failure

@@ -8,7 +8,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from covey.model.control import ControlReply, ControlRequest, Status
 from covey.model.errors import InputError
-from covey.model.ids import id_matcher
+from covey.model.ids import id_matcher, spellings
 from covey.scheduler import messages as m
 from covey.scheduler.scheduler import Scheduler
 from covey.scheduler.status import StatusView
@@ -43,7 +43,11 @@ class ControlHandler(Struct):
         positions = None
         if request.patterns:
             matches = id_matcher([*request.patterns, *(f"{pattern}/*" for pattern in request.patterns)])
-            meant = set(self.plan.graph.with_members(position for position, id in view.unfinished() if matches(id)))
+            meant = set(
+                self.plan.graph.with_members(
+                    position for position, id in view.unfinished() if any(map(matches, spellings(id)))
+                )
+            )
             if not meant:
                 pattern = request.patterns[0]
                 raise InputError(f"-k {pattern} matches no unfinished task of run {self.run}; see `covey status`")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from covey.coordinator.children import ChildTasks, NeededOutputs
 from covey.coordinator.resume import ResumeState
+from covey.coordinator.work import WorkFolders
 from covey.model.attempt import Attempt, Contents, error_attempt, set_cases, unpack_cases
 from covey.model.events import Event, TaskEnded
 from covey.model.failure import FAILING_CASES
@@ -20,6 +21,7 @@ from covey.model.verdict import Verdict
 from covey.protocol.slot import AttemptFinished
 from covey.scheduler import messages as m
 from covey.store.cache import CacheChange
+from covey.store.history import History
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
 
@@ -44,14 +46,16 @@ class ResultRecorder:
         cache: ResultCache | None,
         resume: ResumeState,
         is_on_server: bool,
+        history: History,
+        work: WorkFolders,
     ) -> None:
         self._plan = plan
         self.writer = writer
         self._origin = origin
         self._emit = emit
         self.cache = cache
-        self.outputs = NeededOutputs(plan, resume.run)
-        self.children = ChildTasks(plan, resume, self.outputs)
+        self.outputs = NeededOutputs(plan, resume.run, work)
+        self.children = ChildTasks(plan, resume, self.outputs, history)
         self._is_on_server = is_on_server
         self._contents: dict[int, Contents] = {}  # of the tasks that have no result yet
         self._failed: dict[int, Attempt] = {}  # for each task that is being retried, its latest attempt with cases
@@ -89,6 +93,7 @@ class ResultRecorder:
         return event
 
     def record(self, record: TaskRecord) -> None:
+        record = self.children.checked(record)
         origin = self._origin
         if contents := self._contents.pop(record.position, None):  # the store may not have them yet
             origin = replace(origin, read=functools.partial(self._read, contents))

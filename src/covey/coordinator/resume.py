@@ -1,6 +1,7 @@
 """Works out what --resume and --failed ask for, and which results of an earlier run still hold."""
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -11,10 +12,12 @@ from covey.model.errors import InputError
 from covey.model.ids import root_id, without_repeat
 from covey.model.matrix import GroupMemo, groups_of
 from covey.model.request import RunRequest, Selection, SuiteSource
-from covey.model.result import TaskRecord, origin_of, record_of
-from covey.model.text import count, join_truncated
+from covey.model.result import TaskRecord, origin_of, record_of, stands_for_children
+from covey.model.task import WORK
+from covey.model.text import count, join_truncated, to_bytes
 from covey.model.verdict import Verdict
-from covey.store.run import Run, earlier_runs, matrix_of, recorded_results, request_of
+from covey.store.database import WORK_FOLDER
+from covey.store.run import Run, earlier_runs, folder_of, matrix_of, recorded_results, request_of
 from covey.suite.plan import Plan
 
 DROPPED = "the resume dropped "
@@ -37,6 +40,8 @@ class ResumeState(Struct):
     """The verdicts of the tasks that the suite no longer has."""
     red_children: dict[str, Verdict] = {}
     """The red children whose results go, since their parents will run again."""
+    work_places: dict[str, str] = {}
+    """By a task's id, the worker whose own folder has its {work}."""
 
     def warnings(self) -> list[str]:
         if not self.gone:
@@ -61,6 +66,7 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
     outdated: set[int | None] = set()
     first = float("inf")
     last = 0.0
+    in_store = to_bytes(f"{os.path.realpath(folder_of(run))}/{WORK_FOLDER}/")
 
     def drop(position: int) -> None:
         if kept.pop(position, None):
@@ -72,6 +78,9 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
             for attempt in record.attempts:
                 first = min(first, attempt.started)
                 last = max(last, attempt.started + attempt.seconds)
+        work = record.attempts and record.attempts[-1].late.get(WORK)
+        if work and not work.startswith(in_store):
+            state.work_places[record.id] = record.attempts[-1].worker
         if record.attempts and record.attempts[-1].children:
             parents.append((record, origin_of(result).read))
         if record.position >= old_extent:
@@ -161,23 +170,35 @@ def request_to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable
         scope = replace(before, source=SuiteSource("python")).scope() or "the whole suite"
         raise InputError(f"--resume goes on with the selection of run {run.number} ({scope}); give no other")
     request = RunRequest(asked.source, before.selection, before.forced | asked.forced, before.failed_in)
-    return request, matrix_of(run).ids() if before.failed_in else None
+    request.children = before.children
+    narrowed = set(map(root_id, before.children))
+    roots = (id for id in matrix_of(run).ids() if without_repeat(id) not in narrowed)
+    return request, itertools.chain(roots, before.children) if before.failed_in else None
 
 
 def request_for_failed(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable[str]]:
     """Returns the request of --failed, and the red ids. What an earlier --failed left out is still red."""
     red = set[str]()
     retried = set[str]()
+    whole = set[str]()  # the tasks whose red children were all tried again, or have gone
     first = before = request_of(run)
     for each in itertools.chain([run], earlier_runs(run)):
         if each is not run and each.number != first.failed_in:
             continue
         first = request_of(each)
-        red |= {without_repeat(root_id(result.id)) for result in each.results() if result.verdict.red} - retried
+        ids = {
+            without_repeat(result.id)
+            for result in each.results()
+            if result.verdict.red and not stands_for_children(result)
+        }
+        red |= {id for id in ids - retried if root_id(id) not in whole}
         if not first.failed_in:
             break
-        retried.update(map(without_repeat, matrix_of(each).ids()))
+        retried.update(without_repeat(result.id) for result in each.results())
+        if not (first.selection.ids or first.selection.shard):
+            whole.update(map(without_repeat, matrix_of(each).ids()))
     if not red:
         raise InputError(f"--failed selects nothing: run {run.number} has no red task")
     selection = replace(asked.selection, values=first.selection.values | asked.selection.values)
-    return RunRequest(asked.source, selection, before.forced | asked.forced, run.number), red
+    children = sorted(id for id in red if root_id(id) not in red)
+    return RunRequest(asked.source, selection, before.forced | asked.forced, run.number, children=children), red

@@ -17,6 +17,7 @@ from covey.coordinator.order import urgent_first
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import DROPPED, ResumeState, resume_state
 from covey.coordinator.scheduler_log import SchedulerLog
+from covey.coordinator.work import WorkFolders
 from covey.coordinator.workers import WorkerRegistry
 from covey.model.events import RunStarted
 from covey.model.ids import without_repeat
@@ -76,9 +77,12 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
                 database, number, request, plan.matrix, factory.slots, seconds=resume.seconds, moves=resume.moves
             )
             resume.run = Run(database, number)
-        is_small = len(plan.matrix.positions()) <= MAX_IDS_PER_QUERY and not plan.adds_children
+        is_small = len(plan.matrix.positions()) <= MAX_IDS_PER_QUERY and not plan.child_selection
         history = load_history(database, set(map(without_repeat, plan.matrix.ids())) if is_small else None)
         config = _scheduler_config(plan, setup, history, resume, resumed)
+        work = stack.enter_context(contextlib.closing(WorkFolders(database.folder, plan.root)))
+        config.is_work_shared = work.is_shared
+        config.work_places = resume.work_places
 
         backend = factory.open(to_bytes(database.folder), to_bytes(lock.run_folder), lock.scratch_prefix)
         stack.callback(backend.close)
@@ -86,7 +90,15 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         writer = RunWriter(database, number, history, setup.server.on_stored if setup.server else lambda _: None)
         origin = ResultOrigin(database.folder, number, functools.partial(read_content, database), lambda: request)
         recorder = ResultRecorder(
-            plan, writer, origin, publisher.emit, cache=cache, resume=resume, is_on_server=bool(setup.server)
+            plan,
+            writer,
+            origin,
+            publisher.emit,
+            cache=cache,
+            resume=resume,
+            is_on_server=bool(setup.server),
+            history=history,
+            work=work,
         )
         log = SchedulerLog()
         stop_reason = BROKEN
@@ -96,7 +108,10 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             coordinator.wait_for_workers(factory.startup_timeout)
             tasks = resume.run.tasks if resume.run else len(plan.matrix.positions())
             slots = factory.slots or publisher.peak_slots
-            publisher.begin(RunStarted(number, tasks, slots, resume.counts(), config.expected))
+            expected = config.expected
+            if selection := plan.child_selection:
+                expected = {id: seconds for id, seconds in expected.items() if not selection.is_narrowed(id)}
+            publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected))
             stop_reason = coordinator.run(number, plan, lock.run_folder)
             warnings = plan.warnings() + recorder.children.warnings(is_finished=not stop_reason)
         finally:

@@ -1,11 +1,12 @@
 """A slot's private copies of stored files: those that were shipped for its task, and the {out} of needed tasks."""
 
 import contextlib
+import fcntl
 import os
 import stat
 from collections.abc import Collection
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from covey.files.blobs import DamagedStore, restore_entry
 from covey.model.attempt import FileEntry
@@ -126,3 +127,37 @@ def _fingerprint(folder: bytes) -> _Fingerprint:
     except OSError:
         return []
     return found
+
+
+def update_lasting_copy(folder: bytes, files: list[FileEntry], store: bytes, task_id: str) -> None:
+    """Brings a task's files up to date in a folder that outlasts the run. An unchanged file keeps its time.
+
+    Of the other files there, it removes only those that were shipped for this task before, and now are for none.
+    """
+    os.makedirs(folder, exist_ok=True)
+    with open(folder + b".index", "a+b") as index:
+        fcntl.flock(index, fcntl.LOCK_EX)
+        index.seek(0)
+        shipped: dict[bytes, tuple[FileEntry, _Stamp, set[str]]] = {}
+        with contextlib.suppress(DecodeError):  # it is new, or its writer was killed
+            shipped = msgpack.decode(index.read(), type=dict[bytes, tuple[FileEntry, _Stamp, set[str]]])
+        wanted = {file.path for file in files}
+        for path, (_, _, tasks) in list(shipped.items()):
+            if path not in wanted and task_id in tasks:
+                tasks.remove(task_id)
+                if not tasks:
+                    del shipped[path]
+                    remove_tree(folder + path)
+        for file in files:
+            copy = folder + file.path
+            if stat.S_ISDIR(file.mode) and os.path.isdir(copy):
+                continue
+            before, stamp, tasks = shipped.get(file.path, (None, (), set()))
+            if not (os.path.lexists(copy) and (before, stamp) == (file, _stamp(os.lstat(copy)))):
+                remove_tree(copy)
+                restore_entry(file, copy, store)
+                os.utime(copy, follow_symlinks=False)  # so that `make` finds it newer than the last build
+            if not stat.S_ISDIR(file.mode):
+                shipped[file.path] = file, _stamp(os.lstat(copy)), tasks | {task_id}
+        index.truncate(0)
+        index.write(msgpack.encode(shipped))

@@ -23,6 +23,8 @@ class ProcessExit(Struct):
     """Why covey ended it, if it did. This outranks every other finding."""
     has_several_steps: bool = False
     """Whether it is a script that `sh -e` may have left before its end."""
+    reported: "CheckFinding | None" = None
+    """The verdict of the test's own runner, which stands in for that of the status."""
 
     @property
     def status(self) -> int:

@@ -46,7 +46,10 @@ def judge(task_id: str, spec: JudgeSpec, ending: ProcessExit, evidence: JudgeInp
     if ending.interrupted:
         findings = [ending.interrupted]
     else:
-        if ending.status or result.matched_rules or any(finding.verdict is not Verdict.PASS for finding in findings):
+        may_have_failed = (
+            ending.status or result.matched_rules or any(each.verdict is not Verdict.PASS for each in findings)
+        )
+        if may_have_failed and (not ending.reported or status.verdict.red):
             _diagnose_failure(findings, ending, evidence)
         if not status.verdict.red and not any(case.crash for case in result.cases):
             _note_sanitizer(ending, evidence, result)
@@ -61,6 +64,8 @@ def judge_status(spec: JudgeSpec, ending: ProcessExit) -> CheckFinding:
     """Returns what the exit status alone says."""
     if ending.interrupted:
         return ending.interrupted
+    if ending.reported:
+        return ending.reported
     status = ending.status
     if spec.exit is None:
         if status == 0:

@@ -58,6 +58,8 @@ class Command(Struct, omit_defaults=True):
     """For each {needs.NAME}, the id of the task whose {out} it is."""
     written: list[bytes] = []
     """The script's texts as the suite has them, if covey has added to them."""
+    work: dict[str, str] = {}
+    """For {work} and each {work.NAME}, the id of the task whose folder it is."""
 
     @property
     def is_shell(self) -> bool:

@@ -84,7 +84,10 @@ class DeviceChanged(Struct, frozen=True):
 
 
 class TasksWaiting(Struct, frozen=True):
-    """No worker can take this task, nor others like it. They are errors unless one joins within `seconds`."""
+    """No worker can take this task, nor others like it. They are errors unless one joins within `seconds`.
+
+    With 0 seconds, they wait for something else, however long.
+    """
 
     id: str
     reason: str

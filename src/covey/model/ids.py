@@ -40,6 +40,23 @@ def child_id(parent: str, name: str) -> str:
     return f"{parent}/{escape(name).replace('::', '%3A%3A').replace('[', '%5B')}"
 
 
+def readable_id(id: str) -> str:
+    """Returns an id as people see it, in which a child's name is verbatim."""
+    if "%" not in id:
+        return id
+    root = root_id(id)
+    return root + unescape(id[len(root) :]) if split_id(id)[1] is None else id
+
+
+def spellings(id: str) -> list[str]:
+    """Returns the ways to type an id: as it is, as people see it, and for a child without its task."""
+    root = root_id(id)
+    if root == id:
+        return [id]
+    readable = readable_id(id)
+    return [id, readable, readable[len(root) + 1 :]]
+
+
 def root_id(id: str) -> str:
     """Returns the id of the suite's task that `id` is, or descends from."""
     slash = id.find("/", id.find("]") + 1)
@@ -86,6 +103,11 @@ def is_pattern(text: str) -> bool:
 
 def id_matcher(patterns: Iterable[str]) -> Matcher:
     """Returns a function that matches a whole text against the patterns, in which only * and ? are special."""
+    return _compile(tuple(patterns))
+
+
+@functools.lru_cache(256)
+def _compile(patterns: tuple[str, ...]) -> Matcher:
     regexes = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in patterns]
     return re.compile("|".join(regexes) or "(?!)").match
 

@@ -44,6 +44,8 @@ class RunRequest(Struct, omit_defaults=True):
     """The options that chose its workers and their slots, such as --on and -j, for a line that runs a task again."""
     launcher: list[str] = []
     """What stood before `covey`, such as mpiexec."""
+    children: list[str] = []
+    """The red children that --failed has narrowed their parents to."""
 
     def scope(self) -> str:
         """Returns a text that is equal for two runs that were meant to have the same tasks."""

@@ -95,6 +95,12 @@ class Result:
         return task_name(self.id)
 
     @property
+    def test(self) -> str | None:
+        """For a test of another runner's suite, that runner's name for it."""
+        task = self._record.task
+        return task.test.name if task and task.test else None
+
+    @property
     def axes(self) -> dict[str, str]:
         return {axis: escape_surrogates(unescape(value)) for axis, value in parse_task_id(self.id)[1].items()}
 
@@ -223,6 +229,12 @@ class Result:
 def record_of(result: Result) -> TaskRecord:
     """Returns a result's record, which covey's own reports use and which is no part of the API."""
     return result._record
+
+
+def stands_for_children(result: Result) -> bool:
+    """Says whether a result only sums up those of a task's children, so that reports need not count it."""
+    last = result._last
+    return bool(last.children) and not last.verdict.red
 
 
 def processes_of(result: Result) -> list[Attempt]:

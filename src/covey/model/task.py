@@ -8,12 +8,15 @@ from msgspec.structs import replace
 from covey.model.attempt import MAX_LOSSES, Attempt
 from covey.model.command import Command, map_words
 from covey.model.device import Service
+from covey.model.found_test import FoundTest, RunnerSpec
 from covey.model.gang import Gang
 from covey.model.verdict import Verdict
 
 LATE_NAMES = ("scratch", "out", "shared", "slot", "cpus", "children", "metrics")
 """The placeholders that only the worker can fill. Those that begin with NEEDS_PREFIX are late too."""
 NEEDS_PREFIX = "needs."
+WORK = "work"
+"""A late placeholder that yields to a suite's axis or service of that name."""
 
 ALL_CPUS = 0
 """The number that stands for `cpus = "all"`."""
@@ -113,6 +116,11 @@ class Task(Struct, omit_defaults=True):
     gang: Gang | None = None
     is_member: bool = False
     """Set in the copy of a gang's task that each member gets."""
+    runner: RunnerSpec | None = None
+    """Set if an adapter lists another runner's tests for it, or runs one. `command` is then only for people."""
+    test: FoundTest | None = None
+    is_resident: bool = False
+    """Whether its runner's process takes one test after another."""
 
     @property
     def max_reruns(self) -> int:
@@ -154,6 +162,12 @@ class ChildTask(Struct):
     task: Task
     needs: list[int] = []
     """The indexes of the siblings that it needs."""
+    after: list[int] = []
+    """Those that must have ended first, with any verdict."""
+    cleanups: list[int] = []
+    """Those that are selected with it, although it does not need them."""
+    seconds: float | None = None
+    """How long it is expected to take."""
 
 
 def map_paths(task: Task, fill: Callable[[bytes], bytes]) -> Task:
@@ -164,4 +178,10 @@ def map_paths(task: Task, fill: Callable[[bytes], bytes]) -> Task:
     if results and results.file:
         results = replace(results, file=fill(results.file), glob=fill(results.glob))
     expect = [replace(entry, path=fill(entry.path)) for entry in judging.expect]
-    return replace(task, command=command, judging=replace(judging, expect=expect, results=results))
+    task = replace(task, command=command, judging=replace(judging, expect=expect, results=results))
+    if spec := task.runner:
+        task.runner = replace(spec, paths=[*map(fill, spec.paths)], program=[*map(fill, spec.program)])
+        task.runner.args = [*map(fill, spec.args)]
+    if task.test and task.test.process:
+        task.test = replace(task.test, process=map_words(task.test.process, fill))
+    return task

@@ -69,6 +69,10 @@ class Worker(Struct):
     def slots(self) -> range:
         return range(self.first_slot, self.first_slot + self.capacity.cpus + self.spare_slots)
 
+    def has_own_work(self, is_store_shared: bool) -> bool:
+        """Says whether its {work} folders are its alone, and not those in the coordinator's store."""
+        return self.is_remote and (self.gets_files or not is_store_shared)
+
     def has(self, wanted: Labels) -> bool:
         """Says whether its labels match all the wanted ones."""
         return all(any(map(id_matcher(patterns), self.labels.get(name, ()))) for name, patterns in wanted)

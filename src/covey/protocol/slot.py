@@ -25,6 +25,7 @@ class SlotConfig(Struct, kw_only=True):
     store: bytes  # the folder whose blob store has the files of {out}, and shipped ones
     spool: bytes  # the folder for output that is too large to judge in memory
     shared: bytes
+    work: bytes = b""  # where a cluster's worker has {work} folders of its own
     run_folder: bytes  # private to this run, and gone after it
     prefetch_timeout: float = 0.0  # see PrefetchLimits.timeout
     slot: int = 0
@@ -64,6 +65,9 @@ class StartTask(Struct, tag=0, array_like=True):
     fallback_env: dict[bytes, bytes] = {}  # set unless the worker or the task has them
     min_seconds: float = 0.0  # how long it runs before a CancelTask that is not `at_once` takes effect
     cancel: CancelTask | None = None  # takes effect as if it came just after the task's process had started
+    work: dict[str, bytes] = {}  # the folders of {work} and {work.NAME}; a relative one is below SlotConfig.work
+    batch: int = 0  # the number of the batch of tests that it is in, if any
+    joins_batch: bool = False  # whether it is not that batch's first, and so uses the first one's folders and files
 
 
 class PauseTask(Struct, tag=2, array_like=True):
@@ -83,7 +87,13 @@ class ConfigureSlot(Struct, tag=4, array_like=True):
     config: SlotConfig
 
 
-SlotOrder = StartTask | CancelTask | PauseTask | ReturnPrefetched | ConfigureSlot
+class EndBatch(Struct, tag=20, array_like=True):
+    """The news that no further test of a batch follows."""
+
+    batch: int
+
+
+SlotOrder = StartTask | CancelTask | PauseTask | ReturnPrefetched | ConfigureSlot | EndBatch
 
 Prerequisite = Literal["folder", "program", "service", "process"]
 

@@ -178,6 +178,7 @@ class CleanUp(Struct, tag=111, array_like=True):
     """The order of `covey clean`, which stands in place of OpenRun."""
 
     shared: bool
+    work: bool = False
 
 
 class CleanupResult(Struct, tag=112, array_like=True):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from covey.judge.diagnosis import diagnose
 from covey.judge.text import without_colours
 from covey.model.gang import member_name
+from covey.model.ids import readable_id
 from covey.model.result import CaseResult, MemberResult, Result, is_diagnosed, record_of
 from covey.model.text import count, duration, to_text
 from covey.model.verdict import Verdict
@@ -51,7 +52,7 @@ def headline(result: Result | CaseResult, paint: Palette) -> str:
         facts = ["cached"]
     elif isinstance(result, Result) and result.attempts > 1:
         facts.append(f"{result.attempts} attempts")
-    line = f"{word} {printable(result.id)}" + (paint(f" ({', '.join(facts)})", DIM) if facts else "")
+    line = f"{word} {printable(readable_id(result.id))}" + (paint(f" ({', '.join(facts)})", DIM) if facts else "")
     return f"{line}: {one_line(result.reason)}" if result.reason else line
 
 
@@ -183,7 +184,7 @@ class FailureCauses:
         cause = self._causes.setdefault(key, FailureCause(result.verdict, text))
         cause.count += 1
         if len(cause.examples) < _MAX_EXAMPLES:
-            cause.examples.append(result.id)
+            cause.examples.append(readable_id(result.id))
         return cause
 
     def commonest_first(self) -> list[FailureCause]:
@@ -194,7 +195,7 @@ def _distinguishing_line(result: Result) -> str:
     """Returns the line of output that most likely tells this failure from another."""
     if members := result.members():
         result = members[0].result
-    if result.case_counts() or result.verdict is Verdict.NEW or is_diagnosed(result):
+    if result.test or result.case_counts() or result.verdict is Verdict.NEW or is_diagnosed(result):
         return ""
     stderr = result.stderr[-2000:].strip() if result.exit_status != 0 or not result.diff else b""
     if stderr:

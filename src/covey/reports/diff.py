@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from covey.model.errors import InputError, suggest
 from covey.model.failure import crash_in
-from covey.model.ids import escape, parse_task_id, split_id, task_id
-from covey.model.result import case_failures, failure_of
+from covey.model.ids import escape, parse_task_id, readable_id, split_id, task_id
+from covey.model.result import case_failures, failure_of, record_of, stands_for_children
 from covey.model.text import count, duration, join_truncated, signal_name, size
 from covey.model.verdict import NOT_RUN, SEVERITY, Verdict
 from covey.reports.detail import one_line
@@ -88,6 +88,8 @@ class _ComparedResult(Struct, gc=False):
     """The kinds of its failure; None if it was recorded without them."""
     signal: str | None = None
     attempts: int | None = None
+    own_verdict: Verdict | None = None
+    """For a parent, its verdict without its children, which are compared themselves."""
 
 
 class DiffSide:
@@ -105,6 +107,7 @@ class DiffSide:
         cancelled = 0
         entries = self._of_run(source) if isinstance(source, Run) else self._of_file()
         for entry in entries:
+            entry.verdict = entry.own_verdict or entry.verdict
             cancelled += entry.verdict is Verdict.CANCELLED
             yield entry
         if cancelled and not self.unfinished:
@@ -122,6 +125,7 @@ class DiffSide:
             entry.failure = failure_of(result) or None
             entry.signal = signal_name(result.signal) if result.signal else None
             entry.attempts = result.attempts
+            entry.own_verdict = record_of(result).attempts[-1].verdict if stands_for_children(result) else None
             yield entry
             failures = case_failures(result)
             for case in result.cases():
@@ -410,7 +414,7 @@ def diff_lines(diff: Diff, paint: Palette, everything: bool) -> Iterator[str]:
 def _describe(change: Change, paint: Palette, by_time: bool) -> str:
     if by_time:
         times = f"{duration(change.seconds_before or 0)} -> {duration(change.seconds_after or 0)}"
-        return f"{times}  {printable(change.id)}"
+        return f"{times}  {printable(readable_id(change.id))}"
     verdicts = " -> ".join(paint(verdict, colour_of(verdict)) for verdict in (change.before, change.after) if verdict)
     reason = f": {shortened(one_line(change.reason), 200)}" if change.reason else ""
-    return f"{verdicts}  {printable(change.id)}{reason}"
+    return f"{verdicts}  {printable(readable_id(change.id))}{reason}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import json
 
-from covey.model.result import MemberResult, Result, case_failures, failure_of, record_of
+from covey.model.result import MemberResult, Result, case_failures, failure_of, record_of, stands_for_children
 from covey.model.text import escape_surrogates, signal_name
 from covey.reports.target import Path, writing
 from covey.store.run import Run, request_of
@@ -35,6 +35,8 @@ def _entries(result: Result, run: int, of_run: dict[str, object]) -> Iterator[di
         "task": result.task,
     }
     yield common | {
+        "test": result.test,
+        "own_verdict": record_of(result).attempts[-1].verdict if stands_for_children(result) else None,
         "cpu_seconds": round(result.cpu_seconds, 6),
         "peak_memory": result.peak_memory,
         "exit_status": result.exit_status,

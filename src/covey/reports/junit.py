@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from xml.sax.saxutils import escape, quoteattr
 
-from covey.model.result import CaseResult, Result, record_of
+from covey.model.ids import readable_id
+from covey.model.result import CaseResult, Result, record_of, stands_for_children
 from covey.model.verdict import Verdict
 from covey.reports.detail import LONG, detail
 from covey.reports.target import Path, writing
@@ -60,6 +61,9 @@ class _TestcaseFormatter:
 
     def testcases(self, result: Result) -> Iterator[str]:
         """Yields an element for each case, and one for the task, which can be red without them."""
+        task = record_of(result).task
+        if task and task.runner and stands_for_children(result):
+            return
         # Jenkins splits a class name at its last dot, so dots in the task's name would scatter it.
         group = result.task.replace(".", "_")
         text = self._detail(result) if result.verdict.red else ""
@@ -78,7 +82,7 @@ class _TestcaseFormatter:
     def _testcase(self, group: str, result: Result | CaseResult, text: str, extra: str = "") -> str:
         element = _ELEMENTS.get(result.verdict, "failure")
         self.counts[element] += 1
-        start = f"<testcase classname={quoteattr(group)} name={quoteattr(printable(result.id))}"
+        start = f"<testcase classname={quoteattr(group)} name={quoteattr(printable(readable_id(result.id)))}"
         start += f' time="{result.seconds or 0:.3f}"'
         if element:
             # GitLab shows the text alone, so the reason stands there too.

@@ -24,7 +24,8 @@ from covey.model.events import (
     WorkerJoined,
     WorkerLeft,
 )
-from covey.model.result import Result
+from covey.model.ids import readable_id
+from covey.model.result import Result, stands_for_children
 from covey.model.text import count, duration, join_truncated, size
 from covey.model.verdict import GREEN as GREEN_VERDICTS, NOT_RUN, Verdict
 from covey.reports.detail import WHOLE, FailureFormatter, detail, headline, indented
@@ -50,6 +51,8 @@ class ResultFormatter:
 
     def format(self, result: Result) -> str | None:
         """Returns the text to print for a result, if any."""
+        if stands_for_children(result) and (result.verdict.red or self._verbosity < 1):
+            return None
         if self._verbosity > 1:
             lines = detail(result, WHOLE, self._paint, reproduce=result.verdict.red)
             return indented(headline(result, self._paint), lines)
@@ -91,7 +94,10 @@ class ProgressDisplay:
         elif type(event) is TaskEnded:
             result = event.result
             self._running.pop(result.id, None)
-            self._counts[result.verdict] += 1
+            if stands_for_children(result):
+                self._total -= 1
+            else:
+                self._counts[result.verdict] += 1
             self._estimate.ended(result.id, 0 if result.cached else result.seconds)
             if text := self._formatter.format(result):
                 self._print(text)
@@ -148,7 +154,8 @@ class ProgressDisplay:
             self._slots_at_start = 0
             self._warn(f"{event.name} {event.reason}")
         else:
-            text = f"{event.id} waits up to {duration(event.seconds)} (--wait): {event.reason}"
+            limit = f" up to {duration(event.seconds)} (--wait)" if event.seconds else ""
+            text = f"{event.id} waits{limit}: {event.reason}"
             self._print(self._paint(printable(text), YELLOW))
         self._estimate.slots = max(1, sum(self._slots_by_worker.values()))
 
@@ -214,7 +221,7 @@ class ProgressDisplay:
         lines += self._files_bar(columns)
         for id, started in self._longest_running(min(_MAX_RUNNING_SHOWN, max(0, rows - 4))):
             if self._clock() - started >= 0.5:
-                lines.append(paint(_fitted(f"  {self._since(started):>6}  {printable(id)}", columns), DIM))
+                lines.append(paint(_fitted(f"  {self._since(started):>6}  {printable(readable_id(id))}", columns), DIM))
         return lines
 
     def _heartbeat(self) -> str | None:
@@ -225,7 +232,9 @@ class ProgressDisplay:
         self._next_heartbeat = self._clock() - self._started + self._heartbeat_interval
         if not self._total:
             return f"... {self._files()}"
-        longest = ", ".join(f"{printable(id)} ({self._since(started)})" for id, started in self._longest_running(3))
+        longest = ", ".join(
+            f"{printable(readable_id(id))} ({self._since(started)})" for id, started in self._longest_running(3)
+        )
         files = f"  {self._files()}" if self._moved.due else ""
         return f"... {self._progress(self._paint)}{files}" + (f"  running: {longest}" if longest else "")
 

@@ -1,5 +1,6 @@
 """A task's command as text to read, and as one line that runs it again by hand."""
 
+import itertools
 import json
 import os
 import shlex
@@ -33,8 +34,9 @@ def reproduce_line(result: Result) -> str:
     origin = origin_of(result)
     if not (record.task and record.attempts):
         return ""
-    if record.task.demand.device or record.task.services or record.task.gang:  # it takes covey to bring them up
-        steps = _through_covey(without_repeat(root_id(record.id)), origin)
+    is_listing = record.task.runner and not (record.task.test and record.task.test.outcome is None)
+    if record.task.demand.device or record.task.services or record.task.gang or is_listing:  # it takes covey
+        steps = _through_covey(without_repeat(record.id if record.task.test else root_id(record.id)), origin)
     else:
         steps = _by_hand(record, record.task, origin)
     line = " && ".join(steps)
@@ -54,12 +56,13 @@ def _through_covey(id: str, origin: ResultOrigin) -> list[str]:
         words.append(os.path.join(".", to_text(file)))
     else:
         folder = suite.path
-        words += shlex.split(suite.label)[:-1]
+        words += itertools.takewhile(lambda word: word != "--", shlex.split(suite.label))
     words += [*origin.option, *request.placement, *_selection_options(request), "--no-cache", "-vv", "-k", id]
     if suite.kind == "command":
-        (task,) = json.loads(suite.document)["tasks"].values()
+        task, *_ = json.loads(suite.document)["tasks"].values()
         words += [word for pattern in task.get("inputs", ()) for word in ("--input", pattern)]
-        words += ["--", *([task["run"]] if isinstance(task["run"], str) else task["run"])]
+        command = task["tests"]["args"] if "tests" in task else task["run"]
+        words += ["--", *([command] if isinstance(command, str) else command)]
     return [f"cd {_literal(folder)}", " ".join(_literal(to_bytes(word)) for word in words)]
 
 

@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from msgspec import Struct
 
-from covey.model.ids import task_name
+from covey.model.ids import readable_id, task_name
 from covey.model.matrix import samples
-from covey.model.result import Result, record_of
+from covey.model.result import Result, record_of, stands_for_children
 from covey.model.text import count, duration
 from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
 from covey.reports.detail import FailureCauses, headline
@@ -43,6 +43,7 @@ class FinalSummary:
         self._paint = paint
         self._causes = FailureCauses()
         self._cases = Counter[Verdict]()
+        self._parents: dict[str, Verdict] = {}  # those that only sum up their children, and are not counted
         self._remarks: dict[str, _Remark] = {}
         self._more_remarks = 0
         self._skipped_for_need = 0
@@ -52,7 +53,9 @@ class FinalSummary:
 
     def _add(self, result: Result) -> None:
         self._cases.update(result.case_counts())
-        if result.verdict.red:
+        if stands_for_children(result):
+            self._parents[result.id] = result.verdict
+        elif result.verdict.red:
             if result.verdict is not Verdict.CANCELLED:
                 self._causes.add(result)
             return
@@ -78,7 +81,7 @@ class FinalSummary:
         if not remark.id:
             return remark.text
         others = self._paint(f" [and {remark.others:,} more like it]", DIM) if remark.others else ""
-        return f"{self._paint('note', YELLOW)}    {printable(f'{remark.id}: {remark.text}')}{others}"
+        return f"{self._paint('note', YELLOW)}    {printable(f'{readable_id(remark.id)}: {remark.text}')}{others}"
 
     def notes(self) -> list[str]:
         """Returns the notes on green tasks, which even a quiet run shows, since they tell what a green may hide."""
@@ -86,7 +89,11 @@ class FinalSummary:
 
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """Yields all that comes before the totals. `show_command` is how to call `covey show` for this run."""
-        parts = (self._remark_lines(), self._cause_lines(show_command), _axis_table(self._run, self._paint))
+        parts = (
+            self._remark_lines(),
+            self._cause_lines(show_command),
+            _axis_table(self._run, self._parents, self._paint),
+        )
         return filter(None, map("\n".join, parts))
 
     def _remark_lines(self) -> Iterator[str]:
@@ -127,14 +134,16 @@ class FinalSummary:
         word = {"running": "is still running", "died": "died", "stopped": "ended early"}.get(run.state)
         title = paint(f"Run {run.number} {word or ('passed' if run.ok else 'failed')}", f"{BOLD};{colour}")
         cause = f" ({printable(run.stop_reason)})" if run.stop_reason else ""
-        yield f"{title}{cause}: {paint.counts(run.counts) or 'no result yet'}; {count(run.tasks, 'task')}{cached}{took}"
-        if run.counts.get(Verdict.SKIP) == run.tasks:
+        counts = Counter(run.counts) - Counter(self._parents.values())
+        tasks = run.tasks - len(self._parents)
+        yield f"{title}{cause}: {paint.counts(counts) or 'no result yet'}; {count(tasks, 'task')}{cached}{took}"
+        if counts[Verdict.SKIP] == tasks:
             yield paint("WARNING: ALL TASKS WERE SKIPPED. Nothing was tested.", f"{BOLD};{YELLOW}")
 
 
-def _axis_table(run: Run, paint: Palette) -> Iterator[str]:
+def _axis_table(run: Run, left_out: Container[str], paint: Palette) -> Iterator[str]:
     """Yields a table of verdicts by axis value, in which "only tcc fails" is plain to see."""
-    rows = list(_axis_rows(run))
+    rows = list(_axis_rows(run, left_out))
     columns = [verdict for verdict in Verdict if any(counts[verdict] for _, counts in rows)]
     if not columns:
         return
@@ -145,7 +154,7 @@ def _axis_table(run: Run, paint: Palette) -> Iterator[str]:
         yield next(lines) if counts else paint(label, DIM)
 
 
-def _axis_rows(run: Run) -> Iterator[tuple[str, Counter[str]]]:
+def _axis_rows(run: Run, left_out: Container[str]) -> Iterator[tuple[str, Counter[str]]]:
     """Yields a label and the counts for each value of a small axis, and for the reddest values of a large one.
 
     A row without counts is a remark.
@@ -155,7 +164,7 @@ def _axis_rows(run: Run) -> Iterator[tuple[str, Counter[str]]]:
         return
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     red_values = 0
-    for pairs, verdict in _verdicts(run):
+    for pairs, verdict in _verdicts(run, left_out):
         for pair in pairs:
             if pair.partition("=")[0] in small:
                 counts[pair][verdict] += 1
@@ -170,7 +179,7 @@ def _axis_rows(run: Run) -> Iterator[tuple[str, Counter[str]]]:
 
     worst = {a: sorted(by_axis[a], key=lambda pair: -counts[pair].total())[:_MAX_ROWS_OF_LARGE_AXIS] for a in large}
     if shown := {pair for pairs in worst.values() for pair in pairs}:
-        for pairs, verdict in _verdicts(run):
+        for pairs, verdict in _verdicts(run, left_out):
             if verdict in GREEN_VERDICTS:
                 for pair in shown.intersection(pairs):
                     counts[pair][verdict] += 1
@@ -195,10 +204,10 @@ def _small_and_large_axes(run: Run) -> tuple[list[str], list[str]]:
     return small, [axis for axis in several if axis not in small]
 
 
-def _verdicts(run: Run) -> Iterator[tuple[list[str], str]]:
+def _verdicts(run: Run, left_out: Container[str]) -> Iterator[tuple[list[str], str]]:
     """Yields each task's "axis=value" pairs and its verdict."""
     for _, id, verdict in recorded_verdicts(run):
-        if verdict != Verdict.CANCELLED:
+        if verdict != Verdict.CANCELLED and id not in left_out:
             name = task_name(id)
             inside = id.partition("[")[2]
             yield [f"={name}", *inside.partition("]")[0].split(",")] if inside else [f"={name}"], verdict

@@ -167,6 +167,11 @@ def _nearest(workers: list[WorkerResources], requirements: Requirements) -> Work
 def _unmet_requirement(requirements: Requirements, cluster: list[WorkerResources]) -> str:
     """Names the first of a task's requirements that none of the workers meets."""
     demand = requirements.demand
+    if requirements.places:
+        names = sorted(name or "a worker that sees the suite's folder" for name in requirements.places)
+        cluster = [each for each in cluster if requirements.places <= each.places]
+        if not cluster:
+            return f"needs the files that an earlier task left on {' and on '.join(names)}, and no worker has them"
     labelled = [each for each in cluster if each.worker.has(demand.labels)]
     if not labelled:
         known = []

@@ -218,7 +218,11 @@ class FairShareClient:
         requests = []
         if not (table.is_paused or table.stop_reason):
             queues = sorted(table.queues.items(), key=lambda item: item[1][0])
-            requests = [self._request(requirements, len(queue)) for requirements, queue in queues]
+            requests = [
+                self._request(requirements, len(queue))
+                for requirements, queue in queues
+                if not table.lacks_lock(requirements)
+            ]
             requests = [request for request in requests if request.count]
         if (requests, table.is_paused) == self._last_sent and not (self._joined or self._returned):
             return None

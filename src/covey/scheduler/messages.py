@@ -39,6 +39,8 @@ class SchedulerConfig(Struct):
     failures: int = 0  # those that count towards `max_failures` already
     shares_workers: bool = False  # on a server, it may use only what the fair-share scheduler grants
     max_cpus: int | None = None  # on a server, the most cores that it may hold on each worker
+    is_work_shared: bool = True  # see Worker.has_own_work
+    work_places: dict[str, str] = {}  # see TaskTable.places; from before a resume
 
 
 class RunOpened(Struct):
@@ -118,6 +120,12 @@ class ProcessSuspended(Struct):
     suspended: bool
 
 
+class WorkLocked(Struct):
+    """Another run has taken the suite's {work} folders, or has given them up."""
+
+    is_locked: bool
+
+
 class WorkContinued(Struct):
     """Nothing has happened, but the scheduler has said that it has more to do."""
 
@@ -125,7 +133,7 @@ class WorkContinued(Struct):
 _WorkerEvent = WorkerAdded | WorkerRemoved | DeviceStateChanged | ResourcesGranted
 _TaskEvent = AttemptEnded | TaskReturned | MemberLost
 ControlEvent = StopRequested | PauseRequested | ProcessSuspended
-SchedulerEvent = RunOpened | TimePassed | WorkContinued | _WorkerEvent | _TaskEvent | ControlEvent
+SchedulerEvent = RunOpened | TimePassed | WorkContinued | WorkLocked | _WorkerEvent | _TaskEvent | ControlEvent
 
 
 class MemberPlacement(Struct):
@@ -148,6 +156,8 @@ class StartAttempt(Struct):
     losses: int
     device: str = ""
     members: Sequence[MemberPlacement] = ()
+    batch: int = 0
+    joins_batch: bool = False
 
 
 class MoveMember(Struct):

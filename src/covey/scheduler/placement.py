@@ -1,18 +1,24 @@
 """Starts each task once its needs are met and a worker has the resources, and leases the devices that tasks need."""
 
 import heapq
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from covey.model.device import DeviceState
 from covey.model.events import TasksWaiting
-from covey.model.task import ONE_CPU
+from covey.model.task import ALL_CPUS, ONE_CPU, WORK
 from covey.model.verdict import Verdict
 from covey.protocol.slot import ReturnPrefetched
 from covey.protocol.worker import AcquireDevice, ReleaseDevice
 from covey.scheduler import gangs, messages as m
 from covey.scheduler.cluster import ClusterResources
-from covey.scheduler.resources import ANYWHERE, Allocation, DeviceEntry, Requirements, WorkerResources
+from covey.scheduler.resources import ANYWHERE, SHARED_DISK, Allocation, DeviceEntry, Requirements, WorkerResources
 from covey.scheduler.results import TaskFinalizer
 from covey.scheduler.tasks import TaskEntry, TaskTable, position_of
+
+if TYPE_CHECKING:
+    from covey.scheduler.batches import BatchFeeder
 
 BATCH = 256  # how many tasks one event looks at, so that a stop is heard amid a million that are skipped
 START_SECONDS = 0.001  # what starting a task is taken to cost
@@ -35,6 +41,7 @@ class TaskPlacer:
         self._instructions = instructions
         self._prefetchable: dict[int, Allocation] = {}  # by slot, those whose task others may be queued behind
         self._prefetching: dict[Requirements, dict[int, Allocation]] = {}  # by what the queued tasks require
+        self.feeder: BatchFeeder | None = None
 
     def start_tasks(self) -> bool:
         """Starts the most urgent tasks that fit, and says whether there is more to do."""
@@ -50,7 +57,11 @@ class TaskPlacer:
                 head = table.entry(heapq.heappop(heads))
                 if head.requirements in blocked or not self._try_to_start(head):
                     blocked.add(head.requirements)
-                elif queue := table.dequeue(head):
+                    continue
+                queue = table.dequeue(head)
+                if head.requirements.batch:
+                    return True  # once the batch has been filled
+                if queue:
                     heapq.heappush(heads, queue[0])
                 continue
             if table.queues and not heads and self._has_queued_enough():
@@ -62,7 +73,25 @@ class TaskPlacer:
             if entry and (entry.requirements in blocked or not self._try_to_start(entry)):
                 table.enqueue(entry)
                 blocked.add(entry.requirements)
+            elif entry and entry.requirements.batch:
+                return True
         return True
+
+    def feed_batches(self) -> None:
+        """Gives the slots that run batches their further tests."""
+        table = self._table
+        if self.feeder and self.feeder.is_hungry:
+            while table.ready and not table.stop_reason:
+                if entry := self._admit(heapq.heappop(table.ready)):
+                    table.enqueue(entry)
+            self.feeder.feed()
+
+    def note_place(self, entry: TaskEntry, resources: WorkerResources) -> None:
+        """Notes where a task has left what later ones need."""
+        worker = resources.worker
+        if WORK in entry.task.command.work and not entry.task.test:
+            is_own = worker.has_own_work(self._table.config.is_work_shared)
+            self._table.places[entry.task.id] = worker.name if is_own else SHARED_DISK
 
     def queue_ahead(self) -> bool:
         """Queues tasks although nothing is free, to learn what to ask a server for. Says whether there are more."""
@@ -93,7 +122,11 @@ class TaskPlacer:
             if not entry:
                 return
             seconds = table.config.expected.get(entry.task.id, last_seconds)
-            if seconds >= limits.short or not _may_be_prefetched(entry):
+            if (
+                seconds >= limits.short
+                or not _may_be_prefetched(entry)
+                or (table.is_work_locked and entry.task.command.work)
+            ):
                 table.enqueue(entry)
                 return
             entry.load = seconds + START_SECONDS
@@ -104,6 +137,10 @@ class TaskPlacer:
 
     def recall_for_idle_slots(self) -> None:
         """Has busy slots return prefetched tasks that an idle slot could run."""
+        if self.feeder and self._cluster.has_free_cpu() and not (self._table.is_paused or self._table.stop_reason):
+            self.feeder.recall_for_idle_slots(
+                lambda each: self._cluster.fits(each) and not self._table.lacks_lock(each)
+            )
         if not (self._prefetching and self._cluster.has_free_cpu()):
             return
         for requirements, slots in list(self._prefetching.items()):
@@ -132,7 +169,11 @@ class TaskPlacer:
         entry.allocation = None
         entry.frozen = False
         entry.load = 0.0
+        if allocation.is_batch and self.feeder:
+            self.feeder.on_released(entry, allocation)
         if not allocation.tasks:
+            for name, _ in allocation.locks:
+                table.lock_holders[name] -= 1
             self._prefetchable.pop(allocation.slot, None)
             self._cluster.release(allocation)
         if entry.members:
@@ -178,8 +219,34 @@ class TaskPlacer:
     def requirements_of(self, entry: TaskEntry) -> Requirements:
         task = entry.task
         lacked = self._cluster.lacked_tools
+        if task.test or task.command.work:
+            return self._requirements_with_state(entry)
         if task.demand is ONE_CPU and not (lacked or entry.losses or task.gang):
             return ANYWHERE
+        return self._plain_requirements(entry)
+
+    def _requirements_with_state(self, entry: TaskEntry) -> Requirements:
+        """Returns the requirements of a test, or of a task with {work}, which earlier tasks bear on."""
+        table = self._table
+        task = entry.task
+        places = {table.places.get(id) for id in task.command.work.values() if id != task.id}
+        own = replace(self._plain_requirements(entry), uses_work=bool(task.command.work))
+        if test := task.test:
+            parent = table.entries[table.children[entry.position].parent]
+            if test.is_stateful:
+                places.add(parent.attempts[-1].worker)
+            if test.cpus and all(test.cpus > each.capacity.cpus for each in self._cluster.workers.values()):
+                own = replace(own, demand=replace(task.demand, cpus=ALL_CPUS))
+            # A retry gets a new process, which no earlier failure can have spoiled.
+            is_batched = test.batch is not None and len(entry.attempts) == entry.losses and not own.exclusive
+            batch = (parent.position, f"{test.batch} {task.command.env} {task.command.cwd!r}") if is_batched else None
+            own = replace(own, locks=tuple(sorted(test.locks.items())), batch=batch)
+        own = replace(own, places=frozenset(place for place in places if place is not None))
+        return ANYWHERE if own == ANYWHERE else own
+
+    def _plain_requirements(self, entry: TaskEntry) -> Requirements:
+        task = entry.task
+        lacked = self._cluster.lacked_tools
         tools = frozenset(() if b"PATH" in task.command.env else task.tools) & lacked
         if task.gang:
             return Requirements(task.demand, tools, shape=task.gang.shape)
@@ -242,6 +309,8 @@ class TaskPlacer:
             table.pause(key)
             return None
         entry = table.entry(key)
+        if needs and entry.task.test:  # to a runner, a fixture that skips itself has not failed
+            needs = [need for need in table.children[position].required if table.verdict(need) is not Verdict.SKIP]
         if entry.task.skip:
             self._finalizer.finish(entry, Verdict.SKIP, entry.task.skip)
         elif needs and (outcome := self._finalizer.outcome_of_needs(needs)):
@@ -271,6 +340,9 @@ class TaskPlacer:
             table.mark_unschedulable(entry)
 
     def _try_to_start(self, entry: TaskEntry) -> bool:
+        requirements = entry.requirements
+        if requirements is not ANYWHERE and self._table.lacks_lock(requirements):
+            return False
         if entry.requirements.shape:
             if members := self._cluster.allocate_gang(entry.requirements):
                 entry.members = members
@@ -279,10 +351,24 @@ class TaskPlacer:
         if allocation := self._cluster.allocate(entry.requirements):
             if _may_be_prefetched(entry):
                 self._prefetchable[allocation.slot] = allocation
-            self._start(entry, allocation)
+            allocation.locks = requirements.locks
+            for name, _ in requirements.locks:
+                self._table.lock_holders[name] += 1
+            if requirements.batch:
+                self._begin_batch(entry, allocation)
+            else:
+                self._start(entry, allocation)
         return allocation is not None
 
-    def _start(self, entry: TaskEntry, allocation: Allocation) -> None:
+    def _begin_batch(self, entry: TaskEntry, allocation: Allocation) -> None:
+        if not self.feeder:
+            from covey.scheduler.batches import BatchFeeder
+
+            self.feeder = BatchFeeder(self._table, self._cluster, self._instructions, self._start)
+        allocation.is_batch = True
+        self.feeder.begin(entry, allocation)
+
+    def _start(self, entry: TaskEntry, allocation: Allocation, batch: int = 0) -> None:
         self._table.start(entry, allocation)
         start = m.StartAttempt(
             slot=allocation.slot,
@@ -293,6 +379,9 @@ class TaskPlacer:
             gpus=allocation.gpus,
             losses=entry.losses,
         )
+        if batch:
+            start.batch = batch
+            start.joins_batch = allocation.tasks > 1
         if allocation.device:
             start.device = allocation.device.name
         if entry.members:
@@ -313,4 +402,7 @@ def _may_be_prefetched(entry: TaskEntry) -> bool:
     task = entry.task
     demand = task.demand
     is_small = demand is ONE_CPU or (demand.cpus == 1 and not (demand.memory or demand.gpus or demand.device))
+    requirements = entry.requirements
+    if requirements is not ANYWHERE and (requirements.batch or requirements.locks or WORK in task.command.work):
+        return False
     return is_small and task.rerun and not (task.cache or task.services or task.gang or entry.losses)

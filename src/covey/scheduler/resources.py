@@ -23,9 +23,15 @@ class Requirements(Struct, frozen=True, cache_hash=True):
     excluded_workers: frozenset[str] = frozenset()
     exclusive: bool = False  # whether it takes all of a worker's cores
     shape: GangShape | None = None
+    places: frozenset[str] = frozenset()  # the workers that have what it needs; see TaskTable.places
+    locks: tuple[tuple[str, int], ...] = ()  # each with the number of allocations that may hold it
+    uses_work: bool = False
+    batch: tuple[int, str] | None = None  # for tests that may share a process: their parent's position, and their kind
 
 
 ANYWHERE = Requirements(ONE_CPU)
+SHARED_DISK = ""
+"""In place of a worker's name: any that sees the suite's folder."""
 
 _DEVICE_STATE_WORDS = {
     DeviceState.IDLE: "free",
@@ -58,6 +64,8 @@ class Allocation(Struct, gc=False):
     tasks: int = 1  # the one that runs, and those that are queued behind it
     load: float = 0.0  # the seconds that the prefetched ones are expected to take
     device: DeviceEntry | None = None
+    locks: tuple[tuple[str, int], ...] = ()
+    is_batch: bool = False
 
 
 class WorkerResources:
@@ -66,6 +74,7 @@ class WorkerResources:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.capacity = worker.capacity
+        self.places = {worker.name} if worker.gets_files else {worker.name, SHARED_DISK}
         self.prefetch = CLUSTER_PREFETCH if worker.is_remote else LOCAL_PREFETCH
         self.devices = []
         for offered in worker.devices:
@@ -105,6 +114,7 @@ class WorkerResources:
             and demand.gpus <= self.capacity.gpus
             and self.worker.name not in requirements.excluded_workers
             and requirements.tools.isdisjoint(self.worker.lacks)
+            and requirements.places <= self.places
             and (not demand.device or self.has_working_device(demand.device))
         )
 

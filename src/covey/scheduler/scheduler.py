@@ -82,7 +82,9 @@ class Scheduler:
         if table.lost_members:
             self.placer.move_lost_members()
         if not (table.is_paused or table.is_suspended):
+            self.placer.feed_batches()
             self.has_more = self.placer.start_tasks()
+            self.placer.feed_batches()
             if prefetch_slot is not None and not table.config.max_failures:  # queued tasks would run on past the limit
                 self.placer.prefetch(prefetch_slot, last_seconds)
             if self._fair_share:
@@ -104,7 +106,11 @@ class Scheduler:
         match event:
             case m.TaskReturned():
                 self._on_task_returned(event.position)
+            case m.WorkLocked():
+                table.is_work_locked = event.is_locked
             case m.TimePassed():
+                if self.placer.feeder:
+                    self.placer.feeder.on_time_passed(event.seconds)
                 self._bad_workers.on_time_passed(event.seconds)
                 if not (event.awaits_workers or table.is_paused or table.is_suspended):
                     table.age_unschedulable(event.seconds)
@@ -140,10 +146,14 @@ class Scheduler:
         resources = allocation.resources
         self.placer.release(entry, allocation)
         entry.attempts.append(attempt)
+        if entry.task.command.work:
+            self.placer.note_place(entry, resources)
         may_keep_slot = True
         if self._fair_share:
             cpu_seconds = START_SECONDS + (0 if attempt.cached else attempt.seconds) * allocation.cpus
             may_keep_slot = self._fair_share.may_keep(resources, cpu_seconds)
+        if allocation.is_batch and self.placer.feeder:
+            self.placer.feeder.on_attempt(entry, allocation.slot, attempt.seconds, may_keep_slot)
         if attempt.lost:
             if entry.losses < entry.task.max_reruns and not (entry.stop_reason or table.stop_reason):
                 table.run_again(entry)
@@ -154,7 +164,9 @@ class Scheduler:
             lost = [each for each in entry.attempts if each.lost]
             attempt.notes += [f"attempt {each.number} does not count: {each.reason}" for each in lost]
         is_error = attempt.verdict is Verdict.ERROR
-        is_watched = resources.worker.is_remote and not entry.task.gang
+        is_watched = resources.worker.is_remote and not (
+            entry.task.gang or entry.task.test or entry.requirements.places
+        )
         if is_error and is_watched and self._bad_workers.on_error(entry, resources):
             return None
         if entry.task.is_retried_after(attempt) and not (entry.stop_reason or table.stop_reason):

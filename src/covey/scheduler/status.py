@@ -57,4 +57,6 @@ class StatusView:
         entry = table.entries.get(position) or TaskEntry(position, position, table.config.source.task(position))
         requirements = self._scheduler.placer.requirements_of(entry)
         cluster = self._scheduler.cluster
+        if lock := table.lacks_lock(requirements):
+            return "waiting", f"waits for the lock {lock}"
         return "waiting", cluster.why_never(requirements) or cluster.why_not_now(requirements)

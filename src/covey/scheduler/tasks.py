@@ -2,6 +2,7 @@
 
 import enum
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
@@ -74,6 +75,7 @@ class TaskEntry(Struct):
     members: list[Allocation] | None = None  # a gang's allocations by rank; `allocation` is the first
     losses: int = 0
     excluded_workers: frozenset[str] = frozenset()
+    may_leave_group: bool = False  # for a test, once its batch has been split
 
 
 class ChildEntry(Struct):
@@ -81,7 +83,9 @@ class ChildEntry(Struct):
 
     id: str
     parent: int
-    needs: list[int]
+    needs: list[int]  # all that it waits for
+    required: list[int]  # those of them whose verdicts matter
+    seconds: float | None
 
 
 class UnschedulableTasks(Struct):
@@ -128,6 +132,10 @@ class TaskTable:
         self.lost_members: list[tuple[int, int]] = []  # the position and rank of each that waits for a slot
         self.paused_positions: set[int] = set()
         self.unfinished = len(matrix.positions()) - sum(position < matrix.extent for position in config.earlier)
+        self.places = dict(config.work_places)
+        """By a task's id, the worker that has its {work} or has listed its tests."""
+        self.lock_holders = Counter[str]()
+        self.is_work_locked = False
         self.is_paused = False
         self.is_suspended = False
         self.stop_reason = ""
@@ -144,6 +152,12 @@ class TaskTable:
 
     def needs(self, position: int) -> Sequence[int]:
         return self.children[position].needs if position in self.children else self.config.source.needs(position)
+
+    def lacks_lock(self, requirements: Requirements) -> str:
+        """Returns a lock that a task cannot have now; empty if there is none."""
+        if requirements.uses_work and self.is_work_locked:
+            return "on {work}, which another run holds"
+        return next((name for name, most in requirements.locks if self.lock_holders[name] >= most), "")
 
     def entry(self, key: int) -> TaskEntry:
         """Returns the entry for a priority key, and makes the task if that has not been done."""
@@ -269,7 +283,8 @@ class TaskTable:
         for position, child in zip(parent.children, children, strict=True):
             key = parent.key - parent.position + position
             needs = [first + index for index in child.needs]
-            self.children[position] = ChildEntry(child.task.id, parent.position, needs)
+            awaited = list(dict.fromkeys([*needs, *(first + index for index in child.after)])) if child.after else needs
+            self.children[position] = ChildEntry(child.task.id, parent.position, awaited, needs, child.seconds)
             self.entries[position] = TaskEntry(position, key, child.task)
             self.make_ready(key)
         if parent.position in self.paused_positions:

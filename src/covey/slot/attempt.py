@@ -22,7 +22,7 @@ from covey.model.verdict import Verdict
 from covey.protocol.slot import AttemptFinished, SlotConfig, StartTask, TasksReturned
 from covey.slot.capture import OutputCapture
 from covey.slot.inbox import SlotInbox, SlotInterrupted
-from covey.slot.monitor import ProxyControl, TaskMonitor
+from covey.slot.monitor import OutputSink, ProxyControl, TaskMonitor
 from covey.slot.results_files import FileSnapshot, ResultsFiles
 from covey.slot.spawn import CannotStart, spawn
 from covey.slot.workspace import Workspace
@@ -103,8 +103,12 @@ class AttemptRunner:
             if values:
                 os.chdir("/")
                 record.late = values
-                record.notes += self.workspace.remove()
+            record.notes += self._release_workspace()
         return AttemptFinished(self.task.id, record, self.contents, lacked=lacked)
+
+    def _release_workspace(self) -> list[str]:
+        """Removes the attempt's folders, and returns notes on that."""
+        return self.workspace.remove() if self.workspace.values else []
 
     def _prepare(self) -> None:
         start = self.start
@@ -146,7 +150,7 @@ class AttemptRunner:
     def _spawn_and_monitor(self, command: Command) -> ProcessExit:
         record = self.record
         out_reader, out_writer = os.pipe()
-        pipes = {out_reader: self.stdout}
+        pipes: dict[int, OutputSink] = {out_reader: self.stdout}
         err_writer = out_writer
         if not self.task.command.merged:
             err_reader, err_writer = os.pipe()

@@ -62,12 +62,15 @@ class OutputCapture:
         """Adds the head and the tail to `contents`, and returns the reference to them."""
         if not self.size:
             return None
+        return StoredOutput(add_content(contents, self.kept()), self.size, self.size > 2 * KEPT_AT_EACH_END)
+
+    def kept(self) -> bytes:
+        """Returns the whole stream, or its head and its tail with a mark between them."""
         left_out = self.size - 2 * KEPT_AT_EACH_END
         data = bytes(self._data)
-        if left_out > 0:
-            mark = f"\n[covey: {left_out:,} bytes cut here]\n".encode()
-            data = data[:KEPT_AT_EACH_END] + mark + data[-KEPT_AT_EACH_END:]
-        return StoredOutput(add_content(contents, data), self.size, left_out > 0)
+        if left_out <= 0:
+            return data
+        return data[:KEPT_AT_EACH_END] + f"\n[covey: {left_out:,} bytes cut here]\n".encode() + data[-KEPT_AT_EACH_END:]
 
     def close(self) -> None:
         if self._spool:

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from covey.model.text import signal_name
-from covey.protocol.slot import CancelTask, ConfigureSlot, PauseTask, SlotOrder, StartTask, TasksReturned
+from covey.protocol.slot import CancelTask, ConfigureSlot, EndBatch, PauseTask, SlotOrder, StartTask, TasksReturned
 from covey.system.ipc import Channel
+from covey.system.processes import reap_spared
 from covey.system.signals import STOP_SIGNALS, wakeup_pipe
 
 _ALARM_INTERVAL = 0.05
@@ -34,13 +35,16 @@ class SlotInbox:
         self.paused_seconds = 0.0
         self.prefetched: deque[StartTask | ConfigureSlot] = deque()
         self.prefetch_timeout = 0.0
+        self.kept = 0  # how many of the first prefetched tasks cannot be returned, since a runner has them
+        self.ended_batch = 0
+        self._for_kept: dict[str, CancelTask | PauseTask] = {}  # orders that wait until their task is the current one
         self._slot = 0
         self._current: StartTask | ConfigureSlot | None = None
         self._deadline: float | None = None
         self._outlasts_cancel = False
 
         self._wakeup, _ = wakeup_pipe()
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGCHLD, lambda *_: reap_spared())
         signal.signal(signal.SIGALRM, self._on_alarm)
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_stop_signal)
@@ -55,6 +59,9 @@ class SlotInbox:
         """Waits for work, or returns None once the worker is gone."""
         self.cancel = self.paused_at = None
         self._current = self.prefetched.popleft() if self.prefetched else None
+        self.kept = max(0, self.kept - 1)
+        if self._for_kept and isinstance(self._current, StartTask):
+            self._apply(self._for_kept.pop(self._current.task.id, None))
         while not (self._current or self.channel.closed):
             self._receive()
         return None if self.channel.closed else self._current
@@ -71,8 +78,8 @@ class SlotInbox:
 
     def return_prefetched(self) -> None:
         """Lets other slots have the tasks that are queued here."""
-        if ids := [order.task.id for order in self.prefetched if isinstance(order, StartTask)]:
-            self.prefetched.clear()
+        returned = [self.prefetched.pop() for _ in range(len(self.prefetched) - self.kept)]
+        if ids := [order.task.id for order in reversed(returned) if isinstance(order, StartTask)]:
             self.channel.send(TasksReturned(self._slot, ids))
 
     @contextlib.contextmanager
@@ -103,13 +110,26 @@ class SlotInbox:
                     self._current = order
                     self.cancel = None
                 continue
+            if isinstance(order, EndBatch):
+                self.ended_batch = order.batch
+                continue
             self.return_prefetched()
+            if not isinstance(order, CancelTask | PauseTask):
+                continue
             # An order for any other task is late: that has ended, or was just returned.
-            current = self._current.task.id if isinstance(self._current, StartTask) else None
-            if isinstance(order, CancelTask) and order.id == current:
-                self._set_cancel(order)
-            elif isinstance(order, PauseTask) and order.id == current:
-                self._set_paused(order.paused)
+            if isinstance(self._current, StartTask) and order.id == self._current.task.id:
+                self._apply(order)
+            elif self._has_queued(order.id) and not isinstance(self._for_kept.get(order.id), CancelTask):
+                self._for_kept[order.id] = order
+
+    def _has_queued(self, id: str) -> bool:
+        return any(isinstance(order, StartTask) and order.task.id == id for order in self.prefetched)
+
+    def _apply(self, order: CancelTask | PauseTask | None) -> None:
+        if isinstance(order, CancelTask):
+            self._set_cancel(order)
+        elif order:
+            self._set_paused(order.paused)
 
     def _set_cancel(self, order: CancelTask) -> None:
         self.cancel = order

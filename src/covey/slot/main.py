@@ -7,11 +7,13 @@ from importlib import import_module
 
 from covey.files.copies import NeededFolders, ShippedFiles
 from covey.model.errors import RunError
+from covey.model.task import DEFAULT_GRACE
 from covey.protocol.slot import ConfigureSlot, SlotFailed, StartTask
 from covey.slot.attempt import AttemptRunner
 from covey.slot.inbox import SlotInbox
 from covey.slot.workspace import Workspace, slot_file
 from covey.system.host import native
+from covey.system.processes import end_spared
 
 WRAPPERS: dict[str, Callable[[StartTask], object]] = {
     "covey.slot.device": lambda start: start.daemons,
@@ -30,9 +32,18 @@ def serve(connection: socket.socket) -> None:
     config = first.config
     config.environment.update(marks)
     config.environment[b"COVEY_METRICS"] = slot_file(config, "metrics")
-    with contextlib.closing(NeededFolders(config)) as needed, contextlib.closing(ShippedFiles(config)) as shipped:
+    with contextlib.ExitStack() as stack:
+        needed = stack.enter_context(contextlib.closing(NeededFolders(config)))
+        shipped = stack.enter_context(contextlib.closing(ShippedFiles(config)))
+        stack.callback(end_spared, DEFAULT_GRACE)
+        adapters = None
         while isinstance(start := inbox.next_order(), StartTask):
-            runner = AttemptRunner(start, config, inbox, Workspace(needed, shipped))
+            workspace = Workspace(needed, shipped)
+            if start.task.runner and not adapters:
+                from covey.slot.tests import RunnerSlot
+
+                adapters = stack.enter_context(contextlib.closing(RunnerSlot(config, inbox)))
+            runner = adapters.attempt(start, workspace) if adapters else AttemptRunner(start, config, inbox, workspace)
             for module, is_needed in reversed(WRAPPERS.items()):
                 if is_needed(start):
                     runner.wrap(import_module(module).wrapper(runner))

@@ -4,6 +4,7 @@ import math
 import os
 import select
 from collections.abc import Callable
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -11,7 +12,6 @@ from covey.judge.evidence import CheckFinding
 from covey.model.task import Task
 from covey.model.text import count, duration
 from covey.model.verdict import Verdict
-from covey.slot.capture import OutputCapture
 from covey.slot.inbox import SlotInbox
 from covey.system.host import native
 from covey.system.processes import ProcessTree, kill_until_gone
@@ -26,6 +26,14 @@ _POLL_INTERVAL = 0.02
 _MAX_POLL_SECONDS = 3600.0
 _CHUNK = 65536
 _MAX_PIPE_BYTES = 1 << 20
+
+
+class OutputSink(Protocol):
+    """What takes the output of a pipe, such as an OutputCapture."""
+
+    problem: str
+
+    def add(self, chunk: bytes, /) -> None: ...
 
 
 class ProxyControl(Struct):
@@ -43,7 +51,7 @@ class TaskMonitor:
     __slots__ = ("_frozen", "_inbox", "_pipes", "_proxy", "_recording", "_task", "interrupted", "notes", "tree")
 
     def __init__(
-        self, task: Task, pid: int, pipes: dict[int, OutputCapture], inbox: SlotInbox, proxy: ProxyControl | None
+        self, task: Task, pid: int, pipes: dict[int, OutputSink], inbox: SlotInbox, proxy: ProxyControl | None
     ) -> None:
         self._proxy = proxy
         self.tree = ProcessTree(pid)
@@ -117,15 +125,18 @@ class TaskMonitor:
             self.interrupted = CheckFinding(Verdict.CANCELLED, inbox.cancel.reason)
             self._stop()
 
-    def _poll(self, deadline: float) -> None:
-        """Freezes or thaws the task as ordered, and handles what comes in until the first event or the deadline."""
-        inbox = self._inbox
-        if self._frozen != (inbox.paused_at is not None):
+    def _follow_pause(self) -> None:
+        if self._frozen != (self._inbox.paused_at is not None):
             self._frozen = not self._frozen
             if self._frozen:
                 self.tree.freeze()
             else:
                 self.tree.thaw()
+
+    def _poll(self, deadline: float) -> None:
+        """Freezes or thaws the task as ordered, and handles what comes in until the first event or the deadline."""
+        inbox = self._inbox
+        self._follow_pause()
         wait = None
         if deadline != math.inf and not self._frozen:
             wait = min(max(deadline - inbox.clock(), 0), _MAX_POLL_SECONDS) * 1000

@@ -2,12 +2,12 @@
 
 import os
 
-from covey.files.copies import NeededFolders, ShippedFiles
+from covey.files.copies import NeededFolders, ShippedFiles, update_lasting_copy
 from covey.model.attempt import WORKSPACE
 from covey.model.command import fill_late
 from covey.model.device import DEVICE_PREFIX, NO_DEVICE
 from covey.model.gang import GANG_PREFIX
-from covey.model.task import NEEDS_PREFIX, Task, map_paths
+from covey.model.task import NEEDS_PREFIX, WORK, Task, map_paths
 from covey.model.text import to_text
 from covey.protocol.slot import SlotConfig, StartTask
 from covey.slot.spawn import CannotStart
@@ -29,12 +29,21 @@ class Workspace:
         name = ""
         try:
             for name in start.task.command.late:
-                if name.startswith(NEEDS_PREFIX):
+                if name in self.values:  # from a wrapper, or from an earlier test of the batch
+                    continue
+                if name in start.work:
+                    self.values[name] = _work_folder(start, name, config)
+                elif name.startswith(NEEDS_PREFIX):
                     files = start.needed[name.removeprefix(NEEDS_PREFIX)]
                     self.values[name] = self._needed.folder(files, self.values.values())
                 elif "." in name:
-                    if name not in self.values:
-                        self.values[name] = _value_without_device(name, self.values)
+                    self.values[name] = _value_without_device(name, self.values)
+                elif name == WORKSPACE and start.work:  # a build tree holds the paths of its sources
+                    owner = min(start.work, key=lambda each: each == WORK)
+                    folder = os.path.join(config.work, start.work[owner]) + b".files"
+                    if not start.task.test:
+                        update_lasting_copy(folder, start.files or [], config.store, start.task.id)
+                    self.values[name] = folder
                 elif name == WORKSPACE:
                     self.values[name] = self._shipped.folder(start.files or [])
                 else:
@@ -77,6 +86,15 @@ def _value_without_device(name: str, values: dict[str, bytes]) -> bytes:
         return NO_DEVICE.encode()
     owner = f"its device has only {', '.join(fields)}" if "kind" in fields else "the task has no device"
     raise CannotStart(f"cannot fill {{{name}}}: {owner}")
+
+
+def _work_folder(start: StartTask, name: str, config: SlotConfig) -> bytes:
+    folder = os.path.join(config.work, start.work[name])
+    if name == WORK:
+        os.makedirs(folder, exist_ok=True)
+    elif not os.path.isdir(folder):
+        raise CannotStart(f"{{{name}}} is gone from this worker; run {start.task.command.work[name]} again")
+    return folder
 
 
 def _make_value(name: str, config: SlotConfig) -> bytes:

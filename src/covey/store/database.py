@@ -80,6 +80,7 @@ class Schema(NamedTuple):
     steps: list[list[str]]
 
 
+WORK_FOLDER = "work"
 LOGS_FOLDER = "logs"  # has N.log, the last events of the scheduler of a run that broke
 FILE_NAME = "store.sqlite"
 STORE = Schema(FILE_NAME, int.from_bytes(b"covy"), STEPS)

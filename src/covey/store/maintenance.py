@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -50,8 +51,8 @@ def old_runs(database: Database, keep: int) -> list[int]:
     return [number for number in numbers[: max(0, len(numbers) - keep)] if not is_in_use(database.folder, number)]
 
 
-def clean(database: Database, runs: list[int], cache_size: int | None = None, shared: bool = False) -> Cleaned:
-    """Removes these runs, the cache entries beyond `cache_size` bytes, dead runs' leftovers, and perhaps {shared}."""
+def clean(database: Database, runs: list[int], cache_size: int | None = None, lasting: Sequence[str] = ()) -> Cleaned:
+    """Removes these runs, the cache entries beyond `cache_size` bytes, dead runs' leftovers, and `lasting` folders."""
     folder = database.folder
     for number in runs:
         if Run(database, number).state == "running":
@@ -59,8 +60,8 @@ def clean(database: Database, runs: list[int], cache_size: int | None = None, sh
         if is_in_use(folder, number):
             raise InputError(f"run {number} is still writing its reports; try again when it has ended")
     with database.explained(), store_lock(folder, exclusive=True) as exclusive:
-        if shared and not exclusive:
-            raise InputError("a run is going on and may use {shared}; try again when it has ended")
+        if lasting and not exclusive:
+            raise InputError(f"a run is going on and may use {{{lasting[0]}}}; try again when it has ended")
         freed = os.path.getsize(database.path)
         numbers = [(number,) for number in runs]
         database.delete(lambda connection: connection.executemany("DELETE FROM runs WHERE number = ?", numbers))
@@ -71,9 +72,9 @@ def clean(database: Database, runs: list[int], cache_size: int | None = None, sh
         if exclusive:
             freed += _sweep(database)
         failures: list[OSError] = []
-        if shared:
+        for name in lasting:
             try:
-                remove_tree(os.fsencode(os.path.join(folder, "shared")))
+                remove_tree(os.fsencode(os.path.join(folder, name)))
             except OSError as error:
                 failures.append(error)
         scratch_folders = clean_dead_runs(folder, failures.append)

@@ -16,6 +16,7 @@ from covey.suite.axis_values import range_values, too_many_values
 from covey.suite.files import MAX_TASKS, read_lines
 from covey.suite.place import Place
 from covey.suite.suite import Suite, make_suite
+from covey.suite.template import NAME
 from covey.system.walk import describe_error, glob
 
 TASK_NAME = "cmd"
@@ -31,6 +32,8 @@ class _ArgumentPlace(Place):
     hint_for_empty_axis = "correct it, or put \\ before a *, ? or @ that is part of a value"
 
     def __str__(self) -> str:
+        if "tests" in self.path[2:3]:
+            return f"--tests {self.path[1]}"
         return f"-a {self.path[1]}" if self.path[:1] == ("axes",) and self.path[1:] else "the command"
 
 
@@ -54,6 +57,28 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
     label = escape_surrogates(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
     return from_source(SuiteSource("command", os.getcwdb(), document.encode(), label))
+
+
+def tests_suite(tests: Sequence[str], args: Sequence[str], inputs: Sequence[str]) -> Suite:
+    """Returns the suite of `--tests KIND=PATH ... -- ARGS`, which has a task for each kind."""
+    paths: dict[str, list[str]] = {}
+    for argument in tests:
+        kind, equals, path = argument.partition("=")
+        if not (kind and (path or not equals)):
+            raise InputError(f"--tests {argument}: write KIND=PATH, such as ctest=build or pytest=tests")
+        paths.setdefault(kind, []).append(_as_text(os.path.expanduser(path or ".")))
+    if args and len(paths) > 1:
+        raise InputError("the words after -- are for one runner; for several, write a suite with `args` for each")
+    shipped = {"inputs": list(inputs)} if inputs else {}
+    tasks = {kind: {"tests": {kind: own, "args": [*map(_as_text, args)]}, **shipped} for kind, own in paths.items()}
+    words = [word for argument in tests for word in ("--tests", argument)]
+    label = escape_surrogates(shlex.join([*words, *(["--", *args] if args else [])]))
+    return from_source(SuiteSource("command", os.getcwdb(), json.dumps({"tasks": tasks}).encode(), label))
+
+
+def _as_text(word: str) -> str:
+    """Returns a word in which nothing reads as a placeholder."""
+    return re.sub(rf"(?<!\$)\{{{NAME}(?:\.{NAME})*\}}", r"{\g<0>}", word)
 
 
 def _check_input(pattern: str) -> None:

@@ -6,14 +6,25 @@ from msgspec.structs import replace
 
 from covey.model.command import Command
 from covey.model.device import NO_DEVICE, Service
+from covey.model.found_test import RunnerSpec
 from covey.model.ids import root_id
 from covey.model.matrix import Point
-from covey.model.task import DEFAULT_GRACE, NEEDS_PREFIX, ONE_CPU, CaseRule, ExpectedFile, JudgeSpec, Resources, Task
+from covey.model.task import (
+    DEFAULT_GRACE,
+    NEEDS_PREFIX,
+    ONE_CPU,
+    WORK,
+    CaseRule,
+    ExpectedFile,
+    JudgeSpec,
+    Resources,
+    Task,
+)
 from covey.model.text import escape_surrogates, to_text
 from covey.suite.axes import Axes
 from covey.suite.fields import AmountTemplate, Fields
 from covey.suite.place import Place
-from covey.suite.template import Lookup, PlaceholderScope, Template, glob_escape
+from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, glob_escape
 
 _STATUS_ALONE = JudgeSpec()
 _NEEDS_MARK = b"\0" + NEEDS_PREFIX.encode()
@@ -25,6 +36,8 @@ def build_task(
     """Returns the task for one point. `fields` are a result of `merged`, and `late` names their late placeholders."""
     lookup = axes.lookup(point)
     run = fields.run
+    if fields.tests and not fields.skip:
+        return _task_with_runner(id, fields, late, axes, point, place)
     if fields.skip or not run:
         return Task(id, Command(axes.root_path), JudgeSpec(), skip=reason_text(fields.skip, "skip", lookup))
     argv, script = run.fill(lookup, fields.pipefail or False)
@@ -63,6 +76,30 @@ def build_task(
         fields.gang.add_to(task, lookup)
     if task.cache and fields.tools is None and command.is_shell_text:
         raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
+    return task
+
+
+def _task_with_runner(id: str, fields: Fields, late: list[str], axes: Axes, point: Point, place: Place) -> Task:
+    """Returns the task that lists another runner's tests. Each of them is a changed copy of such a task."""
+    tests = fields.tests
+    assert tests
+    lookup = axes.lookup(point)
+    paths, program, args = (
+        [word for template in templates for word in template.words(lookup)]
+        for templates in (tests.paths, tests.program, tests.args)
+    )
+    run = CommandTemplate([Template([tests.kind.encode()], [])], place, is_script=False)
+    others = {key: value for key, value in vars(fields).items() if key != "tests"}
+    late = sorted({*late, WORK}) if tests.builds else late
+    task = build_task(id, Fields(others | {"run": run, "output": "merged"}), late, [], axes, point, place)
+    task.command.argv = [*(program or task.command.argv), *args, *paths]
+    task.runner = RunnerSpec(tests.kind, paths, program, args, tests.batch)
+    task.is_resident = tests.is_resident
+    task.cache = False
+    if fields.inputs is None:  # they matter only where files are shipped
+        task.inputs.append(glob_escape(axes.root_path) + b"/*")
+        task.inputs += [glob_escape(os.path.join(task.command.cwd, path)) for path in paths if b"\0" not in path]
+        task.inputs = [each for each in task.inputs if os.path.normpath(each) != glob_escape(axes.root_path)]
     return task
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey.model.ids import child_id, parse_task_id, root_id
-from covey.model.task import NEEDS_PREFIX, ChildTask, Task
+from covey.model.task import NEEDS_PREFIX, WORK, ChildTask, Task
 from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.axis_values import check_length
@@ -32,7 +32,12 @@ def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fie
     point = parse_task_id(root_id(parent.id))[1]
     ids = {PARENT: parent.id, **parent.command.needs, **{name: child_id(parent.id, name) for name in lines}}
     scope = PlaceholderScope([axis for axis in point if axis in axes.sources], tasks=ids, services=axes.scope.services)
+    work = {
+        name.replace(WORK, f"{WORK}.{PARENT}") if name == WORK else name: id for name, id in parent.command.work.items()
+    }
+    scope.tasks = {*ids, *(name.partition(".")[2] for name in work)}
     inherited = {key: value for key, value in vars(defaults.fields).items() if key == "env" or _fits(value, scope)}
+    inherited.pop("tests", None)
     inherited["env"] = {name: value for name, value in (defaults.fields.env or {}).items() if _fits(value, scope)}
     candidates = defaults.rule_index.candidates(point)
     rules = [rule for rule in candidates if rule.concerns(point) and _fits(vars(rule.fields), scope)]
@@ -47,12 +52,21 @@ def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fie
         fields, case_rules = apply_rules(rules, fields, forced, id, point, has_cases=True)
         needs = [*parse_needs(table, place, scope), *needs_in(vars(fields))]
         siblings[name] = [need for need in dict.fromkeys(needs) if need in lines]
+        if own.tests:
+            raise (place / "tests").error("a child cannot have `tests`; give them to a task of the suite")
         if not fields.run and not siblings[name]:
             raise place.error('the child has no "run"')
         if own.where == "device" and not fields.device:
             raise (place / "where").error(DEVICE_MISSING)
         task = build_task(id, fields, late_in(vars(fields)), case_rules, axes=axes, point=point, place=place)
-        task.command.needs = {need: ids[need] for need in needs if NEEDS_PREFIX + need in task.command.late}
+        task.command.needs = {
+            need: ids[need] for need in needs if NEEDS_PREFIX + need in task.command.late and need in ids
+        }
+        if WORK not in axes.scope.services:
+            for used in (each for each in task.command.late if each.partition(".")[0] == WORK):
+                if used != WORK and used not in work:
+                    raise place.error(f"{{{used}}} is not its parent's {{work}}, nor one that its parent names")
+                task.command.work[used] = work.get(used, id)
         task.inputs += parent.inputs
         children.append(ChildTask(task, [indexes[need] for need in siblings[name]]))
     in_order_of_needs(siblings, whole)

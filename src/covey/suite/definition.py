@@ -6,7 +6,7 @@ from functools import cached_property
 
 from covey.model.ids import task_id, unescape, without_repeat
 from covey.model.matrix import Point
-from covey.model.task import NEEDS_PREFIX, CaseRule, Task
+from covey.model.task import NEEDS_PREFIX, WORK, CaseRule, Task
 from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.axes import Axes
@@ -19,6 +19,7 @@ from covey.suite.template import Placeholder, PlaceholderScope, axes_in, glob_es
 KEYS = (*FIELDS, "over", "rules", "needs")
 DEVICE_MISSING = 'it has no device, and would run on the host; add device = "KEY"'
 _GANG_ONLY_KEYS = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
+_NOT_FOR_TESTS = ("run", "stdin", "exit", "expect", "results", "metrics", "cache", "device", "gang")
 _CHECK_DEFAULTS = Fields({"timeout": 30.0, "output": "merged"})
 
 
@@ -62,7 +63,19 @@ class TaskDefinition:
         self._fields = defaults.fields.merged(own.fields, forced)
         self._offered_rules = [*defaults.rules, *own.rules]
         self._over = (defaults.over if own.over is None else own.over) or []
-        self.is_group = not self._fields.run
+        if own.fields.run and own.fields.tests:
+            raise (own.place / "tests").error("`tests` stands in place of `run`; keep one of them")
+        if own.fields.run:
+            vars(self._fields).pop("tests", None)
+        self.has_tests = bool(self._fields.tests)
+        if self.has_tests:
+            for key in _NOT_FOR_TESTS:
+                if vars(own.fields).get(key) or (key in ("device", "gang") and vars(self._fields).get(key)):
+                    raise (own.place / key).error(
+                        f"`{key}` does not go with `tests`, which their runner starts and judges"
+                    )
+                vars(self._fields).pop(key, None)
+        self.is_group = not (self._fields.run or self.has_tests)
         if self.is_group:
             if not own.needs:
                 raise own.place.error('the task has no command; add run = "...", or `needs` to make it a group')
@@ -91,7 +104,15 @@ class TaskDefinition:
         """The fields that at least some of its tasks set."""
         self.has_cases = any(fields.results for fields in self.variants)
         self.adds_children = any(placeholder.name == "children" for placeholder in self.placeholders())
+        self._work = {each.dotted for each in self.placeholders() if each.is_work}
+        if self._fields.tests and self._fields.tests.builds:
+            self._work.add(WORK)
+        self.uses_work = bool(self._work)
+        self._templates: dict[tuple[str, ...], Task] = {}
         self._refuse_idle_fields()
+        for name in self._work - {WORK}:
+            if WORK not in others[name.partition(".")[2]]._work:
+                raise self.place.error(f"{{{name}}} is empty, since that task does not name {{work}}")
 
     def _refuse_idle_fields(self) -> None:
         """Raises InputError for a placeholder or a field that has no effect without another field."""
@@ -99,6 +120,15 @@ class TaskDefinition:
             if placeholder.name == "gang" and "gang" not in self.used:
                 advice = f"give {self.name} gang = {{ size = N }}"
                 raise placeholder.place.error(f"{placeholder} is for a gang's members; {advice}")
+            if self.has_tests and placeholder.name in ("out", "children", "metrics") and not placeholder.is_axis:
+                raise placeholder.place.error(
+                    f"{placeholder} is one task's own, but tests share a process; use {{work}}"
+                )
+        for rule in self._own.rules:
+            if rule.tests is not None and not self.has_tests:
+                raise (rule.place / "when" / "test").error("the task has no `tests`; for its cases, write `case`")
+            if refused := [key for key in _NOT_FOR_TESTS if self.has_tests and vars(rule.fields).get(key)]:
+                raise (rule.place / refused[0]).error(f"`{refused[0]}` does not go with `tests`")
         own = self._own.fields
         for key, value in {"exact": own.exact, "scrub": own.scrub, "loose": own.loose}.items():
             if value and "expect" not in self.used:  # or the user would believe that the output is judged
@@ -129,6 +159,16 @@ class TaskDefinition:
         assigns = re.compile(rb"\b(?:%s=|(?:for|read) %s\b)" % (variable, variable)).search
         return variable in (self._fields.env or ()) or any(map(assigns, self.command_texts()))
 
+    def template_for_test(self, id: str, name: str, point: Point) -> Task:
+        """Returns the task of which a test of this name is a copy, with what rules say about it."""
+        rules = [rule for rule in self._rule_index.candidates(point) if rule.matches(point)]
+        overrides = [fields for rule in rules if (fields := rule.overrides_for_test(without_repeat(id), name, point))]
+        key = (*point.values(), *(repr(sorted(vars(fields).items())) for fields in overrides))
+        if key not in self._templates:
+            fields = self._fields.merged(*overrides, self._forced)
+            self._templates[key] = self._build(task_id(self.name, point), fields, [], point)
+        return self._templates[key]
+
     def task(self, point: Point) -> Task:
         id = task_id(self.name, point)
         fields = self._fields
@@ -139,11 +179,24 @@ class TaskDefinition:
             if "repeat" in point:
                 for rule in case_rules:
                     rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)
+        task = self._build(id, fields, case_rules, point)
+        if task.runner:
+            task.judging.xfail = ""  # that is for its tests
+        return task
+
+    def _build(self, id: str, fields: Fields, case_rules: list[CaseRule], point: Point) -> Task:
+        if self.has_tests:  # a rule of the defaults may have set what is for other tasks
+            fields = Fields({key: value for key, value in vars(fields).items() if key not in _NOT_FOR_TESTS})
         late = self._late if fields is self._fields else late_in(vars(fields))
         task = build_task(id, fields, late, case_rules, self._axes, point, self.place)  # keywords are slower
         for name, axes in self._axes_of_needs.items():
+            need = task_id(name, {axis: point[axis] for axis in axes if axis in point})
             if NEEDS_PREFIX + name in late:
-                task.command.needs[name] = task_id(name, {axis: point[axis] for axis in axes if axis in point})
+                task.command.needs[name] = need
+            if f"{WORK}.{name}" in self._work and f"{WORK}.{name}" in late:
+                task.command.work[f"{WORK}.{name}"] = need
+        if WORK in self._work and WORK in task.command.late:
+            task.command.work[WORK] = id
         for axis in self._file_axes:
             task.inputs.append(glob_escape(self._axes.in_root(to_bytes(unescape(point[axis])))))
         return task

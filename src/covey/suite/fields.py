@@ -26,6 +26,7 @@ T = TypeVar("T")
 Parser = Callable[[Any, Place, PlaceholderScope], T]
 
 RESULTS_KEYS = ("format", "file", "exit", "pattern", "ignore", "verdicts")
+TESTS_KEYS = ("program", "args", "batch")
 
 
 class ExpectedFileTemplate(Struct):
@@ -40,6 +41,18 @@ class ResultsTemplate(Struct):
 
     source: CaseSource
     file: Template | None
+
+
+class TestsTemplate(Struct):
+    """The field `tests`."""
+
+    kind: str
+    paths: list[Template]
+    program: list[Template]
+    args: list[Template]
+    batch: bool
+    builds: bool
+    is_resident: bool
 
 
 class AmountTemplate(Struct):
@@ -72,6 +85,29 @@ def _amount(parse: Parser[int]) -> Parser[int | AmountTemplate]:
 
 def _run(value: object, place: Place, scope: PlaceholderScope) -> CommandTemplate:
     return scope.runnable(value, place)
+
+
+def _tests(value: object, place: Place, scope: PlaceholderScope) -> TestsTemplate:
+    from covey import runners
+
+    table = value if isinstance(value, Mapping) else {}
+    kinds = [str(key) for key in table if key not in TESTS_KEYS]
+    if unknown := [kind for kind in kinds if kind not in runners.BUILT_IN and kind not in runners.kinds()]:
+        advice = suggest(unknown[0], [*runners.kinds(), *TESTS_KEYS])
+        raise (place / unknown[0]).error(f"there is no runner {unknown[0]!r}; {advice}")
+    if len(kinds) != 1:
+        raise place.error('name one runner and where its tests are, as in { ctest = "build" }')
+    (kind,) = kinds
+    try:
+        adapter = runners.runner_class(kind)
+    except runners.RunnerError as error:
+        raise (place / kind).error(str(error)) from None
+    paths = _paths(table[kind], place / kind, scope)
+    if not paths or (len(paths) > 1 and not adapter.SEVERAL_PATHS):
+        raise (place / kind).error(f"{kind} takes one path; for several, use an axis or a task for each")
+    words = {key: [scope.template(*item) for item in place.each_of(table, key)] for key in ("program", "args")}
+    batch = scalars.boolean(table.get("batch", True), place / "batch")
+    return TestsTemplate(kind, paths, **words, batch=batch, builds=adapter.BUILDS, is_resident=adapter.RESIDENT)
 
 
 def _env(value: object, place: Place, scope: PlaceholderScope) -> dict[bytes, Template]:
@@ -264,6 +300,7 @@ class Fields:
     """
 
     run = Field(_run, "Command", "The command: a list is an argv, and a string goes to `/bin/sh -e`.")
+    tests = Field(_tests, "Tests | Unchecked", "In place of `run`: another runner's suite, whose tests are children.")
     env = Field(_env, "Variables", "Added variables. Those of defaults, task and rules are merged by name.")
     cwd = Field(_path, "Path", "The folder to run in; by default the suite's.")
     stdin = Field(_paths, "Paths", "The first of these files that exists; end with `/dev/null` to make it optional.")

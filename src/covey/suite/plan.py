@@ -63,7 +63,7 @@ class Plan:
         self._rules = [rule for section in (self._defaults, *sections.values()) for rule in section.rules]
         self._definitions = self._link(sections, place / "tasks")
 
-        self.matrix, self._narrowing = select(selection, self._definitions, axes, only)
+        self.matrix, self._narrowing, self.child_selection = select(selection, self._definitions, axes, only)
         self.graph = NeedsGraph(self.matrix, self._definitions)
         self.needs = self.graph.needs
         self._selected = selected = [self._definitions[name] for name in self.matrix.spaces]
@@ -75,6 +75,8 @@ class Plan:
 
         self.used_fields = {key for definition in selected for key in definition.used}  # the fields that some tasks set
         self.adds_children = any(definition.adds_children for definition in selected)
+        self.has_tests = any(definition.has_tests for definition in selected)
+        self.uses_work = any(definition.uses_work for definition in selected)
         self.has_gangs = "gang" in self.used_fields or self.adds_children
         self.oversubscribes = any(each.gang and each.gang.oversubscribe for each in _variants(selected))
         self.has_devices_or_gangs = bool(
@@ -155,10 +157,17 @@ class Plan:
         return list(found)
 
     def children(self, parent: Task, data: bytes) -> list[ChildTask]:
-        """Returns the tasks that a parent has written to {children}. Raises InputError for a mistake in them."""
-        from covey.suite.children import parse_children
+        """Returns the selected ones of a parent's tests, or of what it wrote to {children}. Raises InputError."""
+        if parent.runner:
+            from covey.suite.tests import tasks_of_tests
 
-        return parse_children(data, parent, self._defaults, forced=self._forced, axes=self._axes)
+            children = tasks_of_tests(data, parent, self._definitions[task_name(parent.id)])
+            self._reported_cases.add(without_repeat(parent.id))
+        else:
+            from covey.suite.children import parse_children
+
+            children = parse_children(data, parent, self._defaults, forced=self._forced, axes=self._axes)
+        return self.child_selection.narrow(parent, children) if self.child_selection else children
 
     def on_result(self, record: TaskRecord) -> None:
         """Learns from a result which expected files, and which rules on cases, are in use."""

@@ -2,11 +2,23 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 
 from covey.model.errors import suggest
-from covey.model.ids import PatternIndex, id_of_entry, is_pattern, split_id, value_matcher, without_repeat
+from covey.model.ids import (
+    PatternIndex,
+    id_matcher,
+    id_of_entry,
+    is_pattern,
+    readable_id,
+    root_id,
+    split_id,
+    unescape,
+    value_matcher,
+    without_repeat,
+)
 from covey.model.matrix import Point
 from covey.model.task import CaseRule
 from covey.model.text import escape_surrogates, to_text
@@ -65,6 +77,20 @@ class IdList:
         exact = [entry for entry in self._exact.get(id, ()) if id_of_entry(entry.id) == id]
         return self._in_order(exact, self._by_id.matching(id))
 
+    def for_test(self, id: str, name: str) -> list[IdListEntry]:
+        """Returns the entries that match a test's task, or its id however spelled, or the runner's name for it."""
+        spellings = {root_id(id), id, readable_id(id), name}
+        exact = [entry for spelling in spellings for entry in self._by_text.get(spelling, ())]
+        return self._in_order(exact, {number for spelling in spellings for number in self._by_id.matching(spelling)})
+
+    @cached_property
+    def _by_text(self) -> dict[str, list[IdListEntry]]:
+        found: dict[str, list[IdListEntry]] = {}
+        for entry in self.entries:
+            for text in {entry.id, id_of_entry(entry.id), unescape(entry.id)}:
+                found.setdefault(text, []).append(entry)
+        return found
+
     def for_cases(self, id: str) -> list[IdListEntry]:
         """Returns the other entries that may match cases of the task."""
         exact = [entry for entry in self._exact.get(id, ()) if id_of_entry(entry.id) != id]
@@ -93,13 +119,15 @@ class Rule:
             at = place / "when" / key
             if key == "listed":
                 self.listed = axes.scope.early().path(value, at)
-            elif key == "case" or key in axes.sources:
+            elif key in ("case", "test") or key in axes.sources:
                 self.patterns[key] = [scalars.text(*item) for item in at.each(value)]
                 for pattern in self.patterns[key]:
                     check_length(pattern, at)
             else:
-                raise at.error(f"there is no axis {key!r}; {suggest(key, [*axes.sources, 'case', 'listed'])}")
+                raise at.error(f"there is no axis {key!r}; {suggest(key, [*axes.sources, 'case', 'test', 'listed'])}")
         self.cases = self.patterns.pop("case", None)
+        self.tests = None if "test" in axes.sources else self.patterns.pop("test", None)
+        self.matched_tests: set[str] = set()  # the origins of its entries, or its own place, once they match a test
         self._marks = [key for key in _MARKS if key in table]
         others = [key for key in vars(self.fields) if key not in _MARKS]
         if self.cases is not None and others:
@@ -136,11 +164,22 @@ class Rule:
 
     def overrides(self, id: str, point: Point) -> Fields | None:
         """Returns the fields that it changes in a task that `matches`."""
-        if self.cases is not None:
+        if self.cases is not None or self.tests is not None:
             return None
+        return self._with_comment(self.id_list(point).for_task(id)) if self.listed else self.fields
+
+    def overrides_for_test(self, id: str, name: str, point: Point) -> Fields | None:
+        """Returns the fields that it changes in a test whose task `matches`."""
+        if self.cases is not None or (self.tests is not None and not id_matcher(self.tests)(name)):
+            return None
+        self.matched_tests.add(self.place.key_path)
         if not self.listed:
             return self.fields
-        entries = self.id_list(point).for_task(id)
+        entries = self.id_list(point).for_test(id, name)
+        self.matched_tests.update(entry.origin for entry in entries)
+        return self._with_comment(entries)
+
+    def _with_comment(self, entries: list[IdListEntry]) -> Fields | None:
         if not entries:
             return None
         comment = escape_surrogates(entries[-1].reason).encode()

@@ -3,9 +3,10 @@
 import array
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from covey.model.errors import InputError, suggest
-from covey.model.ids import id_matcher, is_pattern, split_id, without_repeat
+from covey.model.ids import id_matcher, is_pattern, root_id, split_id, task_id, task_name, without_repeat
 from covey.model.matrix import Matrix, ProductSpace, RangeAxis
 from covey.model.request import Selection
 from covey.model.text import join_truncated
@@ -15,12 +16,16 @@ from covey.suite.files import MAX_TASKS
 from covey.suite.graph import NeedsGraph
 from covey.suite.place import Place
 
+if TYPE_CHECKING:
+    from covey.suite.child_selection import ChildSelection
+
 
 def select(
     selection: Selection, definitions: Mapping[str, TaskDefinition], axes: Axes, only: Iterable[str] | None
-) -> tuple[Matrix, Narrowing]:
+) -> tuple[Matrix, Narrowing, "ChildSelection | None"]:
     """Returns the selected tasks with all that they need, and the patterns that the axes are narrowed to.
 
+    If some of the tasks add children, it also returns which of those are selected.
     `definitions` has each after those that it needs. `only` narrows the selection to these ids.
     """
     chosen = _task_names(selection.tasks, list(definitions))
@@ -45,24 +50,77 @@ def select(
     if not matrix.positions():
         cause = "the chosen values never occur together" if narrowing else "an optional axis is empty"
         raise InputError(f"no task is selected: {cause}")
+    parents = [name for name in names if definitions[name].has_tests or definitions[name].adds_children]
+    children = None
+    if parents:
+        from covey.suite.child_selection import ChildSelection
+
+        children = ChildSelection(selection.shard)
     if only is not None:
-        positions = {matrix.position_of(without_repeat(id)) for id in only}
+        only = set(map(without_repeat, only))
+        if children:
+            children.ids = {id for id in only if root_id(id) not in only}
+            children.retried = set(map(root_id, children.ids))
+        positions = {matrix.position_of(root_id(id)) for id in only}
         _pick(matrix, sorted(position for position in positions if position is not None))
         if not matrix.positions():
             raise InputError("no task is selected: none of those to run again is in the suite and the selection")
     if selection.ids:
-        _pick_ids(matrix, [*map(without_repeat, selection.ids)], narrowing.keys() - selection.values.keys())
+        patterns = [*map(without_repeat, selection.ids)]
+        searched = _search_children(matrix, patterns, parents, children) if children else {}
+        at_default = narrowing.keys() - selection.values.keys()
+        _pick_ids(
+            matrix, [each for each in patterns if not children or each not in children.unmatched], at_default, searched
+        )
     if selection.shard:
-        _pick_shard(matrix, *selection.shard)
-    if matrix.picked is not None and any(definitions[name].needs for name in names):
-        _pick(matrix, NeedsGraph(matrix, definitions).with_needs(matrix.positions()))
-    return _repeated(matrix, selection.repeat) if selection.repeat else matrix, narrowing
+        with_tests = _ids_of(matrix, [name for name in parents if definitions[name].has_tests])
+        if children:
+            children.sharded = set(with_tests.values())
+        _pick_shard(matrix, *selection.shard, in_each=with_tests)
+    if any(definitions[name].needs for name in names):
+        graph = NeedsGraph(matrix, definitions)
+        if matrix.picked is not None:
+            _pick(matrix, graph.with_needs(matrix.positions()))
+        if children:  # what a command needs must have passed as a whole
+            needed = {need for name in names if not definitions[name].is_group for need in definitions[name].needs}
+            needing = [name for name in names if needed.intersection(definitions[name].needs, parents)]
+            all_needs = {need for position in _ids_of(matrix, needing) for need in graph.needs(position)}
+            children.keep_whole({task_id(*matrix.at(need)) for need in all_needs})
+    return _repeated(matrix, selection.repeat) if selection.repeat else matrix, narrowing, children
 
 
-def _pick_shard(matrix: Matrix, number: int, shards: int) -> None:
+def _ids_of(matrix: Matrix, names: Collection[str]) -> dict[int, str]:
+    """Returns the ids of the selected tasks with these names, by position."""
+    ranges = [matrix.ranges[name] for name in names]
+    positions = (each for each in matrix.positions() if any(each in own for own in ranges)) if ranges else ()
+    return {position: task_id(*matrix.at(position)) for position in positions}
+
+
+def _search_children(
+    matrix: Matrix, patterns: list[str], parents: list[str], children: "ChildSelection"
+) -> Collection[int]:
+    """Takes each pattern that matches no task to be for children, and returns the tasks that may add those."""
+    own = [pattern for pattern in patterns if any(map(id_matcher([pattern]), matrix.ids()))]
+    others = [pattern for pattern in patterns if pattern not in own]
+    candidates = _ids_of(matrix, parents)
+    searched: dict[int, str] = {}
+    for pattern in others if candidates else ():
+        matches = id_matcher([root_id(pattern)])
+        is_id = root_id(pattern) != pattern and not is_pattern(task_name(pattern))
+        searched |= {position: id for position, id in candidates.items() if is_id and matches(id)} or candidates
+    if searched:
+        children.search(others, (id for id in searched.values() if not id_matcher(own)(id)))
+    return searched
+
+
+def _pick_shard(matrix: Matrix, number: int, shards: int, in_each: Collection[int]) -> None:
     if not 1 <= number <= shards:
         raise InputError(f"--shard {number}/{shards}: write I/N with I from 1 to N")
     selected = matrix.positions()
+    if in_each:
+        others = [position for position in selected if position not in in_each]
+        _pick(matrix, sorted([*in_each, *others[number - 1 :: shards]]))
+        return
     if number > len(selected):
         raise InputError(f"--shard {number}/{shards} is empty: only {len(selected)} selected; use fewer shards")
     _pick(matrix, selected[number - 1 :: shards])
@@ -117,10 +175,11 @@ def _check_values(axis: str, patterns: Sequence[str], place: Place, axes: Axes) 
             raise place.error(f"{axis} has no value {pattern!r}{scope}; {hint}valid: {join_truncated(valid)}")
 
 
-def _pick_ids(matrix: Matrix, patterns: list[str], at_default: Collection[str]) -> None:
-    """Narrows the matrix to the ids that -k matches. `at_default` has the axes that their `default` narrows."""
+def _pick_ids(matrix: Matrix, patterns: list[str], at_default: Collection[str], further: Collection[int]) -> None:
+    """Narrows the matrix to the ids that -k matches, and `further`. `at_default` has the axes with a `default`."""
     whole = Matrix(matrix.spaces, matrix.picked)
-    _pick(matrix, itertools.compress(whole.positions(), map(id_matcher(patterns), whole.ids())))
+    matched = itertools.compress(whole.positions(), map(id_matcher(patterns), whole.ids()))
+    _pick(matrix, sorted({*matched, *further}) if further else matched)
     for pattern in patterns:
         if not any(map(id_matcher([pattern]), matrix.ids())):
             wider = f"*{pattern.strip('*')}*"

@@ -44,7 +44,13 @@ class StaleRuleFinder:
             for pattern in patterns:
                 if not self._axes.space(self._axes.with_ancestors([axis]), {axis: [pattern]}).size:
                     yield f"{rule.place}: {axis} has no value that matches {pattern!r}"
-        if rule.listed:
+        with_tests = [user for user in users if user.has_tests]
+        may_match_tests = not all(id in self._reported for id in self._ids(with_tests, rule.patterns))
+        if may_match_tests:
+            return
+        if rule.tests is not None and rule.place.key_path not in rule.matched_tests:
+            yield f"{rule.place}: the rule matches no test"
+        elif rule.listed:
             yield from self._stale_entries(rule, users)
         elif rule.cases is not None and rule.place.key_path not in self._matched:
             with_cases = [user for user in users if user.has_cases or user.adds_children]
@@ -58,7 +64,7 @@ class StaleRuleFinder:
         for point in points(self._axes.space(self._axes.with_ancestors(axes_in(rule.listed)), rule.patterns)):
             patterns: set[str] = set()
             for entry in rule.id_list(point).entries:
-                if entry.origin in live or entry.origin in self._matched:
+                if entry.origin in live or entry.origin in self._matched or entry.origin in rule.matched_tests:
                     continue
                 unmatched[entry.origin] = entry
                 if adds_children and ("*" in entry.id or root_id(entry.id) != entry.id):

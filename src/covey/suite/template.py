@@ -14,7 +14,7 @@ from covey.model import gang
 from covey.model.command import Quoting, Script, Substitution, late_mark
 from covey.model.device import Service
 from covey.model.errors import suggest
-from covey.model.task import LATE_NAMES
+from covey.model.task import LATE_NAMES, WORK
 from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.place import Place
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from covey.suite.shell_traps import ShellTrap
 
 NAME = r"[^\W\d][\w-]*"
-BUILT_IN = ("root", "repeat", "needs", "device", "gang", *LATE_NAMES)
-RESERVED = (*BUILT_IN, "case", "listed")
+BUILT_IN = ("root", "repeat", "needs", "device", "gang", WORK, *LATE_NAMES)
+RESERVED = (*(name for name in BUILT_IN if name != WORK), "case", "listed")
 
 _NUMBERS = ("slot", "cpus", "repeat", "gang.sizes.", *(f"gang.{field}" for field in gang.GANG_NUMBER_FIELDS))
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
@@ -46,6 +46,7 @@ class Placeholder(Struct):
     place: Place
     is_axis: bool
     quoting: Quoting = Quoting.BARE
+    is_work: bool = False
 
     def __str__(self) -> str:
         return "{" + self.dotted + "}"
@@ -173,6 +174,7 @@ class PlaceholderScope(Struct):
                     f"{placeholder}: the service's `ready` has no group {field!r}; {suggest(field, groups)}"
                 )
             return placeholder
+        placeholder.is_work = name == WORK
         if name in BUILT_IN and name not in self.built_in:
             raise place.error(f"{placeholder} exists only while a task runs, so it cannot stand here")
         if name not in self.built_in:
@@ -180,7 +182,7 @@ class PlaceholderScope(Struct):
             raise place.error(
                 f"unknown placeholder {placeholder}; {nearest} (for the text itself, write {{{placeholder}}})"
             )
-        if name == "needs":
+        if name == "needs" or (name == WORK and path):
             self.task(field, place)
         elif name == "gang":
             if field not in gang.GANG_FIELDS and not (len(path) == 2 and path[0] == "sizes"):
@@ -331,8 +333,9 @@ def axes_in(value: object) -> set[str]:
 
 
 def needs_in(value: object) -> list[str]:
-    """Returns the tasks that {needs.NAME} names."""
-    return list(dict.fromkeys(".".join(each.path) for each in placeholders_in(value) if each.name == "needs"))
+    """Returns the tasks that {needs.NAME} or {work.NAME} names."""
+    named = (each for each in placeholders_in(value) if each.name == "needs" or each.is_work)
+    return list(dict.fromkeys(".".join(each.path) for each in named if each.path))
 
 
 def root_lookup(root: str) -> Lookup:

@@ -57,6 +57,22 @@ class ResultsFields(TypedDict, total=False):
     verdicts: Annotated[Mapping[str, CaseVerdict], "covey's verdict for each of the format's words."]
 
 
+class TestsFields(TypedDict, total=False):
+    """The keys of `tests`. One of them names the runner."""
+
+    cargo: Annotated[Path, "A folder with a Cargo.toml."]
+    ctest: Annotated[Path, "A CMake build folder."]
+    gtest: Annotated[Paths, "GoogleTest programs."]
+    lit: Annotated[Paths, "Folders or files for lit."]
+    pytest: Annotated[Paths, "Folders, files or node ids for pytest."]
+    program: Annotated[Words, "Replaces the runner's command; for `gtest`, it stands before each program."]
+    args: Annotated[Words, "Further words for the runner."]
+    batch: Annotated[bool, "With `false`, each test gets a process of its own."]
+
+
+Tests = Annotated[TestsFields, _OPEN]  # a package may add a kind
+
+
 class GangFields(TypedDict, total=False):
     """The keys of `gang`."""
 
@@ -84,6 +100,7 @@ class _GeneratedTaskKeys(TypedDict, total=False):
     """The keys of `fields.Fields`. `make docs` writes them."""
 
     run: Command
+    tests: Tests | Unchecked
     env: Variables
     cwd: Path
     stdin: Paths
@@ -135,6 +152,7 @@ class RuleCondition(TypedDict, total=False):
     """The keys of a rule's `when`, besides the names of axes."""
 
     case: Annotated[Words, "Patterns of the names of cases; the rule can then set only `skip` and `xfail`."]
+    test: Annotated[Words, "Patterns of the names of another runner's tests."]
     listed: Annotated[Path, "A file with an id or a pattern on each line."]
 
 

@@ -16,6 +16,8 @@ _MEMORY_NOISE = 2 << 20
 
 _unkillable: set[int] = set()
 """Processes that earlier tasks of this slot have left, and that must not be blamed on later ones."""
+_spared: dict[str, dict[int, str]] = {}
+"""By their mark, the processes that earlier tasks of this slot were allowed to leave, each with its start time."""
 
 
 class ProcessSet(Protocol):
@@ -58,12 +60,14 @@ class ProcessTree:
     def members(self) -> list[int]:
         if self._childless and native.ADOPTS_ORPHANS:
             return []
-        return [pid for pid in native.descendants(self.pid) if pid not in _unkillable]
+        found = native.descendants(self.pid)
+        spared = _find_spared()  # second, so that it has whatever they have started meanwhile
+        return [pid for pid in found if pid not in _unkillable and pid not in spared]
 
     def is_gone(self) -> bool:
         self.reap()
         # A scan can miss a process that forks and leaves meanwhile; having no child at all is proof.
-        if native.ADOPTS_ORPHANS and not _unkillable:
+        if native.ADOPTS_ORPHANS and (self._childless or not (_unkillable or _spared)):
             return self._childless
         return (self.wait_status is not None or self.pid in _unkillable) and not self.members()
 
@@ -134,6 +138,34 @@ def kill_until_gone(
 def new_mark() -> str:
     """Returns the name of a variable that marks processes. With names that differ, a process can have several."""
     return f"COVEY_MARK_{os.urandom(8).hex()}"
+
+
+def spare(tree: ProcessTree, mark: str) -> None:
+    """Takes a tree's processes, and all with their mark, out of every ProcessTree until `end_spared`."""
+    _spared[mark] = {pid: native.start_time(pid) for pid in tree.members()}
+
+
+def reap_spared() -> None:
+    """Collects the spared processes that have ended, so that whoever has stopped one sees it go."""
+    for known in list(_spared.values()):
+        for pid in list(known):
+            with contextlib.suppress(ChildProcessError):
+                if os.waitpid(pid, os.WNOHANG)[0]:
+                    known.pop(pid, None)
+
+
+def end_spared(grace: float) -> None:
+    while _spared:
+        mark, known = _spared.popitem()
+        end_marked(mark, grace, known=known)
+
+
+def _find_spared() -> set[int]:
+    for mark, known in list(_spared.items()):
+        _spared[mark] = native.marked(mark, known)
+        if not _spared[mark]:
+            del _spared[mark]
+    return {pid for known in _spared.values() for pid in known}
 
 
 def end_marked(mark: str, grace: float, leader: int | None = None, known: dict[int, str] | None = None) -> None:

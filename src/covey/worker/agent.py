@@ -189,7 +189,10 @@ class Agent:
                 self._open(message)
             case p.CleanUp():
                 signal.alarm(0)
-                result = home.clean(self._home, max_bytes=0, shared=message.shared)
+                kinds = [
+                    kind for kind, is_asked in {"shared": message.shared, "work": message.work}.items() if is_asked
+                ]
+                result = home.clean(self._home, max_bytes=0, kinds=kinds)
                 result.devices = host.restore_devices(thoroughly=True)
                 self._reply(result)
                 self._renew(time.monotonic())
@@ -258,7 +261,8 @@ class Agent:
             scratch_prefix=lock.scratch_prefix,
             store=order.store if order.shares_store else to_bytes(self._home),
             spool=to_bytes(self._home),
-            shared=home.shared_folder(self._home, order.store),
+            shared=home.lasting_folder(self._home, "shared", order.store),
+            work=home.lasting_folder(self._home, "work", order.store),
             run_folder=to_bytes(lock.run_folder),
             prefetch_timeout=CLUSTER_PREFETCH.timeout,
         )

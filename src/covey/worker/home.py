@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
+from collections.abc import Sequence
 
 from covey.files.blobs import list_blobs
 from covey.model.errors import InputError
@@ -29,13 +31,16 @@ def home_of(config: WorkerConfig) -> str:
         raise InputError(f"cannot use {folder} as the worker's folder: {error.strerror}; {fix}") from None
 
 
-def shared_folder(home: str, state: bytes) -> bytes:
-    """Returns the path of {shared}. There is one for each of the coordinators' stores, as in a local run."""
-    return os.fsencode(f"{home}/shared-{hashlib.sha256(state).hexdigest()[:16]}")
+def lasting_folder(home: str, kind: str, state: bytes) -> bytes:
+    """Returns {shared}, or the parent of each {work}. Each of the coordinators' stores has one, as in a local run."""
+    return os.fsencode(f"{home}/{kind}-{hashlib.sha256(state).hexdigest()[:16]}")
 
 
-def clean(home: str, max_bytes: int, shared: bool = False) -> CleanupResult:
-    """Removes what killed runs left and, unless a run goes on, the oldest files beyond `max_bytes`."""
+def clean(home: str, max_bytes: int, kinds: Sequence[str] = ()) -> CleanupResult:
+    """Removes what killed runs left and, unless a run goes on, the oldest files beyond `max_bytes`.
+
+    It also removes the lasting folders of these `kinds`.
+    """
     with open(os.path.join(home, "running", "sweep"), "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # or two workers on one host would take each other for a run
         with store_lock(home, exclusive=True) as exclusive:
@@ -51,6 +56,6 @@ def clean(home: str, max_bytes: int, shared: bool = False) -> CleanupResult:
                     with contextlib.suppress(OSError):
                         os.rmdir(os.path.dirname(path))
             for name in os.listdir(home):
-                if shared and name.startswith("shared-") and len(name) == len("shared-") + 16:
+                if any(re.fullmatch(kind + "-[0-9a-f]{16}", name) for kind in kinds):
                     remove_tree(os.fsencode(os.path.join(home, name)))
             return result

@@ -8,7 +8,15 @@ from covey.files.transfers import FileTransfers
 from covey.model.attempt import FileEntry, error_attempt
 from covey.model.errors import RunError
 from covey.model.text import escape_surrogates, to_text
-from covey.protocol.slot import AttemptFinished, ReturnPrefetched, SlotConfig, SlotOrder, StartTask, TasksReturned
+from covey.protocol.slot import (
+    AttemptFinished,
+    EndBatch,
+    ReturnPrefetched,
+    SlotConfig,
+    SlotOrder,
+    StartTask,
+    TasksReturned,
+)
 from covey.protocol.worker import FromAgent
 from covey.worker.runtime import WorkerRuntime
 
@@ -21,11 +29,15 @@ class FileStager:
         self._config = config
         self._reply = reply
         self._waiting: dict[int, list[tuple[StartTask, set[str]]]] = {}  # by slot, each with the digests that it lacks
+        self._batch_ends: dict[int, EndBatch] = {}  # by slot; each must not overtake its batch
         store = config.store
         self.transfers = FileTransfers(store, reply, lambda digest: blob_path(store, digest), self._on_download_end)
 
     def send(self, slot: int, order: SlotOrder) -> None:
-        if not isinstance(order, StartTask):
+        if isinstance(order, EndBatch):
+            self._batch_ends[slot] = order
+            self._start_ready_tasks()
+        elif not isinstance(order, StartTask):
             self._runtime.send(slot, order)
             # A slot returns its queue at any order, but ReturnPrefetched leaves it the task that is to run.
             kept = 1 if isinstance(order, ReturnPrefetched) and not self._runtime.slots.queues.get(slot) else 0
@@ -62,6 +74,8 @@ class FileStager:
                 self._runtime.send(slot, start)
             if not queue:
                 del self._waiting[slot]
+        for slot in self._batch_ends.keys() - self._waiting.keys():
+            self._runtime.send(slot, self._batch_ends.pop(slot))
 
 
 def _files(start: StartTask) -> Iterator[FileEntry]:

@@ -1,0 +1,50 @@
+"""Lists the tests of other runners' suites on this host, for `covey list`. It builds and runs nothing else."""
+
+import os
+from collections.abc import Callable, Iterator
+
+from covey.backends.factory import backend_factory
+from covey.backends.spec import backend_spec
+from covey.coordinator.inspection import open_backend
+from covey.coordinator.work import WorkFolders
+from covey.coordinator.workers import POLL_INTERVAL
+from covey.model.errors import InputError, RunError
+from covey.model.ids import readable_id
+from covey.model.task import WORK, Resources
+from covey.model.worker import Worker, WorkerConfig
+from covey.protocol.slot import AttemptFinished, StartTask
+from covey.suite.plan import Plan
+
+
+def ids_with_tests(plan: Plan, store: str, warn: Callable[[str], object]) -> Iterator[str]:
+    """Yields the id of each selected task, with a suite's tests in its place."""
+    work = WorkFolders(store, plan.root)
+    is_complete = True
+    with (
+        backend_factory(backend_spec("local"), WorkerConfig(slots=1), plan, store) as factory,
+        open_backend(factory) as backend,
+    ):
+        for task in map(plan.task, plan.matrix.positions()):
+            if not task.runner:
+                yield task.id
+                continue
+            start = StartTask(task, 1, work=work.paths(task, Worker("", Resources())))
+            missing = [
+                task.command.work[name] for name, path in start.work.items() if name != WORK and not os.path.isdir(path)
+            ]
+            if missing := [*missing, *task.command.needs.values()]:
+                warn(f"the tests of {task.id} are known only once {missing[0]} has run")
+                is_complete = False
+                yield task.id
+                continue
+            task.runner.batch = False  # or its process would stay for tests that never come
+            backend.send(0, start)
+            finished = None
+            while not finished:
+                finished = next((each for each in backend.wait(POLL_INTERVAL) if type(each) is AttemptFinished), None)
+            if not finished.attempt.children:
+                raise RunError(f"{task.id}: {finished.attempt.reason}")
+            for child in plan.children(task, finished.contents[finished.attempt.children]):
+                yield readable_id(child.task.id)
+    if is_complete and not plan.adds_children and plan.child_selection and plan.child_selection.unmatched:
+        raise InputError(f"-k {next(iter(plan.child_selection.unmatched))} matches no task and no test")

@@ -1,0 +1,57 @@
+"""The adapter for pytest. `guests/covey_pytest.py` is its plugin in the project's own Python."""
+
+import contextlib
+import glob
+import os
+
+from covey.model.found_test import FoundTest
+from covey.model.text import to_bytes
+from covey.runners.interface import Process
+from covey.runners.resident import GUESTS, Message, ResidentRunner
+from covey.system.host import find_program
+
+_MAX_HELD_BYTES = 1 << 20
+_SIGNS = ("pytest.ini", "conftest.py", "test_*.py", "*/conftest.py", "*/test_*.py", "*/*_test.py", "*/*/test_*.py")
+
+
+class PytestRunner(ResidentRunner):
+    """An adapter that keeps one pytest session in each slot."""
+
+    @classmethod
+    def detect(cls, folder: str) -> str | None:
+        if not any(glob.glob(sign, root_dir=folder) for sign in _SIGNS):
+            return None
+        pythons = (f"{name}/bin/python" for name in (".venv", "venv") if os.path.exists(f"{folder}/{name}/bin/pytest"))
+        program = next((f', program = ["{python}", "-m", "pytest"]' for python in pythons), "")
+        return f'[tasks.pytest]\ntests = {{ pytest = "."{program} }}\n'
+
+    def _program(self) -> list[bytes]:
+        with contextlib.suppress(OSError):
+            find_program(b"pytest", self.host.environment, self.host.cwd)
+            return self.host.spec.program or [b"pytest"]
+        return self.host.spec.program or [b"python3", b"-m", b"pytest"]
+
+    def launch(self, env: dict[bytes, bytes], only: FoundTest | None) -> Process:
+        spec = self.host.spec
+        env[b"PYTHONPATH"] = b":".join(filter(None, [GUESTS, env.get(b"PYTHONPATH")]))
+        if not env.get(b"PYTHONHASHSEED", b"").isdigit():  # or an id such as test[obj0] could mean another test in each
+            env[b"PYTHONHASHSEED"] = env[b"COVEY_GUEST_SEED"] = b"1"
+        if only and only.data["file"]:
+            env[b"COVEY_GUEST_FILE"] = to_bytes(only.data["file"])
+        paths = [] if spec.paths == [b"."] else spec.paths  # so that the project's `testpaths` count
+        return self.host.start([*self._program(), b"-p", b"covey_pytest", *spec.args, *paths], env=env)
+
+    def found_test(self, entry: Message) -> FoundTest:
+        reproduce = [*self._program(), *self.host.spec.args, to_bytes(entry["argument"])]
+        test = FoundTest(entry["name"], reproduce, data={"key": entry["key"], "file": entry["file"]}, batch="")
+        test.group = entry["xdist_group"] or entry["file"]
+        test.is_group_whole = bool(entry["xdist_group"])
+        return test
+
+    def held_output(self) -> bytes:
+        held = b""
+        for name in (b"out", b"err"):
+            with contextlib.suppress(OSError), open(self.host.folder() + b"/" + name, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - _MAX_HELD_BYTES))
+                held += file.read()
+        return held

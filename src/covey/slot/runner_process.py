@@ -1,0 +1,144 @@
+"""A process that an adapter has started, which may outlive the attempt that started it."""
+
+import math
+import os
+import select
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from covey.judge.evidence import CheckFinding
+from covey.model.command import Command
+from covey.model.found_test import Outcome
+from covey.model.task import Task
+from covey.model.text import duration
+from covey.model.verdict import Verdict
+from covey.protocol.slot import SlotConfig
+from covey.slot.capture import OutputCapture
+from covey.slot.inbox import SlotInbox
+from covey.slot.monitor import OutputSink, TaskMonitor
+from covey.slot.spawn import spawn
+from covey.system.processes import new_mark, spare
+
+_DETACH_SECONDS = 0.1  # for a daemon to fork for the last time
+_CONDITION_INTERVAL = 0.5  # a condition may depend on the time
+
+
+class TimeLimit(Struct):
+    """When the current test's time is up, by the inbox's clock, and how much time that is."""
+
+    deadline: float = math.inf
+    seconds: float = math.inf
+
+
+class _CallbackSink(Struct):
+    """An OutputSink that passes each chunk on."""
+
+    on_data: Callable[[bytes], None]
+    problem: str = ""
+
+    def add(self, chunk: bytes) -> None:
+        self.on_data(chunk)
+
+
+class RunnerProcess(TaskMonitor):
+    """The implementation of `runners.Process`."""
+
+    def __init__(
+        self,
+        task: Task,
+        command: Command,
+        config: SlotConfig,
+        inbox: SlotInbox,
+        limit: TimeLimit,
+        *,
+        on_output: Callable[[bytes], None] | None,
+        on_stdout: Callable[[bytes], None] | None,
+        may_leave_processes: bool,
+    ) -> None:
+        """Starts the command with only its own `env`, or raises CannotStart."""
+        self.has_ended = False
+        self.exit_status: int | None = None
+        self.signal: int | None = None
+        self.stopped: Outcome | None = None
+        self._limit = limit
+        self._output = OutputCapture()
+        self._mark = new_mark() if may_leave_processes else ""
+        if self._mark:
+            command.env[self._mark.encode()] = b"1"
+        err_reader, err_writer = os.pipe()
+        out_reader, out_writer = os.pipe() if on_stdout else (err_reader, err_writer)
+        self._fds = {err_reader, err_writer, out_reader, out_writer}
+        pipes: dict[int, OutputSink] = {err_reader: _CallbackSink(on_output or self._add_output)}
+        if on_stdout:
+            pipes[out_reader] = _CallbackSink(on_stdout)
+        try:
+            pid = spawn(command, config, out_writer, err_writer)
+        except BaseException:
+            self._close_pipes()
+            raise
+        super().__init__(task, pid, pipes, inbox, proxy=None)
+        for fd in pipes:
+            inbox.poller.register(fd, select.POLLIN)
+
+    def watch(self, fd: int, on_data: Callable[[bytes], None]) -> None:
+        self._pipes[fd] = _CallbackSink(on_data)
+        self._inbox.poller.register(fd, select.POLLIN)
+
+    def take_output(self) -> bytes:
+        if not self.has_ended:
+            self._drain_pipes()
+        output, self._output = self._output, OutputCapture()
+        return output.kept()
+
+    def wait(self, until: Callable[[], object] = bool) -> None:
+        inbox = self._inbox
+        while not self.has_ended and (inbox.paused_at or not until()):
+            if self.tree.wait_status is not None:
+                self._finish()
+            elif inbox.cancel:
+                self._interrupt(Verdict.CANCELLED, inbox.cancel.reason)
+            elif inbox.clock() >= self._limit.deadline:
+                self._interrupt(Verdict.TIMEOUT, f"still running after {duration(self._limit.seconds)}")
+            else:
+                self._poll(min(self._limit.deadline, inbox.clock() + _CONDITION_INTERVAL))
+        self._follow_pause()
+
+    def kill(self) -> None:
+        if not self.has_ended:
+            self._interrupt(Verdict.ERROR, "covey has ended the runner")
+
+    def _add_output(self, chunk: bytes) -> None:
+        self._output.add(chunk)
+
+    def _interrupt(self, verdict: Verdict, reason: str) -> None:
+        self.interrupted = CheckFinding(verdict, reason)
+        self._stop()
+        self._finish()
+
+    def _finish(self) -> None:
+        tree = self.tree
+        if tree.wait_status and not self.interrupted:
+            self._wait_for_stop(tree.wait_status)
+        if not self.interrupted and not tree.is_gone():
+            if not self._mark:
+                self._stop_leftovers()
+            elif not self._wait_until_gone(_DETACH_SECONDS):
+                spare(tree, self._mark)
+                self.notes.append("what it left running stays until its clean-up, or the end of the run")
+        self._drain_pipes()
+        for fd in self._pipes:
+            self._inbox.poller.unregister(fd)
+        self._close_pipes()
+        self.has_ended = True
+        code = None if tree.wait_status is None else os.waitstatus_to_exitcode(tree.wait_status)
+        if self.interrupted:
+            self.stopped = Outcome(self.interrupted.verdict, self.interrupted.reason)
+        elif code and code < 0:
+            self.signal = -code
+        else:
+            self.exit_status = code
+
+    def _close_pipes(self) -> None:
+        for fd in self._fds:
+            os.close(fd)

@@ -1,0 +1,63 @@
+"""lit's suites."""
+
+import pytest
+
+from support import require_modules
+from support.runners import use_this_python, verdicts, write_files
+
+pytestmark = pytest.mark.slow
+
+CONFIG = """
+import os, lit.formats
+config.name = "demo"
+config.suffixes = [".t"]
+config.test_format = lit.formats.ShTest()
+config.available_features.add("here")
+config.substitutions.append(("%word", lit_config.params.get("word", "none")))
+lit_config.parallelism_groups["one"] = 1
+config.parallelism_group = lambda test: "one" if "alone" in test.path_in_suite[-1] else None
+with open(os.path.join(os.path.dirname(__file__), "..", "log"), "a") as file: print("loaded", file=file)
+"""
+
+
+@pytest.fixture(autouse=True)
+def suite(project, monkeypatch):
+    require_modules("lit")
+    use_this_python(monkeypatch)
+    project.write("t/lit.cfg", CONFIG)
+
+
+def test_each_test_has_lits_verdict_from_one_load(project):
+    tests = {
+        "pass": "REQUIRES: here\nRUN: test %word = given",
+        "fail": "RUN: false",
+        "xfail": "XFAIL: here\nRUN: false",
+        "xpass": "XFAIL: *\nRUN: true",
+        "skip": "REQUIRES: absent\nRUN: false",
+        "error": "no line to run",
+        "flaky": "ALLOW_RETRIES: 1\nRUN: sh -c 'test -e %t || ! touch %t'",
+    }
+    write_files(project, {f"t/{verdict}.t": text for verdict, text in tests.items()})
+    outcome = project.run("--tests", "lit=t", "-j1", "--", "-Dword=given")
+    assert verdicts(outcome) == {f"demo :: {verdict}.t": verdict for verdict in tests}
+    assert project.log() == ["loaded"]
+
+
+def test_a_hang_is_a_timeout_and_the_rest_still_run(project):
+    write_files(project, {"t/a.t": "RUN: sleep 99", "t/b.t": "RUN: true"})
+    outcome = project.run("--tests", "lit=t", "-j1", "--timeout", "2")
+    assert verdicts(outcome) == {"demo :: a.t": "timeout", "demo :: b.t": "pass"}
+
+
+def test_a_parallelism_group_is_kept(project):
+    script = "RUN: sh -c 'mkdir %S/held && sleep 0.2 && rmdir %S/held'"
+    write_files(project, {f"t/alone{n}.t": script for n in range(5)})
+    assert list(verdicts(project.run("--tests", "lit=t", "-j4")).values()) == ["pass"] * 5
+
+
+@pytest.mark.parametrize(
+    "config", ["raise OSError", CONFIG + "lit_config.error('no tool')", CONFIG + "config.suffixes = []"]
+)
+def test_a_failed_listing_is_an_error(project, config):
+    write_files(project, {"t/lit.cfg": config, "t/a.t": "RUN: true"})
+    assert project.run("--tests", "lit=t").only["verdict"] == "error"

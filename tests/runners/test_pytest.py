@@ -1,0 +1,229 @@
+"""pytest's suites."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support import require_modules, wait_until
+from support.runners import entry, use_this_python, verdicts, write_files
+
+pytestmark = pytest.mark.slow
+
+OUTCOMES = """
+import os, time, unittest, pytest
+@pytest.fixture
+def bad_setup(): raise OSError("no disk")
+@pytest.fixture
+def bad_teardown():
+    yield
+    raise OSError("still open")
+def test_passes(): print("mine alone")
+def test_fails(): print("before"); assert 1 == 2
+def test_crashes(): print("last words"); os.abort()
+def test_exits(): os._exit(0)
+def test_calls_exit(): pytest.exit("enough", returncode=0)
+def test_hangs(): print("waiting"); time.sleep(99)
+def test_setup(bad_setup): pass
+def test_teardown(bad_teardown): pass
+@pytest.mark.skip(reason="not here")
+def test_skips(): pass
+@pytest.mark.xfail
+def test_xfails(): assert 0
+@pytest.mark.xfail
+def test_xpasses(): pass
+@pytest.mark.xfail(strict=True)
+def test_xpasses_strictly(): pass
+class Sub(unittest.TestCase):
+    def test(self):
+        for n in range(2):
+            with self.subTest(n=n): self.assertEqual(n, 1)
+@pytest.mark.parametrize("text", ["a,b", "x::y", "{out}"])
+def test_odd(text): pass
+"""
+LOGGING = """
+import os, pytest
+def log(word):
+    with open("log", "a") as file: print(word, file=file)
+@pytest.fixture(scope="session", autouse=True)
+def session(): log("session")
+@pytest.fixture(scope="module", autouse=True)
+def module(request): log(request.module.__name__)
+"""
+THREE = "def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass\n"
+
+
+@pytest.fixture(autouse=True)
+def python(monkeypatch):
+    use_this_python(monkeypatch)
+
+
+def run(project, *arguments):
+    return project.run("--tests", "pytest", *arguments)
+
+
+@pytest.mark.parametrize("batch", ["true", "false"])
+def test_each_test_has_pytests_verdict_and_its_own_output(project, batch):
+    write_files(
+        project,
+        {
+            "test_x.py": OUTCOMES,
+            "test_y.py": "import absent",
+            "test_z.py": "import pytest; pytest.importorskip('absent')",
+        },
+    )
+    outcome = project.task(
+        f'tests = {{ pytest = ".", batch = {batch} }}\nrules = [{{ when.test = "*hangs", timeout = 1 }}]'
+    )
+    assert {name.removeprefix("test_x.py::"): verdict for name, verdict in verdicts(outcome).items()} == {
+        "test_passes": "pass",
+        "test_fails": "fail",
+        "test_crashes": "fail",
+        "test_exits": "fail",
+        "test_calls_exit": "fail",
+        "test_hangs": "timeout",
+        "test_setup": "error",
+        "test_teardown": "error",
+        "test_skips": "skip",
+        "test_xfails": "xfail",
+        "test_xpasses": "pass",
+        "test_xpasses_strictly": "xpass",
+        "Sub::test": "fail",
+        "test_odd[a,b]": "pass",
+        "test_odd[x::y]": "pass",
+        "test_odd[{out}]": "pass",
+        "test_y.py": "error",
+        "test_z.py": "skip",
+    }
+    assert "; 18 tasks in" in outcome.out
+    assert project.stdout("test_x.py::test_passes") == b"--- Captured stdout call ---\nmine alone\n"
+    assert project.stdout("t/test_x.py::test_crashes").startswith(b"last words\n")
+    assert project.stdout("test_x.py::test_hangs").startswith(b"waiting\n")
+
+
+def test_one_slot_sets_each_fixture_up_once(project):
+    write_files(project, {"conftest.py": LOGGING, "test_x.py": THREE, "test_y.py": THREE})
+    assert run(project, "-j1").status == 0
+    assert project.log() == ["session", "test_x", "test_y"]
+
+
+def test_a_modules_quick_tests_stay_together(project):
+    write_files(project, {"conftest.py": LOGGING, **{f"test_{n}.py": THREE for n in range(6)}})
+    assert run(project, "-j2").status == 0
+    assert sorted(word for word in project.log() if word != "session") == [f"test_{n}" for n in range(6)]
+
+
+def test_a_slow_module_is_split(project):
+    slow = "import time, pytest\n@pytest.mark.parametrize('n', range(16))\ndef test(n): time.sleep(0.4)"
+    write_files(project, {"conftest.py": LOGGING, "test_x.py": slow})
+    assert list(verdicts(run(project, "-j2")).values()) == ["pass"] * 16
+    assert project.log().count("session") == 2
+
+
+def test_an_xdist_group_stays_in_one_process_and_xdist_stays_off(project):
+    require_modules("xdist")
+    test = "import os, time, pytest\n@pytest.mark.xdist_group('g')\n@pytest.mark.parametrize('n', range(4))\n"
+    test += "def test(n):\n    time.sleep(0.4)\n    with open('log', 'a') as file: print(os.getpid(), file=file)"
+    write_files(project, {"test_x.py": test, "test_y.py": test, "pytest.ini": "[pytest]\naddopts = -p xdist -n 2"})
+    assert run(project, "-j2").status == 0
+    pids = project.log()
+    assert (len(pids), len(set(pids))) == (8, 1)
+
+
+@pytest.mark.parametrize(
+    ("conftest", "verdict"),
+    [
+        ("import pytest\n@pytest.fixture(scope='session', autouse=True)\ndef f():\n    yield\n    assert 0", "error"),
+        ("def pytest_sessionfinish(session): session.exitstatus = 1", "fail"),
+        ("import atexit, os; atexit.register(os.abort)", "fail"),
+    ],
+)
+def test_a_failure_at_the_end_of_the_session_is_the_last_tests(project, conftest, verdict):
+    write_files(project, {"conftest.py": conftest, "test_x.py": THREE})
+    assert list(verdicts(run(project, "-j1")).values()) == ["pass", "pass", verdict]
+
+
+@pytest.mark.parametrize(
+    ("files", "args", "reason"),
+    [
+        ({}, [], "pytest found no tests in ."),
+        ({"conftest.py": "import absent"}, [], "No module named 'absent'"),
+        ({"test_x.py": THREE}, ["--nonsense"], "exit status 4"),
+        ({"test_x.py": THREE}, ["--pdb"], "covey cannot honour --pdb"),
+    ],
+)
+def test_a_failed_listing_is_an_error(project, files, args, reason):
+    write_files(project, files)
+    task = run(project, "--", *args).only
+    assert task["verdict"] == "error"
+    assert reason in task["reason"]
+
+
+def test_words_after_the_dashes_go_to_pytest(project):
+    project.write("test_x.py", THREE)
+    outcome = run(project, "--", "-k", "not _b")
+    assert list(verdicts(outcome)) == ["test_x.py::test_a", "test_x.py::test_c"]
+    assert "pytest has deselected 1" in outcome.out
+
+
+def test_a_retry_gets_a_new_process(project):
+    test = "import os\nwas_there = os.path.exists('flag')\ndef test():\n    open('flag', 'w').close()\n    assert was_there"
+    project.write("test_x.py", test)
+    assert verdicts(run(project, "--retries", "1")) == {"test_x.py::test": "flaky"}
+
+
+def test_a_test_sees_nothing_of_covey(project):
+    names = "[name for name in os.environ if name.startswith(('COVEY_GUEST', 'PYTHONHASHSEED')) or 'guests' in os.environ[name]]"
+    project.write(
+        "test_x.py", f"import os, sys\ndef test():\n    assert not {names}\n    assert 'covey' not in sys.modules"
+    )
+    assert run(project).status == 0
+
+
+def test_the_reproduce_line_is_pytests_own(project):
+    project.write(
+        "test_x.py", "import pytest\n@pytest.mark.parametrize('n', ['a b', 'c'])\ndef test(n): assert n == 'c'"
+    )
+    line = run(project).out.partition("reproduce: ")[2].splitlines()[0]
+    assert "pytest 'test_x.py::test[a b]'" in line
+    assert b"1 failed in" in subprocess.run(line, shell=True, capture_output=True).stdout
+
+
+def test_one_test_can_be_stopped_and_the_rest_go_on(project):
+    project.write(
+        "test_x.py", "import time\ndef test_a():\n    open('up', 'w').close()\n    time.sleep(99)\ndef test_b(): pass"
+    )
+    process = project.start_run("--tests", "pytest", "-j1")
+    wait_until((project / "up").exists)
+    assert project.covey("stop", "-k", "test_x.py::test_a").status == 0
+    assert verdicts(project.finish(process)) == {"test_x.py::test_a": "cancelled", "test_x.py::test_b": "pass"}
+
+
+def test_a_pause_freezes_the_session_and_loses_no_test(project):
+    test = "import time, pytest\n@pytest.mark.parametrize('n', range(40))\ndef test(n):\n    time.sleep(0.05)\n"
+    project.write("test_x.py", test + "    with open('log', 'a') as file: print(n, file=file)")
+    process = project.start_run("--tests", "pytest", "-j1")
+    wait_until((project / "log").exists)
+    assert project.covey("pause").status == 0
+    wait_until(lambda: any(each.status() == "stopped" for each in project.processes()))
+    assert project.covey("unpause").status == 0
+    assert set(verdicts(project.finish(process)).values()) == {"pass"}
+    assert sorted(map(int, project.log())) == list(range(40))
+
+
+def test_a_service_reaches_the_tests(project):
+    project.write("test_x.py", "import os\ndef test_a(): assert os.environ['PORT'] == '42'\ndef test_b(): test_a()")
+    service = "[services.db]\nrun = 'echo port 42; exec sleep 99'\nready = 'port (?P<port>\\d+)'\n"
+    outcome = project.suite(service + '[tasks.t]\ntests = { pytest = "." }\nenv.PORT = "{db.port}"').run()
+    assert list(verdicts(outcome).values()) == ["pass", "pass"]
+
+
+def test_each_python_of_a_matrix_gets_its_own_session(project):
+    project.write("test_x.py", "import sys\ndef test(): assert not sys.flags.dont_write_bytecode")
+    task = f'tests = {{ pytest = ".", program = ["{sys.executable}", "{{flag}}", "-m", "pytest"] }}'
+    outcome = project.suite(f'[axes]\nflag = ["-B", "-u"]\n[tasks.t]\n{task}').run("-j1")
+    assert [(task["axes"]["flag"], task["verdict"]) for task in outcome.tasks if task["test"]] == [
+        ("-B", "fail"),
+        ("-u", "pass"),
+    ]
+    assert entry(project.run("--failed"), "test_x.py::test")["axes"] == {"flag": "-B"}
