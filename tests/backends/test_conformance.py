@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support import mpiexec, require, require_modules, wait_until
 from support.clusters import Cluster
+from support.runners import use_this_python, verdicts
 
 slow = pytest.mark.slow
 
@@ -92,6 +93,35 @@ def test_a_suite_of_every_kind_of_task_gives_the_same_results(anywhere):
     assert anywhere.stdout("bytes") == b"a\0\xff"
     assert anywhere.covey("accept", "-k", "new").status == 0
     assert (anywhere / "expected/none").read_text() == f"{anywhere.folder}\n"
+
+
+@slow
+def test_other_runners_tests_run_where_their_build_is(anywhere, monkeypatch):
+    require("cmake", "make")
+    use_this_python(monkeypatch)
+    lines = [f"add_test(NAME t{n} COMMAND sh ${{CMAKE_SOURCE_DIR}}/check.sh {n})" for n in range(4)]
+    anywhere.write(
+        "CMakeLists.txt", "\n".join(["cmake_minimum_required(VERSION 3.22)\nproject(p NONE)\nenable_testing()", *lines])
+    )
+    anywhere.write("check.sh", "test -e CMakeCache.txt && test $1 != 2")
+    anywhere.write("lib.py", "LAST = 199")
+    test = "import lib, os, pytest\n@pytest.mark.parametrize('n', range(200))\ndef test(n):\n    if n == 50: os.abort()\n    assert n != lib.LAST"
+    anywhere.write("tests/test_a.py", test)
+    anywhere.write("tests/test_b.py", "def test(): pass")
+    anywhere.suite(f"""
+        [tasks.build]
+        run = "cmake -S {{root}} -B {{work}}"
+        inputs = ["CMakeLists.txt", "check.sh"]
+        [tasks.native]
+        tests = {{ ctest = "{{work.build}}" }}
+        [tasks.python]
+        tests = {{ pytest = "tests", program = ["{sys.executable}", "-m", "pytest"] }}
+        """)
+    found = verdicts(anywhere.run())
+    red = {"t2": "fail", "tests/test_a.py::test[50]": "fail", "tests/test_a.py::test[199]": "fail"}
+    assert (len(found), {name: verdict for name, verdict in found.items() if verdict != "pass"}) == (205, red)
+    anywhere.write("check.sh", "true")
+    assert verdicts(anywhere.run("--failed")) == red | {"t2": "pass"}
 
 
 def test_many_short_tasks_run_once_each_and_on_every_slot(anywhere):

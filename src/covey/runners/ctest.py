@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -74,10 +74,23 @@ class CTestRunner(Runner):
             if number := sum(bool(own.get(name)) for own in properties):
                 self.host.note(f"{name} is not applied, which {count(number, 'test')} set")
         timeout = self._default_timeout()
-        return [
+        return self._unavailable(entries) + [
             self._test(entry, {"TIMEOUT": timeout, **own}, by_fixture)
             for entry, own in zip(entries, properties, strict=True)
         ]
+
+    def _unavailable(self, entries: Sequence[Mapping[str, Any]]) -> list[FoundTest]:
+        """Returns the tests of another configuration, which fail under CTest, but which its JSON leaves out."""
+        if "CMAKE_CONFIGURATION_TYPES:" not in self._read("CMakeCache.txt"):
+            return []
+        spec = self.host.spec
+        printed = self.output_of([*(spec.program or [b"ctest"]), *spec.args, b"-N"], self._build).decode(
+            errors="replace"
+        )
+        names = Counter(re.findall(r"^ +Test +#\d+: (.*?)(?: \(Disabled\))?$", printed, re.MULTILINE))
+        names -= Counter(entry["name"] for entry in entries)
+        outcome = Outcome(Verdict.ERROR, 'not run: name a configuration of the build, as in args = ["-C", "Debug"]')
+        return [FoundTest(name, outcome=outcome) for name in names.elements()]
 
     def _check_build(self) -> None:
         """Raises RunnerError unless the folder is a build with tests, and has nothing that the listing leaves out."""
@@ -193,9 +206,7 @@ class CTestRunner(Runner):
         entries = self._entries(self._alone(test.name))
         if command := next((entry.get("command") for entry in entries if entry["name"] == test.name), None):
             return [*map(to_bytes, command)]
-        is_multi_config = "CMAKE_CONFIGURATION_TYPES:STRING=" in self._read("CMakeCache.txt")
-        advice = 'name a configuration, as in args = ["-C", "Debug"], and build it' if is_multi_config else "build it"
-        raise RunnerError(f"not run: CTest cannot find its program; {advice}")
+        raise RunnerError("not run: CTest cannot find its program; build it")
 
     def _environment(self, added: Mapping[bytes, bytes], changes: Sequence[str]) -> dict[bytes, bytes]:
         before = {**self.host.environment, b"CTEST_INTERACTIVE_DEBUG_MODE": b"1"}
