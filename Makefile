@@ -37,6 +37,7 @@ bench: frameworks
 	$(INSTALL) hyperqueue
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/second_run.py
+	$(BIN)/python benchmarks/runners.py
 	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/devices.py
 	$(BIN)/python benchmarks/gangs.py

@@ -146,6 +146,18 @@ def of_readme(page):
     page.shell(1, 1, 0, 0, 0, 0, 0, None, None)
 
 
+def of_existing_suites(page):
+    require("cmake", "ninja", "gcc", "clang")
+    page.files("def test(): pass", "tests/test_a.py")
+    page.files("project(p C)\nenable_testing()\nadd_test(NAME t COMMAND true)", "CMakeLists.txt")
+    page.spellings = {'"python3.11", "python3.12"': f'"{sys.executable}"'}
+    assert [task["verdict"] for task in page.suite().run().tasks if task["test"]] == ["pass"] * 3
+
+
+def of_adapters(page):
+    assert page.python(after="print(Scripts.__abstractmethods__)") == "frozenset()\n"
+
+
 def of_cache(page):
     require("gcc", "ld")
     page.files(MAIN, "a.c", "include/a.h")

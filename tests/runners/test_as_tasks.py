@@ -6,10 +6,10 @@ import textwrap
 
 import junitparser
 import pytest
-
-import covey
 from support import wait_until
 from support.runners import verdicts
+
+import covey
 
 ADAPTER = """
 import os
@@ -221,3 +221,9 @@ def test_a_second_run_waits_for_the_first_to_be_done_with_work(project):
 def test_an_axis_named_work_keeps_its_meaning(project):
     project.suite('[axes]\nwork = ["a"]\n[tasks.t]\nrun = "echo {work}"').run()
     assert project.stdout("t[work=a]") == b"a\n"
+
+
+def test_work_is_never_cached(project):
+    project.suite("[defaults]\ncache = true\ntools = []\n" + textwrap.dedent(WORK)).run()
+    project.run()
+    assert project.stdout("use") == b"built\nbuilt\n"

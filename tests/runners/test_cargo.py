@@ -1,7 +1,6 @@
 """Cargo's tests."""
 
 import pytest
-
 from support import require
 from support.runners import entry, verdicts, write_files
 

@@ -1,13 +1,10 @@
 """CTest's suites, each judged by ctest itself too."""
 
-import re
-import subprocess
-
 import pytest
+from support import require
+from support.runners import CTEST_VERDICTS, configure, ctests_own, entry, verdicts
 
 from covey.runners.ctest import cmake_regex
-from support import require
-from support.runners import configure, entry, verdicts
 
 pytestmark = pytest.mark.slow
 
@@ -21,25 +18,6 @@ def run(project, *arguments):
     return project.run("--tests", "ctest=build", *arguments)
 
 
-def ctests_own(*arguments):
-    """Returns the word that ctest prints for each test."""
-    printed = subprocess.run(["ctest", "--test-dir", "build", *arguments], capture_output=True, text=True).stdout
-    return dict(
-        re.findall(
-            r"Test +#\d+: (.+?) \.+[ *]*(Passed|Failed|Skipped|Timeout|Exception|Not Run(?: \(Disabled)?)", printed
-        )
-    )
-
-
-OURS = {
-    "Passed": ["pass"],
-    "Failed": ["fail"],
-    "Exception": ["fail"],
-    "Skipped": ["skip"],
-    "Not Run (Disabled": ["skip"],
-    "Timeout": ["timeout"],
-    "Not Run": ["error", "blocked"],
-}
 PROPERTIES = [
     sh("plain", "true"),
     sh("status", "exit 3"),
@@ -94,9 +72,9 @@ def test_every_property_gives_ctests_own_verdict(project):
     project.write("bare", "true\n", executable=True)
     configure(project, "".join(PROPERTIES))
     ours = verdicts(run(project, "-j4"))
-    theirs = ctests_own("-j4")
+    theirs = ctests_own("build")
     assert len(theirs) == len(ours) == len(PROPERTIES)
-    assert {name: (ours[name], word) for name, word in theirs.items() if ours[name] not in OURS[word]} == {}
+    assert {name: (ours[name], word) for name, word in theirs.items() if ours[name] not in CTEST_VERDICTS[word]} == {}
 
 
 FIXTURE = (

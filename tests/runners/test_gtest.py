@@ -1,10 +1,10 @@
 """GoogleTest programs."""
 
+import re
 import subprocess
 
 import pytest
-
-from support import missing, require
+from support import missing, require, wait_until
 from support.runners import entry, verdicts
 
 pytestmark = pytest.mark.slow
@@ -105,6 +105,16 @@ def test_a_bad_end_in_mid_batch_is_the_right_tests(project, program, monkeypatch
     assert reason in entry(outcome, "All/Many.Passes/25")["reason"]
     if printer == "USUAL" and mode != "at-exit":
         assert sorted(int(word) for word in project.log() if word != "start") == list(range(60))
+
+
+def test_a_hanging_test_is_seen_to_run_and_can_be_stopped_alone(project, program, monkeypatch):
+    monkeypatch.setenv("MODE", "hang")
+    process = project.start_run("--tests", f"gtest={program}", "-j1", "-k", "All/*")
+    wait_until(lambda: re.search(r"running.*Passes/25|Passes/25.*running", project.covey("status").out))
+    assert project.covey("stop", "-k", "All/Many.Passes/25").status == 0
+    assert verdicts(project.finish(process)) == {
+        f"All/Many.Passes/{n}": "cancelled" if n == 25 else "pass" for n in range(60)
+    }
 
 
 def test_a_program_that_is_no_googletest_is_an_error(project):

@@ -1,7 +1,6 @@
 """lit's suites."""
 
 import pytest
-
 from support import require_modules
 from support.runners import use_this_python, verdicts, write_files
 

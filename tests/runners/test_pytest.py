@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-
 from support import require_modules, wait_until
 from support.runners import entry, use_this_python, verdicts, write_files
 

@@ -1,5 +1,6 @@
 """What the tests of other runners' suites share."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,15 @@ from pathlib import Path
 from support import require
 
 BIN = Path(sys.executable).parent
+CTEST_VERDICTS = {
+    "Passed": ["pass"],
+    "Failed": ["fail"],
+    "Exception": ["fail"],
+    "Skipped": ["skip"],
+    "Not Run (Disabled": ["skip"],
+    "Timeout": ["timeout"],
+    "Not Run": ["error", "blocked"],
+}
 
 
 def verdicts(outcome):
@@ -38,3 +48,10 @@ def configure(project, tests, *options):
     require("cmake", "make")
     project.write("CMakeLists.txt", "cmake_minimum_required(VERSION 3.22)\nproject(p NONE)\nenable_testing()\n" + tests)
     subprocess.run(["cmake", "-S", ".", "-B", "build", *options], check=True, stdout=subprocess.DEVNULL)
+
+
+def ctests_own(build):
+    """Runs ctest, and returns the word that it prints for each test."""
+    printed = subprocess.run(["ctest", "--test-dir", build, "-j2"], capture_output=True, text=True).stdout
+    words = "|".join(map(re.escape, CTEST_VERDICTS))
+    return dict(re.findall(rf"Test +#\d+: (.+?) \.+(?:Subprocess \w+)?[ *]*({words})", printed))

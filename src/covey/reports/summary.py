@@ -136,7 +136,7 @@ class FinalSummary:
         cause = f" ({printable(run.stop_reason)})" if run.stop_reason else ""
         counts = Counter(run.counts) - Counter(self._parents.values())
         tasks = run.tasks - len(self._parents)
-        yield f"{title}{cause}: {paint.counts(counts) or 'no result yet'}; {count(tasks, 'task')}{cached}{took}"
+        yield f"{title}{cause}: {paint.counts(counts) or 'no result'}; {count(tasks, 'task')}{cached}{took}"
         if counts[Verdict.SKIP] == tasks:
             yield paint("WARNING: ALL TASKS WERE SKIPPED. Nothing was tested.", f"{BOLD};{YELLOW}")
 

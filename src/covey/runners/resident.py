@@ -5,6 +5,7 @@ which reach it through any wrapper, where a descriptor might be closed.
 """
 
 import abc
+import itertools
 import json
 import os
 from collections import deque
@@ -63,7 +64,7 @@ class ResidentRunner(Runner):
         assert self._process
         following = host.following()
         if test.is_group_whole:
-            host.keep(sum(other.group == test.group for other in following))
+            host.keep(len([*itertools.takewhile(lambda other: other.group == test.group, following)]))
         expected = _key(following[0]) if following else None
         host.limit(test)
         started = host.clock()
@@ -79,7 +80,9 @@ class ResidentRunner(Runner):
         host.keep(1)
         actual = _key(following[0]) if following else None
         host.limit(test)
-        if actual != expected:
+        if self._process.has_ended:
+            _merge(outcome, self._outcome_of_death(" after the test had ended"))
+        elif actual != expected:
             reply = self._ask({"do": "prepare", "test": _key(test), "next": actual})
             _merge(outcome, _outcome(reply) if reply else self._outcome_of_death(" after the test had ended"))
         if not following and not self._process.has_ended:

@@ -67,6 +67,7 @@ class BatchFeeder:
         self._hungry: dict[int, _Batch] = {}  # those that may need more tests, or their end
         self._timings: dict[Requirements, _Timing] = {}
         self._count = 0
+        self._has_time_passed = False
 
     def begin(self, entry: TaskEntry, allocation: Allocation) -> None:
         """Starts a batch with its first test. `feed` must follow before another slot gets one."""
@@ -102,6 +103,7 @@ class BatchFeeder:
         batch.must_end |= not may_keep_slot and batch.total_seconds > _STARTS_PER_BATCH * batch.timing.start_seconds
 
     def on_time_passed(self, seconds: float) -> None:
+        self._has_time_passed = True
         for batch in self.batches.values():
             batch.running_for += seconds
 
@@ -126,6 +128,10 @@ class BatchFeeder:
         return bool(self._hungry)
 
     def recall_for_idle_slots(self, can_start: Callable[[Requirements], bool]) -> None:
+        """Gets tests back for a slot that has no batch. It looks only once a tick, since that reads whole queues."""
+        if not self._has_time_passed:
+            return
+        self._has_time_passed = False
         for requirements in {batch.requirements for batch in self.batches.values() if batch.is_resident}:
             if requirements not in self._table.queues and can_start(requirements):
                 self._recall_for(requirements, self._timings[requirements].start_seconds, asking=None)

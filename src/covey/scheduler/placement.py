@@ -238,8 +238,14 @@ class TaskPlacer:
             if test.cpus and all(test.cpus > each.capacity.cpus for each in self._cluster.workers.values()):
                 own = replace(own, demand=replace(task.demand, cpus=ALL_CPUS))
             # A retry gets a new process, which no earlier failure can have spoiled.
-            is_batched = test.batch is not None and len(entry.attempts) == entry.losses and not own.exclusive
-            batch = (parent.position, f"{test.batch} {task.command.env} {task.command.cwd!r}") if is_batched else None
+            is_batched = (
+                test.batch is not None and len(entry.attempts) == entry.losses and task.rerun and not own.exclusive
+            )
+            batch = (
+                (parent.position, repr((test.batch, task.runner, task.command.cwd, task.command.env, task.services)))
+                if is_batched
+                else None
+            )
             own = replace(own, locks=tuple(sorted(test.locks.items())), batch=batch)
         own = replace(own, places=frozenset(place for place in places if place is not None))
         return ANYWHERE if own == ANYWHERE else own

@@ -244,7 +244,8 @@ class _AdapterAttempt(AttemptRunner):
         if not host:
             return super()._release_workspace()
         if self.task.test:
-            goes_on = self.start.batch and (self.inbox.prefetched or self.inbox.ended_batch != self.start.batch)
+            has_more = self.inbox.prefetched or self.inbox.ended_batch != self.start.batch
+            goes_on = self.start.batch and has_more and self.record.verdict is not Verdict.CANCELLED
         else:
             goes_on = host.runner.RESIDENT and host.spec.batch and self.record.verdict is Verdict.PASS
         return [] if goes_on else self._slot.close()

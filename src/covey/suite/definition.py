@@ -108,7 +108,7 @@ class TaskDefinition:
         if self._fields.tests and self._fields.tests.builds:
             self._work.add(WORK)
         self.uses_work = bool(self._work)
-        self._templates: dict[tuple[str, ...], Task] = {}
+        self._templates: dict[tuple[object, ...], Task] = {}
         self._refuse_idle_fields()
         for name in self._work - {WORK}:
             if WORK not in others[name.partition(".")[2]]._work:
@@ -133,6 +133,8 @@ class TaskDefinition:
         for key, value in {"exact": own.exact, "scrub": own.scrub, "loose": own.loose}.items():
             if value and "expect" not in self.used:  # or the user would believe that the output is judged
                 raise (self.place / key).error(f"`{key}` has no effect without `expect`; add it")
+        if own.cache and self._work:
+            raise (self.place / "cache").error("the cache does not know what is in {work}; leave one of them out")
         if own.where == "device" and "device" not in self.used:
             raise (self.place / "where").error(DEVICE_MISSING)
 
@@ -162,10 +164,12 @@ class TaskDefinition:
     def template_for_test(self, id: str, name: str, point: Point) -> Task:
         """Returns the task of which a test of this name is a copy, with what rules say about it."""
         rules = [rule for rule in self._rule_index.candidates(point) if rule.matches(point)]
-        overrides = [fields for rule in rules if (fields := rule.overrides_for_test(without_repeat(id), name, point))]
-        key = (*point.values(), *(repr(sorted(vars(fields).items())) for fields in overrides))
+        found = {rule: fields for rule in rules if (fields := rule.overrides_for_test(without_repeat(id), name, point))}
+        # Apart from a list's comment, a rule always sets the same.
+        marks = [mark.texts[0] for fields in found.values() for mark in (fields.skip, fields.xfail) if mark]
+        key = (*point.values(), *found, *marks)
         if key not in self._templates:
-            fields = self._fields.merged(*overrides, self._forced)
+            fields = self._fields.merged(*found.values(), self._forced)
             self._templates[key] = self._build(task_id(self.name, point), fields, [], point)
         return self._templates[key]
 
@@ -197,6 +201,8 @@ class TaskDefinition:
                 task.command.work[f"{WORK}.{name}"] = need
         if WORK in self._work and WORK in task.command.late:
             task.command.work[WORK] = id
+        if task.command.work:
+            task.cache = False
         for axis in self._file_axes:
             task.inputs.append(glob_escape(self._axes.in_root(to_bytes(unescape(point[axis])))))
         return task

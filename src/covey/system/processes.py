@@ -56,6 +56,8 @@ class ProcessTree:
                     self.wait_status = status
         except ChildProcessError:
             self._childless = True
+            if native.ADOPTS_ORPHANS:
+                _spared.clear()
 
     def members(self) -> list[int]:
         if self._childless and native.ADOPTS_ORPHANS:
