@@ -77,10 +77,26 @@ def test_failed_runs_only_the_red_test(project):
     assert "--failed selects nothing" in project.refusal("run", "--failed")
 
 
-def test_failed_says_that_a_red_test_has_gone(project):
+def test_failed_runs_all_if_a_red_test_has_gone(project):
     run(project)
+    project.write("names", "a::good\nbad, renamed")
+    outcome = project.run("--failed")
+    assert "--failed did not find scripts/a::bad[1,2] any more" in outcome.out
+    assert verdicts(outcome) == {"a::good": "pass", "bad, renamed": "fail"}
+
+
+def test_a_resume_finds_a_new_test(project):
     project.write("names", "a::good")
-    assert "--failed did not find scripts/a::bad[1,2] any more" in project.run("--failed").out
+    run(project)
+    project.log()
+    project.write("names", "a::good\nbad")
+    assert verdicts(project.run("--resume")) == {"a::good": "pass", "bad": "fail"}
+    assert project.log() == ["bad"]
+
+
+def test_a_repeated_test_never_runs_beside_itself(project):
+    project.write("run", "mkdir held && sleep 0.1 && rmdir held")
+    assert run(project, "-k", "a::good", "--repeat", "3", "-j3").status == 0
 
 
 def test_repeat_repeats_one_test(project):

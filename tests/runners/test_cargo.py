@@ -56,7 +56,7 @@ def crate(project):
 
 
 def test_unit_integration_and_doc_tests_have_their_verdicts(crate):
-    outcome = crate.run("--tests", "cargo", "-j1")
+    outcome = crate.run("--tests", "cargo", "-j1", "--", "-q")
     assert verdicts(outcome) == {
         "tests::a_passes": "pass",
         "tests::b_has_cargos_variables": "pass",

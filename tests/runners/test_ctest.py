@@ -39,6 +39,7 @@ PROPERTIES = [
     sh("no-digit-class", "echo 7", r"PASS_REGULAR_EXPRESSION [=[\d]=]"),
     sh("no-counts", "echo aa", "PASS_REGULAR_EXPRESSION [=[a{2}]=]"),
     sh("far-in", "seq 700000; echo bad; seq 700000", "FAIL_REGULAR_EXPRESSION bad"),
+    sh("late-output", "(sleep 0.3; echo bad) & exit 0", "FAIL_REGULAR_EXPRESSION bad"),
     sh("skip-status", "exit 77", "SKIP_RETURN_CODE 77 WILL_FAIL ON"),
     sh("skip-output", "echo SKIP; exit 1", "SKIP_REGULAR_EXPRESSION SKIP"),
     sh("skip-then-signal", "echo SKIP; kill -ABRT $$", "SKIP_REGULAR_EXPRESSION SKIP"),

@@ -20,6 +20,8 @@ TEST_P(Many, Passes) {
   note(std::to_string(GetParam()).c_str());
   printf("number %d", GetParam());
   fflush(stdout);
+  static int ran = 0;
+  if (mode == "together" && ++ran == 2) atexit([] { _exit(7); });
   if (GetParam() != 25) return;
   if (mode == "crash") abort();
   if (mode == "exit") exit(0);
@@ -105,6 +107,11 @@ def test_a_bad_end_in_mid_batch_is_the_right_tests(project, program, monkeypatch
     assert reason in entry(outcome, "All/Many.Passes/25")["reason"]
     if printer == "USUAL" and mode != "at-exit":
         assert sorted(int(word) for word in project.log() if word != "start") == list(range(60))
+
+
+def test_a_failure_that_no_test_has_alone_outlasts_a_retry(project, program, monkeypatch):
+    monkeypatch.setenv("MODE", "together")
+    assert "error" in verdicts(run(project, program, "-k", "All/*", "--retries", "1")).values()
 
 
 def test_a_hanging_test_is_seen_to_run_and_can_be_stopped_alone(project, program, monkeypatch):

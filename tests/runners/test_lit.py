@@ -60,3 +60,8 @@ def test_a_parallelism_group_is_kept(project):
 def test_a_failed_listing_is_an_error(project, config):
     write_files(project, {"t/lit.cfg": config, "t/a.t": "RUN: true"})
     assert project.run("--tests", "lit=t").only["verdict"] == "error"
+
+
+def test_a_path_without_tests_is_an_error_beside_one_with(project):
+    project.write("t/a.t", "RUN: true")
+    assert project.run("--tests", "lit=t/a.t", "--tests", "lit=absent").only["reason"] == "lit found no tests in absent"

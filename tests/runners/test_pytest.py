@@ -130,22 +130,36 @@ def test_an_xdist_group_stays_in_one_process_and_xdist_stays_off(project):
 
 
 @pytest.mark.parametrize(
-    ("conftest", "verdict"),
+    "conftest",
     [
-        ("import pytest\n@pytest.fixture(scope='session', autouse=True)\ndef f():\n    yield\n    assert 0", "error"),
-        ("def pytest_sessionfinish(session): session.exitstatus = 1", "fail"),
-        ("import atexit, os; atexit.register(os.abort)", "fail"),
+        "import pytest\n@pytest.fixture(scope='session', autouse=True)\ndef f():\n    yield\n    assert 0",
+        "def pytest_sessionfinish(session): session.exitstatus = 1",
+        "import atexit, os; atexit.register(os.abort)",
     ],
 )
-def test_a_failure_at_the_end_of_the_session_is_the_last_tests(project, conftest, verdict):
+def test_a_failure_at_the_end_of_the_session_is_the_last_tests(project, conftest):
     write_files(project, {"conftest.py": conftest, "test_x.py": THREE})
-    assert list(verdicts(run(project, "-j1")).values()) == ["pass", "pass", verdict]
+    assert list(verdicts(run(project, "-j1", "--retries", "1")).values()) == ["pass", "pass", "error"]
+    assert len(verdicts(project.run("--failed"))) == 3
+
+
+def test_shipped_tests_have_the_configuration_from_a_folder_above(project, monkeypatch):
+    write_files(
+        project,
+        {
+            ".pytest.ini": "[pytest]\nfilterwarnings = error",
+            "sub/test_x.py": "import warnings\ndef test(): warnings.warn('x')",
+        },
+    )
+    monkeypatch.chdir("sub")
+    assert verdicts(run(project, "--ship")) == {"sub/test_x.py::test": "fail"}
 
 
 @pytest.mark.parametrize(
     ("files", "args", "reason"),
     [
         ({}, [], "pytest found no tests in ."),
+        ({"test_x.py": "import pytest; pytest.importorskip('absent')"}, [], "pytest found no tests in ."),
         ({"conftest.py": "import absent"}, [], "No module named 'absent'"),
         ({"test_x.py": THREE}, ["--nonsense"], "exit status 4"),
         ({"test_x.py": THREE}, ["--pdb"], "covey cannot honour --pdb"),

@@ -15,7 +15,7 @@ from covey.model.attempt import WORKSPACE, FileEntry, error_attempt
 from covey.model.command import late_mark, map_words
 from covey.model.errors import RunError
 from covey.model.ids import root_id
-from covey.model.task import map_paths
+from covey.model.task import Task, map_paths
 from covey.protocol.slot import AttemptFinished, CancelTask, StartTask, TasksReturned
 from covey.protocol.worker import SlotAddressed, WorkerOrder
 from covey.system.ipc import frame
@@ -38,6 +38,7 @@ class ClusterBackend:
         self._missing_files = MissingFileDetector(config.root, "worker", config.files.glob)
         self._unsent: dict[AgentConnection, list[bytes]] = {}
         self._shipped: dict[tuple[int, str], StartTask] = {}  # by slot and id
+        self._listings: dict[str, Task] = {}  # by id
         self._files_of_tests: dict[str, tuple[list[FileEntry], list[bytes]]] = {}  # by their parent's id
         self._pending_workers = 1
         self._thread = start_thread(self._serve, name="covey-connections")
@@ -51,6 +52,8 @@ class ClusterBackend:
         if not (connection and connection.worker):
             return
         if isinstance(order, StartTask):
+            if order.task.runner and not order.task.test:
+                self._listings[order.task.id] = order.task
             for file in (file for files in order.needed.values() for file in files if file.digest):
                 self._manager.sources[file.digest] = blob_path(self._config.store, file.digest)
             if connection.worker.gets_files:
@@ -129,7 +132,7 @@ class ClusterBackend:
         if start.task.test:
             parent = root_id(start.task.id)
             if parent not in self._files_of_tests:
-                self._files_of_tests[parent] = self._manifests.build(start.task, [self._config.root])
+                self._files_of_tests[parent] = self._manifests.build(self._listings[parent], [self._config.root])
             files, roots = self._files_of_tests[parent]
             start.files = None if start.joins_batch or start.work else files  # the slot, or the worker, has them
         else:

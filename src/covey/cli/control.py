@@ -10,6 +10,7 @@ from covey.api.arguments import Store, server_of
 from covey.api.stored import open_run
 from covey.cli import options
 from covey.model.control import Status
+from covey.model.ids import readable_id
 from covey.model.text import count, duration
 from covey.reports.text import DIM, Palette, printable, wants_colour
 from covey.worker.host import host_name
@@ -81,7 +82,7 @@ def status_command(run: int | None, match: Sequence[str], state: Store, verbose:
         where = f" on {printable(task.worker)}" if task.worker and task.worker != host_name() else ""
         since = "" if task.seconds is None else paint(f" ({duration(task.seconds)}{where})", DIM)
         why = f": {printable(task.why)}" if task.why else ""
-        print(f"{task.state:<8} {printable(task.id)}{since}{why}")
+        print(f"{task.state:<8} {printable(readable_id(task.id))}{since}{why}")
     problem = getattr(stored, "problem", "")  # only a server's run has one
     if stored.state == "running" and problem:
         print(f"waiting: {printable(problem)}")

@@ -9,10 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.model.errors import InputError
+from covey.model.failure import SHARED_FAILURE
 from covey.model.ids import root_id, without_repeat
 from covey.model.matrix import GroupMemo, groups_of
 from covey.model.request import RunRequest, Selection, SuiteSource
-from covey.model.result import TaskRecord, origin_of, record_of, stands_for_children
+from covey.model.result import TaskRecord, failure_of, origin_of, record_of, stands_for_children
 from covey.model.task import WORK
 from covey.model.text import count, join_truncated, to_bytes
 from covey.model.verdict import Verdict
@@ -139,6 +140,8 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
 
 def _children_hold(plan: Plan, parent: TaskRecord, read: Callable[[str], bytes], stored: dict[str, TaskRecord]) -> bool:
     """Says whether a parent's lines still make the stored children, which changed defaults or axes may prevent."""
+    if parent.task and parent.task.runner:
+        return False  # only the runner knows whether its suite has changed
     attempt = parent.attempts[-1]
     try:
         children = plan.children(parent.task, read(attempt.children)) if parent.task else []
@@ -186,10 +189,10 @@ def request_for_failed(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterabl
         if each is not run and each.number != first.failed_in:
             continue
         first = request_of(each)
+        failed = (result for result in each.results() if result.verdict.red and not stands_for_children(result))
         ids = {
-            without_repeat(result.id)
-            for result in each.results()
-            if result.verdict.red and not stands_for_children(result)
+            without_repeat(root_id(result.id) if failure_of(result) == SHARED_FAILURE else result.id)
+            for result in failed
         }
         red |= {id for id in ids - retried if root_id(id) not in whole}
         if not first.failed_in:

@@ -16,6 +16,7 @@ INCOMPLETE_REPORT = "an incomplete report"
 UNREADABLE_RESULTS = "unreadable results"
 BAD_METRIC = "a bad metric"
 FAILED_TEST = "a failed test"
+SHARED_FAILURE = "a failure of tests together"
 
 _PLAIN = (
     WRONG_OUTPUT,
@@ -26,6 +27,7 @@ _PLAIN = (
     UNREADABLE_RESULTS,
     BAD_METRIC,
     FAILED_TEST,
+    SHARED_FAILURE,
 )
 _NUMBERED = (EXIT_STATUS, FAILING_SUBTESTS)
 _SEPARATOR = ", "

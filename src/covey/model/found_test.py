@@ -32,6 +32,8 @@ class Outcome(Struct, omit_defaults=True):
     signal: int | None = None
     """These two are set if the end of a process is the reason. covey then looks in the output for its cause."""
     notes: list[str] = []
+    is_shared: bool = False
+    """Whether other tests of its process may be the cause. Running it alone then proves nothing, so it is an error."""
 
 
 class FoundTest(Struct, omit_defaults=True):

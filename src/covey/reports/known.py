@@ -9,7 +9,7 @@ from covey.judge.known_failures import COVERED
 from covey.judge.verdict import REASON_SEPARATOR, red_cases
 from covey.model.attempt import Case
 from covey.model.failure import FAILING_CASES, crash_in
-from covey.model.ids import split_id, without_repeat
+from covey.model.ids import readable_id, split_id, without_repeat
 from covey.model.result import Result, case_failures, failure_of, record_of
 from covey.model.text import percent_encode
 from covey.model.verdict import NOT_RUN, Verdict
@@ -44,6 +44,8 @@ def known_lines(run: Run) -> Iterator[str]:
 def _failures(result: Result) -> Iterator[tuple[str, Verdict, str]]:
     """Yields the id, verdict and comment of each red case, and of the task if it has a fault of its own."""
     id = without_repeat(result.id)
+    if result.test and "%" not in readable_id(id):
+        id = readable_id(id)
     cases = [Case(case.name, case.verdict, case.reason) for case in result.cases()]
     failures = case_failures(result)
     for case in cases:

@@ -130,6 +130,7 @@ class BatchRunner(Runner):
             self._suspects.update(begun or open_names)
             ending.reason = f"its batch of {len(output.tests):,} ended badly ({ending.reason}), but no test does alone"
             ending.output = bytes(output.parts[output.running])
+            ending.is_shared = True
             self._unexplained = ending if output.running or not process.stopped else None  # the limit was one test's
         else:
             for name in open_names:

@@ -32,6 +32,7 @@ class CargoRunner(BatchRunner):
     """An adapter that has cargo build the tests, and then starts their programs itself, as cargo would."""
 
     BUILDS = True
+    CONFIG_FILES = (".cargo/config.toml", ".cargo/config", "Cargo.toml", "rust-toolchain.toml")
     START_MARKER = re.compile(rb"test (\S+)(?: - should panic)? \.\.\. ")
 
     def __init__(self, host: Host) -> None:
@@ -42,7 +43,8 @@ class CargoRunner(BatchRunner):
         self._folder = os.path.normpath(os.path.dirname(path) if path.endswith(b".toml") else path)
         self._manifest = b"--manifest-path=" + self._folder + b"/Cargo.toml"
         self._cargo = [*(spec.program or [b"cargo"]), b"test"]
-        self._cargo_args = spec.args[:split]
+        self._cargo_args = [word for word in spec.args[:split] if word not in (b"-q", b"--quiet")]
+        host.environment[b"CARGO_TERM_QUIET"] = b"false"  # or a doctest's outcome is a dot without a name
         self._test_args = spec.args[split + 1 :]
         self._kept_args = [word for word in self._test_args if word in _KEPT_TEST_OPTIONS]
 

@@ -33,15 +33,17 @@ _AT_RUN_TIME = (
     "REQUIRED_FILES",
 )
 _SEPARATORS = {"string": b"", "path_list": b":", "cmake_list": b";"}
+_LINGER_SECONDS = 5.0  # CTest also matches what a test's children print after its end
 _MAX_MATCHED_BYTES = 512 << 20
 _REGEX_TOKEN = re.compile(rb"\\.|\[\^?\]?[^\]]*\]|.", re.DOTALL)
 
 _SUITE = """[tasks.build]
 run = \"""
-cmake -S . -B {work}
+cmake -S {root} -B {work}
 cmake --build {work} -j {cpus}
 \"""
 cpus = "all"
+inputs = "*"
 
 [tasks.ctest]
 tests = { ctest = "{work.build}" }
@@ -192,6 +194,7 @@ class CTestRunner(Runner):
             env=env,
             on_output=output.extend if is_matched else None,
             may_leave_processes="is_setup" in rules,
+            linger=_LINGER_SECONDS if is_matched else 0.0,
         )
         if is_matched:
             self._wait_with_output(process, test, output)

@@ -52,7 +52,9 @@ class GoogleTestRunner(BatchRunner):
         runs_disabled = any(re.fullmatch(rb"--gtest_also_run_disabled_tests(=[^0fF].*)?", word) for word in argv)
         runs_disabled |= host.environment.get(b"GTEST_ALSO_RUN_DISABLED_TESTS", b"0") != b"0"
         process = Command(host.cwd, argv)
-        scope = os.path.basename(path).decode(errors="backslashreplace") if len(spec.paths) > 1 else ""
+        are_names_unique = len(set(map(os.path.basename, spec.paths))) == len(spec.paths)
+        label = os.path.basename(path) if are_names_unique else path
+        scope = label.decode(errors="backslashreplace") if len(spec.paths) > 1 else ""
         for name in entries:
             test = FoundTest(name, [*argv, b"--gtest_filter=" + to_bytes(name)], process, scope=scope)
             test.batch = str(spec.paths.index(path))

@@ -61,11 +61,13 @@ class Host(Protocol):
         on_output: Callable[[bytes], None] | None = None,
         on_stdout: Callable[[bytes], None] | None = None,
         may_leave_processes: bool = False,
+        linger: float = 0.0,
     ) -> Process:
         """Starts a process, or raises RunnerError. `env` replaces the environment.
 
         Both streams go to `on_output`, or else to `take_output`; `on_stdout` takes standard output apart. With
-        `may_leave_processes`, what it leaves running lives until the run ends.
+        `may_leave_processes`, what it leaves running lives until the run ends. Else that may print for
+        `linger` seconds more before it is killed.
         """
 
     def limit(self, test: FoundTest | None, seconds: float | None = None) -> None:
@@ -104,6 +106,8 @@ class Runner(abc.ABC):
     BUILDS = False
     """Whether listing builds the tests, which must then run where that was done."""
     SEVERAL_PATHS = False
+    CONFIG_FILES: Sequence[str] = ()
+    """The files that the runner looks for in its folder and above. They are shipped if they exist."""
 
     def __init__(self, host: Host) -> None:
         self.host = host

@@ -5,8 +5,8 @@ import os
 import re
 
 from covey.model.found_test import FoundTest
-from covey.model.text import to_bytes
-from covey.runners.interface import Process
+from covey.model.text import to_bytes, to_text
+from covey.runners.interface import Process, RunnerError
 from covey.runners.resident import GUESTS, Message, ResidentRunner
 
 _CONFIG = """import sys
@@ -53,6 +53,11 @@ class LitRunner(ResidentRunner):
         with open(b"%s/%s.cfg" % (suite, prefix[1] if prefix else b"lit"), "w", encoding="utf-8") as file:
             file.write(_CONFIG.format(guests=os.fsdecode(GUESTS)))
         return self.host.start([*self._program(), *spec.args, *spec.paths, suite], env=env)
+
+    def check_loading(self, output: bytes) -> None:
+        for path in re.findall(rb"input '(.*)' contained no tests", output):
+            if path != self.host.folder() + b"/covey":
+                raise RunnerError(f"lit found no tests in {to_text(path)}")
 
     def found_test(self, entry: Message) -> FoundTest:
         pattern = b"^" + re.sub(rb"[][\\^$.|?*+(){}]", rb"\\\g<0>", to_bytes(entry["name"])) + b"$"

@@ -11,11 +11,14 @@ from covey.runners.resident import GUESTS, Message, ResidentRunner
 from covey.system.host import find_program
 
 _MAX_HELD_BYTES = 1 << 20
+_CONFIG_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _SIGNS = ("pytest.ini", "conftest.py", "test_*.py", "*/conftest.py", "*/test_*.py", "*/*_test.py", "*/*/test_*.py")
 
 
 class PytestRunner(ResidentRunner):
     """An adapter that keeps one pytest session in each slot."""
+
+    CONFIG_FILES = (*_CONFIG_FILES, "conftest.py")
 
     @classmethod
     def detect(cls, folder: str) -> str | None:

@@ -43,6 +43,9 @@ class ResidentRunner(Runner):
     def found_test(self, entry: Message) -> FoundTest:
         """Returns a test from the guest's list."""
 
+    def check_loading(self, output: bytes) -> None:
+        """Raises RunnerError if what the runner has printed as it loaded shows that tests are missing."""
+
     def held_output(self) -> bytes:
         """Returns what the runner had captured of a test when it died."""
         return b""
@@ -55,7 +58,8 @@ class ResidentRunner(Runner):
         for note in listing["notes"]:
             self.host.note(note)
         tests = [*map(self.found_test, listing["tests"])]
-        return tests + [FoundTest(each["name"], outcome=_outcome(each)) for each in listing["decided"]]
+        decided = [FoundTest(each["name"], outcome=_outcome(each)) for each in listing["decided"]]
+        return tests + decided if tests or any(Verdict(each["verdict"]).red for each in listing["decided"]) else []
 
     def run_test(self, test: FoundTest) -> Outcome:
         host = self.host
@@ -86,7 +90,7 @@ class ResidentRunner(Runner):
             reply = self._ask({"do": "prepare", "test": _key(test), "next": actual})
             _merge(outcome, _outcome(reply) if reply else self._outcome_of_death(" after the test had ended"))
         if not following and not self._process.has_ended:
-            host.limit(None)
+            host.limit_for_loading()
             self.close()
             if self._process.stopped or self._process.exit_status != 0:
                 _merge(outcome, outcome_of_ending(self._process, " at the end of the runner's session"))
@@ -117,7 +121,7 @@ class ResidentRunner(Runner):
         if ready is None or ready["refusal"]:
             self._load_failure = RunnerError(ready["refusal"]) if ready else self._load_error()
             raise self._load_failure
-        self._process.take_output()
+        self.check_loading(self._process.take_output())
 
     def _load_error(self) -> RunnerError:
         assert self._process
@@ -153,7 +157,7 @@ def _key(test: FoundTest) -> list[object]:
 
 
 def _outcome(reply: Message) -> Outcome:
-    return Outcome(Verdict(reply["verdict"]), reply["reason"], to_bytes(reply["output"]))
+    return Outcome(Verdict(reply["verdict"]), reply["reason"], to_bytes(reply["output"]), is_shared=reply["is_shared"])
 
 
 def _merge(outcome: Outcome, later: Outcome) -> None:
@@ -165,3 +169,4 @@ def _merge(outcome: Outcome, later: Outcome) -> None:
     outcome.output += later.output
     outcome.exit_status = later.exit_status
     outcome.signal = later.signal
+    outcome.is_shared = True

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from covey.model.device import DeviceState
 from covey.model.events import TasksWaiting
+from covey.model.ids import without_repeat
 from covey.model.task import ALL_CPUS, ONE_CPU, WORK
 from covey.model.verdict import Verdict
 from covey.protocol.slot import ReturnPrefetched
@@ -41,6 +42,7 @@ class TaskPlacer:
         self._instructions = instructions
         self._prefetchable: dict[int, Allocation] = {}  # by slot, those whose task others may be queued behind
         self._prefetching: dict[Requirements, dict[int, Allocation]] = {}  # by what the queued tasks require
+        self._turns: dict[str, list[int]] = {}  # the positions of each suite's turns, as they came up
         self.feeder: BatchFeeder | None = None
 
     def start_tasks(self) -> bool:
@@ -315,6 +317,8 @@ class TaskPlacer:
             table.pause(key)
             return None
         entry = table.entry(key)
+        if entry.task.runner and not entry.task.test and table.wait_on_needs(key, self._turn_before(entry)):
+            return None
         if needs and entry.task.test:  # to a runner, a fixture that skips itself has not failed
             needs = [need for need in table.children[position].required if table.verdict(need) is not Verdict.SKIP]
         if entry.task.skip:
@@ -331,6 +335,13 @@ class TaskPlacer:
                 return entry
             self._on_unschedulable(entry, why_never)
         return None
+
+    def _turn_before(self, entry: TaskEntry) -> list[int]:
+        """Returns the turn of --repeat that a suite waits for, since no runner lets a test run beside itself."""
+        turns = self._turns.setdefault(without_repeat(entry.task.id), [])
+        if entry.position not in turns:
+            turns.append(entry.position)
+        return turns[: turns.index(entry.position)][-1:]
 
     def _on_unschedulable(self, entry: TaskEntry, reason: str) -> None:
         table = self._table

@@ -55,6 +55,7 @@ class RunnerProcess(TaskMonitor):
         on_output: Callable[[bytes], None] | None,
         on_stdout: Callable[[bytes], None] | None,
         may_leave_processes: bool,
+        linger: float,
     ) -> None:
         """Starts the command with only its own `env`, or raises CannotStart."""
         self.has_ended = False
@@ -62,6 +63,7 @@ class RunnerProcess(TaskMonitor):
         self.signal: int | None = None
         self.stopped: Outcome | None = None
         self._limit = limit
+        self._linger = linger
         self._output = OutputCapture()
         self._mark = new_mark() if may_leave_processes else ""
         if self._mark:
@@ -122,6 +124,7 @@ class RunnerProcess(TaskMonitor):
             self._wait_for_stop(tree.wait_status)
         if not self.interrupted and not tree.is_gone():
             if not self._mark:
+                self._wait_until_gone(self._linger)
                 self._stop_leftovers()
             elif not self._wait_until_gone(_DETACH_SECONDS):
                 spare(tree, self._mark)

@@ -86,6 +86,7 @@ class RunnerHost:
         on_output: Callable[[bytes], None] | None = None,
         on_stdout: Callable[[bytes], None] | None = None,
         may_leave_processes: bool = False,
+        linger: float = 0.0,
     ) -> RunnerProcess:
         self.end_process()
         command = Command(cwd or self.cwd, list(argv), env=dict(self.environment if env is None else env))
@@ -101,6 +102,7 @@ class RunnerHost:
                 on_output=on_output,
                 on_stdout=on_stdout,
                 may_leave_processes=may_leave_processes,
+                linger=linger,
             )
         except CannotStart as error:
             raise RunnerError(str(error)) from None
@@ -262,6 +264,11 @@ class _AdapterAttempt(AttemptRunner):
         reason = self._plain(outcome.reason)
         if self.inbox.cancel and outcome.verdict.red:
             return ProcessExit(None, None, False, CheckFinding(Verdict.CANCELLED, self.inbox.cancel.reason))
+        if outcome.is_shared and outcome.verdict is not Verdict.CANCELLED:
+            finding = CheckFinding(
+                Verdict.ERROR, reason, kind=failure.SHARED_FAILURE, is_of_status=bool(outcome.signal)
+            )
+            return ProcessExit(outcome.exit_status, outcome.signal, shell=False, reported=finding)
         if outcome.verdict in (Verdict.TIMEOUT, Verdict.CANCELLED):
             return ProcessExit(None, None, False, CheckFinding(outcome.verdict, reason))
         finding = CheckFinding(outcome.verdict, reason)

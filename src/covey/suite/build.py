@@ -100,6 +100,10 @@ def _task_with_runner(id: str, fields: Fields, late: list[str], axes: Axes, poin
         task.inputs.append(glob_escape(axes.root_path) + b"/*")
         task.inputs += [glob_escape(os.path.join(task.command.cwd, path)) for path in paths if b"\0" not in path]
         task.inputs = [each for each in task.inputs if os.path.normpath(each) != glob_escape(axes.root_path)]
+    folders = [task.command.cwd] if b"\0" not in task.command.cwd else []
+    while folders and os.path.dirname(folders[-1]) not in (folders[-1], b""):
+        folders.append(os.path.dirname(folders[-1]))
+    task.inputs += [glob_escape(os.path.join(each, name.encode())) for each in folders for name in tests.config_files]
     return task
 
 

@@ -54,7 +54,9 @@ class ChildSelection:
         if root_id(id) in self.searched and not self._has_matched_ancestor(id):
             indexes = sorted({*matched, *(index for index in chosen if _may_hide_others(children[index].task))})
         if root_id(id) in self.retried:
-            indexes = [index for index in indexes if self._is_retried(without_repeat(children[index].task.id))]
+            red = {index for index in chosen if self._is_retried(without_repeat(children[index].task.id))}
+            if not (parent.runner and self.gone([id])):  # a test that has gone may be there under another name
+                indexes = [index for index in indexes if index in red]
         if id in self.sharded and self._shard:
             indexes = _in_shard(children, indexes, *self._shard, offset=zlib.crc32(id.encode()))
         return in_order(children, _with_needs(children, indexes))

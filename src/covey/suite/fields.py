@@ -53,6 +53,7 @@ class TestsTemplate(Struct):
     batch: bool
     builds: bool
     is_resident: bool
+    config_files: list[str]
 
 
 class AmountTemplate(Struct):
@@ -93,7 +94,7 @@ def _tests(value: object, place: Place, scope: PlaceholderScope) -> TestsTemplat
     table = value if isinstance(value, Mapping) else {}
     kinds = [str(key) for key in table if key not in TESTS_KEYS]
     if unknown := [kind for kind in kinds if kind not in runners.BUILT_IN and kind not in runners.kinds()]:
-        advice = suggest(unknown[0], [*runners.kinds(), *TESTS_KEYS])
+        advice = suggest(unknown[0], runners.kinds())
         raise (place / unknown[0]).error(f"there is no runner {unknown[0]!r}; {advice}")
     if len(kinds) != 1:
         raise place.error('name one runner and where its tests are, as in { ctest = "build" }')
@@ -107,7 +108,15 @@ def _tests(value: object, place: Place, scope: PlaceholderScope) -> TestsTemplat
         raise (place / kind).error(f"{kind} takes one path; for several, use an axis or a task for each")
     words = {key: [scope.template(*item) for item in place.each_of(table, key)] for key in ("program", "args")}
     batch = scalars.boolean(table.get("batch", True), place / "batch")
-    return TestsTemplate(kind, paths, **words, batch=batch, builds=adapter.BUILDS, is_resident=adapter.RESIDENT)
+    return TestsTemplate(
+        kind,
+        paths,
+        **words,
+        batch=batch,
+        builds=adapter.BUILDS,
+        is_resident=adapter.RESIDENT,
+        config_files=[*adapter.CONFIG_FILES],
+    )
 
 
 def _env(value: object, place: Place, scope: PlaceholderScope) -> dict[bytes, Template]:

@@ -43,7 +43,7 @@ def tasks_of_tests(data: bytes, parent: Task, definition: TaskDefinition) -> lis
 
 def _task(id: str, test: FoundTest, template: Task, parent: Task) -> Task:
     own = replace(test, reproduce=[], after=[], needs=[], cleanups=[], seconds=None)
-    task = replace(template, id=id, test=own)
+    task = replace(template, id=id, test=own, inputs=[])  # where files are shipped, it gets those of its parent
     if template.skip:
         return task
     task.command = replace(template.command, argv=test.reproduce or template.command.argv)

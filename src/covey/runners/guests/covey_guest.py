@@ -36,10 +36,10 @@ def index(tests: Iterable[T], name_of: Callable[[T], str]) -> dict[tuple[str, in
     return found
 
 
-def outcome(verdict: str, reason: str = "", output: str = "") -> dict[str, str]:
+def outcome(verdict: str, reason: str = "", output: str = "", is_shared: bool = False) -> dict[str, Any]:
     if len(output) > _MAX_OUTPUT:
         output = output[: _MAX_OUTPUT // 2] + "\n[covey: output cut here]\n" + output[-_MAX_OUTPUT // 2 :]
-    return {"verdict": verdict, "reason": text(reason), "output": text(output)}
+    return {"verdict": verdict, "reason": text(reason), "output": text(output), "is_shared": is_shared}
 
 
 NOT_FOUND = outcome("error", "the runner found it at first, but not when it was started again; are its names stable?")

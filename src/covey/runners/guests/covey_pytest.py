@@ -107,7 +107,10 @@ def pytest_runtestloop(session: Any) -> bool:
             _tear_down(session, following)
             return covey_guest.NOT_FOUND
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        return _judge(_reports)
+        outcome = _judge(_reports)
+        if not following or following.parent is not item.parent:  # then fixtures that others used have ended too
+            outcome["is_shared"] = any(report.failed and report.when == "teardown" for report in _reports)
+        return outcome
 
     refused = [flag for name, flag in _REFUSED.items() if getattr(config.option, name, None)]
     if getattr(config.option, "no_cov", False):
@@ -174,7 +177,7 @@ def _tear_down(session: Any, following: Any) -> dict[str, str]:
     return covey_guest.outcome("pass")
 
 
-def _judge(reports: list[Any]) -> dict[str, str]:
+def _judge(reports: list[Any]) -> dict[str, Any]:
     findings = [finding for finding in map(_finding, reports) if finding]
     if not findings:
         return covey_guest.outcome("error", "pytest reported no outcome for it")
