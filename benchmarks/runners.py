@@ -61,14 +61,21 @@ def lit(folder):
     compare("lit's own tests", folder, "lit -j2", [*program, "-j2", "source/tests"], ["-j2"])
 
 
-def pytest(folder):
+def against_pytest(folder, peer, options, slots):
     os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}"
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # those of covey's own tests would slow both sides
     packages = ["classes", "generators", "readwrite", "algorithms.centrality", "algorithms.shortest_paths"]
     args = ["-q", "-p", "no:cacheprovider", "--pyargs", *(f"networkx.{name}" for name in packages)]
-    ours = ["--tests", "pytest", "--", *args]
-    compare("a part of networkx's tests", folder, "pytest -n2", ["pytest", "-p", "xdist", "-n2", *args], ["-j2", *ours])
-    compare("the same in one slot", folder, "pytest", ["pytest", *args], ["-j1", *ours])
+    ours = [f"-j{slots}", "--tests", "pytest", "--", *args]
+    compare("a part of networkx's tests", folder, peer, ["pytest", *options, *args], ours)
+
+
+def xdist(folder):
+    against_pytest(folder, "pytest -n2", ["-p", "xdist", "-n2"], slots=2)
+
+
+def pytest(folder):
+    against_pytest(folder, "pytest", [], slots=1)
 
 
 def gtest(folder):
@@ -79,4 +86,4 @@ def gtest(folder):
 
 
 if __name__ == "__main__":
-    main(ctest, lit, pytest, gtest)
+    main(ctest, lit, xdist, pytest, gtest)

@@ -11,6 +11,7 @@ from collections import deque
 import pytest
 from support import REPOSITORY, mpiexec, require, require_modules, schema_errors, wait_until
 from support.boards import declaration, free_port, sshd
+from support.runners import verdicts
 
 import covey
 
@@ -280,7 +281,8 @@ def of_moving(page):
     )
     for name, script in {"good": "RUN: true", "bad": "RUN: false", "known": "RUN: false\nXFAIL: *"}.items():
         page.files(script + "\n", f"test/{name}.t")
-    assert page.suite().run("-s", "opt=-O2").cases == {"x.x.good.t": "pass", "x.x.bad.t": "fail", "x.x.known.t": "pass"}
+    found = verdicts(page.suite().run("-s", "opt=-O2"))
+    assert found == {"x :: good.t": "pass", "x :: bad.t": "fail", "x :: known.t": "xfail"}
 
 
 def of_node(page):

@@ -129,8 +129,8 @@ def test_a_child_gets_the_out_of_its_parent_and_of_a_sibling(project, tree):
     assert project.stdout("t[n=7]/b") == b"7\nmade\n"
 
 
-def test_failed_reruns_the_whole_tree_of_a_red_parent(project, tree):
-    assert len(project.run("--failed").tasks) == 6
+def test_failed_reruns_the_red_children_with_their_parents(project, tree):
+    assert project.run("--failed").verdicts == {id: word for id, word in tree.verdicts.items() if word != "pass"}
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_a_children_file_that_is_no_file_is_an_error(project, spoil):
 def test_children_count_in_their_parents_row_of_the_table(project):
     project.write("lines", "\n".join(json.dumps({"name": str(n), "run": "true"}) for n in range(3)))
     out = project.suite("tasks.u.run = 'true'\ntasks.t.run = 'cat lines >{children}'").run().out
-    assert "\n        pass\ntask u     1\ntask t     4\n\n" in out
+    assert "\n        pass\ntask u     1\ntask t     3\n\n" in out
 
 
 def test_only_the_last_attempt_adds_children(project):

@@ -11,6 +11,8 @@ from support.runners import verdicts
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 ADAPTER = """
 import os
 from covey.runners import FoundTest, Outcome, Runner, Verdict
@@ -68,6 +70,11 @@ def test_a_pattern_that_matches_no_test_is_red(project):
     outcome = project.suite(SUITE).run("-k", "a::good", "-k", "absent")
     assert outcome.status == 1
     assert "-k absent matches no task, child or test" in outcome.out
+
+
+def test_a_pattern_that_matches_nothing_is_red_beside_one_for_the_whole_task(project):
+    project.write("fixed")
+    assert run(project, "-k", "scripts", "-k", "absent").status == 1
 
 
 def test_failed_runs_only_the_red_test(project):

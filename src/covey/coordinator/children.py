@@ -66,7 +66,7 @@ class ChildTasks:
         if plan.child_selection and plan.child_selection.unmatched:
             is_open = (position not in resume.verdicts for position in plan.matrix.positions())
             ids = itertools.compress(plan.matrix.ids(), is_open)
-            self._searched = {id for id in ids if without_repeat(id) in plan.child_selection.searched}
+            self._searched = {id for id in ids if without_repeat(id) in plan.child_selection.candidates}
 
     def add_to(self, event: AttemptEnded, parent: Task, read: Callable[[str], bytes]) -> None:
         """Adds the children that an attempt wrote to its event. A mistake in them makes the attempt an error."""

@@ -20,6 +20,7 @@ class ChildSelection:
         self.searched: set[str] = set()
         self.retried: set[str] = set()
         self.sharded: set[str] = set()
+        self.candidates: set[str] = set()  # the parents whose children -k may match, narrowed or not
         self.ids: set[str] = set()  # the children that --failed runs again
         self.unmatched: dict[str, None] = {}  # the patterns of -k that are for children, and have matched none yet
         self._patterns: list[str] = []
@@ -27,9 +28,11 @@ class ChildSelection:
         self._found: set[str] = set()
 
     def search(self, patterns: Sequence[str], parents: Iterable[str]) -> None:
+        """Has -k's patterns for children narrow these parents."""
         self._patterns = list(patterns)
         self.unmatched = dict.fromkeys(patterns)
-        self.searched = set(parents)
+        self.candidates = set(parents)
+        self.searched = self.candidates.copy()
 
     def keep_whole(self, parents: Collection[str]) -> None:
         for narrowed in (self.searched, self.retried, self.sharded):

@@ -109,7 +109,8 @@ def _search_children(
         is_id = root_id(pattern) != pattern and not is_pattern(task_name(pattern))
         searched |= {position: id for position, id in candidates.items() if is_id and matches(id)} or candidates
     if searched:
-        children.search(others, (id for id in searched.values() if not id_matcher(own)(id)))
+        children.search(others, searched.values())
+        children.searched.difference_update(filter(id_matcher(own), searched.values()))
     return searched
 
 
