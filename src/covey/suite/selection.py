@@ -110,7 +110,7 @@ def _search_children(
         searched |= {position: id for position, id in candidates.items() if is_id and matches(id)} or candidates
     if searched:
         children.search(others, searched.values())
-        children.searched.difference_update(filter(id_matcher(own), searched.values()))
+        children.searched -= {id for id in searched.values() if id_matcher(own)(id)}
     return searched
 
 
