@@ -1,6 +1,8 @@
 """A test is a task like any other: for selecting, rules, reports and resuming. So is every child."""
 
+import json
 import os
+import re
 import signal
 import textwrap
 
@@ -160,6 +162,12 @@ def test_counts_are_of_tests_and_not_of_their_parent(project):
     assert "Run 1 failed: 2 pass, 1 fail; 3 tasks in" in outcome.out
     (suite,) = junitparser.JUnitXml.fromfile("junit.xml")
     assert sorted(case.name for case in suite) == sorted(f"scripts/{name}" for name in NAMES)
+
+
+def test_the_page_has_the_tests_by_their_names(project):
+    run(project, "--html", "page.html")
+    data = json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', (project / "page.html").read_text())[1])
+    assert sorted(task[0] for task in data["tasks"]) == sorted(f"scripts/{name}" for name in NAMES)
 
 
 def test_diff_names_the_test_and_not_its_parent(project):

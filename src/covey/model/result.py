@@ -237,6 +237,12 @@ def stands_for_children(result: Result) -> bool:
     return bool(last.children) and not last.verdict.red
 
 
+def stands_for_tests(result: Result) -> bool:
+    """Says whether a result only sums up the tests of another runner, whose own reports would have no such entry."""
+    task = result._record.task
+    return bool(task and task.runner) and stands_for_children(result)
+
+
 def processes_of(result: Result) -> list[Attempt]:
     """Returns the attempts that occupied a slot for this result in its run."""
     return [] if result.cached else [each for attempt in result._record.attempts for each in attempt.processes()]

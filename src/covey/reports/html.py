@@ -7,7 +7,8 @@ from importlib import resources
 
 from msgspec import json
 
-from covey.model.result import Result, processes_of
+from covey.model.ids import readable_id
+from covey.model.result import Result, processes_of, stands_for_tests
 from covey.model.verdict import Verdict
 from covey.reports.detail import DetailLimits, detail, one_line
 from covey.reports.diff import change_of
@@ -44,16 +45,20 @@ def _page_data(run: Run) -> dict[str, object]:
     before = {id: _VERDICT_NUMBERS[Verdict(word)] for _, id, word in recorded_verdicts(previous)} if previous else {}
     was_whole = previous is not None and previous.state == "finished"
     reasons: dict[str, int] = {}
-    tasks = []
+    tasks: list[tuple[object, ...]] = []
     attempts = []
     details = {}
     budget = DETAIL_BUDGET
     metrics: dict[str, list[tuple[int, float]]] = {}
-    for index, result in enumerate(run.results()):
-        reason = reasons.setdefault(result.reason, len(reasons))
+    for result in run.results():
         earlier = before.pop(result.id, _NEW if was_whole else _UNKNOWN)
+        if stands_for_tests(result):
+            continue
+        index = len(tasks)
+        reason = reasons.setdefault(result.reason, len(reasons))
         verdict = _VERDICT_NUMBERS[result.verdict]
-        tasks.append((printable(result.id), verdict, reason, round(result.seconds, 4), earlier, int(result.cached)))
+        id = printable(readable_id(result.id))
+        tasks.append((id, verdict, reason, round(result.seconds, 4), earlier, int(result.cached)))
         for attempt in processes_of(result):
             times = round(attempt.started - run.started, 4), round(attempt.seconds, 4)
             attempts.append((index, attempt.slot, *times, _VERDICT_NUMBERS[attempt.verdict]))
@@ -73,7 +78,7 @@ def _page_data(run: Run) -> dict[str, object]:
         "selection": printable(request.scope()),
         "warnings": [*map(printable, run.warnings[:20])],
         "previous": previous and previous.number,
-        "gone": [*map(printable, before)] if same_selection and run.state != "running" else [],
+        "gone": [printable(readable_id(id)) for id in before] if same_selection and run.state != "running" else [],
         "axes": list({axis: None for space in matrix_of(run).spaces.values() for axis in space.axes()}),
         "verdicts": [(verdict, verdict.red) for verdict in Verdict],
         "changes": [[change_of(before, after) for after in Verdict] for before in Verdict],

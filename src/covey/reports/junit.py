@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xml.sax.saxutils import escape, quoteattr
 
 from covey.model.ids import readable_id
-from covey.model.result import CaseResult, Result, record_of, stands_for_children
+from covey.model.result import CaseResult, Result, record_of, stands_for_tests
 from covey.model.verdict import Verdict
 from covey.reports.detail import LONG, detail
 from covey.reports.target import Path, writing
@@ -61,8 +61,7 @@ class _TestcaseFormatter:
 
     def testcases(self, result: Result) -> Iterator[str]:
         """Yields an element for each case, and one for the task, which can be red without them."""
-        task = record_of(result).task
-        if task and task.runner and stands_for_children(result):
+        if stands_for_tests(result):
             return
         # Jenkins splits a class name at its last dot, so dots in the task's name would scatter it.
         group = result.task.replace(".", "_")

@@ -22,7 +22,8 @@ function valueOf(task, axis) {
   if (axis === TASK) return task.id.split(/[[/]/, 1)[0];
   const id = task.id;
   const at = Math.max(id.indexOf(`[${axis}=`), id.indexOf(`,${axis}=`));
-  if (at < 0) return "–";
+  // Within a child's name, brackets mean nothing.
+  if (at < 0 || at > id.indexOf("]") || id.lastIndexOf("/", id.indexOf("[")) >= 0) return "–";
   const from = at + axis.length + 2, comma = id.indexOf(",", from), end = id.indexOf("]", from);
   return id.slice(from, comma >= 0 && comma < end ? comma : end);
 }
