@@ -56,7 +56,15 @@ def test_a_packages_own_tests(project, monkeypatch, package, part):
     require_modules(package)
     use_this_python(monkeypatch)
     project.write("recorder.py", RECORDER)
-    args = ["-m", "not slow", "-p", "no:cacheprovider", "--pyargs", package if IS_WHOLE else part]
+    args = [
+        "--continue-on-collection-errors",
+        "-m",
+        "not slow",
+        "-p",
+        "no:cacheprovider",
+        "--pyargs",
+        package if IS_WHOLE else part,
+    ]
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-p", "recorder", *args], stdout=subprocess.DEVNULL)
     ours = run(project, "--tests", "pytest", "--", *args)
     assert_agreement(ours, json.loads((project / "theirs.json").read_text()), OF_PYTEST, least=150)
