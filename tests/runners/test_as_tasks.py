@@ -164,6 +164,12 @@ def test_counts_are_of_tests_and_not_of_their_parent(project):
     assert sorted(case.name for case in suite) == sorted(f"scripts/{name}" for name in NAMES)
 
 
+def test_the_list_of_runs_and_the_timing_are_of_tests_by_their_names(project):
+    run(project)
+    assert project.covey("runs").out.splitlines()[-1].split()[-5:] == ["3", "2", "pass,", "1", "fail"]
+    assert "scripts/a::bad[1,2] " in project.covey("report", "--timing").out
+
+
 def test_the_page_has_the_tests_by_their_names(project):
     run(project, "--html", "page.html")
     data = json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', (project / "page.html").read_text())[1])
@@ -192,6 +198,8 @@ def test_a_written_child_is_selected_alone_too(project):
     project.run("--failed")
     project.run("-k", "t/x")
     assert project.log() == ["y", "x"]
+    assert project.covey("list", "-k", "t/y").out.split() == ["t/y"]
+    assert project.covey("list").out.split() == ["t"]
 
 
 @pytest.mark.parametrize(

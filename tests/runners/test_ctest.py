@@ -1,7 +1,10 @@
 """CTest's suites, each judged by ctest itself too."""
 
+import os
+import signal
+
 import pytest
-from support import require
+from support import missing, require, wait_until
 from support.runners import CTEST_VERDICTS, configure, ctests_own, entry, verdicts
 
 from covey.runners.ctest import cmake_regex
@@ -112,6 +115,50 @@ def test_a_daemon_of_a_setup_lives_until_its_cleanup_or_the_runs_end(project, cl
 def test_exclusive_tests_never_overlap(project, properties):
     configure(project, "".join(sh(f"t{n}", "mkdir held && sleep 0.2 && rmdir held", properties) for n in range(4)))
     assert set(verdicts(run(project, "-j4")).values()) == {"pass"}
+
+
+def stopped_amid_a_fixture(project, cleanup):
+    tests = sh("up", "echo up >>../log", "FIXTURES_SETUP db") + sh("down", cleanup, "FIXTURES_CLEANUP db")
+    tests += sh("use", "echo use >>../log; test -e ../fails && exit 1; sleep 99", "FIXTURES_REQUIRED db")
+    tests += sh("later", "true", "FIXTURES_REQUIRED db DEPENDS use")
+    tests += sh("up2", "true", "FIXTURES_SETUP other DEPENDS use") + sh("down2", "true", "FIXTURES_CLEANUP other")
+    configure(project, tests)
+    return dict.fromkeys(["use", "later", "up2", "down2", "down"], "cancelled") | {"up": "pass"}
+
+
+def test_a_cleanup_runs_after_max_failures_if_its_setup_has(project):
+    expected = stopped_amid_a_fixture(project, "true")
+    project.write("fails", "")
+    assert verdicts(run(project, "--max-failures", "1")) == expected | {"use": "fail", "down": "pass"}
+
+
+@pytest.mark.parametrize(("cleanup", "verdict"), [("true", "pass"), ("touch ../cleaning; sleep 99", "cancelled")])
+def test_a_cleanup_runs_after_ctrl_c_until_the_second(project, cleanup, verdict):
+    expected = stopped_amid_a_fixture(project, cleanup)
+    process = project.start_run("--tests", "ctest=build")
+    wait_until(lambda: (project / "log").exists() and "use" in (project / "log").read_text())
+    process.send_signal(signal.SIGINT)
+    if verdict == "cancelled":
+        wait_until((project / "cleaning").exists)
+        process.send_signal(signal.SIGINT)
+    assert verdicts(project.finish(process)) == expected | {"down": verdict}
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_pinned_tests_have_cores_of_their_own(project):
+    script = "grep Cpus_allowed_list /proc/self/status | cut -f2 >>../log; until [ $(wc -l <../log) = 2 ]; do :; done"
+    configure(project, "".join(sh(name, script, "PROCESSOR_AFFINITY ON TIMEOUT 30") for name in "ab"))
+    assert run(project, "-j2").status == 0
+    assert len({int(core) for core in project.log()}) == 2
+
+
+def test_a_timeout_sends_the_tests_own_signal_first(project, monkeypatch):
+    newest = os.environ.get("COVEY_TEST_NEW_CMAKE") or missing("CMake 4.4's folder, in COVEY_TEST_NEW_CMAKE")
+    monkeypatch.setenv("PATH", newest, prepend=":")
+    script = "trap 'echo asked >>../log; exit 0' USR1; while :; do sleep 0.05; done"
+    configure(project, sh("t", script, "TIMEOUT 1 TIMEOUT_SIGNAL_NAME SIGUSR1 TIMEOUT_SIGNAL_GRACE_PERIOD 30"))
+    assert verdicts(run(project)) == {"t": "timeout"}
+    assert project.log() == ["asked"]
 
 
 def test_a_program_that_a_fixture_builds_is_found(project):

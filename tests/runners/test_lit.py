@@ -2,7 +2,7 @@
 
 import pytest
 from support import require_modules
-from support.runners import use_this_python, verdicts, write_files
+from support.runners import old_runner, use_this_python, verdicts, write_files
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,10 @@ def suite(project, monkeypatch):
     project.write("t/lit.cfg", CONFIG)
 
 
-def test_each_test_has_lits_verdict_from_one_load(project):
+@pytest.mark.parametrize("version", ["newest", "oldest"])
+def test_each_test_has_lits_verdict_from_one_load(project, monkeypatch, version):
+    if version == "oldest":
+        monkeypatch.setenv("PATH", str(old_runner("lit").parent), prepend=":")
     tests = {
         "pass": "REQUIRES: here\nRUN: test %word = given",
         "fail": "RUN: false",

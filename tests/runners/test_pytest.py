@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from support import require_modules, wait_until
-from support.runners import entry, use_this_python, verdicts, write_files
+from support.runners import entry, old_runner, use_this_python, verdicts, write_files
 
 pytestmark = pytest.mark.slow
 
@@ -100,6 +100,14 @@ def test_each_test_has_pytests_verdict_and_its_own_output(project, batch):
     assert project.stdout("test_x.py::test_hangs").startswith(b"waiting\n")
 
 
+def test_the_oldest_pytest_and_python_give_the_same_verdicts(project):
+    write_files(project, {"test_x.py": OUTCOMES.replace("def test_hangs", "def hangs"), "test_y.py": "import absent"})
+    newest = verdicts(run(project))
+    oldest = verdicts(project.task(f'tests = {{ pytest = ".", program = "{old_runner("pytest")}" }}'))
+    assert oldest == newest
+    assert len(set(oldest.values())) == 6
+
+
 def test_one_slot_sets_each_fixture_up_once(project):
     write_files(project, {"conftest.py": LOGGING, "test_x.py": THREE, "test_y.py": THREE})
     assert run(project, "-j1").status == 0
@@ -117,6 +125,26 @@ def test_a_slow_module_is_split(project):
     write_files(project, {"conftest.py": LOGGING, "test_x.py": slow})
     assert list(verdicts(run(project, "-j2")).values()) == ["pass"] * 16
     assert project.log().count("session") == 2
+
+
+def test_a_second_run_loads_in_an_idle_slot_while_the_tests_are_listed(project):
+    """With the file `meet`, neither process gets past its conftest without the other."""
+    conftest = """
+        import os, time
+        with open("log", "a") as file: print("loaded", file=file)
+        while os.path.exists("meet") and len(open("log").readlines()) < 2: time.sleep(0.01)
+    """
+    slow = "import time\ndef test(): time.sleep(3)"
+    write_files(project, {"conftest.py": conftest, "test_x.py": slow, "test_y.py": slow})
+    run(project, "-j2")
+    project.log()
+    assert list(verdicts(run(project, "-j2", "-k", "test_x.py")).values()) == ["pass"]
+    assert project.log() == ["loaded"]
+    run(project, "-j2")
+    project.log()
+    project.write("meet", "")
+    assert list(verdicts(run(project, "-j2", "--timeout", "20")).values()) == ["pass"] * 2
+    assert project.log() == ["loaded"] * 2
 
 
 def test_an_xdist_group_stays_in_one_process_and_xdist_stays_off(project):

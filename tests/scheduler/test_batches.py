@@ -41,6 +41,10 @@ class Simulation:
             test.locks = {"one": 1} if rng.random() < 0.1 else {}
             child = task(f"{parent}/{n}", test=test, is_resident=is_resident, retries=rng.randint(0, 1))
             children.append(ChildTask(child, after=[n - 1] if n and rng.random() < 0.05 else []))
+            if n % 10 == 9:
+                children[-2].cleanups = [n]
+                children[-1].after = [n - 1]
+                test.batch = None
         self.tests += len(children)
         return children
 
@@ -103,3 +107,20 @@ def test_every_test_gets_one_result_and_no_slot_waits_for_ever():
         assert len(simulation.results) == 3 + simulation.tests, seed
         recalls += simulation.recalls
     assert recalls > 50
+
+
+def test_a_stop_ends_the_run_with_the_cleanups_that_are_due():
+    cleaned = 0
+    for seed in range(150):
+        rng = random.Random(seed)
+        simulation = Simulation(rng)
+        for _ in range(rng.randint(0, 100)):
+            simulation.step()
+        table = simulation.scheduler.table
+        due = [*map(table.id, table.due_cleanups - table.running.keys())]
+        simulation.feed(m.StopRequested("enough"))
+        while not simulation.is_over:
+            assert simulation.step(), seed
+        assert all(simulation.results[id].attempts for id in due), seed
+        cleaned += len(due)
+    assert cleaned > 10

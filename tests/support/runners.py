@@ -1,12 +1,13 @@
 """What the tests of other runners' suites share."""
 
+import os
 import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
-from support import require
+from support import missing, require
 
 BIN = Path(sys.executable).parent
 CTEST_VERDICTS = {
@@ -41,6 +42,12 @@ def use_this_python(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     for name in ("PYTEST_XDIST_WORKER", "PYTEST_CURRENT_TEST"):
         monkeypatch.delenv(name, raising=False)
+
+
+def old_runner(name):
+    """Returns the program of the oldest pytest or lit that covey supports."""
+    folder = os.environ.get("COVEY_TEST_OLD_RUNNERS") or missing("pytest 7.0 and lit 16, in COVEY_TEST_OLD_RUNNERS")
+    return Path(folder) / name
 
 
 def configure(project, tests, *options):

@@ -111,7 +111,7 @@ def list_tasks(
 
 
 def ids_of(plan: Plan, store: str, warn: Callable[[str], object]) -> Iterator[str]:
-    if not plan.has_tests:
+    if not (plan.has_tests or (plan.child_selection and plan.child_selection.searched)):
         return plan.matrix.ids()
     from covey.coordinator.listing import ids_with_tests
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from covey.api.arguments import On, Path, Store, limit_of_cache, server_of, state_folder, stored_run
 from covey.store import maintenance
-from covey.store.database import WORK_FOLDER, Database
+from covey.store.database import Database, lasting_folders
 from covey.store.maintenance import Cleaned
 from covey.store.run import Run, run_numbers
 from covey.suite import scalars
@@ -61,5 +61,5 @@ def clean(
     if devices and not os.path.exists(folder):
         return Cleaned(runs=[], cache_entries=0, scratch_folders=0, freed_bytes=0, deferred=False, devices=devices)
     database = Database(folder)
-    lasting = [name for name, is_asked in {"shared": shared, WORK_FOLDER: work}.items() if is_asked]
+    lasting = lasting_folders(shared, work)
     return replace(maintenance.clean(database, maintenance.old_runs(database, keep), most, lasting), devices=devices)

@@ -340,6 +340,7 @@ class ConnectionManager:
             reached_at=urlsplit(connection.address).hostname or "",
             spare_slots=config.spare_slots,
             address=connection.address,
+            work_folders=ready.work_folders,
         )
         self._next_slot = worker.slots.stop  # never used again, so that no order can reach a worker that has come back
         self.by_slot |= dict.fromkeys(worker.slots, connection)

@@ -1,6 +1,7 @@
 """The commands that control a run from another terminal: `covey status`, `pause`, `unpause` and `stop`."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 
 import click
@@ -13,6 +14,7 @@ from covey.model.control import Status
 from covey.model.ids import readable_id
 from covey.model.text import count, duration
 from covey.reports.text import DIM, Palette, printable, wants_colour
+from covey.store.run import parent_counts
 from covey.worker.host import host_name
 
 _MAX_SHOWN = 100
@@ -90,4 +92,5 @@ def status_command(run: int | None, match: Sequence[str], state: Store, verbose:
         print(paint(f"and {status.unfinished - len(status.tasks):,} more; -v lists all", DIM))
     word = "is paused" if status.paused else {"running": "is running", "died": "died"}.get(stored.state, "is over")
     to_go = f"; {status.unfinished:,} to go" if stored.state == "running" and not match else ""
-    print(f"Run {stored.number} {word}: {paint.counts(stored.counts) or 'no result yet'}{to_go}")
+    counts = Counter(stored.counts) - Counter(parent_counts(stored))
+    print(f"Run {stored.number} {word}: {paint.counts(counts) or 'no result yet'}{to_go}")

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 import click
@@ -23,7 +24,7 @@ from covey.reports.show import show_case, show_task
 from covey.reports.table import padded, table, width
 from covey.reports.text import DIM, GREEN, PLAIN, RED, Palette, printable, shortened, wants_colour
 from covey.store.maintenance import Cleaned
-from covey.store.run import Run, matrix_of, notable_results, recorded_verdicts
+from covey.store.run import Run, matrix_of, notable_results, parent_counts, recorded_verdicts
 
 _MAX_RUNS_SEARCHED = 20
 _MAX_COMPARED = 5000  # names that are searched for a suggestion
@@ -246,8 +247,10 @@ def runs_command(state: Store) -> None:
     for run, columns in zip(runs, server_columns[1:], strict=True):
         started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.started))
         took = "?" if run.seconds is None else duration(run.seconds)
-        verdicts = paint.counts(run.counts)
-        print(f"{run.number:>4}  {columns}{started}  {run.state:8}  {took:>7}  {run.tasks:>9,}  {verdicts}")
+        parents = Counter(parent_counts(run))
+        tasks = run.tasks - parents.total()
+        verdicts = paint.counts(Counter(run.counts) - parents)
+        print(f"{run.number:>4}  {columns}{started}  {run.state:8}  {took:>7}  {tasks:>9,}  {verdicts}")
 
 
 @click.command("diff")

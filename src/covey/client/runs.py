@@ -10,7 +10,7 @@ import re
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from covey.client.connection import RETRY_FOR, HttpConnection
@@ -18,6 +18,7 @@ from covey.files.blobs import damaged_content, verify_content
 from covey.model.control import DEFAULT_STOP_REASON, ControlRequest, Status
 from covey.model.errors import InputError
 from covey.model.result import ResultOrigin
+from covey.model.verdict import Verdict
 from covey.protocol import http
 from covey.store.maintenance import Cleaned
 from covey.store.run import RowKind, Run, lazy_request
@@ -80,6 +81,9 @@ class ServerRun(Run):
 
     def _cached_count(self) -> int:
         return self._info.summary.cached
+
+    def _parent_counts(self) -> Mapping[Verdict, int]:
+        return self._info.summary.parents
 
     def _earlier(self) -> Iterator[Run]:
         folder = self._info.summary.folder

@@ -15,7 +15,7 @@ from covey.coordinator.workers import WorkerRegistry
 from covey.model.attempt import Attempt, error_attempt
 from covey.model.events import AttemptStarted, Event
 from covey.model.worker import Worker
-from covey.protocol.slot import AttemptFinished, CancelTask, PauseTask, StartTask, TasksReturned
+from covey.protocol.slot import AttemptFinished, CancelTask, PauseTask, PreloadRunner, StartTask, TasksReturned
 from covey.protocol.worker import HostProbed, WorkerOrder
 from covey.scheduler import messages as m
 from covey.system.walk import WalkStopped, stop_walks_when
@@ -88,6 +88,11 @@ class AttemptTracker:
                 self._start(start)
         except WalkStopped:  # amid its files, so it has not begun
             self.local_events.append(TasksReturned(start.slot, [start.task.id]))
+
+    def preload(self, preload: m.Preload) -> None:
+        task = preload.task
+        work = self._recorder.outputs.work.paths(task, self._worker_of(preload.slot))
+        self._backend.send(preload.slot, PreloadRunner(StartTask(task, 1, task.demand.cpus, work=work)))
 
     def send(self, slot: int, order: WorkerOrder) -> None:
         """Sends an order on, unless it is for a gang, or for a task that has not been sent yet."""

@@ -1,5 +1,6 @@
-"""Lists the tests of other runners' suites on this host, for `covey list`. It builds and runs nothing else."""
+"""Lists tests and other children for `covey list`. It asks runners on this host, and builds and runs nothing else."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 
@@ -10,9 +11,12 @@ from covey.coordinator.work import WorkFolders
 from covey.coordinator.workers import POLL_INTERVAL
 from covey.model.errors import InputError, RunError
 from covey.model.ids import readable_id
-from covey.model.task import WORK, Resources
+from covey.model.result import record_of
+from covey.model.task import WORK, Resources, Task
 from covey.model.worker import Worker, WorkerConfig
 from covey.protocol.slot import AttemptFinished, StartTask
+from covey.store.database import Database
+from covey.store.run import Run, read_content, run_numbers
 from covey.suite.plan import Plan
 
 
@@ -26,7 +30,7 @@ def ids_with_tests(plan: Plan, store: str, warn: Callable[[str], object]) -> Ite
     ):
         for task in map(plan.task, plan.matrix.positions()):
             if not task.runner:
-                yield task.id
+                yield from _written_children(plan, task, store, warn)
                 continue
             start = StartTask(task, 1, work=work.paths(task, Worker("", Resources())))
             missing = [
@@ -48,3 +52,26 @@ def ids_with_tests(plan: Plan, store: str, warn: Callable[[str], object]) -> Ite
                 yield readable_id(child.task.id)
     if is_complete and not plan.adds_children and plan.child_selection and plan.child_selection.unmatched:
         raise InputError(f"-k {next(iter(plan.child_selection.unmatched))} matches no task and no test")
+
+
+def _written_children(plan: Plan, task: Task, store: str, warn: Callable[[str], object]) -> Iterator[str]:
+    """Yields the children that -k selects of those that a task added when it last ran, or else the task itself."""
+    if not (plan.child_selection and plan.child_selection.is_narrowed(task.id) and "children" in task.command.late):
+        yield readable_id(task.id)
+    elif written := _latest_children(task.id, store):
+        for child in plan.children(task, written):
+            yield from _written_children(plan, child.task, store, warn)
+    else:
+        warn(f"the children of {readable_id(task.id)} are known only once it has run")
+        yield readable_id(task.id)
+
+
+def _latest_children(id: str, store: str) -> bytes:
+    with contextlib.suppress(InputError):  # there is no store
+        database = Database(store)
+        for number in reversed(run_numbers(database)):
+            with contextlib.suppress(KeyError):
+                attempts = record_of(Run(database, number).result(id)).attempts
+                if attempts and attempts[-1].children:
+                    return read_content(database, attempts[-1].children)
+    return b""

@@ -166,6 +166,8 @@ class Coordinator:
                     self._recorder.record(instruction.record)
             elif isinstance(instruction, m.SendOrder):
                 self._attempts.send(instruction.slot, instruction.order)
+            elif isinstance(instruction, m.Preload):
+                self._attempts.preload(instruction)
             elif isinstance(instruction, m.MoveMember):
                 self._attempts.move_member(instruction)
             elif isinstance(instruction, m.EmitEvent) and not self._will_be_resumed:

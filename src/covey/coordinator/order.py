@@ -2,7 +2,8 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 from covey.model.ids import parse_task_id, root_id, task_id
 from covey.model.matrix import LARGE_GROUP, NeedGroup, groups_of
@@ -33,6 +34,15 @@ def urgent_first(plan: Plan, history: History) -> tuple[Iterator[int], dict[str,
     urgency = _with_chains(plan, own)
     ranked = sorted(urgency, key=lambda position: (not urgency[position][0], -urgency[position][1], position))
     return itertools.chain(ranked, itertools.filterfalse(urgency.__contains__, plan.matrix.positions())), expected
+
+
+def worthwhile_preloads(expected: Mapping[str, float]) -> dict[str, int]:
+    """Returns for each parent how many further processes would each get as much work as its listing took."""
+    seconds: dict[str, float] = defaultdict(float)
+    for id, own in expected.items():
+        if root_id(id) != id:
+            seconds[root_id(id)] += own
+    return {id: int(total / expected[id]) for id, total in seconds.items() if expected.get(id)}
 
 
 def _with_chains(plan: Plan, own: dict[int, Urgency]) -> dict[int, Urgency]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from covey.coordinator.control import is_stop_pending, pending_events
 from covey.coordinator.events import EventPublisher
 from covey.coordinator.loop import Coordinator, CoordinatorConfig
-from covey.coordinator.order import urgent_first
+from covey.coordinator.order import urgent_first, worthwhile_preloads
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import DROPPED, ResumeState, resume_state
 from covey.coordinator.scheduler_log import SchedulerLog
@@ -83,6 +83,11 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         work = stack.enter_context(contextlib.closing(WorkFolders(database.folder, plan.root)))
         config.is_work_shared = work.is_shared
         config.work_places = resume.work_places
+        config.work_name = work.name
+        expected = config.expected
+        if selection := plan.child_selection:
+            expected = {id: seconds for id, seconds in expected.items() if not selection.is_narrowed(id)}
+            config.preloads = worthwhile_preloads(expected)
 
         backend = factory.open(to_bytes(database.folder), to_bytes(lock.run_folder), lock.scratch_prefix)
         stack.callback(backend.close)
@@ -108,9 +113,6 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             coordinator.wait_for_workers(factory.startup_timeout)
             tasks = resume.run.tasks if resume.run else len(plan.matrix.positions())
             slots = factory.slots or publisher.peak_slots
-            expected = config.expected
-            if selection := plan.child_selection:
-                expected = {id: seconds for id, seconds in expected.items() if not selection.is_narrowed(id)}
             publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected))
             stop_reason = coordinator.run(number, plan, lock.run_folder)
             warnings = plan.warnings() + recorder.children.warnings(is_finished=not stop_reason)

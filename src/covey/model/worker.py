@@ -59,6 +59,8 @@ class Worker(Struct):
     spare_slots: int = 0
     address: str = ""
     """Its transport's name for it, which is the same in every run."""
+    work_folders: frozenset[str] = frozenset()
+    """The names of the {work} folders that earlier runs have left in its own folder."""
 
     @property
     def host(self) -> str:

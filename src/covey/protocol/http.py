@@ -95,6 +95,7 @@ class RunSummaryInfo(Struct):
     warnings: list[str] = []
     folder: str = ""  # the suite's folder, on the host that submitted it
     suite: str = ""  # a few words on what it runs
+    parents: dict[Verdict, int] = {}  # those of `counts` that only sum up their children
 
 
 class RunInfo(Struct):

@@ -93,7 +93,15 @@ class EndBatch(Struct, tag=20, array_like=True):
     batch: int
 
 
-SlotOrder = StartTask | CancelTask | PauseTask | ReturnPrefetched | ConfigureSlot | EndBatch
+class PreloadRunner(Struct, tag=21, array_like=True):
+    """The order to an idle slot to start the runner whose tests another slot is listing. It has no reply."""
+
+    listing: StartTask
+
+
+QueuedOrder = StartTask | ConfigureSlot | PreloadRunner
+"""The orders that a slot takes one after another. The others apply at once."""
+SlotOrder = QueuedOrder | CancelTask | PauseTask | ReturnPrefetched | EndBatch
 
 Prerequisite = Literal["folder", "program", "service", "process"]
 

@@ -125,6 +125,7 @@ class WorkerReady(Struct, tag=102, array_like=True):
     time: float
     devices: list[OfferedDevice]
     interfaces: list[NetworkInterface]
+    work_folders: frozenset[str] = frozenset()
 
 
 class OpenRun(Struct, tag=103, array_like=True):

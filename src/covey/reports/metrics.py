@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from covey.model.errors import InputError, suggest
+from covey.model.ids import readable_id
 from covey.model.result import Result
 from covey.model.verdict import Verdict
 from covey.reports.table import table
@@ -91,7 +92,8 @@ def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator
         yield paint(f"Left out as not passed or not finite: {found.left_out:,}", DIM)
     if best := found.best:
         value = _figure(best.metrics.get(found.metric, best.seconds or 0), digits)
-        yield f"Best ({'highest' if maximize else 'lowest'}): {printable(f'{best.id} with {found.metric}')} {value}"
+        what = printable(f"{readable_id(best.id)} with {found.metric}")
+        yield f"Best ({'highest' if maximize else 'lowest'}): {what} {value}"
 
 
 def _digits_needed(values: set[float]) -> int:

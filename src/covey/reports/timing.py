@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from covey.judge.metrics import PHASE
+from covey.model.ids import readable_id
 from covey.model.result import processes_of, record_of
 from covey.model.text import count, duration
 from covey.reports.table import table
-from covey.reports.text import BOLD, Palette, shortened
+from covey.reports.text import BOLD, Palette, printable, shortened
 from covey.store.run import Run, recorded_results
 
 _MAX_SLOWEST = 10
@@ -94,7 +95,9 @@ def timing_lines(found: Timing, paint: Palette) -> Iterator[str]:
     ]
     yield from table(["", "tasks", "total", "mean", *phases], rows, 1, paint)
     yield ""
-    yield from table(["slowest", ""], [[id, duration(seconds)] for id, seconds in found.slowest], 1, paint)
+    yield from table(
+        ["slowest", ""], [[printable(readable_id(id)), duration(seconds)] for id, seconds in found.slowest], 1, paint
+    )
     yield ""
     work = f"{duration(found.busy_seconds)} of work in {count(found.slots, 'slot')} over {duration(found.seconds)}"
     yield paint(f"The slots were {found.fullness:.0%} full", BOLD) + f": {work}"

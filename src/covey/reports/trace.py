@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import json
 
 from covey.model.attempt import Attempt
+from covey.model.ids import readable_id
 from covey.model.result import Result, processes_of
 from covey.reports.target import Path, writing
 from covey.store.run import Run, recorded_results
@@ -42,7 +43,7 @@ def _events(result: Result, attempt: Attempt, run_started: float) -> Iterator[di
     facts: dict[str, object] = {"verdict": attempt.verdict, "reason": attempt.reason, "attempt": attempt.number}
     # A metric's name has no space, so no other metric can take this one.
     facts |= {f"metric {name}" if name in facts else name: value for name, value in attempt.metrics.items()}
-    yield event(result.id, attempt.verdict, first, last) | {"args": facts}
+    yield event(readable_id(result.id), attempt.verdict, first, last) | {"args": facts}
     # Events in one lane must nest, so a phase that outlasts the one that it began in is cut short.
     ends = [last]
     for phase in sorted(attempt.phases, key=lambda phase: (phase.started, -phase.seconds)):

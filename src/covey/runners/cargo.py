@@ -144,8 +144,7 @@ class CargoRunner(BatchRunner):
         line = re.search(rb"^test %s(?: - [a-z ]+)? \.\.\. (ok|FAILED|ignored)" % name, outcome.output, re.MULTILINE)
         if not line:
             return Outcome(Verdict.ERROR, f"cargo did not run it ({outcome.reason})", outcome.output)
-        own = re.search(rb"---- %s stdout ----\n(.*?)\n(?:---- |\nfailures:\n)" % name, outcome.output, re.DOTALL)
-        return _outcome(_VERDICTS[line[1]], own[1] if own else b"")
+        return _outcome(_VERDICTS[line[1]], _notes_on(test.name, outcome.output))
 
     def start_batch(self, tests: Sequence[FoundTest], output: BatchOutput) -> Process:
         options = [*self._kept_args, b"--test-threads=1", b"--nocapture", b"--color=never", b"--exact"]
@@ -177,6 +176,7 @@ class CargoRunner(BatchRunner):
 
 
 def _notes_on(name: str, summary: bytes) -> bytes:
+    """Returns what libtest says of a failed test at its end."""
     found = re.search(
         rb"---- %s stdout ----\n(.*?)\n(?:---- |\nfailures:\n)" % re.escape(to_bytes(name)), summary, re.S
     )

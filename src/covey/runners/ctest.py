@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,14 +12,13 @@ from typing import Any
 from covey.model.command import SHELL, Command
 from covey.model.found_test import FoundTest, Outcome
 from covey.model.task import ALL_CPUS
-from covey.model.text import count, size, to_bytes, to_text
+from covey.model.text import size, to_bytes, to_text
 from covey.model.verdict import Verdict
-from covey.runners.interface import Process, Runner, RunnerError, outcome_of_ending
+from covey.runners.interface import Process, Runner, RunnerError, exact_regex, outcome_of_ending
 
 _REPEATS = ("--repeat", "--repeat-until-fail")
 _REFUSED = ("-D", "-M", "-N", "-S", "-T", "--build-and-test", "--dashboard", "--output-junit", "--resource-spec-file")
 _REFUSED_MORE = ("--script", "--show-only", "--stop-time", "--test-action", "--test-dir", "--test-model")
-_UNAPPLIED = ("PROCESSOR_AFFINITY", "TIMEOUT_SIGNAL_NAME")
 _PASS = "PASS_REGULAR_EXPRESSION"
 _FAIL = "FAIL_REGULAR_EXPRESSION"
 _SKIP = "SKIP_REGULAR_EXPRESSION"
@@ -30,10 +30,13 @@ _AT_RUN_TIME = (
     "WILL_FAIL",
     "TIMEOUT",
     "TIMEOUT_AFTER_MATCH",
+    "TIMEOUT_SIGNAL_NAME",
+    "TIMEOUT_SIGNAL_GRACE_PERIOD",
     "REQUIRED_FILES",
 )
 _SEPARATORS = {"string": b"", "path_list": b":", "cmake_list": b";"}
 _LINGER_SECONDS = 5.0  # CTest also matches what a test's children print after its end
+_TIMEOUT_SIGNAL_GRACE = 1.0
 _MAX_MATCHED_BYTES = 512 << 20
 _REGEX_TOKEN = re.compile(rb"\\.|\[\^?\]?[^\]]*\]|.", re.DOTALL)
 
@@ -72,9 +75,6 @@ class CTestRunner(Runner):
             for role in ("SETUP", "REQUIRED", "CLEANUP"):
                 for fixture in own.get(f"FIXTURES_{role}", ()):
                     by_fixture[role, fixture].append(entry["name"])
-        for name in _UNAPPLIED:
-            if number := sum(bool(own.get(name)) for own in properties):
-                self.host.note(f"{name} is not applied, which {count(number, 'test')} set")
         timeout = self._default_timeout()
         return self._unavailable(entries) + [
             self._test(entry, {"TIMEOUT": timeout, **own}, by_fixture)
@@ -137,8 +137,7 @@ class CTestRunner(Runner):
     def _alone(self, name: str) -> list[bytes]:
         """Returns the options with which CTest runs only this test and its fixtures."""
         config = self._option(b"-C", b"--build-config")
-        pattern = b"^" + re.sub(rb"[][\\^$.|?*+()]", rb"\\\g<0>", to_bytes(name)) + b"$"
-        return [*([b"-C", config] if config else []), b"-R", pattern]
+        return [*([b"-C", config] if config else []), b"-R", exact_regex(name)]
 
     def _test(
         self, entry: Mapping[str, Any], own: Mapping[str, Any], by_fixture: Mapping[tuple[str, str], list[str]]
@@ -165,6 +164,8 @@ class CTestRunner(Runner):
             test.data["changes"] = changes
         if own.get("FIXTURES_SETUP"):
             test.data["is_setup"] = True
+        if own.get("PROCESSOR_AFFINITY"):
+            test.data["cores"] = own.get("PROCESSORS", 1)
         if own.get("DISABLED"):
             test.outcome = Outcome(Verdict.SKIP, "disabled")
         test.cpus = ALL_CPUS if own.get("RUN_SERIAL") else own.get("PROCESSORS")
@@ -195,6 +196,8 @@ class CTestRunner(Runner):
             on_output=output.extend if is_matched else None,
             may_leave_processes="is_setup" in rules,
             linger=_LINGER_SECONDS if is_matched else 0.0,
+            timeout_signal=_timeout_signal(rules),
+            cores=rules.get("cores", 0),
         )
         if is_matched:
             self._wait_with_output(process, test, output)
@@ -273,6 +276,12 @@ class CTestRunner(Runner):
         if rules.get("WILL_FAIL"):
             failure = None if failure else Outcome(Verdict.FAIL, "it succeeded, but has WILL_FAIL", ending.output)
         return failure or Outcome(Verdict.PASS, output=ending.output, exit_status=ending.exit_status)
+
+
+def _timeout_signal(rules: Mapping[str, Any]) -> tuple[int, float] | None:
+    if name := rules.get("TIMEOUT_SIGNAL_NAME"):
+        return signal.Signals[name], float(rules.get("TIMEOUT_SIGNAL_GRACE_PERIOD", _TIMEOUT_SIGNAL_GRACE))
+    return None
 
 
 def _is_bare_script(path: bytes) -> bool:

@@ -3,13 +3,14 @@
 import abc
 import contextlib
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from covey.model.command import Command
 from covey.model.found_test import FoundTest, Outcome, RunnerSpec
-from covey.model.text import signal_name, to_text
+from covey.model.text import signal_name, to_bytes, to_text
 from covey.model.verdict import Verdict
 
 
@@ -62,12 +63,15 @@ class Host(Protocol):
         on_stdout: Callable[[bytes], None] | None = None,
         may_leave_processes: bool = False,
         linger: float = 0.0,
+        timeout_signal: tuple[int, float] | None = None,
+        cores: int = 0,
     ) -> Process:
         """Starts a process, or raises RunnerError. `env` replaces the environment.
 
         Both streams go to `on_output`, or else to `take_output`; `on_stdout` takes standard output apart. With
         `may_leave_processes`, what it leaves running lives until the run ends. Else that may print for
-        `linger` seconds more before it is killed.
+        `linger` seconds more before it is killed. `timeout_signal` is a signal that it gets first when its time is up,
+        with the seconds that it then has. It is pinned to so many `cores`, if the system can do that.
         """
 
     def limit(self, test: FoundTest | None, seconds: float | None = None) -> None:
@@ -124,6 +128,9 @@ class Runner(abc.ABC):
     def run_test(self, test: FoundTest) -> Outcome:
         """Runs a test. If it is a batch's last, this must also judge the end of the runner's process."""
 
+    def preload(self) -> None:  # noqa: B027
+        """Starts a resident runner without waiting for it, in an idle slot, while another slot lists the tests."""
+
     def close(self) -> None:  # noqa: B027
         """Lets a process end that is still there. The slot then kills what is left."""
 
@@ -165,5 +172,11 @@ def outcome_of_ending(process: Process, remark: str = "") -> Outcome:
 
 
 def command_name(argv: Sequence[bytes]) -> str:
-    """Returns the start of a command, for a message."""
-    return "`" + shlex.join(map(to_text, [os.path.basename(argv[0]), *argv[1:3]]))[:100] + "`"
+    """Returns the start of a command, for a message. An option that takes a value is no help without that."""
+    words = [word for word in argv[1:3] if word != b"--config"]
+    return "`" + shlex.join(map(to_text, [os.path.basename(argv[0]), *words]))[:100] + "`"
+
+
+def exact_regex(name: str) -> bytes:
+    """Returns a regex for just this name, which Python and CMake both read, with fewer backslashes than `re.escape`."""
+    return b"^" + re.sub(rb"[][\\^$.|?*+(){}]", rb"\\\g<0>", to_bytes(name)) + b"$"

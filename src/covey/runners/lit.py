@@ -5,8 +5,8 @@ import os
 import re
 
 from covey.model.found_test import FoundTest
-from covey.model.text import to_bytes, to_text
-from covey.runners.interface import Process, RunnerError
+from covey.model.text import to_text
+from covey.runners.interface import Process, RunnerError, exact_regex
 from covey.runners.resident import GUESTS, Message, ResidentRunner
 
 _CONFIG = """import sys
@@ -60,7 +60,7 @@ class LitRunner(ResidentRunner):
                 raise RunnerError(f"lit found no tests in {to_text(path)}")
 
     def found_test(self, entry: Message) -> FoundTest:
-        pattern = b"^" + re.sub(rb"[][\\^$.|?*+(){}]", rb"\\\g<0>", to_bytes(entry["name"])) + b"$"
+        pattern = exact_regex(entry["name"])
         test = FoundTest(entry["name"], [*self._command, b"-v", b"--filter", pattern], data={"key": entry["key"]})
         test.batch = ""
         test.locks = entry["locks"]

@@ -33,6 +33,7 @@ class ResidentRunner(Runner):
         self._fds: list[int] = []  # of the orders and of the replies
         self._replies: deque[Message] = deque()
         self._partial = bytearray()
+        self._is_loading = False
         self._load_failure: RunnerError | None = None
 
     @abc.abstractmethod
@@ -63,7 +64,7 @@ class ResidentRunner(Runner):
 
     def run_test(self, test: FoundTest) -> Outcome:
         host = self.host
-        if not self._process or self._process.has_ended:
+        if not self._process or self._process.has_ended or self._is_loading:
             self._load(None if host.is_batched else test)
         assert self._process
         following = host.following()
@@ -96,16 +97,19 @@ class ResidentRunner(Runner):
                 _merge(outcome, outcome_of_ending(self._process, " at the end of the runner's session"))
         return outcome
 
+    def preload(self) -> None:
+        self._start(None)
+
     def close(self) -> None:
+        if self._is_loading:
+            self._is_loading = False
+            self._receive()
         if self._process and not self._process.has_ended:
             self._ask({"do": "end"})
         while self._fds:
             os.close(self._fds.pop())
 
-    def _load(self, only: FoundTest | None) -> None:
-        """Starts the runner, and waits until it has found its tests. Raises RunnerError."""
-        if self._load_failure:
-            raise self._load_failure
+    def _start(self, only: FoundTest | None) -> None:
         self.close()
         self._replies.clear()
         self._partial.clear()
@@ -114,9 +118,19 @@ class ResidentRunner(Runner):
             if not os.path.exists(path):
                 os.mkfifo(path, 0o600)
             self._fds.append(os.open(path, os.O_RDWR))
-        self.host.limit_for_loading()
         self._process = self.launch({**self.host.environment, b"COVEY_GUEST_FOLDER": folder}, only)
         self._process.watch(self._fds[1], self._on_data)
+        self._is_loading = True
+
+    def _load(self, only: FoundTest | None) -> None:
+        """Starts the runner unless it was preloaded, and waits until it has found its tests. Raises RunnerError."""
+        if self._load_failure:
+            raise self._load_failure
+        if not self._is_loading:
+            self._start(only)
+        assert self._process
+        self._is_loading = False
+        self.host.limit_for_loading()
         ready = self._receive()
         if ready is None or ready["refusal"]:
             self._load_failure = RunnerError(ready["refusal"]) if ready else self._load_error()

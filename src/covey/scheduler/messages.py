@@ -1,6 +1,6 @@
 """The events that the scheduler is told, and the instructions that it answers with."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -41,6 +41,8 @@ class SchedulerConfig(Struct):
     max_cpus: int | None = None  # on a server, the most cores that it may hold on each worker
     is_work_shared: bool = True  # see Worker.has_own_work
     work_places: dict[str, str] = {}  # see TaskTable.places; from before a resume
+    work_name: Callable[[str], str] = str  # gives the name of a task's {work} folder
+    preloads: Mapping[str, int] = {}  # by a suite's id, how many further processes of its runner are likely to pay
 
 
 class RunOpened(Struct):
@@ -160,6 +162,13 @@ class StartAttempt(Struct):
     joins_batch: bool = False
 
 
+class Preload(Struct):
+    """The instruction to have an idle slot start the runner whose tests this task is listing."""
+
+    slot: int
+    task: Task
+
+
 class MoveMember(Struct):
     """The instruction to start a gang's lost member in another slot."""
 
@@ -193,4 +202,4 @@ class EndRun(Struct):
     stop_reason: str
 
 
-Instruction = StartAttempt | MoveMember | SendOrder | RecordResult | EmitEvent | EndRun
+Instruction = StartAttempt | Preload | MoveMember | SendOrder | RecordResult | EmitEvent | EndRun

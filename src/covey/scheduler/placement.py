@@ -16,7 +16,7 @@ from covey.scheduler import gangs, messages as m
 from covey.scheduler.cluster import ClusterResources
 from covey.scheduler.resources import ANYWHERE, SHARED_DISK, Allocation, DeviceEntry, Requirements, WorkerResources
 from covey.scheduler.results import TaskFinalizer
-from covey.scheduler.tasks import TaskEntry, TaskTable, position_of
+from covey.scheduler.tasks import TaskEntry, TaskState, TaskTable, position_of
 
 if TYPE_CHECKING:
     from covey.scheduler.batches import BatchFeeder
@@ -43,6 +43,7 @@ class TaskPlacer:
         self._prefetchable: dict[int, Allocation] = {}  # by slot, those whose task others may be queued behind
         self._prefetching: dict[Requirements, dict[int, Allocation]] = {}  # by what the queued tasks require
         self._turns: dict[str, list[int]] = {}  # the positions of each suite's turns, as they came up
+        self._listing: TaskEntry | None = None  # a suite's that has just started, and for which preloading pays
         self.feeder: BatchFeeder | None = None
 
     def start_tasks(self) -> bool:
@@ -87,6 +88,21 @@ class TaskPlacer:
                 if entry := self._admit(heapq.heappop(table.ready)):
                     table.enqueue(entry)
             self.feeder.feed()
+
+    def start_cleanups(self) -> None:
+        """Starts the clean-ups that are due after a stop. If none can start or is running, it cancels them."""
+        table = self._table
+        for position in sorted(table.due_cleanups):
+            if table.state(position) is TaskState.READY:
+                key = table.entries[position].key
+                table.ready.remove(key)
+                heapq.heapify(table.ready)
+                entry = self._admit(key)
+                if entry and not self._try_to_start(entry):
+                    table.enqueue(entry)
+                    table.reconsider()
+        if not table.running:
+            self._finalizer.cancel(sorted(table.due_cleanups), table.stop_reason, at_once=True)
 
     def note_place(self, entry: TaskEntry, resources: WorkerResources) -> None:
         """Notes where a task has left what later ones need."""
@@ -153,6 +169,22 @@ class TaskPlacer:
                     break
             if not slots:
                 del self._prefetching[requirements]
+
+    def preload(self) -> None:
+        """Has idle slots load a suite while it is being listed. They are not allocated, and take any task instead."""
+        entry, self._listing = self._listing, None
+        if not entry or len(self._table.running) > 1:  # else its slots may well go to another suite
+            return
+        wanted = self._table.config.preloads[entry.task.id]
+        idle: list[Allocation] = []
+        while len(idle) < wanted and self._cluster.fits(entry.requirements):
+            allocation = self._cluster.allocate(entry.requirements)
+            assert allocation
+            idle.append(allocation)
+        for allocation in idle:
+            self._cluster.release(allocation)
+            if not allocation.resources.worker.gets_files:
+                self._instructions.append(m.Preload(allocation.slot, entry.task))
 
     def recall_from(self, resources: WorkerResources) -> None:
         """Has all of a worker's slots return their prefetched tasks."""
@@ -249,6 +281,13 @@ class TaskPlacer:
                 else None
             )
             own = replace(own, locks=tuple(sorted(test.locks.items())), batch=batch)
+        elif WORK in task.command.work and not places - {None}:
+            name = table.config.work_name(task.id)
+            holders = (each.worker for each in self._cluster.workers.values() if name in each.worker.work_folders)
+            own_places = (replace(own, places=frozenset([worker.name])) for worker in holders)
+            # Where it has built before, the build is incremental.
+            if found := next((each for each in own_places if not self._cluster.why_never(each)), None):
+                return found
         own = replace(own, places=frozenset(place for place in places if place is not None))
         return ANYWHERE if own == ANYWHERE else own
 
@@ -375,6 +414,8 @@ class TaskPlacer:
                 self._begin_batch(entry, allocation)
             else:
                 self._start(entry, allocation)
+            if entry.task.is_resident and entry.task.id in self._table.config.preloads and _may_be_preloaded(entry):
+                self._listing = entry
         return allocation is not None
 
     def _begin_batch(self, entry: TaskEntry, allocation: Allocation) -> None:
@@ -409,6 +450,13 @@ class TaskPlacer:
 def _placement(entry: TaskEntry, allocation: Allocation) -> m.MemberPlacement:
     cpus = entry.task.demand.cpus or allocation.resources.capacity.cpus
     return m.MemberPlacement(allocation.slot, cpus, allocation.gpus)
+
+
+def _may_be_preloaded(entry: TaskEntry) -> bool:
+    """Says whether a suite's runner needs nothing that only an allocation or an attempt would get it."""
+    task = entry.task
+    is_batched = bool(task.runner and task.runner.batch)
+    return is_batched and not (task.demand.memory or task.demand.gpus or task.services or task.command.needs)
 
 
 def _may_be_prefetched(entry: TaskEntry) -> bool:

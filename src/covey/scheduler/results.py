@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from covey.model.events import RunStopping, TasksAdded
+from covey.model.ids import readable_id
 from covey.model.matrix import GroupMemo, NeedGroup, groups_of
 from covey.model.result import TaskRecord
 from covey.model.text import count
@@ -53,7 +54,7 @@ class TaskFinalizer:
         if not unmet:
             return None
         first = unmet[0][0]
-        reason = f"needs {self._table.id(first)} ({self._table.verdict(first)})"
+        reason = f"needs {readable_id(self._table.id(first))} ({self._table.verdict(first)})"
         if more := sum(map(len, unmet)) - 1:
             reason += f" and {more:,} more"
         return Verdict.BLOCKED if red else Verdict.SKIP, reason
@@ -71,13 +72,18 @@ class TaskFinalizer:
             self._instructions.append(m.EmitEvent(RunStopping(reason)))
         # The rest need no result of their own to be reported as cancelled.
         begun = [position for position, entry in table.entries.items() if entry.allocation or entry.attempts]
+        begun = [position for position in begun if position not in table.due_cleanups]
         self.cancel(begun, table.stop_reason, at_once)
 
     def cancel(self, positions: Sequence[int], reason: str, at_once: bool = False) -> None:
-        """Cancels these tasks and their descendants. A running one gets its result when its attempt has ended."""
+        """Cancels these tasks and their descendants. A running one gets its result when its attempt has ended.
+
+        A descendant that is a due clean-up is spared, unless `at_once`.
+        """
         table = self._table
         table.reconsider()  # a queue cannot give up a task in its middle
-        for position in list(table.unfinished_subtrees(positions)):
+        spared = set() if at_once else table.due_cleanups.difference(positions)
+        for position in [each for each in table.unfinished_subtrees(positions) if each not in spared]:
             entry = table.entries.get(position)
             if entry and entry.allocation:
                 if at_once or not entry.stop_reason:
@@ -89,7 +95,9 @@ class TaskFinalizer:
                 if not entry.children:  # a parent ends with its last child
                     self.finish(entry, *_outcome_of_attempts(entry, reason))
             elif not table.verdict(position):
-                self._record(TaskRecord(position, table.id(position), Verdict.CANCELLED, f"never started: {reason}"))
+                record = TaskRecord(position, table.id(position), Verdict.CANCELLED, f"never started: {reason}")
+                record.task = entry.task if entry and entry.task.test else None  # for the runner's name for it
+                self._record(record)
 
     def _record(self, record: TaskRecord) -> None:
         """Records a result, and that of each ancestor whose last child has thereby ended."""
@@ -123,7 +131,8 @@ class TaskFinalizer:
         red, _ = self._unmet_needs(parent.children)
         if not red:
             return own, reason
-        share = f"{len(red):,} of {count(len(parent.children), 'child', 'children')} red: {self._table.id(red[0])}"
+        first = readable_id(self._table.id(red[0]))
+        share = f"{len(red):,} of {count(len(parent.children), 'child', 'children')} red: {first}"
         verdict, reason = (own, f"{reason}; {share}") if own.red else (Verdict.FAIL, share)
         is_unfinished = any(self._table.verdict(child) is Verdict.CANCELLED for child in red)
         return Verdict.CANCELLED if is_unfinished else verdict, reason

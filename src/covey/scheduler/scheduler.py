@@ -89,6 +89,8 @@ class Scheduler:
                 self.placer.prefetch(prefetch_slot, last_seconds)
             if self._fair_share:
                 self.has_more |= self.placer.queue_ahead()
+        if table.stop_reason and table.due_cleanups:
+            self.placer.start_cleanups()
         if not table.running and (table.stop_reason or not table.unfinished):
             self._has_ended = True
             self.has_more = False
@@ -100,6 +102,8 @@ class Scheduler:
             self.placer.lease_devices()
         if not self.has_more:
             self.placer.recall_for_idle_slots()
+            if table.config.preloads:
+                self.placer.preload()
 
     def _on_other_event(self, event: m.SchedulerEvent) -> None:
         table = self.table

@@ -76,6 +76,7 @@ class TaskEntry(Struct):
     losses: int = 0
     excluded_workers: frozenset[str] = frozenset()
     may_leave_group: bool = False  # for a test, once its batch has been split
+    cleanups: Sequence[int] = ()  # the positions of the tests that must run once this one has started
 
 
 class ChildEntry(Struct):
@@ -134,6 +135,7 @@ class TaskTable:
         self.unfinished = len(matrix.positions()) - sum(position < matrix.extent for position in config.earlier)
         self.places = dict(config.work_places)
         """By a task's id, the worker that has its {work} or has listed its tests."""
+        self.due_cleanups: set[int] = set()  # their positions; they run even after a stop
         self.lock_holders = Counter[str]()
         self.is_work_locked = False
         self.is_paused = False
@@ -267,6 +269,8 @@ class TaskTable:
         self._transition(entry.position, TaskState.RUNNING)
         entry.allocation = allocation
         self.running[entry.position] = entry
+        if entry.cleanups:
+            self.due_cleanups.update(each for each in entry.cleanups if not self._verdicts[each])
 
     def hold_error(self, entry: TaskEntry) -> None:
         self._transition(entry.position, TaskState.ERROR_HELD)
@@ -285,7 +289,8 @@ class TaskTable:
             needs = [first + index for index in child.needs]
             awaited = list(dict.fromkeys([*needs, *(first + index for index in child.after)])) if child.after else needs
             self.children[position] = ChildEntry(child.task.id, parent.position, awaited, needs, child.seconds)
-            self.entries[position] = TaskEntry(position, key, child.task)
+            cleanups = [first + index for index in child.cleanups] or ()
+            self.entries[position] = TaskEntry(position, key, child.task, cleanups=cleanups)
             self.make_ready(key)
         if parent.position in self.paused_positions:
             self.paused_positions.update(parent.children)
@@ -296,6 +301,7 @@ class TaskTable:
         self._verdicts[position] = _VERDICT_CODES[verdict]
         self.unfinished -= 1
         self.entries.pop(position, None)
+        self.due_cleanups.discard(position)
         for wait in self.waiting_on_needs.pop(position, ()):
             if not self._index_wait(wait):
                 for key in wait.keys:

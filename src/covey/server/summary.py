@@ -10,12 +10,12 @@ from msgspec import Struct
 
 from covey.model.events import Event, RunPaused, RunUnpaused, TaskEnded, TasksAdded
 from covey.model.request import RunRequest
-from covey.model.result import Result
+from covey.model.result import Result, stands_for_children
 from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
 from covey.protocol.http import RunSummaryInfo
 from covey.reports.text import shortened
-from covey.store.run import Run, cached_count, notable_results, request_of
+from covey.store.run import Run, cached_count, notable_results, parent_counts, request_of
 from covey.suite.ad_hoc import TASK_NAME
 
 MAX_REDS = 50
@@ -43,6 +43,8 @@ class RunSummary(Struct, tag="Tally"):
             result = event.result
             summary.counts[result.verdict] = summary.counts.get(result.verdict, 0) + 1
             summary.cached += result.cached
+            if stands_for_children(result):
+                summary.parents[result.verdict] = summary.parents.get(result.verdict, 0) + 1
             if len(self.reds) < MAX_REDS and _is_own_failure(result):
                 self.reds.append(_red_task(result))
         elif isinstance(event, TasksAdded):
@@ -61,6 +63,7 @@ def summarize(run: Run) -> RunSummary:
         slots=run.slots,
         counts=dict(run.counts),
         cached=cached_count(run),
+        parents=dict(parent_counts(run)),
     )
     summary.stop_reason = run.stop_reason
     summary.warnings = run.warnings
@@ -81,7 +84,8 @@ def _describe_suite(request: RunRequest) -> tuple[str, str]:
 
 
 def _is_own_failure(result: Result) -> bool:
-    return result.verdict.red and result.verdict not in (Verdict.CANCELLED, Verdict.BLOCKED)
+    is_red = result.verdict.red and result.verdict not in (Verdict.CANCELLED, Verdict.BLOCKED)
+    return is_red and not stands_for_children(result)
 
 
 def _red_task(result: Result) -> RedTask:

@@ -78,7 +78,7 @@ class AttemptRunner:
         values = self.workspace.values
         lacked = None
         try:
-            self._prepare()
+            self.prepare()
             ending = self._execute()
             finding = self._judge(ending)
             record.verdict = finding.verdict
@@ -110,7 +110,8 @@ class AttemptRunner:
         """Removes the attempt's folders, and returns notes on that."""
         return self.workspace.remove() if self.workspace.values else []
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
+        """Makes the workspace, and fills the task's late placeholders. Raises CannotStart."""
         start = self.start
         if start.gang_values:
             self.workspace.values.update(start.gang_values)

@@ -12,7 +12,16 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from covey.model.text import signal_name
-from covey.protocol.slot import CancelTask, ConfigureSlot, EndBatch, PauseTask, SlotOrder, StartTask, TasksReturned
+from covey.protocol.slot import (
+    CancelTask,
+    ConfigureSlot,
+    EndBatch,
+    PauseTask,
+    QueuedOrder,
+    SlotOrder,
+    StartTask,
+    TasksReturned,
+)
 from covey.system.ipc import Channel
 from covey.system.processes import reap_spared
 from covey.system.signals import STOP_SIGNALS, wakeup_pipe
@@ -33,13 +42,13 @@ class SlotInbox:
         self.cancel: CancelTask | None = None
         self.paused_at: float | None = None
         self.paused_seconds = 0.0
-        self.prefetched: deque[StartTask | ConfigureSlot] = deque()
+        self.prefetched: deque[QueuedOrder] = deque()
         self.prefetch_timeout = 0.0
         self.kept = 0  # how many of the first prefetched tasks cannot be returned, since a runner has them
         self.ended_batch = 0
         self._for_kept: dict[str, CancelTask | PauseTask] = {}  # orders that wait until their task is the current one
         self._slot = 0
-        self._current: StartTask | ConfigureSlot | None = None
+        self._current: QueuedOrder | None = None
         self._deadline: float | None = None
         self._outlasts_cancel = False
 
@@ -55,7 +64,7 @@ class SlotInbox:
         """Returns a time in seconds that stands still while the task is paused."""
         return (self.paused_at or time.monotonic()) - self.paused_seconds
 
-    def next_order(self) -> StartTask | ConfigureSlot | None:
+    def next_order(self) -> QueuedOrder | None:
         """Waits for work, or returns None once the worker is gone."""
         self.cancel = self.paused_at = None
         self._current = self.prefetched.popleft() if self.prefetched else None
@@ -103,7 +112,7 @@ class SlotInbox:
             if isinstance(order, ConfigureSlot):  # at once, since the next order may call for a reply
                 self._slot = order.config.slot
                 self.prefetch_timeout = order.config.prefetch_timeout
-            if isinstance(order, StartTask | ConfigureSlot):
+            if isinstance(order, QueuedOrder):
                 if self._current:
                     self.prefetched.append(order)
                 else:

@@ -8,7 +8,7 @@ from importlib import import_module
 from covey.files.copies import NeededFolders, ShippedFiles
 from covey.model.errors import RunError
 from covey.model.task import DEFAULT_GRACE
-from covey.protocol.slot import ConfigureSlot, SlotFailed, StartTask
+from covey.protocol.slot import ConfigureSlot, PreloadRunner, SlotFailed, StartTask
 from covey.slot.attempt import AttemptRunner
 from covey.slot.inbox import SlotInbox
 from covey.slot.workspace import Workspace, slot_file
@@ -37,12 +37,16 @@ def serve(connection: socket.socket) -> None:
         shipped = stack.enter_context(contextlib.closing(ShippedFiles(config)))
         stack.callback(end_spared, DEFAULT_GRACE)
         adapters = None
-        while isinstance(start := inbox.next_order(), StartTask):
+        while isinstance(order := inbox.next_order(), StartTask | PreloadRunner):
+            start = order if isinstance(order, StartTask) else order.listing
             workspace = Workspace(needed, shipped)
             if start.task.runner and not adapters:
                 from covey.slot.tests import RunnerSlot
 
                 adapters = stack.enter_context(contextlib.closing(RunnerSlot(config, inbox)))
+            if adapters and start is not order:
+                adapters.preload(start, workspace)
+                continue
             runner = adapters.attempt(start, workspace) if adapters else AttemptRunner(start, config, inbox, workspace)
             for module, is_needed in reversed(WRAPPERS.items()):
                 if is_needed(start):

@@ -1,9 +1,10 @@
 """A process that an adapter has started, which may outlive the attempt that started it."""
 
+import contextlib
 import math
 import os
 import select
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
@@ -18,7 +19,8 @@ from covey.slot.capture import OutputCapture
 from covey.slot.inbox import SlotInbox
 from covey.slot.monitor import OutputSink, TaskMonitor
 from covey.slot.spawn import spawn
-from covey.system.processes import new_mark, spare
+from covey.system.fs import try_lock
+from covey.system.processes import new_mark, send_signal, spare
 
 _DETACH_SECONDS = 0.1  # for a daemon to fork for the last time
 _CONDITION_INTERVAL = 0.5  # a condition may depend on the time
@@ -29,6 +31,25 @@ class TimeLimit(Struct):
 
     deadline: float = math.inf
     seconds: float = math.inf
+
+
+@contextlib.contextmanager
+def pinned(number: int, run_folder: bytes, locks: contextlib.ExitStack) -> Iterator[None]:
+    """Pins a process that starts within to so many cores, which are others than other slots' while `locks` is open."""
+    if not (number and hasattr(os, "sched_setaffinity")):
+        yield
+        return
+    allowed = sorted(os.sched_getaffinity(0))
+    chosen: list[int] = []
+    for core in allowed:
+        if len(chosen) < number and try_lock(locks.enter_context(open(b"%s/core-%d" % (run_folder, core), "ab"))):  # noqa: SIM115
+            chosen.append(core)
+    taken = [core for core in allowed if core not in chosen]  # with more slots than cores, some must be shared
+    os.sched_setaffinity(0, [*chosen, *taken][:number])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 class _CallbackSink(Struct):
@@ -56,6 +77,7 @@ class RunnerProcess(TaskMonitor):
         on_stdout: Callable[[bytes], None] | None,
         may_leave_processes: bool,
         linger: float,
+        timeout_signal: tuple[int, float] | None,
     ) -> None:
         """Starts the command with only its own `env`, or raises CannotStart."""
         self.has_ended = False
@@ -64,6 +86,7 @@ class RunnerProcess(TaskMonitor):
         self.stopped: Outcome | None = None
         self._limit = limit
         self._linger = linger
+        self._timeout_signal = timeout_signal
         self._output = OutputCapture()
         self._mark = new_mark() if may_leave_processes else ""
         if self._mark:
@@ -101,6 +124,10 @@ class RunnerProcess(TaskMonitor):
             elif inbox.cancel:
                 self._interrupt(Verdict.CANCELLED, inbox.cancel.reason)
             elif inbox.clock() >= self._limit.deadline:
+                if self._timeout_signal:
+                    number, grace = self._timeout_signal
+                    send_signal([self.tree.pid], number)
+                    self._wait_until_gone(grace)
                 self._interrupt(Verdict.TIMEOUT, f"still running after {duration(self._limit.seconds)}")
             else:
                 self._poll(min(self._limit.deadline, inbox.clock() + _CONDITION_INTERVAL))

@@ -21,7 +21,7 @@ from covey.protocol.slot import AttemptFinished, SlotConfig, StartTask, TasksRet
 from covey.runners import RunnerError, runner_class
 from covey.slot.attempt import AttemptRunner
 from covey.slot.inbox import SlotInbox, SlotInterrupted
-from covey.slot.runner_process import RunnerProcess, TimeLimit
+from covey.slot.runner_process import RunnerProcess, TimeLimit, pinned
 from covey.slot.spawn import CannotStart
 from covey.slot.workspace import Workspace
 from covey.system.fs import make_folder, remove_tree
@@ -53,6 +53,7 @@ class RunnerHost:
         self._inbox = attempt.inbox
         self._limit = TimeLimit()
         self._folder = b""
+        self._core_locks = contextlib.ExitStack()
         self._timeouts: dict[str, float | None] = {}  # those of a whole batch's tests, by name
         self.runner = runner_class(self.spec.kind)(self)
 
@@ -87,23 +88,27 @@ class RunnerHost:
         on_stdout: Callable[[bytes], None] | None = None,
         may_leave_processes: bool = False,
         linger: float = 0.0,
+        timeout_signal: tuple[int, float] | None = None,
+        cores: int = 0,
     ) -> RunnerProcess:
         self.end_process()
         command = Command(cwd or self.cwd, list(argv), env=dict(self.environment if env is None else env))
         if b"PWD" in command.env and command.cwd != self._config.start_folder:
             command.env[b"PWD"] = command.cwd
         try:
-            self.process = RunnerProcess(
-                self.task,
-                command,
-                self._config,
-                self._inbox,
-                self._limit,
-                on_output=on_output,
-                on_stdout=on_stdout,
-                may_leave_processes=may_leave_processes,
-                linger=linger,
-            )
+            with pinned(cores, self._config.run_folder, self._core_locks):
+                self.process = RunnerProcess(
+                    self.task,
+                    command,
+                    self._config,
+                    self._inbox,
+                    self._limit,
+                    on_output=on_output,
+                    on_stdout=on_stdout,
+                    may_leave_processes=may_leave_processes,
+                    linger=linger,
+                    timeout_signal=timeout_signal,
+                )
         except CannotStart as error:
             raise RunnerError(str(error)) from None
         return self.process
@@ -151,6 +156,7 @@ class RunnerHost:
             self.process.kill()
             self.notes += self.process.notes
             self.process = None
+        self._core_locks.close()
 
     def close(self) -> list[str]:
         """Ends the adapter with its process and folders, and returns notes on that."""
@@ -220,6 +226,18 @@ class RunnerSlot:
         if not start.task.runner:
             return AttemptRunner(start, self._config, self._inbox, workspace)
         return _AdapterAttempt(self, start, self._config, self._inbox, self.host.workspace if self.host else workspace)
+
+    def preload(self, listing: StartTask, workspace: Workspace) -> None:
+        """Starts a runner for tests that are likely to come. If that fails, they will meet the same fault."""
+        self.close()
+        attempt = AttemptRunner(listing, self._config, self._inbox, workspace)
+        try:
+            attempt.prepare()
+            self.host = RunnerHost(attempt)
+            self.host.runner.preload()
+        except Exception:
+            self.close()
+            workspace.remove()
 
     def close(self) -> list[str]:
         host, self.host = self.host, None

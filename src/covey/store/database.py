@@ -101,6 +101,11 @@ class DiskFull(RunError):
     """The store's disk has no free space."""
 
 
+def lasting_folders(shared: bool, work: bool) -> list[str]:
+    """Returns the names of the folders that `covey clean` removes for these flags."""
+    return [name for name, is_asked in {"shared": shared, WORK_FOLDER: work}.items() if is_asked]
+
+
 def damaged(place: str, file_name: str = FILE_NAME) -> DamagedStore:
     fix = "move it away, or choose another folder with --state"
     return DamagedStore(f"cannot use the store in {place}: {file_name} is damaged; {fix}")

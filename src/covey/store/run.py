@@ -19,7 +19,7 @@ from covey.model.errors import InputError
 from covey.model.ids import task_id
 from covey.model.matrix import Matrix
 from covey.model.request import RunRequest
-from covey.model.result import Result, ResultOrigin, TaskRecord
+from covey.model.result import Result, ResultOrigin, TaskRecord, stands_for_children
 from covey.model.task import Task
 from covey.model.text import escape_surrogates, to_bytes
 from covey.model.verdict import Verdict
@@ -38,7 +38,7 @@ _ROW_QUERIES: dict[RowKind, tuple[str, str, Any]] = {  # the columns, the condit
 }
 _Seconds = Annotated[float, Meta(gt=-1e11, lt=1e11)]  # a larger one is damaged: as a time, it is after the year 5138
 _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
-_RunRow = tuple[_Seconds, _Seconds, _Seconds | None, str, _Count, bytes | None, _Count, _Count]
+_RunRow = tuple[_Seconds, _Seconds, _Seconds | None, str, _Count, bytes | None, _Count, _Count, _Count]
 _VERDICTS = {str(verdict): verdict for verdict in Verdict}
 T = TypeVar("T")
 _decode_task = msgpack.Decoder(Task | None).decode
@@ -63,12 +63,14 @@ class Run:
         # In this order, or a run that ends between the two would seem to have died.
         alive = is_alive(database.folder, number)
         query = """SELECT started, ifnull(resumed, started) - earlier_seconds, ended, stop_reason, slots,
-            warnings, extent, tasks + (SELECT count(*) FROM results WHERE run = number AND position >= extent)
+            warnings, extent, tasks, (SELECT count(*) FROM results WHERE run = number AND position >= extent)
             FROM runs WHERE number = ?"""
         rows = database.rows(list[_RunRow], query, [number]) if 0 < number < 1 << 62 else []
         if not rows:
             raise InputError(f"there is no run {number} in {database.label}; `covey runs` lists them")
-        self.started, since, ended, self.stop_reason, self.slots, warnings, self._extent, self.tasks = rows[0]
+        self.started, since, ended, self.stop_reason, self.slots, warnings, self._extent = rows[0][:-2]
+        self._own_tasks, children = rows[0][-2:]
+        self.tasks = self._own_tasks + children
         read = functools.partial(read_content, database)
         self._origin = ResultOrigin(database.folder, number, read, lazy_request(self))
         self.warnings = self._decode(warnings, list[str]) if warnings else []
@@ -199,6 +201,11 @@ class Run:
         steps = range(0, self._extent + self.tasks, 50_000)
         return sum(self._database.query(query, (self.number, at, at + steps.step - 1, mark))[0][0] for at in steps)
 
+    def _parent_counts(self) -> Mapping[Verdict, int]:
+        if self.tasks == self._own_tasks:  # it has no child
+            return {}
+        return Counter(result.verdict for result in notable_results(self) if stands_for_children(result))
+
     def _earlier(self) -> Iterator[Run]:
         return (Run(self._database, number) for number in run_numbers(self._database)[::-1] if number < self.number)
 
@@ -279,6 +286,11 @@ def lazy_request(run: Run) -> Callable[[], RunRequest]:
 
 def cached_count(run: Run) -> int:
     return run._cached_count()
+
+
+def parent_counts(run: Run) -> Mapping[Verdict, int]:
+    """Returns how many results with each verdict only sum up their children, and so are not shown as tasks."""
+    return run._parent_counts()
 
 
 def earlier_runs(run: Run) -> Iterator[Run]:

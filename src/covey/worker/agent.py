@@ -20,6 +20,7 @@ from covey.model.verdict import Verdict
 from covey.model.worker import CLUSTER_PREFETCH, WorkerConfig
 from covey.protocol import worker as p
 from covey.protocol.slot import AttemptFinished, CancelTask, SlotConfig, SlotOrder, StartTask
+from covey.store.database import lasting_folders
 from covey.store.liveness import RunLock, store_lock
 from covey.system.helpers import discard_prefork
 from covey.system.host import task_environment
@@ -189,10 +190,7 @@ class Agent:
                 self._open(message)
             case p.CleanUp():
                 signal.alarm(0)
-                kinds = [
-                    kind for kind, is_asked in {"shared": message.shared, "work": message.work}.items() if is_asked
-                ]
-                result = home.clean(self._home, max_bytes=0, kinds=kinds)
+                result = home.clean(self._home, max_bytes=0, kinds=lasting_folders(message.shared, message.work))
                 result.devices = host.restore_devices(thoroughly=True)
                 self._reply(result)
                 self._renew(time.monotonic())
@@ -240,6 +238,7 @@ class Agent:
             time=time.time(),
             devices=worker.devices,
             interfaces=worker.interfaces,
+            work_folders=home.work_folders(self._home, message.store.folder),
         )
         self._reply(ready)
         self._renew(time.monotonic())

@@ -36,6 +36,12 @@ def lasting_folder(home: str, kind: str, state: bytes) -> bytes:
     return os.fsencode(f"{home}/{kind}-{hashlib.sha256(state).hexdigest()[:16]}")
 
 
+def work_folders(home: str, state: bytes) -> frozenset[str]:
+    with contextlib.suppress(FileNotFoundError):
+        return frozenset(filter(str.isascii, os.listdir(os.fsdecode(lasting_folder(home, "work", state)))))
+    return frozenset()
+
+
 def clean(home: str, max_bytes: int, kinds: Sequence[str] = ()) -> CleanupResult:
     """Removes what killed runs left and, unless a run goes on, the oldest files beyond `max_bytes`.
 

@@ -53,9 +53,9 @@ class SlotPool:
     def send(self, slot: int, order: p.SlotOrder) -> None:
         """Sends an order. Prefetched tasks gather until the next `flush`, and travel together."""
         is_urgent = True
+        if slot not in self._channels and isinstance(order, p.StartTask | p.PreloadRunner):
+            self._start_slot(slot)
         if isinstance(order, p.StartTask):
-            if slot not in self._channels:
-                self._start_slot(slot)
             is_urgent = not self.queues[slot]
             if is_urgent:
                 self._started[slot] = time.time()

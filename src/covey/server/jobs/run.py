@@ -14,6 +14,7 @@ from covey.coordinator.control import Control
 from covey.coordinator.loop import CoordinatorConfig
 from covey.coordinator.run import BROKEN, execute
 from covey.model.events import Event, RunStarted, TaskEnded, WorkerJoined, WorkerLeft
+from covey.model.verdict import Verdict
 from covey.model.worker import WorkerConfig
 from covey.protocol import http, journal
 from covey.protocol.fair_share import DemandUpdate
@@ -74,6 +75,7 @@ def _running_summary(run: Run) -> RunSummary:
     summary.stop_reason = ""
     summary.warnings = []
     summary.counts = {verdict: count for verdict, count in summary.counts.items() if verdict != "cancelled"}
+    summary.parents.pop(Verdict.CANCELLED, None)
     return whole
 
 

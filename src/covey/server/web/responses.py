@@ -17,6 +17,7 @@ from litestar.exceptions import HTTPException
 from litestar.response import Stream
 
 from covey.model.errors import CoveyError, InputError
+from covey.model.ids import readable_id
 from covey.model.text import count, duration, escape_surrogates, size
 from covey.model.verdict import SEVERITY, Verdict
 from covey.protocol import http, journal
@@ -79,6 +80,7 @@ _TEMPLATES.filters |= {
     "size": size,
     "counted": count,
     "printable": printable,
+    "readable": lambda id: printable(readable_id(id)),
     "style": _verdict_style,
     "outcome": _outcome,
     "thousands": "{:,}".format,
