@@ -46,7 +46,7 @@ def compare(title, folder, peer, theirs, ours):
 
 def ctest(folder):
     build = os.environ.get("COVEY_TEST_GOOGLETEST_BUILD") or folder / "build"
-    options = ["-G", "Ninja", "-DBUILD_GMOCK=OFF", "-Dgtest_build_tests=ON"]
+    options = ["-G", "Ninja", "-Dgtest_build_tests=ON", "-Dgmock_build_tests=ON"]
     subprocess.run(["cmake", "-S", "/usr/src/googletest", "-B", build, *options], check=True, stdout=subprocess.DEVNULL)
     subprocess.run(["ninja", "-C", build], check=True, stdout=subprocess.DEVNULL)
     theirs = ["ctest", "--test-dir", build, "-j2"]

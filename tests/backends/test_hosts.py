@@ -57,3 +57,15 @@ def test_the_compilers_example_survives_a_killed_worker_and_a_cut_one(project):
         outcome = project.suite(f"{build}\n{use}").run()
         assert project.stdout("use") == b"b\n"
         assert "it may have missed covey.toml" in outcome.entries["use"]["notes"][0]
+
+
+def test_a_build_goes_to_the_worker_that_has_its_work_folder(project):
+    project.suite('tasks.t.run = "echo $WORKER >>{work}/built; cat {work}/built"')
+    with Cluster(project) as cluster:
+        for name in "ab":
+            cluster.workers(name, options=["--label", name])
+        for name in "ab":
+            project.covey("clean", "--work", "--on", cluster.join)
+            project.run("--ship", "--only", name)
+            project.run("--ship")
+            assert project.stdout("t").decode().split() == [name, name]

@@ -1,7 +1,9 @@
 """Cargo's tests."""
 
+import subprocess
+
 import pytest
-from support import require
+from support import missing, require
 from support.runners import entry, verdicts, write_files
 
 pytestmark = pytest.mark.slow
@@ -85,3 +87,18 @@ def test_args_choose_targets_and_ignored_tests(crate):
 def test_a_failed_build_is_an_error(crate):
     crate.write("src/lib.rs", "nonsense")
     assert crate.run("--tests", "cargo").only["verdict"] == "error"
+
+
+def test_merged_doctests_have_their_verdicts(project):
+    require("cargo")
+    project.write("Cargo.toml", '[package]\nname = "new"\nversion = "0.1.0"\nedition = "2024"')
+    project.write(
+        "src/lib.rs",
+        "".join(f"/// ```\n/// assert!({ok});\n/// ```\npub fn is_{ok}() {{}}\n" for ok in ("true", "false")),
+    )
+    if subprocess.run(["cargo", "verify-project"], capture_output=True).returncode:
+        missing("cargo 1.85 or later")
+    assert verdicts(project.run("--tests", "cargo")) == {
+        "src/lib.rs - is_true (line 1)": "pass",
+        "src/lib.rs - is_false (line 5)": "fail",
+    }

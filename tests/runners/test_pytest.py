@@ -1,5 +1,6 @@
 """pytest's suites."""
 
+import signal
 import subprocess
 import sys
 
@@ -145,6 +146,48 @@ def test_a_second_run_loads_in_an_idle_slot_while_the_tests_are_listed(project):
     project.write("meet", "")
     assert list(verdicts(run(project, "-j2", "--timeout", "20")).values()) == ["pass"] * 2
     assert project.log() == ["loaded"] * 2
+
+
+def test_two_long_tests_get_a_slot_each(project):
+    meet = "import os, time\ndef test():\n    open(__name__, 'w').close()\n    while not os.path.exists('test_{}'): time.sleep(0.01)"
+    write_files(project, {"test_x.py": meet.format("y"), "test_y.py": meet.format("x")})
+    assert list(verdicts(run(project, "-j2", "--timeout", "30")).values()) == ["pass"] * 2
+
+
+def test_a_test_that_depends_on_others_never_hides_behind_a_skip(project):
+    require_modules("pytest_dependency")
+    project.write("pytest.ini", "[pytest]\naddopts = -p pytest_dependency")
+    project.write("test_x.py", "import pytest\n@pytest.mark.dependency(name='x', scope='session')\ndef test(): pass")
+    project.write(
+        "test_y.py", "import pytest\n@pytest.mark.dependency(depends=['x'], scope='session')\ndef test(): 1/0"
+    )
+    expected = {"test_x.py::test": "pass", "test_y.py::test": "fail"}
+    for options in ([], ["-j1"], ["--failed"], ["-k", "test_y.py"], ["--resume"]):
+        assert verdicts(run(project, *options)) == expected, options
+    assert [*filter(None, (verdicts(run(project, "--shard", f"{n}/2")) for n in (1, 2)))] == [expected]
+    assert verdicts(project.task('tests = { pytest = ".", batch = false }'))["test_y.py::test"] == "error"
+
+
+@pytest.mark.parametrize(("teardown", "verdict"), [("pass", "cancelled"), ("raise OSError('leak')", "error")])
+def test_a_stop_tears_the_fixtures_down_and_keeps_their_failure(project, teardown, verdict):
+    test = f"""
+        import os, time, pytest
+        @pytest.fixture(scope="session")
+        def shared():
+            yield
+            open("torn", "w").close()
+            {teardown}
+        def test_a(shared): pass
+        def test_b():
+            if not os.path.exists("torn"): open("waiting", "w").close(); time.sleep(99)
+    """
+    write_files(project, {"test_x.py": test})
+    process = project.start_run("--tests", "pytest", "-j1")
+    wait_until((project / "waiting").exists)
+    process.send_signal(signal.SIGINT)
+    assert list(verdicts(project.finish(process)).values()) == ["pass", verdict]
+    assert (project / "torn").exists()
+    assert project.run("--resume").status == (verdict == "error")
 
 
 def test_an_xdist_group_stays_in_one_process_and_xdist_stays_off(project):

@@ -312,7 +312,9 @@ class ConnectionManager:
             case p.Version():
                 tokens = self._tokens.place() if self._tokens else (p.FolderToken(), p.FolderToken())
                 connection.send(
-                    p.ConfigureWorker(config.defaults, config.wants_gpus, config.heartbeat_timeout, *tokens)
+                    p.ConfigureWorker(
+                        config.defaults, config.wants_gpus, config.heartbeat_timeout, *tokens, config.store
+                    )
                 )
             case p.WorkerReady():
                 self._on_worker_ready(connection, message)

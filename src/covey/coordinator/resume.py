@@ -89,6 +89,8 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
                 state.gone[record.id] = record.verdict
             elif record.verdict.red:
                 state.red_children[record.id] = record.verdict
+            if failure_of(result) == SHARED_FAILURE and not is_final(record):  # alone, the test would pass
+                outdated.add(matrix.position_of(root_id(record.id)))
             if has_other_files(record):
                 state.moves.append((record.position, None))
             else:

@@ -70,7 +70,10 @@ class FoundTest(Struct, omit_defaults=True):
     cleanups: list[str] = []
     """The names of further tests that are selected with it."""
     is_stateful: bool = False
-    """Whether it leaves or uses state on its host, as with a fixture. It runs where it was listed."""
+    """Whether it leaves or uses state on its host, as with a fixture. It runs where it was listed.
+
+    If its group is whole as well, that is selected whole.
+    """
     seconds: float | None = None
     """The runner's own estimate."""
 

@@ -112,6 +112,7 @@ class ConfigureWorker(Struct, tag=101, array_like=True):
     heartbeat_timeout: float
     suite: FolderToken
     store: FolderToken
+    store_path: bytes = b""
 
 
 class WorkerReady(Struct, tag=102, array_like=True):

@@ -16,9 +16,11 @@ from covey.runners.batch import BatchOutput, BatchRunner
 from covey.runners.interface import Host, Process, RunnerError, outcome_of_ending
 
 _RECORDER = """import json, os, sys
-with open(sys.argv[1], "a") as file:
-    print(json.dumps([sys.argv[2], os.getcwd(), dict(os.environ)]), file=file)"""
-"""What cargo starts in place of each test program, to show its folder and variables."""
+if os.path.abspath(sys.argv[3]) not in json.load(open(sys.argv[1])):
+    os.execv(sys.argv[3], sys.argv[3:])
+with open(sys.argv[2], "a") as file:
+    print(json.dumps([sys.argv[3], os.getcwd(), dict(os.environ)]), file=file)"""
+"""What cargo starts in place of each test program, to show its folder and variables. It runs any other."""
 _REFUSED = ("--format", "--list", "--logfile", "--message-format", "--no-run", "--shuffle", "--shuffle-seed")
 _KEPT_TEST_OPTIONS = (b"--ignored", b"--include-ignored")
 _LISTED = re.compile(r"^(.+): (?:test|benchmark|bench)$", re.MULTILINE)
@@ -57,9 +59,10 @@ class CargoRunner(BatchRunner):
         self.host.limit(None)  # a test's timeout is no measure for a build
         targets = {} if b"--doc" in self._cargo_args else self._build()
         log = self.host.folder() + b"/started.jsonl"
-        with open(log, "w"):
-            pass
-        recorder = json.dumps([sys.executable, "-ISc", _RECORDER, to_text(log)])
+        programs = self.host.folder() + b"/programs.json"
+        with open(log, "w"), open(programs, "w", encoding="utf-8") as file:
+            json.dump([*targets], file)
+        recorder = json.dumps([sys.executable, "-ISc", _RECORDER, to_text(programs), to_text(log)])
         listing = [*self._cargo, b"--config", to_bytes(f"target.'cfg(all())'.runner={recorder}"), *self._cargo_args]
         doctests = self._names([*listing, b"--", *self._test_args], self._folder)
         with open(log, encoding="utf-8") as file:
@@ -90,7 +93,7 @@ class CargoRunner(BatchRunner):
         kind = next((kind for kind in message["target"]["kind"] if kind in ("bin", "test", "bench", "example")), "lib")
         scope = package if kind == "lib" else f"{package}/{kind}/{target}"
         chosen = ["--lib"] if kind == "lib" else [f"--{kind}", target]
-        reproduce = [*self._cargo, self._manifest, *self._build_options(), *map(to_bytes, ["-p", package, *chosen])]
+        reproduce = [*self._cargo, self._manifest, *self._build_options(), *map(to_bytes, chosen)]
         if not _has_harness(message["manifest_path"], kind, target):
             process.argv += self._test_args
             yield FoundTest(target, reproduce, process, {"whole": True}, scope=f"{package}/{kind}")
@@ -116,10 +119,8 @@ class CargoRunner(BatchRunner):
         return [words[0] for words in self._split_args() if not words[0].startswith(b"-")]
 
     def _build_options(self) -> list[bytes]:
-        """Returns cargo's options, without those that choose packages, targets or tests."""
-        choosing = (
-            rb"[^-].*|-p.*|--(package|exclude|workspace|all|all-targets|lib|doc|(bin|test|bench|example)s?)(=.*)?"
-        )
+        """Returns cargo's options, without those that choose targets or tests. Other packages would change features."""
+        choosing = rb"[^-].*|--(all-targets|lib|doc|(bin|test|bench|example)s?)(=.*)?"
         return [word for words in self._split_args() if not re.fullmatch(choosing, words[0]) for word in words]
 
     def _doctest(self, name: str, all_names: list[str]) -> FoundTest:

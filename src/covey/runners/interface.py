@@ -47,6 +47,7 @@ class Host(Protocol):
     """The slot that an adapter runs in. It has one process at a time."""
 
     spec: RunnerSpec
+    slot: int
     cwd: bytes
     environment: dict[bytes, bytes]
     """The worker's variables with the task's `env`."""
@@ -65,6 +66,7 @@ class Host(Protocol):
         linger: float = 0.0,
         timeout_signal: tuple[int, float] | None = None,
         cores: int = 0,
+        is_interrupted_first: bool = False,
     ) -> Process:
         """Starts a process, or raises RunnerError. `env` replaces the environment.
 
@@ -72,6 +74,7 @@ class Host(Protocol):
         `may_leave_processes`, what it leaves running lives until the run ends. Else that may print for
         `linger` seconds more before it is killed. `timeout_signal` is a signal that it gets first when its time is up,
         with the seconds that it then has. It is pinned to so many `cores`, if the system can do that.
+        With `is_interrupted_first`, a stop begins with SIGINT, so that the runner can clean up.
         """
 
     def limit(self, test: FoundTest | None, seconds: float | None = None) -> None:

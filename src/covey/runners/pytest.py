@@ -6,7 +6,7 @@ import os
 
 from covey.model.found_test import FoundTest
 from covey.model.text import to_bytes
-from covey.runners.interface import Process
+from covey.runners.interface import Host, Process
 from covey.runners.resident import GUESTS, Message, ResidentRunner
 from covey.system.host import find_program
 
@@ -19,6 +19,10 @@ class PytestRunner(ResidentRunner):
     """An adapter that keeps one pytest session in each slot."""
 
     CONFIG_FILES = (*_CONFIG_FILES, "conftest.py")
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._ordered_files: dict[bytes, None] = {}  # those listed so far whose tests rely on the tests before them
 
     @classmethod
     def detect(cls, folder: str) -> str | None:
@@ -41,14 +45,22 @@ class PytestRunner(ResidentRunner):
             env[b"PYTHONHASHSEED"] = env[b"COVEY_GUEST_SEED"] = b"1"
         if only and only.data["file"]:
             env[b"COVEY_GUEST_FILE"] = to_bytes(only.data["file"])
+        env[b"COVEY_GUEST_SLOT"] = b"%d" % self.host.slot
         paths = [] if spec.paths == [b"."] else spec.paths  # so that the project's `testpaths` count
-        return self.host.start([*self._program(), b"-p", b"covey_pytest", *spec.args, *paths], env=env)
+        return self.host.start(
+            [*self._program(), b"-p", b"covey_pytest", *spec.args, *paths], env=env, is_interrupted_first=True
+        )
 
     def found_test(self, entry: Message) -> FoundTest:
         reproduce = [*self._program(), *self.host.spec.args, to_bytes(entry["argument"])]
         test = FoundTest(entry["name"], reproduce, data={"key": entry["key"], "file": entry["file"]}, batch="")
         test.group = entry["xdist_group"] or entry["file"]
         test.is_group_whole = bool(entry["xdist_group"])
+        if entry["is_ordered"]:
+            test.group = "@@ordered"
+            test.is_group_whole = test.is_stateful = True
+            self._ordered_files[to_bytes(entry["argument"].partition("::")[0])] = None
+            test.reproduce[-1:] = self._ordered_files
         return test
 
     def held_output(self) -> bytes:

@@ -34,6 +34,7 @@ class ResidentRunner(Runner):
         self._replies: deque[Message] = deque()
         self._partial = bytearray()
         self._is_loading = False
+        self._after_interrupt: Outcome | None = None  # of ending what its tests have shared
         self._load_failure: RunnerError | None = None
 
     @abc.abstractmethod
@@ -146,6 +147,10 @@ class ResidentRunner(Runner):
         assert self._process
         outcome = outcome_of_ending(self._process, "" if self._process.signal else remark)
         outcome.output = self.held_output() + outcome.output
+        teardown, self._after_interrupt = self._after_interrupt, None
+        if teardown and teardown.verdict.red:  # a resume would keep the earlier tests' passes, and never see it
+            teardown.is_shared = True
+            return teardown
         return outcome
 
     def _ask(self, order: Message) -> Message | None:
@@ -161,7 +166,11 @@ class ResidentRunner(Runner):
     def _on_data(self, chunk: bytes) -> None:
         self._partial += chunk
         if chunk.endswith(b"\n"):
-            self._replies += map(json.loads, self._partial.splitlines())
+            for message in map(json.loads, self._partial.splitlines()):
+                if "interrupted" in message:
+                    self._after_interrupt = _outcome(message["interrupted"])
+                else:
+                    self._replies.append(message)
             self._partial.clear()
 
 

@@ -1,5 +1,6 @@
 """Fills a slot with tests that share a runner's process, and moves tests from a busy slot to an idle one."""
 
+import math
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -158,6 +159,8 @@ class BatchFeeder:
             is_full = len(batch.entries) >= most or allocation.load + load > seconds
             if is_full and len(batch.entries) >= least and not _belong_together(last, entry):
                 return
+            if len(batch.entries) == 1 and self._is_for_idle_slot(batch, last, entry, len(queue)):
+                return
             table.dequeue(entry)
             batch.is_recalled = False
             entry.load = load
@@ -165,6 +168,16 @@ class BatchFeeder:
             allocation.load += load
             last = batch.entries[entry.position] = entry
             self._start(entry, allocation, batch.number)
+
+    def _is_for_idle_slot(self, batch: _Batch, running: TaskEntry, entry: TaskEntry, waiting: int) -> bool:
+        """Says whether a batch should do without its next test, since each waiting one can have a slot of its own."""
+        cluster = self._cluster
+        if waiting >= cluster.cpus or _belong_together(running, entry) or self._table.lacks_lock(batch.requirements):
+            return False
+        is_long = self._expected(running, otherwise=math.inf) > batch.timing.start_seconds
+        is_known_quick = batch.total_seconds and not self._table.children[running.position].seconds
+        idle = sum(each.cpus for each in cluster.workers.values() if each.fits(batch.requirements))
+        return waiting <= idle and (entry.may_leave_group or (is_long and not is_known_quick))
 
     def _expected(self, entry: TaskEntry, otherwise: float) -> float:
         return max(self._table.children[entry.position].seconds or otherwise, _MIN_TEST_SECONDS)
@@ -176,7 +189,7 @@ class BatchFeeder:
         if any(each.is_recalled for each in others):
             return True
         for batch in sorted(others, key=lambda each: -each.allocation.load):
-            if self._pays_to_split(batch, start_seconds):
+            if self._pays_to_split(batch, start_seconds, is_for_idle_slot=not asking):
                 batch.is_recalled = True
                 for entry in batch.entries.values():
                     entry.may_leave_group = True
@@ -184,12 +197,12 @@ class BatchFeeder:
                 return True
         return False
 
-    def _pays_to_split(self, batch: _Batch, start_seconds: float) -> bool:
+    def _pays_to_split(self, batch: _Batch, start_seconds: float, is_for_idle_slot: bool) -> bool:
         running, *queued = batch.entries.values()
         assert running.task.test
         is_loading = not batch.total_seconds and batch.running_for < batch.timing.start_seconds
         unknown = max(batch.recent_seconds, 0.0 if is_loading else batch.running_for)
-        movable = queued[1:]  # it would get the next one back
+        movable = queued if is_for_idle_slot else queued[1:]  # else it would get the next one back
         if running.task.test.is_group_whole:
             movable = [entry for entry in movable if not _belong_together(running, entry)]
         seconds = sum(self._expected(entry, unknown) for entry in movable)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import select
+import signal
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ from covey.system.fs import try_lock
 from covey.system.processes import new_mark, send_signal, spare
 
 _DETACH_SECONDS = 0.1  # for a daemon to fork for the last time
+_MIN_CLEANUP_SECONDS = 5.0
 _CONDITION_INTERVAL = 0.5  # a condition may depend on the time
 
 
@@ -78,6 +80,7 @@ class RunnerProcess(TaskMonitor):
         may_leave_processes: bool,
         linger: float,
         timeout_signal: tuple[int, float] | None,
+        is_interrupted_first: bool,
     ) -> None:
         """Starts the command with only its own `env`, or raises CannotStart."""
         self.has_ended = False
@@ -87,6 +90,7 @@ class RunnerProcess(TaskMonitor):
         self._limit = limit
         self._linger = linger
         self._timeout_signal = timeout_signal
+        self._is_interrupted_first = is_interrupted_first
         self._output = OutputCapture()
         self._mark = new_mark() if may_leave_processes else ""
         if self._mark:
@@ -122,6 +126,10 @@ class RunnerProcess(TaskMonitor):
             if self.tree.wait_status is not None:
                 self._finish()
             elif inbox.cancel:
+                if self._is_interrupted_first and not inbox.cancel.at_once:
+                    self._follow_pause()
+                    send_signal([-self.tree.pid], signal.SIGINT)
+                    self._wait_until_gone(max(self._task.grace, _MIN_CLEANUP_SECONDS))
                 self._interrupt(Verdict.CANCELLED, inbox.cancel.reason)
             elif inbox.clock() >= self._limit.deadline:
                 if self._timeout_signal:

@@ -40,6 +40,7 @@ class RunnerHost:
         task = attempt.task
         assert task.runner
         self.spec = task.runner
+        self.slot = attempt.config.slot
         self.cwd = task.command.cwd
         self.environment = attempt.config.environment | task.command.env
         self.workspace = attempt.workspace
@@ -90,6 +91,7 @@ class RunnerHost:
         linger: float = 0.0,
         timeout_signal: tuple[int, float] | None = None,
         cores: int = 0,
+        is_interrupted_first: bool = False,
     ) -> RunnerProcess:
         self.end_process()
         command = Command(cwd or self.cwd, list(argv), env=dict(self.environment if env is None else env))
@@ -108,6 +110,7 @@ class RunnerHost:
                     may_leave_processes=may_leave_processes,
                     linger=linger,
                     timeout_signal=timeout_signal,
+                    is_interrupted_first=is_interrupted_first,
                 )
         except CannotStart as error:
             raise RunnerError(str(error)) from None
@@ -265,7 +268,7 @@ class _AdapterAttempt(AttemptRunner):
             return super()._release_workspace()
         if self.task.test:
             has_more = self.inbox.prefetched or self.inbox.ended_batch != self.start.batch
-            goes_on = self.start.batch and has_more and self.record.verdict is not Verdict.CANCELLED
+            goes_on = self.start.batch and has_more and not self.inbox.cancel
         else:
             goes_on = host.runner.RESIDENT and host.spec.batch and self.record.verdict is Verdict.PASS
         return [] if goes_on else self._slot.close()
@@ -280,7 +283,7 @@ class _AdapterAttempt(AttemptRunner):
         record.notes += [self._plain(note) for note in outcome.notes]
         self.stdout.add(outcome.output)
         reason = self._plain(outcome.reason)
-        if self.inbox.cancel and outcome.verdict.red:
+        if self.inbox.cancel and outcome.verdict.red and not (outcome.is_shared and outcome.verdict is Verdict.ERROR):
             return ProcessExit(None, None, False, CheckFinding(Verdict.CANCELLED, self.inbox.cancel.reason))
         if outcome.is_shared and outcome.verdict is not Verdict.CANCELLED:
             finding = CheckFinding(

@@ -120,8 +120,17 @@ def _in_shard(children: list[ChildTask], indexes: Iterable[int], number: int, sh
     return [index for piece in pieces[(number - 1 + offset) % shards :: shards] for index in piece]
 
 
+def _chain_of(child: ChildTask) -> str:
+    """Returns its group, if it relies on that group's earlier tests having run in its process."""
+    test = child.task.test
+    return test.group if test and test.is_group_whole and test.is_stateful else ""
+
+
 def _with_needs(children: list[ChildTask], indexes: Iterable[int]) -> list[int]:
     found = list(indexes)
+    chains = {_chain_of(children[index]) for index in found} - {""}
+    if chains:
+        found = sorted({*found, *(index for index, child in enumerate(children) if _chain_of(child) in chains)})
     seen = set(found)
     for index in found:
         fresh = {*children[index].needs, *children[index].cleanups} - seen

@@ -238,7 +238,7 @@ class Agent:
             time=time.time(),
             devices=worker.devices,
             interfaces=worker.interfaces,
-            work_folders=home.work_folders(self._home, message.store.folder),
+            work_folders=home.work_folders(self._home, message.store_path),
         )
         self._reply(ready)
         self._renew(time.monotonic())

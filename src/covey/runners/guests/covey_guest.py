@@ -45,20 +45,31 @@ def outcome(verdict: str, reason: str = "", output: str = "", is_shared: bool = 
 NOT_FOUND = outcome("error", "the runner found it at first, but not when it was started again; are its names stable?")
 
 
-def serve(refusal: str, handle: Callable[[dict[str, Any]], object]) -> None:
-    """Says that the runner has loaded, and answers each order with what `handle` returns, until the last."""
+def serve(
+    refusal: str, handle: Callable[[dict[str, Any]], object], on_interrupt: Callable[[], object] | None = None
+) -> None:
+    """Says that the runner has loaded, and answers each order with what `handle` returns, until the last.
+
+    After a SIGINT, `on_interrupt` ends what the tests so far have shared, and returns the outcome of that.
+    """
     owner = os.getpid()
     with open(f"{FOLDER}/orders", "rb") as orders, open(f"{FOLDER}/replies", "wb") as replies:
-        reply: object = {"refusal": refusal}
-        while True:
+
+        def send(reply: object) -> None:
             for stream in (sys.__stdout__, sys.__stderr__):
                 if stream and not stream.closed:
                     stream.flush()
             replies.write(dumps(reply).encode() + b"\n")
             replies.flush()
-            order = loads(orders.readline())
-            if order["do"] == "end":
-                return
-            reply = handle(order)
-            if os.getpid() != owner:  # a test has forked, and its child has returned
-                os._exit(0)
+
+        try:
+            send({"refusal": refusal})
+            while (order := loads(orders.readline()))["do"] != "end":
+                reply = handle(order)
+                if os.getpid() != owner:  # a test has forked, and its child has returned
+                    os._exit(0)
+                send(reply)
+        except KeyboardInterrupt:
+            if on_interrupt and os.getpid() == owner:
+                send({"interrupted": on_interrupt()})
+            raise

@@ -18,12 +18,20 @@ _SEVERITY = ["pass", "flaky", "xfail", "skip", "xpass", "fail", "timeout", "erro
 _REFUSED = {
     "collectonly": "--collect-only",
     "cov_fail_under": "--cov-fail-under, since each process sees only some tests",
+    "lf": "--last-failed, since its processes would disagree",
     "looponfail": "--looponfail",
     "setuponly": "--setup-only",
     "stepwise": "--stepwise",
     "trace": "--trace",
     "usepdb": "--pdb",
 }
+_ORDER_MARKS = {
+    "dependency",
+    "depends",
+    "incremental",
+    "order",
+    "run",
+}  # of plugins, and of a well-known recipe
 _PARTIAL_REPORTS = {"xmlpath": "--junitxml", "cov_source": "--cov", "htmlpath": "--html"}
 
 
@@ -39,6 +47,7 @@ def _restore_environment() -> None:
 
 _restore_environment()
 _ONLY_FILE = os.environ.pop("COVEY_GUEST_FILE", "")
+_SLOT = os.environ.pop("COVEY_GUEST_SLOT", "0")
 _reports: list[Any] = []  # those of the current test
 _decided: list[dict[str, str]] = []  # the modules that failed or were skipped as they were collected
 _notes: list[str] = []
@@ -56,6 +65,8 @@ def pytest_cmdline_main(config: Any) -> Iterator[None]:
     if option.maxfail:
         _notes.append("pytest's -x and --maxfail are not applied; use covey's --max-failures")
         option.maxfail = 0
+    if config.pluginmanager.hasplugin("django") and _SLOT != "0":  # pytest-django adds it to its databases' names
+        os.environ["TOX_PARALLEL_ENV"] = os.environ.get("TOX_PARALLEL_ENV", "") + f"covey{_SLOT}"
     if option.basetemp:  # each process empties it
         os.makedirs(option.basetemp, exist_ok=True)
         option.basetemp = os.path.join(option.basetemp, f"covey-{os.getpid()}")
@@ -93,11 +104,14 @@ def pytest_runtest_logreport(report: Any) -> None:
 def pytest_runtestloop(session: Any) -> bool:
     config = session.config
     items = covey_guest.index(session.items, lambda item: str(item.nodeid))
+    ordered_files = {item.path for item in session.items if _ORDER_MARKS & {mark.name for mark in item.iter_markers()}}
+    unrun = {item: None for item in session.items if item.path in ordered_files}
 
     def handle(order: dict[str, Any]) -> object:
         if order["do"] == "list":
             notes = [*_notes, f"pytest has deselected {len(_deselected):,}"] if _deselected else _notes
-            return {"tests": [_entry(item) for item in session.items], "decided": _decided, "notes": notes}
+            tests = [_entry(item, is_ordered=item.path in ordered_files) for item in session.items]
+            return {"tests": tests, "decided": _decided, "notes": notes}
         item = items.get(tuple(order["test"]))
         following = items.get(tuple(order["next"])) if order["next"] else None
         _reports.clear()
@@ -108,23 +122,35 @@ def pytest_runtestloop(session: Any) -> bool:
             return covey_guest.NOT_FOUND
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         outcome = _judge(_reports)
+        if item in unrun:
+            has_missed_some = _ONLY_FILE or next(iter(unrun)) is not item
+            del unrun[item]
+            if has_missed_some and outcome["verdict"] == "skip" and " depends on " in outcome["reason"]:
+                return covey_guest.outcome("error", f"{outcome['reason']}, which has not run in this process")
         if not following or following.parent is not item.parent:  # then fixtures that others used have ended too
             outcome["is_shared"] = any(report.failed and report.when == "teardown" for report in _reports)
         return outcome
 
     refused = [flag for name, flag in _REFUSED.items() if getattr(config.option, name, None)]
+    with contextlib.suppress(AttributeError):
+        if (
+            config.option.cov_fail_under is None
+            and config.pluginmanager.getplugin("_cov").cov_controller.cov.config.fail_under
+        ):
+            refused.append("coverage's fail_under, since each process sees only some tests")
     if getattr(config.option, "no_cov", False):
-        refused = [flag for flag in refused if not flag.startswith("--cov")]
+        refused = [flag for flag in refused if "cov" not in flag]
     _name_capture_files(config)
     with _without_progress(config), open(os.dup(2), "wb") as stderr:
         faulthandler.register(signal.SIGTERM, stderr, chain=True)  # shows where a test that times out was
-        covey_guest.serve(f"covey cannot honour {refused[0]}; leave it out" if refused else "", handle)
+        refusal = f"covey cannot honour {refused[0]}; leave it out" if refused else ""
+        covey_guest.serve(refusal, handle, on_interrupt=lambda: _tear_down(session, None))
         faulthandler.unregister(signal.SIGTERM)
     session.testsfailed = 0  # so that a status other than 0 means a failure that no test has had
     return True
 
 
-def _entry(item: Any) -> dict[str, str]:
+def _entry(item: Any, is_ordered: bool) -> dict[str, Any]:
     config = item.config
     marks = item.iter_markers("xdist_group")
     groups = sorted({str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")) for mark in marks})
@@ -139,6 +165,7 @@ def _entry(item: Any) -> dict[str, str]:
             (path[len(str(config.invocation_params.dir)) + 1 :] if is_inside else path) + colons + inner
         ),
         "xdist_group": covey_guest.text("@" + "_".join(groups) if groups else ""),
+        "is_ordered": is_ordered,
     }
 
 
@@ -198,7 +225,7 @@ def _finding(report: Any) -> tuple[str, str] | None:
             return "xpass", message
         if message.startswith("Failed: Timeout"):
             return "timeout", message
-        if report.when != "call":
+        if report.when in ("setup", "teardown"):
             return "error", f"in {report.when}: {message}"
         return "fail", f"a subtest failed: {message}" if is_subtest else message
     if is_subtest:
@@ -216,6 +243,9 @@ def _message(report: Any) -> str:
     longrepr = report.longrepr
     if isinstance(longrepr, tuple):
         return str(longrepr[2]).replace("Skipped: ", "", 1)
+    if hasattr(longrepr, "reprlocation_lines"):
+        location = longrepr.reprlocation_lines[0][0]
+        return f"{location.message} in line {location.lineno} of {os.path.basename(location.path)}"
     crash = getattr(longrepr, "reprcrash", None)
     if crash:
         return str(crash.message).partition("\n")[0]
