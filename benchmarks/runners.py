@@ -44,11 +44,16 @@ def compare(title, folder, peer, theirs, ours):
     )
 
 
-def ctest(folder):
+def googletest_build(folder):
     build = os.environ.get("COVEY_TEST_GOOGLETEST_BUILD") or folder / "build"
     options = ["-G", "Ninja", "-Dgtest_build_tests=ON", "-Dgmock_build_tests=ON"]
     subprocess.run(["cmake", "-S", "/usr/src/googletest", "-B", build, *options], check=True, stdout=subprocess.DEVNULL)
     subprocess.run(["ninja", "-C", build], check=True, stdout=subprocess.DEVNULL)
+    return build
+
+
+def ctest(folder):
+    build = googletest_build(folder)
     theirs = ["ctest", "--test-dir", build, "-j2"]
     compare("GoogleTest's own tests", folder, "ctest -j2", theirs, ["-j2", "--tests", f"ctest={build}"])
 
@@ -61,11 +66,16 @@ def lit(folder):
     compare("lit's own tests", folder, "lit -j2", [*program, "-j2", "source/tests"], ["-j2"])
 
 
-def against_pytest(folder, peer, options, slots):
+def networkx_arguments():
+    """Sets the variables for this Python's pytest, and returns its arguments for a part of networkx's tests."""
     os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}"
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # those of covey's own tests would slow both sides
     packages = ["classes", "generators", "readwrite", "algorithms.centrality", "algorithms.shortest_paths"]
-    args = ["-q", "-p", "no:cacheprovider", "--pyargs", *(f"networkx.{name}" for name in packages)]
+    return ["-q", "-p", "no:cacheprovider", "--pyargs", *(f"networkx.{name}" for name in packages)]
+
+
+def against_pytest(folder, peer, options, slots):
+    args = networkx_arguments()
     ours = [f"-j{slots}", "--tests", "pytest", "--", *args]
     compare("a part of networkx's tests", folder, peer, ["pytest", *options, *args], ours)
 

@@ -3,9 +3,7 @@
 import shutil
 import time
 
-from measure import COVEY, TRUE, in_turns, main, measure, print_ratios, xargs
-
-import covey
+from measure import COVEY, TRUE, main, measure
 
 SLEEPS = [0.2] * 160 + [1] * 8 + [6] * 4
 SLOTS = 8
@@ -32,20 +30,6 @@ def order(folder):
             print(f"  {name:<24}{seconds:9.3f} s {seconds / bound:6.3f} × the bound")
 
 
-def cached(folder):
-    print("10,000 cached tasks, each with an input file, nothing changed")
-    (folder / "in").mkdir()
-    for n in range(10_000):
-        (folder / f"in/{n}").write_text(f"input {n}\n" * 100)
-    (folder / "covey.toml").write_text(f'axes.f.glob = "in/*"\ntasks.t = {{ run = ["{TRUE}", "{{f}}"], cache = true }}')
-    time.sleep(0.1)
-    measure([COVEY, "run"], folder)
-    print_ratios(
-        in_turns({"xargs": xargs(folder, 10_000), "covey": lambda: measure([COVEY, "run"], folder)}, 5), "xargs"
-    )
-    assert sum(result.cached for result in covey.open_run(state=folder / ".covey").results()) == 10_000
-
-
 def page(folder):
     from playwright.sync_api import sync_playwright
 
@@ -66,4 +50,4 @@ def page(folder):
 
 
 if __name__ == "__main__":
-    main(order, cached, page)
+    main(order, page)

@@ -6,14 +6,15 @@ import subprocess
 import sys
 
 import pytest
-from support import require, wait_until
+from support import require, require_observation, wait_until
+from support.runners import use_this_python, verdicts
 
 import covey
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_task_gets_its_own_files_and_no_others(project):
+def test_a_task_gets_its_own_files_and_no_others(project, unobserved):
     project.write("../common/h.h", "header\n")
     project.write("data/deep/x", "x\n").chmod(0o640)
     project.write(os.fsdecode(b"data/\xff n"), "odd\n")
@@ -46,7 +47,71 @@ def test_a_task_gets_its_own_files_and_no_others(project):
     assert (project / "data/deep/x").read_text() == "x\n"
 
 
-def test_a_missed_file_gets_a_hint_even_if_the_task_passes(project):
+@pytest.fixture
+def unobserved(monkeypatch):
+    monkeypatch.setenv("COVEY_PORTABLE", "1")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "! grep -rq FIXME src",
+        "! test -e src/deep/a.c",
+        "test -z \"$(find . -name '*.c')\"",
+        'for f in src/*/*.c; do ! test -s "$f" || exit 1; done',
+        'mkdir -p src; test -z "$(ls src)"',
+        "! grep -q FIXME ../beside",
+        f"cd lib; {sys.executable} -c 'import m0'",
+    ],
+)
+def test_a_task_gets_what_it_has_missed_and_runs_again(project, command):
+    require_observation()
+    project.write("src/deep/a.c", "FIXME")
+    project.write("../beside", "FIXME")
+    for n in range(40):
+        project.write(f"lib/m{n}.py", f"import m{n + 1}" if n < 39 else "raise SystemExit(3)")
+    here = project.task(f"run = '''{command}'''").only
+    there = project.run("--ship").only
+    assert (there["verdict"], there["exit_status"], there["attempts"]) == ("fail", here["exit_status"], 1)
+    assert "which covey then sent" in there["notes"][-1]
+
+
+def test_a_listing_sends_no_content_and_later_tasks_need_no_second_start(project):
+    require_observation()
+    project.write("secret", "not for workers")
+    project.suite(f"axes.n = [1, 2, 3, 4]\ntasks.t.run = 'echo {{n}} >>{project.folder.parent}/log; echo *; sleep 0.2'")
+    assert project.run("--ship", "-j1").status == 0
+    assert project.stdout("t[n=4]") == b"covey.toml secret\n"
+    assert (project.folder.parent / "log").read_text().split() == ["1", "1", "2", "2", "3", "4"]
+    assert not [*project.folder.glob(".covey/worker/files/*/*")]
+
+
+def test_what_covey_may_not_send_makes_an_error(project):
+    require_observation()
+    project.write("../.private/key")
+    reason = project.task("run = '! test -e ../.private/key'", "--ship").only["reason"]
+    assert reason.endswith(".private/key, which covey sends only if `inputs` names it")
+
+
+def test_tests_that_share_a_process_get_what_it_has_missed(project, monkeypatch):
+    require_observation()
+    use_this_python(monkeypatch)
+    project.write(".limit", "1")
+    tests = "import functools, os\nfound = functools.cache(os.path.exists)\n"
+    project.write("test_x.py", tests + "".join(f"def test_{n}(): assert not found('.limit')\n" for n in "abc"))
+    assert list(verdicts(project.run("--ship", "-j1", "--tests", "pytest")).values()) == ["fail"] * 3
+
+
+def test_a_shipped_hit_depends_on_what_was_sent_later(project):
+    require_observation()
+    project.write("t.sh", "true")
+    project.task("run = 'sh t.sh'", "--ship", "--cache")
+    assert project.run("--ship", "--cache").only["cached"]
+    project.write("t.sh", "false")
+    assert project.run("--ship", "--cache").status == 1
+
+
+def test_a_missed_file_gets_a_hint_even_if_the_task_passes(project, unobserved):
     project.write("src/a.c", '#include "util.h"')
     project.write("src/util.h")
     project.write("helper.py")
@@ -65,7 +130,7 @@ def test_a_missed_file_gets_a_hint_even_if_the_task_passes(project):
     assert missed == ["src/util.h", "helper.py", "helper.py", "src"]
 
 
-def test_a_missing_module_program_or_loader_is_not_called_a_missed_file(project):
+def test_a_missing_module_program_or_loader_is_not_called_a_missed_file(project, unobserved):
     require("gcc")
     project.write("main.c", "int main(void) { return 0; }")
     subprocess.run(["gcc", "main.c", "-o", "foreign", "-Wl,--dynamic-linker=/lib/ld-other.so.1"], check=True)
@@ -104,7 +169,7 @@ def test_a_stop_cancels_a_transfer_and_leaves_no_part(project):
     assert os.listdir(files) == []
 
 
-def test_a_result_that_lacked_a_file_is_not_cached_accepted_or_excused(project):
+def test_a_result_that_lacked_a_file_is_not_cached_accepted_or_excused(project, unobserved):
     project.write("tests/a.t", "false")
     project.write("expected", "false")
     outcome = project.suite("""

@@ -2,12 +2,13 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import time
 
 import pytest
-from support import COVEY, missing, require, wait_until
+from support import COVEY, missing, require, require_observation, wait_until
 
 import covey
 
@@ -181,3 +182,72 @@ def test_a_resume_names_a_red_child_that_a_changed_parent_does_not_add(project):
     project.write("line", '{"name": "c", "run": "false"}')
     project.task('run = "cat line >{children}"')
     assert "the resume dropped t/c (fail)" in project.task('run = ": {children}"', "--resume").out
+
+
+@pytest.mark.parametrize(
+    ("fields", "edited"),
+    [
+        ("run = 'sh t.sh'\ninputs = '*.sh'", "t.sh"),
+        ("run = 'sh t.sh'\ninputs = '*.sh'", "new.sh"),
+        ("run = ['sh', 't.sh']", "t.sh"),
+        ("run = 'sh'\nstdin = 't.sh'", "t.sh"),
+        ("run = 'sh t.sh'\ncache = true\ntools = []\ninputs = 't.sh'\nretries = 1", "t.sh"),
+    ],
+)
+def test_a_result_stands_only_while_its_files_are_unchanged(project, fields, edited):
+    project.write("t.sh", "echo ran >>log")
+    project.task(fields)
+    project.write("t.sh", "echo ran >>log")
+    project.run("--resume")
+    assert project.log() == ["ran"]
+    project.write(edited, "echo again >>log")
+    assert re.search(r"1 result dropped, to run again: \S+.sh changed", project.run("--resume").out)
+    assert len(project.log()) == 1
+
+
+def test_a_red_result_goes_once_what_it_was_seen_to_read_is_mended(project):
+    require_observation()
+    project.write("t.sh", "false")
+    project.task("run = 'sh t.sh'", "--cache")
+    project.write("t.sh", "true")
+    outcome = project.run("--resume")
+    assert outcome.status == 0
+    assert "warning" not in outcome.out
+
+
+def test_an_output_that_its_argv_names_is_no_reason_to_run_again(project):
+    project.write("model", "old")
+    project.task("run = ['sh', '-c', 'echo ran >>log; echo new >$0', 'model']")
+    project.run("--resume")
+    assert project.log() == ["ran"]
+
+
+def test_a_child_runs_again_once_its_parent_has_other_files(project):
+    project.write("src", "true")
+    project.write("lines", '{"name": "a", "run": "sh prog"}')
+    project.task("run = ['sh', '-c', 'cp $0 prog; cp lines $1', 'src', '{children}']")
+    project.write("src", "false")
+    assert project.run("--resume").verdicts["t/a"] == "fail"
+
+
+@pytest.mark.parametrize("has_git", [False, True])
+def test_an_edit_that_no_task_has_declared_gets_a_warning(project, has_git):
+    project.write("t.sh", "echo ran >made")
+    if has_git:
+        require("git")
+        subprocess.run("git init -q . && git add t.sh", shell=True, check=True)
+    project.task("run = 'sh t.sh; sleep 0.1'")
+    assert "warning" not in project.run("--resume").out
+    project.write("t.sh", "false")
+    assert "warning: t.sh changed since run 1" in project.run("--resume").out
+
+
+def test_a_pass_outlasts_new_limits_that_it_fits(project):
+    suite = "axes.s = [0, 1]\n[tasks.t]\nrun = 'echo {s} >>log; sleep {s}'\n"
+    project.suite(suite + "timeout = 0.5").run()
+    assert sorted(project.log()) == ["0", "1"]
+    outcome = project.suite(suite + "timeout = 60\ngrace = 1\nretries = 1\nmemory = '100M'").run("--resume")
+    assert (outcome.status, project.log()) == (0, ["1"])
+    assert "1 result dropped, to run again: its definition or its limits changed" in outcome.out
+    assert project.run("--resume", "--timeout", "0.5", "--retries", "0").status == 1
+    assert project.log() == ["1"]

@@ -24,6 +24,7 @@ import psutil
 import pytest
 
 from covey.suite.schema import suite_schema
+from covey.system.seccomp import why_unavailable
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 COVEY = [sys.executable, "-m", "covey"]
@@ -312,3 +313,13 @@ class Terminal:
         wait_until(has_ended)
         self.read()
         return self.process.returncode
+
+
+def require_observation():
+    if why := why_unavailable():
+        missing(f"a system on which covey can observe: {why}")
+
+
+def cache_line(project, id):
+    """Returns what `covey show` says of the cache."""
+    return next(line for line in project.covey("show", id).out.splitlines() if line.startswith("cache: "))

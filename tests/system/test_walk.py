@@ -12,7 +12,8 @@ from support.namespaces import unshare, without_privileges
 
 import covey
 from covey.client.snapshot import UploadedFileSystem
-from covey.files.inputs import DigestCache, InputFileSystem
+from covey.files.digests import DigestCache
+from covey.files.inputs import InputFileSystem
 from covey.files.manifest import ManifestBuilder
 from covey.model.command import Command
 from covey.model.task import JudgeSpec, Task

@@ -9,7 +9,7 @@ from msgspec import Struct
 from covey.api.arguments import Path, Store, Words, from_here, selection_of, server_of, state_folder, words
 from covey.coordinator.resume import request_for_failed, request_to_resume
 from covey.model.errors import InputError
-from covey.model.request import RunOptions, RunRequest, SuiteSource
+from covey.model.request import CACHE_BY_DEFAULT, RunOptions, RunRequest, SuiteSource
 from covey.model.task import Labels
 from covey.model.text import escape_surrogates, to_bytes
 from covey.model.worker import WorkerConfig, parse_labels, wanted_labels
@@ -34,6 +34,8 @@ class RunArguments(TypedDict, total=False):
     resume: bool
     failed: bool
     cache: bool
+    cache_all: bool
+    verify_cache: bool
     max_failures: int | None
     timeout: float | str | None
     retries: int | None
@@ -67,6 +69,7 @@ def run_options(given: RunArguments) -> RunOptions:
         jobs=worker_config(given.get("jobs")).slots,
         max_failures=None if max_failures is None else scalars.integer(max_failures, Place("--max-failures"), 1),
         cache=bool(given.get("cache", True)),
+        verify_cache=bool(given.get("verify_cache")),
         only=_labels(given.get("only", ())),
         wait=None if wait is None else scalars.seconds(wait, Place("--wait"), zero=True),
         interface=escape_surrogates(given.get("interface") or ""),
@@ -98,6 +101,10 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
         raise InputError("--resume and --failed do not go together; resume first, then run what failed")
     overrides = {name: value for name, value in given.items() if name in ("timeout", "retries") and value is not None}
     forced = parse_fields(overrides, _FlagPlace(), PlaceholderScope(()))
+    if given.get("cache_all") or options.verify_cache:
+        forced[CACHE_BY_DEFAULT] = 1
+    if options.verify_cache and (not options.cache or selection.repeat):
+        raise InputError("--verify-cache has no hits to verify with --no-cache or --repeat; leave one of them out")
     loaded = suite if isinstance(suite, Suite | None) else load(suite)
     root = loaded.root if loaded else "."
     server = server_of(state)

@@ -38,6 +38,8 @@ def run(
     resume: bool = False,
     failed: bool = False,
     cache: bool = True,
+    cache_all: bool = False,
+    verify_cache: bool = False,
     max_failures: int | None = None,
     timeout: float | str | None = None,
     retries: int | None = None,
@@ -55,8 +57,8 @@ def run(
 ) -> Run:
     """Runs the selected tasks, and returns once all have ended and none of their processes is left.
 
-    The arguments are those of `covey run`: `select` is -s, `tasks` is -t and `match` is -k. Without a
-    suite it runs the covey.toml here, or with `resume` or `failed` that of the last run.
+    The arguments are those of `covey run`: `select` is -s, `tasks` is -t, `match` is -k and `cache_all` is --cache.
+    Without a suite it runs the covey.toml here, or with `resume` or `failed` that of the last run.
     """
     given = cast(
         RunArguments, {name: value for name, value in locals().items() if name in RunArguments.__annotations__}

@@ -9,19 +9,23 @@ from covey.backends.backend import BackendEvent, ClusterLost, WorkerLost
 from covey.backends.connections import CHECK_INTERVAL, AgentConnection, ClusterRunConfig, ConnectionManager
 from covey.backends.transport import Transport
 from covey.files.blobs import blob_path
-from covey.files.manifest import CannotShip, ManifestBuilder, relocation
+from covey.files.inputs import checkout_of
+from covey.files.manifest import CannotShip, Extras, ManifestBuilder, relocation
 from covey.files.missing import MissingFileDetector
+from covey.files.unsent import Missed, UnsentFiles
 from covey.model.attempt import WORKSPACE, FileEntry, error_attempt
 from covey.model.command import late_mark, map_words
 from covey.model.errors import RunError
 from covey.model.ids import root_id
-from covey.model.task import Task, map_paths
+from covey.model.task import map_paths
+from covey.model.verdict import Verdict
 from covey.protocol.slot import AttemptFinished, CancelTask, StartTask, TasksReturned
 from covey.protocol.worker import SlotAddressed, WorkerOrder
 from covey.system.ipc import frame
 from covey.system.limits import start_thread
 
 _SUSPEND_TIMEOUT = 3.0
+_Shipment = tuple[list[FileEntry], list[bytes]]  # a task's files, and the paths to translate
 
 
 class ClusterBackend:
@@ -38,8 +42,10 @@ class ClusterBackend:
         self._missing_files = MissingFileDetector(config.root, "worker", config.files.glob)
         self._unsent: dict[AgentConnection, list[bytes]] = {}
         self._shipped: dict[tuple[int, str], StartTask] = {}  # by slot and id
-        self._listings: dict[str, Task] = {}  # by id
-        self._files_of_tests: dict[str, tuple[list[FileEntry], list[bytes]]] = {}  # by their parent's id
+        self._files_of_tests: dict[str, tuple[Extras, _Shipment]] = {}  # by their parent's id
+        self._unsent_files = UnsentFiles(config.files, config.root, checkout_of(config.root, config.files))
+        self._batch_files: dict[int, _Shipment] = {}  # by slot, as is the next
+        self._missed_by_batch: dict[int, Missed] = {}
         self._pending_workers = 1
         self._thread = start_thread(self._serve, name="covey-connections")
 
@@ -52,8 +58,6 @@ class ClusterBackend:
         if not (connection and connection.worker):
             return
         if isinstance(order, StartTask):
-            if order.task.runner and not order.task.test:
-                self._listings[order.task.id] = order.task
             for file in (file for files in order.needed.values() for file in files if file.digest):
                 self._manager.sources[file.digest] = blob_path(self._config.store, file.digest)
             if connection.worker.gets_files:
@@ -129,19 +133,15 @@ class ClusterBackend:
 
     def _with_files(self, slot: int, start: StartTask) -> StartTask:
         """Returns the order with the task's files, and with its paths moved into the workspace. Raises CannotShip."""
-        if start.task.test:
-            parent = root_id(start.task.id)
-            if parent not in self._files_of_tests:
-                self._files_of_tests[parent] = self._manifests.build(self._listings[parent], [self._config.root])
-            files, roots = self._files_of_tests[parent]
-            start.files = None if start.joins_batch or start.work else files  # the slot, or the worker, has them
+        task = start.task
+        if task.runner:
+            files, roots = self._files_of_runner(slot, start)
         else:
-            start.files, roots = self._manifests.build(start.task, [self._config.root])
-            if start.task.runner:
-                self._files_of_tests[start.task.id] = start.files, roots
-            self._shipped[slot, start.task.id] = start
+            files, roots = self._manifests.build_with(task, self._config.root, self._unsent_files.extras_of(task))
+            start.files = files
+        self._shipped[slot, task.id] = replace(start, files=files)
         relocate = relocation(roots, late_mark(WORKSPACE))
-        task = map_paths(start.task, relocate)
+        task = map_paths(task, relocate)
         task.command.late = [*task.command.late, WORKSPACE]
         task.services = [
             replace(service, command=map_words(service.command, relocate), bundle=relocate(service.bundle))
@@ -149,10 +149,47 @@ class ClusterBackend:
         ]
         return replace(start, task=task)
 
+    def _files_of_runner(self, slot: int, start: StartTask) -> _Shipment:
+        """Returns the files of a listing or a test, and adds them to the order if it must."""
+        if start.joins_batch and slot in self._batch_files:  # the slot has them
+            return self._batch_files[slot]
+        task = start.task
+        parent = root_id(task.id)
+        extras = self._unsent_files.extras_of(task)
+        known = self._files_of_tests.get(parent)
+        if not (known and task.test and known[0] == extras):
+            known = self._files_of_tests[parent] = extras, self._manifests.build_with(task, self._config.root, extras)
+        self._batch_files[slot] = known[1]
+        self._missed_by_batch.pop(slot, None)
+        is_beside_work = task.test and start.work and not (extras.whole or extras.names)  # from its listing
+        start.files = None if is_beside_work else known[1][0]
+        return known[1]
+
+    def _send_missed_files(self, finished: AttemptFinished, start: StartTask) -> None:
+        """Has an observed task start again with what it has missed, or makes that an error."""
+        attempt = finished.attempt
+        assert finished.observed
+        missed = self._unsent_files.find(finished.observed.in_vain, start.files or [])
+        if start.batch:  # its process may have kept what it found for an earlier test
+            missed = missed or self._missed_by_batch.get(attempt.slot)
+            if missed:
+                self._missed_by_batch[attempt.slot] = missed
+        if not missed or attempt.lost or attempt.verdict is Verdict.CANCELLED:
+            return
+        if problem := self._unsent_files.add(start.task, missed):
+            attempt.may_lack_files = True
+            attempt.children = ""
+            attempt.set_error(problem)
+        else:
+            finished.sent_later = missed.names
+
     def _check_shipped(self, event: BackendEvent) -> None:
         """Looks for files that a shipped task has missed, and forgets the tasks that are over."""
         if isinstance(event, AttemptFinished) and (start := self._shipped.pop((event.attempt.slot, event.id), None)):
-            self._missing_files.check(event, start)
+            if event.observed and event.observed.is_complete:
+                self._send_missed_files(event, start)
+            elif not start.task.test:
+                self._missing_files.check(event, start)
         elif isinstance(event, TasksReturned):
             for id in event.ids:
                 self._shipped.pop((event.slot, id), None)

@@ -12,7 +12,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from covey.backends.backend import BackendEvent, WorkerConnected, WorkerLost
 from covey.backends.transport import ConnectionClosed, DataReceived, Transport, TransportEvent, WorkersListed
-from covey.files.inputs import THIS_HOST, InputFileSystem
+from covey.files.inputs import THIS_HOST, InputFileSystem, checkout_of
 from covey.files.transfers import FileTransfers
 from covey.model.errors import DISK_FULL, RunError
 from covey.model.events import FilesMoved
@@ -311,11 +311,10 @@ class ConnectionManager:
                 self._refuse(connection, f"it has covey {message.version}, and this is {self._version}")
             case p.Version():
                 tokens = self._tokens.place() if self._tokens else (p.FolderToken(), p.FolderToken())
-                connection.send(
-                    p.ConfigureWorker(
-                        config.defaults, config.wants_gpus, config.heartbeat_timeout, *tokens, config.store
-                    )
-                )
+                configure = p.ConfigureWorker(config.defaults, config.wants_gpus, config.heartbeat_timeout, *tokens)
+                configure.store_path = config.store
+                configure.checkout = checkout_of(config.root, config.files)
+                connection.send(configure)
             case p.WorkerReady():
                 self._on_worker_ready(connection, message)
             case p.CleanupResult():
@@ -343,6 +342,7 @@ class ConnectionManager:
             spare_slots=config.spare_slots,
             address=connection.address,
             work_folders=ready.work_folders,
+            identity=ready.identity,
         )
         self._next_slot = worker.slots.stop  # never used again, so that no order can reach a worker that has come back
         self.by_slot |= dict.fromkeys(worker.slots, connection)

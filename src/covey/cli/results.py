@@ -37,6 +37,7 @@ _MAX_COMPARED = 5000  # names that are searched for a suggestion
 @click.option("--rank", type=int, metavar="N", help="This member of a gang.")
 @click.option("--stdout", "raw", flag_value="stdout", help="Print just the bytes of its standard output.")
 @click.option("--stderr", "raw", flag_value="stderr", help="Print just the bytes of its standard error.")
+@click.option("--reads", is_flag=True, help="Just list the files that it was seen to read.")
 @click.option("--out", metavar="DIR", help="Just copy the files of its {out} into a folder.")
 @options.store
 def show_command(
@@ -45,6 +46,7 @@ def show_command(
     attempt: int | None,
     rank: int | None,
     raw: str | None,
+    reads: bool,
     out: str | None,
     state: Store,
 ) -> None:
@@ -79,6 +81,10 @@ def show_command(
         from covey.reports.tree import write_out
 
         write_out(result, os.fsencode(out))
+    elif reads:
+        from covey.reports.reads import read_lines
+
+        sys.stdout.writelines(f"{line}\n" for line in read_lines(result))
     elif raw:
         sys.stdout.buffer.write(getattr(result, raw))
     elif case_name is None:

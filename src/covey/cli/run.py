@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 @click.option("--resume", is_flag=True, help="Go on with the last run, after any kind of end.")
 @click.option("--failed", is_flag=True, help="Run what was red in the last run.")
 @click.option("--repeat", type=int, metavar="N", help="Run each task N times, to find flaky ones.")
+@click.option("--cache", "cache_all", is_flag=True, help="Reuse each result whose task has read nothing that changed.")
+@click.option("--verify-cache", is_flag=True, help="As --cache, but run each hit too, and fail if one differs.")
 @click.option("--no-cache", "cache", flag_value=False, default=True, help="Run tasks even if the cache has them.")
 @click.option("--max-failures", type=int, metavar="N", help="Stop after N red tasks.")
 @click.option("--timeout", metavar="TIME", help="The limit for every task, such as 90s or 5m.")

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from covey.files.blobs import blob_path
-from covey.files.cache_key import host_dependencies
+from covey.files.host_parts import host_dependencies
 from covey.files.inputs import NEVER_INPUTS, InputFileSystem
 from covey.files.manifest import CannotShip, Manifest, ManifestBuilder, place_of
 from covey.model.attempt import FileEntry

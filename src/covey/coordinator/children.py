@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
-from covey.coordinator.resume import DROPPED, ResumeState
+from covey.coordinator.resume import DROPPED, ResumeState, still_fits
 from covey.coordinator.work import WorkFolders
 from covey.files.blobs import open_blob
-from covey.model.attempt import FileEntry
+from covey.model.attempt import Attempt, FileEntry, add_content
 from covey.model.errors import InputError
 from covey.model.ids import readable_id, root_id, task_name, without_repeat
 from covey.model.result import TaskRecord, record_of
@@ -20,6 +21,8 @@ from covey.store.history import History
 from covey.store.run import Run, folder_of
 from covey.suite.files import MAX_TASKS
 from covey.suite.plan import Plan
+
+PARENTS_FILES = "its parent's files"
 
 
 class NeededOutputs:
@@ -61,6 +64,9 @@ class ChildTasks:
         self._resume = resume
         self._outputs = outputs
         self._ids: set[str] = set()
+        self._awaited: set[str] = set()  # the children that a sibling waits for
+        self._plainly_needed: set[str] = set()  # those of them whose {out} it does not name
+        self._parent_states: dict[str, bytes] = {}  # by a child's id, a digest of its parent's files
         self._listed: set[str] = set()  # the parents that have added their children
         self._searched: set[str] = set()  # those that may yet add a child that -k matches
         if plan.child_selection and plan.child_selection.unmatched:
@@ -82,14 +88,37 @@ class ChildTasks:
         self._listed.add(without_repeat(parent.id))
         event.children = children = self._urgent_first(children)
         event.reusable = {}
+        attempt = event.attempt
+        state = b""
+        if (attempt.declared or attempt.reads) and not parent.runner:
+            state = add_content({}, msgpack.encode((attempt.declared, attempt.reads)))[:16].encode()
         for child in children:
             id = child.task.id
             self._ids.add(id)
+            if awaited := {children[index].task.id for index in (*child.needs, *child.after)}:
+                self._awaited |= awaited
+                self._plainly_needed |= awaited - {*child.task.command.needs.values()}
+            if state:
+                self._parent_states[id] = state
             earlier = self._resume.children.pop(id, None)
             is_stateful = child.task.test and child.task.test.is_stateful
-            if earlier and earlier.task == child.task and not (child.needs or child.task.command.needs or is_stateful):
+            if not earlier or child.needs or child.task.command.needs or is_stateful:
+                continue
+            if still_fits(earlier, child.task) and earlier.attempts[0].declared.get(PARENTS_FILES, b"") == state:
                 event.reusable[id] = earlier
                 self._outputs.files[id] = earlier.attempts[-1].files
+
+    def is_awaited(self, task: Task) -> bool:
+        """Says whether another task may use what this one leaves: one that needs it or its parent, or a child."""
+        return task_name(task.id) in self._plan.needed or task.id in self._awaited or "children" in task.command.late
+
+    def is_plainly_needed(self, task: Task) -> bool:
+        return task_name(task.id) in self._plan.plainly_needed or task.id in self._plainly_needed
+
+    def add_parents_files(self, task: Task, attempt: Attempt) -> None:
+        """Records in a child's attempt on which files its parent has run, which may have built what it runs."""
+        if state := self._parent_states.get(task.id):
+            attempt.declared = attempt.declared | {PARENTS_FILES: state}
 
     def _urgent_first(self, children: list[ChildTask]) -> list[ChildTask]:
         """Sorts children as `order.py` does the suite's tasks. The tests of a group stay together."""

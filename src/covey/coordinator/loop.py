@@ -27,6 +27,7 @@ from covey.scheduler.scheduler import Scheduler
 from covey.store.mailbox import answer_requests, wait_until_answers_are_read
 from covey.suite.plan import Plan
 
+_LOOK_UP_INTERVAL = 0.005
 _PUBLIC_DEVICE_STATES = {
     DeviceState.QUEUED: "queued",
     DeviceState.BOOTING: "booting",
@@ -78,7 +79,14 @@ class Coordinator:
         self._recorder = recorder
         self._publisher = publisher
         self._attempts = AttemptTracker(
-            registry, recorder, setup.control, setup.options.interface, handle=self._handle, emit=publisher.emit
+            registry,
+            recorder,
+            setup.control,
+            setup.options.interface,
+            handle=self._handle,
+            emit=publisher.emit,
+            has_needs=lambda position: position in scheduler.table.children or bool(scheduler.table.needs(position)),
+            is_cluster=setup.backend.is_cluster,
         )
         self._will_be_resumed = False  # by the server, so that attempts cut short now are neither stored nor reported
         self._end: m.EndRun | None = None
@@ -118,7 +126,8 @@ class Coordinator:
                 self._server.send_demand(update)
             try:
                 is_busy = scheduler.has_more or self._control_events or attempts.local_events
-                events = self._backend.wait(0 if is_busy else POLL_INTERVAL)
+                interval = _LOOK_UP_INTERVAL if attempts.undecided else POLL_INTERVAL
+                events = self._backend.wait(0 if is_busy else interval)
             except ClusterLost:
                 self._on_cluster_lost()
                 raise
@@ -126,6 +135,8 @@ class Coordinator:
             for event in events:
                 if not attempts.handle(event):
                     self._on_worker_event(event)
+            if attempts.undecided:
+                attempts.continue_look_ups()
             for _ in range(BATCH):
                 if self._control_events or not attempts.local_events:
                     break

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from covey.coordinator.children import ChildTasks, NeededOutputs
+from covey.coordinator.files import FileTracker
 from covey.coordinator.resume import ResumeState
 from covey.coordinator.work import WorkFolders
 from covey.model.attempt import Attempt, Contents, error_attempt, set_cases, unpack_cases
@@ -18,6 +19,7 @@ from covey.model.events import Event, TaskEnded
 from covey.model.failure import FAILING_CASES
 from covey.model.result import Result, ResultOrigin, TaskRecord
 from covey.model.verdict import Verdict
+from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished
 from covey.scheduler import messages as m
 from covey.store.cache import CacheChange
@@ -43,7 +45,7 @@ class ResultRecorder:
         origin: ResultOrigin,
         emit: Callable[[Event], None],
         *,
-        cache: ResultCache | None,
+        files: FileTracker,
         resume: ResumeState,
         is_on_server: bool,
         history: History,
@@ -53,7 +55,8 @@ class ResultRecorder:
         self.writer = writer
         self._origin = origin
         self._emit = emit
-        self.cache = cache
+        self.files = files
+        self.cache: ResultCache | None = None
         self.outputs = NeededOutputs(plan, resume.run, work)
         self.children = ChildTasks(plan, resume, self.outputs, history)
         self._is_on_server = is_on_server
@@ -70,7 +73,9 @@ class ResultRecorder:
             reason = f"{lost.reason}; {task.why_not_rerun}"
             self.writer.add_fallback(TaskRecord(start.position, task.id, Verdict.ERROR, reason, task, attempts=[lost]))
 
-    def on_attempt(self, start: m.StartAttempt, finished: AttemptFinished) -> m.AttemptEnded:
+    def on_attempt(
+        self, start: m.StartAttempt, finished: AttemptFinished, worker: Callable[[int], Worker]
+    ) -> m.AttemptEnded:
         """Completes an attempt, and returns the scheduler's event for it."""
         attempt = finished.attempt
         position = start.position
@@ -79,6 +84,13 @@ class ResultRecorder:
         event = m.AttemptEnded(position, attempt)
         if finished.contents:
             self._contents.setdefault(position, {}).update(finished.contents)
+        if self.files.is_in_use:
+            if not attempt.cached:
+                is_awaited = self.children.is_awaited(task) or bool(attempt.children)
+                self.files.after_attempt(position, task, attempt, is_awaited)
+            self.children.add_parents_files(task, attempt)
+        if self.cache and (task.cache or task.test):  # before it is retried, since a verification may forbid that
+            self.cache.on_attempt(start, finished, worker(start.slot))
         if task.retries:
             if earlier := self._failed.get(position):
                 _merge_earlier_cases(attempt, earlier, self._contents[position])
@@ -88,8 +100,6 @@ class ResultRecorder:
             self.outputs.on_last_attempt(task, event)
             if attempt.children:
                 self.children.add_to(event, task, functools.partial(self._read, finished.contents))
-        if task.cache and self.cache:
-            self.cache.on_attempt(position, finished)
         return event
 
     def record(self, record: TaskRecord) -> None:
@@ -99,13 +109,21 @@ class ResultRecorder:
             origin = replace(origin, read=functools.partial(self._read, contents))
         if self._failed:
             self._failed.pop(record.position, None)
-        self.writer.add(record, contents, self.cache.change_for(record) if self.cache else None)
+        changes = self.cache.changes_with(record) if self.cache else ()
+        if self.files.is_in_use and (read_sets := self.files.files.read_sets.take_unstored()):
+            self.writer.add_to_cache([], read_sets)
+        self.writer.add(record, contents, changes)
         self._plan.on_result(record)
         if record.verdict not in (Verdict.PASS, Verdict.CANCELLED) and _may_have_been_signalled(record):
             self._just_ended.append((time.monotonic(), record))
             if self._stop_signal:
                 self._mark_latest_as_interfered()
         self._emit(TaskEnded(Result(record, origin)))
+
+    def close(self) -> None:
+        """Stores what the cache has held back."""
+        if self.cache and (changes := self.cache.confirmed()):
+            self.writer.add_to_cache(changes, self.files.files.read_sets.take_unstored())
 
     def on_stop_signal(self, stop_reason: str) -> None:
         """Marks the results that the signal may have made, by reaching their tasks before it reached covey."""
@@ -118,7 +136,7 @@ class ResultRecorder:
             ended, record = self._just_ended.pop()
             if time.monotonic() - ended < _SIGNAL_SPREAD:
                 last = replace(record.attempts[-1], interference=f"it ended just as the run was {self._stop_signal}")
-                forget = CacheChange("", record.id, forget=True) if self.cache else None
+                forget = [CacheChange("", record.id, forget=True)] if self.cache else []
                 self.writer.add(replace(record, attempts=[*record.attempts[:-1], last]), None, forget)
 
     def _read(self, contents: Contents, digest: str) -> bytes:

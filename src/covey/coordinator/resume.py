@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from covey.model.errors import InputError
@@ -14,7 +14,7 @@ from covey.model.ids import root_id, without_repeat
 from covey.model.matrix import GroupMemo, groups_of
 from covey.model.request import RunRequest, Selection, SuiteSource
 from covey.model.result import TaskRecord, failure_of, origin_of, record_of, stands_for_children
-from covey.model.task import WORK
+from covey.model.task import WORK, Task
 from covey.model.text import count, join_truncated, to_bytes
 from covey.model.verdict import Verdict
 from covey.store.database import WORK_FOLDER
@@ -23,6 +23,7 @@ from covey.suite.plan import Plan
 
 DROPPED = "the resume dropped "
 """The start of each warning about results that have gone without a successor."""
+_DEFINITION = "its definition or its limits changed"
 _FROM_NEEDS = (Verdict.BLOCKED, Verdict.SKIP)
 
 
@@ -43,6 +44,12 @@ class ResumeState(Struct):
     """The red children whose results go, since their parents will run again."""
     work_places: dict[str, str] = {}
     """By a task's id, the worker whose own folder has its {work}."""
+    again: Counter[str] = field(default_factory=Counter)
+    """How many results are dropped for each reason."""
+    changed_files: set[str] = set()
+    has_unobserved: bool = False
+    """Whether a result may stand of which only the declared files are known."""
+    last_end: float = 0.0
 
     def warnings(self) -> list[str]:
         if not self.gone:
@@ -55,8 +62,8 @@ class ResumeState(Struct):
         return Counter(self.verdicts.values())
 
 
-def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], bool]) -> ResumeState:
-    """Matches stored results with tasks by id. A task runs again if its definition changed, or a need runs again."""
+def resume_state(run: Run, plan: Plan, changes_since: Callable[[TaskRecord], list[str]]) -> ResumeState:
+    """Matches stored results with tasks by id. A task runs again if it or its files changed, or a need runs again."""
     matrix = plan.matrix
     state = ResumeState(run)
     old_extent = matrix_of(run).extent
@@ -69,9 +76,20 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
     last = 0.0
     in_store = to_bytes(f"{os.path.realpath(folder_of(run))}/{WORK_FOLDER}/")
 
-    def drop(position: int) -> None:
-        if kept.pop(position, None):
+    def drop(position: int, why: str) -> None:
+        if verdict := kept.pop(position, None):
             state.moves.append((old_positions.pop(position, position), None))
+            if why and verdict not in _FROM_NEEDS:
+                state.again[why] += 1
+
+    def has_other_files(record: TaskRecord) -> bool:
+        changed = changes_since(record)
+        if changed:
+            state.changed_files.update(changed)
+            state.again[f"{join_truncated(changed, 2)} changed"] += is_final(record)
+        elif record.attempts and not record.attempts[0].reads:
+            state.has_unobserved = True
+        return bool(changed)
 
     for result in recorded_results(run):
         record = record_of(result)
@@ -99,20 +117,28 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
         new = matrix.position_of(record.id)
         if new is None:
             state.gone[record.id] = record.verdict
-        if new is not None and record.task and (record.task != plan.task(new) or has_other_files(record)):
-            outdated.add(new)
+        if new is not None and record.task:
+            task = plan.task(new)
+            if not still_fits(record, task):
+                outdated.add(new)
+                state.again[_DEFINITION] += is_final(record)
+            elif has_other_files(record):
+                outdated.add(new)
+            elif record.attempts and record.attempts[-1].children:
+                record.task = task  # from which its children inherit
         if new is None or new in outdated or not is_final(record):
             state.moves.append((record.position, None))
         else:
             kept[new] = record.verdict
             if new != record.position:
                 old_positions[new] = record.position
+    state.last_end = last
     state.seconds = max(0.0, last - first) if run.seconds is None else run.seconds
 
     for parent, read in parents:
         root = matrix.position_of(root_id(parent.id))
         if root is not None and root in kept and not _children_hold(plan, parent, read, children):
-            drop(root)
+            drop(root, "" if parent.task and parent.task.runner else "a child is to run again")
     # Needs have lower positions, so what is kept of a group is settled by the time that it is asked about.
     has_passed = GroupMemo(lambda group: all(kept.get(need) in (Verdict.PASS, Verdict.FLAKY) for need in group))
 
@@ -122,7 +148,7 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
     for position in sorted(kept):
         # A result that came from its needs alone is worked out again, since the needs may be others now.
         if plan.needs(position) and (kept[position] in _FROM_NEEDS or not needs_hold(position)):
-            drop(position)
+            drop(position, "a task that it needs runs again")
     state.moves += [(old, new) for new, old in old_positions.items()]
 
     free = matrix.extent
@@ -137,7 +163,24 @@ def resume_state(run: Run, plan: Plan, has_other_files: Callable[[TaskRecord], b
         is_leaf = record.attempts and not record.attempts[-1].children
         if is_leaf and is_final(record) and root is not None and root not in outdated and needs_hold(root):
             state.children[record.id] = record
+        elif is_leaf and is_final(record) and root is not None:
+            state.again["its parent runs on other files or needs"] += 1
+    state.again = +state.again
     return state
+
+
+def still_fits(record: TaskRecord, task: Task) -> bool:
+    """Says whether a result is one of this task. A green one outlasts a change of the limits within which it stays."""
+    old = record.task
+    if not old or old == task:
+        return bool(old)
+    if old.essence() != task.essence():
+        return False
+    if all(getattr(old, limit) == getattr(task, limit) for limit in ("timeout", "grace", "retries", "demand")):
+        return True
+    last = record.attempts[-1] if record.attempts else None
+    is_green = last is None or last.verdict in (Verdict.PASS, Verdict.SKIP, Verdict.XFAIL)
+    return is_green and (last is None or task.allows(last))
 
 
 def _children_hold(plan: Plan, parent: TaskRecord, read: Callable[[str], bytes], stored: dict[str, TaskRecord]) -> bool:
@@ -150,7 +193,7 @@ def _children_hold(plan: Plan, parent: TaskRecord, read: Callable[[str], bytes],
     except InputError:
         return attempt.verdict is Verdict.ERROR
     return all(
-        (record := stored.get(child.task.id)) is not None and record.task == child.task and is_final(record)
+        (record := stored.get(child.task.id)) is not None and still_fits(record, child.task) and is_final(record)
         for child in children
     )
 

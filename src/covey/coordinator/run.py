@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from covey.coordinator.control import is_stop_pending, pending_events
+from covey.coordinator.control import is_stop_pending
 from covey.coordinator.events import EventPublisher
+from covey.coordinator.files import FileTracker
 from covey.coordinator.loop import Coordinator, CoordinatorConfig
 from covey.coordinator.order import urgent_first, worthwhile_preloads
 from covey.coordinator.results import ResultRecorder
@@ -19,6 +21,7 @@ from covey.coordinator.resume import DROPPED, ResumeState, resume_state
 from covey.coordinator.scheduler_log import SchedulerLog
 from covey.coordinator.work import WorkFolders
 from covey.coordinator.workers import WorkerRegistry
+from covey.files.inputs import THIS_HOST
 from covey.model.events import RunStarted
 from covey.model.ids import without_repeat
 from covey.model.request import RunRequest
@@ -27,13 +30,13 @@ from covey.model.text import to_bytes
 from covey.model.verdict import Verdict
 from covey.scheduler.messages import SchedulerConfig
 from covey.scheduler.scheduler import Scheduler
+from covey.scheduler.tasks import TaskTable
 from covey.store.database import LOGS_FOLDER, Database
 from covey.store.history import MAX_IDS_PER_QUERY, History, load_history
 from covey.store.liveness import RunLock, store_lock
 from covey.store.run import Run, read_content
 from covey.store.writer import RunWriter, open_again, open_new, use_fallbacks
 from covey.suite.plan import Plan
-from covey.system.host import task_environment
 from covey.system.walk import stop_walks_when
 
 if TYPE_CHECKING:
@@ -65,13 +68,19 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         began = time.monotonic()
         if factory.is_cluster:
             stack.enter_context(rare_collections())
-        cache = _result_cache(plan, database, setup) if plan.may_cache else None
+        is_stopping = functools.partial(is_stop_pending, setup.control)
+        files = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
+        stack.callback(files.close)
         resume = ResumeState()
         if resumed:
             publisher.warn(*_lasting_warnings(resumed, is_on_server=bool(setup.server)))
             use_fallbacks(database, number)
-            with stop_walks_when(functools.partial(is_stop_pending, setup.control)):
-                resume = resume_state(resumed, plan, cache.is_outdated if cache else lambda _: False)
+            with stop_walks_when(is_stopping):
+                resume = resume_state(resumed, plan, lambda record: files.changes_since(record, not factory.is_cluster))
+                if resume.has_unobserved and not setup.server:
+                    from covey.coordinator.edits import warn_of_edits
+
+                    publisher.warn(*warn_of_edits(resumed, resume, files.checkout, plan.root))
             publisher.warn(*resume.warnings())
             open_again(
                 database, number, request, plan.matrix, factory.slots, seconds=resume.seconds, moves=resume.moves
@@ -99,7 +108,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             writer,
             origin,
             publisher.emit,
-            cache=cache,
+            files=files,
             resume=resume,
             is_on_server=bool(setup.server),
             history=history,
@@ -109,12 +118,16 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         stop_reason = BROKEN
         warnings: list[str] = []
         try:
-            coordinator = Coordinator(setup, Scheduler(config), log, registry, recorder, publisher)
+            scheduler = Scheduler(config)
+            if plan.may_cache:
+                recorder.cache = _result_cache(plan, database, setup, recorder, scheduler.table, publisher.warn)
+            coordinator = Coordinator(setup, scheduler, log, registry, recorder, publisher)
             coordinator.wait_for_workers(factory.startup_timeout)
             tasks = resume.run.tasks if resume.run else len(plan.matrix.positions())
             slots = factory.slots or publisher.peak_slots
-            publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected))
+            publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected, dict(resume.again)))
             stop_reason = coordinator.run(number, plan, lock.run_folder)
+            recorder.close()
             warnings = plan.warnings() + recorder.children.warnings(is_finished=not stop_reason)
         finally:
             if stop_reason == BROKEN and log.save(f"{database.folder}/{LOGS_FOLDER}/{number}.log") and not setup.server:
@@ -175,11 +188,21 @@ def _scheduler_config(
     )
 
 
-def _result_cache(plan: Plan, database: Database, setup: CoordinatorConfig) -> ResultCache:
+def _result_cache(
+    plan: Plan,
+    database: Database,
+    setup: CoordinatorConfig,
+    recorder: ResultRecorder,
+    table: TaskTable,
+    warn: Callable[[str], object],
+) -> ResultCache:
     from covey.coordinator.cache import ResultCache
-    from covey.files.cache_key import CacheKeyBuilder
-    from covey.files.inputs import THIS_HOST
+    from covey.coordinator.cache_keys import CacheKeyBuilder
+    from covey.coordinator.cache_needs import TaskDependencies
 
-    events = pending_events(setup.control)
-    keys = CacheKeyBuilder(task_environment(), lambda: bool(events), setup.backend.files or THIS_HOST)
-    return ResultCache(database, plan.root, setup.options.cache, bool(plan.selection.repeat), keys)
+    files = recorder.files.files
+    dependencies = TaskDependencies(table, recorder.outputs, recorder.children, os.path.realpath(database.folder))
+    keys = CacheKeyBuilder(files, plan.root)
+    return ResultCache(
+        database, files, keys, dependencies, setup.options, repeats=bool(plan.selection.repeat), warn=warn
+    )

@@ -135,6 +135,16 @@ def is_blob_intact(store: bytes, digest: str) -> bool:
     return True
 
 
+def blob_contains(store: bytes, digest: str, text: bytes) -> bool:
+    with _open(store, digest) as file:
+        tail = b""
+        while chunk := file.read(1 << 20):
+            if text in tail + chunk:
+                return True
+            tail = chunk[-len(text) :]
+    return False
+
+
 def open_blob(store: bytes, digest: str) -> IO[bytes]:
     """Opens a blob once all of it has been found to match its hash. Raises DamagedStore."""
     file = _open(store, digest)
@@ -197,6 +207,8 @@ def restore_entry(file: FileEntry, path: bytes, store: bytes) -> None:
         os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
         before = time.time() - 10  # so that any later write shows, however coarse the clock
         os.utime(path, (before, before))
+    elif stat.S_ISREG(file.mode):  # only its name was shipped
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, file.mode & 0o777))
     else:
         os.symlink(file.link, path)
 

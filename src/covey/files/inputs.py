@@ -1,18 +1,14 @@
-"""Finds the files that a task reads, and computes digests of their contents."""
+"""Finds the files that a task has declared."""
 
-import hashlib
 import os
 import stat
-import time
 from collections.abc import Callable, Iterator
 
 from covey.model.task import Task
-from covey.model.text import to_text
 from covey.system.walk import (
     NOT_THERE,
     FileSystem,
     VisitedFolder,
-    check_not_stopped,
     describe_error,
     glob,
     has_wildcard,
@@ -20,15 +16,8 @@ from covey.system.walk import (
     walk,
 )
 
-FileStamp = tuple[int, int, int, int]
-"""A file's times, inode and size, which change whenever it does, even if it is changed back."""
-
-ABSENT = b""
 NEVER_INPUTS = (b".git", b".covey")
-_CHUNK = 1 << 16
-_MAX_REMEMBERED = 100_000
-_TICK_NS = 50_000_000
-_COARSE_TICK_NS = 2_000_000_000
+_NO_FILES = (b"/proc/", b"/sys/", b"/dev/")
 
 
 class Uncacheable(Exception):
@@ -81,28 +70,39 @@ class InputFileSystem(FileSystem):
         except OSError:
             return 0
 
+    def is_plain_file(self, path: bytes) -> bool:
+        may_exist = self is not THIS_HOST or os.access(path, os.F_OK)  # which is quicker than an exception
+        return may_exist and stat.S_ISREG(self.mode(path))
+
 
 THIS_HOST = InputFileSystem()
 
 
 def task_files(task: Task, unmatched: list[bytes], files: InputFileSystem) -> Iterator[bytes]:
-    """Yields its inputs and glob values, stdin and expected files. Raises Unknowable for what cannot be searched.
+    """Yields its inputs and glob values, stdin and expected files. Raises Uncacheable for what cannot be searched.
 
     Some may not exist, and a folder stands for all in it.
     """
     for pattern in task.inputs:
         try:
-            paths = _matches(pattern, files)
+            paths = matches_of(pattern, files)
         except OSError as error:
             raise Uncacheable(f"cannot read {describe_error(error)}") from None
         yield from paths
         if not paths:
             unmatched.append(pattern)
+    yield from judged_files(task)
+
+
+def judged_files(task: Task) -> list[bytes]:
+    """Returns the paths that may hold its stdin and its expected output."""
+    if not (task.command.stdin or task.judging.expect):
+        return []
     named = (*task.command.stdin, *(entry.path for entry in task.judging.expect))
-    yield from (path for path in named if b"\0" not in path)
+    return [path for path in named if b"\0" not in path]
 
 
-def _matches(pattern: bytes, files: InputFileSystem) -> list[bytes]:
+def matches_of(pattern: bytes, files: InputFileSystem) -> list[bytes]:
     if not has_wildcard(pattern):
         return [pattern] if files.leads_somewhere(pattern) else []
     matches = glob(pattern, files=files)
@@ -124,79 +124,32 @@ def _exists(get_status: Callable[[bytes], object], path: bytes) -> bool:
     return True
 
 
-class DigestCache:
-    """The digests of files and folders. A file is read again only if it has changed, or was too fresh to tell."""
-
-    def __init__(self, is_interrupted: Callable[[], object], files: InputFileSystem) -> None:
-        self._is_interrupted = is_interrupted
-        self._files = files
-        self._known: dict[bytes, tuple[FileStamp, bytes]] = {}
-
-    def digest(self, path: bytes, stamps: dict[bytes, FileStamp]) -> bytes:
-        """Returns the digest of a file or folder, and adds each file that it covers to `stamps`."""
-        if type(path) is FolderAlias:
-            return hashlib.sha256(path.first).digest()
-        try:
-            status = self._files.stat(path)
-            if stat.S_ISDIR(status.st_mode):
-                return self._folder_digest(path, stamps)
-            if not stat.S_ISREG(status.st_mode):
-                if path == os.devnull.encode():
-                    return b"empty"
-                raise Uncacheable(f"{to_text(path)} is no plain file")
-            stamps[path] = _stamp(status)
-            return (b"x" if status.st_mode & stat.S_IXUSR else b"-") + self.file_digest(path, status)
-        except (FileNotFoundError, NotADirectoryError):
-            return ABSENT
-        except OSError as error:
-            raise Uncacheable(f"cannot read {describe_error(error) if error.filename else to_text(path)}") from None
-
-    def file_digest(self, path: bytes, status: os.stat_result) -> bytes:
-        """Returns the SHA-256 of a plain file."""
-        if uploaded := self._files.known_digest(path):
-            return uploaded
-        stamp = _stamp(status)
-        known = self._known.get(path)
-        if known and known[0] == stamp:
-            return known[1]
-        is_settled = time.time_ns() - stamp[0] > (_TICK_NS if stamp[0] % 1_000_000_000 else _COARSE_TICK_NS)
-        digest = self._read(path, status.st_size)
-        if is_settled:
-            if len(self._known) == _MAX_REMEMBERED:
-                self._known.clear()
-            self._known[path] = stamp, digest
-        return digest
-
-    def _folder_digest(self, top: bytes, stamps: dict[bytes, FileStamp]) -> bytes:
-        digest = hashlib.sha256(b"d")
-        start = len(os.path.join(top, b""))
-        for folder in self._files.input_folders(top):
-            if folder.same_as:
-                digest.update(b"%s\0=%s\0" % (folder.path[start:], folder.same_as[start:]))
-            for entry in folder.entries:
-                check_not_stopped()
-                path = folder.path + entry.name
-                is_folder = entry.is_folder or (entry.is_link and stat.S_ISDIR(self._files.mode(path)))
-                inner = b"d" if is_folder else self.digest(path, stamps)
-                digest.update(b"%s\0%s\0" % (path[start:], inner.hex().encode()))
-        return digest.digest()
-
-    def _read(self, path: bytes, size: int) -> bytes:
-        digest = hashlib.sha256()
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            while chunk := os.read(fd, _CHUNK):
-                digest.update(chunk)
-                size -= len(chunk)
-                if size == 0:
-                    break
-                check_not_stopped()
-                if self._is_interrupted():
-                    raise Uncacheable("reading its files was interrupted")
-        finally:
-            os.close(fd)
-        return digest.digest()
+def is_within(path: bytes, folder: bytes) -> bool:
+    """Says whether the path is the folder, or below it."""
+    return (path + b"/").startswith(folder.rstrip(b"/") + b"/")
 
 
-def _stamp(status: os.stat_result) -> FileStamp:
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_size
+def checkout_of(root: bytes, files: InputFileSystem) -> bytes:
+    """Returns the top of the git checkout that a suite's folder is in, or else that folder."""
+    folder = root
+    while folder != b"/" and folder != os.environb.get(b"HOME"):  # that may be a checkout of settings
+        if files.mode(folder + b"/.git"):
+            return folder
+        folder = os.path.dirname(folder)
+    return root
+
+
+def named_files(task: Task, files: InputFileSystem, within: bytes = b"") -> list[bytes]:
+    """Returns the plain files below a folder that words of its argv name, also as in --option=FILE or FILE::TEST."""
+    command = (task.test and task.test.process) or task.command
+    words = command.argv
+    if not words or b"\0" in command.cwd:
+        return []
+    found = []
+    for word in words if b"/" in words[0] else words[1:]:
+        name = word.rpartition(b"=")[2] if word.startswith(b"-") else word.partition(b"::")[0]
+        path = name if name.startswith(b"/") else command.cwd + b"/" + name
+        is_wanted = path.startswith(within) and b"\0" not in name and not path.startswith(_NO_FILES)
+        if is_wanted and files.is_plain_file(path):
+            found.append(path)
+    return found

@@ -9,11 +9,14 @@ import re
 import stat
 from collections.abc import Callable, Sequence
 
-from covey.files.cache_key import host_dependencies, programs_within
-from covey.files.inputs import THIS_HOST, DigestCache, FolderAlias, InputFileSystem, Uncacheable, task_files
+from msgspec import Struct
+
+from covey.files.digests import DigestCache
+from covey.files.host_parts import host_dependencies, programs_within
+from covey.files.inputs import THIS_HOST, FolderAlias, InputFileSystem, Uncacheable, is_within, task_files
 from covey.model.attempt import FileEntry
 from covey.model.task import Task
-from covey.model.text import escape_surrogates
+from covey.model.text import escape_surrogates, to_text
 from covey.system.walk import check_not_stopped, describe_error
 
 MAX_FILES = 100_000
@@ -22,6 +25,13 @@ _FOLDER = stat.S_IFDIR | 0o755
 
 class CannotShip(Exception):
     """Raised when a task's files cannot be sent to a worker or a device."""
+
+
+class Extras(Struct):
+    """The paths that a task gets besides its declared ones: whole, or as an empty file or folder of that name."""
+
+    whole: set[bytes] = set()
+    names: set[bytes] = set()
 
 
 class Manifest:
@@ -68,7 +78,30 @@ class ManifestBuilder:
         """Returns the task's files and `more`, and the paths to translate. `roots` begins with the suite's folder."""
         manifest = Manifest()
         paths = self.add(task, roots, more, manifest)
-        return manifest.with_links(), [*roots, *{path for path in paths if not _is_within(path, roots[0])}]
+        return manifest.with_links(), [*roots, *{path for path in paths if not is_within(path, roots[0])}]
+
+    def build_with(self, task: Task, root: bytes, extras: Extras) -> tuple[list[FileEntry], list[bytes]]:
+        """Does as `build`, with the files that the task has missed before."""
+        manifest = Manifest()
+        paths = self.add(task, [root], (), manifest)
+        declared = {file.path for file in manifest.with_links()} if extras.whole or extras.names else set()
+        links = tuple(place + b"/" for place, _ in manifest.aliases if place not in manifest.files)
+        for path in sorted((extras.whole | extras.names) - declared):
+            mode = self._disk.mode(path)
+            if path.startswith(links) or not (mode or self._disk.has_entry(path)):
+                continue
+            add_folders(path, manifest.files)
+            if stat.S_ISDIR(mode):
+                manifest.files.setdefault(path, FileEntry(path, _FOLDER))
+            elif not (path in extras.whole and self._add_readable(path, manifest)):
+                manifest.files[path] = FileEntry(path, stat.S_IFREG | stat.S_IMODE(mode))
+        return manifest.with_links(), [root, *{path for path in paths if not is_within(path, root)}]
+
+    def _add_readable(self, path: bytes, manifest: Manifest) -> bool:
+        try:
+            return self._add_file(path, manifest.files)
+        except OSError as error:
+            raise CannotShip(escape_surrogates(f"cannot ship {to_text(path)}: {error.strerror}")) from None
 
     def add(self, task: Task, roots: list[bytes], more: Sequence[bytes], manifest: Manifest) -> list[bytes]:
         """Adds its files and `more` to the manifest, and returns the paths that named them."""
@@ -83,7 +116,7 @@ class ManifestBuilder:
         paths = [path for path in paths if not re.fullmatch(rb"/dev/\w+|/(proc|sys)/.*", path)]
         results = task.judging.results
         for folder in (*roots, task.command.cwd, os.path.dirname(results.file or b"") if results else b""):
-            is_ours = any(_is_within(folder, root) for root in roots) and b"\0" not in folder
+            is_ours = any(is_within(folder, root) for root in roots) and b"\0" not in folder
             if is_ours and stat.S_ISDIR(self._disk.mode(folder)):
                 add_folders(folder + b"/", manifest.files)
         for path in paths:
@@ -139,10 +172,6 @@ def _check_count(files: dict[bytes, FileEntry]) -> None:
 
 def place_of(path: bytes) -> bytes:
     return b"/" + os.path.normpath(path).lstrip(b"/")
-
-
-def _is_within(path: bytes, root: bytes) -> bool:
-    return (path + b"/").startswith(root.rstrip(b"/") + b"/")
 
 
 def add_folders(path: bytes, files: dict[bytes, FileEntry]) -> None:

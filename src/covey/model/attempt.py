@@ -143,6 +143,10 @@ class Attempt(Struct, omit_defaults=True):
     """Whether `reason` quotes the line of output that says what went wrong."""
     missing_expected: str = ""
     """The expected file that did not exist, if it passed by printing nothing."""
+    reads: str = ""
+    """The digest of its ReadSet, if it was observed."""
+    declared: KeyParts = {}
+    """Its declared files as they were when it started, for --resume."""
 
     def set_error(self, reason: str) -> None:
         self.verdict = Verdict.ERROR
@@ -151,10 +155,11 @@ class Attempt(Struct, omit_defaults=True):
     def digests(self) -> list[str]:
         """Returns the digests of all the contents that this attempt refers to."""
         if not (self.stdout or self.stderr or self.diff or self.cases or self.children or self.files or self.members):
-            return []
+            return [self.reads] if self.reads else []
         outputs = [output.digest for output in (self.stdout, self.stderr) if output]
         outputs += [digest for member in self.members for digest in member.attempt.digests()]
-        return [*filter(None, (*outputs, self.diff, self.cases, self.children, *(f.digest for f in self.files)))]
+        files = (file.digest for file in self.files)
+        return [*filter(None, (*outputs, self.diff, self.cases, self.children, self.reads, *files))]
 
     def processes(self) -> list["Attempt"]:
         """Returns the attempts that occupied a slot: this one, or those of a gang's members."""

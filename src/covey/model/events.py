@@ -18,6 +18,8 @@ class RunStarted(Struct, frozen=True):
     """In a resumed run, the tasks that have their result already."""
     expected_seconds: Mapping[str, float] = {}
     """How long the longer tasks took before, by id."""
+    again: Mapping[str, int] = {}
+    """In a resumed run, how many results are dropped for each reason, so that their tasks run again."""
 
 
 class TasksAdded(Struct, frozen=True):

@@ -6,6 +6,9 @@ from msgspec import Struct, field
 
 from covey.model.task import Labels
 
+CACHE_BY_DEFAULT = "cache_by_default"
+"""The entry of a request's `forced` for --cache. Unlike the others, it yields to the suite's own `cache`."""
+
 
 class SuiteSource(Struct, omit_defaults=True):
     """Where a run's suite came from, so that it can be loaded again."""
@@ -71,3 +74,4 @@ class RunOptions(Struct):
     only: Labels = ()
     wait: float | None = None
     interface: str = ""
+    verify_cache: bool = False

@@ -121,6 +121,33 @@ class Task(Struct, omit_defaults=True):
     test: FoundTest | None = None
     is_resident: bool = False
     """Whether its runner's process takes one test after another."""
+    is_observed: bool = False
+    """With `cache`: whether its reads are observed where that is possible."""
+    is_declared: bool = False
+    """With `cache`: whether it has declared enough to be cached where they are not."""
+    volatile_env: list[str] = []
+
+    def essence(self) -> "Task":
+        """Returns a copy without its limits and its use of the cache, on which a pass does not depend."""
+        timeout = self.timeout if self.judging.xfail else None  # a timeout may be the known failure
+        demand = replace(self.demand, memory=0) if self.demand.memory else self.demand
+        return replace(
+            self,
+            timeout=timeout,
+            grace=DEFAULT_GRACE,
+            retries=0,
+            demand=demand,
+            cache=False,
+            is_observed=False,
+            is_declared=False,
+            volatile_env=[],
+        )
+
+    def allows(self, attempt: Attempt) -> bool:
+        """Says whether an attempt has stayed within this task's limits."""
+        is_in_time = not self.timeout or attempt.seconds <= self.timeout or bool(self.judging.xfail)
+        has_memory = not self.demand.memory or (attempt.peak_memory or 0) <= self.demand.memory
+        return is_in_time and has_memory and attempt.number - attempt.losses <= self.retries + 1
 
     @property
     def max_reruns(self) -> int:

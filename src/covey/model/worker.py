@@ -38,6 +38,15 @@ LOCAL_PREFETCH = PrefetchLimits(short=0.01, seconds=0.32, tasks=32)
 CLUSTER_PREFETCH = PrefetchLimits(short=0.12, seconds=0.7, tasks=512)
 
 
+class HostIdentity(Struct):
+    """What of a worker is in the key of each observed task, and whether it can observe."""
+
+    platform: bytes = b""
+    variables: dict[bytes, bytes] = {}
+    """The digest of each variable of its environment, since a value may be a secret."""
+    why_unobserved: str = ""
+
+
 class Worker(Struct):
     """A worker as the coordinator and the scheduler know it."""
 
@@ -61,6 +70,8 @@ class Worker(Struct):
     """Its transport's name for it, which is the same in every run."""
     work_folders: frozenset[str] = frozenset()
     """The names of the {work} folders that earlier runs have left in its own folder."""
+    identity: HostIdentity | None = None
+    """It is None for a local worker, whose coordinator looks only if it has to."""
 
     @property
     def host(self) -> str:

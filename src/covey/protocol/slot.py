@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from covey.model.attempt import Attempt, Contents, FileEntry, KeyParts
+from covey.model.reads import Observation, Observed
 from covey.model.task import HostDependencies, Task
 
 SLOT_REQUEST = b"+"
@@ -68,6 +69,7 @@ class StartTask(Struct, tag=0, array_like=True):
     work: dict[str, bytes] = {}  # the folders of {work} and {work.NAME}; a relative one is below SlotConfig.work
     batch: int = 0  # the number of the batch of tests that it is in, if any
     joins_batch: bool = False  # whether it is not that batch's first, and so uses the first one's folders and files
+    observation: Observation | None = None
 
 
 class PauseTask(Struct, tag=2, array_like=True):
@@ -99,7 +101,14 @@ class PreloadRunner(Struct, tag=21, array_like=True):
     listing: StartTask
 
 
-QueuedOrder = StartTask | ConfigureSlot | PreloadRunner
+class CheckReads(Struct, tag=22, array_like=True):
+    """The order to an idle slot to check reads of its host's own files."""
+
+    checkout: bytes
+    read_sets: Contents
+
+
+QueuedOrder = StartTask | ConfigureSlot | PreloadRunner | CheckReads
 """The orders that a slot takes one after another. The others apply at once."""
 SlotOrder = QueuedOrder | CancelTask | PauseTask | ReturnPrefetched | EndBatch
 
@@ -114,6 +123,8 @@ class AttemptFinished(Struct, tag=0, array_like=True):
     contents: Contents = {}
     host_parts: KeyParts | None = None  # for the order's `dependencies`, if they were the same before and after
     lacked: Prerequisite | None = None  # what it could not start without, or lost while it ran
+    observed: Observed | None = None
+    sent_later: list[str] = []  # the files that it has missed, and that the backend will send with its next start
 
 
 class SlotFailed(Struct, tag=1, array_like=True):
@@ -129,4 +140,11 @@ class TasksReturned(Struct, tag=2, array_like=True):
     ids: list[str]
 
 
-SlotReply = AttemptFinished | SlotFailed | TasksReturned
+class ReadsChecked(Struct, tag=23, array_like=True):
+    """The reply to CheckReads, with the first changed paths of each set."""
+
+    slot: int
+    changes: dict[str, list[bytes]]
+
+
+SlotReply = AttemptFinished | SlotFailed | TasksReturned | ReadsChecked

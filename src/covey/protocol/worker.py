@@ -11,8 +11,8 @@ from covey.model.attempt import Case, KeyParts
 from covey.model.device import DeviceState, OfferedDevice
 from covey.model.gang import NetworkInterface
 from covey.model.task import HostDependencies
-from covey.model.worker import HostInfo, WorkerConfig
-from covey.protocol.slot import AttemptFinished, SlotOrder, TasksReturned
+from covey.model.worker import HostIdentity, HostInfo, WorkerConfig
+from covey.protocol.slot import AttemptFinished, ReadsChecked, SlotOrder, TasksReturned
 from covey.version import __version__
 
 HEARTBEAT_TIMEOUT = 20.0
@@ -87,7 +87,7 @@ class WorkerWarning(Struct, tag=126, array_like=True):
 
 
 WorkerOrder = SlotOrder | AcquireDevice | ReleaseDevice | ReservePorts | ReleasePorts | ProbeHost
-WorkerReply = AttemptFinished | TasksReturned | DeviceUpdate | PortsReserved | HostProbed | WorkerWarning
+WorkerReply = AttemptFinished | TasksReturned | DeviceUpdate | PortsReserved | HostProbed | ReadsChecked | WorkerWarning
 
 
 class Version(Struct, tag=100, array_like=True):
@@ -113,6 +113,7 @@ class ConfigureWorker(Struct, tag=101, array_like=True):
     suite: FolderToken
     store: FolderToken
     store_path: bytes = b""
+    checkout: bytes = b""
 
 
 class WorkerReady(Struct, tag=102, array_like=True):
@@ -127,6 +128,7 @@ class WorkerReady(Struct, tag=102, array_like=True):
     devices: list[OfferedDevice]
     interfaces: list[NetworkInterface]
     work_folders: frozenset[str] = frozenset()
+    identity: HostIdentity | None = None
 
 
 class OpenRun(Struct, tag=103, array_like=True):

@@ -39,6 +39,7 @@ _REDRAW_INTERVAL = 0.1
 _MAX_QUEUED_LINES = 100_000
 _MAX_RUNNING_SHOWN = 5
 _BAR_WIDTH = 20
+_MAX_CAUSES = 5
 
 
 class ResultFormatter:
@@ -134,6 +135,11 @@ class ProgressDisplay:
         work = f"resumed with {event.tasks - ended:,} of {tasks} to go," if ended else tasks
         if not self._quiet:
             self._screen.print(f"Run {event.run}: {work} in {count(event.slots, 'slot')}")
+            causes = Counter(event.again)
+            for why, number in causes.most_common(_MAX_CAUSES):
+                self._screen.print(f"  {count(number, 'result')} dropped, to run again: {printable(why)}")
+            if rest := sum(number for _, number in causes.most_common()[_MAX_CAUSES:]):
+                self._screen.print(f"  {rest:,} more for other changes")
 
     def _on_device_changed(self, event: DeviceChanged) -> None:
         state = "held by another" if event.state == "queued" else event.state

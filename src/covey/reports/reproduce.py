@@ -8,7 +8,7 @@ import shlex
 from covey.model.command import SHELL, Command, Script, late_mark, quote, readable_script, shell_variable
 from covey.model.device import NO_DEVICE
 from covey.model.ids import root_id, without_repeat
-from covey.model.request import RunRequest
+from covey.model.request import CACHE_BY_DEFAULT, RunRequest
 from covey.model.result import Result, ResultOrigin, TaskRecord, origin_of, record_of
 from covey.model.task import NEEDS_PREFIX, Task
 from covey.model.text import to_bytes, to_text
@@ -72,7 +72,7 @@ def _selection_options(request: RunRequest) -> list[str]:
     for axis, values in request.selection.values.items():
         words += ["-s", f"{axis}=" + ",".join(value.replace(",", "\\,") for value in values)]
     for name, value in request.forced.items():
-        if value is not None:
+        if value is not None and name != CACHE_BY_DEFAULT:
             words += [f"--{name}", str(value)]
     return words
 

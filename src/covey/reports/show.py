@@ -75,7 +75,7 @@ def _recent(run: Run, id: str, paint: Palette, case: CaseResult | None = None) -
         with contextlib.suppress(KeyError):
             result = other.result(id)
             verdict = {each.name: each.verdict for each in result.cases()}[case.name] if case else result.verdict
-            found.append(f"{paint(verdict, colour_of(verdict))} ({other.number})")
+            found.append(f"{paint(verdict, colour_of(verdict))} ({other.number}{', cached' if result.cached else ''})")
         if len(found) == _MAX_RECENT:
             break
     return ", ".join(found)

@@ -12,6 +12,7 @@ from covey.model.result import Result, record_of, stands_for_children
 from covey.model.text import count, duration
 from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
 from covey.reports.detail import FailureCauses, headline
+from covey.reports.reads import CacheCauses
 from covey.reports.table import table
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
 from covey.store.run import Run, cached_count, matrix_of, notable_results, recorded_verdicts
@@ -45,14 +46,21 @@ class FinalSummary:
         self._cases = Counter[Verdict]()
         self._parents: dict[str, Verdict] = {}  # those that only sum up their children, and are not counted
         self._remarks: dict[str, _Remark] = {}
+        self._cache = CacheCauses()
+        self._cached_parents = 0
         self._more_remarks = 0
         self._skipped_for_need = 0
         self._skipped_example = ""
         for result in notable_results(run):
             self._add(result)
+        self._hits = cached_count(run) - self._cached_parents
 
     def _add(self, result: Result) -> None:
         self._cases.update(result.case_counts())
+        attempts = record_of(result).attempts
+        if attempts and attempts[0].cache_note and not stands_for_children(result):
+            self._cache.add(attempts[0].cache_note)
+        self._cached_parents += result.cached and stands_for_children(result)
         if stands_for_children(result):
             self._parents[result.id] = result.verdict
         elif result.verdict.red:
@@ -91,6 +99,7 @@ class FinalSummary:
         """Yields all that comes before the totals. `show_command` is how to call `covey show` for this run."""
         parts = (
             self._remark_lines(),
+            self._cache.lines(self._hits),
             self._cause_lines(show_command),
             _axis_table(self._run, self._parents, self._paint),
         )
@@ -127,7 +136,7 @@ class FinalSummary:
             yield paint(f"and {len(run.warnings) - _MAX_WARNINGS:,} more warnings", YELLOW)
         if self._cases:
             yield f"{count(self._cases.total(), 'case')}: {paint.counts(self._cases)}"
-        hits = cached_count(run)
+        hits = self._hits
         cached = f" ({hits:,} cached)" if hits else ""
         took = "" if run.seconds is None else f" in {duration(run.seconds)}"
         colour = GREEN if run.ok else RED

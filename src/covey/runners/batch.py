@@ -54,6 +54,7 @@ class BatchRunner(Runner):
     It holds the outcomes back until the process has ended, since a leak check or a global tear-down can still fail.
     """
 
+    CACHEABLE = True
     START_MARKER: re.Pattern[bytes]
     """What the program prints as it begins a test. Its first group is the name."""
 

@@ -56,6 +56,8 @@ tests = { ctest = "{work.build}" }
 class CTestRunner(Runner):
     """An adapter that gives each test a process, as CTest does."""
 
+    CACHEABLE = True
+
     @classmethod
     def detect(cls, folder: str) -> str | None:
         return _SUITE if os.path.exists(f"{folder}/CMakeLists.txt") else None
@@ -182,7 +184,7 @@ class CTestRunner(Runner):
         assert test.process
         cwd = test.process.cwd
         for file in rules.get("REQUIRED_FILES", ()):
-            if not os.path.exists(os.path.join(cwd, to_bytes(file))):
+            if not host.exists(os.path.join(cwd, to_bytes(file))):
                 raise RunnerError(f"not run: the required file {file} does not exist")
         argv = test.process.argv or self._command_now(test)
         env = self._environment(test.process.env, rules.get("changes", ()))

@@ -98,6 +98,9 @@ class Host(Protocol):
     def folder(self) -> bytes:
         """Returns a temporary folder that lasts as long as the adapter."""
 
+    def exists(self, path: bytes) -> bool:
+        """Says whether a path leads somewhere, and has the cache know that the result depends on that."""
+
     def note(self, text: str) -> None:
         """Adds a note to the current listing or test."""
 
@@ -112,6 +115,8 @@ class Runner(abc.ABC):
     """Whether its process takes one test after another. Its batches then grow while they run."""
     BUILDS = False
     """Whether listing builds the tests, which must then run where that was done."""
+    CACHEABLE = False
+    """Whether all that bears on its results is read by its processes, or looked for with `host.exists`."""
     SEVERAL_PATHS = False
     CONFIG_FILES: Sequence[str] = ()
     """The files that the runner looks for in its folder and above. They are shipped if they exist."""

@@ -33,7 +33,7 @@ class LitRunner(ResidentRunner):
         host = self.host
         folder = os.path.normpath(os.path.join(host.cwd, host.spec.paths[0]))
         while not host.spec.program and folder != os.path.dirname(folder):
-            if os.path.exists(folder + b"/CMakeCache.txt") and os.path.exists(folder + b"/bin/llvm-lit"):
+            if host.exists(folder + b"/CMakeCache.txt") and host.exists(folder + b"/bin/llvm-lit"):
                 return [folder + b"/bin/llvm-lit"]
             folder = os.path.dirname(folder)
         return host.spec.program or [b"lit"]

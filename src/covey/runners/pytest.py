@@ -8,7 +8,6 @@ from covey.model.found_test import FoundTest
 from covey.model.text import to_bytes
 from covey.runners.interface import Host, Process
 from covey.runners.resident import GUESTS, Message, ResidentRunner
-from covey.system.host import find_program
 
 _MAX_HELD_BYTES = 1 << 20
 _CONFIG_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
@@ -22,6 +21,7 @@ class PytestRunner(ResidentRunner):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
+        self._command: list[bytes] = []
         self._ordered_files: dict[bytes, None] = {}  # those listed so far whose tests rely on the tests before them
 
     @classmethod
@@ -33,10 +33,12 @@ class PytestRunner(ResidentRunner):
         return f'[tasks.pytest]\ntests = {{ pytest = "."{program} }}\n'
 
     def _program(self) -> list[bytes]:
-        with contextlib.suppress(OSError):
-            find_program(b"pytest", self.host.environment, self.host.cwd)
-            return self.host.spec.program or [b"pytest"]
-        return self.host.spec.program or [b"python3", b"-m", b"pytest"]
+        host = self.host
+        if not self._command:
+            folders = host.environment.get(b"PATH", os.defpath.encode()).split(b":")
+            is_on_path = not host.spec.program and any(host.exists(os.path.join(each, b"pytest")) for each in folders)
+            self._command = host.spec.program or ([b"pytest"] if is_on_path else [b"python3", b"-m", b"pytest"])
+        return self._command
 
     def launch(self, env: dict[bytes, bytes], only: FoundTest | None) -> Process:
         spec = self.host.spec

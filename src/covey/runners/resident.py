@@ -25,6 +25,7 @@ class ResidentRunner(Runner):
     """An adapter that starts its runner again whenever a test has ended it."""
 
     RESIDENT = True
+    CACHEABLE = True
     SEVERAL_PATHS = True
 
     def __init__(self, host: Host) -> None:

@@ -275,11 +275,8 @@ class TaskPlacer:
             is_batched = (
                 test.batch is not None and len(entry.attempts) == entry.losses and task.rerun and not own.exclusive
             )
-            batch = (
-                (parent.position, repr((test.batch, task.runner, task.command.cwd, task.command.env, task.services)))
-                if is_batched
-                else None
-            )
+            setting = task.runner, task.command.cwd, task.command.env, task.services, task.cache, entry.discarded
+            batch = (parent.position, repr((test.batch, setting))) if is_batched else None
             own = replace(own, locks=tuple(sorted(test.locks.items())), batch=batch)
         elif WORK in task.command.work and not places - {None}:
             name = table.config.work_name(task.id)
@@ -456,7 +453,9 @@ def _may_be_preloaded(entry: TaskEntry) -> bool:
     """Says whether a suite's runner needs nothing that only an allocation or an attempt would get it."""
     task = entry.task
     is_batched = bool(task.runner and task.runner.batch)
-    return is_batched and not (task.demand.memory or task.demand.gpus or task.services or task.command.needs)
+    return is_batched and not (
+        task.demand.memory or task.demand.gpus or task.services or task.command.needs or task.cache
+    )
 
 
 def _may_be_prefetched(entry: TaskEntry) -> bool:

@@ -22,6 +22,7 @@ from covey.server.index import RunEntry
 from covey.server.job_connection import start_job
 from covey.server.job_protocol import JobDone, WriteReport
 from covey.server.state import ServerState
+from covey.store.cache import SUBSETS_OF
 from covey.store.database import Database
 from covey.store.run import RowKind, Run
 from covey.system.fs import remove_tree
@@ -72,10 +73,17 @@ class ServedRun(Run):
         return super()._earlier() if self._compares else iter(())
 
 
+_IS_AMONG_READ_SETS = f"""WITH RECURSIVE used (digest) AS (
+    SELECT digest FROM uses WHERE owner = ?
+    UNION SELECT uses.digest FROM used JOIN uses ON owner = '{SUBSETS_OF}' || used.digest
+) SELECT 1 FROM used WHERE digest = ? LIMIT 1"""
+
+
 def content_of(database: Database, number: int, digest: str) -> bytes | IO[bytes]:
     """Returns an output or file of this run, as bytes or an open file, once it is found to match its hash."""
     # The store has its owner's other runs too, which the user may not be allowed to see.
-    if not database.query("SELECT 1 FROM uses WHERE owner = ? AND digest = ?", (number, digest)):
+    is_own = database.query("SELECT 1 FROM uses WHERE owner = ? AND digest = ?", (number, digest))
+    if not (is_own or database.query(_IS_AMONG_READ_SETS, (number, digest))):
         raise NotFound(f"run {number} has no such content")
     if rows := database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
         return verify_content(rows[0][0], digest, database.label)

@@ -7,7 +7,7 @@ import re
 import stat
 import time
 from collections.abc import Callable
-from typing import IO, Protocol
+from typing import IO, TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
@@ -27,6 +27,9 @@ from covey.slot.results_files import FileSnapshot, ResultsFiles
 from covey.slot.spawn import CannotStart, spawn
 from covey.slot.workspace import Workspace
 from covey.system.fs import remove_tree
+
+if TYPE_CHECKING:
+    from covey.observing.observer import Observer
 
 _MAX_CHILDREN_BYTES = 32 << 20
 _JUDGING_SECONDS = 60
@@ -55,6 +58,7 @@ class AttemptRunner:
         self.record = Attempt(start.attempt, Verdict.ERROR, worker=config.worker, slot=config.slot, started=time.time())
         self.contents: Contents = {}
         self.proxy: ProxyControl | None = None
+        self.observer: Observer | None = None
         spec = start.task.judging
         is_judged = spec.expect or spec.metrics or spec.case_rules or (spec.results and spec.results.file is None)
         self.stdout = OutputCapture(config.spool if is_judged else None)
@@ -72,6 +76,10 @@ class AttemptRunner:
         for wrapper in self._wrappers:
             run = functools.partial(wrapper.run, run)
         return run()
+
+    def has_process(self) -> bool:
+        """Says whether a process of the attempt lives on for the next."""
+        return False
 
     def _run_unwrapped(self) -> AttemptFinished:
         record = self.record
@@ -158,7 +166,7 @@ class AttemptRunner:
             pipes[err_reader] = self.stderr
         started = self.inbox.clock()
         try:
-            pid = spawn(command, self.config, out_writer, err_writer)
+            pid = spawn(command, self.config, out_writer, err_writer, self.observer)
             self.inbox.cancel = self.inbox.cancel or self.start.cancel
             monitor = TaskMonitor(self.task, pid, pipes, self.inbox, self.proxy)
             record.seconds = monitor.run(started, self.start.min_seconds)

@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import msgpack
 
@@ -47,6 +47,7 @@ class SlotInbox:
         self.kept = 0  # how many of the first prefetched tasks cannot be returned, since a runner has them
         self.ended_batch = 0
         self._for_kept: dict[str, CancelTask | PauseTask] = {}  # orders that wait until their task is the current one
+        self._handlers: dict[int, Callable[[], None]] = {}
         self._slot = 0
         self._current: QueuedOrder | None = None
         self._deadline: float | None = None
@@ -80,10 +81,33 @@ class SlotInbox:
         if fd == self._wakeup:
             os.read(fd, 4096)
             return
+        if fd != self.channel.fd:
+            if handler := self._handlers.get(fd):  # an earlier one of the same poll may have removed it
+                handler()
+            return
         self._receive()
         if self.channel.closed:
             self.poller.unregister(fd)
             self._set_cancel(CancelTask("", "covey is gone", at_once=True))
+
+    def watch(self, fd: int, handler: Callable[[], None]) -> None:
+        """Makes a descriptor one of the inbox's own, for which `handle_ready` calls the handler."""
+        self._handlers[fd] = handler
+        self.poller.register(fd, select.POLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        del self._handlers[fd]
+        self.poller.unregister(fd)
+
+    def abort(self, reason: str) -> None:
+        """Has the current task killed."""
+        self._set_cancel(CancelTask("", reason, at_once=True))
+
+    def is_cancelled(self) -> bool:
+        """Reads the orders that have come, for work that does not poll, and says whether it is to end."""
+        if not self.channel.closed and any(fd == self.channel.fd for fd, _ in self.poller.poll(0)):
+            self.handle_ready(self.channel.fd)
+        return bool(self.cancel)
 
     def return_prefetched(self) -> None:
         """Lets other slots have the tasks that are queued here."""

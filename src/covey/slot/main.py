@@ -8,7 +8,7 @@ from importlib import import_module
 from covey.files.copies import NeededFolders, ShippedFiles
 from covey.model.errors import RunError
 from covey.model.task import DEFAULT_GRACE
-from covey.protocol.slot import ConfigureSlot, PreloadRunner, SlotFailed, StartTask
+from covey.protocol.slot import CheckReads, ConfigureSlot, PreloadRunner, SlotFailed, StartTask
 from covey.slot.attempt import AttemptRunner
 from covey.slot.inbox import SlotInbox
 from covey.slot.workspace import Workspace, slot_file
@@ -16,6 +16,7 @@ from covey.system.host import native
 from covey.system.processes import end_spared
 
 WRAPPERS: dict[str, Callable[[StartTask], object]] = {
+    "covey.slot.observation": lambda start: start.observation,
     "covey.slot.device": lambda start: start.daemons,
 }
 """For each wrapper, the outermost first: the module whose `wrapper(runner)` makes it, and which tasks need it."""
@@ -37,7 +38,12 @@ def serve(connection: socket.socket) -> None:
         shipped = stack.enter_context(contextlib.closing(ShippedFiles(config)))
         stack.callback(end_spared, DEFAULT_GRACE)
         adapters = None
-        while isinstance(order := inbox.next_order(), StartTask | PreloadRunner):
+        while isinstance(order := inbox.next_order(), StartTask | PreloadRunner | CheckReads):
+            if isinstance(order, CheckReads):
+                from covey.slot.observation import check_reads
+
+                inbox.channel.send(check_reads(order, config, inbox))
+                continue
             start = order if isinstance(order, StartTask) else order.listing
             workspace = Workspace(needed, shipped)
             if start.task.runner and not adapters:

@@ -6,6 +6,7 @@ import os
 import select
 import signal
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -22,6 +23,9 @@ from covey.slot.monitor import OutputSink, TaskMonitor
 from covey.slot.spawn import spawn
 from covey.system.fs import try_lock
 from covey.system.processes import new_mark, send_signal, spare
+
+if TYPE_CHECKING:
+    from covey.observing.observer import Observer
 
 _DETACH_SECONDS = 0.1  # for a daemon to fork for the last time
 _MIN_CLEANUP_SECONDS = 5.0
@@ -81,6 +85,7 @@ class RunnerProcess(TaskMonitor):
         linger: float,
         timeout_signal: tuple[int, float] | None,
         is_interrupted_first: bool,
+        observer: "Observer | None",
     ) -> None:
         """Starts the command with only its own `env`, or raises CannotStart."""
         self.has_ended = False
@@ -102,7 +107,7 @@ class RunnerProcess(TaskMonitor):
         if on_stdout:
             pipes[out_reader] = _CallbackSink(on_stdout)
         try:
-            pid = spawn(command, config, out_writer, err_writer)
+            pid = spawn(command, config, out_writer, err_writer, observer)
         except BaseException:
             self._close_pipes()
             raise

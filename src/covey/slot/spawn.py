@@ -5,12 +5,16 @@ import errno
 import functools
 import os
 import signal
+from typing import TYPE_CHECKING
 
 from covey.model.command import Command
 from covey.model.text import to_text
 from covey.protocol.slot import Prerequisite, SlotConfig
 from covey.system.host import command_argv, find_program
 from covey.system.limits import start_failure_cause
+
+if TYPE_CHECKING:
+    from covey.observing.observer import Observer
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _ADVICE = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long values in a file)"}
@@ -24,7 +28,7 @@ class CannotStart(Exception):
         self.lacked = lacked
 
 
-def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int) -> int:
+def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int, observer: "Observer | None" = None) -> int:
     """Starts the command and returns its id. It leads a new session, so it has no terminal to disturb or wait for."""
     environment = config.environment
     if command.cwd != config.start_folder and b"PWD" in environment:
@@ -40,6 +44,11 @@ def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int) -> int
     stdin = _open_stdin(command.stdin) if command.stdin else None
     try:
         program = argv[0] if b"/" in argv[0] else find_program(argv[0], environment)
+        if observer:
+            observer.note_lookup(command.cwd)
+            if program is not argv[0]:
+                observer.note_search(argv[0], environment, command.cwd)
+            return observer.start(lambda: _execute(program, argv, environment, stdin, stdout, stderr))
         start = _with_posix_spawn if _posix_spawn_has_setsid() else _with_subprocess
         return start(program, argv, environment, stdin, stdout, stderr)
     except OSError as error:
@@ -100,6 +109,20 @@ def _with_subprocess(
     )
     process.returncode = 0  # the slot reaps it, so Popen must not
     return process.pid
+
+
+def _execute(
+    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], stdin: int | None, stdout: int, stderr: int
+) -> None:
+    """Does in a fork what the two above have the C library do."""
+    os.setsid()
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
+    if stdin is not None:
+        os.dup2(stdin, 0)
+    os.execve(program, argv, environment)
 
 
 def _open_stdin(candidates: list[bytes]) -> int:

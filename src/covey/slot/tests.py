@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -44,6 +45,7 @@ class RunnerHost:
         self.cwd = task.command.cwd
         self.environment = attempt.config.environment | task.command.env
         self.workspace = attempt.workspace
+        self.observer = attempt.observer
         self.first = attempt.start
         self.batch = attempt.start.batch
         self.is_batched = bool(self.batch)
@@ -111,6 +113,7 @@ class RunnerHost:
                     linger=linger,
                     timeout_signal=timeout_signal,
                     is_interrupted_first=is_interrupted_first,
+                    observer=self.observer,
                 )
         except CannotStart as error:
             raise RunnerError(str(error)) from None
@@ -148,6 +151,11 @@ class RunnerHost:
         self._folder = self._folder or make_folder(self._config.scratch_prefix, "runner")
         return self._folder
 
+    def exists(self, path: bytes) -> bool:
+        if self.observer:
+            self.observer.note_lookup(os.path.join(self.cwd, path))
+        return os.path.exists(os.path.join(self.cwd, path))
+
     def note(self, text: str) -> None:
         self.notes.append(text)
 
@@ -171,6 +179,8 @@ class RunnerHost:
             self.runner.close()
         finally:
             self.end_process()
+            if self.observer:
+                self.observer.close()
         with contextlib.suppress(OSError):
             if self._folder:
                 remove_tree(self._folder)
@@ -211,7 +221,9 @@ def _setting(start: StartTask) -> tuple[object, ...]:
     """Returns all that a runner's process has from the order that started it."""
     task = start.task
     env = {name: value for name, value in task.command.env.items() if name not in start.gpu_env}
-    return task.runner, task.command.cwd, env, task.command.late, task.command.needs, start.work, start.cpus, start.gpus
+    places = task.command.cwd, task.command.late, task.command.needs, start.work, start.files
+    observing = start.observation and start.observation.is_for_cache
+    return task.runner, env, places, start.cpus, start.gpus, observing
 
 
 class RunnerSlot:
@@ -255,6 +267,10 @@ class _AdapterAttempt(AttemptRunner):
     ) -> None:
         super().__init__(start, config, inbox, workspace)
         self._slot = slot
+        self.observer = slot.host.observer if slot.host else None
+
+    def has_process(self) -> bool:
+        return bool(self._slot.host and self._slot.host.observer is self.observer)
 
     def run(self) -> AttemptFinished | TasksReturned:
         start = self.start

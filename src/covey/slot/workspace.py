@@ -7,6 +7,7 @@ from covey.model.attempt import WORKSPACE
 from covey.model.command import fill_late
 from covey.model.device import DEVICE_PREFIX, NO_DEVICE
 from covey.model.gang import GANG_PREFIX
+from covey.model.ids import root_id
 from covey.model.task import NEEDS_PREFIX, WORK, Task, map_paths
 from covey.model.text import to_text
 from covey.protocol.slot import SlotConfig, StartTask
@@ -41,8 +42,9 @@ class Workspace:
                 elif name == WORKSPACE and start.work:  # a build tree holds the paths of its sources
                     owner = min(start.work, key=lambda each: each == WORK)
                     folder = os.path.join(config.work, start.work[owner]) + b".files"
-                    if not start.task.test:
-                        update_lasting_copy(folder, start.files or [], config.store, start.task.id)
+                    if start.files is not None:
+                        owner = root_id(start.task.id) if start.task.runner else start.task.id
+                        update_lasting_copy(folder, start.files, config.store, owner)
                     self.values[name] = folder
                 elif name == WORKSPACE:
                     self.values[name] = self._shipped.folder(start.files or [])

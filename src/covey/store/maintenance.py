@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from covey.files.blobs import list_blobs
 from covey.model.errors import CoveyError, InputError
-from covey.store.cache import forget_keys
+from covey.store.cache import SUBSETS_OF, forget_keys
 from covey.store.database import LOGS_FOLDER, Database
 from covey.store.liveness import clean_dead_runs, is_in_use, store_lock
 from covey.store.run import Run, run_numbers
@@ -18,6 +18,13 @@ from covey.system.walk import describe_error
 
 _RUNS_PER_SWEEP = 10  # old runs are removed in groups, since a sweep reads the whole index
 _ROWS_PER_DELETE = 20_000  # so that readers get their turn, and a nearly full disk has space for the journal
+_IS_LINK = f"(owner >= '{SUBSETS_OF}' AND owner < '{SUBSETS_OF}g')"
+_LINKS_OF_UNUSED_SETS = f"""uses WHERE {_IS_LINK} AND substr(owner, 2) NOT IN (
+    WITH RECURSIVE used (digest) AS (
+        SELECT digest FROM uses WHERE NOT {_IS_LINK}
+        UNION SELECT uses.digest FROM used JOIN uses ON owner = '{SUBSETS_OF}' || used.digest
+    ) SELECT digest FROM used
+)"""
 _NEXT_RUN = "SELECT min(run) FROM results WHERE run > ?"
 
 
@@ -115,6 +122,7 @@ def _sweep(database: Database) -> int:
             pass
     delete("results WHERE run < 0 AND -run NOT IN (SELECT number FROM runs)")  # see RunWriter.add_fallback
     delete("history WHERE run NOT IN (SELECT number FROM runs)")
+    delete(_LINKS_OF_UNUSED_SETS)
     delete("contents WHERE digest NOT IN (SELECT digest FROM uses)")
     database.vacuum()
     return freed

@@ -30,7 +30,9 @@ _PAGE_ROWS = 1000
 _COLUMNS = "position, id, verdict, reason, task, attempts"
 RowKind = Literal["all", "notable", "verdicts"]
 _FullRows = list[tuple[int, str, str, str, bytes, bytes]]
-_HAS_DETAILS = " OR ".join(f"instr(attempts, CAST('{key}' AS BLOB))" for key in ("case_counts", "notes", "children"))
+_HAS_DETAILS = " OR ".join(
+    f"instr(attempts, CAST('{key}' AS BLOB))" for key in ("case_counts", "notes", "children", "cache_note")
+)
 _ROW_QUERIES: dict[RowKind, tuple[str, str, Any]] = {  # the columns, the condition, and the type of the rows
     "all": (_COLUMNS, "1", _FullRows),
     "notable": (_COLUMNS, f"(verdict != 'pass' OR {_HAS_DETAILS})", _FullRows),

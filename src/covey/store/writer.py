@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from covey.model.errors import RunError
 from covey.model.matrix import Matrix
 from covey.model.request import RunRequest
 from covey.model.result import TaskRecord
-from covey.store.cache import CacheChange, update_cache
+from covey.store.cache import CacheChange, link_read_sets, update_cache
 from covey.store.database import Database, for_each_row, rest_of_result, with_checksum
 from covey.store.history import update_history
 from covey.store.liveness import RunLock
@@ -30,6 +30,7 @@ class _PendingWrites(Struct):
 
     records: list[TaskRecord] = []
     contents: Contents = {}
+    read_sets: Contents = {}
     cache: list[CacheChange] = []
     size: int = 0
 
@@ -52,20 +53,26 @@ class RunWriter:
         self._thread = threading.Thread(target=self._write_batches, name="covey-store", daemon=True)
         self._thread.start()
 
-    def add(self, record: TaskRecord, contents: Contents | None, cache: CacheChange | None) -> None:
+    def add(self, record: TaskRecord, contents: Contents | None, cache: Sequence[CacheChange]) -> None:
         """Queues a result, and waits only if the disk is far behind."""
         with self._lock:
             batch = self._batch
             batch.records.append(record)
             batch.size += _ROW_BYTES
             if cache:
-                batch.cache.append(cache)
+                batch.cache += cache
             if contents:
                 batch.contents |= contents
                 batch.size += sum(map(len, contents.values()))
             if batch.size > _MAX_BATCH_BYTES:
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._batch is not batch or self.failure)
+
+    def add_to_cache(self, changes: list[CacheChange], read_sets: Contents) -> None:
+        with self._lock:
+            self._batch.cache += changes
+            self._batch.contents |= read_sets
+            self._batch.read_sets |= read_sets
 
     def add_fallback(self, record: TaskRecord) -> None:
         """Stores at once the result that a task gets if covey dies while it runs, under the negated run number."""
@@ -93,7 +100,7 @@ class RunWriter:
                 self._batch = _PendingWrites()
                 self._changed.notify_all()
             try:
-                if batch.records:
+                if batch.records or batch.cache or batch.read_sets:
                     self._write(batch)
             except Exception as error:
                 with self._lock:
@@ -115,6 +122,7 @@ class RunWriter:
             for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
             for_each_row(connection, "INSERT OR REPLACE INTO results {}", rows)
             update_history(connection, number, batch.records, self._in_history)
+            link_read_sets(connection, batch.read_sets)
             update_cache(connection, batch.cache)
             if ending:
                 update = """UPDATE runs SET ended = ifnull(resumed, started) + ?,

@@ -22,7 +22,7 @@ from covey.model.task import (
 )
 from covey.model.text import escape_surrogates, to_text
 from covey.suite.axes import Axes
-from covey.suite.fields import AmountTemplate, Fields
+from covey.suite.fields import DECLARED, AmountTemplate, Fields
 from covey.suite.place import Place
 from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, glob_escape
 
@@ -60,7 +60,6 @@ def build_task(
     task = Task(id, command, _judging(fields, case_rules, axes, lookup), fields.timeout)
     task.grace = DEFAULT_GRACE if fields.grace is None else fields.grace
     task.retries = fields.retries or 0
-    task.cache = fields.cache or False
     task.rerun = fields.rerun is not False
     if fields.cpus is not None or fields.memory or fields.gpus or fields.labels or fields.device:
         task.demand = _demand(fields, lookup)
@@ -74,9 +73,19 @@ def build_task(
         task.inputs += [pattern for service in task.services for pattern in service.inputs]
     if fields.gang:
         fields.gang.add_to(task, lookup)
-    if task.cache and fields.tools is None and command.is_shell_text:
-        raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
+    if fields.cache or (fields.cache is None and fields.cache_by_default):
+        _set_cache(task, fields, place)
     return task
+
+
+def _set_cache(task: Task, fields: Fields, place: Place) -> None:
+    lacks_tools = fields.tools is None and task.command.is_shell_text
+    if lacks_tools and fields.cache == DECLARED:
+        raise place.error('a cached shell string must declare the programs it calls: add tools = ["cc"], or tools = []')
+    task.cache = True
+    task.is_observed = fields.cache != DECLARED and task.rerun  # observing may call for a second start
+    task.is_declared = not lacks_tools and bool(fields.cache or fields.inputs is not None or fields.tools is not None)
+    task.volatile_env = fields.volatile_env or []
 
 
 def _task_with_runner(id: str, fields: Fields, late: list[str], axes: Axes, point: Point, place: Place) -> Task:
@@ -95,7 +104,8 @@ def _task_with_runner(id: str, fields: Fields, late: list[str], axes: Axes, poin
     task.command.argv = [*(program or task.command.argv), *args, *paths]
     task.runner = RunnerSpec(tests.kind, paths, program, args, tests.batch)
     task.is_resident = tests.is_resident
-    task.cache = False
+    task.cache = task.is_observed = task.is_observed and tests.is_cacheable
+    task.is_declared = False
     if fields.inputs is None:  # they matter only where files are shipped
         task.inputs.append(glob_escape(axes.root_path) + b"/*")
         task.inputs += [glob_escape(os.path.join(task.command.cwd, path)) for path in paths if b"\0" not in path]

@@ -67,7 +67,7 @@ def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fie
                 if used != WORK and used not in work:
                     raise place.error(f"{{{used}}} is not its parent's {{work}}, nor one that its parent names")
                 task.command.work[used] = work.get(used, id)
-                task.cache = False
+                task.is_declared = False
         task.inputs += parent.inputs
         children.append(ChildTask(task, [indexes[need] for need in siblings[name]]))
     in_order_of_needs(siblings, whole)

@@ -11,7 +11,7 @@ from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.axes import Axes
 from covey.suite.build import build_task
-from covey.suite.fields import FIELDS, AmountTemplate, Fields, parse_fields
+from covey.suite.fields import DECLARED, FIELDS, AmountTemplate, Fields, parse_fields
 from covey.suite.place import Place
 from covey.suite.rules import Rule, RuleIndex, apply_rules
 from covey.suite.template import Placeholder, PlaceholderScope, axes_in, glob_escape, late_in, needs_in, placeholders_in
@@ -19,7 +19,7 @@ from covey.suite.template import Placeholder, PlaceholderScope, axes_in, glob_es
 KEYS = (*FIELDS, "over", "rules", "needs")
 DEVICE_MISSING = 'it has no device, and would run on the host; add device = "KEY"'
 _GANG_ONLY_KEYS = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
-_NOT_FOR_TESTS = ("run", "stdin", "exit", "expect", "results", "metrics", "cache", "device", "gang")
+_NOT_FOR_TESTS = ("run", "stdin", "exit", "expect", "results", "metrics", "device", "gang")
 _CHECK_DEFAULTS = Fields({"timeout": 30.0, "output": "merged"})
 
 
@@ -133,8 +133,9 @@ class TaskDefinition:
         for key, value in {"exact": own.exact, "scrub": own.scrub, "loose": own.loose}.items():
             if value and "expect" not in self.used:  # or the user would believe that the output is judged
                 raise (self.place / key).error(f"`{key}` has no effect without `expect`; add it")
-        if own.cache and self._work:
-            raise (self.place / "cache").error("the cache does not know what is in {work}; leave one of them out")
+        if own.cache == DECLARED and (self._work or self.has_tests):
+            unknown = "what tests read" if self.has_tests else "what is in {work}"
+            raise (self.place / "cache").error(f"nothing declares {unknown}; write cache = true")
         if own.where == "device" and "device" not in self.used:
             raise (self.place / "where").error(DEVICE_MISSING)
 
@@ -202,7 +203,7 @@ class TaskDefinition:
         if WORK in self._work and WORK in task.command.late:
             task.command.work[WORK] = id
         if task.command.work:
-            task.cache = False
+            task.is_declared = False
         for axis in self._file_axes:
             task.inputs.append(glob_escape(self._axes.in_root(to_bytes(unescape(point[axis])))))
         return task

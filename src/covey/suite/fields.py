@@ -43,6 +43,9 @@ class ResultsTemplate(Struct):
     file: Template | None
 
 
+DECLARED = "declared"
+
+
 class TestsTemplate(Struct):
     """The field `tests`."""
 
@@ -53,6 +56,7 @@ class TestsTemplate(Struct):
     batch: bool
     builds: bool
     is_resident: bool
+    is_cacheable: bool
     config_files: list[str]
 
 
@@ -115,6 +119,7 @@ def _tests(value: object, place: Place, scope: PlaceholderScope) -> TestsTemplat
         batch=batch,
         builds=adapter.BUILDS,
         is_resident=adapter.RESIDENT,
+        is_cacheable=adapter.CACHEABLE,
         config_files=[*adapter.CONFIG_FILES],
     )
 
@@ -275,6 +280,16 @@ def _labels(value: object, place: Place, scope: PlaceholderScope) -> dict[str, l
     return dict(sorted(labels.items()))
 
 
+def _cache(value: object, place: Place, _scope: PlaceholderScope) -> bool | str:
+    if not isinstance(value, bool) and value != DECLARED:
+        raise place.error(f'expected true, false or "{DECLARED}"')
+    return value if isinstance(value, bool) else DECLARED
+
+
+def _variable_patterns(value: object, place: Place, _scope: PlaceholderScope) -> list[str]:
+    return [scalars.string(*item, "a variable's name") for item in place.each(value)]
+
+
 _boolean = _scalar(scalars.boolean)
 _seconds = _scalar(scalars.seconds, zero=True)
 _output = _scalar(scalars.choice, valid=("stdout", "merged"))
@@ -330,7 +345,8 @@ class Fields:
     retries = Field(_retries, "int", "Further attempts after `fail` or `timeout`.")
     inputs = Field(_early_paths, "Paths", "Globs of the files that it reads, for the cache, workers and devices.")
     tools = Field(_early_paths, "Paths", "The programs that it calls, for the cache and for choosing workers.")
-    cache = Field(_boolean, "bool", "Reuses its result while nothing that it depends on has changed.")
+    cache = Field(_cache, 'bool | Literal["declared"]', "Reuses its result while nothing that it has read has changed.")
+    volatile_env = Field(_variable_patterns, "Texts", "Further variables, by name or glob, that the cache leaves out.")
     metrics = Field(_metrics, "Metrics | Off", "Numbers that it must report, each by a regex with one group.")
     cpus = Field(_amount(_cpus), "int | str", 'The cores that it takes, or `"all"`; by default 1.')
     memory = Field(_amount(_scalar(scalars.size)), "int | str", 'What it takes, such as `"4G"`.')
@@ -341,6 +357,7 @@ class Fields:
     gang = Field(_gang, "GangFields | Unchecked | Off", "Makes it ranked members that start together.")
     labels = Field(_labels, "Labels", "Which workers may take it.")
     rerun = Field(_boolean, "bool", "Whether it may run again after its worker is lost; by default it may.")
+    cache_by_default: int | None = None  # --cache
 
     def __init__(self, parsed: dict[str, Any]) -> None:
         self.__dict__ = parsed

@@ -9,7 +9,7 @@ from covey.model.device import NO_DEVICE, Device
 from covey.model.errors import InputError
 from covey.model.ids import task_name, without_repeat
 from covey.model.matrix import Point, points
-from covey.model.request import Selection
+from covey.model.request import CACHE_BY_DEFAULT, Selection
 from covey.model.result import TaskRecord
 from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, to_text
@@ -83,7 +83,13 @@ class Plan:
             "device" in self.used_fields or self.has_gangs or self.devices or axes.scope.services
         )
         """Whether its tasks may have devices, services or gangs."""
-        self.may_cache = "cache" in self.used_fields or self.adds_children
+        self.may_cache = "cache" in self.used_fields or CACHE_BY_DEFAULT in forced or self.adds_children
+        self.needed = {name for definition in self._definitions.values() for name in definition.needs}
+        """The names of the tasks that another of the suite needs, selected or not."""
+        self.plainly_needed = {
+            name for each in self._definitions.values() for name in {*each.needs} - {*each.uses_out_of}
+        }
+        """Those of them whose {out} or {work} such a task does not name."""
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
         self._reported_cases: set[str] = set()
         self._matched_rules: set[str] = set()

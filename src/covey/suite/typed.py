@@ -119,7 +119,8 @@ class _GeneratedTaskKeys(TypedDict, total=False):
     retries: int
     inputs: Paths
     tools: Paths
-    cache: bool
+    cache: bool | Literal["declared"]
+    volatile_env: Texts
     metrics: Metrics | Off
     cpus: int | str
     memory: int | str

@@ -11,8 +11,9 @@ from typing import NoReturn
 
 from msgspec import Struct, json, msgpack
 
-from covey.files.cache_key import CacheKeyBuilder
-from covey.files.inputs import FileStamp, Uncacheable
+from covey.files.digests import DigestCache, FileStamp
+from covey.files.host_parts import HostParts, host_identity
+from covey.files.inputs import Uncacheable
 from covey.model.errors import CoveyError
 from covey.model.task import HostDependencies
 from covey.model.text import escape_surrogates, signal_name, to_bytes
@@ -90,7 +91,7 @@ class Agent:
         self.name = config.name or host.host_name()
         self._config = config
         self._environment = task_environment()
-        self._keys = CacheKeyBuilder(self._environment, is_interrupted=lambda: False)
+        self._host_parts = HostParts(self._environment, DigestCache(is_interrupted=lambda: False))
         self._heartbeat = Heartbeat()
         self._is_open = False
         self._outbox: list[p.FromAgent] = []
@@ -219,7 +220,7 @@ class Agent:
     def _probe(self, slot: int, dependencies: HostDependencies) -> tuple[p.HostProbed, dict[bytes, FileStamp]]:
         stamps: dict[bytes, FileStamp] = {}
         try:
-            return p.HostProbed(slot, dependencies, self._keys.host_parts(dependencies, stamps)), stamps
+            return p.HostProbed(slot, dependencies, self._host_parts.of(dependencies, stamps)), stamps
         except Uncacheable as error:
             return p.HostProbed(slot, dependencies, {}, escape_surrogates(str(error))), stamps
 
@@ -239,6 +240,7 @@ class Agent:
             devices=worker.devices,
             interfaces=worker.interfaces,
             work_folders=home.work_folders(self._home, message.store_path),
+            identity=host_identity(self._environment, message.checkout),
         )
         self._reply(ready)
         self._renew(time.monotonic())

@@ -27,6 +27,8 @@ _LONG_QUEUE = 20
 _BATCHING_SECONDS = 0.006
 _DECODER: msgpack.Decoder[p.SlotReply] = msgpack.Decoder(p.SlotReply)
 
+Reply = p.AttemptFinished | p.TasksReturned | p.ReadsChecked
+
 
 def check_open_file_limit(slots: int) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -53,7 +55,7 @@ class SlotPool:
     def send(self, slot: int, order: p.SlotOrder) -> None:
         """Sends an order. Prefetched tasks gather until the next `flush`, and travel together."""
         is_urgent = True
-        if slot not in self._channels and isinstance(order, p.StartTask | p.PreloadRunner):
+        if slot not in self._channels and isinstance(order, p.StartTask | p.PreloadRunner | p.CheckReads):
             self._start_slot(slot)
         if isinstance(order, p.StartTask):
             is_urgent = not self.queues[slot]
@@ -75,13 +77,13 @@ class SlotPool:
             if not self._channels[slot].unsent:
                 self._unflushed.remove(slot)
 
-    def wait(self, seconds: float) -> list[p.AttemptFinished | p.TasksReturned]:
+    def wait(self, seconds: float) -> list[Reply]:
         self.flush()
         if self._unflushed:
             seconds = min(seconds, 0.001)
         elif seconds and self.queues and all(len(queue) > _LONG_QUEUE for queue in self.queues.values()):
             time.sleep(_BATCHING_SECONDS)  # waking for each result would cost more than dealing with it
-        replies: list[p.AttemptFinished | p.TasksReturned] = []
+        replies: list[Reply] = []
         for fd, _ in self.poller.poll(seconds * 1000):
             if fd not in self._slot_of_fd:
                 continue
@@ -95,7 +97,7 @@ class SlotPool:
                     if start.gpus and self._gpus:
                         reply.attempt.gpus = ",".join(self._gpus.entries[index] for index in start.gpus)
                     self._started[slot] = reply.attempt.started + reply.attempt.seconds
-                else:
+                elif isinstance(reply, p.TasksReturned):
                     returned = set(reply.ids)
                     self.queues[slot] = deque(start for start in self.queues[slot] if start.task.id not in returned)
                 replies.append(reply)
@@ -146,12 +148,12 @@ class SlotPool:
         self._unflushed.discard(slot)
         close_connection(channel.connection)
 
-    def _on_slot_killed(self, slot: int) -> list[p.AttemptFinished | p.TasksReturned]:
+    def _on_slot_killed(self, slot: int) -> list[Reply]:
         """Returns the replies that the slot can no longer send."""
         queue = self.queues[slot]
         self._close_slot(slot)
         if not queue:
-            return []
+            return [p.ReadsChecked(slot, {})]  # in case that it was asked
         running = queue.popleft()
         reason = "the process that watched it was killed"
         seconds = max(0.0, time.time() - self._started[slot])

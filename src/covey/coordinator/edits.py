@@ -1,0 +1,61 @@
+"""Finds the files of a checkout that were edited since a run, whose results may depend on them unseen."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+from collections.abc import Iterator
+
+from covey.coordinator.resume import ResumeState
+from covey.model.text import escape_surrogates, join_truncated, to_text
+from covey.store.run import Run, request_of
+from covey.system.walk import ignore_error, walk
+
+_MAX_UNTRACKED_FILES = 50_000
+_OF_A_RUN = (b".jsonl", b".xml", b".html", b".log", b".pyc")  # what is written after its last result
+
+
+def warn_of_edits(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -> list[str]:
+    """Returns a warning if a file was edited that is not the suite's, and has not made a task run again."""
+    paths = _tracked_files(checkout)
+    since = run.started
+    if paths is None:  # then only their times tell the user's files from those that tasks have written
+        paths = list(itertools.islice(_files_below(root), _MAX_UNTRACKED_FILES))
+        since = resume.last_end
+    suite = os.path.realpath(request_of(run).source.path)
+    here = os.getcwdb() + b"/"
+    edited = [path for path in paths if _is_newer(path, since) and os.path.realpath(path) != suite]
+    names = [escape_surrogates(to_text(path.removeprefix(here))) for path in edited]
+    if unexplained := [name for name in names if name not in resume.changed_files]:
+        advice = "a result stands unless its task has declared such a file; --cache sees what tasks read"
+        return [f"{join_truncated(unexplained, 3)} changed since run {run.number}, and {advice}"]
+    return []
+
+
+def _tracked_files(checkout: bytes) -> list[bytes] | None:
+    if os.path.exists(checkout + b"/.git"):
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            command = ["git", "ls-files", "-z", "--recurse-submodules"]
+            listed = subprocess.run(command, cwd=checkout, capture_output=True, check=True).stdout
+            return [os.path.join(checkout, name) for name in listed.split(b"\0") if name]
+    return None
+
+
+def _files_below(root: bytes) -> Iterator[bytes]:
+    for folder in walk([root], on_error=ignore_error):
+        folder.entries = [entry for entry in folder.entries if not entry.name.startswith(b".")]
+        files = (entry.name for entry in folder.entries if not (entry.is_folder or entry.name.endswith(_OF_A_RUN)))
+        yield from (folder.path + name for name in files)
+
+
+def _is_newer(path: bytes, since: float) -> bool:
+    """Says whether a file has been written since then, or has gone and its folder has."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return os.path.dirname(path) != path and _is_newer(os.path.dirname(path), since)
+    is_own_output = False
+    for fd in (1, 2):
+        with contextlib.suppress(OSError):
+            is_own_output |= status.st_mtime > since and os.path.samestat(status, os.fstat(fd))
+    return status.st_mtime > since and not is_own_output

@@ -1,0 +1,67 @@
+"""Decides which attempts have files for the coordinator to keep track of, so that the others cost it nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from covey.files.inputs import InputFileSystem, checkout_of, named_files
+from covey.model.attempt import Attempt, KeyParts
+from covey.model.result import TaskRecord
+from covey.model.task import Task
+from covey.store.database import Database
+
+if TYPE_CHECKING:
+    from covey.coordinator.task_files import TaskFiles
+
+
+class FileTracker:
+    """The record of each attempt's declared files, by which a resume tells whether its result still stands."""
+
+    def __init__(
+        self, database: Database, root: bytes, disk: InputFileSystem, is_interrupted: Callable[[], object]
+    ) -> None:
+        self._arguments = database, root, disk, is_interrupted
+        self._disk = disk
+        self.checkout = checkout_of(root, disk)
+        self._inside = self.checkout.rstrip(b"/") + b"/"
+        self.is_in_use = False
+        self._started: dict[int, tuple[KeyParts, list[bytes]]] = {}  # by position, with the files that its argv names
+
+    @cached_property
+    def files(self) -> TaskFiles:
+        from covey.coordinator.task_files import TaskFiles
+
+        self.is_in_use = True
+        return TaskFiles(*self._arguments)
+
+    def before_attempt(self, position: int, task: Task) -> None:
+        named = self._named(task)
+        if named or task.command.stdin or task.judging.expect or (task.inputs and not task.runner):
+            self._started[position] = self.files.state(task, named), named
+
+    def after_attempt(self, position: int, task: Task, attempt: Attempt, is_awaited: bool) -> None:
+        """Gives an attempt that has run its declared files. It need not be called unless the tracker `is_in_use`."""
+        self.files.memo.on_attempt(is_awaited)
+        if started := self._started.pop(position, None):
+            attempt.declared, named = started
+            if named:
+                self.files.drop_outputs(attempt.declared, task, named)
+
+    def changes_since(self, record: TaskRecord, is_local: bool) -> list[str]:
+        """Names the files that have changed since a stored result's first attempt."""
+        if not (record.task and record.attempts):
+            return []
+        first = record.attempts[0]
+        if first.declared or first.reads:
+            return self.files.changes_since(record, self._named(record.task), is_local)
+        is_of_first_release = record.task.cache and not (record.task.is_observed or record.task.is_declared)
+        return ["a file, perhaps,"] if is_of_first_release and record.task.inputs else []
+
+    def close(self) -> None:
+        if self.is_in_use:
+            self.files.digests.close()
+
+    def _named(self, task: Task) -> list[bytes]:
+        return [] if task.runner and not task.test else named_files(task, self._disk, self._inside)

@@ -1,0 +1,152 @@
+"""Works out from what a shipped task looked for in vain which further files it needs."""
+
+import itertools
+import os
+import stat
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from covey.files.inputs import NEVER_INPUTS, InputFileSystem, is_within
+from covey.files.manifest import Extras
+from covey.files.states import counted_entries
+from covey.model.attempt import FileEntry
+from covey.model.ids import root_id, task_name
+from covey.model.reads import ABSENT, Aspect, Read
+from covey.model.task import Task
+from covey.model.text import escape_surrogates, to_text
+from covey.system.walk import ignore_error, walk
+
+_MAX_ROUNDS = 25
+_GUESS_AFTER_ROUNDS = 2
+_MAX_GUESSED = 2000
+_MAX_GUESSED_BYTES = 1 << 20
+_SHARED_AFTER_TASKS = 2
+
+
+class Missed(Struct):
+    """What one attempt has lacked: `names` for messages, and why it cannot be sent, if so."""
+
+    paths: Extras
+    names: list[str] = []
+    problem: str = ""
+
+
+class UnsentFiles:
+    """The files that one run's tasks get besides their declared ones.
+
+    A listed folder's entries go as empty files with their names, and a file's content only once a task looks at that.
+    What two tasks of one name have missed goes to all of that name.
+    """
+
+    def __init__(self, disk: InputFileSystem, root: bytes, checkout: bytes) -> None:
+        self._disk = disk
+        self._root = root
+        self._checkout = checkout
+        self._own: dict[str, Extras] = defaultdict(Extras)  # by id; a runner's tests have their parent's
+        self._shared: dict[str, Extras] = defaultdict(Extras)  # by the task's name
+        self._tasks_missing = Counter[tuple[str, bytes, bool]]()
+        self._rounds = Counter[str]()
+
+    def extras_of(self, task: Task) -> Extras:
+        own = self._own.get(_owner(task)) or Extras()
+        shared = self._shared.get(task_name(task.id)) or Extras()
+        return Extras(own.whole | shared.whole, own.names | shared.names)
+
+    def find(self, in_vain: list[Read], sent: list[FileEntry]) -> Missed | None:
+        """Returns what the coordinator has of that, and has not sent."""
+        missed = Missed(Extras())
+        by_path: dict[bytes, FileEntry] | None = None
+        for read in in_vain:
+            path = read.path
+            mode = self._disk.mode(path)
+            if not mode or any(name in NEVER_INPUTS for name in path.removeprefix(self._checkout).split(b"/")):
+                continue
+            by_path = by_path or {file.path: file for file in sent}
+            if read.aspect is Aspect.NAMES:
+                self._add_listing(read, by_path, missed)
+            elif read.aspect is Aspect.CONTENT:
+                missed.problem = (
+                    f"it looked for {_text(path)} by the coordinator's path; write {{root}} for that folder"
+                )
+            elif read.state == ABSENT or (stat.S_ISREG(mode) and not (path in by_path and by_path[path].digest)):
+                self._add_lookup(path, mode, missed)
+        return missed if missed.names or missed.problem else None
+
+    def add(self, task: Task, missed: Missed) -> str:
+        """Has the task get what it has missed from now on, or says why that would be of no use."""
+        self._rounds[task.id] += 1
+        if missed.problem or self._rounds[task.id] > _MAX_ROUNDS:
+            return (
+                missed.problem or f"it still missed {missed.names[0]} after {_MAX_ROUNDS} starts; name it in `inputs`"
+            )
+        own = self._own[_owner(task)]
+        shared = self._shared[task_name(task.id)]
+        if self._rounds[task.id] > _GUESS_AFTER_ROUNDS:  # as for a chain of imports
+            missed.paths.whole |= set(itertools.islice(self._alike(missed.paths.whole), _MAX_GUESSED))
+        for is_whole, paths in ((True, missed.paths.whole), (False, missed.paths.names)):
+            for path in paths - (own.whole if is_whole else own.names):
+                (own.whole if is_whole else own.names).add(path)
+                key = task_name(task.id), path, is_whole
+                self._tasks_missing[key] += 1
+                if self._tasks_missing[key] == _SHARED_AFTER_TASKS:
+                    (shared.whole if is_whole else shared.names).add(path)
+        return ""
+
+    def _add_listing(self, read: Read, sent: dict[bytes, FileEntry], missed: Missed) -> None:
+        if not (is_within(read.path, self._checkout) or self._may_send(read.path)) or not self._is_folder(read.path):
+            return
+        entries = counted_entries(self._disk.entries(read.path), [*read.own_names, *NEVER_INPUTS])
+        if lacking := [path for entry in entries if (path := read.path + b"/" + entry.name) not in sent]:
+            missed.paths.names.update(lacking)
+            missed.names.append(f"what is in {self._label(read.path)}")
+
+    def _add_lookup(self, path: bytes, mode: int, missed: Missed) -> None:
+        if is_within(self._checkout, path):
+            return
+        missed.names.append(self._label(path))
+        if not self._may_send(path):
+            missed.problem = f"it looked for {_text(path)}, which covey sends only if `inputs` names it"
+        elif stat.S_ISDIR(mode):
+            missed.paths.names.update([path, *itertools.islice(self._below(path), _MAX_GUESSED)])
+        elif not (stat.S_ISREG(mode) and self._disk.source(path)):
+            cause = "was not uploaded; name it in `inputs`" if stat.S_ISREG(mode) else "is no plain file"
+            missed.problem = f"it looked for {self._label(path)}, which {cause}"
+        else:
+            missed.paths.whole.add(path)
+
+    def _may_send(self, path: bytes) -> bool:
+        """Says whether a worker gets a path for the asking: one in the checkout or, without git, one beside that."""
+        if is_within(path, self._checkout):
+            return True
+        above = os.path.dirname(self._checkout)
+        is_beside = path != above != b"/" and is_within(path, above) and b"/." not in path[len(above) :]
+        return is_beside and not self._disk.mode(self._checkout + b"/.git")
+
+    def _is_folder(self, path: bytes) -> bool:
+        return stat.S_ISDIR(self._disk.mode(path))
+
+    def _below(self, top: bytes) -> Iterator[bytes]:
+        for folder in walk([top], on_error=ignore_error, files=self._disk):
+            folder.entries = counted_entries(folder.entries, NEVER_INPUTS)
+            yield from (folder.path + entry.name for entry in folder.entries)
+
+    def _alike(self, paths: set[bytes]) -> Iterator[bytes]:
+        """Yields the small files with the same ending in and below the folders of these, but no hidden one."""
+        for folder, ending in {(os.path.dirname(path), os.path.splitext(path)[1]) for path in paths}:
+            for path in itertools.islice(self._below(folder), 10 * _MAX_GUESSED) if ending else ():
+                is_alike = path.endswith(ending) and b"/." not in path[len(folder) :] and self._disk.is_plain_file(path)
+                if is_alike and self._disk.source(path) and self._disk.stat(path).st_size <= _MAX_GUESSED_BYTES:
+                    yield path
+
+    def _label(self, path: bytes) -> str:
+        return _text(os.path.relpath(path, self._root))
+
+
+def _owner(task: Task) -> str:
+    return root_id(task.id) if task.runner else task.id
+
+
+def _text(path: bytes) -> str:
+    return escape_surrogates(to_text(path))

@@ -1,0 +1,86 @@
+"""What a task's processes were seen to read. The store keeps these structs as they are encoded here."""
+
+import enum
+import zlib
+
+from msgspec import Struct, msgpack
+
+from covey.model.attempt import Contents, add_content
+
+ABSENT = b""
+"""The state of a path at which there is nothing."""
+
+
+class Aspect(enum.IntEnum):
+    """How much of a path a result depends on."""
+
+    PRESENCE = 0  # its kind, its mode, and a link's target
+    CONTENT = 1  # also a plain file's bytes
+    NAMES = 2  # the names in a folder, with their kinds
+
+
+class Read(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A path that must be in a certain state for a result to hold. No link is on the way to it."""
+
+    path: bytes
+    """Relative to the checkout, or else absolute on the host that ran the task."""
+    aspect: Aspect
+    state: bytes
+    own_names: list[bytes] = []
+    """The names in a listed folder that the task wrote itself, and that do not count."""
+
+
+class ReadSet(Struct, array_like=True):
+    """Reads and further sets. A set is named by its digest, so results share what they have in common."""
+
+    reads: list[Read]
+    """Either all of them are absolute, or none."""
+    subsets: list[str] = []
+    checkout: bytes = b""
+    """If they are absolute: where the checkout was."""
+
+
+class Effects(enum.IntEnum):
+    """Which of the files that a task leaves must still be as it left them, for its result to be reused."""
+
+    NONE = 0  # a test that nothing waits for
+    LASTING = 1  # all but temporary files, and logs that it appends to
+    ALL_BUT_LOGS = 2  # later tasks get its {out} or its {work}, or are its children
+    ALL = 3  # another task only waits for it, so its effects are what it is for
+
+
+class Observation(Struct, array_like=True):
+    """The order to observe an attempt."""
+
+    checkout: bytes
+    is_for_cache: bool
+    """If not, it is only to learn which files a shipped task has missed."""
+    effects: Effects = Effects.NONE
+
+
+class Observed(Struct, array_like=True):
+    """What a slot has seen of an attempt. The attempt itself has the digest of its ReadSet."""
+
+    read_sets: Contents = {}
+    """Those that the slot has not sent before."""
+    obstacle: str = ""
+    """Why the reads are not all that its result depends on."""
+    disturbance: str = ""
+    """How observing may have changed its verdict, so that it must run again without."""
+    is_always_disturbed: bool = False
+    is_complete: bool = False
+    """Whether its processes were observed at all."""
+    in_vain: list[Read] = []
+    """For a shipped task: what it may have missed, by the coordinator's paths."""
+
+
+def add_read_set(contents: Contents, read_set: ReadSet) -> str:
+    """Adds the packed set to `contents`, and returns its digest."""
+    return add_content(contents, zlib.compress(msgpack.encode(read_set), 1))
+
+
+def unpack_read_set(data: bytes) -> ReadSet:
+    return _decode(zlib.decompress(data))
+
+
+_decode = msgpack.Decoder(ReadSet).decode

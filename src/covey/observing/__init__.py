@@ -1,0 +1,1 @@
+"""Observes which files and sockets a task's processes use, in its slot."""

@@ -1,0 +1,191 @@
+"""Decodes the system calls of an observed process."""
+
+import os
+import stat
+from collections.abc import Callable
+
+from covey.files.digests import stamp_of
+from covey.model.text import to_text
+from covey.observing.paths import Look, PathTracker
+from covey.observing.programs import interpreters_of, is_privileged
+from covey.observing.sockets import SocketTracker
+from covey.system.seccomp import FOREIGN_CALL, NEW_LISTENER, MemoryReader
+from covey.system.syscalls import number_of
+
+_CWD = 0xFFFFFF9C  # AT_FDCWD, as its register's lower half
+_NOFOLLOW = 0x100
+_FOLLOW = 0x400
+_RENAME_EXCHANGE = 2
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_MAX_INTERPRETERS = 5
+_MAX_ADDRESS = 128
+_MMSGHDR_BYTES = 64
+_MAX_MESSAGES = 1024
+
+Arguments = tuple[int, ...]
+
+
+class Disturbed(Exception):
+    """Raised for a call that would go otherwise than without the observer. Its text says what the task does."""
+
+
+class CallDecoder:
+    """The way from a system call's arguments to the trackers of paths and sockets."""
+
+    def __init__(self, paths: PathTracker) -> None:
+        self.paths = paths
+        self.sockets = SocketTracker(paths, lambda pid, path: self._absolute(pid, _CWD, path))
+        self.uses_seccomp = False
+        self._memory = MemoryReader()
+
+    def on_call(self, pid: int, number: int, arguments: Arguments) -> None:
+        """Notes a call that a process is about to make. Raises Disturbed."""
+        try:
+            if handler := _HANDLERS_BY_NUMBER.get(number):
+                handler(self, pid, arguments)
+            elif number == FOREIGN_CALL:
+                self.paths.refuse("it ran a 32-bit program")
+            else:
+                self.paths.refuse(f"it made the system call {number}, which covey does not know")
+        except PermissionError as error:
+            self.paths.refuse(f"covey may not look into {to_text(error.filename or b'one of its processes')}")
+        except (OSError, ValueError):  # a bad address or descriptor, with which the call fails too
+            return
+        except RecursionError:
+            self.paths.refuse("it named a path that covey cannot follow")
+
+    def _absolute(self, pid: int, folder: int, path: bytes) -> bytes:
+        if path.startswith(b"/"):
+            return path
+        folder &= 0xFFFFFFFF
+        start = os.readlink(b"/proc/%d/cwd" % pid if folder == _CWD else b"/proc/%d/fd/%d" % (pid, folder))
+        if not start.startswith(b"/"):
+            raise NotADirectoryError
+        return start + b"/" + path if path else start
+
+    def path(self, pid: int, folder: int, address: int) -> bytes:
+        return self._absolute(pid, folder, self._memory.string(pid, address))
+
+    def look(self, pid: int, folder: int, address: int, look: Look, flags: int = 0) -> None:
+        self.paths.look(
+            pid, self._absolute(pid, folder, self._memory.string(pid, address)), look, not flags & _NOFOLLOW
+        )
+
+    def open(self, pid: int, folder: int, address: int, flags: int) -> None:
+        path = self._absolute(pid, folder, self._memory.string(pid, address))
+        if flags & os.O_PATH:
+            self.paths.look(pid, path, Look.STATUS, not flags & os.O_NOFOLLOW)
+        elif flags & _WRITES:
+            self.paths.open_to_write(pid, path, flags)
+        else:
+            self.paths.look(pid, path, Look.CONTENT, not flags & os.O_NOFOLLOW)
+
+    def open_how(self, pid: int, a: Arguments) -> None:
+        how = self._memory.read(pid, a[2], 24)
+        if int.from_bytes(how[16:], "little") & 0x10:  # RESOLVE_IN_ROOT
+            self.paths.refuse("it opened a file below another root")
+        self.open(pid, a[0], a[1], int.from_bytes(how[:8], "little"))
+
+    def list_folder(self, pid: int, a: Arguments) -> None:
+        self.paths.list_folder(self._absolute(pid, a[0], b""))
+
+    def execute(self, pid: int, path: bytes, depth: int = 0) -> None:
+        self.paths.look(pid, path, Look.CONTENT)
+        real, status = self.paths.resolve(pid, path, follows=True)
+        if not (status and stat.S_ISREG(status.st_mode)) or depth > _MAX_INTERPRETERS:
+            return
+        if is_privileged(pid, real, status):
+            raise Disturbed(f"it calls {to_text(real)}, which changes its rights")
+        for interpreter in interpreters_of(real, stamp_of(status)):
+            self.execute(pid, self._absolute(pid, _CWD, interpreter), depth + 1)
+
+    def rename(self, pid: int, old: bytes, new: bytes, flags: int = 0) -> None:
+        if flags & _RENAME_EXCHANGE:
+            self.paths.rename(pid, new, old)
+        elif flags:  # it fails if there is something
+            self.paths.look(pid, new, Look.PRESENCE, follows=False)
+        self.paths.rename(pid, old, new)
+
+    def link(self, pid: int, old: bytes, new: bytes, flags: int = 0) -> None:
+        self.paths.modify(pid, old, follows=bool(flags & _FOLLOW))  # its time changes, and its new name may be written
+        self.paths.create(pid, new)
+
+    def address(self, pid: int, address: int, size: int) -> bytes:
+        return self._memory.read(pid, address, min(size & 0xFFFFFFFF, _MAX_ADDRESS))
+
+    def send_messages(self, pid: int, a: Arguments, number: int) -> None:
+        for index in range(min(number, _MAX_MESSAGES)):
+            header = self._memory.read(pid, a[1] + index * _MMSGHDR_BYTES, 12)
+            if name := int.from_bytes(header[:8], "little"):
+                self.sockets.on_connect(pid, a[0], self.address(pid, name, int.from_bytes(header[8:], "little")))
+
+    def seccomp(self, _pid: int, a: Arguments) -> None:
+        if a[1] & NEW_LISTENER:
+            raise Disturbed("it observes processes itself")
+        self.uses_seccomp = True
+
+    def shared_object(self, _pid: int, a: Arguments) -> None:
+        if a[0] & 0xFFFFFFFF:  # not IPC_PRIVATE
+            self.paths.refuse("it used System V or POSIX IPC, which other programs may share")
+
+
+Handler = Callable[[CallDecoder, int, Arguments], object]
+
+
+def _refusing(obstacle: str) -> Handler:
+    return lambda d, pid, a: d.paths.refuse(obstacle)
+
+
+_CHANGES_VIEW = _refusing("it changed its mounts or its root")
+HANDLERS: dict[str, Handler] = {  # the most frequent first, since a filter tries them in turn
+    "openat": lambda d, pid, a: d.open(pid, a[0], a[1], a[2]),
+    "newfstatat": lambda d, pid, a: d.look(pid, a[0], a[1], Look.STATUS, a[3]),
+    "statx": lambda d, pid, a: d.look(pid, a[0], a[1], Look.STATUS, a[2]),
+    "readlink": lambda d, pid, a: d.look(pid, _CWD, a[0], Look.PRESENCE, _NOFOLLOW),
+    "readlinkat": lambda d, pid, a: d.look(pid, a[0], a[1], Look.PRESENCE, _NOFOLLOW),
+    "open": lambda d, pid, a: d.open(pid, _CWD, a[0], a[1]),
+    "creat": lambda d, pid, a: d.open(pid, _CWD, a[0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC),
+    "openat2": CallDecoder.open_how,
+    "stat": lambda d, pid, a: d.look(pid, _CWD, a[0], Look.STATUS),
+    "lstat": lambda d, pid, a: d.look(pid, _CWD, a[0], Look.STATUS, _NOFOLLOW),
+    **dict.fromkeys(
+        ["access", "chdir", "chown", "statfs", "getxattr"], lambda d, pid, a: d.look(pid, _CWD, a[0], Look.PRESENCE)
+    ),
+    **dict.fromkeys(["lchown", "lgetxattr"], lambda d, pid, a: d.look(pid, _CWD, a[0], Look.PRESENCE, _NOFOLLOW)),
+    **dict.fromkeys(["faccessat2", "utimensat"], lambda d, pid, a: d.look(pid, a[0], a[1], Look.PRESENCE, a[3])),
+    "faccessat": lambda d, pid, a: d.look(pid, a[0], a[1], Look.PRESENCE),
+    "fchownat": lambda d, pid, a: d.look(pid, a[0], a[1], Look.PRESENCE, a[4]),
+    "inotify_add_watch": lambda d, pid, a: d.look(pid, _CWD, a[1], Look.PRESENCE),
+    **dict.fromkeys(["getdents64", "getdents"], CallDecoder.list_folder),
+    "execve": lambda d, pid, a: d.execute(pid, d.path(pid, _CWD, a[0])),
+    "execveat": lambda d, pid, a: d.execute(pid, d.path(pid, a[0], a[1])),
+    "mkdir": lambda d, pid, a: d.paths.create(pid, d.path(pid, _CWD, a[0]), is_folder=True),
+    "mkdirat": lambda d, pid, a: d.paths.create(pid, d.path(pid, a[0], a[1]), is_folder=True),
+    "mknod": lambda d, pid, a: d.paths.create(pid, d.path(pid, _CWD, a[0])),
+    "mknodat": lambda d, pid, a: d.paths.create(pid, d.path(pid, a[0], a[1])),
+    "symlink": lambda d, pid, a: d.paths.create(pid, d.path(pid, _CWD, a[1])),
+    "symlinkat": lambda d, pid, a: d.paths.create(pid, d.path(pid, a[1], a[2])),
+    "link": lambda d, pid, a: d.link(pid, d.path(pid, _CWD, a[0]), d.path(pid, _CWD, a[1])),
+    "linkat": lambda d, pid, a: d.link(pid, d.path(pid, a[0], a[1]), d.path(pid, a[2], a[3]), a[4]),
+    **dict.fromkeys(["unlink", "rmdir"], lambda d, pid, a: d.paths.remove(pid, d.path(pid, _CWD, a[0]))),
+    "unlinkat": lambda d, pid, a: d.paths.remove(pid, d.path(pid, a[0], a[1])),
+    "rename": lambda d, pid, a: d.rename(pid, d.path(pid, _CWD, a[0]), d.path(pid, _CWD, a[1])),
+    "renameat": lambda d, pid, a: d.rename(pid, d.path(pid, a[0], a[1]), d.path(pid, a[2], a[3])),
+    "renameat2": lambda d, pid, a: d.rename(pid, d.path(pid, a[0], a[1]), d.path(pid, a[2], a[3]), a[4] & 0xFF),
+    **dict.fromkeys(["chmod", "truncate"], lambda d, pid, a: d.paths.modify(pid, d.path(pid, _CWD, a[0]))),
+    **dict.fromkeys(["fchmodat", "fchmodat2"], lambda d, pid, a: d.paths.modify(pid, d.path(pid, a[0], a[1]))),
+    "bind": lambda d, pid, a: d.sockets.on_bind(pid, a[0], d.address(pid, a[1], a[2])),
+    "listen": lambda d, pid, a: d.sockets.on_listen(pid, a[0]),
+    "connect": lambda d, pid, a: d.sockets.on_connect(pid, a[0], d.address(pid, a[1], a[2])),
+    "sendto": lambda d, pid, a: d.sockets.on_connect(pid, a[0], d.address(pid, a[4], a[5])),
+    "sendmsg": lambda d, pid, a: d.send_messages(pid, a, 1),
+    "sendmmsg": lambda d, pid, a: d.send_messages(pid, a, a[2] & 0xFFFFFFFF),
+    "io_uring_setup": _refusing("it used io_uring, whose reads cannot be seen"),
+    "open_by_handle_at": _refusing("it opened a file by its handle"),
+    **dict.fromkeys(["mount", "chroot", "pivot_root", "setns", "open_tree", "move_mount"], _CHANGES_VIEW),
+    **dict.fromkeys(["shmget", "msgget", "semget", "mq_open"], CallDecoder.shared_object),
+    "seccomp": CallDecoder.seccomp,
+    **dict.fromkeys(["exit_group", "tgkill"], lambda d, pid, a: None),  # so that a missed call before it is noticed
+}
+"""For each system call, what notes it. The parameters are the decoder, the calling thread and the call's arguments."""
+_HANDLERS_BY_NUMBER = {number_of(name, os.uname().machine): handler for name, handler in HANDLERS.items()}

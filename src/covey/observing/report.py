@@ -1,0 +1,211 @@
+"""Turns what a task has done to files into the reads on which its result depends."""
+
+import os
+import stat
+import zlib
+from collections.abc import Iterable, Iterator
+
+from covey.files.digests import DigestCache, stamp_of
+from covey.files.inputs import is_within
+from covey.files.states import FOLDER, as_shipped, content_state, names_state, presence_state
+from covey.model.attempt import Contents
+from covey.model.reads import ABSENT, Aspect, Effects, Observation, Observed, Read, ReadSet, add_read_set
+from covey.observing.paths import FileUse, Look, PathTracker, Write
+
+_READS_PER_SET = 64  # on average
+_MAX_INLINE = 16
+_TEMPORARY = (b"/tmp", b"/var/tmp", b"/dev/shm")
+
+
+class Places:
+    """What the paths on a task's host are to it."""
+
+    def __init__(self, checkout: bytes, workspace: bytes, private: Iterable[bytes], temporary: bytes) -> None:
+        """`workspace` is where a shipped task has its files. Each of `private` is how paths of covey's own begin."""
+        self.checkout = checkout
+        self.workspace = workspace
+        self._private = tuple(private)
+        self._temporary = tuple({os.path.realpath(folder) + b"/" for folder in (*_TEMPORARY, temporary)})
+        self._inside = workspace + checkout.rstrip(b"/") + b"/"
+        of_pytest = (folder + b"pytest-of-" for folder in self._temporary)
+        self._private += tuple(prefix for prefix in of_pytest if not self._inside.startswith(prefix))
+
+    def is_private(self, path: bytes) -> bool:
+        """Says whether a path is in a folder that only this task, or each run of its runner, has."""
+        return path.startswith(self._private) and not self.is_copy(path)
+
+    def is_copy(self, path: bytes) -> bool:
+        return bool(self.workspace) and is_within(path, self.workspace)
+
+    def is_temporary(self, path: bytes) -> bool:
+        return path.startswith(self._temporary) and not path.startswith(self._inside) and not self.is_copy(path)
+
+    def is_above_checkout(self, path: bytes) -> bool:
+        return self._inside.startswith(path.rstrip(b"/") + b"/")
+
+    def stored(self, path: bytes) -> bytes:
+        """Returns a path as a Read has it."""
+        if path.startswith(self._inside):
+            return path[len(self._inside) :]
+        if self.is_copy(path) or self.is_above_checkout(path):
+            return os.path.relpath(path, self._inside)
+        return path
+
+
+class ReadReporter:
+    """The maker of one observer's read sets. Each has those of the observer's earlier attempts as a subset."""
+
+    def __init__(self, paths: PathTracker, places: Places, digests: DigestCache, sent: set[str]) -> None:
+        self._paths = paths
+        self._places = places
+        self._digests = digests
+        self._sent = sent
+        self._earlier = ""
+
+    def report(self, order: Observation, observed: Observed) -> str:
+        """Returns the digest of all reads so far, and adds to `observed` what the coordinator needs besides."""
+        paths = self._paths
+        uses = list(paths.fresh.values())
+        paths.fresh.clear()
+        paths.forget_lookups()
+        if self._places.workspace:
+            observed.in_vain = [*self._in_vain(uses)]
+        if not order.is_for_cache:
+            return ""
+        contents: Contents = {}
+        left = {path: self._state_now(path) for path, use in paths.written.items() if self._is_effect(use, order)}
+        if reads := [read for use in uses for read in self._reads_of(use, left)]:
+            self._earlier = self._pack(reads, contents)
+        effects = [
+            Read(self._places.stored(path), Aspect.CONTENT, state) for path, state in left.items() if state is not None
+        ]
+        digest = self._pack(effects, contents) if effects or not self._earlier else self._earlier
+        if order.effects < Effects.ALL_BUT_LOGS:
+            paths.written = {path: use for path, use in paths.written.items() if not self._places.is_temporary(path)}
+        observed.read_sets = {each: data for each, data in contents.items() if each not in self._sent}
+        self._sent.update(contents)
+        self._digests.log.flush()
+        return digest
+
+    def _in_vain(self, uses: list[FileUse]) -> Iterator[Read]:
+        """Yields what may be other on the coordinator: what was absent or empty, and the listed folders."""
+        places = self._places
+        for use in uses:
+            status = use.status
+            if places.is_copy(use.path):
+                path = use.path[len(places.workspace) :]
+                if use.entries is not None:
+                    yield Read(path, Aspect.NAMES, b"", self._own_names(use))
+                elif self._was_found(use) and not (status and status.st_size) and not use.presence.startswith(FOLDER):
+                    yield Read(path, Aspect.PRESENCE, use.presence)
+            elif not status and is_within(use.path, places.checkout) and self._was_found(use):
+                yield Read(use.path, Aspect.CONTENT, ABSENT)
+
+    def _is_effect(self, use: FileUse, order: Observation) -> bool:
+        """Says whether a file must be as the task left it."""
+        if order.effects is Effects.NONE or self._places.is_copy(use.path):
+            return False
+        if order.effects is Effects.LASTING:
+            return use.write is not Write.APPEND and not self._places.is_temporary(use.path)
+        if order.effects is Effects.ALL_BUT_LOGS:
+            return use.write is not Write.APPEND
+        if use.write is Write.APPEND and os.path.lexists(use.path):
+            self._paths.refuse(f"it added to {self._paths.label(use.path)}, which a later task may need")
+        return True
+
+    def _state_now(self, path: bytes) -> bytes | None:
+        """Returns a written file's state, or None for one that has come and gone."""
+        status = self._paths.status_of(path)
+        if status and stat.S_ISREG(status.st_mode):
+            return content_state(path, status, self._digests)
+        if status or self._paths.uses[path].status:
+            return presence_state(path, status, self._places.checkout)
+        return None
+
+    def _was_found(self, use: FileUse) -> bool:
+        """Says whether the result may depend on what was there before the task wrote it."""
+        if use.write is not Write.REPLACE or use.look is Look.CONTENT or not use.is_plain_output:
+            return use.look is not Look.NONE
+        status = self._paths.status_of(use.path)
+        return bool(status and stat.S_ISREG(status.st_mode) and not status.st_size)  # it is a mark, made to be found
+
+    def _reads_of(self, use: FileUse, left: dict[bytes, bytes | None]) -> Iterator[Read]:
+        paths = self._paths
+        places = self._places
+        path = use.path
+        stored = places.stored(path)
+        is_copy = places.is_copy(path)
+        if not use.write:
+            self._check_unchanged(use)
+        if use.entries is not None and not self._is_in_own_temporary_folder(path + b"/"):
+            own = self._own_names(use)
+            entries = as_shipped(path, use.entries, self._digests) if is_copy else use.entries
+            yield Read(stored, Aspect.NAMES, names_state(entries, own), own)
+        is_folder = use.presence.startswith(FOLDER)
+        if not self._was_found(use) or (is_folder and places.is_above_checkout(path)):
+            return
+        if (is_copy and use.presence.startswith(b"l")) or (not use.status and self._is_in_own_temporary_folder(path)):
+            return
+        is_read = use.look is Look.CONTENT or (use.look is Look.STATUS and use.write is not Write.REPLACE)
+        state = paths.content_of(use) if is_read else use.presence
+        after = left.get(path)
+        if after is not None and not (after.startswith(state) and bool(after) == bool(state)):
+            paths.refuse(f"it changed {paths.label(path)}, on which it depends")
+        elif is_copy and is_folder:
+            yield Read(stored, Aspect.PRESENCE, FOLDER)
+        else:
+            yield Read(stored, Aspect.CONTENT if is_read and state.startswith(b"f") else Aspect.PRESENCE, state)
+
+    def _check_unchanged(self, use: FileUse) -> None:
+        paths = self._paths
+        before = use.content
+        if use.look >= Look.STATUS:
+            paths.content_of(use)  # first, so that the status is from after the reading
+        status = paths.status_of(use.path)
+        paths.check_unchanged(use, status)
+        was_fresh = before and status and use.status and stamp_of(status) == stamp_of(use.status)
+        if (
+            was_fresh
+            and status
+            and stat.S_ISREG(status.st_mode)
+            and content_state(use.path, status, self._digests) != before
+        ):
+            paths.refuse_as_changed(use.path)
+
+    def _own_names(self, folder: FileUse) -> list[bytes]:
+        """Returns the names in a listed folder that the task has written, and that were there then or are now."""
+        listed = {entry.name for entry in folder.entries or ()}
+        written = (os.path.split(path) for path in self._paths.written if path.startswith(folder.path))
+        names = (name for parent, name in written if parent == folder.path)
+        return sorted(name for name in names if name in listed or os.path.lexists(folder.path + b"/" + name))
+
+    def _is_in_own_temporary_folder(self, path: bytes) -> bool:
+        while self._places.is_temporary(path := os.path.dirname(path)):
+            use = self._paths.uses.get(path)
+            if use and use.write and not use.status:
+                return True
+        return False
+
+    def _pack(self, reads: list[Read], contents: Contents) -> str:
+        """Returns the digest of a set with these reads and the earlier ones."""
+        reads.sort(key=lambda read: read.path)
+        own = [read for read in reads if not read.path.startswith(b"/")]
+        hosts = [read for read in reads if read.path.startswith(b"/")]
+        subsets = [ReadSet(chunk, checkout=self._places.checkout) for chunk in _chunks(hosts)]
+        if len(own) > _MAX_INLINE:
+            subsets += map(ReadSet, _chunks(own))
+            own = []
+        digests = [add_read_set(contents, each) for each in subsets]
+        return add_read_set(contents, ReadSet(own, [*filter(None, [self._earlier]), *digests]))
+
+
+def _chunks(reads: list[Read]) -> Iterator[list[Read]]:
+    """Cuts sorted reads at places that only the paths decide, so that similar lists have most pieces in common."""
+    chunk = []
+    for read in reads:
+        chunk.append(read)
+        if not zlib.crc32(read.path) % _READS_PER_SET:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk

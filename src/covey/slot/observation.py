@@ -1,0 +1,78 @@
+"""A slot's part in the cache: the wrapper that observes an attempt, and the check of earlier reads."""
+
+import functools
+import os
+from collections.abc import Callable
+
+from covey.files.digests import DigestCache
+from covey.files.inputs import Uncacheable
+from covey.files.states import ReadChecker
+from covey.judge.evidence import ProcessExit
+from covey.model.attempt import WORKSPACE
+from covey.model.command import Command
+from covey.model.reads import unpack_read_set
+from covey.observing.observer import Observer
+from covey.observing.report import Places
+from covey.protocol.slot import AttemptFinished, CheckReads, ReadsChecked, SlotConfig, TasksReturned
+from covey.slot.attempt import AttemptRunner
+from covey.slot.inbox import SlotInbox
+
+
+@functools.cache
+def _digests(inbox: SlotInbox, folder: bytes) -> DigestCache:
+    return DigestCache(inbox.is_cancelled, folder=folder)
+
+
+class ObservingWrapper:
+    """The CommandWrapper that gives an attempt its observer, unless its runner's process has one."""
+
+    def __init__(self, runner: AttemptRunner) -> None:
+        self._runner = runner
+
+    def run(self, inner: Callable[[], AttemptFinished | TasksReturned]) -> AttemptFinished | TasksReturned:
+        runner = self._runner
+        order = runner.start.observation
+        assert order
+        digests = _digests(runner.inbox, runner.config.spool)
+        observer = runner.observer = runner.observer or Observer(order, self._places, digests, runner.inbox)
+        try:
+            finished = inner()
+        finally:
+            if not runner.has_process():
+                observer.close()
+        if isinstance(finished, AttemptFinished):
+            is_whole = runner.task.is_resident or not runner.start.batch
+            finished.observed = observer.report(order, finished.attempt, is_whole)
+        return finished
+
+    def execute(self, inner: Callable[[Command], ProcessExit], command: Command) -> ProcessExit:
+        return inner(command)
+
+    def _places(self) -> Places:
+        runner = self._runner
+        config = runner.config
+        assert runner.start.observation
+        workspace = runner.workspace.values.get(WORKSPACE, b"")
+        temporary = (config.environment | runner.task.command.env).get(b"TMPDIR") or b"/tmp"
+        private = _private_prefixes(config.scratch_prefix, config.run_folder)
+        return Places(runner.start.observation.checkout, workspace and os.path.realpath(workspace), private, temporary)
+
+
+@functools.cache
+def _private_prefixes(scratch_prefix: bytes, run_folder: bytes) -> tuple[bytes, bytes]:
+    return os.path.realpath(scratch_prefix), os.path.realpath(run_folder) + b"/"
+
+
+def wrapper(runner: AttemptRunner) -> ObservingWrapper:
+    return ObservingWrapper(runner)
+
+
+def check_reads(order: CheckReads, config: SlotConfig, inbox: SlotInbox) -> ReadsChecked:
+    digests = _digests(inbox, config.spool)
+    checker = ReadChecker(digests, order.checkout, is_shipped=False)
+    try:
+        changes = {digest: checker.changes(unpack_read_set(data)) for digest, data in order.read_sets.items()}
+    except Uncacheable:  # the slot is to end
+        changes = {}
+    digests.log.flush()
+    return ReadsChecked(config.slot, changes)

@@ -1,0 +1,140 @@
+"""What an observer cannot see keeps a result out of the cache, and observing changes no verdict."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import COVEY, cache_line, missing, require, require_observation
+
+from covey.observing.calls import HANDLERS
+from covey.system.syscalls import NUMBERS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def observation():
+    require_observation()
+
+
+def python(project, code, *options):
+    project.write("t.py", code)
+    return project.suite(f'tasks.t = {{ run = ["{sys.executable}", "-I", "t.py"], cache = true }}').run(*options)
+
+
+@pytest.mark.parametrize("how", ["tcp", "udp", "sendmsg", "unix"])
+def test_a_task_that_reaches_a_daemon_is_not_kept(project, how):
+    family = socket.AF_UNIX if how == "unix" else socket.AF_INET
+    kind = socket.SOCK_STREAM if how in ("tcp", "unix") else socket.SOCK_DGRAM
+    with socket.socket(family, kind) as daemon:
+        daemon.bind("daemon" if how == "unix" else ("127.0.0.1", 0))
+        if kind == socket.SOCK_STREAM:
+            daemon.listen()
+        call = {"udp": "sendto(b'x', {})", "sendmsg": "sendmsg([b'x'], [], 0, {})"}.get(how, "connect({})")
+        code = f"import socket; socket.socket({int(family)}, {int(kind)}).{call.format(repr(daemon.getsockname()))}"
+        outcome = python(project, code)
+        assert outcome.status == 0
+        assert "1 not kept: it reached a daemon" in outcome.out
+        assert not project.run().only["cached"]
+
+
+@pytest.mark.parametrize("address", ["('127.0.0.1', 0)", "'\\0covey-test-%d' % os.getpid()"])
+def test_a_task_may_talk_to_itself(project, address):
+    code = f"""import os, socket
+address = {address}
+family = socket.AF_INET if isinstance(address, tuple) else socket.AF_UNIX
+server = socket.socket(family); server.bind(address); server.listen()
+socket.socket(family).connect(server.getsockname())"""
+    python(project, code)
+    assert project.run().only["cached"], cache_line(project, "t")
+
+
+@pytest.mark.parametrize(
+    ("code", "obstacle"),
+    [
+        ("import ctypes; ctypes.CDLL(None).syscall(425, 0, 0)", "io_uring"),
+        ("import ctypes; ctypes.CDLL(None).syscall(9999)", "the system call 9999"),
+        ("import os; os.listdir('/proc')", "it listed /proc"),
+        ("open('/proc/diskstats').read()", "it used /proc/diskstats"),
+        ("import os; os.open('pipe', os.O_NONBLOCK)", "the pipe pipe"),
+    ],
+)
+def test_what_cannot_be_seen_is_named(project, code, obstacle):
+    os.mkfifo("pipe")
+    assert python(project, code).status == 0
+    assert obstacle in cache_line(project, "t").partition("not kept: ")[2]
+
+
+def test_a_setuid_program_keeps_its_rights(project):
+    if os.geteuid():
+        missing("root, to make a setuid program")
+    shutil.copy(shutil.which("id"), "other")
+    os.chown("other", 12345, 12345)
+    os.chmod("other", 0o4755)
+    project.write("t.sh", "echo started >>log; test $(./other -u) = 12345")
+    outcome = project.suite("tasks.t = { run = 'sh t.sh', cache = true }").run()
+    assert outcome.status == 0
+    assert "it was started a second time, unobserved: it calls " in outcome.out
+    assert project.log() == ["started"] * 2
+    assert (project.run().status, project.log()) == (0, ["started"])
+    assert "which changes its rights" in cache_line(project, "t")
+
+
+def test_a_signal_does_not_fail_a_call(project):
+    code = """import os, signal
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+for _ in range(30000): os.stat("t.py")
+signal.setitimer(signal.ITIMER_REAL, 0)"""
+    assert python(project, code).only["verdict"] == "pass"
+
+
+def test_sanitizers_and_debuggers_work(project):
+    require("gcc", "gdb")
+    project.write(
+        "m.c", "#include <stdlib.h>\nint main(int n, char **v) { void *volatile p = n > 1 ? malloc(9) : 0; p = 0; }"
+    )
+    subprocess.run(["gcc", "-g", "-fsanitize=address", "m.c", "-o", "m"], check=True)
+    project.suite("""
+        tasks.clean.run = ["./m"]
+        tasks.leak.run = ["./m", "x"]
+        tasks.gdb.run = "gdb -nx -batch -ex 'break main' -ex run -ex 'print n' ./m >{scratch}/o; grep '= 1$' {scratch}/o"
+    """)
+    assert project.run("--cache").verdicts == project.run().verdicts == {"clean": "pass", "leak": "fail", "gdb": "pass"}
+
+
+@pytest.mark.parametrize("where", ["portable", "nested"])
+def test_without_an_observer_only_declared_tasks_are_cached(project, monkeypatch, where):
+    project.write("t.sh", "true")
+    project.suite("""
+        tasks.argv = { run = ["sh", "t.sh"], cache = true }
+        tasks.string = { run = "sh t.sh", cache = true }
+        tasks.plain.run = ["true"]
+        tasks.declared = { run = "sh t.sh", inputs = "t.sh", tools = ["sh"] }
+    """)
+    if where == "portable":
+        monkeypatch.setenv("COVEY_PORTABLE", "1")
+    else:
+        project.launcher = [*COVEY, "run", "-vv", "--cache", "--no-cache", "--state", "../outer", "--"]
+    project.run("--cache")
+    outcome = project.run("--cache")
+    assert outcome.out.count("warning: covey cannot see what tasks read") == 1
+    assert [task["cached"] for task in outcome.tasks] == [True, False, False, True]
+    project.write("t.sh", "false")
+    assert list(project.run("--cache").verdicts.values()) == ["fail", "fail", "pass", "fail"]
+
+
+@pytest.mark.parametrize(("column", "compiler"), [(0, "x86_64-linux-gnu-gcc"), (1, "aarch64-linux-gnu-gcc")])
+def test_the_numbers_are_those_of_the_kernels_headers(column, compiler):
+    require(compiler)
+    assert HANDLERS.keys() == NUMBERS.keys()
+    source = "".join(f"call_{name} __NR_{name}\n" for name in NUMBERS)
+    command = [compiler, "-E", "-P", "-include", "asm/unistd.h", "-"]
+    printed = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+    theirs = {name: int(number) for name, number in re.findall(r"call_(\w+) (\d+)", printed)}
+    ours = {name: numbers[column] for name, numbers in NUMBERS.items() if numbers[column] is not None}
+    assert ours == {"fchmodat2": 452} | theirs  # which headers before Linux 6.6 lack
