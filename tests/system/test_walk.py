@@ -18,7 +18,7 @@ from covey.files.manifest import ManifestBuilder
 from covey.model.command import Command
 from covey.model.task import JudgeSpec, Task
 from covey.system.fs import remove_tree
-from covey.system.walk import MAX_DEPTH, FileSystem, WalkStopped, glob, stop_walks_when
+from covey.system.walk import MAX_DEPTH, FileSystem, StoppableWalks, WalkStopped, glob
 
 
 def make_deep(top, depth):
@@ -94,7 +94,7 @@ def test_a_folder_is_read_once_and_goes_by_its_path_without_links(project):
 def test_a_walk_ends_at_the_next_folder_once_it_must_stop(project):
     link_all_to_all(project, 5)
     files = RecordingFileSystem()
-    with stop_walks_when(lambda: len(files.read) >= 2), pytest.raises(WalkStopped):
+    with StoppableWalks(lambda: len(files.read) >= 2), pytest.raises(WalkStopped):
         glob(b"t/**/*.c", files=files)
     assert len(files.read) == 2
 

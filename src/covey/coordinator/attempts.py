@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import time
 from collections import defaultdict, deque
@@ -13,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.backends.backend import BackendEvent
-from covey.coordinator.control import Control, is_stop_pending
+from covey.coordinator.files import Undecided
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.workers import WorkerRegistry
 from covey.model.attempt import Attempt, error_attempt
@@ -34,7 +33,7 @@ from covey.protocol.slot import (
 )
 from covey.protocol.worker import HostProbed, WorkerOrder
 from covey.scheduler import messages as m
-from covey.system.walk import WalkStopped, stop_walks_when
+from covey.system.walk import StoppableWalks, WalkStopped
 
 if TYPE_CHECKING:
     from covey.gang.attempt import GangFinished, GangTracker
@@ -89,7 +88,7 @@ class AttemptTracker:
         self,
         registry: WorkerRegistry,
         recorder: ResultRecorder,
-        control: Control,
+        must_stop: Callable[[], object],
         interface: str,
         handle: Callable[[m.SchedulerEvent], None],
         emit: Callable[[Event], None],
@@ -101,7 +100,7 @@ class AttemptTracker:
         self._backend = registry.backend
         self._worker_of = registry.worker_of
         self._recorder = recorder
-        self._must_stop = functools.partial(is_stop_pending, control)
+        self._must_stop = must_stop
         self._interface = interface
         self._handle = handle
         self._emit = emit
@@ -124,7 +123,7 @@ class AttemptTracker:
             self._start(start, waits)
             return
         try:
-            with stop_walks_when(self._must_stop):
+            with StoppableWalks(self._must_stop):
                 self._start(start, waits)
         except WalkStopped:  # amid its files, so it has not begun
             self.local_events.append(TasksReturned(start.slot, [start.task.id]))
@@ -233,8 +232,6 @@ class AttemptTracker:
 
     def _is_left_to_cache(self, start: m.StartAttempt, order: StartTask, waits: int) -> bool:
         """Looks a task up, and says whether it is a hit or that is yet to be seen."""
-        from covey.coordinator.cache import Undecided
-
         assert self._recorder.cache
         try:
             hit = self._recorder.cache.look_up(start, order, self._worker_of(start.slot), waits)
@@ -259,8 +256,6 @@ class AttemptTracker:
 
     def _serve_tests(self, start: m.StartAttempt, listing: m.AttemptEnded, waits: int) -> None:
         """Ends a listing's attempt once the cache has given its tests what results it has."""
-        from covey.coordinator.cache import Undecided
-
         assert self._recorder.cache
         try:
             self._recorder.cache.serve_tests(listing, self._worker_of(start.slot), waits)
@@ -336,7 +331,7 @@ class AttemptTracker:
         if self._disturbed or self._sent_later:
             self._note_discarded(start.position, finished.attempt)
         if task.cache and not finished.attempt.cached:  # its files are read once more
-            with stop_walks_when(self._must_stop):
+            with StoppableWalks(self._must_stop):
                 event = self._recorder.on_attempt(start, finished, self._worker_of)
         else:
             event = self._recorder.on_attempt(start, finished, self._worker_of)

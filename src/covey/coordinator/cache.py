@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from covey.coordinator.cache_keys import CacheKey, CacheKeyBuilder, NotProbed
 from covey.coordinator.cache_needs import TaskDependencies
+from covey.coordinator.files import Undecided
 from covey.coordinator.task_files import TaskFiles
 from covey.files.blobs import DamagedStore, blob_contains, is_blob_intact
 from covey.files.inputs import Uncacheable
@@ -37,14 +38,6 @@ _KEPT_VERDICTS = (Verdict.PASS, Verdict.XFAIL)
 _SIGNS_OF_FLAKINESS = (Verdict.FAIL, Verdict.FLAKY, Verdict.XPASS)
 _MAX_RESULTS_PER_KEY = 10
 _MAX_WAITS = 4  # of one look-up, after which it reads files itself, and takes what it does not know for changed
-
-
-class Undecided(Exception):
-    """Raised by a look-up that must be made again: after the reply to an order, or else once `is_ready` says so."""
-
-    def __init__(self, order: ProbeHost | CheckReads | None, is_ready: Callable[[], bool] | None = None) -> None:
-        self.order = order
-        self.is_ready = is_ready
 
 
 class _Miss(Struct):

@@ -71,7 +71,8 @@ class CacheKeyBuilder:
     def __init__(self, files: TaskFiles, root: bytes) -> None:
         self._files = files
         self._root = root
-        self._checkout = repr(files.checkout.rstrip(b"/"))[2:-1]
+        self._checkout = files.checkout.rstrip(b"/")
+        self._root_in_checkout = b"\0" + root.removeprefix(self._checkout)
         self._encode = msgpack.Encoder().encode
         self.probed: dict[tuple[str, HostDependencies], HostProbed] = {}
         self._environments: dict[tuple[str, ...], KeyParts] = {}
@@ -110,9 +111,6 @@ class CacheKeyBuilder:
         key.digest = hashlib.sha256(self._encode(key.parts)).hexdigest()[:40]
         return key
 
-    def digest_of(self, value: object) -> bytes:
-        return hashlib.sha256(self._encode(value)).digest()
-
     def differences(self, old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
         """Names the parts that differ, or for a glob and for the environment, their members."""
         names: list[str | bytes] = []
@@ -139,8 +137,13 @@ class CacheKeyBuilder:
         """Returns a digest of the task that is the same in another checkout."""
         essence = task.essence()
         essence.id = without_repeat(task.id)
-        text = repr(essence)
-        return hashlib.sha256((text.replace(self._checkout, "\0") if self._checkout else text).encode()).digest()
+        essence.inputs = []  # each is the name of a part
+        if task.command.cwd == self._root:
+            essence.command = replace(task.command, cwd=self._root_in_checkout)
+        data = self._encode(essence)
+        if self._checkout and self._checkout in data:  # MessagePack has each text's length, which repr does without
+            data = repr(essence).replace(repr(self._checkout)[2:-1], "\0").encode()
+        return hashlib.sha256(data).digest()
 
     def _host_parts(self, key: CacheKey, dependencies: HostDependencies, worker: Worker) -> KeyParts:
         if worker.is_remote:

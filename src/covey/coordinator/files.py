@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,10 +11,21 @@ from covey.files.inputs import InputFileSystem, checkout_of, named_files
 from covey.model.attempt import Attempt, KeyParts
 from covey.model.result import TaskRecord
 from covey.model.task import Task
+from covey.protocol.slot import CheckReads
+from covey.protocol.worker import ProbeHost
 from covey.store.database import Database
+from covey.system.walk import WalkStopped
 
 if TYPE_CHECKING:
     from covey.coordinator.task_files import TaskFiles
+
+
+class Undecided(Exception):
+    """Raised by a look-up that must be made again: after the reply to an order, or else once `is_ready` says so."""
+
+    def __init__(self, order: ProbeHost | CheckReads | None, is_ready: Callable[[], bool] | None = None) -> None:
+        self.order = order
+        self.is_ready = is_ready
 
 
 class FileTracker:
@@ -47,7 +59,8 @@ class FileTracker:
         if started := self._started.pop(position, None):
             attempt.declared, named = started
             if named:
-                self.files.drop_outputs(attempt.declared, task, named)
+                with contextlib.suppress(WalkStopped):
+                    self.files.drop_outputs(attempt.declared, task, named)
 
     def changes_since(self, record: TaskRecord, is_local: bool) -> list[str]:
         """Names the files that have changed since a stored result's first attempt."""

@@ -1,5 +1,6 @@
 """The coordinator's loop, which brings the scheduler its events and carries out its instructions."""
 
+import functools
 import time
 from typing import Protocol
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 from covey.backends.backend import Backend, BackendEvent, ClusterLost, WorkerLost
 from covey.backends.factory import BackendFactory
 from covey.coordinator.attempts import AttemptTracker
-from covey.coordinator.control import Control, pending_events, suspend_this_process
+from covey.coordinator.control import Control, is_stop_pending, pending_events, suspend_this_process
 from covey.coordinator.events import DEVICE_FAILED, EventPublisher
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import is_final
@@ -81,7 +82,7 @@ class Coordinator:
         self._attempts = AttemptTracker(
             registry,
             recorder,
-            setup.control,
+            functools.partial(is_stop_pending, setup.control),
             setup.options.interface,
             handle=self._handle,
             emit=publisher.emit,

@@ -37,7 +37,7 @@ from covey.store.liveness import RunLock, store_lock
 from covey.store.run import Run, read_content
 from covey.store.writer import RunWriter, open_again, open_new, use_fallbacks
 from covey.suite.plan import Plan
-from covey.system.walk import stop_walks_when
+from covey.system.walk import StoppableWalks
 
 if TYPE_CHECKING:
     from covey.coordinator.cache import ResultCache
@@ -66,7 +66,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
                 number, lock = open_new(database, request, plan.matrix, factory.slots, factory.scratch_root)
         stack.callback(lock.release)
         began = time.monotonic()
-        if factory.is_cluster:
+        if factory.is_cluster or plan.may_cache:
             stack.enter_context(rare_collections())
         is_stopping = functools.partial(is_stop_pending, setup.control)
         files = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
@@ -75,7 +75,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         if resumed:
             publisher.warn(*_lasting_warnings(resumed, is_on_server=bool(setup.server)))
             use_fallbacks(database, number)
-            with stop_walks_when(is_stopping):
+            with StoppableWalks(is_stopping):
                 resume = resume_state(resumed, plan, lambda record: files.changes_since(record, not factory.is_cluster))
                 if resume.has_unobserved and not setup.server:
                     from covey.coordinator.edits import warn_of_edits

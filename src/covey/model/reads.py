@@ -1,6 +1,7 @@
 """What a task's processes were seen to read. The store keeps these structs as they are encoded here."""
 
 import enum
+import functools
 import zlib
 
 from msgspec import Struct, msgpack
@@ -76,7 +77,15 @@ class Observed(Struct, array_like=True):
 
 def add_read_set(contents: Contents, read_set: ReadSet) -> str:
     """Adds the packed set to `contents`, and returns its digest."""
-    return add_content(contents, zlib.compress(msgpack.encode(read_set), 1))
+    digest, data = _packed(msgpack.encode(read_set))
+    contents[digest] = data
+    return digest
+
+
+@functools.lru_cache(256)
+def _packed(encoded: bytes) -> tuple[str, bytes]:
+    data = zlib.compress(encoded, 1)
+    return add_content({}, data), data
 
 
 def unpack_read_set(data: bytes) -> ReadSet:

@@ -2,21 +2,23 @@
 
 import os
 import stat
+import time
 from collections.abc import Callable
 
 from covey.files.digests import stamp_of
+from covey.files.inputs import Uncacheable
 from covey.model.text import to_text
 from covey.observing.paths import Look, PathTracker
 from covey.observing.programs import interpreters_of, is_privileged
 from covey.observing.sockets import SocketTracker
-from covey.system.seccomp import FOREIGN_CALL, NEW_LISTENER, MemoryReader
-from covey.system.syscalls import number_of
+from covey.system.seccomp import ADDRESS_MASK, FIRST_ARGUMENT, NEW_LISTENER, SHORT_PATH, Call, MemoryReader, code_of
 
 _CWD = 0xFFFFFF9C  # AT_FDCWD, as its register's lower half
 _NOFOLLOW = 0x100
 _FOLLOW = 0x400
 _RENAME_EXCHANGE = 2
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_SYSTEM_FOLDERS = (b"/usr", b"/lib", b"/etc/", b"/opt/", b"/bin/", b"/sbin/")  # which seldom change amid a task
 _MAX_INTERPRETERS = 5
 _MAX_ADDRESS = 128
 _MMSGHDR_BYTES = 64
@@ -25,34 +27,80 @@ _MAX_MESSAGES = 1024
 Arguments = tuple[int, ...]
 
 
-class Disturbed(Exception):
-    """Raised for a call that would go otherwise than without the observer. Its text says what the task does."""
-
-
 class CallDecoder:
     """The way from a system call's arguments to the trackers of paths and sockets."""
 
-    def __init__(self, paths: PathTracker) -> None:
+    def __init__(self, paths: PathTracker, checkout: bytes, on_disturbed: Callable[[int, str], object]) -> None:
+        """`on_disturbed` gets a process that is about to do what would go otherwise unobserved, and what that is."""
+        self._checkout = checkout
+        self._on_disturbed = on_disturbed
+        self._deferred: set[tuple[bytes, int, int]] = set()  # each lookup's path, code and flags
+        self._deferred_since = 0
         self.paths = paths
         self.sockets = SocketTracker(paths, lambda pid, path: self._absolute(pid, _CWD, path))
         self.uses_seccomp = False
         self._memory = MemoryReader()
 
-    def on_call(self, pid: int, number: int, arguments: Arguments) -> None:
-        """Notes a call that a process is about to make. Raises Disturbed."""
+    def on_call(self, call: Call) -> None:
+        """Notes a call that a process is about to make."""
+        pid = call[1]
         try:
-            if handler := _HANDLERS_BY_NUMBER.get(number):
-                handler(self, pid, arguments)
-            elif number == FOREIGN_CALL:
-                self.paths.refuse("it ran a 32-bit program")
-            else:
-                self.paths.refuse(f"it made the system call {number}, which covey does not know")
+            if lookup := _LOOKUPS.get(call[2]):  # by far the commonest, and most of them need no more than this
+                fd = self._memory.fds.get(pid)
+                start = os.pread(fd, SHORT_PATH, call[lookup[0]] & ADDRESS_MASK) if fd and call[lookup[0]] else b""
+                path, end, _ = start.partition(b"\0")
+                flags = call[lookup[1]] & lookup[2]
+                if (
+                    end
+                    and path.startswith(_SYSTEM_FOLDERS)
+                    and not (flags & _WRITES or path.startswith(self._checkout))
+                ):
+                    if self.paths.is_for_cache:
+                        self._deferred.add((path, call[2], flags))
+                    return
+            self._note(pid, call[2], call[FIRST_ARGUMENT:])
         except PermissionError as error:
             self.paths.refuse(f"covey may not look into {to_text(error.filename or b'one of its processes')}")
         except (OSError, ValueError):  # a bad address or descriptor, with which the call fails too
             return
         except RecursionError:
             self.paths.refuse("it named a path that covey cannot follow")
+        except Uncacheable as error:
+            self.paths.refuse(str(error))
+
+    def _note(self, pid: int, code: int, arguments: Arguments) -> None:
+        if code not in _LOOKUPS or (code in _OPENS and arguments[_OPENS[code]] & _WRITES):
+            self._note_deferred()
+        if handler := _HANDLERS_BY_CODE.get(code):
+            handler(self, pid, arguments)
+        elif code >> 32 != code_of("openat") >> 32:
+            self.paths.refuse("it ran a 32-bit program")
+        else:
+            self.paths.refuse(f"it made the system call {code & 0xFFFFFFFF}, which covey does not know")
+
+    def begin_turn(self) -> None:
+        self._deferred_since = time.time_ns()
+
+    def end_turn(self) -> None:
+        self._memory.close()
+        try:
+            self._note_deferred()
+        except (OSError, RecursionError, Uncacheable) as error:
+            self.paths.refuse(f"covey cannot follow one of its paths: {error}")
+
+    def _note_deferred(self) -> None:
+        """Notes the lookups in the system's folders. Many at once take a third of the time of each by itself."""
+        if not self._deferred:
+            return
+        lookups: list[tuple[bytes, Look, bool]] = []
+        for path, code, flags in self._deferred:
+            look = _LOOKS[code]
+            if look is Look.CONTENT:
+                lookups.append((path, Look.STATUS if flags & os.O_PATH else look, not flags & os.O_NOFOLLOW))
+            else:
+                lookups.append((path, look, not (flags or code in _NEVER_FOLLOW)))
+        self._deferred.clear()
+        self.paths.look_late(lookups, self._deferred_since)
 
     def _absolute(self, pid: int, folder: int, path: bytes) -> bytes:
         if path.startswith(b"/"):
@@ -90,12 +138,13 @@ class CallDecoder:
         self.paths.list_folder(self._absolute(pid, a[0], b""))
 
     def execute(self, pid: int, path: bytes, depth: int = 0) -> None:
+        self._memory.close()
         self.paths.look(pid, path, Look.CONTENT)
         real, status = self.paths.resolve(pid, path, follows=True)
         if not (status and stat.S_ISREG(status.st_mode)) or depth > _MAX_INTERPRETERS:
             return
         if is_privileged(pid, real, status):
-            raise Disturbed(f"it calls {to_text(real)}, which changes its rights")
+            self._on_disturbed(pid, f"it calls {to_text(real)}, which changes its rights")
         for interpreter in interpreters_of(real, stamp_of(status)):
             self.execute(pid, self._absolute(pid, _CWD, interpreter), depth + 1)
 
@@ -119,9 +168,9 @@ class CallDecoder:
             if name := int.from_bytes(header[:8], "little"):
                 self.sockets.on_connect(pid, a[0], self.address(pid, name, int.from_bytes(header[8:], "little")))
 
-    def seccomp(self, _pid: int, a: Arguments) -> None:
+    def seccomp(self, pid: int, a: Arguments) -> None:
         if a[1] & NEW_LISTENER:
-            raise Disturbed("it observes processes itself")
+            self._on_disturbed(pid, "it observes processes itself")
         self.uses_seccomp = True
 
     def shared_object(self, _pid: int, a: Arguments) -> None:
@@ -188,4 +237,25 @@ HANDLERS: dict[str, Handler] = {  # the most frequent first, since a filter trie
     **dict.fromkeys(["exit_group", "tgkill"], lambda d, pid, a: None),  # so that a missed call before it is noticed
 }
 """For each system call, what notes it. The parameters are the decoder, the calling thread and the call's arguments."""
-_HANDLERS_BY_NUMBER = {number_of(name, os.uname().machine): handler for name, handler in HANDLERS.items()}
+_HANDLERS_BY_CODE = {code_of(name): handler for name, handler in HANDLERS.items()}
+
+_OPEN_FLAGS = _WRITES | os.O_PATH | os.O_NOFOLLOW
+_PLAIN_LOOKUPS = {  # the path's argument, the flags' argument, the flags that matter, and what the call tells
+    "openat": (1, 2, _OPEN_FLAGS, Look.CONTENT),
+    "open": (0, 1, _OPEN_FLAGS, Look.CONTENT),
+    "newfstatat": (1, 3, _NOFOLLOW, Look.STATUS),
+    "statx": (1, 2, _NOFOLLOW, Look.STATUS),
+    "stat": (0, 0, 0, Look.STATUS),
+    "lstat": (0, 0, 0, Look.STATUS),
+    "access": (0, 0, 0, Look.PRESENCE),
+    "faccessat": (1, 0, 0, Look.PRESENCE),
+    "readlink": (0, 0, 0, Look.PRESENCE),
+    "readlinkat": (1, 0, 0, Look.PRESENCE),
+}
+_LOOKUPS = {
+    code_of(name): (FIRST_ARGUMENT + path, FIRST_ARGUMENT + flags, mask)
+    for name, (path, flags, mask, _) in _PLAIN_LOOKUPS.items()
+}
+_LOOKS = {code_of(name): look for name, (_, _, _, look) in _PLAIN_LOOKUPS.items()}
+_OPENS = {code_of("openat"): 2, code_of("open"): 1}  # with the flags' argument
+_NEVER_FOLLOW = {code_of(name) for name in ("lstat", "readlink", "readlinkat")}

@@ -1,5 +1,6 @@
 """Starts a task's processes under observation, serves their calls, and reports what they have read."""
 
+import errno
 import functools
 import os
 import select
@@ -13,14 +14,15 @@ from covey.model.attempt import Attempt
 from covey.model.reads import Observation, Observed
 from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
-from covey.observing.calls import HANDLERS, CallDecoder, Disturbed
+from covey.observing.calls import HANDLERS, CallDecoder
+from covey.observing.launcher import Launcher
 from covey.observing.paths import Look, PathTracker
 from covey.observing.report import Places, ReadReporter
 from covey.system.processes import send_signal
-from covey.system.seccomp import Filter, Listener
+from covey.system.seccomp import Listener
+from covey.system.signals import IGNORED_BY_PYTHON
 
-_CALLS_PER_TURN = 256  # after which the slot looks at its clock again
-_WAIT_FOR_NEXT_CALL_MS = 20
+_CALLS_PER_TURN = 1000  # after which the slot looks at its clock again
 _NOT_DUE_TO_A_CALL = (Verdict.PASS, Verdict.TIMEOUT, Verdict.CANCELLED)
 
 _sent_read_sets: set[str] = set()
@@ -40,8 +42,8 @@ class EventLoop(Protocol):
 
 
 @functools.cache
-def _filter() -> Filter:
-    return Filter(HANDLERS)
+def _launcher() -> Launcher:
+    return Launcher(HANDLERS, IGNORED_BY_PYTHON)
 
 
 class Observer:
@@ -72,7 +74,7 @@ class Observer:
 
     @functools.cached_property
     def _decoder(self) -> CallDecoder:
-        return CallDecoder(self._paths)
+        return CallDecoder(self._paths, self._order.checkout, self._on_disturbed)
 
     @functools.cached_property
     def _reporter(self) -> ReadReporter:
@@ -90,37 +92,29 @@ class Observer:
             if os.access(path, os.X_OK) and os.path.isfile(path):
                 return
 
-    def start(self, execute: Callable[[], object]) -> int:
-        """Forks a process that calls `execute`, and returns its id once that has called exec. Raises OSError."""
+    def spawn(
+        self, program: bytes, argv: list[bytes], environment: Mapping[bytes, bytes], streams: Mapping[int, int]
+    ) -> int:
+        """Starts a process in a new session, with these descriptors as its standard ones. Raises OSError."""
         self.close()
-        pid, fd, progress = _filter().fork(execute)
-        self._has_started = fd is not None
-        if fd is None:
-            self._paths.refuse("the system did not let covey observe it")
-        with progress:
-            waiting = select.poll()
-            waiting.register(progress, select.POLLIN)
-            if fd is not None:
-                self._listener = Listener(fd)
-                self._own_poller = select.poll()
-                self._own_poller.register(fd, select.POLLIN)
-                self._loop.watch(fd, self._serve)
-                waiting.register(fd, select.POLLIN)
-            while self._listener and waiting.poll() == [(fd, select.POLLIN)]:
-                self._listener.serve(self._on_call)
-            failure = progress.recv(16)
-        if failure:
-            os.waitpid(pid, 0)
-            raise OSError(int(failure), os.strerror(int(failure)))
-        return pid
+        try:
+            launcher = _launcher()
+        except RuntimeError:
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
+        listener = self._listener = launcher.listener
+        self._has_started = bool(listener)
+        if listener:
+            listener.restart()
+            self._own_poller.register(listener.fd, select.POLLIN)
+            self._loop.watch(listener.fd, self._serve)
+        return launcher.spawn(program, argv, environment, streams, self._serve_turn)
 
     def close(self) -> None:
-        """Stops serving. Its processes must be gone, since their calls would fail."""
+        """Stops serving. Its processes must be gone, since their calls would wait for ever."""
         if listener := self._listener:
             self._has_missed_a_call |= listener.has_missed_a_call
             self._listener = None
             self._loop.unwatch(listener.fd)
-            os.close(listener.fd)
 
     def report(self, order: Observation, attempt: Attempt, is_whole: bool) -> Observed:
         """Gives an attempt its reads. `is_whole` says that no process has run ahead of it, for a later test."""
@@ -148,26 +142,16 @@ class Observer:
 
     def _serve(self) -> None:
         """Serves calls for as long as the slot has nothing else to do."""
-        listener = self._listener
-        assert listener
-        only_a_call = [(listener.fd, select.POLLIN)]
-        ready = self._own_poller.poll(0)
-        if ready and ready != only_a_call:  # its processes are gone
-            self.close()
-            return
-        poll = self._loop.poller.poll
-        for _ in range(_CALLS_PER_TURN):
-            if ready != only_a_call:
-                return
-            listener.serve(self._on_call)
-            ready = poll(_WAIT_FOR_NEXT_CALL_MS)
+        if self._own_poller.poll(0):  # the caller's poll may be old, and receiving would then wait
+            self._serve_turn(self._loop.poller)
 
-    def _on_call(self, pid: int, number: int, arguments: tuple[int, ...]) -> None:
-        try:
-            self._decoder.on_call(pid, number, arguments)
-        except Disturbed as disturbed:
-            self._disturbance = str(disturbed)
-            send_signal([pid], signal.SIGKILL)
-            self._loop.abort(self._disturbance)
-        except Uncacheable as error:
-            self._paths.refuse(str(error))
+    def _serve_turn(self, poller: "select.poll") -> None:
+        assert self._listener
+        self._decoder.begin_turn()
+        self._listener.serve(self._decoder.on_call, poller, _CALLS_PER_TURN)
+        self._decoder.end_turn()
+
+    def _on_disturbed(self, pid: int, cause: str) -> None:
+        self._disturbance = cause
+        send_signal([pid], signal.SIGKILL)
+        self._loop.abort(cause)

@@ -1,6 +1,7 @@
 """Follows the paths that a task's processes name, and notes what they do to each file."""
 
 import enum
+import itertools
 import os
 import re
 import stat
@@ -14,6 +15,7 @@ from covey.model.text import to_text
 from covey.system.walk import LOCAL_FILES, NOT_THERE, FolderEntry
 
 _MAX_LINKS = 40
+_CLOCK_TICK_NS = 10_000_000
 _MAX_PATHS = 200_000
 _SYSTEM = (b"/proc/", b"/sys/", b"/dev/")
 _OF_THIS_PROCESS = (b"/proc/self", b"/proc/thread-self")
@@ -65,12 +67,12 @@ class PathTracker:
     """The files that the processes of one observer have used. Each method is called before the system call is made."""
 
     def __init__(
-        self, digests: DigestCache, checkout: bytes, is_private: Callable[[bytes], bool], hashes: bool
+        self, digests: DigestCache, checkout: bytes, is_private: Callable[[bytes], bool], is_for_cache: bool
     ) -> None:
         self._digests = digests
         self._checkout = checkout
         self._is_private = is_private
-        self._hashes = hashes
+        self.is_for_cache = is_for_cache
         self.obstacle = ""
         self.uses: dict[bytes, FileUse] = {}
         self.fresh: dict[bytes, FileUse] = {}  # those with a look that has not been reported
@@ -95,6 +97,24 @@ class PathTracker:
         if not path.startswith(_SYSTEM):  # where a path means another file for each process
             self._seen.add(key)
         self._note_look(*self.resolve(pid, path, follows), look)
+
+    def look_late(self, lookups: list[tuple[bytes, Look, bool]], since: int) -> None:
+        """Notes lookups that were made since that time. The times of their files tell whether that is too late."""
+        known = len(self.uses)
+        for path, look, follows in lookups:
+            self.look(0, path, look, follows)
+        since -= _CLOCK_TICK_NS
+        folders = set()
+        for use in itertools.islice(reversed(self.uses.values()), len(self.uses) - known):
+            if not use.status:
+                folders.add(use.path.rpartition(b"/")[0])
+            elif use.status.st_ctime_ns >= since and not stat.S_ISDIR(use.status.st_mode):
+                self.refuse_as_changed(use.path)
+        for folder in folders:  # from which what is absent may just have been removed
+            while not (status := self.status_of(folder or b"/")):
+                folder = folder.rpartition(b"/")[0]
+            if status.st_ctime_ns >= since:
+                self.refuse_as_changed(folder)
 
     def list_folder(self, path: bytes) -> None:
         if path in (b"/proc", b"/sys", b"/dev"):
@@ -208,7 +228,7 @@ class PathTracker:
         """Returns the state with its content that a file had when the task found it."""
         status = use.status
         if use.content is None:
-            is_hashed = status and self._hashes and stat.S_ISREG(status.st_mode)
+            is_hashed = status and self.is_for_cache and stat.S_ISREG(status.st_mode)
             use.content = content_state(use.path, status, self._digests) if status and is_hashed else use.presence
         return use.content
 

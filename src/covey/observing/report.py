@@ -27,6 +27,7 @@ class Places:
         self._private = tuple(private)
         self._temporary = tuple({os.path.realpath(folder) + b"/" for folder in (*_TEMPORARY, temporary)})
         self._inside = workspace + checkout.rstrip(b"/") + b"/"
+        self._near = (*self._temporary, self._inside, *filter(None, [workspace]))
         of_pytest = (folder + b"pytest-of-" for folder in self._temporary)
         self._private += tuple(prefix for prefix in of_pytest if not self._inside.startswith(prefix))
 
@@ -39,6 +40,10 @@ class Places:
 
     def is_temporary(self, path: bytes) -> bool:
         return path.startswith(self._temporary) and not path.startswith(self._inside) and not self.is_copy(path)
+
+    def is_elsewhere(self, path: bytes) -> bool:
+        """Says whether a path has nothing to do with the checkout or with temporary files."""
+        return not (path.startswith(self._near) or self._inside.startswith(path))
 
     def is_above_checkout(self, path: bytes) -> bool:
         return self._inside.startswith(path.rstrip(b"/") + b"/")
@@ -65,6 +70,7 @@ class ReadReporter:
     def report(self, order: Observation, observed: Observed) -> str:
         """Returns the digest of all reads so far, and adds to `observed` what the coordinator needs besides."""
         paths = self._paths
+        places = self._places
         uses = list(paths.fresh.values())
         paths.fresh.clear()
         paths.forget_lookups()
@@ -74,7 +80,13 @@ class ReadReporter:
             return ""
         contents: Contents = {}
         left = {path: self._state_now(path) for path, use in paths.written.items() if self._is_effect(use, order)}
-        if reads := [read for use in uses for read in self._reads_of(use, left)]:
+        reads = []
+        for use in uses:
+            if use.look is Look.PRESENCE and not use.write and use.entries is None and places.is_elsewhere(use.path):
+                reads.append(Read(use.path, Aspect.PRESENCE, use.presence))  # most are such steps of realpath's
+            else:
+                reads += self._reads_of(use, left)
+        if reads:
             self._earlier = self._pack(reads, contents)
         effects = [
             Read(self._places.stored(path), Aspect.CONTENT, state) for path, state in left.items() if state is not None

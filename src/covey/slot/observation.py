@@ -54,13 +54,15 @@ class ObservingWrapper:
         assert runner.start.observation
         workspace = runner.workspace.values.get(WORKSPACE, b"")
         temporary = (config.environment | runner.task.command.env).get(b"TMPDIR") or b"/tmp"
-        private = _private_prefixes(config.scratch_prefix, config.run_folder)
-        return Places(runner.start.observation.checkout, workspace and os.path.realpath(workspace), private, temporary)
+        return _places(
+            runner.start.observation.checkout, workspace, config.scratch_prefix, config.run_folder, temporary
+        )
 
 
-@functools.cache
-def _private_prefixes(scratch_prefix: bytes, run_folder: bytes) -> tuple[bytes, bytes]:
-    return os.path.realpath(scratch_prefix), os.path.realpath(run_folder) + b"/"
+@functools.lru_cache(8)
+def _places(checkout: bytes, workspace: bytes, scratch_prefix: bytes, run_folder: bytes, temporary: bytes) -> Places:
+    private = os.path.realpath(scratch_prefix), os.path.realpath(run_folder) + b"/"
+    return Places(checkout, workspace and os.path.realpath(workspace), private, temporary)
 
 
 def wrapper(runner: AttemptRunner) -> ObservingWrapper:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import os
-import signal
 from typing import TYPE_CHECKING
 
 from covey.model.command import Command
@@ -12,11 +11,11 @@ from covey.model.text import to_text
 from covey.protocol.slot import Prerequisite, SlotConfig
 from covey.system.host import command_argv, find_program
 from covey.system.limits import start_failure_cause
+from covey.system.signals import IGNORED_BY_PYTHON
 
 if TYPE_CHECKING:
     from covey.observing.observer import Observer
 
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _ADVICE = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long values in a file)"}
 
 
@@ -48,7 +47,8 @@ def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int, observ
             observer.note_lookup(command.cwd)
             if program is not argv[0]:
                 observer.note_search(argv[0], environment, command.cwd)
-            return observer.start(lambda: _execute(program, argv, environment, stdin, stdout, stderr))
+            streams = {1: stdout, 2: stderr} if stdin is None else {1: stdout, 2: stderr, 0: stdin}
+            return observer.spawn(program, argv, environment, streams)
         start = _with_posix_spawn if _posix_spawn_has_setsid() else _with_subprocess
         return start(program, argv, environment, stdin, stdout, stderr)
     except OSError as error:
@@ -88,7 +88,7 @@ def _with_posix_spawn(
     actions = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)]
     if stdin is not None:
         actions.append((os.POSIX_SPAWN_DUP2, stdin, 0))
-    return os.posix_spawn(program, argv, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+    return os.posix_spawn(program, argv, environment, file_actions=actions, setsid=True, setsigdef=IGNORED_BY_PYTHON)
 
 
 def _with_subprocess(
@@ -109,20 +109,6 @@ def _with_subprocess(
     )
     process.returncode = 0  # the slot reaps it, so Popen must not
     return process.pid
-
-
-def _execute(
-    program: bytes, argv: list[bytes], environment: dict[bytes, bytes], stdin: int | None, stdout: int, stderr: int
-) -> None:
-    """Does in a fork what the two above have the C library do."""
-    os.setsid()
-    for number in _IGNORED_BY_PYTHON:
-        signal.signal(number, signal.SIG_DFL)
-    os.dup2(stdout, 1)
-    os.dup2(stderr, 2)
-    if stdin is not None:
-        os.dup2(stdin, 0)
-    os.execve(program, argv, environment)
 
 
 def _open_stdin(candidates: list[bytes]) -> int:

@@ -13,7 +13,7 @@ from covey.store.database import UNDECODABLE, Database, for_each_row, with_check
 SUBSETS_OF = "+"
 """Before a read set's digest, the owner in `uses` of that set's subsets."""
 _ROW_BYTES = 300
-_READ_AHEAD = 64
+_READ_AHEAD = 256
 _ENTRIES_FROM_KEY = "SELECT key, attempt FROM cache WHERE rowid >= (SELECT rowid FROM cache WHERE key = ?) LIMIT ?"
 
 
@@ -58,7 +58,7 @@ class CacheReader:
 
     def entry(self, key: str) -> CacheEntry | None:
         if key not in self._prefetched:
-            if len(self._prefetched) > 1000 * _READ_AHEAD:
+            if len(self._prefetched) > 200 * _READ_AHEAD:
                 self._prefetched.clear()
             self._prefetched.update(self._database.rows(list[tuple[str, bytes]], _ENTRIES_FROM_KEY, [key, _READ_AHEAD]))
         if key not in self._prefetched:

@@ -7,8 +7,8 @@ import fcntl
 import functools
 import os
 import re
+import select
 import signal
-import socket
 import struct
 import threading
 from collections.abc import Callable, Iterable
@@ -26,12 +26,14 @@ _SEND = 0xC0182101
 _SET_FLAGS = 0x40082104
 _SYNC_WAKE_UP = 1  # Linux 6.6: both sides stay on one core
 _CONTINUE = 1
-_NOTIFICATION = struct.Struct("=QIIiIQ6Q")
+_NOTIFICATION = struct.Struct("=QI4xQ8x6Q")
+_NOTIFICATION_BYTES = _NOTIFICATION.size
 _RESPONSE = struct.Struct("=QqiI")
 _OLDEST_KERNEL = (5, 5)
-_PAGE = 4096
+_WAIT_FOR_NEXT_CALL_MS = 2
 _PATH_MAX = 4096
-_FIRST_READ = 256
+SHORT_PATH = 256
+ADDRESS_MASK = (1 << 56) - 1  # aarch64 ignores a pointer's highest byte
 
 _LOAD = 0x20
 _JUMP_IF_EQUAL = 0x15
@@ -42,18 +44,17 @@ _NOTIFY = (_RETURN, 0, 0, 0x7FC00000)
 _Instruction = tuple[int, int, int, int]
 
 _AT_EMPTY_PATH = 0x1000
-_OWN_SEND_FLAGS = 0x4084  # MSG_NOSIGNAL, MSG_EOR and MSG_DONTROUTE, by which the listener is sent before it is served
 _OWN_PROBE = 0x636F7679  # in an unused argument, so that a covey within another gets EBUSY and disturbs nothing
 _EXEMPT = {
     "newfstatat": (3, _AT_EMPTY_PATH),  # glibc's fstat
     "statx": (2, _AT_EMPTY_PATH),
-    "sendmsg": (2, _OWN_SEND_FLAGS),
     "seccomp": (3, _OWN_PROBE),
 }
 """For some calls, an argument and the value with which they are of no interest."""
 
-FOREIGN_CALL = -1
-"""The number of any call by another architecture's convention, such as a 32-bit program's."""
+Call = tuple[int, ...]
+"""A waiting system call: its id, its thread, its `code_of`, and its six arguments."""
+FIRST_ARGUMENT = 3
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _MACHINE = os.uname().machine
@@ -76,7 +77,8 @@ def why_unavailable() -> str:
     def probe() -> None:
         try:
             os.close(Filter([], with_unknown=False).install(_OWN_PROBE))
-            MemoryReader().read(os.getpid(), id(found), 1)
+            with contextlib.closing(MemoryReader()) as memory:
+                memory.read(os.getpid(), id(found), 1)
             os.readlink(f"/proc/{os.getpid()}/cwd")
             found.append("")
         except OSError as error:
@@ -90,6 +92,12 @@ def why_unavailable() -> str:
         thread.start()
         thread.join()
     return found[-1]
+
+
+def code_of(name: str) -> int:
+    """Returns a call's number, with this machine's architecture in the upper half. It is 0 if there is no such call."""
+    number = number_of(name, _MACHINE) if _MACHINE in ARCHITECTURES else None
+    return 0 if number is None else ARCHITECTURES[_MACHINE] << 32 | number
 
 
 class Filter:
@@ -108,46 +116,18 @@ class Filter:
         self._code = ctypes.create_string_buffer(code)
         self._header = struct.pack("HP", len(program) + 1, ctypes.addressof(self._code))
         self._call = ctypes.c_long(number_of("seccomp", _MACHINE) or 0)
-        self._prctl = _libc.prctl
-        self._syscall = _libc.syscall
 
     def install(self, mark: int = 0) -> int:
         """Puts it on this thread and all that descend from it, and returns the listener. Raises OSError."""
         word = ctypes.c_ulong
-        self._prctl(_PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0))
+        _libc.prctl(_PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0))
         for flags in (NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE_RECV, NEW_LISTENER | _SPEC_ALLOW):
-            fd: int = self._syscall(self._call, word(_SET_MODE_FILTER), word(flags), self._header, word(mark))
+            fd: int = _libc.syscall(self._call, word(_SET_MODE_FILTER), word(flags), self._header, word(mark))
             if fd >= 0:
                 return fd
             if ctypes.get_errno() != errno.EINVAL:
                 break
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-    def fork(self, execute: Callable[[], object]) -> tuple[int, int | None, socket.socket]:
-        """Starts a process that calls `execute` under the filter, or without it if it cannot be installed.
-
-        Returns its id, the listener, and a socket that ends when it has called exec, or else gives the errno.
-        """
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                pid = os.fork()
-            except OSError:
-                ours.close()
-                raise
-            if not pid:
-                try:
-                    rights = []
-                    with contextlib.suppress(OSError):
-                        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self.install()))]
-                    theirs.sendmsg([b"+"], rights, _OWN_SEND_FLAGS)
-                    execute()
-                except OSError as error:
-                    os.write(theirs.fileno(), b"%d" % (error.errno or errno.EINVAL))
-                finally:
-                    os._exit(127)
-        _, rights, _, _ = ours.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
-        return pid, struct.unpack("i", rights[0][2])[0] if rights else None, ours
 
 
 def _decision(name: str) -> list[_Instruction]:
@@ -174,60 +154,72 @@ class Listener:
         self.has_missed_a_call = False
         """Whether a signal has interrupted a call before it was received. That may have failed with EINTR."""
         self._next_id: int | None = None
-        self._architecture = ARCHITECTURES[_MACHINE]
         with contextlib.suppress(OSError):
             fcntl.ioctl(fd, _SET_FLAGS, _SYNC_WAKE_UP)
 
-    def serve(self, on_call: Callable[[int, int, tuple[int, ...]], object]) -> None:
-        """Passes a waiting call's thread, number and arguments on, and then lets it go on. `fd` must be readable."""
-        buffer = bytearray(_NOTIFICATION.size)
-        try:
-            fcntl.ioctl(self.fd, _RECV, buffer)
-        except (FileNotFoundError, InterruptedError):
-            return
-        fields = _NOTIFICATION.unpack(buffer)
-        id = fields[0]
-        if id != self._next_id and self._next_id is not None:  # the kernel numbers them in sequence
-            self.has_missed_a_call = True
-        self._next_id = id + 1
-        on_call(fields[1], fields[3] if fields[4] == self._architecture else FOREIGN_CALL, fields[6:])
-        try:
-            fcntl.ioctl(self.fd, _SEND, _RESPONSE.pack(id, 0, 0, _CONTINUE))
-        except OSError:  # it was killed or, before Linux 5.19, interrupted
-            self.has_missed_a_call = True
+    def restart(self) -> None:
+        """Forgets the calls of earlier processes, which may have been killed amid one."""
+        self.has_missed_a_call = False
+        self._next_id = None
+
+    def serve(self, on_call: Callable[[Call], object], poller: "select.poll", most: int) -> None:
+        """Passes each waiting call on and lets it go on, while the listener is all that the poller finds ready.
+
+        It must be ready at first. This loop is most of what observing costs, so it does without further functions.
+        """
+        fd = self.fd
+        only_a_call = [(fd, select.POLLIN)]
+        ioctl = fcntl.ioctl
+        unpack = _NOTIFICATION.unpack
+        pack = _RESPONSE.pack
+        poll = poller.poll
+        for _ in range(most):
+            buffer = bytearray(_NOTIFICATION_BYTES)
+            try:
+                ioctl(fd, _RECV, buffer)
+            except (FileNotFoundError, InterruptedError):
+                return
+            call = unpack(buffer)
+            id = call[0]
+            if id != self._next_id and self._next_id is not None:  # the kernel numbers them in sequence
+                self.has_missed_a_call = True
+            self._next_id = id + 1
+            on_call(call)
+            try:
+                ioctl(fd, _SEND, pack(id, 0, 0, _CONTINUE))
+            except OSError:  # it was killed or, before Linux 5.19, interrupted
+                self.has_missed_a_call = True
+            if poll(_WAIT_FOR_NEXT_CALL_MS) != only_a_call:
+                return
 
 
 class MemoryReader:
-    """A reader of other processes' memory. Its methods raise OSError."""
+    """A reader of other processes' memory. Its methods raise OSError.
+
+    It keeps each thread's memory open until `close`, which must be called when one runs another program, and before
+    its id can have gone to another.
+    """
 
     def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(_PAGE)
-        self._view = memoryview(self._buffer).cast("B")
-        self._local = (ctypes.c_uint64 * 2)(ctypes.addressof(self._buffer), _PAGE)
-        self._remote = (ctypes.c_uint64 * 2)()
-        self._read = _libc.process_vm_readv
-        self._one = ctypes.c_ulong(1)
-        self._zero = ctypes.c_ulong(0)
+        self.fds: dict[int, int] = {}
 
     def read(self, pid: int, address: int, size: int) -> bytes:
-        """Returns so many bytes, up to a page's."""
-        remote = self._remote
-        remote[0] = address
-        remote[1] = size
-        count = self._read(pid, self._local, self._one, remote, self._one, self._zero)
-        if count < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return self._view[:count].tobytes()
+        """Returns so many bytes, or those before a page that is not mapped."""
+        if pid in self.fds:
+            if data := os.pread(self.fds[pid], size, address & ADDRESS_MASK):
+                return data
+            os.close(self.fds.pop(pid))  # that memory is gone, since another thread has called exec
+        self.fds[pid] = os.open(b"/proc/%d/mem" % pid, os.O_RDONLY)
+        return os.pread(self.fds[pid], size, address & ADDRESS_MASK)
 
     def string(self, pid: int, address: int) -> bytes:
-        """Returns a path that ends with a NUL. The page after it may not be mapped."""
-        found = b""
-        while address and len(found) < _PATH_MAX:
-            rest_of_page = _PAGE - address % _PAGE
-            chunk = self.read(pid, address, _FIRST_READ if rest_of_page > _FIRST_READ else rest_of_page)
-            end = chunk.find(0)
-            if end >= 0:
-                return found + chunk[:end]
-            found += chunk
-            address += len(chunk)
-        return found
+        """Returns a path that ends with a NUL."""
+        for size in (SHORT_PATH, _PATH_MAX) if address else ():
+            path, end, _ = self.read(pid, address, size).partition(b"\0")
+            if end:
+                return path
+        return b""
+
+    def close(self) -> None:
+        while self.fds:
+            os.close(self.fds.popitem()[1])

@@ -1,6 +1,5 @@
 """The one way to traverse a tree of folders, and the globs that are built on it."""
 
-import contextlib
 import errno
 import fnmatch
 import os
@@ -74,14 +73,17 @@ def ignore_error(error: OSError) -> None:
     """Ignores an error, for a walk that only guesses, so that nothing depends on its being complete."""
 
 
-@contextlib.contextmanager
-def stop_walks_when(must_stop: Callable[[], object]) -> Iterator[None]:
-    """Makes this thread's walks raise WalkStopped once `must_stop` holds, where signals raise nothing."""
-    token = _must_stop.set(must_stop)
-    try:
-        yield
-    finally:
-        _must_stop.reset(token)
+class StoppableWalks:
+    """A context in which this thread's walks raise WalkStopped once `must_stop` holds, where signals raise nothing."""
+
+    def __init__(self, must_stop: Callable[[], object]) -> None:
+        self._must_stop = must_stop
+
+    def __enter__(self) -> None:
+        self._token = _must_stop.set(self._must_stop)
+
+    def __exit__(self, *_: object) -> None:
+        _must_stop.reset(self._token)
 
 
 def check_not_stopped() -> None:
