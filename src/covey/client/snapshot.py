@@ -1,5 +1,6 @@
 """A client's files: those that it uploads, and how a server's run looks them up in place of its own disk."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -18,7 +19,6 @@ from covey.system.walk import FolderEntry, ignore_error, walk
 _MAX_NAMES = 50_000
 _MAX_LINKS = 40
 _FOLDER = stat.S_IFDIR | 0o755
-_FILE = stat.S_IFREG | 0o644
 
 
 def needed_files(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> list[FileEntry]:
@@ -64,10 +64,12 @@ def _names_below(root: bytes) -> Iterator[FileEntry]:
                     hidden.append(path)
                 else:
                     entered.append(entry)
-                if os.path.isdir(path):
-                    yield FileEntry(path, _FOLDER)
-                elif os.path.isfile(path):
-                    yield FileEntry(path, _FILE)
+                with contextlib.suppress(OSError):
+                    status = os.stat(path)
+                    if stat.S_ISDIR(status.st_mode):
+                        yield FileEntry(path, _FOLDER)
+                    elif stat.S_ISREG(status.st_mode):
+                        yield FileEntry(path, status.st_mode, status.st_size)
             folder.entries = entered
 
 

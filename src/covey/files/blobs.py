@@ -14,6 +14,8 @@ from covey.model.text import escape_surrogates, to_text
 from covey.system.fs import write_sparsely
 from covey.system.walk import check_not_stopped, ignore_error, walk
 
+STAND_IN_TIME_NS = 400_000_002 * 10**9
+"""The time that marks a shipped file which has only the name, mode and size of the real one."""
 _CHUNK = 1 << 20
 _DIGEST = "[0-9a-f]{64}"
 
@@ -207,8 +209,11 @@ def restore_entry(file: FileEntry, path: bytes, store: bytes) -> None:
         os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
         before = time.time() - 10  # so that any later write shows, however coarse the clock
         os.utime(path, (before, before))
-    elif stat.S_ISREG(file.mode):  # only its name was shipped
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, file.mode & 0o777))
+    elif stat.S_ISREG(file.mode):
+        with open(path, "xb") as stand_in:
+            stand_in.truncate(file.size)
+        os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
+        os.utime(path, ns=(STAND_IN_TIME_NS, STAND_IN_TIME_NS))
     else:
         os.symlink(file.link, path)
 

@@ -156,7 +156,8 @@ def update_lasting_copy(folder: bytes, files: list[FileEntry], store: bytes, tas
             if not (os.path.lexists(copy) and (before, stamp) == (file, _stamp(os.lstat(copy)))):
                 remove_tree(copy)
                 restore_entry(file, copy, store)
-                os.utime(copy, follow_symlinks=False)  # so that `make` finds it newer than the last build
+                if file.digest or not stat.S_ISREG(file.mode):
+                    os.utime(copy, follow_symlinks=False)  # so that `make` finds it newer than the last build
             if not stat.S_ISDIR(file.mode):
                 shipped[file.path] = file, _stamp(os.lstat(copy)), tasks | {task_id}
         index.truncate(0)

@@ -28,7 +28,7 @@ class CannotShip(Exception):
 
 
 class Extras(Struct):
-    """The paths that a task gets besides its declared ones: whole, or as an empty file or folder of that name."""
+    """The paths that a task gets besides its declared ones: whole, or as a stand-in without content."""
 
     whole: set[bytes] = set()
     names: set[bytes] = set()
@@ -94,7 +94,8 @@ class ManifestBuilder:
             if stat.S_ISDIR(mode):
                 manifest.files.setdefault(path, FileEntry(path, _FOLDER))
             elif not (path in extras.whole and self._add_readable(path, manifest)):
-                manifest.files[path] = FileEntry(path, stat.S_IFREG | stat.S_IMODE(mode))
+                size = self._disk.stat(path).st_size if stat.S_ISREG(mode) else 0
+                manifest.files[path] = FileEntry(path, stat.S_IFREG | stat.S_IMODE(mode), size)
         return manifest.with_links(), [root, *{path for path in paths if not is_within(path, root)}]
 
     def _add_readable(self, path: bytes, manifest: Manifest) -> bool:

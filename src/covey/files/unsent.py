@@ -13,7 +13,7 @@ from covey.files.manifest import Extras
 from covey.files.states import counted_entries
 from covey.model.attempt import FileEntry
 from covey.model.ids import root_id, task_name
-from covey.model.reads import ABSENT, Aspect, Read
+from covey.model.reads import LookupInVain
 from covey.model.task import Task
 from covey.model.text import escape_surrogates, to_text
 from covey.system.walk import ignore_error, walk
@@ -36,7 +36,7 @@ class Missed(Struct):
 class UnsentFiles:
     """The files that one run's tasks get besides their declared ones.
 
-    A listed folder's entries go as empty files with their names, and a file's content only once a task looks at that.
+    A listed folder's entries go as stand-ins, and a file's content only once a task opens that.
     What two tasks of one name have missed goes to all of that name.
     """
 
@@ -54,24 +54,24 @@ class UnsentFiles:
         shared = self._shared.get(task_name(task.id)) or Extras()
         return Extras(own.whole | shared.whole, own.names | shared.names)
 
-    def find(self, in_vain: list[Read], sent: list[FileEntry]) -> Missed | None:
+    def find(self, in_vain: list[LookupInVain], sent: list[FileEntry]) -> Missed | None:
         """Returns what the coordinator has of that, and has not sent."""
         missed = Missed(Extras())
-        by_path: dict[bytes, FileEntry] | None = None
+        places: set[bytes] = set()
         for read in in_vain:
             path = read.path
             mode = self._disk.mode(path)
             if not mode or any(name in NEVER_INPUTS for name in path.removeprefix(self._checkout).split(b"/")):
                 continue
-            by_path = by_path or {file.path: file for file in sent}
-            if read.aspect is Aspect.NAMES:
-                self._add_listing(read, by_path, missed)
-            elif read.aspect is Aspect.CONTENT:
+            if read.how == "listed":
+                places = places or {file.path for file in sent}
+                self._add_listing(read, places, missed)
+            elif read.how == "original":
                 missed.problem = (
                     f"it looked for {_text(path)} by the coordinator's path; write {{root}} for that folder"
                 )
-            elif read.state == ABSENT or (stat.S_ISREG(mode) and not (path in by_path and by_path[path].digest)):
-                self._add_lookup(path, mode, missed)
+            elif read.how != "status" or self._disk.source(path):  # its content is only for the cache to compare
+                self._add_lookup(read, mode, missed)
         return missed if missed.names or missed.problem else None
 
     def add(self, task: Task, missed: Missed) -> str:
@@ -94,7 +94,7 @@ class UnsentFiles:
                     (shared.whole if is_whole else shared.names).add(path)
         return ""
 
-    def _add_listing(self, read: Read, sent: dict[bytes, FileEntry], missed: Missed) -> None:
+    def _add_listing(self, read: LookupInVain, sent: set[bytes], missed: Missed) -> None:
         if not (is_within(read.path, self._checkout) or self._may_send(read.path)) or not self._is_folder(read.path):
             return
         entries = counted_entries(self._disk.entries(read.path), [*read.own_names, *NEVER_INPUTS])
@@ -102,7 +102,8 @@ class UnsentFiles:
             missed.paths.names.update(lacking)
             missed.names.append(f"what is in {self._label(read.path)}")
 
-    def _add_lookup(self, path: bytes, mode: int, missed: Missed) -> None:
+    def _add_lookup(self, read: LookupInVain, mode: int, missed: Missed) -> None:
+        path = read.path
         if is_within(self._checkout, path):
             return
         missed.names.append(self._label(path))
@@ -110,11 +111,13 @@ class UnsentFiles:
             missed.problem = f"it looked for {_text(path)}, which covey sends only if `inputs` names it"
         elif stat.S_ISDIR(mode):
             missed.paths.names.update([path, *itertools.islice(self._below(path), _MAX_GUESSED)])
-        elif not (stat.S_ISREG(mode) and self._disk.source(path)):
+        elif stat.S_ISREG(mode) and self._disk.source(path):
+            missed.paths.whole.add(path)
+        elif stat.S_ISREG(mode) and read.how == "absent":
+            missed.paths.names.add(path)
+        else:
             cause = "was not uploaded; name it in `inputs`" if stat.S_ISREG(mode) else "is no plain file"
             missed.problem = f"it looked for {self._label(path)}, which {cause}"
-        else:
-            missed.paths.whole.add(path)
 
     def _may_send(self, path: bytes) -> bool:
         """Says whether a worker gets a path for the asking: one in the checkout or, without git, one beside that."""

@@ -3,6 +3,7 @@
 import enum
 import functools
 import zlib
+from typing import Literal
 
 from msgspec import Struct, msgpack
 
@@ -59,6 +60,15 @@ class Observation(Struct, array_like=True):
     effects: Effects = Effects.NONE
 
 
+class LookupInVain(Struct, array_like=True):
+    """A path of the coordinator's that a shipped task may have missed."""
+
+    path: bytes
+    how: Literal["absent", "opened", "listed", "status", "original"]
+    """A "status" is that of a stand-in. An "original" path was named as it is on the coordinator."""
+    own_names: list[bytes] = []
+
+
 class Observed(Struct, array_like=True):
     """What a slot has seen of an attempt. The attempt itself has the digest of its ReadSet."""
 
@@ -71,8 +81,8 @@ class Observed(Struct, array_like=True):
     is_always_disturbed: bool = False
     is_complete: bool = False
     """Whether its processes were observed at all."""
-    in_vain: list[Read] = []
-    """For a shipped task: what it may have missed, by the coordinator's paths."""
+    in_vain: list[LookupInVain] = []
+    """For a shipped task: what it may have missed."""
 
 
 def add_read_set(contents: Contents, read_set: ReadSet) -> str:

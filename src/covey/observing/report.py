@@ -5,11 +5,12 @@ import stat
 import zlib
 from collections.abc import Iterable, Iterator
 
+from covey.files.blobs import STAND_IN_TIME_NS
 from covey.files.digests import DigestCache, stamp_of
 from covey.files.inputs import is_within
 from covey.files.states import FOLDER, as_shipped, content_state, names_state, presence_state
 from covey.model.attempt import Contents
-from covey.model.reads import ABSENT, Aspect, Effects, Observation, Observed, Read, ReadSet, add_read_set
+from covey.model.reads import Aspect, Effects, LookupInVain, Observation, Observed, Read, ReadSet, add_read_set
 from covey.observing.paths import FileUse, Look, PathTracker, Write
 
 _READS_PER_SET = 64  # on average
@@ -75,7 +76,7 @@ class ReadReporter:
         paths.fresh.clear()
         paths.forget_lookups()
         if self._places.workspace:
-            observed.in_vain = [*self._in_vain(uses)]
+            observed.in_vain = [*self._in_vain(uses, order.is_for_cache)]
         if not order.is_for_cache:
             return ""
         contents: Contents = {}
@@ -99,19 +100,25 @@ class ReadReporter:
         self._digests.log.flush()
         return digest
 
-    def _in_vain(self, uses: list[FileUse]) -> Iterator[Read]:
-        """Yields what may be other on the coordinator: what was absent or empty, and the listed folders."""
+    def _in_vain(self, uses: list[FileUse], is_for_cache: bool) -> Iterator[LookupInVain]:
+        """Yields what may be other on the coordinator: what was absent or a stand-in, and the listed folders."""
         places = self._places
         for use in uses:
             status = use.status
-            if places.is_copy(use.path):
-                path = use.path[len(places.workspace) :]
-                if use.entries is not None:
-                    yield Read(path, Aspect.NAMES, b"", self._own_names(use))
-                elif self._was_found(use) and not (status and status.st_size) and not use.presence.startswith(FOLDER):
-                    yield Read(path, Aspect.PRESENCE, use.presence)
-            elif not status and is_within(use.path, places.checkout) and self._was_found(use):
-                yield Read(use.path, Aspect.CONTENT, ABSENT)
+            if not places.is_copy(use.path):
+                if not status and is_within(use.path, places.checkout) and self._was_found(use):
+                    yield LookupInVain(use.path, "original")
+                continue
+            path = use.path[len(places.workspace) :]
+            is_stand_in = status and status.st_mtime_ns == STAND_IN_TIME_NS
+            if use.entries is not None:
+                yield LookupInVain(path, "listed", self._own_names(use))
+            elif use.look is Look.CONTENT and (is_stand_in or not status):
+                yield LookupInVain(path, "opened")
+            elif not status and self._was_found(use):
+                yield LookupInVain(path, "absent")
+            elif is_stand_in and is_for_cache and use.look is Look.STATUS:
+                yield LookupInVain(path, "status")
 
     def _is_effect(self, use: FileUse, order: Observation) -> bool:
         """Says whether a file must be as the task left it."""
