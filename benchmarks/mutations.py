@@ -1,7 +1,7 @@
 """Edits a real project at random, and checks after each edit that --cache gives every verdict that --no-cache gives.
 
     python mutations.py cmake SOURCE    # a CMake project with tests and a shared library, such as cJSON
-    python mutations.py pytest SOURCE   # a Python project with `src` and `tests`, such as tomli
+    python mutations.py pytest SOURCE   # a Python project with data files in `tests`, such as tomlkit
 
 It works in a copy. EDITS and SEED change the number of edits and their choice. The exit status is 1 if one differs.
 """
@@ -36,7 +36,7 @@ class Project:
         ending = ".c" if self.is_cmake else ".py"
         own = [path for path in files if len(path.relative_to(folder).parts) <= (2 if self.is_cmake else 3)]
         self.sources = [path for path in own if path.suffix == ending]
-        self.headers = [path for path in own if path.suffix == ".h"] or [*folder.glob("src/*/_*.py")]
+        self.headers = [path for path in own if path.suffix == ".h"] or [*folder.glob("*/_*.py")]
         if self.is_cmake:
             subprocess.run(
                 ["cmake", "-S", ".", "-B", "build", "-G", "Ninja"], cwd=folder, check=True, capture_output=True
@@ -46,8 +46,8 @@ class Project:
             self.data = sorted(path for path in folder.glob("build/tests/inputs/*"))
             self.tests = ["--tests", "ctest=build"]
         else:
-            self.libraries = sorted(folder.glob("src/*/*.py"))
-            self.data = [path for path in files if "data" in path.relative_to(folder).parts]
+            self.libraries = [path for path in self.sources if "tests" not in path.relative_to(folder).parts]
+            self.data = [path for path in files if path.is_relative_to(folder / "tests") and path.suffix != ".py"]
             self.tests = ["--tests", "pytest=tests"]
 
     def build(self):
@@ -106,7 +106,7 @@ class Project:
     def run(self, store, option):
         """Returns each test's verdict, the number of hits, and the seconds."""
         first = self.folder / "first"
-        env = {"PATH": f"{BIN}:{os.environ['PATH']}", "LD_LIBRARY_PATH": first, "PYTHONPATH": f"{first}:src"}
+        env = {"PATH": f"{BIN}:{os.environ['PATH']}", "LD_LIBRARY_PATH": first, "PYTHONPATH": f"{first}:src:."}
         env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HOME": self.folder.parent}
         command = [COVEY, "run", option, "--state", store, "--timeout", "5", "--json", "-", *self.tests]
         started = time.perf_counter()

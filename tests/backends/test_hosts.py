@@ -55,8 +55,8 @@ def test_the_compilers_example_survives_a_killed_worker_and_a_cut_one(project):
         build = 'tasks.build = { run = "echo $WORKER >{out}/f", labels = { host = "b" } }'
         use = 'tasks.use = { run = "cat {needs.build}/f; cat covey.toml", labels = { host = "c" } }'
         outcome = project.suite(f"{build}\n{use}").run()
-        assert project.stdout("use") == b"b\n"
-        assert "it may have missed covey.toml" in outcome.entries["use"]["notes"][0]
+        assert project.stdout("use") == b"b\n" + (project / "covey.toml").read_bytes()
+        assert "it missed covey.toml" in outcome.entries["use"]["notes"][0]
 
 
 def test_a_build_goes_to_the_worker_that_has_its_work_folder(project):

@@ -242,7 +242,7 @@ def test_a_task_sees_no_token(project, server):
 def test_a_missed_file_is_not_a_known_failure(project, server):
     project.write("undeclared", "x")
     outcome = project.task('run = "cat undeclared"\nxfail = "known"')
-    assert outcome.only["reason"] == "it missed undeclared, which is not its known failure"
+    assert outcome.only["reason"] == "it looked for undeclared, which was not uploaded; name it in `inputs`"
 
 
 def test_a_child_gets_no_file_that_was_not_uploaded(project, server):
@@ -268,9 +268,15 @@ def misses_a_hidden_file(project, server):
     """).run()
 
 
-def test_a_pass_that_missed_a_hidden_file_is_not_cached(project, misses_a_hidden_file):
-    assert "it may have missed .settings" in misses_a_hidden_file.out
-    assert not project.run().entries["absent"]["cached"]
+def test_a_task_that_missed_a_hidden_file_is_never_green(project, misses_a_hidden_file):
+    assert "it looked for .settings" in misses_a_hidden_file.out
+    assert project.run().verdicts["absent"] == "error"
+
+
+def test_a_task_may_list_what_was_not_uploaded(project, server):
+    project.write(".hidden/file", "12345")
+    assert project.task('run = "find . -size 5c"').status == 0
+    assert project.stdout("t") == b"./.hidden/file\n"
 
 
 def test_output_that_missed_a_hidden_file_is_not_accepted(project, misses_a_hidden_file):

@@ -48,7 +48,7 @@ class SuiteUploader:
         self._sizes = {file.digest: file.size for file in files if file.digest}
         total = sum(self._sizes.values())
         if total > about.limits.upload_bytes:
-            largest = max(files, key=lambda file: file.size)
+            largest = max(files, key=lambda file: file.size if file.digest else 0)
             where = f"the largest is {escape_surrogates(to_text(largest.path))} with {size(largest.size)}"
             raise InputError(f"{http.too_large(total, about.limits)}; {where}")
         self._part_contents: Contents = {}

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.backends.backend import BackendEvent
-from covey.coordinator.files import Undecided
+from covey.coordinator.restarts import Restarts
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.workers import WorkerRegistry
 from covey.model.attempt import Attempt, error_attempt
 from covey.model.events import AttemptStarted, Event
 from covey.model.ids import root_id
-from covey.model.reads import Observation
-from covey.model.task import Task
-from covey.model.text import join_truncated
 from covey.model.worker import Worker
 from covey.protocol.slot import (
     AttemptFinished,
@@ -36,7 +31,10 @@ from covey.scheduler import messages as m
 from covey.system.walk import StoppableWalks, WalkStopped
 
 if TYPE_CHECKING:
+    from covey.coordinator.look_ups import LookUps
     from covey.gang.attempt import GangFinished, GangTracker
+
+    _LocalEvent = AttemptFinished | TasksReturned | m.MemberLost | m.AttemptEnded | GangFinished
 
 _MIN_CLOCK_STEP = 1.0
 
@@ -65,22 +63,6 @@ def _nearest(target: float, *candidates: float) -> float:
     return min(candidates, key=lambda candidate: abs(candidate - target))
 
 
-class _LookUp(Struct):
-    """A look-up in the cache that waits for a reply or for digests: of a task, or of the tests of an ended listing."""
-
-    start: m.StartAttempt
-    listing: m.AttemptEnded | None
-    waits: int
-    is_ready: Callable[[], bool] | None
-
-
-def _calls_sudo(task: Task) -> bool:
-    """Says whether its command shows that it would have to start again without an observer."""
-    command = task.command
-    text = b" ".join(command.script.texts) if command.script else command.argv[0]
-    return not task.runner and bool(re.search(rb"(?:^|[\s;&|(/])(?:sudo|doas|pkexec)(?:\s|$)", text))
-
-
 class AttemptTracker:
     """The attempts that are under way. It gives the scheduler their ends through `handle`, and `emit`s their starts."""
 
@@ -106,15 +88,16 @@ class AttemptTracker:
         self._emit = emit
         self._clock = RunClock()
         self.started_at: dict[int, float] = {}  # for each task that has started, by position
-        self.local_events: deque[AttemptFinished | TasksReturned | m.MemberLost | m.AttemptEnded | GangFinished] = (
-            deque()
-        )
+        self.local_events: deque[_LocalEvent] = deque()
         """What comes of gangs, of cache hits, and of other orders that never reached a slot."""
         self._queues: dict[int, dict[str, m.StartAttempt]] = defaultdict(dict)  # by slot and id, the running one first
-        self.undecided: dict[int, _LookUp] = {}  # by slot
         self._inputs_of_tests: dict[str, list[bytes]] = {}  # by their parent's id
-        self._disturbed: dict[int, str] = {}  # by position, why a task runs unobserved
-        self._sent_later: dict[int, list[str]] = {}  # by position, the files that a task has missed
+        self._restarts = Restarts(recorder.tracker.checkout)
+        self.look_ups: LookUps | None = None
+        if recorder.cache:
+            from covey.coordinator import look_ups
+
+            self.look_ups = look_ups.LookUps(recorder.cache, registry, start_again=self.start, end_listing=handle)
         self._gangs: GangTracker | None = None
 
     def start(self, start: m.StartAttempt, waits: int = 0) -> None:
@@ -128,11 +111,6 @@ class AttemptTracker:
         except WalkStopped:  # amid its files, so it has not begun
             self.local_events.append(TasksReturned(start.slot, [start.task.id]))
 
-    def continue_look_ups(self) -> None:
-        """Goes on with the look-ups whose files have been read by now."""
-        for slot in [slot for slot, each in self.undecided.items() if each.is_ready and each.is_ready()]:
-            self._continue(slot)
-
     def preload(self, preload: m.Preload) -> None:
         task = preload.task
         work = self._recorder.outputs.work.paths(task, self._worker_of(preload.slot))
@@ -144,8 +122,8 @@ class AttemptTracker:
             self._backend.send(slot, order)
         elif self._gangs and (gang := self._gangs.by_id.get(order.id)):
             gang.on_order(order)
-        elif slot in self.undecided:
-            self._give_up_look_up(slot)
+        elif self.look_ups and slot in self.look_ups.waiting:
+            self.local_events.append(self.look_ups.give_up(slot))
         else:
             self._backend.send(slot, order)
 
@@ -162,9 +140,8 @@ class AttemptTracker:
         elif isinstance(event, TasksReturned):
             self._on_returned(event)
         elif isinstance(event, HostProbed | ReadsChecked):
-            if self._recorder.cache:
-                self._recorder.cache.on_reply(self._worker_of(event.slot), event)
-                self._continue(event.slot)
+            if self.look_ups:
+                self.look_ups.on_reply(event)
         else:
             return False
         return True
@@ -181,8 +158,8 @@ class AttemptTracker:
     def on_worker_lost(self, worker: Worker, cause: str) -> None:
         """Ends a worker's attempts as lost. Even a prefetched one may have run, with its result still on the way."""
         reason = f"the worker {worker.name} {cause}"
-        for slot in self.undecided.keys() & set(worker.slots):
-            self._give_up_look_up(slot)
+        if self.look_ups:
+            self.local_events += map(self.look_ups.give_up, self.look_ups.waiting.keys() & set(worker.slots))
         for _ in range(len(self.local_events)):
             self.handle_local_event()
         if self._gangs:
@@ -209,18 +186,15 @@ class AttemptTracker:
             order.work = recorder.outputs.work.paths(task, self._worker_of(start.slot))
         if task.command.needs and not start.joins_batch:
             order.needed = recorder.outputs.needed_by(task)
-        if recorder.files.is_in_use and self._has_needs(start.position):
-            recorder.files.files.before_task_with_needs()
-        may_observe = not self._disturbed or start.position not in self._disturbed
-        if task.cache and start.attempt == 1 and may_observe and self._is_left_to_cache(start, order, waits):
+        if recorder.tracker.is_in_use and self._has_needs(start.position):
+            recorder.tracker.files.before_task_with_needs()
+        if task.cache and self.look_ups and self._is_left_to_cache(self.look_ups, start, order, waits):
             return
         if self._is_cluster and task.test and not start.joins_batch:  # it gets its parent's files
             order.task = replace(task, inputs=self._inputs_of_tests[root_id(task.id)])
-        if self._is_cluster and may_observe:
-            self._observe_if_shipped(start, order)
-        if order.observation and _calls_sudo(task):
-            order.observation = None
-        recorder.files.before_attempt(start.position, task)
+        if self._is_cluster or order.observation:
+            self._restarts.settle_observation(start, order, self._worker_of(start.slot))
+        recorder.tracker.before_attempt(start.position, task)
         if not task.rerun and not task.max_reruns:  # a gang's `restarts` outranks `rerun`
             recorder.before_only_attempt(start, self._worker_of(start.slot).name)
         if start.members:
@@ -230,79 +204,13 @@ class AttemptTracker:
         if len(queue) <= 1:
             self._on_started(start)
 
-    def _is_left_to_cache(self, start: m.StartAttempt, order: StartTask, waits: int) -> bool:
+    def _is_left_to_cache(self, look_ups: LookUps, start: m.StartAttempt, order: StartTask, waits: int) -> bool:
         """Looks a task up, and says whether it is a hit or that is yet to be seen."""
-        assert self._recorder.cache
-        try:
-            hit = self._recorder.cache.look_up(start, order, self._worker_of(start.slot), waits)
-        except Undecided as undecided:
-            self._wait(_LookUp(start, None, waits + 1, undecided.is_ready), undecided.order)
-            return True
-        if hit:
-            self.local_events.append(AttemptFinished(start.task.id, hit))
-        return bool(hit)
-
-    def _wait(self, look_up: _LookUp, order: WorkerOrder | None) -> None:
-        self.undecided[look_up.start.slot] = look_up
-        if order:
-            self._backend.send(look_up.start.slot, order)
-
-    def _continue(self, slot: int) -> None:
-        look_up = self.undecided.pop(slot, None)
-        if look_up and look_up.listing:
-            self._serve_tests(look_up.start, look_up.listing, look_up.waits)
-        elif look_up:
-            self.start(look_up.start, look_up.waits)
-
-    def _serve_tests(self, start: m.StartAttempt, listing: m.AttemptEnded, waits: int) -> None:
-        """Ends a listing's attempt once the cache has given its tests what results it has."""
-        assert self._recorder.cache
-        try:
-            self._recorder.cache.serve_tests(listing, self._worker_of(start.slot), waits)
-        except Undecided as undecided:
-            self._wait(_LookUp(start, listing, waits + 1, undecided.is_ready), undecided.order)
-        else:
-            self._handle(listing)
-
-    def _give_up_look_up(self, slot: int) -> None:
-        look_up = self.undecided.pop(slot)
-        if look_up.listing:
-            self.local_events.append(look_up.listing)
-        else:
-            self.local_events.append(TasksReturned(slot, [look_up.start.task.id]))
-
-    def _observe_if_shipped(self, start: m.StartAttempt, order: StartTask) -> None:
-        """Has a task observed that gets only copies of its files, to learn whether it has missed one."""
-        task = start.task
-        worker = self._worker_of(start.slot)
-        can_observe = worker.identity and not worker.identity.why_unobserved
-        is_plain = task.rerun and not (start.members or start.device or (task.test and task.test.is_stateful))
-        if worker.gets_files and can_observe and is_plain and not order.observation:
-            order.observation = Observation(self._recorder.files.checkout, is_for_cache=False)
-
-    def _discards(self, start: m.StartAttempt, finished: AttemptFinished) -> bool:
-        """Has a task start again if observing has disturbed it, or it has missed a file. Says whether it does."""
-        observed = finished.observed
-        assert observed
-        if observed.read_sets:
-            self._recorder.files.files.read_sets.unstored.update(observed.read_sets)
-        if observed.disturbance:
-            self._disturbed[start.position] = observed.disturbance
-            if self._recorder.cache:
-                self._recorder.cache.on_disturbed(start.task, observed)
-        elif finished.sent_later:
-            self._sent_later.setdefault(start.position, []).extend(finished.sent_later)
-        else:
+        if start.attempt > 1 or start.position in self._restarts.unobserved:
             return False
-        self._handle(m.TaskReturned(start.position, is_discarded=True))
-        return True
-
-    def _note_discarded(self, position: int, attempt: Attempt) -> None:
-        if cause := self._disturbed.get(position):
-            attempt.notes.append(f"it was started a second time, unobserved: {cause}")
-        if missed := self._sent_later.pop(position, None):
-            names = join_truncated(list(dict.fromkeys(missed)), 3)
-            attempt.notes.append(f"it missed {names}, which covey then sent, and ran again; name that in `inputs`")
+        if hit := look_ups.of_task(start, order, waits):
+            self.local_events.append(AttemptFinished(start.task.id, hit))
+        return bool(hit) or start.slot in look_ups.waiting
 
     def _gang_tracker(self) -> GangTracker:
         if not self._gangs:
@@ -321,15 +229,19 @@ class AttemptTracker:
         had_prefetched = bool(queue)
         self.started_at.pop(start.position, None)
         self._clock.correct(finished.attempt)
-        if not (finished.observed and self._discards(start, finished)):
+        if finished.observed:
+            self._recorder.on_observed(start.task, finished.observed)
+        if finished.observed and (returned := self._restarts.discard(start.position, finished)):
+            self._handle(returned)
+        else:
             self._end_attempt(start, finished)
         if had_prefetched and queue:
             self._on_started(next(iter(queue.values())))
 
     def _end_attempt(self, start: m.StartAttempt, finished: AttemptFinished) -> None:
         task = start.task
-        if self._disturbed or self._sent_later:
-            self._note_discarded(start.position, finished.attempt)
+        if self._restarts.unobserved or self._restarts.missed:
+            self._restarts.add_notes(start.position, finished.attempt)
         if task.cache and not finished.attempt.cached:  # its files are read once more
             with StoppableWalks(self._must_stop):
                 event = self._recorder.on_attempt(start, finished, self._worker_of)
@@ -337,8 +249,8 @@ class AttemptTracker:
             event = self._recorder.on_attempt(start, finished, self._worker_of)
         if task.runner and not task.test:
             self._inputs_of_tests[task.id] = task.inputs
-        if event.children and task.runner and self._recorder.cache:
-            self._serve_tests(start, event, waits=0)
+        if event.children and task.runner and self.look_ups:
+            self.look_ups.of_tests(start, event)
         else:
             self._handle(event)
 

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from covey.coordinator.cache_keys import CacheKey, CacheKeyBuilder, NotProbed
 from covey.coordinator.cache_needs import TaskDependencies
-from covey.coordinator.files import Undecided
 from covey.coordinator.task_files import TaskFiles
 from covey.files.blobs import DamagedStore, blob_contains, is_blob_intact
 from covey.files.inputs import Uncacheable
@@ -38,6 +37,14 @@ _KEPT_VERDICTS = (Verdict.PASS, Verdict.XFAIL)
 _SIGNS_OF_FLAKINESS = (Verdict.FAIL, Verdict.FLAKY, Verdict.XPASS)
 _MAX_RESULTS_PER_KEY = 10
 _MAX_WAITS = 4  # of one look-up, after which it reads files itself, and takes what it does not know for changed
+
+
+class Undecided(Exception):
+    """Raised by a look-up that must be made again: after the reply to an order, or else once `is_ready` says so."""
+
+    def __init__(self, order: ProbeHost | CheckReads | None, is_ready: Callable[[], bool] | None = None) -> None:
+        self.order = order
+        self.is_ready = is_ready
 
 
 class _Miss(Struct):
@@ -152,6 +159,9 @@ class ResultCache:
     def _find(
         self, task: Task, position: int | None, cpus: int, worker: Worker, waits: int, may_serve: bool
     ) -> Attempt | _Miss:
+        if waits:  # an earlier look-up may have taken it for a hit
+            self._changes.pop(task.id, None)
+            self.dependencies.forget(task)
         if why := self._why_never(task, worker):
             return _Miss(f"not used: {why}")
         is_observed = task.is_observed and not self._keys.identity_of(worker).why_unobserved

@@ -42,6 +42,9 @@ class TaskDependencies:
         if self._children.is_awaited(task):
             self._identities[task.id] = (key.digest + attempt.reads).encode()
 
+    def forget(self, task: Task) -> None:
+        self._identities.pop(task.id, None)
+
     def parts_of(self, task: Task, position: int | None, cpus: int, worker: Worker, is_observed: bool) -> KeyParts:
         """Returns the parts of a task's key that are not in the task or its files. Raises Uncacheable."""
         parts = {_EFFECTS_PART: b"%d" % self.effects_of(task)} if is_observed else {}

@@ -11,21 +11,11 @@ from covey.files.inputs import InputFileSystem, checkout_of, named_files
 from covey.model.attempt import Attempt, KeyParts
 from covey.model.result import TaskRecord
 from covey.model.task import Task
-from covey.protocol.slot import CheckReads
-from covey.protocol.worker import ProbeHost
 from covey.store.database import Database
 from covey.system.walk import WalkStopped
 
 if TYPE_CHECKING:
     from covey.coordinator.task_files import TaskFiles
-
-
-class Undecided(Exception):
-    """Raised by a look-up that must be made again: after the reply to an order, or else once `is_ready` says so."""
-
-    def __init__(self, order: ProbeHost | CheckReads | None, is_ready: Callable[[], bool] | None = None) -> None:
-        self.order = order
-        self.is_ready = is_ready
 
 
 class FileTracker:

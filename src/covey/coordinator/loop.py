@@ -103,6 +103,7 @@ class Coordinator:
         """Runs the tasks, and returns why the run was stopped, if it was."""
         scheduler = self._scheduler
         attempts = self._attempts
+        look_ups = attempts.look_ups
 
         def answer(request: bytes) -> bytes:
             from covey.coordinator.requests import ControlHandler
@@ -127,7 +128,7 @@ class Coordinator:
                 self._server.send_demand(update)
             try:
                 is_busy = scheduler.has_more or self._control_events or attempts.local_events
-                interval = _LOOK_UP_INTERVAL if attempts.undecided else POLL_INTERVAL
+                interval = _LOOK_UP_INTERVAL if look_ups and look_ups.waiting else POLL_INTERVAL
                 events = self._backend.wait(0 if is_busy else interval)
             except ClusterLost:
                 self._on_cluster_lost()
@@ -136,8 +137,8 @@ class Coordinator:
             for event in events:
                 if not attempts.handle(event):
                     self._on_worker_event(event)
-            if attempts.undecided:
-                attempts.continue_look_ups()
+            if look_ups and look_ups.waiting:
+                look_ups.continue_ready()
             for _ in range(BATCH):
                 if self._control_events or not attempts.local_events:
                     break

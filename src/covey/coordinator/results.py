@@ -17,7 +17,9 @@ from covey.coordinator.work import WorkFolders
 from covey.model.attempt import Attempt, Contents, error_attempt, set_cases, unpack_cases
 from covey.model.events import Event, TaskEnded
 from covey.model.failure import FAILING_CASES
+from covey.model.reads import Observed
 from covey.model.result import Result, ResultOrigin, TaskRecord
+from covey.model.task import Task
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished
@@ -45,7 +47,7 @@ class ResultRecorder:
         origin: ResultOrigin,
         emit: Callable[[Event], None],
         *,
-        files: FileTracker,
+        tracker: FileTracker,
         resume: ResumeState,
         is_on_server: bool,
         history: History,
@@ -55,7 +57,7 @@ class ResultRecorder:
         self.writer = writer
         self._origin = origin
         self._emit = emit
-        self.files = files
+        self.tracker = tracker
         self.cache: ResultCache | None = None
         self.outputs = NeededOutputs(plan, resume.run, work)
         self.children = ChildTasks(plan, resume, self.outputs, history)
@@ -73,6 +75,13 @@ class ResultRecorder:
             reason = f"{lost.reason}; {task.why_not_rerun}"
             self.writer.add_fallback(TaskRecord(start.position, task.id, Verdict.ERROR, reason, task, attempts=[lost]))
 
+    def on_observed(self, task: Task, observed: Observed) -> None:
+        """Takes what a slot has seen, also of an attempt that is discarded, since later ones refer to its sets."""
+        if observed.read_sets:
+            self.tracker.files.read_sets.unstored.update(observed.read_sets)
+        if observed.disturbance and self.cache:
+            self.cache.on_disturbed(task, observed)
+
     def on_attempt(
         self, start: m.StartAttempt, finished: AttemptFinished, worker: Callable[[int], Worker]
     ) -> m.AttemptEnded:
@@ -84,10 +93,10 @@ class ResultRecorder:
         event = m.AttemptEnded(position, attempt)
         if finished.contents:
             self._contents.setdefault(position, {}).update(finished.contents)
-        if self.files.is_in_use:
+        if self.tracker.is_in_use:
             if not attempt.cached:
                 is_awaited = self.children.is_awaited(task) or bool(attempt.children)
-                self.files.after_attempt(position, task, attempt, is_awaited)
+                self.tracker.after_attempt(position, task, attempt, is_awaited)
             self.children.add_parents_files(task, attempt)
         if self.cache and (task.cache or task.test):  # before it is retried, since a verification may forbid that
             self.cache.on_attempt(start, finished, worker(start.slot))
@@ -110,7 +119,7 @@ class ResultRecorder:
         if self._failed:
             self._failed.pop(record.position, None)
         changes = self.cache.changes_with(record) if self.cache else ()
-        if self.files.is_in_use and (read_sets := self.files.files.read_sets.take_unstored()):
+        if self.tracker.is_in_use and (read_sets := self.tracker.files.read_sets.take_unstored()):
             self.writer.add_to_cache([], read_sets)
         self.writer.add(record, contents, changes)
         self._plan.on_result(record)
@@ -123,7 +132,7 @@ class ResultRecorder:
     def close(self) -> None:
         """Stores what the cache has held back."""
         if self.cache and (changes := self.cache.confirmed()):
-            self.writer.add_to_cache(changes, self.files.files.read_sets.take_unstored())
+            self.writer.add_to_cache(changes, self.tracker.files.read_sets.take_unstored())
 
     def on_stop_signal(self, stop_reason: str) -> None:
         """Marks the results that the signal may have made, by reaching their tasks before it reached covey."""

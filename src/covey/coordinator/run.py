@@ -69,18 +69,20 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         if factory.is_cluster or plan.may_cache:
             stack.enter_context(rare_collections())
         is_stopping = functools.partial(is_stop_pending, setup.control)
-        files = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
-        stack.callback(files.close)
+        tracker = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
+        stack.callback(tracker.close)
         resume = ResumeState()
         if resumed:
             publisher.warn(*_lasting_warnings(resumed, is_on_server=bool(setup.server)))
             use_fallbacks(database, number)
             with StoppableWalks(is_stopping):
-                resume = resume_state(resumed, plan, lambda record: files.changes_since(record, not factory.is_cluster))
+                resume = resume_state(
+                    resumed, plan, lambda record: tracker.changes_since(record, not factory.is_cluster)
+                )
                 if resume.has_unobserved and not setup.server:
                     from covey.coordinator.edits import warn_of_edits
 
-                    publisher.warn(*warn_of_edits(resumed, resume, files.checkout, plan.root))
+                    publisher.warn(*warn_of_edits(resumed, resume, tracker.checkout, plan.root))
             publisher.warn(*resume.warnings())
             open_again(
                 database, number, request, plan.matrix, factory.slots, seconds=resume.seconds, moves=resume.moves
@@ -108,7 +110,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             writer,
             origin,
             publisher.emit,
-            files=files,
+            tracker=tracker,
             resume=resume,
             is_on_server=bool(setup.server),
             history=history,
@@ -200,7 +202,7 @@ def _result_cache(
     from covey.coordinator.cache_keys import CacheKeyBuilder
     from covey.coordinator.cache_needs import TaskDependencies
 
-    files = recorder.files.files
+    files = recorder.tracker.files
     dependencies = TaskDependencies(table, recorder.outputs, recorder.children, os.path.realpath(database.folder))
     keys = CacheKeyBuilder(files, plan.root)
     return ResultCache(

@@ -30,9 +30,11 @@ Arguments = tuple[int, ...]
 class CallDecoder:
     """The way from a system call's arguments to the trackers of paths and sockets."""
 
-    def __init__(self, paths: PathTracker, checkout: bytes, on_disturbed: Callable[[int, str], object]) -> None:
+    def __init__(
+        self, paths: PathTracker, own_folders: tuple[bytes, ...], on_disturbed: Callable[[int, str], object]
+    ) -> None:
         """`on_disturbed` gets a process that is about to do what would go otherwise unobserved, and what that is."""
-        self._checkout = checkout
+        self._own_folders = own_folders  # which may be in one of the system's
         self._on_disturbed = on_disturbed
         self._deferred: set[tuple[bytes, int, int]] = set()  # each lookup's path, code and flags
         self._deferred_since = 0
@@ -53,7 +55,7 @@ class CallDecoder:
                 if (
                     end
                     and path.startswith(_SYSTEM_FOLDERS)
-                    and not (flags & _WRITES or path.startswith(self._checkout))
+                    and not (flags & _WRITES or path.startswith(self._own_folders))
                 ):
                     if self.paths.is_for_cache:
                         self._deferred.add((path, call[2], flags))

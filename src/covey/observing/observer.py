@@ -74,7 +74,8 @@ class Observer:
 
     @functools.cached_property
     def _decoder(self) -> CallDecoder:
-        return CallDecoder(self._paths, self._order.checkout, self._on_disturbed)
+        own_folders = self._places.checkout, self._places.workspace or self._places.checkout
+        return CallDecoder(self._paths, own_folders, self._on_disturbed)
 
     @functools.cached_property
     def _reporter(self) -> ReadReporter:

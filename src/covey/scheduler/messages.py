@@ -98,7 +98,7 @@ class TaskReturned(Struct):
     """A task that was sent to a slot has not started there, and will not."""
 
     position: int
-    is_discarded: bool = False  # it has started, but its attempt is as if it had not, and it needs a new process
+    restart: str = ""  # how it is to start again, if it has started and its attempt is discarded
 
 
 class StopRequested(Struct):

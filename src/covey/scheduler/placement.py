@@ -275,7 +275,7 @@ class TaskPlacer:
             is_batched = (
                 test.batch is not None and len(entry.attempts) == entry.losses and task.rerun and not own.exclusive
             )
-            setting = task.runner, task.command.cwd, task.command.env, task.services, task.cache, entry.discarded
+            setting = task.runner, task.command.cwd, task.command.env, task.services, task.cache, entry.restarts
             batch = (parent.position, repr((test.batch, setting))) if is_batched else None
             own = replace(own, locks=tuple(sorted(test.locks.items())), batch=batch)
         elif WORK in task.command.work and not places - {None}:

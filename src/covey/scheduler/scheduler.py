@@ -109,7 +109,7 @@ class Scheduler:
         table = self.table
         match event:
             case m.TaskReturned():
-                self._on_task_returned(event.position, event.is_discarded)
+                self._on_task_returned(event.position, event.restart)
             case m.WorkLocked():
                 table.is_work_locked = event.is_locked
             case m.TimePassed():
@@ -182,12 +182,12 @@ class Scheduler:
         is_short = attempt.seconds < resources.prefetch.short and not (attempt.cached or is_error)
         return allocation.slot if is_short and may_keep_slot else None
 
-    def _on_task_returned(self, position: int, is_discarded: bool) -> None:
+    def _on_task_returned(self, position: int, restart: str) -> None:
         entry = self.table.running.get(position)
         if not (entry and entry.allocation):
             return
         self.placer.release(entry, entry.allocation)
-        entry.discarded += is_discarded
+        entry.restarts += restart
         if entry.stop_reason:
             self._finalizer.cancel([position], entry.stop_reason)
         else:

@@ -74,7 +74,7 @@ class TaskEntry(Struct):
     load: float = 0.0  # the seconds that it is expected to add to its slot's prefetch queue
     members: list[Allocation] | None = None  # a gang's allocations by rank; `allocation` is the first
     losses: int = 0
-    discarded: int = 0  # how many of its starts have left no attempt
+    restarts: str = ""  # the `restart` of each discarded attempt; only tests with the same share a process
     excluded_workers: frozenset[str] = frozenset()
     may_leave_group: bool = False  # for a test, once its batch has been split
     cleanups: Sequence[int] = ()  # the positions of the tests that must run once this one has started
