@@ -61,6 +61,10 @@ def unobserved(monkeypatch):
         'for f in src/*/*.c; do ! test -s "$f" || exit 1; done',
         'mkdir -p src; test -z "$(ls src)"',
         "! grep -q FIXME ../beside",
+        "touch src/deep/a.c; ! grep -q FIXME src/deep/a.c",
+        "ls src/deep; touch -c src/deep/a.c; ! grep -q FIXME src/deep/a.c",
+        "mkdir src",
+        "for f in links/*; do test -e $f || exit 1; done",
         f"cd lib; {sys.executable} -c 'import m0'",
     ],
 )
@@ -68,12 +72,46 @@ def test_a_task_gets_what_it_has_missed_and_runs_again(project, command):
     require_observation()
     project.write("src/deep/a.c", "FIXME")
     project.write("../beside", "FIXME")
+    os.mkdir("links")
+    os.symlink("nowhere", "links/dangling")
     for n in range(40):
         project.write(f"lib/m{n}.py", f"import m{n + 1}" if n < 39 else "raise SystemExit(3)")
     here = project.task(f"run = '''{command}'''").only
     there = project.run("--ship").only
     assert (there["verdict"], there["exit_status"], there["attempts"]) == ("fail", here["exit_status"], 1)
     assert "which covey then sent" in there["notes"][-1]
+
+
+@pytest.mark.parametrize("inputs", ['["Makefile", "t.in", "t"]', '["Makefile", "t.in"]', "[]"])
+@pytest.mark.parametrize("work", ["", ": {work};"])
+def test_make_sees_that_a_shipped_program_is_older_than_its_source(project, inputs, work):
+    require("make")
+    require_observation()
+    project.write("Makefile", "t: t.in\n\tcp t.in t\n")
+    os.utime(project.write("t", "true"), (1e9, 1e9))
+    project.write("t.in", "false")
+    outcome = project.task(f"run = '{work} make; sh t'\ninputs = {inputs}", "--ship")
+    assert (outcome.only["verdict"], outcome.only["exit_status"]) == ("fail", 1)
+
+
+GIT_GREP = "tasks.t.run = 'if git grep -q FIXM[E]; then exit 1; fi'"
+
+
+def add_to_git(project):
+    require("git")
+    require_observation()
+    project.write("a.c", "FIXME")
+    subprocess.run("git init -q . && git add a.c", shell=True, check=True)
+
+
+def test_a_task_that_asks_git_gets_the_repository(project):
+    add_to_git(project)
+    assert project.suite(GIT_GREP).run("--ship").only["verdict"] == "fail"
+
+
+def test_a_server_says_that_it_lacks_the_repository(project, server):
+    add_to_git(project)
+    assert "it looked for .git" in project.suite(GIT_GREP).run("--on", server.url).out
 
 
 def test_a_listing_sends_no_content_and_later_tasks_need_no_second_start(project):

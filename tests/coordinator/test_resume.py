@@ -251,3 +251,42 @@ def test_a_pass_outlasts_new_limits_that_it_fits(project):
     assert "1 result dropped, to run again: its definition or its limits changed" in outcome.out
     assert project.run("--resume", "--timeout", "0.5", "--retries", "0").status == 1
     assert project.log() == ["1"]
+
+
+def test_a_pass_goes_if_a_file_changed_while_it_ran(project):
+    require_observation()
+    project.write("f", "good")
+    project.suite("tasks.t.run = 'grep -q good f; touch {root}/../read; until test -e ../go; do sleep 0.05; done'")
+    time.sleep(0.1)  # so that its digest is not taken at once
+    process = project.start_run("--cache")
+    wait_until((project / "../read").exists)
+    project.write("f", "bad!")
+    project.write("../go")
+    assert project.finish(process).status == 0
+    assert project.run("--resume").status == 1
+
+
+@pytest.mark.parametrize("cache", ["true", "'declared'"])
+def test_a_cached_tasks_pass_goes_with_its_variables(project, monkeypatch, cache):
+    require_observation()
+    monkeypatch.setenv("MODE", "a")
+    project.task(f"run = 'echo ran >>log; test $MODE = a'\ntools = []\ncache = {cache}")
+    monkeypatch.setenv("SSH_TTY", "another")
+    project.run("--resume")
+    assert project.log() == ["ran"]
+    monkeypatch.setenv("MODE", "b")
+    outcome = project.run("--resume")
+    assert outcome.status == 1
+    assert "$MODE changed" in outcome.out
+
+
+def test_an_edit_that_an_unobserved_task_may_depend_on_gets_a_warning_beside_observed_ones(project):
+    require("git")
+    require_observation()
+    project.write(".gitignore", "f")
+    project.write("f", "a")
+    subprocess.run(["git", "init", "-q"], check=True)
+    project.suite("tasks.seen.run = 'cat f'\ntasks.unseen = { run = 'cat f', cache = false }").run("--cache")
+    time.sleep(0.05)
+    project.write("f", "b")
+    assert "warning: f changed since run 1" in project.run("--resume").out

@@ -138,3 +138,21 @@ def test_the_numbers_are_those_of_the_kernels_headers(column, compiler):
     theirs = {name: int(number) for name, number in re.findall(r"call_(\w+) (\d+)", printed)}
     ours = {name: numbers[column] for name, numbers in NUMBERS.items() if numbers[column] is not None}
     assert ours == {"fchmodat2": 452} | theirs  # which headers before Linux 6.6 lack
+
+
+def test_a_task_that_listens_where_others_can_find_it_is_not_kept(project):
+    listen = "import socket; server = socket.socket({}); server.bind({}); server.listen()"
+    python(project, listen.format("", "('127.0.0.1', 0)"))  # as pytest-rerunfailures does
+    assert project.run().only["cached"]
+    python(project, listen.format("socket.AF_UNIX", "'door'"))
+    assert re.search("not kept: it listened for others at .*/door", cache_line(project, "t"))
+
+
+def test_a_timeout_that_observing_may_have_caused_gets_another_start(project):
+    code = """import os
+while "Seccomp_filters:\\t%d" not in open("/proc/self/status").read(): os.access("x", os.F_OK)"""
+    with open("/proc/self/status") as status:
+        filters = re.search(r"Seccomp_filters:\t(\d+)", status.read()) or missing("Linux 5.9")
+    outcome = python(project, code % int(filters[1]), "--timeout", "2")
+    assert outcome.status == 0
+    assert "observing has slowed it" in outcome.only["notes"][0]

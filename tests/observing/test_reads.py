@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import sqlite3
 import subprocess
 import sys
 
 import pytest
-from support import cache_line, require, require_observation, wait_until
+from support import COVEY, cache_line, require, require_observation, wait_until
 
 import covey
 
@@ -275,3 +276,36 @@ def test_a_large_file_is_read_beside_the_run_and_then_remembered(project):
     assert not is_hit(project)
     project.write(".covey/digests", b"\xff" * 100 + (project / ".covey/digests").read_bytes())
     assert is_hit(project)
+
+
+@pytest.mark.parametrize("pointer", ["pointer", "../pointer"])
+def test_a_copy_of_the_checkout_misses_if_a_file_leads_to_the_old_one(project, monkeypatch, pointer):
+    project.write("t.sh", "true")
+    project.write(pointer, f"{project.folder}/t.sh")  # as an rpath, or an editable install
+    warm(project, f"sh $(cat {pointer})")
+    sh("cp -a . ../copy; echo false >t.sh")
+    outcome = project.run("../copy/covey.toml")
+    assert outcome.status == 1
+    assert "pointer names changed" in outcome.out
+
+
+def test_a_search_of_the_checkout_is_not_spoilt_by_the_store(project):
+    project.suite("tasks.t = { run = 'find . -name *.orig', cache = true }").run()
+    project.run()
+    assert is_hit(project), cache_line(project, "t")
+
+
+def test_a_limit_on_the_stack_counts(project):
+    warm(project, "true")
+    lowered = subprocess.run(f"ulimit -s 4000; {shlex.join(COVEY)} run", shell=True, capture_output=True, text=True)
+    assert "missed: $(ulimit -s) changed" in lowered.stdout
+
+
+def test_a_build_with_ninja_is_kept_once_it_has_nothing_to_do(project):
+    require("cmake", "ninja", "gcc")
+    project.write("CMakeLists.txt", "cmake_minimum_required(VERSION 3.20)\nproject(p C)\nadd_executable(m m.c)")
+    project.write("m.c", "int main(void) { return 0; }")
+    project.suite("tasks.t = { run = 'cmake -S . -B {work} -G Ninja; cmake --build {work}; {work}/m', cache = true }")
+    assert [is_hit(project) for _ in range(4)][-1], cache_line(project, "t")
+    project.write("m.c", "int main(void) { return 1; }")
+    assert project.run().status == 1

@@ -137,7 +137,8 @@ class ClusterBackend:
         if task.runner:
             files, roots = self._files_of_runner(slot, start)
         else:
-            files, roots = self._manifests.build_with(task, self._config.root, self._unsent_files.extras_of(task))
+            extras = self._unsent_files.extras_of(task, is_observed=bool(start.observation))
+            files, roots = self._manifests.build_with(task, self._config.root, extras)
             start.files = files
         self._shipped[slot, task.id] = replace(start, files=files)
         relocate = relocation(roots, late_mark(WORKSPACE))
@@ -155,7 +156,7 @@ class ClusterBackend:
             return self._batch_files[slot]
         task = start.task
         parent = root_id(task.id)
-        extras = self._unsent_files.extras_of(task)
+        extras = self._unsent_files.extras_of(task, is_observed=bool(start.observation))
         known = self._files_of_tests.get(parent)
         if not (known and task.test and known[0] == extras):
             known = self._files_of_tests[parent] = extras, self._manifests.build_with(task, self._config.root, extras)
@@ -176,7 +177,10 @@ class ClusterBackend:
                 self._missed_by_batch[attempt.slot] = missed
         if not missed or attempt.lost or attempt.verdict is Verdict.CANCELLED:
             return
-        if problem := self._unsent_files.add(start.task, missed):
+        if not (missed.names or missed.problem):
+            attempt.may_lack_files = True
+            attempt.notes.append(missed.note)
+        elif problem := self._unsent_files.add(start.task, missed):
             attempt.may_lack_files = True
             attempt.children = ""
             attempt.set_error(problem)

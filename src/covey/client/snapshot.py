@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 
 from covey.files.blobs import blob_path
 from covey.files.host_parts import host_dependencies
-from covey.files.inputs import NEVER_INPUTS, InputFileSystem
+from covey.files.inputs import NEVER_INPUTS, THIS_HOST, InputFileSystem, checkout_of
 from covey.files.manifest import CannotShip, Manifest, ManifestBuilder, place_of
-from covey.model.attempt import FileEntry
+from covey.model.attempt import FileEntry, plain_file_entry
 from covey.model.errors import InputError
 from covey.suite.plan import Plan
 from covey.system.walk import FolderEntry, ignore_error, walk
@@ -52,6 +52,8 @@ def other_names(root: bytes, files: Iterable[FileEntry]) -> list[FileEntry]:
 
 
 def _names_below(root: bytes) -> Iterator[FileEntry]:
+    if os.path.exists(repository := checkout_of(root, THIS_HOST) + b"/.git"):
+        yield FileEntry(repository, _FOLDER)
     hidden: list[bytes] = []  # they come last, so that a .venv does not crowd the sources out
     for tops in ([root], hidden):
         for folder in walk(tops, on_error=ignore_error):
@@ -69,7 +71,7 @@ def _names_below(root: bytes) -> Iterator[FileEntry]:
                     if stat.S_ISDIR(status.st_mode):
                         yield FileEntry(path, _FOLDER)
                     elif stat.S_ISREG(status.st_mode):
-                        yield FileEntry(path, status.st_mode, status.st_size)
+                        yield plain_file_entry(path, status)
             folder.entries = entered
 
 
@@ -137,4 +139,5 @@ class UploadedFileSystem(InputFileSystem):
         number, file = self._files.get(place, (0, None))
         if not file or (path.endswith(b"/") and not stat.S_ISDIR(file.mode)):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        return os.stat_result((file.mode, number, 0, 1, 0, 0, file.size, 0, 0, 0))
+        times = {"st_mtime_ns": file.modified_ms * 1_000_000}
+        return os.stat_result((file.mode, number, 0, 1, 0, 0, file.size, 0, 0, 0), times)

@@ -14,7 +14,7 @@ from covey.coordinator.cache_needs import TaskDependencies
 from covey.coordinator.task_files import TaskFiles
 from covey.files.blobs import DamagedStore, blob_contains, is_blob_intact
 from covey.files.inputs import Uncacheable
-from covey.model.attempt import Attempt, KeyParts
+from covey.model.attempt import NOT_KEPT, Attempt, KeyParts
 from covey.model.failure import SHARED_FAILURE
 from covey.model.ids import without_repeat
 from covey.model.reads import Observation, Observed
@@ -35,6 +35,7 @@ from covey.system.walk import WalkStopped
 VERIFIED = "verified"
 _KEPT_VERDICTS = (Verdict.PASS, Verdict.XFAIL)
 _SIGNS_OF_FLAKINESS = (Verdict.FAIL, Verdict.FLAKY, Verdict.XPASS)
+_NO_RESULT = "missed: no result of this task has been kept"
 _MAX_RESULTS_PER_KEY = 10
 _MAX_WAITS = 4  # of one look-up, after which it reads files itself, and takes what it does not know for changed
 
@@ -196,7 +197,7 @@ class ResultCache:
         if not entry:
             earlier = latest_parts(self._database, task.id)
             changed = earlier and join_truncated(self._keys.differences(earlier, key.parts), 5)
-            miss.why = f"missed: {changed} changed" if changed else "missed: it has no green result of this task"
+            miss.why = f"missed: {changed} changed" if changed else _NO_RESULT
             return None
         found = self._matching(entry, miss, worker, may_ask)
         if not found:
@@ -239,7 +240,7 @@ class ResultCache:
         elif not found:
             changed = list(dict.fromkeys(map(self._files.label, first_changes)))
             shown = ", ".join(changed[:3]) + (" and more" if changed[3:] else "")
-            miss.why = f"missed: {shown} changed" if changed else "missed: it has no green result of this task"
+            miss.why = f"missed: {shown} changed" if changed else _NO_RESULT
         return None if miss.has_failed else found
 
     def _why_unfit(self, result: CachedResult, task: Task) -> str:
@@ -284,6 +285,8 @@ class ResultCache:
             return
         attempt.cache_note = miss.why
         key = miss.key
+        if key and not worker.is_remote:
+            attempt.of_host = key.of_host
         if not key or attempt.verdict is Verdict.CANCELLED or attempt.lost or attempt.number > 1:
             return
         attempt.notes += self._notes(key)
@@ -297,7 +300,7 @@ class ResultCache:
         if not is_green and not miss.is_observed:  # an older green result under this key has just been disproved
             self._changes[task.id] = CacheChange(key.digest, forget=True)
         elif obstacle := self._obstacle(task, miss, finished, worker):
-            attempt.cache_note += f"; not kept: {obstacle}" if is_green else ""
+            attempt.cache_note += NOT_KEPT + obstacle if is_green else ""
         elif is_green or attempt.verdict in _SIGNS_OF_FLAKINESS or miss.to_verify:
             self._keep(start, miss, finished, worker, is_green)
 

@@ -24,10 +24,10 @@ from covey.files.host_parts import (
     programs_within,
 )
 from covey.files.inputs import Uncacheable, named_files
-from covey.model.attempt import KeyParts
+from covey.model.attempt import Attempt, KeyParts
 from covey.model.ids import without_repeat
 from covey.model.reads import Aspect, Read, ReadSet, add_read_set, unpack_read_set
-from covey.model.task import HostDependencies, Task
+from covey.model.task import HostDependencies, Resources, Task
 from covey.model.text import escape_surrogates, to_bytes, to_text
 from covey.model.worker import HostIdentity, Worker
 from covey.protocol.worker import HostProbed
@@ -60,6 +60,7 @@ class CacheKey(Struct):
     parts: KeyParts
     declared: Declared
     remote: HostProbed | None = None
+    of_host: KeyParts = {}  # those of the parts that are variables and programs
 
     def read_sets(self) -> list[str]:
         return [part.decode() for part in self.parts.values() if len(part) == _SET_DIGEST_BYTES and part.isalnum()]
@@ -102,14 +103,25 @@ class CacheKeyBuilder:
         declared = self._files.declared.of(task, more)
         key = CacheKey("", {DEFINITION_PART: self._definition(task), **declared.parts, **further}, declared)
         if dependencies:
-            key.parts |= self._host_parts(key, dependencies, worker)
+            key.of_host |= self._host_parts(key, dependencies, worker)
         if is_observed:
-            key.parts |= self._environment(task, worker)
+            key.of_host |= self._environment(task, worker)
+            key.of_host.pop(PLATFORM_PART, None)
+            key.parts[PLATFORM_PART] = self.identity_of(worker).platform
+        key.parts |= key.of_host
         key.parts[JUDGING_PART] = JUDGING_REVISION
         if worker.gets_files:  # a task that sees only its own files may end otherwise than one that sees all
             key.parts[SHIPPED_PART] = b"yes"
         key.digest = hashlib.sha256(self._encode(key.parts)).hexdigest()[:40]
         return key
+
+    def host_changes(self, task: Task, attempt: Attempt) -> list[str]:
+        """Names the variables and programs that are other on this host than they were for an attempt."""
+        try:
+            now = self.build(task, Worker("", Resources()), ENVIRONMENT_PART in attempt.of_host, {}).of_host
+        except Uncacheable:
+            return ["one of its programs"]
+        return self.differences(attempt.of_host, now)
 
     def differences(self, old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
         """Names the parts that differ, or for a glob and for the environment, their members."""
@@ -167,7 +179,7 @@ class CacheKeyBuilder:
             counted = {name: digest for name, digest in identity.variables.items() if not is_volatile(name)}
             read_set = ReadSet([Read(b"$" + name, Aspect.CONTENT, digest) for name, digest in counted.items()])
             digest = add_read_set(self._files.read_sets.unstored, read_set)
-            parts = self._environments[memo_key] = {PLATFORM_PART: identity.platform, ENVIRONMENT_PART: digest.encode()}
+            parts = self._environments[memo_key] = {ENVIRONMENT_PART: digest.encode()}
         if named := named_variables(task):  # even a volatile one counts, unless the suite itself has called it so
             names = (name.decode() for name in named)
             kept = [name for name in names if not any(fnmatch.fnmatchcase(name, each) for each in task.volatile_env)]

@@ -17,14 +17,14 @@ _OF_A_RUN = (b".jsonl", b".xml", b".html", b".log", b".pyc")  # what is written 
 
 def warn_of_edits(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -> list[str]:
     """Returns a warning if a file was edited that is not the suite's, and has not made a task run again."""
-    paths = _tracked_files(checkout)
-    since = run.started
-    if paths is None:  # then only their times tell the user's files from those that tasks have written
-        paths = list(itertools.islice(_files_below(root), _MAX_UNTRACKED_FILES))
-        since = resume.last_end
+    tracked = _tracked_files(checkout)
+    edited = [path for path in tracked if _is_newer(path, run.started)]
+    # Of the others, only their times tell the user's files from those that tasks have written.
+    others = (path for path in itertools.islice(_files_below(root), _MAX_UNTRACKED_FILES) if path not in tracked)
+    edited += [path for path in others if _is_newer(path, resume.last_end)]
     suite = os.path.realpath(request_of(run).source.path)
+    edited = [path for path in sorted(edited) if os.path.realpath(path) != suite]
     here = os.getcwdb() + b"/"
-    edited = [path for path in paths if _is_newer(path, since) and os.path.realpath(path) != suite]
     names = [escape_surrogates(to_text(path.removeprefix(here))) for path in edited]
     if unexplained := [name for name in names if name not in resume.changed_files]:
         advice = "a result stands unless its task has declared such a file; --cache sees what tasks read"
@@ -32,13 +32,13 @@ def warn_of_edits(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -
     return []
 
 
-def _tracked_files(checkout: bytes) -> list[bytes] | None:
+def _tracked_files(checkout: bytes) -> set[bytes]:
     if os.path.exists(checkout + b"/.git"):
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
             command = ["git", "ls-files", "-z", "--recurse-submodules"]
             listed = subprocess.run(command, cwd=checkout, capture_output=True, check=True).stdout
-            return [os.path.join(checkout, name) for name in listed.split(b"\0") if name]
-    return None
+            return {os.path.join(checkout, name) for name in listed.split(b"\0") if name}
+    return set()
 
 
 def _files_below(root: bytes) -> Iterator[bytes]:

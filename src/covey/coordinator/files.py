@@ -15,6 +15,7 @@ from covey.store.database import Database
 from covey.system.walk import WalkStopped
 
 if TYPE_CHECKING:
+    from covey.coordinator.cache_keys import CacheKeyBuilder
     from covey.coordinator.task_files import TaskFiles
 
 
@@ -25,6 +26,7 @@ class FileTracker:
         self, database: Database, root: bytes, disk: InputFileSystem, is_interrupted: Callable[[], object]
     ) -> None:
         self._arguments = database, root, disk, is_interrupted
+        self._root = root
         self._disk = disk
         self.checkout = checkout_of(root, disk)
         self._inside = self.checkout.rstrip(b"/") + b"/"
@@ -37,6 +39,12 @@ class FileTracker:
 
         self.is_in_use = True
         return TaskFiles(*self._arguments)
+
+    @cached_property
+    def keys(self) -> CacheKeyBuilder:
+        from covey.coordinator.cache_keys import CacheKeyBuilder
+
+        return CacheKeyBuilder(self.files, self._root)
 
     def before_attempt(self, position: int, task: Task) -> None:
         named = self._named(task)
@@ -57,8 +65,9 @@ class FileTracker:
         if not (record.task and record.attempts):
             return []
         first = record.attempts[0]
-        if first.declared or first.reads:
-            return self.files.changes_since(record, self._named(record.task), is_local)
+        if first.declared or first.reads or first.of_host:
+            changed = self.files.changes_since(record, self._named(record.task), is_local)
+            return changed or (self.keys.host_changes(record.task, first) if first.of_host and is_local else [])
         is_of_first_release = record.task.cache and not (record.task.is_observed or record.task.is_declared)
         return ["a file, perhaps,"] if is_of_first_release and record.task.inputs else []
 

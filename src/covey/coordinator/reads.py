@@ -95,7 +95,7 @@ class ReadValidator:
     def _own_changes(
         self, digest: str, read_set: ReadSet, is_shipped: bool, host: str | None, may_ask: bool
     ) -> list[bytes]:
-        if not read_set.checkout or host == "":
+        if not read_set.is_absolute or host == "":
             deferred = len(self._digests.deferred)
             changes = self._checkers[is_shipped].changes(read_set)
             return [] if len(self._digests.deferred) > deferred else changes

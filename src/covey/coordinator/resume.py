@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from covey.model.attempt import NOT_KEPT
 from covey.model.errors import InputError
 from covey.model.failure import SHARED_FAILURE
 from covey.model.ids import root_id, without_repeat
@@ -47,6 +48,7 @@ class ResumeState(Struct):
     again: Counter[str] = field(default_factory=Counter)
     """How many results are dropped for each reason."""
     changed_files: set[str] = set()
+    """Those that a task has declared."""
     has_unobserved: bool = False
     """Whether a result may stand of which only the declared files are known."""
     last_end: float = 0.0
@@ -84,10 +86,11 @@ def resume_state(run: Run, plan: Plan, changes_since: Callable[[TaskRecord], lis
 
     def has_other_files(record: TaskRecord) -> bool:
         changed = changes_since(record)
+        is_observed = record.attempts and record.attempts[0].reads
         if changed:
-            state.changed_files.update(changed)
+            state.changed_files.update(() if is_observed else changed)
             state.again[f"{join_truncated(changed, 2)} changed"] += is_final(record)
-        elif record.attempts and not record.attempts[0].reads:
+        elif record.attempts and (not is_observed or NOT_KEPT in record.attempts[0].cache_note):
             state.has_unobserved = True
         return bool(changed)
 

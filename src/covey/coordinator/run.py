@@ -199,12 +199,11 @@ def _result_cache(
     warn: Callable[[str], object],
 ) -> ResultCache:
     from covey.coordinator.cache import ResultCache
-    from covey.coordinator.cache_keys import CacheKeyBuilder
     from covey.coordinator.cache_needs import TaskDependencies
 
     files = recorder.tracker.files
     dependencies = TaskDependencies(table, recorder.outputs, recorder.children, os.path.realpath(database.folder))
-    keys = CacheKeyBuilder(files, plan.root)
+    keys = recorder.tracker.keys
     return ResultCache(
         database, files, keys, dependencies, setup.options, repeats=bool(plan.selection.repeat), warn=warn
     )

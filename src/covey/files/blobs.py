@@ -11,11 +11,12 @@ from typing import IO
 from covey.model.attempt import FileEntry
 from covey.model.errors import RunError
 from covey.model.text import escape_surrogates, to_text
-from covey.system.fs import write_sparsely
+from covey.system.fs import stream_contains, write_sparsely
 from covey.system.walk import check_not_stopped, ignore_error, walk
 
-STAND_IN_TIME_NS = 400_000_002 * 10**9
-"""The time that marks a shipped file which has only the name, mode and size of the real one."""
+_MILLISECOND_NS = 1_000_000
+_STAND_IN_MARK_NS = 577_000  # how the time of a stand-in ends; other shipped files have whole milliseconds
+_COARSE_STAND_IN_TIME_NS = 400_000_002 * 10**9  # its time on a filesystem that drops that mark
 _CHUNK = 1 << 20
 _DIGEST = "[0-9a-f]{64}"
 
@@ -139,12 +140,7 @@ def is_blob_intact(store: bytes, digest: str) -> bool:
 
 def blob_contains(store: bytes, digest: str, text: bytes) -> bool:
     with _open(store, digest) as file:
-        tail = b""
-        while chunk := file.read(1 << 20):
-            if text in tail + chunk:
-                return True
-            tail = chunk[-len(text) :]
-    return False
+        return stream_contains(file, text)
 
 
 def open_blob(store: bytes, digest: str) -> IO[bytes]:
@@ -207,15 +203,29 @@ def restore_entry(file: FileEntry, path: bytes, store: bytes) -> None:
             _discard_if_damaged(store, file.digest)
             raise
         os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
-        before = time.time() - 10  # so that any later write shows, however coarse the clock
-        os.utime(path, (before, before))
+        _set_time(path, file)
     elif stat.S_ISREG(file.mode):
         with open(path, "xb") as stand_in:
             stand_in.truncate(file.size)
         os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
-        os.utime(path, ns=(STAND_IN_TIME_NS, STAND_IN_TIME_NS))
+        _set_time(path, file, _STAND_IN_MARK_NS)
+        if not is_stand_in(os.lstat(path)):
+            os.utime(path, ns=(_COARSE_STAND_IN_TIME_NS, _COARSE_STAND_IN_TIME_NS))
     else:
         os.symlink(file.link, path)
+
+
+def _set_time(path: bytes, file: FileEntry, mark: int = 0) -> None:
+    """Gives a file its own time or else a past one, so that a later write shows however coarse the clock is."""
+    modified = (file.modified_ms or int(time.time() - 10) * 1000) * _MILLISECOND_NS + mark
+    os.utime(path, ns=(modified, modified))
+
+
+def is_stand_in(status: os.stat_result) -> bool:
+    """Says whether a shipped file has only the name, mode, size and time of the real one."""
+    modified = status.st_mtime_ns
+    is_marked = modified % _MILLISECOND_NS == _STAND_IN_MARK_NS or modified == _COARSE_STAND_IN_TIME_NS
+    return is_marked and stat.S_ISREG(status.st_mode)
 
 
 def _discard_if_damaged(store: bytes, digest: str) -> None:

@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import os
 import stat
+import time
 from collections.abc import Collection
 
 from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
 
 from covey.files.blobs import DamagedStore, restore_entry
 from covey.model.attempt import FileEntry
@@ -153,11 +155,12 @@ def update_lasting_copy(folder: bytes, files: list[FileEntry], store: bytes, tas
             if stat.S_ISDIR(file.mode) and os.path.isdir(copy):
                 continue
             before, stamp, tasks = shipped.get(file.path, (None, (), set()))
-            if not (os.path.lexists(copy) and (before, stamp) == (file, _stamp(os.lstat(copy)))):
+            is_same = before and (replace(before, modified_ms=file.modified_ms) if file.digest else before) == file
+            if not (is_same and os.path.lexists(copy) and stamp == _stamp(os.lstat(copy))):
+                keeps_time = not before or is_same or (not before.digest and before.modified_ms == file.modified_ms)
+                now = time.time_ns() // 1_000_000  # newer than the last build, whatever the coordinator's clock says
                 remove_tree(copy)
-                restore_entry(file, copy, store)
-                if file.digest or not stat.S_ISREG(file.mode):
-                    os.utime(copy, follow_symlinks=False)  # so that `make` finds it newer than the last build
+                restore_entry(file if keeps_time else replace(file, modified_ms=now), copy, store)
             if not stat.S_ISDIR(file.mode):
                 shipped[file.path] = file, _stamp(os.lstat(copy)), tasks | {task_id}
         index.truncate(0)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from covey.files.inputs import THIS_HOST, FolderAlias, InputFileSystem, Uncacheable
 from covey.model.reads import ABSENT
 from covey.model.text import to_text
-from covey.system.fs import write_atomically
+from covey.system.fs import stream_contains, write_atomically
 from covey.system.walk import check_not_stopped, describe_error
 
 FileStamp = tuple[int, int, int, int]
@@ -155,6 +155,19 @@ class DigestCache:
             if status.st_size > _LARGE_FILE:
                 self.log.flush()
         return digest.digest()
+
+    def contains(self, path: bytes, text: bytes) -> bool:
+        """Says whether a file has a text in it. The answer is remembered as a digest is."""
+        status = os.stat(path)
+        key = _key(path + b"\0" + text, status)
+        if known := self.log.get(key, looks_again=False):
+            return any(known)
+        is_settled = not seconds_until_settled(status)
+        with open(path, "rb") as file:
+            is_found = stream_contains(file, text)
+        if is_settled:
+            self.log.add(key, is_found.to_bytes(_DIGEST_BYTES))
+        return is_found
 
     def _folder_digest(self, top: bytes, stamps: dict[bytes, FileStamp]) -> bytes:
         digest = hashlib.sha256(b"d")

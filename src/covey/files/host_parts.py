@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import re
+import resource
 import sys
 from collections.abc import Iterable
 
@@ -26,6 +27,7 @@ JUDGING_REVISION = b"4"
 """Raised whenever something that was green no longer is, so that the cache does not serve it."""
 _INFLUENTIAL_VARIABLE = re.compile(rb"LD_\w+|DYLD_\w+|LANG|LC_\w+|TZ|PYTHONPATH")
 """Inherited variables that change what almost any program does. Others count if the command names them."""
+_LIMITS = {b"-s": resource.RLIMIT_STACK, b"-v": resource.RLIMIT_AS, b"-f": resource.RLIMIT_FSIZE}
 _MAX_INTERPRETER_DEPTH = 4
 _NAMED_VARIABLE = re.compile(rb"\$\{?#?([A-Za-z_]\w*)")
 
@@ -40,6 +42,7 @@ def host_identity(environment: dict[bytes, bytes], checkout: bytes) -> HostIdent
     }
     # The C library is among what a task is seen to read.
     platform = f"{sys.platform} {os.uname().machine} {'root' if os.geteuid() == 0 else 'user'}"
+    variables |= {b"(ulimit %s)" % flag: b"%d" % resource.getrlimit(limit)[0] for flag, limit in _LIMITS.items()}
     return HostIdentity(platform.encode(), variables, why_unavailable())
 
 

@@ -129,6 +129,10 @@ def is_within(path: bytes, folder: bytes) -> bool:
     return (path + b"/").startswith(folder.rstrip(b"/") + b"/")
 
 
+def is_in_store(path: bytes) -> bool:
+    return b".covey" in path.split(b"/")
+
+
 def checkout_of(root: bytes, files: InputFileSystem) -> bytes:
     """Returns the top of the git checkout that a suite's folder is in, or else that folder."""
     folder = root

@@ -10,11 +10,12 @@ import stat
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.files.digests import DigestCache
 from covey.files.host_parts import host_dependencies, programs_within
 from covey.files.inputs import THIS_HOST, FolderAlias, InputFileSystem, Uncacheable, is_within, task_files
-from covey.model.attempt import FileEntry
+from covey.model.attempt import FileEntry, plain_file_entry
 from covey.model.task import Task
 from covey.model.text import escape_surrogates, to_text
 from covey.system.walk import check_not_stopped, describe_error
@@ -75,13 +76,14 @@ class ManifestBuilder:
         self._digests = DigestCache(lambda: False, disk)
 
     def build(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[FileEntry], list[bytes]]:
-        """Returns the task's files and `more`, and the paths to translate. `roots` begins with the suite's folder."""
+        """Returns a device's files with `more`, and the paths to translate. `roots` begins with the suite's folder."""
         manifest = Manifest()
         paths = self.add(task, roots, more, manifest)
-        return manifest.with_links(), [*roots, *{path for path in paths if not is_within(path, roots[0])}]
+        files = [replace(file, modified_ms=0) for file in manifest.with_links()]  # a touched file is no new one there
+        return files, [*roots, *{path for path in paths if not is_within(path, roots[0])}]
 
     def build_with(self, task: Task, root: bytes, extras: Extras) -> tuple[list[FileEntry], list[bytes]]:
-        """Does as `build`, with the files that the task has missed before."""
+        """Does as `build` for a worker, with the files that the task has missed before."""
         manifest = Manifest()
         paths = self.add(task, [root], (), manifest)
         declared = {file.path for file in manifest.with_links()} if extras.whole or extras.names else set()
@@ -93,9 +95,14 @@ class ManifestBuilder:
             add_folders(path, manifest.files)
             if stat.S_ISDIR(mode):
                 manifest.files.setdefault(path, FileEntry(path, _FOLDER))
-            elif not (path in extras.whole and self._add_readable(path, manifest)):
-                size = self._disk.stat(path).st_size if stat.S_ISREG(mode) else 0
-                manifest.files[path] = FileEntry(path, stat.S_IFREG | stat.S_IMODE(mode), size)
+            elif (path in extras.whole or not mode) and self._add_readable(path, manifest):
+                continue
+            elif stat.S_ISREG(mode):
+                manifest.files[path] = plain_file_entry(path, self._disk.stat(path))
+            else:
+                manifest.files[path] = FileEntry(
+                    path, stat.S_IFREG | stat.S_IMODE(mode), size=1
+                )  # an empty one is whole
         return manifest.with_links(), [root, *{path for path in paths if not is_within(path, root)}]
 
     def _add_readable(self, path: bytes, manifest: Manifest) -> bool:
@@ -161,7 +168,7 @@ class ManifestBuilder:
         if not stat.S_ISREG(status.st_mode):
             return False
         digest = self._digests.file_digest(path, status).hex()
-        files[place] = FileEntry(place, status.st_mode, status.st_size, digest)
+        files[place] = plain_file_entry(place, status, digest)
         self._sources[digest] = self._disk.source(path)
         return True
 

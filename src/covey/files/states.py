@@ -8,7 +8,7 @@ import stat
 from collections.abc import Collection, Iterable
 
 from covey.files.digests import DigestCache
-from covey.files.inputs import NEVER_INPUTS
+from covey.files.inputs import NEVER_INPUTS, is_in_store
 from covey.model.reads import ABSENT, Aspect, Read, ReadSet
 from covey.system.walk import NOT_THERE, FolderEntry
 
@@ -17,7 +17,9 @@ FOLDER = b"d"
 MAX_CHANGES = 6
 """How many changed paths are worth finding, for a message."""
 _STATE_DIGEST_BYTES = 16
-_TOOL_CACHES = rb"__pycache__|\.hypothesis|\.lit_test_times\.txt|pytest-cache-files-\w+|\.covey-probe-[^/]*"
+_TOOL_CACHES = (
+    rb"__pycache__|\.hypothesis|\.lit_test_times\.txt|\.ninja_log[.\w]*|pytest-cache-files-\w+|\.covey-probe-[^/]*"
+)
 _IGNORED_NAME = re.compile(_TOOL_CACHES + rb"|\.pytest_cache|\.covey")
 IGNORED_PATH = re.compile(
     rb"/(?:%s|Testing/Temporary)(?:/|\Z)" % _TOOL_CACHES
@@ -82,13 +84,26 @@ class ReadChecker:
         """Returns the first few paths that have changed, of the set's own reads."""
         changed: list[bytes] = []
         has_moved = read_set.checkout and read_set.checkout != self._checkout
+        is_absolute = read_set.is_absolute
+        is_copy = self._is_shipped and not is_absolute
         for read in read_set.reads:
-            path = read.path if read_set.checkout else self._checkout + b"/" + read.path
-            if self._state(path, read, is_copy=self._is_shipped and not read_set.checkout) != read.state:
+            path = read.path if is_absolute else self._checkout + b"/" + read.path
+            if self._state(path, read, is_copy) != read.state:
                 changed.append(path)
-            elif has_moved:
-                changed += self._changes_beside(read, read_set.checkout)
+            elif has_moved and not is_copy:
+                if self._names(path, read, read_set.checkout):  # as an rpath or a .pth file does, and so leads there
+                    changed.append(b"the checkout that %s names" % read.path)
+                elif is_absolute:
+                    changed += self._changes_beside(read, read_set.checkout)
         return changed[:MAX_CHANGES]
+
+    def _names(self, path: bytes, read: Read, old_checkout: bytes) -> bool:
+        """Says whether a file whose content counts has that path in it."""
+        try:
+            is_read = read.aspect is Aspect.CONTENT and read.state.startswith(b"f")
+            return is_read and self._digests.contains(path, old_checkout)
+        except OSError:
+            return True
 
     def _changes_beside(self, read: Read, old_checkout: bytes) -> list[bytes]:
         """Checks where a task in this checkout would look, if it came to that path by going up from the old one."""
@@ -115,7 +130,7 @@ class ReadChecker:
                 with contextlib.suppress(FileNotFoundError):  # the task may have made it; else another read tells
                     entries = files.entries(path)
                 return names_state(as_shipped(path, entries, self._digests) if is_copy else entries, read.own_names)
-            if is_copy and any(name in NEVER_INPUTS for name in read.path.split(b"/")):  # that is never shipped
+            if is_copy and is_in_store(read.path):  # that is never shipped
                 return ABSENT
             status = files.stat(path) if is_copy else os.lstat(path)
             if read.aspect is Aspect.CONTENT and stat.S_ISREG(status.st_mode):

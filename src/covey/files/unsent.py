@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from covey.files.inputs import NEVER_INPUTS, InputFileSystem, is_within
+from covey.files.inputs import NEVER_INPUTS, THIS_HOST, InputFileSystem, is_in_store, is_within
 from covey.files.manifest import Extras
 from covey.files.states import counted_entries
 from covey.model.attempt import FileEntry
@@ -31,6 +31,7 @@ class Missed(Struct):
     paths: Extras
     names: list[str] = []
     problem: str = ""
+    note: str = ""
 
 
 class UnsentFiles:
@@ -49,10 +50,13 @@ class UnsentFiles:
         self._tasks_missing = Counter[tuple[str, bytes, bool]]()
         self._rounds = Counter[str]()
 
-    def extras_of(self, task: Task) -> Extras:
+    def extras_of(self, task: Task, is_observed: bool) -> Extras:
+        """Returns a task's further files. One that is not observed gets no stand-ins, whose use nobody would see."""
         own = self._own.get(_owner(task)) or Extras()
         shared = self._shared.get(task_name(task.id)) or Extras()
-        return Extras(own.whole | shared.whole, own.names | shared.names)
+        whole = own.whole | shared.whole
+        names = own.names | shared.names
+        return Extras(whole, names) if is_observed else Extras(whole | set(filter(self._disk.source, names)))
 
     def find(self, in_vain: list[LookupInVain], sent: list[FileEntry]) -> Missed | None:
         """Returns what the coordinator has of that, and has not sent."""
@@ -61,9 +65,11 @@ class UnsentFiles:
         for read in in_vain:
             path = read.path
             mode = self._disk.mode(path)
-            if not mode or any(name in NEVER_INPUTS for name in path.removeprefix(self._checkout).split(b"/")):
+            if not mode or is_in_store(path.removeprefix(self._checkout)):
                 continue
-            if read.how == "listed":
+            if path.endswith(b"/.git") and self._disk is not THIS_HOST:  # which many tools try, and can do without
+                missed.note = "it looked for .git, which a server gets only if `inputs` names it"
+            elif read.how == "listed":
                 places = places or {file.path for file in sent}
                 self._add_listing(read, places, missed)
             elif read.how == "original":
@@ -72,7 +78,7 @@ class UnsentFiles:
                 )
             elif read.how != "status" or self._disk.source(path):  # its content is only for the cache to compare
                 self._add_lookup(read, mode, missed)
-        return missed if missed.names or missed.problem else None
+        return missed if missed.names or missed.problem or missed.note else None
 
     def add(self, task: Task, missed: Missed) -> str:
         """Has the task get what it has missed from now on, or says why that would be of no use."""
@@ -113,7 +119,7 @@ class UnsentFiles:
             missed.paths.names.update([path, *itertools.islice(self._below(path), _MAX_GUESSED)])
         elif stat.S_ISREG(mode) and self._disk.source(path):
             missed.paths.whole.add(path)
-        elif stat.S_ISREG(mode) and read.how == "absent":
+        elif stat.S_ISREG(mode) and (read.how == "absent" or not self._disk.stat(path).st_size):
             missed.paths.names.add(path)
         else:
             cause = "was not uploaded; name it in `inputs`" if stat.S_ISREG(mode) else "is no plain file"

@@ -1,5 +1,6 @@
 """The record of one attempt of a task. The store keeps these structs as they are encoded here."""
 
+import os
 import time
 import zlib
 from collections import Counter
@@ -15,6 +16,8 @@ KeyParts = dict[str, bytes]
 
 MAX_LOSSES = 3
 """How often a task may lose its worker before it is an error."""
+NOT_KEPT = "; not kept: "
+"""What stands in a `cache_note` before the reason for which the cache did not take the attempt."""
 WORKSPACE = "workspace"
 """The late value that is put before the coordinator's paths in a task whose files were shipped."""
 ON_DEVICE = "on device"
@@ -60,6 +63,13 @@ class FileEntry(Struct, omit_defaults=True):
     size: int = 0
     digest: str = ""
     link: bytes = b""
+    modified_ms: int = 0
+    """A shipped file's time, by which `make` tells what is up to date."""
+
+
+def plain_file_entry(path: bytes, status: os.stat_result, digest: str = "") -> FileEntry:
+    """Returns the entry by which a file is shipped. Without a digest, it goes as a stand-in."""
+    return FileEntry(path, status.st_mode, status.st_size, digest, modified_ms=status.st_mtime_ns // 1_000_000)
 
 
 class ComparedFile(Struct, array_like=True):
@@ -147,6 +157,8 @@ class Attempt(Struct, omit_defaults=True):
     """The digest of its ReadSet, if it was observed."""
     declared: KeyParts = {}
     """Its declared files as they were when it started, for --resume."""
+    of_host: KeyParts = {}
+    """The parts of its cache key that are the coordinator's variables and programs, for --resume."""
 
     def set_error(self, reason: str) -> None:
         self.verdict = Verdict.ERROR

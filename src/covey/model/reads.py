@@ -11,6 +11,8 @@ from covey.model.attempt import Contents, add_content
 
 ABSENT = b""
 """The state of a path at which there is nothing."""
+UNSTABLE = b"!"
+"""The state of a path that somebody changed while the task ran. No file is ever in it."""
 
 
 class Aspect(enum.IntEnum):
@@ -39,7 +41,11 @@ class ReadSet(Struct, array_like=True):
     """Either all of them are absolute, or none."""
     subsets: list[str] = []
     checkout: bytes = b""
-    """If they are absolute: where the checkout was."""
+    """Where the checkout was."""
+
+    @property
+    def is_absolute(self) -> bool:
+        return bool(self.reads) and self.reads[0].path.startswith(b"/")
 
 
 class Effects(enum.IntEnum):

@@ -5,6 +5,7 @@ import functools
 import os
 import select
 import signal
+import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -17,12 +18,14 @@ from covey.model.verdict import Verdict
 from covey.observing.calls import HANDLERS, CallDecoder
 from covey.observing.launcher import Launcher
 from covey.observing.paths import Look, PathTracker
-from covey.observing.report import Places, ReadReporter
+from covey.observing.places import Places
+from covey.observing.report import ReadReporter
 from covey.system.processes import send_signal
 from covey.system.seccomp import Listener
 from covey.system.signals import IGNORED_BY_PYTHON
 
 _CALLS_PER_TURN = 1000  # after which the slot looks at its clock again
+_NOTABLE_SHARE = 0.05  # of a task's time
 _NOT_DUE_TO_A_CALL = (Verdict.PASS, Verdict.TIMEOUT, Verdict.CANCELLED)
 
 _sent_read_sets: set[str] = set()
@@ -60,6 +63,7 @@ class Observer:
         self._has_started = False
         self._has_missed_a_call = False
         self._disturbance = ""
+        self._serving_seconds = 0.0  # since the last report
 
     @functools.cached_property
     def _places(self) -> Places:
@@ -67,10 +71,7 @@ class Observer:
 
     @functools.cached_property
     def _paths(self) -> PathTracker:
-        places = self._places
-        return PathTracker(
-            self._digests, places.workspace + places.checkout, places.is_private, self._order.is_for_cache
-        )
+        return PathTracker(self._digests, self._places, self._order.is_for_cache)
 
     @functools.cached_property
     def _decoder(self) -> CallDecoder:
@@ -133,6 +134,9 @@ class Observer:
         if attempt.verdict not in _NOT_DUE_TO_A_CALL and not observed.disturbance:
             is_filtered = self._decoder.uses_seccomp and attempt.verdict.red
             observed.disturbance = doubt or ("it has a seccomp filter of its own" if is_filtered else "")
+        if attempt.verdict is Verdict.TIMEOUT and self._serving_seconds > attempt.seconds * _NOTABLE_SHARE:
+            observed.disturbance = observed.disturbance or "observing has slowed it, and it timed out"
+        self._serving_seconds = 0.0
         self._has_missed_a_call &= not is_whole
         try:
             attempt.reads = self._reporter.report(order, observed)
@@ -148,9 +152,11 @@ class Observer:
 
     def _serve_turn(self, poller: "select.poll") -> None:
         assert self._listener
+        started = time.thread_time()
         self._decoder.begin_turn()
         self._listener.serve(self._decoder.on_call, poller, _CALLS_PER_TURN)
         self._decoder.end_turn()
+        self._serving_seconds += time.thread_time() - started
 
     def _on_disturbed(self, pid: int, cause: str) -> None:
         self._disturbance = cause

@@ -5,13 +5,13 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Callable
 
 from msgspec import Struct
 
 from covey.files.digests import DigestCache, seconds_until_settled, stamp_of
 from covey.files.states import IGNORED_PATH, UNREADABLE, content_state, presence_state
 from covey.model.text import to_text
+from covey.observing.places import Places
 from covey.system.walk import LOCAL_FILES, NOT_THERE, FolderEntry
 
 _MAX_LINKS = 40
@@ -55,6 +55,7 @@ class FileUse(Struct, gc=False):
     path: bytes
     status: os.stat_result | None
     presence: bytes
+    found_as: os.stat_result | None  # its very first status; the other is that at its first read
     content: bytes | None = None  # its state with its content, once that is known
     look: Look = Look.NONE
     write: Write = Write.NONE
@@ -66,17 +67,18 @@ class FileUse(Struct, gc=False):
 class PathTracker:
     """The files that the processes of one observer have used. Each method is called before the system call is made."""
 
-    def __init__(
-        self, digests: DigestCache, checkout: bytes, is_private: Callable[[bytes], bool], is_for_cache: bool
-    ) -> None:
+    def __init__(self, digests: DigestCache, places: Places, is_for_cache: bool) -> None:
         self._digests = digests
-        self._checkout = checkout
-        self._is_private = is_private
+        self._checkout = places.workspace + places.checkout
+        self._is_private = places.is_private
+        self._is_copy = places.is_copy
+        self._is_record = places.is_record
         self.is_for_cache = is_for_cache
         self.obstacle = ""
         self.uses: dict[bytes, FileUse] = {}
         self.fresh: dict[bytes, FileUse] = {}  # those with a look that has not been reported
         self.written: dict[bytes, FileUse] = {}
+        self.unstable: set[bytes] = set()  # those that somebody else has changed, and that have not been reported
         self._folders: dict[bytes, bytes] = {b"": b""}  # the real path of each that was on the way to a file
         self._seen: set[tuple[bytes, Look, bool]] = set()
         self._unreadable: set[bytes] = set()
@@ -149,7 +151,7 @@ class PathTracker:
         elif flags & os.O_APPEND and not reads:
             self._note_write(real, status, Write.APPEND)
         else:
-            if status or reads:
+            if status or reads or self._is_copy(real):  # as for `touch`, where the original may be there
                 self._note_look(real, status, Look.CONTENT)
             self._note_write(real, status, Write.MODIFY if status else Write.REPLACE)
 
@@ -243,6 +245,7 @@ class PathTracker:
             self.refuse_as_changed(use.path)
 
     def refuse_as_changed(self, path: bytes) -> None:
+        self.unstable.add(path)
         self.refuse(f"{self.label(path)} changed while it ran")
 
     def label(self, path: bytes) -> str:
@@ -270,10 +273,12 @@ class PathTracker:
             self.refuse(f"it used more than {_MAX_PATHS:,} paths")
             return None
         presence = presence_state(path, status, self._checkout) if path not in self._unreadable else UNREADABLE
-        use = self.uses[path] = FileUse(path, status, presence)
+        use = self.uses[path] = FileUse(path, status, presence, status)
         return use
 
     def _note_look(self, path: bytes, status: os.stat_result | None, look: Look) -> FileUse | None:
+        if self._is_record(path) and (look is not Look.CONTENT or (status and stat.S_ISDIR(status.st_mode))):
+            return None  # a search of the checkout has only come by
         use = self._use_of(path, status)
         if status and path.startswith(_SYSTEM) and not path.startswith(b"/dev/shm"):
             if look is Look.CONTENT and not _HARMLESS.fullmatch(path) and not stat.S_ISDIR(status.st_mode):

@@ -3,59 +3,29 @@
 import os
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from covey.files.blobs import STAND_IN_TIME_NS
+from covey.files.blobs import is_stand_in
 from covey.files.digests import DigestCache, stamp_of
 from covey.files.inputs import is_within
 from covey.files.states import FOLDER, as_shipped, content_state, names_state, presence_state
 from covey.model.attempt import Contents
-from covey.model.reads import Aspect, Effects, LookupInVain, Observation, Observed, Read, ReadSet, add_read_set
+from covey.model.reads import (
+    UNSTABLE,
+    Aspect,
+    Effects,
+    LookupInVain,
+    Observation,
+    Observed,
+    Read,
+    ReadSet,
+    add_read_set,
+)
 from covey.observing.paths import FileUse, Look, PathTracker, Write
+from covey.observing.places import Places
 
 _READS_PER_SET = 64  # on average
 _MAX_INLINE = 16
-_TEMPORARY = (b"/tmp", b"/var/tmp", b"/dev/shm")
-
-
-class Places:
-    """What the paths on a task's host are to it."""
-
-    def __init__(self, checkout: bytes, workspace: bytes, private: Iterable[bytes], temporary: bytes) -> None:
-        """`workspace` is where a shipped task has its files. Each of `private` is how paths of covey's own begin."""
-        self.checkout = checkout
-        self.workspace = workspace
-        self._private = tuple(private)
-        self._temporary = tuple({os.path.realpath(folder) + b"/" for folder in (*_TEMPORARY, temporary)})
-        self._inside = workspace + checkout.rstrip(b"/") + b"/"
-        self._near = (*self._temporary, self._inside, *filter(None, [workspace]))
-        of_pytest = (folder + b"pytest-of-" for folder in self._temporary)
-        self._private += tuple(prefix for prefix in of_pytest if not self._inside.startswith(prefix))
-
-    def is_private(self, path: bytes) -> bool:
-        """Says whether a path is in a folder that only this task, or each run of its runner, has."""
-        return path.startswith(self._private) and not self.is_copy(path)
-
-    def is_copy(self, path: bytes) -> bool:
-        return bool(self.workspace) and is_within(path, self.workspace)
-
-    def is_temporary(self, path: bytes) -> bool:
-        return path.startswith(self._temporary) and not path.startswith(self._inside) and not self.is_copy(path)
-
-    def is_elsewhere(self, path: bytes) -> bool:
-        """Says whether a path has nothing to do with the checkout or with temporary files."""
-        return not (path.startswith(self._near) or self._inside.startswith(path))
-
-    def is_above_checkout(self, path: bytes) -> bool:
-        return self._inside.startswith(path.rstrip(b"/") + b"/")
-
-    def stored(self, path: bytes) -> bytes:
-        """Returns a path as a Read has it."""
-        if path.startswith(self._inside):
-            return path[len(self._inside) :]
-        if self.is_copy(path) or self.is_above_checkout(path):
-            return os.path.relpath(path, self._inside)
-        return path
 
 
 class ReadReporter:
@@ -87,6 +57,8 @@ class ReadReporter:
                 reads.append(Read(use.path, Aspect.PRESENCE, use.presence))  # most are such steps of realpath's
             else:
                 reads += self._reads_of(use, left)
+        reads += [Read(places.stored(path), Aspect.PRESENCE, UNSTABLE) for path in paths.unstable]
+        paths.unstable.clear()
         if reads:
             self._earlier = self._pack(reads, contents)
         effects = [
@@ -110,15 +82,21 @@ class ReadReporter:
                     yield LookupInVain(use.path, "original")
                 continue
             path = use.path[len(places.workspace) :]
-            is_stand_in = status and status.st_mtime_ns == STAND_IN_TIME_NS
+            was_stand_in = use.found_as and use.found_as.st_size and is_stand_in(use.found_as)
             if use.entries is not None:
                 yield LookupInVain(path, "listed", self._own_names(use))
-            elif use.look is Look.CONTENT and (is_stand_in or not status):
+            elif use.look is Look.CONTENT and (was_stand_in or not status):
                 yield LookupInVain(path, "opened")
             elif not status and self._was_found(use):
                 yield LookupInVain(path, "absent")
-            elif is_stand_in and is_for_cache and use.look is Look.STATUS:
+            elif was_stand_in and use.write is not Write.REPLACE and not self._is_still_stand_in(use.path):
+                yield LookupInVain(path, "opened")  # it has touched it, so no later reader would know
+            elif was_stand_in and is_for_cache and use.look is Look.STATUS:
                 yield LookupInVain(path, "status")
+
+    def _is_still_stand_in(self, path: bytes) -> bool:
+        status = self._paths.status_of(path)
+        return bool(status and is_stand_in(status))
 
     def _is_effect(self, use: FileUse, order: Observation) -> bool:
         """Says whether a file must be as the task left it."""
@@ -210,12 +188,13 @@ class ReadReporter:
         reads.sort(key=lambda read: read.path)
         own = [read for read in reads if not read.path.startswith(b"/")]
         hosts = [read for read in reads if read.path.startswith(b"/")]
-        subsets = [ReadSet(chunk, checkout=self._places.checkout) for chunk in _chunks(hosts)]
+        chunks = list(_chunks(hosts))
         if len(own) > _MAX_INLINE:
-            subsets += map(ReadSet, _chunks(own))
+            chunks += _chunks(own)
             own = []
-        digests = [add_read_set(contents, each) for each in subsets]
-        return add_read_set(contents, ReadSet(own, [*filter(None, [self._earlier]), *digests]))
+        checkout = self._places.checkout
+        digests = [add_read_set(contents, ReadSet(chunk, checkout=checkout)) for chunk in chunks]
+        return add_read_set(contents, ReadSet(own, [*filter(None, [self._earlier]), *digests], checkout))
 
 
 def _chunks(reads: list[Read]) -> Iterator[list[Read]]:

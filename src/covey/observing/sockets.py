@@ -16,6 +16,7 @@ _OF_THE_C_LIBRARY = re.compile(
 """The daemons that nearly any program asks for users' names, or logs to."""
 _TABLES = (b"tcp", b"tcp6", b"udp", b"udp6")
 _INODE_COLUMN = 9
+_INTERNET = (socket.AF_INET, socket.AF_INET6)
 
 
 class SocketTracker:
@@ -26,22 +27,27 @@ class SocketTracker:
         self._absolute = absolute
         self._own_inodes: set[bytes] = set()
         self._own_addresses: set[bytes | int] = set()  # Unix sockets' names, and ports
-        self._listens = False
+        self._known_addresses: dict[bytes, str] = {}  # by inode, of the sockets that others could find unaided
+        self._listens_at = ""
         self._has_connected = False
 
     @property
     def obstacle(self) -> str:
         """What keeps its result out of the cache, unless it goes on to reach its own socket."""
-        return "it listened for others on a socket" if self._listens and not self._has_connected else ""
+        return f"it listened for others at {self._listens_at}" if self._listens_at and not self._has_connected else ""
 
     def on_listen(self, pid: int, fd: int) -> None:
-        self._listens = True
-        self._note_own(pid, fd)
+        self._listens_at = self._known_addresses.get(self._note_own(pid, fd), self._listens_at)
 
     def on_bind(self, pid: int, fd: int, address: bytes) -> None:
-        self._note_own(pid, fd)
-        if _family(address) == socket.AF_UNIX and (name := self._unix_name(pid, address)):
+        inode = self._note_own(pid, fd)
+        if _family(address) in _INTERNET:
+            host, port = _host_and_port(address)
+            if port or not host.is_loopback:
+                self._known_addresses[inode] = f"{host} port {port}"
+        elif _family(address) == socket.AF_UNIX and (name := self._unix_name(pid, address)):
             self._own_addresses.add(name)
+            self._known_addresses[inode] = _unix_label(name)
             if name.startswith(b"/"):
                 self._paths.open_to_write(pid, name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
 
@@ -50,11 +56,9 @@ class SocketTracker:
         family = _family(address)
         if family == socket.AF_UNIX:
             self._on_unix(pid, self._unix_name(pid, address))
-        elif family in (socket.AF_INET, socket.AF_INET6):
+        elif family in _INTERNET:
             self._note_own(pid, fd)
-            host = ipaddress.ip_address(address[4:8] if family == socket.AF_INET else address[8:24])
-            host = getattr(host, "ipv4_mapped", None) or host
-            port = int.from_bytes(address[2:4])
+            host, port = _host_and_port(address)
             is_local = host.is_loopback or host.is_unspecified
             if is_local and self._is_own_port(pid, port):
                 self._has_connected = True
@@ -69,7 +73,7 @@ class SocketTracker:
         elif name.startswith(b"/") and not os.path.lexists(name):
             self._paths.look(pid, name, Look.PRESENCE)
         elif name and not _OF_THE_C_LIBRARY.fullmatch(name):
-            self._paths.refuse(f"it reached a daemon ({to_text(name.replace(bytes(1), b'@'))})")
+            self._paths.refuse(f"it reached a daemon ({_unix_label(name)})")
 
     def _unix_name(self, pid: int, address: bytes) -> bytes:
         """Returns a socket's real path, or its abstract name, which begins with a NUL."""
@@ -78,8 +82,11 @@ class SocketTracker:
             return name
         return self._paths.resolve(pid, self._absolute(pid, name.partition(b"\0")[0]), follows=True)[0]
 
-    def _note_own(self, pid: int, fd: int) -> None:
-        self._own_inodes.add(os.readlink(b"/proc/%d/fd/%d" % (pid, fd)).strip(b"socket:[]"))
+    def _note_own(self, pid: int, fd: int) -> bytes:
+        """Notes a socket as the task's, and returns its inode."""
+        inode = os.readlink(b"/proc/%d/fd/%d" % (pid, fd)).strip(b"socket:[]")
+        self._own_inodes.add(inode)
+        return inode
 
     def _is_own_port(self, pid: int, port: int) -> bool:
         ending = b":%04X" % port
@@ -94,3 +101,12 @@ class SocketTracker:
 
 def _family(address: bytes) -> int:
     return int.from_bytes(address[:2], "little")
+
+
+def _host_and_port(address: bytes) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+    host = ipaddress.ip_address(address[4:8] if _family(address) == socket.AF_INET else address[8:24])
+    return getattr(host, "ipv4_mapped", None) or host, int.from_bytes(address[2:4])
+
+
+def _unix_label(name: bytes) -> str:
+    return to_text(name.replace(b"\0", b"@"))

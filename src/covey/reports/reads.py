@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from covey.model.attempt import NOT_KEPT
 from covey.model.errors import InputError
 from covey.model.ids import readable_id
 from covey.model.reads import ABSENT, Aspect, Read, unpack_read_set
@@ -51,7 +52,7 @@ class CacheCauses:
         self._not_kept = Counter[str]()
 
     def add(self, note: str) -> None:
-        why, _, obstacle = note.partition("; not kept: ")
+        why, _, obstacle = note.partition(NOT_KEPT)
         self._ran += 1
         if why == "verified":
             self._verified += 1

@@ -62,7 +62,8 @@ class UploadedSuite:
     def _read_file_list(self, digest: str) -> list[FileEntry]:
         files = unpack(read_blob(self._store, digest), list[FileEntry])
         for file in files:
-            is_valid = 0 <= file.mode < 1 << 16 and file.size >= 0 and file.path[:1] == b"/" and b"\0" not in file.path
+            is_valid = 0 <= file.mode < 1 << 16 and file.size >= 0 and abs(file.modified_ms) < 1 << 43
+            is_valid &= file.path[:1] == b"/" and b"\0" not in file.path
             has_valid_digest = not file.digest or (re.fullmatch(http.DIGEST, file.digest) and stat.S_ISREG(file.mode))
             if not (is_valid and has_valid_digest):
                 raise RequestError(f"the upload's list of files is invalid at {file.path[:200]!r}")

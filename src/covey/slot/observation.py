@@ -12,7 +12,7 @@ from covey.model.attempt import WORKSPACE
 from covey.model.command import Command
 from covey.model.reads import unpack_read_set
 from covey.observing.observer import Observer
-from covey.observing.report import Places
+from covey.observing.places import Places
 from covey.protocol.slot import AttemptFinished, CheckReads, ReadsChecked, SlotConfig, TasksReturned
 from covey.slot.attempt import AttemptRunner
 from covey.slot.inbox import SlotInbox
@@ -54,15 +54,15 @@ class ObservingWrapper:
         assert runner.start.observation
         workspace = runner.workspace.values.get(WORKSPACE, b"")
         temporary = (config.environment | runner.task.command.env).get(b"TMPDIR") or b"/tmp"
-        return _places(
-            runner.start.observation.checkout, workspace, config.scratch_prefix, config.run_folder, temporary
-        )
+        private = config.scratch_prefix, config.run_folder
+        return _places(runner.start.observation.checkout, workspace, private, temporary, config.store)
 
 
 @functools.lru_cache(8)
-def _places(checkout: bytes, workspace: bytes, scratch_prefix: bytes, run_folder: bytes, temporary: bytes) -> Places:
-    private = os.path.realpath(scratch_prefix), os.path.realpath(run_folder) + b"/"
-    return Places(checkout, workspace and os.path.realpath(workspace), private, temporary)
+def _places(checkout: bytes, workspace: bytes, private: tuple[bytes, bytes], temporary: bytes, store: bytes) -> Places:
+    scratch_prefix, run_folder = map(os.path.realpath, private)
+    workspace = workspace and os.path.realpath(workspace)
+    return Places(checkout, workspace, (scratch_prefix, run_folder + b"/"), temporary, os.path.realpath(store))
 
 
 def wrapper(runner: AttemptRunner) -> ObservingWrapper:

@@ -210,3 +210,12 @@ def try_lock(file: int | IO[bytes], *, shared: bool = False) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def stream_contains(file: IO[bytes], text: bytes) -> bool:
+    tail = b""
+    while chunk := file.read(1 << 20):
+        if text in tail + chunk:
+            return True
+        tail = chunk[-len(text) :]
+    return False

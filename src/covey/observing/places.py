@@ -1,0 +1,56 @@
+"""Tells the parts of a host's file tree apart, as they bear on a task's result."""
+
+import os
+from collections.abc import Iterable
+
+from covey.files.inputs import is_within
+
+_TEMPORARY = (b"/tmp", b"/var/tmp", b"/dev/shm")
+_RECORDS = (b"/store.sqlite", b"/files", b"/running", b"/logs", b"/digests", b"/lock", b"/.gitignore")  # in a store
+
+
+class Places:
+    """What the paths on a task's host are to it."""
+
+    def __init__(
+        self, checkout: bytes, workspace: bytes, private: Iterable[bytes], temporary: bytes, store: bytes
+    ) -> None:
+        """`workspace` is where a shipped task has its files. Each of `private` is how paths of covey's own begin."""
+        self.checkout = checkout
+        self.workspace = workspace
+        self._private = tuple(private)
+        self._temporary = tuple({os.path.realpath(folder) + b"/" for folder in (*_TEMPORARY, temporary)})
+        self._inside = workspace + checkout.rstrip(b"/") + b"/"
+        self._near = (*self._temporary, self._inside, *filter(None, [workspace]))
+        self._records = tuple(store + name for name in _RECORDS)
+        of_pytest = (folder + b"pytest-of-" for folder in self._temporary)
+        self._private += tuple(prefix for prefix in of_pytest if not self._inside.startswith(prefix))
+
+    def is_private(self, path: bytes) -> bool:
+        """Says whether a path is in a folder that only this task, or each run of its runner, has."""
+        return path.startswith(self._private) and not self.is_copy(path)
+
+    def is_record(self, path: bytes) -> bool:
+        """Says whether a path is one of the store's own, which change with every run."""
+        return path.startswith(self._records)
+
+    def is_copy(self, path: bytes) -> bool:
+        return bool(self.workspace) and is_within(path, self.workspace)
+
+    def is_temporary(self, path: bytes) -> bool:
+        return path.startswith(self._temporary) and not path.startswith(self._inside) and not self.is_copy(path)
+
+    def is_elsewhere(self, path: bytes) -> bool:
+        """Says whether a path has nothing to do with the checkout or with temporary files."""
+        return not (path.startswith(self._near) or self._inside.startswith(path))
+
+    def is_above_checkout(self, path: bytes) -> bool:
+        return self._inside.startswith(path.rstrip(b"/") + b"/")
+
+    def stored(self, path: bytes) -> bytes:
+        """Returns a path as a Read has it."""
+        if path.startswith(self._inside):
+            return path[len(self._inside) :]
+        if self.is_copy(path) or self.is_above_checkout(path):
+            return os.path.relpath(path, self._inside)
+        return path
