@@ -162,8 +162,9 @@ def of_adapters(page):
 def of_cache(page):
     require("gcc", "ld")
     page.files(MAIN, "a.c", "include/a.h")
-    project = page.suite("axes = { cc = ['gcc'], prog.glob = '*.c' }")
-    assert [project.run().only["cached"] for _ in "12"] == [False, True]
+    for _ in ("observed", "declared"):
+        project = page.suite("axes = { cc = ['gcc'], prog.glob = '*.c' }")
+        assert [project.run().only["cached"] for _ in "12"] == [False, True]
 
 
 def of_clusters(page):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support import mpiexec, require, require_modules, wait_until
 from support.clusters import Cluster
+from support.hosts import this_machine
 from support.runners import use_this_python, verdicts
 
 slow = pytest.mark.slow
@@ -20,7 +21,7 @@ slow = pytest.mark.slow
         "local",
         *(
             pytest.param(name, marks=slow)
-            for name in ("shipped", "dask", "cluster", "mpi", "mpi-shipped", "server-shipped")
+            for name in ("shipped", "dask", "cluster", "mpi", "mpi-shipped", "server-shipped", "ssh", "ssh-shipped")
         ),
     ]
 )
@@ -39,6 +40,11 @@ def anywhere(request, project, monkeypatch):
             yield project
         return
     project.run_options = ["--ship"] if "shipped" in name else []
+    if name.startswith("ssh"):
+        with this_machine(project, monkeypatch):
+            project.run_options += ["--on", "ssh:a,b", "-j1"]
+            yield project
+        return
     if name.startswith("mpi"):
         project.launcher = mpiexec(3)
         project.run_options += ["--on", "mpi", "-j1"]
@@ -146,7 +152,7 @@ def test_out_reaches_needs_and_children_fresh_or_from_the_cache(anywhere):
     anywhere.write("parts/b", "2")
     anywhere.suite(r"""
         axes.n.range = [1, 4]
-        defaults = { cache = true, tools = [] }
+        defaults = { cache = true, tools = [], volatile_env = ["WORKER"] }
         [tasks.build]
         inputs = "parts"
         run = '''
@@ -188,7 +194,8 @@ def test_the_environment_is_the_workers_own(anywhere):
     assert anywhere.task('run = ["env", "-0"]').status == 0
     seen = {entry.partition(b"=")[0].decode() for entry in anywhere.stdout("t").split(b"\0") if entry}
     seen -= {"COLUMNS", "LINES"}  # readline may set them in this process, unknown to os.environ
-    assert seen - {*os.environ, "WORKER"} == {"COVEY_METRICS"}
+    of_sshd = {"USER", "LOGNAME", "MAIL", "SHELL", "SHLVL", "PWD", "_", "SSH_CLIENT", "SSH_CONNECTION"}
+    assert seen - {*os.environ, "WORKER", *(of_sshd if "ssh" in anywhere.backend else ())} == {"COVEY_METRICS"}
     assert "TEST_MARK" in seen
 
 
@@ -355,13 +362,46 @@ def test_each_shape_of_gang_gets_its_members(anywhere):
         "member": ("pass", 1, 3),
         "never": ("error", 0, 0),
         "crowd": ("pass", 1, 5),
-        "all": ("pass", 1, 2 if anywhere.backend in ("cluster", "mpi", "mpi-shipped") else 1),
+        "all": ("pass", 1, 2 if anywhere.backend in ("cluster", "mpi", "mpi-shipped", "ssh", "ssh-shipped") else 1),
     }
 
 
 def test_a_task_that_stops_the_processes_above_it_still_times_out(anywhere):
     require("ps")
     above = "slot=$PPID; fork_server=$(ps -o ppid= $slot); owner=$(ps -o ppid= $fork_server)"
-    agent = "case $(ps -ww -o args= $owner) in *covey.worker.agent*) kill -STOP $owner;; esac"
+    agent = "case $(ps -ww -o args= $owner) in *covey.worker.agent*|*sys.stdin.buffer*) kill -STOP $owner;; esac"
     task = anywhere.task(f'run = "{above}; {agent}; kill -STOP $fork_server $slot; sleep 99"\ntimeout = 1').only
     assert (task["verdict"], task["attempts"]) == ("timeout", 1)
+
+
+def test_a_setup_runs_once_and_again_only_when_it_or_its_input_changes(anywhere):
+    anywhere.write("version", "1")
+    suite = """
+        axes.n = [1, 2, 3]
+        tasks.t = { run = "cat {setup.env}/got; ls {setup.env}; : {n}" }
+        setup.unused.run = "false"
+        setup.base.run = "echo base >{setup.base}/made"
+        [setup.env]
+        run = "echo $WORD >>$LOG; cat version {setup.base}/made >{setup.env}/got; touch {setup.env}/of-$(cat version)"
+        inputs = "version"
+        env.WORD = "first"
+    """
+    assert anywhere.suite(suite).run().status == 0
+    assert anywhere.run().status == 0
+    assert 1 <= len(anywhere.log()) <= (2 if anywhere.backend == "cluster" else 1)
+    anywhere.write("version", "2")
+    assert anywhere.run("--resume").status == 0
+    assert anywhere.stdout("t[n=3]") == b"2base\ngot\nof-2\n"
+    anywhere.log()
+    assert anywhere.suite(suite.replace("first", "second")).run().status == 0
+    assert {*anywhere.log()} == {"second"}
+
+
+def test_a_failing_setup_leaves_its_worker_out_and_shows_its_output(anywhere):
+    outcome = anywhere.suite("""
+        setup.env.run = "echo resolving; echo no wheel for you >&2; exit 4"
+        tasks.t.run = "echo {setup.env} >>$LOG"
+    """).run("--wait", "0")
+    assert (outcome.only["verdict"], anywhere.log()) == ("error", [])
+    assert "is left out: [setup.env] failed: exit status 4" in outcome.only["reason"]
+    assert re.search(r"ended with:\s+resolving\s+no wheel for you", outcome.out)

@@ -87,5 +87,5 @@ def test_of_other_files_only_the_names_are_sent(project):
         project.write(name, "content")
     root = os.fsencode(project.folder)
     names = other_names(root, [FileEntry(root + b"/sent", 0)])
-    assert [file.path.removeprefix(root) for file in names] == [b"/.env", b"/dir", b"/dir/other"]
-    assert not any(file.digest or file.size for file in names)
+    assert [file.path.removeprefix(root) for file in names] == [b"/.git", b"/.env", b"/dir", b"/dir/other"]
+    assert not any(file.digest for file in names)

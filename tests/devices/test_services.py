@@ -241,7 +241,9 @@ def test_an_app_that_hangs_ends_or_crashes_is_an_error_and_is_uninstalled(apple,
 
 def test_a_result_is_not_cached_if_its_service_ended_meanwhile(project):
     require("ps")
-    project.suite(f'{DIES_WHEN_ASKED.replace("exit 9", "exit 0")}run = "{KILL_IT}"\ncache = true\ntools = []').run()
+    project.suite(
+        f'{DIES_WHEN_ASKED.replace("exit 9", "exit 0")}run = "{KILL_IT}"\ncache = "declared"\ntools = []'
+    ).run()
     assert "not kept: one of its services ended" in project.covey("show", "t").out
 
 

@@ -262,7 +262,8 @@ def test_an_axis_named_work_keeps_its_meaning(project):
     assert project.stdout("t[work=a]") == b"a\n"
 
 
-def test_work_is_never_cached(project):
-    project.suite("[defaults]\ncache = true\ntools = []\n" + textwrap.dedent(WORK)).run()
-    project.run()
-    assert project.stdout("use") == b"built\nbuilt\n"
+def test_a_cached_task_runs_again_once_its_work_is_gone(project):
+    project.suite("[defaults]\ncache = true\ntools = []\n" + textwrap.dedent(WORK).replace(">>{work}", ">{work}")).run()
+    project.covey("clean", "--work")
+    assert not project.run().entries["build"]["cached"]
+    assert project.stdout("use") == b"built\n"

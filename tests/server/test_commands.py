@@ -280,7 +280,8 @@ def test_a_task_may_list_what_was_not_uploaded(project, server):
 
 
 def test_output_that_missed_a_hidden_file_is_not_accepted(project, misses_a_hidden_file):
-    assert project.covey("accept").status == 1
+    assert misses_a_hidden_file.verdicts["shown"] == "error"
+    assert "Nothing to accept" in project.covey("accept").out
     assert (project / "expected").read_text() == "x\n"
 
 

@@ -82,7 +82,8 @@ def test_python_cannot_read_a_damaged_file(damaged_file):
         covey.open_run().result("build").read_file("t.sh")
 
 
-def test_a_resume_gives_no_task_a_damaged_file(project, damaged_file):
+def test_a_resume_gives_no_task_a_damaged_file(project, request):
+    request.getfixturevalue("damaged_file")  # here, since pytest's variable would else be another for the resume
     project.suite(BUILD_AND_TEST.replace("sh {needs", "sh -e {needs"))
     assert is_refused_as_damaged(project.run("--resume"))
 

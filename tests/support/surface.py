@@ -16,9 +16,9 @@ from covey.backends.dask.nodes import JoinInfo
 from covey.cli.group import covey as command_line
 from covey.client.bundle import SuiteBundle
 from covey.client.connection import SavedLogin
-from covey.coordinator import cache, resume, run
+from covey.coordinator import cache_keys, resume, run
 from covey.devices.locks import LockInfo, UndoLog
-from covey.files import cache_key
+from covey.files import host_parts
 from covey.judge import verdict
 from covey.model import failure
 from covey.model.attempt import Attempt, Case
@@ -64,10 +64,10 @@ SENTENCES = {
     "default stop reason": DEFAULT_STOP_REASON,
     "reason of a task with red cases": verdict.RED_CASES_REASON.replace("{others}", verdict.MORE_RED_CASES),
     "separator of reasons": repr(verdict.REASON_SEPARATOR),
-    "cache key part for the definition": cache_key.DEFINITION_PART,
-    "cache key part for the platform": cache_key.PLATFORM_PART,
-    "cache key part for judging": cache_key.JUDGING_PART,
-    "cache key part for shipping": cache.SHIPPED_PART,
+    "cache key part for the definition": cache_keys.DEFINITION_PART,
+    "cache key part for the platform": host_parts.PLATFORM_PART,
+    "cache key part for judging": host_parts.JUDGING_PART,
+    "cache key part for shipping": cache_keys.SHIPPED_PART,
     **{f"kind of failure {name}": text for name, text in vars(failure).items() if re.fullmatch("[A-Z][A-Z_]+", name)},
 }
 """Texts that are stored, and that covey later compares."""

@@ -7,6 +7,7 @@ from typing import TypedDict
 from msgspec import Struct
 
 from covey.api.arguments import Path, Store, Words, from_here, selection_of, server_of, state_folder, words
+from covey.backends.spec import BackendOptions
 from covey.coordinator.resume import request_for_failed, request_to_resume
 from covey.model.errors import InputError
 from covey.model.request import CACHE_BY_DEFAULT, RunOptions, RunRequest, SuiteSource
@@ -88,6 +89,15 @@ def worker_config(
         gpus=gpus if isinstance(gpus, int | None) else list(gpus),
         scratch=None if scratch is None else to_bytes(os.path.abspath(scratch)),
     )
+
+
+def backend_options(linger: float | str | None, max_workers: int | None, batch_option: Words) -> BackendOptions:
+    options = BackendOptions(batch_option=words(batch_option, "--batch-option"))
+    if linger is not None:
+        options.linger = scalars.seconds(linger, Place("--linger"), zero=True)
+    if max_workers is not None:
+        options.max_workers = scalars.integer(max_workers, Place("--max-workers"), 1, 10_000)
+    return options
 
 
 def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> CheckedRun:

@@ -10,6 +10,7 @@ from covey.model.errors import InputError
 from covey.model.ids import id_matcher
 from covey.reports.diff import AxisValueSide, Diff, DiffSide, compare
 from covey.reports.tree import write_result
+from covey.reports.workers import WorkerSide, means_workers
 from covey.store.run import Run, earlier_runs, recorded_results, request_of
 from covey.suite.template import NAME
 
@@ -33,6 +34,8 @@ def diff(
                 "to compare within one run, as --run does, give two values of one axis, such as: cc=gcc cc=tcc"
             )
         run = stored_run(run, state)
+        if means_workers(run, one[0]):
+            return compare(WorkerSide(run, one[1]), WorkerSide(run, other[1]))
         return compare(AxisValueSide(run, *one, other[1]), AxisValueSide(run, *other, other[1]))
     passed_over: list[int] = []
     if after is None:

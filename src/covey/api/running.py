@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 from covey.api.arguments import On, Path, Words, limit_of_cache, limit_of_runs, selection_of, server_at, state_folder
-from covey.api.options import RunArguments, check_run, placement_words, worker_config
+from covey.api.options import RunArguments, backend_options, check_run, placement_words, worker_config
 from covey.backends.backend import ClusterLost
 from covey.backends.factory import backend_factory
 from covey.backends.spec import backend_spec
@@ -19,10 +19,9 @@ from covey.model.events import Listener
 from covey.model.text import escape_surrogates
 from covey.store.database import Database
 from covey.store.maintenance import after_run
-from covey.store.run import Run
+from covey.store.run import Run, request_of
 from covey.suite.plan import Plan
 from covey.suite.suite import Suite, load
-from covey.system.extras import require_extra
 from covey.system.walk import WalkStopped
 
 
@@ -52,6 +51,9 @@ def run(
     ship: bool = False,
     wait: float | str | None = None,
     interface: str | None = None,
+    linger: float | str | None = None,
+    max_workers: int | None = None,
+    batch_option: Words = (),
     on_event: Listener | None = None,
     control: Control | None = None,
 ) -> Run:
@@ -67,11 +69,11 @@ def run(
         from covey.api import submitting
 
         submitting.refuse_local_options(memory=memory, gpus=gpus, state=state, scratch=scratch)
+        submitting.refuse_local_options(linger=linger, max_workers=max_workers, batch_option=batch_option)
         return submitting.run(server, suite, on_event, control, given)
-    spec = backend_spec(on)
+    spec = backend_spec(on, backend_options(linger, max_workers, batch_option))
     config = worker_config(jobs, memory, gpus, scratch)
     if interface:
-        require_extra("gang", "psutil")
         config.reports_interfaces = True
     max_runs = limit_of_runs()
     max_cache_bytes = limit_of_cache()
@@ -79,7 +81,14 @@ def run(
     request = checked.request
     request.launcher = list(spec.launcher)
     flags = placement_words(checked.options.only, jobs=jobs, memory=memory, gpus=gpus, ship=ship, interface=interface)
+    flags += [escape_surrogates(f"--batch-option={option}") for option in spec.options.batch_option]
     request.placement = [*map(escape_surrogates, spec.option()), *flags]
+    before = request_of(checked.resumed) if checked.resumed else request
+    if linger is None and "linger" in spec.takes:
+        spec.options.linger = before.linger
+    if spec.options.linger:
+        request.linger = spec.options.linger
+        request.linger_hosts = list(dict.fromkeys([*before.linger_hosts, *spec.hosts]))
     folder = state_folder(checked.store)
     with spec.environment():
         plan = Plan(checked.suite, request.selection, request.forced, checked.ids)

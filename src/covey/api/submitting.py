@@ -32,8 +32,8 @@ class SubmitArguments(RunArguments, total=False):
 
 
 def refuse_local_options(**options: object) -> None:
-    if given := [name for name, value in options.items() if value is not None]:
-        raise InputError(f"--{given[0]} is the server's to choose; leave it out with --on URL")
+    if given := [name for name, value in options.items() if value not in (None, ())]:
+        raise InputError(f"--{given[0].replace('_', '-')} is the server's to choose; leave it out with --on URL")
 
 
 def edit_of(name: str | None, description: str | None, priority: int | None) -> http.RunEdit:

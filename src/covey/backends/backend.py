@@ -1,7 +1,7 @@
 """The interface between a coordinator and its backend."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Collection, Sequence
+from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -14,6 +14,11 @@ from covey.protocol.worker import WorkerOrder, WorkerReply
 
 class ClusterLost(RunError):
     """Raised when the workers can no longer be reached, as after the death of Dask's scheduler."""
+
+    def __init__(self, message: str, stop_reason: str = "") -> None:
+        """`stop_reason` is given if the cause is no accident, but that the workers are of no use."""
+        super().__init__(message)
+        self.stop_reason = stop_reason
 
 
 class WorkerConnected(Struct):
@@ -29,6 +34,7 @@ class WorkerLost(Struct):
     name: str
     reason: str
     is_gone: bool = True  # whether its tasks have stopped, and nothing more will come of its slots
+    may_return: bool = False
 
 
 BackendEvent = WorkerReply | WorkerConnected | WorkerLost | FilesMoved | ResourcesGranted | ReservedGroups
@@ -37,8 +43,8 @@ BackendEvent = WorkerReply | WorkerConnected | WorkerLost | FilesMoved | Resourc
 class Backend(Protocol):
     """A coordinator's connection to all of its workers."""
 
-    def pending_workers(self) -> int:
-        """Returns how many workers are known to be there, and have yet to connect."""
+    def pending_workers(self) -> Collection[str]:
+        """Returns the addresses of the workers that have yet to connect. An empty one stands for unnamed ones."""
 
     def send(self, slot: int, order: WorkerOrder) -> None:
         """Sends an order to a slot or its worker, at the latest in the next `wait`."""
@@ -51,3 +57,17 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Returns once no process of the run is left on any worker that still answers."""
+
+
+@runtime_checkable
+class JobQueue(Protocol):
+    """What a transport also is that asks a batch system for its workers."""
+
+    def set_backlog(self, cpus: int) -> None:
+        """Says for how many cores there is work that the present workers cannot start."""
+
+    def release(self, worker: str, has_failed: bool) -> None:
+        """Ends the job of a worker that is idle, or of no use."""
+
+    def waiting_jobs(self) -> str:
+        """Describes the jobs that have yet to start. It is empty if there are none."""

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
@@ -27,6 +28,7 @@ from covey.worker.host import folder_identity
 CHECK_INTERVAL = 0.1
 _TIME_TO_KILL = 0.3  # an agent sees its transport's death at once, and needs no longer than this to kill its tasks
 _RECONNECT_DELAY = 1.0
+_MAX_RECONNECT_DELAY = 15.0
 _CLOSE_TIMEOUT = 8.0
 _MAX_CLOCK_SKEW = 1.0
 _DECODER: msgpack.Decoder[p.FromAgent] = msgpack.Decoder(p.FromAgent)
@@ -46,6 +48,11 @@ class ClusterRunConfig(Struct, kw_only=True):
     files: InputFileSystem = THIS_HOST
     store: bytes = b""
     run_folder: bytes = b""
+    linger: float = 0.0
+    largest_cpus: int = 1  # of its tasks, as far as that is known
+    job_logs: bytes = b""
+    ships_checkout: bool = False  # whether a worker that gets files gets all that git tracks
+    mirrored: list[bytes] = []  # the folders that such a worker must show at their own paths
 
 
 class FolderTokens:
@@ -159,12 +166,13 @@ class ConnectionManager:
         self.by_slot: dict[int, AgentConnection] = {}  # also those that are lost
         self.sources: dict[str, bytes] = {}  # the paths of the blobs that workers may fetch
         self.cleaned: dict[str, p.CleanupResult] = {}
-        self.pending = {"the list of workers"}  # the addresses of the workers that have yet to connect
+        self.pending = {""}  # the addresses of the workers that have yet to connect; at first, one for the list
         self.is_closing = False
         self._is_suspended = False
         self._tokens = None if config.ship else FolderTokens(config.root, config.store, config.run_folder)
         self._connect_at: dict[str, float] = {}  # for each worker that has no connection
         self._addresses: set[str] = set()
+        self._failures = Counter[str]()  # by address, the tries in a row that have reached no agent
         self._names: dict[str, str] = {}
         self._numbers = itertools.count(1)
         self._next_slot = 0
@@ -260,9 +268,12 @@ class ConnectionManager:
             self.events.append(moved)
 
     def _on_closed(self, connection: AgentConnection, event: ConnectionClosed) -> None:
-        connection.is_unusable |= not connection.worker
+        connection.is_unusable |= not (connection.worker or event.is_link_down)
         connection.cause = event.reason
-        if connection.worker and not self.is_closing:
+        if connection.worker and event.is_link_down and not self.is_closing:  # its tasks may run until it times out
+            connection.deadline = connection.last_heard + self._config.heartbeat_timeout
+            self.events.append(WorkerLost(connection.worker.name, f"is lost: {event.reason}", is_gone=False))
+        elif connection.worker and not self.is_closing:
             connection.deadline = self._clock() + _TIME_TO_KILL
         else:
             connection.deadline = self._clock()
@@ -274,11 +285,14 @@ class ConnectionManager:
         self._transport.disconnect(connection.number)
         connection.transfers.cancel_except(set())
         self._moved_before += connection.transfers.moved
+        may_return = address in self._addresses and not connection.is_unusable
         if reason and (connection.worker or address in self.pending):
-            self.events.append(WorkerLost(self._names.get(address, address), reason))
+            self.events.append(WorkerLost(self._names.get(address, address), reason, may_return=may_return))
         self.pending.discard(address)
-        if address in self._addresses and not connection.is_unusable:
-            self._connect_at[address] = self._clock() + _RECONNECT_DELAY
+        self._failures[address] = 0 if connection.worker else self._failures[address] + 1
+        if may_return:
+            delay = _RECONNECT_DELAY * max(1, self._failures[address])
+            self._connect_at[address] = self._clock() + min(delay, _MAX_RECONNECT_DELAY)
 
     def _refuse(self, connection: AgentConnection, reason: str) -> None:
         connection.is_unusable = True
@@ -314,6 +328,9 @@ class ConnectionManager:
                 configure = p.ConfigureWorker(config.defaults, config.wants_gpus, config.heartbeat_timeout, *tokens)
                 configure.store_path = config.store
                 configure.checkout = checkout_of(config.root, config.files)
+                configure.mirrored = config.mirrored
+                configure.linger = config.linger
+                configure.run_key = os.fsencode(os.uname().nodename) + b":" + config.run_folder
                 connection.send(configure)
             case p.WorkerReady():
                 self._on_worker_ready(connection, message)
@@ -338,11 +355,13 @@ class ConnectionManager:
             gets_files=config.ship or not ready.sees_suite,
             devices=ready.devices,
             interfaces=ready.interfaces,
-            reached_at=urlsplit(connection.address).hostname or "",
+            reached_at=ready.reached_at or urlsplit(connection.address).hostname or "",
             spare_slots=config.spare_slots,
             address=connection.address,
             work_folders=ready.work_folders,
             identity=ready.identity,
+            lingering=ready.lingering if config.linger else None,
+            seconds_left=ready.seconds_left,
         )
         self._next_slot = worker.slots.stop  # never used again, so that no order can reach a worker that has come back
         self.by_slot |= dict.fromkeys(worker.slots, connection)

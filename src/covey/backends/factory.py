@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.backends.backend import Backend
+from covey.backends.backend import Backend, JobQueue
 from covey.backends.local import LocalBackend
 from covey.backends.spec import BackendSpec
 from covey.model.text import to_bytes
 from covey.model.worker import SPARE_SLOTS, WorkerConfig
 from covey.protocol.worker import HEARTBEAT_TIMEOUT, CleanUp
+from covey.store.database import LOGS_FOLDER
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.suite.plan import Plan
@@ -31,9 +32,7 @@ if TYPE_CHECKING:
     from covey.backends.transport import Transport
     from covey.files.inputs import InputFileSystem
 
-_WORKER_TIMEOUT = 60.0
 _RESTART_TIMEOUT = 3.0  # where no worker can join, a lost one may still come back
-_STARTUP_TIMEOUT = 3.0
 
 
 class BackendFactory(Struct, kw_only=True):
@@ -46,6 +45,10 @@ class BackendFactory(Struct, kw_only=True):
     worker_timeout: float = 0.0  # how long a task that no worker can take waits for one to join
     startup_timeout: float = math.inf  # how long the start waits for workers that are there, but not ready
     files: InputFileSystem | None = None  # the tasks' files, if they are not this host's
+    linger: float | None = None  # how long tasks go on without their coordinator; None where they cannot
+    return_timeout: float = 0.0
+    silence: float = HEARTBEAT_TIMEOUT
+    job_queue: JobQueue | None = None
 
 
 def heartbeat_timeout() -> float:
@@ -86,9 +89,20 @@ def backend_factory(
         heartbeat_timeout=heartbeat_timeout(),
         clean=clean,
         spare_slots=SPARE_SLOTS if plan and plan.oversubscribes else 0,
+        largest_cpus=plan.largest_cpus() if plan and "max_workers" in spec.takes else 1,
+        job_logs=os.path.join(plan.root if plan else os.getcwdb(), b".covey", LOGS_FOLDER.encode()),
+        linger=spec.options.linger,
+        ships_checkout=bool(plan) and (ship or spec.ships_checkout),
     )
-    with explain_thread_failure(), spec.transport(run_config.heartbeat_timeout) as transport:
-        yield cluster_factory(spec, transport, run_config, wait)
+    if plan and plan.has_tests and not spec.is_on_this_host:
+        from covey.files.build_trees import mirrored_folders
+
+        run_config.mirrored = mirrored_folders(plan.root, plan.runner_tasks())
+    with explain_thread_failure(), spec.transport(run_config) as transport:
+        factory = cluster_factory(spec, transport, run_config, wait)
+        if plan and "gang" in plan.used_fields and not factory.startup_timeout:  # one may want all workers
+            factory.startup_timeout = run_config.heartbeat_timeout
+        yield factory
 
 
 def cluster_factory(
@@ -107,14 +121,18 @@ def cluster_factory(
         return backend
 
     if wait is None:
-        wait = _WORKER_TIMEOUT if spec.is_elastic else _RESTART_TIMEOUT
+        wait = spec.worker_timeout if spec.is_elastic else _RESTART_TIMEOUT
     return BackendFactory(
         open=open_backend,
         scratch_root=host.scratch_of(WorkerConfig()),
         is_cluster=True,
         worker_timeout=wait,
-        startup_timeout=_STARTUP_TIMEOUT if spec.is_elastic else math.inf,
+        startup_timeout=spec.startup_timeout if spec.is_elastic else math.inf,
         files=config.files,
+        linger=config.linger if "linger" in spec.takes else None,
+        return_timeout=spec.return_timeout,
+        silence=config.heartbeat_timeout,
+        job_queue=transport if isinstance(transport, JobQueue) else None,
     )
 
 

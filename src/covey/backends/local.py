@@ -1,7 +1,7 @@
 """The backend of a local run, whose one worker is in the coordinator's own process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from covey.backends.backend import BackendEvent, WorkerConnected
 from covey.model.worker import LOCAL_PREFETCH, SPARE_SLOTS
@@ -36,8 +36,8 @@ class LocalBackend:
         )
         runtime.open(config, root)
 
-    def pending_workers(self) -> int:
-        return len(self._pending)
+    def pending_workers(self) -> Collection[str]:
+        return [""] * len(self._pending)
 
     def send(self, slot: int, order: WorkerOrder) -> None:
         self._runtime.send(slot, order)

@@ -1,7 +1,6 @@
 """The transport for --ship on one machine, and for a server's own slots: one agent, over a socket."""
 
 import contextlib
-import queue
 import select
 import socket
 import subprocess
@@ -14,38 +13,16 @@ from covey.system.limits import start_thread
 _WAKE_INTERVAL_MS = 250
 
 
-class LocalTransport:
+class LocalTransport(t.StreamTransport):
     """A Transport to agents that are children of this process, with a thread for each direction."""
 
     def __init__(self) -> None:
-        self._events: queue.SimpleQueue[t.TransportEvent] = queue.SimpleQueue()
-        self._events.put(t.WorkersListed([""]))
-        self._agents: dict[int, tuple[socket.socket, queue.SimpleQueue[bytes]]] = {}
+        super().__init__([""])
 
     def connect(self, connection: int, address: str) -> None:
         stream, process = t.launch_agent(WorkerConfig(), task_environment())
-        outbox = queue.SimpleQueue[bytes]()
-        self._agents[connection] = stream, outbox
+        self.add(connection, stream)
         start_thread(self._read, connection, stream, process)
-        start_thread(_write, stream, outbox)
-
-    def send(self, connection: int, data: bytes) -> None:
-        if agent := self._agents.get(connection):
-            agent[1].put(data)
-
-    def disconnect(self, connection: int) -> None:
-        if agent := self._agents.pop(connection, None):
-            stream, outbox = agent
-            outbox.put(b"")
-            with contextlib.suppress(OSError):
-                stream.shutdown(socket.SHUT_WR)
-
-    def receive(self, seconds: float) -> list[t.TransportEvent]:
-        return t.drain(self._events, seconds)
-
-    def close(self) -> None:
-        for connection in list(self._agents):
-            self.disconnect(connection)
 
     def _read(self, connection: int, stream: socket.socket, process: "subprocess.Popen[bytes]") -> None:
         poller = select.poll()
@@ -57,12 +34,6 @@ class LocalTransport:
                 data = stream.recv(1 << 20)
                 if not data:
                     break
-                self._events.put(t.DataReceived(connection, data))
+                self.events.put(t.DataReceived(connection, data))
         process.wait()
-        self._events.put(t.ConnectionClosed(connection, t.AGENT_ENDED))
-
-
-def _write(stream: socket.socket, outbox: "queue.SimpleQueue[bytes]") -> None:
-    with contextlib.suppress(OSError):
-        while data := outbox.get():
-            stream.sendall(data)
+        self.events.put(t.ConnectionClosed(connection, t.AGENT_ENDED))

@@ -18,7 +18,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from covey.backends.spec import BackendSpec
+from covey.backends.connections import ClusterRunConfig
+from covey.backends.spec import BackendOptions, BackendSpec
 from covey.backends.transport import (
     AGENT_ENDED,
     ConnectionClosed,
@@ -110,8 +111,8 @@ def _communicator() -> _Communicator:
 class MpiSpec(BackendSpec):
     """`--on mpi`. On a rank other than 0, the constructor serves until rank 0 leaves, and then raises SystemExit."""
 
-    def __init__(self, on: object) -> None:
-        super().__init__(on)
+    def __init__(self, on: object, options: BackendOptions) -> None:
+        super().__init__(on, options)
         communicator = _communicator()
         if communicator.rank:
             # A rank that exits first gets rank 0 killed before its reports are written.
@@ -135,8 +136,8 @@ class MpiSpec(BackendSpec):
         finally:
             os.environ.update(hidden)
 
-    def transport(self, heartbeat_timeout: float) -> contextlib.AbstractContextManager[Transport]:
-        return super().transport(heartbeat_timeout) if self.is_local else contextlib.closing(MpiTransport())
+    def transport(self, config: ClusterRunConfig) -> contextlib.AbstractContextManager[Transport]:
+        return super().transport(config) if self.is_local else contextlib.closing(MpiTransport())
 
 
 def leave_job() -> None:

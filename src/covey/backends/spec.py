@@ -7,21 +7,40 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
+from covey.model.errors import InputError
+
 if TYPE_CHECKING:
+    from covey.backends.connections import ClusterRunConfig
     from covey.backends.transport import Transport
 
 BACKENDS = {
     "local": "covey.backends.spec:BackendSpec",
     "dask": "covey.backends.dask.spec:LocalDaskSpec",
     "mpi": "covey.backends.mpi:MpiSpec",
+    "ssh": "covey.backends.ssh.spec:SshSpec",
+    **dict.fromkeys(["slurm", "pbs", "lsf", "sge"], "covey.backends.dask.spec:BatchSystemSpec"),
 }
 _ANY_OTHER_VALUE = "covey.backends.dask.spec:DaskClusterSpec"
 
 
-def backend_spec(on: object) -> BackendSpec:
+class BackendOptions(Struct):
+    """The options of a run that only some backends take."""
+
+    linger: float = 0.0
+    max_workers: int | None = None
+    batch_option: Sequence[str] = ()
+
+
+_WHO_TAKES = {"linger": "ssh:HOSTS", "max_workers": "slurm", "batch_option": "slurm"}
+
+
+def backend_spec(on: object, options: BackendOptions | None = None) -> BackendSpec:
     """Checks a value of --on. On a rank of an MPI job other than the first, it serves and then raises SystemExit."""
-    module, _, name = BACKENDS.get(on if isinstance(on, str) else "", _ANY_OTHER_VALUE).partition(":")
-    spec: BackendSpec = getattr(import_module(module), name)(on)
+    kind = "" if not isinstance(on, str) else "ssh" if on.startswith("ssh:") else on
+    module, _, name = BACKENDS.get(kind, _ANY_OTHER_VALUE).partition(":")
+    spec: BackendSpec = getattr(import_module(module), name)(on, options or BackendOptions())
     return spec
 
 
@@ -31,10 +50,20 @@ class BackendSpec:
     is_local = True  # whether this process is the only worker, so that it needs a transport only for --ship
     is_on_this_host = True  # whether the run starts its workers itself, on this host
     is_elastic = False  # whether workers may join at any time
+    startup_timeout = 3.0  # if they may: how long a run's start waits for those that are there, but not ready
+    worker_timeout = 60.0  # and how long a task that no worker can take waits for one
+    return_timeout = 0.0  # how much longer it waits while one that was lost is being tried again
+    ships_checkout = False  # whether a worker that gets files gets all that git tracks, even without --ship
+    hosts: Sequence[str] = ()  # if it names them
+    takes: Sequence[str] = ()  # the names of the BackendOptions that it has a use for
     launcher: Sequence[str] = ()  # what stands before `covey` on a command line that runs there
 
-    def __init__(self, on: object) -> None:
+    def __init__(self, on: object, options: BackendOptions) -> None:
         self.on = on
+        self.options = options
+        for name, backend in _WHO_TAKES.items():
+            if getattr(options, name) and name not in self.takes:
+                raise InputError(f"--{name.replace('_', '-')} is for --on {backend}; leave it out")
 
     def option(self) -> list[str]:
         """Returns the words that name it on a command line, in any folder."""
@@ -44,7 +73,7 @@ class BackendSpec:
         """Returns the context within which this process may start programs."""
         return contextlib.nullcontext()
 
-    def transport(self, heartbeat_timeout: float) -> contextlib.AbstractContextManager[Transport]:
+    def transport(self, config: ClusterRunConfig) -> contextlib.AbstractContextManager[Transport]:
         from covey.backends.local_agent import LocalTransport
 
         return contextlib.closing(LocalTransport())

@@ -13,13 +13,13 @@ from msgspec import Struct, json
 
 from covey.model.worker import WorkerConfig
 from covey.system.helpers import start_helper
-from covey.system.limits import explain_start_failure
+from covey.system.limits import explain_start_failure, start_thread
 
 AGENT_ENDED = "its agent ended"
 _START_AGENT = """from covey.system.helpers import prefork
 prefork()
-from covey.worker.agent import serve
-serve(int(sys.argv[1]), sys.argv[2])"""
+from covey.worker.agent import serve_encoded
+serve_encoded(int(sys.argv[1]), sys.argv[2])"""
 _RANK_VARIABLE = re.compile(
     r"PMI_.*|PMIX_.*|MPI_LOCAL(RANKID|NRANKS)|HYDI_CONTROL_FD|MPIR_CVAR_CH3_INTERFACE_HOSTNAME|PRTE_.*"
     r"|GFORTRAN_UNBUFFERED_PRECONNECTED"
@@ -46,6 +46,7 @@ class ConnectionClosed(Struct):
 
     connection: int
     reason: str
+    is_link_down: bool = False  # if so, the agent may not know, and another try may work
 
 
 TransportEvent = WorkersListed | DataReceived | ConnectionClosed
@@ -66,6 +67,44 @@ class Transport(Protocol):
         """Waits at most so long for events. Raises RunError once the cluster is lost."""
 
     def close(self) -> None: ...
+
+
+class StreamTransport:
+    """The common part of transports that have a socket for each agent. A subclass connects, and reads into `events`."""
+
+    def __init__(self, addresses: list[str]) -> None:
+        self.events: queue.SimpleQueue[TransportEvent] = queue.SimpleQueue()
+        self.events.put(WorkersListed(addresses))
+        self.streams: dict[int, tuple[socket.socket, queue.SimpleQueue[bytes]]] = {}  # each with its unsent data
+
+    def add(self, connection: int, stream: socket.socket) -> None:
+        outbox = queue.SimpleQueue[bytes]()
+        self.streams[connection] = stream, outbox
+        start_thread(_write, stream, outbox)
+
+    def send(self, connection: int, data: bytes) -> None:
+        if found := self.streams.get(connection):
+            found[1].put(data)
+
+    def disconnect(self, connection: int) -> None:
+        if found := self.streams.pop(connection, None):
+            stream, outbox = found
+            outbox.put(b"")
+            with contextlib.suppress(OSError):
+                stream.shutdown(socket.SHUT_WR)
+
+    def receive(self, seconds: float) -> list[TransportEvent]:
+        return drain(self.events, seconds)
+
+    def close(self) -> None:
+        for connection in list(self.streams):
+            self.disconnect(connection)
+
+
+def _write(stream: socket.socket, outbox: "queue.SimpleQueue[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        while data := outbox.get():
+            stream.sendall(data)
 
 
 def launch_agent(config: WorkerConfig, env: Mapping[bytes, bytes]) -> tuple[socket.socket, subprocess.Popen[bytes]]:

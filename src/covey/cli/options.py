@@ -65,12 +65,17 @@ def _prepare_backend(context: click.Context, _option: click.Parameter, given: st
 
 
 on = click.option("--on", default="local", metavar="WHERE", callback=_prepare_backend, is_eager=True,
-                  help="local, dask, mpi, a Dask scheduler's address or join file, or a server's URL.")  # fmt: skip
+                  help="local, ssh:HOSTS, slurm, dask, mpi, a Dask address or join file, or a URL.")  # fmt: skip
 
 cluster = all_of(
     on,
     click.option("--only", multiple=True, metavar="LABEL=VALUE|GROUP", help="Only the workers with this label."),
     click.option("--ship", is_flag=True, help="Send tasks their files even where workers see the suite's folder."),
+)
+
+batch = all_of(
+    click.option("--max-workers", type=int, metavar="N", help="With --on slurm: the most jobs at once. [default: 4]"),
+    click.option("--batch-option", multiple=True, metavar="TEXT", help="An option of each job: --partition=gpu."),
 )
 
 resources = all_of(

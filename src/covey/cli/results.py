@@ -161,7 +161,7 @@ def _find_case(result: Result, name: str, id: str) -> CaseResult:
 @click.command("report")
 @click.argument("number", metavar="[RUN]", type=int, required=False)
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric, and name the best task.")
-@click.option("--by", multiple=True, metavar="AXIS,...", callback=options.split_commas, help="The axes of that table.")
+@click.option("--by", multiple=True, metavar="AXIS,...", callback=options.split_commas, help="Its axes, or `worker`.")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only its N best rows, the best first.")
 @click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
 @click.option("--known", is_flag=True, help="Just print what failed, as a list of known failures, and exit with 0.")
@@ -190,19 +190,21 @@ def report_command(
       covey report --known >>known.txt
     """
     output = ReportOutput(quiet, verbose, **files)
-    if (by or top or maximize) and not metrics:
+    if (by not in ([], ["worker"]) or top or maximize) and not metrics:
         raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
     run = open_run(number, state=state)
     if known:
-        if metrics or timing or output.first_file_option():
+        if metrics or timing or by or output.first_file_option():
             raise InputError("--known prints nothing else; ask for the other report apart")
         _print_known_failures(run)
         return 0
-    if metrics or timing:
+    if metrics or timing or by:
         from covey.reports.metrics import metric_lines, metric_table
         from covey.reports.timing import timing as timing_of, timing_lines
+        from covey.reports.workers import worker_lines
 
         tables = [timing_lines(timing_of(run), output.paint)] if timing else []
+        tables += [worker_lines(run, output.paint)] if by and not metrics else []
         for metric in dict.fromkeys(metrics):
             found = metric_table(run, metric, by=by, maximize=maximize, top=top)
             tables.append(metric_lines(found, maximize, output.paint))

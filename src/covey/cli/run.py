@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 @click.option("--retries", type=int, metavar="N", help="Further attempts after fail or timeout.")
 @options.resources
 @options.cluster
+@options.batch
+@click.option("--linger", metavar="TIME", help="How long tasks on ssh hosts go on while this coordinator is away.")
 @click.option("--wait", metavar="TIME", help="How long a task waits for a worker that can take it. [default: 60s]")
 @click.option("--interface", metavar="NAME|NETWORK", help="Where gangs meet, such as ib0 or 10.0.0.0/24.")
 @options.state
@@ -95,7 +97,8 @@ def _run_on_server(
     """Does `covey run --on URL`, and returns the exit status."""
     from covey.api import submitting
 
-    submitting.refuse_local_options(**{name: arguments.pop(name) for name in ("memory", "gpus", "state", "scratch")})
+    local = ("memory", "gpus", "state", "scratch", "linger", "max_workers", "batch_option")
+    submitting.refuse_local_options(**{name: arguments.pop(name) for name in local})
     del arguments["on"], arguments["ship"]
     if not detach:
         return followed(lambda on_event: submitting.run(client, suite, on_event, None, arguments), output, client)

@@ -8,7 +8,7 @@ import click
 
 from covey.api.arguments import limit_of_cache
 from covey.api.options import worker_config
-from covey.backends.spec import backend_spec
+from covey.backends.spec import BACKENDS, backend_spec
 from covey.cli import options
 from covey.model.errors import InputError
 from covey.model.text import count
@@ -42,9 +42,7 @@ def _limit_option(name: str, default: int, help: str) -> Callable[[options.Funct
 @click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate.")
 @click.option("--tls-key", metavar="FILE", help="Its key, if that is not in the same file.")
 @click.option("--behind-proxy", is_flag=True, help="A proxy adds TLS, and sets X-Forwarded-For and -Proto.")
-@click.option(
-    "--on", default="local", metavar="WHERE", help="A Dask scheduler's address or join file. [default: local]"
-)
+@click.option("--on", default="local", metavar="WHERE", help="local, ssh:HOSTS, or a Dask cluster. [default: local]")
 @click.option("-j", "--jobs", type=int, metavar="N", help="Slots on each worker. [default: its cores]")
 @options.resources
 @click.option("--devices", metavar="FILE", help="A file with the [devices] of this host. [default: $COVEY_DEVICES]")
@@ -64,7 +62,7 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     Example:
       covey serve --state /srv/covey --on cluster/join.json
     """
-    require_extra("server", "jinja2", "litestar", "prometheus_client", "psutil", "uvicorn")
+    require_extra("server", "jinja2", "litestar", "prometheus_client", "uvicorn")
     from covey.server.housekeeping import RetentionPolicy
     from covey.server.job_protocol import ServerWorkers
     from covey.server.operations import ServerConfig
@@ -84,14 +82,14 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
 
 def _set_up_workers(on: str, config: WorkerConfig, state: str, devices: str | None) -> str:
     """Checks --on, and returns it as a job needs it. For local slots it also completes and checks their config."""
-    if on in ("dask", "mpi"):
-        raise InputError(f"--on {on} lasts for one run; start `covey scheduler`, and name its join file")
+    if on in BACKENDS.keys() - {"local", "ssh"}:
+        raise InputError(f"--on {on} lasts for one run; name ssh hosts, or the join file of `covey scheduler`")
     if on != "local":
-        require_extra("dask", "distributed")
+        if not on.startswith("ssh:"):
+            require_extra("dask", "distributed")
         if devices:
-            raise InputError("--devices is for the server's own slots; on a cluster, give it to `covey worker`")
-        backend_spec(on)
-        return on if "://" in on else os.path.abspath(on)
+            raise InputError("--devices is for the server's own slots; a worker takes its own from COVEY_DEVICES")
+        return backend_spec(on).option()[1]
     if devices:
         os.environ["COVEY_DEVICES"] = os.path.abspath(devices)
     config.folder = os.fsencode(os.path.abspath(os.path.join(state, "worker")))

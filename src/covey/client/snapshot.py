@@ -27,7 +27,7 @@ def needed_files(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> lis
     combined = Manifest()
     seen = set[object]()
     tasks = map(plan.task, plan.matrix.positions()) if with_tasks else ()
-    for task in itertools.chain(plan.checks, tasks):
+    for task in itertools.chain(plan.checks, plan.setups, tasks):
         command = task.command
         judging = task.judging
         named = (*task.inputs, b"", *command.stdin, *(entry.path for entry in judging.expect))

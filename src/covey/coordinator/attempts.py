@@ -16,6 +16,7 @@ from covey.coordinator.workers import WorkerRegistry
 from covey.model.attempt import Attempt, error_attempt
 from covey.model.events import AttemptStarted, Event
 from covey.model.ids import root_id
+from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import (
     AttemptFinished,
@@ -31,6 +32,7 @@ from covey.scheduler import messages as m
 from covey.system.walk import StoppableWalks, WalkStopped
 
 if TYPE_CHECKING:
+    from covey.coordinator.lingering import AwayWorker, LingerTracker
     from covey.coordinator.look_ups import LookUps
     from covey.gang.attempt import GangFinished, GangTracker
 
@@ -76,7 +78,9 @@ class AttemptTracker:
         emit: Callable[[Event], None],
         has_needs: Callable[[int], bool],
         is_cluster: bool,
+        lingering: LingerTracker | None,
     ) -> None:
+        self._lingering = lingering
         self._has_needs = has_needs
         self._is_cluster = is_cluster
         self._backend = registry.backend
@@ -114,7 +118,8 @@ class AttemptTracker:
     def preload(self, preload: m.Preload) -> None:
         task = preload.task
         work = self._recorder.outputs.work.paths(task, self._worker_of(preload.slot))
-        self._backend.send(preload.slot, PreloadRunner(StartTask(task, 1, task.demand.cpus, work=work)))
+        setups = self._recorder.outputs.work.setups(self._worker_of(preload.slot))
+        self._backend.send(preload.slot, PreloadRunner(StartTask(task, 1, task.demand.cpus, work=work, setups=setups)))
 
     def send(self, slot: int, order: WorkerOrder) -> None:
         """Sends an order on, unless it is for a gang, or for a task that has not been sent yet."""
@@ -124,6 +129,10 @@ class AttemptTracker:
             gang.on_order(order)
         elif self.look_ups and slot in self.look_ups.waiting:
             self.local_events.append(self.look_ups.give_up(slot))
+        elif isinstance(order, CancelTask) and (away := self._away(slot)):
+            attempt = error_attempt(self._queues[slot][order.id].attempt, order.reason, away.worker.name, slot)
+            attempt.verdict = Verdict.CANCELLED
+            self.local_events.append(AttemptFinished(order.id, attempt))
         else:
             self._backend.send(slot, order)
 
@@ -155,8 +164,11 @@ class AttemptTracker:
         else:
             self._on_finished(event.start, event.finished)
 
-    def on_worker_lost(self, worker: Worker, cause: str) -> None:
-        """Ends a worker's attempts as lost. Even a prefetched one may have run, with its result still on the way."""
+    def on_worker_lost(self, worker: Worker, cause: str, may_return: bool = False) -> list[float]:
+        """Ends a worker's attempts as lost, unless they linger. Returns how long each of them has run.
+
+        Even a prefetched one may have run, with its result still on the way.
+        """
         reason = f"the worker {worker.name} {cause}"
         if self.look_ups:
             self.local_events += map(self.look_ups.give_up, self.look_ups.waiting.keys() & set(worker.slots))
@@ -164,13 +176,30 @@ class AttemptTracker:
             self.handle_local_event()
         if self._gangs:
             self._gangs.on_worker_lost(worker, reason)
-        for slot in worker.slots:
-            for start in self._queues.pop(slot, {}).values():
-                attempt = error_attempt(start.attempt, f"{reason}, and may have run it", worker.name, slot, lost=True)
-                if start.position in self.started_at:
-                    seconds = time.monotonic() - self.started_at[start.position]
-                    attempt = error_attempt(start.attempt, reason, worker.name, slot, seconds=seconds, lost=True)
-                self._on_finished(start, AttemptFinished(start.task.id, attempt))
+        starts = [start for slot in worker.slots for start in self._queues.get(slot, {}).values()]
+        if self._lingering and may_return:
+            self._lingering.on_lost(worker, cause, [*filter(self._lingering.may_linger, starts)])
+            starts = [start for start in starts if not self._lingering.may_linger(start)]
+        return self.end_as_lost(starts, reason)
+
+    def end_as_lost(self, starts: list[m.StartAttempt], reason: str) -> list[float]:
+        times = []
+        for start in self.take(starts):
+            name = self._worker_of(start.slot).name
+            attempt = error_attempt(start.attempt, f"{reason}, and may have run it", name, start.slot, lost=True)
+            if start.position in self.started_at:
+                times.append(time.monotonic() - self.started_at[start.position])
+                attempt = error_attempt(start.attempt, reason, name, start.slot, seconds=times[-1], lost=True)
+            self._on_finished(start, AttemptFinished(start.task.id, attempt))
+        return times
+
+    def take(self, starts: list[m.StartAttempt]) -> list[m.StartAttempt]:
+        """Takes those of a lost worker's attempts out of their slots that have not ended, and returns them."""
+        return [start for start in starts if self._queues[start.slot].pop(start.task.id, None)]
+
+    def _away(self, slot: int) -> AwayWorker | None:
+        away = self._lingering and self._lingering.away.get(self._worker_of(slot).name)
+        return away if away and slot in away.worker.slots and self._queues[slot] else None
 
     def _start(self, start: m.StartAttempt, waits: int) -> None:
         task = start.task
@@ -184,6 +213,8 @@ class AttemptTracker:
             order.joins_batch = start.joins_batch
         if task.command.work:
             order.work = recorder.outputs.work.paths(task, self._worker_of(start.slot))
+        if task.command.late:
+            order.setups = recorder.outputs.work.setups(self._worker_of(start.slot))
         if task.command.needs and not start.joins_batch:
             order.needed = recorder.outputs.needed_by(task)
         if recorder.tracker.is_in_use and self._has_needs(start.position):
@@ -194,7 +225,11 @@ class AttemptTracker:
             order.task = replace(task, inputs=self._inputs_of_tests[root_id(task.id)])
         if self._is_cluster or order.observation:
             self._restarts.settle_observation(start, order, self._worker_of(start.slot))
-        recorder.tracker.before_attempt(start.position, task)
+        lingering = self._lingering
+        is_returning = lingering and lingering.is_returning(start)  # its files count as they were when it began
+        declared = {} if is_returning else recorder.tracker.before_attempt(start.position, task)
+        if lingering:
+            lingering.complete(start, order, declared)
         if not task.rerun and not task.max_reruns:  # a gang's `restarts` outranks `rerun`
             recorder.before_only_attempt(start, self._worker_of(start.slot).name)
         if start.members:
@@ -206,7 +241,7 @@ class AttemptTracker:
 
     def _is_left_to_cache(self, look_ups: LookUps, start: m.StartAttempt, order: StartTask, waits: int) -> bool:
         """Looks a task up, and says whether it is a hit or that is yet to be seen."""
-        if start.attempt > 1 or start.position in self._restarts.unobserved:
+        if start.attempt > 1 or start.is_pinned or start.position in self._restarts.unobserved:
             return False
         if hit := look_ups.of_task(start, order, waits):
             self.local_events.append(AttemptFinished(start.task.id, hit))
@@ -229,6 +264,9 @@ class AttemptTracker:
         had_prefetched = bool(queue)
         self.started_at.pop(start.position, None)
         self._clock.correct(finished.attempt)
+        if finished.is_adopted:  # the read sets that it refers to may have gone to an earlier coordinator
+            finished.attempt.reads = ""
+            finished.host_parts = None
         if finished.observed:
             self._recorder.on_observed(start.task, finished.observed)
         if finished.observed and (returned := self._restarts.discard(start.position, finished)):

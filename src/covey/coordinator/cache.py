@@ -308,6 +308,8 @@ class ResultCache:
         """Says why an attempt's key and reads are not all that its verdict depends on."""
         attempt = finished.attempt
         assert miss.key
+        if finished.is_adopted:
+            return "it ran on while the coordinator was away"
         if miss.is_observed and not (finished.observed and attempt.reads and not finished.observed.obstacle):
             return (finished.observed and finished.observed.obstacle) or miss.obstacle or "it ran unobserved"
         if attempt.may_lack_files:

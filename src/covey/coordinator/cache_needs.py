@@ -52,9 +52,12 @@ class TaskDependencies:
         if command.late:
             for name, files in self._outputs.needed_by(task).items():
                 parts[f"{{needs.{name}}}"] = hashlib.sha256(msgpack.encode(files)).digest()
+            versions = self._outputs.work.setup_versions
+            parts |= {f"[{name}]": versions[name] for name in command.late if name in versions}
             if "cpus" in command.late and not task.test:
                 parts["{cpus}"] = b"%d" % cpus
-            if command.work or "shared" in command.late:  # what it read there was in one store, or on one worker
+            has_lasting_folder = command.work or "shared" in command.late or versions.keys() & set(command.late)
+            if has_lasting_folder:  # what it read there was in one store, or on one worker
                 place = self._store, worker.is_remote and worker.name, self._outputs.work.paths(task, worker)
                 parts["the place of its {work} or {shared}"] = hashlib.sha256(msgpack.encode(place)).digest()
         if not is_observed and position is not None and (needs := self._table.needs(position)):

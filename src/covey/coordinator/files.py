@@ -46,10 +46,13 @@ class FileTracker:
 
         return CacheKeyBuilder(self.files, self._root)
 
-    def before_attempt(self, position: int, task: Task) -> None:
+    def before_attempt(self, position: int, task: Task) -> KeyParts:
+        """Records a task's declared files as they are now, and returns that."""
         named = self._named(task)
-        if named or task.command.stdin or task.judging.expect or (task.inputs and not task.runner):
-            self._started[position] = self.files.state(task, named), named
+        if not (named or task.command.stdin or task.judging.expect or (task.inputs and not task.runner)):
+            return {}
+        self._started[position] = self.files.state(task, named), named
+        return self._started[position][0]
 
     def after_attempt(self, position: int, task: Task, attempt: Attempt, is_awaited: bool) -> None:
         """Gives an attempt that has run its declared files. It need not be called unless the tracker `is_in_use`."""

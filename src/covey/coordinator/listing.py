@@ -4,11 +4,14 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
+from covey.backends.backend import Backend
 from covey.backends.factory import backend_factory
 from covey.backends.spec import backend_spec
 from covey.coordinator.inspection import open_backend
+from covey.coordinator.task_files import TaskFiles
 from covey.coordinator.work import WorkFolders
-from covey.coordinator.workers import POLL_INTERVAL
+from covey.coordinator.workers import POLL_INTERVAL, WorkerRegistry
+from covey.files.inputs import THIS_HOST
 from covey.model.errors import InputError, RunError
 from covey.model.ids import readable_id
 from covey.model.result import record_of
@@ -28,11 +31,14 @@ def ids_with_tests(plan: Plan, store: str, warn: Callable[[str], object]) -> Ite
         backend_factory(backend_spec("local"), WorkerConfig(slots=1), plan, store) as factory,
         open_backend(factory) as backend,
     ):
+        here = Worker("", Resources())
+        if plan.setups and plan.has_tests:
+            _set_up(plan, store, work, backend)
         for task in map(plan.task, plan.matrix.positions()):
             if not task.runner:
                 yield from _written_children(plan, task, store, warn)
                 continue
-            start = StartTask(task, 1, work=work.paths(task, Worker("", Resources())))
+            start = StartTask(task, 1, work=work.paths(task, here), setups=work.setups(here))
             missing = [
                 task.command.work[name] for name, path in start.work.items() if name != WORK and not os.path.isdir(path)
             ]
@@ -52,6 +58,18 @@ def ids_with_tests(plan: Plan, store: str, warn: Callable[[str], object]) -> Ite
                 yield readable_id(child.task.id)
     if is_complete and not plan.adds_children and plan.child_selection and plan.child_selection.unmatched:
         raise InputError(f"-k {next(iter(plan.child_selection.unmatched))} matches no task and no test")
+
+
+def _set_up(plan: Plan, store: str, work: WorkFolders, backend: Backend) -> None:
+    """Runs the suite's set-ups here, in which a runner may be. Raises RunError."""
+    work.name_setups(plan.setups, TaskFiles(Database(store, create=True), plan.root, THIS_HOST, lambda: False))
+    registry = WorkerRegistry(backend, [], [], ())
+    registry.setups = plan.setups
+    registry.setup_folders = work.setups
+    registry.wait_for_preflights(0)
+    for inspection in registry.inspections.values():
+        if inspection.problem:
+            raise RunError("\n".join([inspection.problem.removeprefix("is left out: "), *registry.warnings()]))
 
 
 def _written_children(plan: Plan, task: Task, store: str, warn: Callable[[str], object]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
@@ -18,15 +18,19 @@ from covey.coordinator.workers import POLL_INTERVAL, WorkerRegistry
 from covey.model.device import DeviceState
 from covey.model.events import DeviceChanged, FilesMoved, Listener, TasksWaiting, WorkerJoined, WorkerLeft
 from covey.model.request import RunOptions
-from covey.model.text import escape_surrogates, to_text
+from covey.model.text import count, duration, escape_surrogates, to_text
 from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
-from covey.protocol.worker import DeviceUpdate, WorkerWarning
+from covey.protocol.worker import DeviceUpdate, DropLingering, GpusAwaited, WorkerWarning
 from covey.scheduler import messages as m
 from covey.scheduler.placement import BATCH
 from covey.scheduler.scheduler import Scheduler
 from covey.store.mailbox import answer_requests, wait_until_answers_are_read
 from covey.suite.plan import Plan
+
+if TYPE_CHECKING:
+    from covey.coordinator.lingering import LingerTracker
+    from covey.coordinator.scaling import JobScaler
 
 _LOOK_UP_INTERVAL = 0.005
 _PUBLIC_DEVICE_STATES = {
@@ -70,7 +74,17 @@ class Coordinator:
         registry: WorkerRegistry,
         recorder: ResultRecorder,
         publisher: EventPublisher,
+        lingering: "LingerTracker | None",
     ) -> None:
+        self._factory = setup.backend
+        self._lingering = lingering
+        self._scaler: JobScaler | None = None
+        if setup.backend.job_queue:
+            from covey.coordinator import scaling
+
+            self._scaler = scaling.JobScaler(setup.backend, scheduler, self._handle, publisher.emit)
+        self._returning: dict[str, float] = {}  # until when each lost worker is expected back
+        self._waiting: list[TasksWaiting] = []  # what is not worth saying while workers are about to join
         self._server = setup.server
         self._control_events = pending_events(setup.control)
         self._scheduler = scheduler
@@ -88,6 +102,7 @@ class Coordinator:
             emit=publisher.emit,
             has_needs=lambda position: position in scheduler.table.children or bool(scheduler.table.needs(position)),
             is_cluster=setup.backend.is_cluster,
+            lingering=lingering,
         )
         self._will_be_resumed = False  # by the server, so that attempts cut short now are neither stored nor reported
         self._end: m.EndRun | None = None
@@ -130,8 +145,8 @@ class Coordinator:
                 is_busy = scheduler.has_more or self._control_events or attempts.local_events
                 interval = _LOOK_UP_INTERVAL if look_ups and look_ups.waiting else POLL_INTERVAL
                 events = self._backend.wait(0 if is_busy else interval)
-            except ClusterLost:
-                self._on_cluster_lost()
+            except ClusterLost as error:
+                self._on_cluster_lost(error.stop_reason or "the scheduler was lost")
                 raise
             self._apply_control_events()  # first, so that no retry or further task starts after Ctrl-C
             for event in events:
@@ -147,7 +162,7 @@ class Coordinator:
                 self._handle(m.WorkContinued())
             now = time.monotonic()
             if now > last_tick + POLL_INTERVAL:
-                self._handle(m.TimePassed(min(now - last_tick, 1.0), self._registry.is_busy()))
+                self._on_time_passed(min(now - last_tick, 1.0))
                 last_tick = now
                 if scheduler.table.is_work_locked and work.try_lock():
                     self._handle(m.WorkLocked(False))
@@ -156,6 +171,23 @@ class Coordinator:
                 raise self._recorder.writer.failure
         wait_until_answers_are_read(run_folder)
         return self._end.stop_reason
+
+    def _on_time_passed(self, seconds: float) -> None:
+        awaits_workers = self._registry.is_busy()
+        for event in self._registry.slow_setups() if awaits_workers else ():
+            self._publisher.emit(event)
+        if self._waiting and not awaits_workers:
+            for event in self._waiting if self._scheduler.table.unschedulable else ():
+                self._publisher.emit(event)
+            self._waiting.clear()
+        awaits_workers |= any(deadline > time.monotonic() for deadline in self._returning.values())
+        if lingering := self._lingering:
+            for away in lingering.expired():
+                self._attempts.end_as_lost(away.starts, f"the worker {away.worker.name} {away.cause}")
+            awaits_workers |= bool(lingering.away)
+        if self._scaler:
+            awaits_workers |= self._scaler.on_time_passed(seconds)
+        self._handle(m.TimePassed(seconds, awaits_workers))
 
     def _apply_control_events(self) -> None:
         while self._control_events:
@@ -184,7 +216,12 @@ class Coordinator:
             elif isinstance(instruction, m.MoveMember):
                 self._attempts.move_member(instruction)
             elif isinstance(instruction, m.EmitEvent) and not self._will_be_resumed:
-                self._publisher.emit(instruction.event)
+                if type(instruction.event) is TasksWaiting and (self._registry.is_busy() or self._scaler):
+                    self._waiting.append(instruction.event)
+                else:
+                    self._publisher.emit(instruction.event)
+            elif isinstance(instruction, m.Warn):
+                self._publisher.warn(instruction.text)
             elif isinstance(instruction, m.EndRun):
                 self._end = instruction
 
@@ -200,6 +237,8 @@ class Coordinator:
                 self._handle(event)
             case FilesMoved():
                 self._publisher.emit(event)
+            case GpusAwaited():
+                self._publisher.emit(TasksWaiting("a task with `gpus`", f"another run has those of {event.worker}", 0))
             case WorkerWarning():
                 self._publisher.warn(event.text)
             case _:
@@ -212,19 +251,41 @@ class Coordinator:
                 self._remove_worker(change)
 
     def _add_worker(self, worker: Worker) -> None:
+        self._returning.pop(worker.name, None)
         if worker.is_remote:
             lacks = sorted(escape_surrogates(to_text(tool)) for tool in worker.lacks)
             self._publisher.emit(WorkerJoined(worker.name, worker.capacity.cpus, lacks))
-        self._handle(m.WorkerAdded(worker))
+        self._handle(self._with_lingering(worker, self._lingering) if self._lingering else m.WorkerAdded(worker))
+
+    def _with_lingering(self, worker: Worker, lingering: "LingerTracker") -> m.WorkerAdded:
+        """Settles what becomes of the tasks that a worker has found on its host, and of those that it has not."""
+        away = lingering.away.pop(worker.name, None)
+        starts = [start for start in away.starts if start.position in self._scheduler.table.running] if away else []
+        adopted, dropped = lingering.on_joined(worker, starts)
+        self._backend.send(worker.first_slot, DropLingering(dropped))
+        returned = self._attempts.take([start for start in starts if start.task.id in adopted])
+        self._attempts.end_as_lost(starts, f"the worker {worker.name} was lost, and came back without it")
+        return m.WorkerAdded(worker, adopted, [start.position for start in returned])
 
     def _remove_worker(self, lost: WorkerLost) -> None:
-        if lost.name not in self._registry.excluded:
+        is_released = self._scaler and self._scaler.on_worker_lost(lost)
+        is_told = lost.is_gone and self._registry.was_left_out(lost)
+        if lost.name not in self._registry.excluded and not (is_released or is_told):
             self._publisher.emit(WorkerLeft(lost.name, lost.reason))
         self._handle(m.WorkerRemoved(lost.name, lost.reason))
         if lost.is_gone and (worker := self._registry.workers.pop(lost.name, None)):
-            self._attempts.on_worker_lost(worker, lost.reason)
+            if lost.may_return:
+                self._returning[lost.name] = time.monotonic() + self._factory.return_timeout
+            times = self._attempts.on_worker_lost(worker, lost.reason, lost.may_return)
+            long = [seconds for seconds in times if seconds > self._factory.silence]
+            if long and self._factory.linger == 0:
+                work = f"{count(len(long), 'task')} that had run for up to {duration(max(long))}"
+                self._publisher.warn(f"{lost.name} took {work} with it; with --linger, tasks outlast a connection")
+            if self._lingering and (away := self._lingering.away.get(lost.name)) and away.starts:
+                reason = f"it may be going on there, for up to {duration(self._factory.linger or 0)} (--linger)"
+                self._publisher.emit(TasksWaiting(f"each task of {lost.name}", reason, 0))
 
-    def _on_cluster_lost(self) -> None:
+    def _on_cluster_lost(self, stop_reason: str) -> None:
         """Ends every attempt as lost, so that the record has those that were under way."""
         self._will_be_resumed = bool(self._server)
         cause = "is lost with its " + ("server or scheduler" if self._server else "scheduler")
@@ -232,6 +293,6 @@ class Coordinator:
             self._handle(m.WorkerRemoved(name, cause))
         for worker in self._registry.workers.values():
             self._attempts.on_worker_lost(worker, cause)
-        self._handle(m.StopRequested("the scheduler was lost"))
+        self._handle(m.StopRequested(stop_reason))
         while self._attempts.local_events:
             self._attempts.handle_local_event()

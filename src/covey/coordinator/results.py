@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import time
 from collections import deque
 from collections.abc import Callable
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from covey.coordinator.cache import ResultCache
 
 
+_END_BYTES = 2000
+_NOT_FOUND_STATUS = 127
+_NO_ROOM = re.compile(rb"No space left on device|Disk quota exceeded")
 _SIGNAL_SPREAD = 0.25
 """The seconds that may pass between a signal to a whole job reaching a task, and reaching covey."""
 
@@ -93,6 +97,9 @@ class ResultRecorder:
         event = m.AttemptEnded(position, attempt)
         if finished.contents:
             self._contents.setdefault(position, {}).update(finished.contents)
+        if attempt.verdict.red and worker(start.slot).is_remote:
+            attempt.is_remote = True
+            event.blames_worker = _blames_worker(finished)
         if self.tracker.is_in_use:
             if not attempt.cached:
                 is_awaited = self.children.is_awaited(task) or bool(attempt.children)
@@ -100,6 +107,9 @@ class ResultRecorder:
             self.children.add_parents_files(task, attempt)
         if self.cache and (task.cache or task.test):  # before it is retried, since a verification may forbid that
             self.cache.on_attempt(start, finished, worker(start.slot))
+        if finished.observed and finished.observed.lost_write and self.children.is_plainly_needed(task):
+            advice = "which the tasks that need it do not get; pass files on with {out} or {work}"
+            attempt.notes.append(f"it wrote {finished.observed.lost_write} in its own copy of the folder, {advice}")
         if task.retries:
             if earlier := self._failed.get(position):
                 _merge_earlier_cases(attempt, earlier, self._contents[position])
@@ -150,6 +160,15 @@ class ResultRecorder:
 
     def _read(self, contents: Contents, digest: str) -> bytes:
         return contents.get(digest) or self._origin.read(digest)
+
+
+def _blames_worker(finished: AttemptFinished) -> bool:
+    """Says whether an attempt has failed for lack of a program, or of room on a disk."""
+    attempt = finished.attempt
+    ends = [finished.contents.get(each.digest, b"")[-_END_BYTES:] for each in (attempt.stderr, attempt.stdout) if each]
+    text = b"\n".join([attempt.reason.encode(), *ends])
+    is_unknown_command = attempt.exit_status == _NOT_FOUND_STATUS and re.search(rb"not found|No such file", text)
+    return bool(finished.lacked == "program" or is_unknown_command or _NO_ROOM.search(text))
 
 
 def _may_have_been_signalled(record: TaskRecord) -> bool:

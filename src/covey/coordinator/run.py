@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from covey.backends.backend import ClusterLost
 from covey.coordinator.control import is_stop_pending
 from covey.coordinator.events import EventPublisher
 from covey.coordinator.files import FileTracker
@@ -20,7 +22,7 @@ from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import DROPPED, ResumeState, resume_state
 from covey.coordinator.scheduler_log import SchedulerLog
 from covey.coordinator.work import WorkFolders
-from covey.coordinator.workers import WorkerRegistry
+from covey.coordinator.workers import POLL_INTERVAL, WorkerRegistry
 from covey.files.inputs import THIS_HOST
 from covey.model.events import RunStarted
 from covey.model.ids import without_repeat
@@ -34,7 +36,7 @@ from covey.scheduler.tasks import TaskTable
 from covey.store.database import LOGS_FOLDER, Database
 from covey.store.history import MAX_IDS_PER_QUERY, History, load_history
 from covey.store.liveness import RunLock, store_lock
-from covey.store.run import Run, read_content
+from covey.store.run import Run, read_content, request_of
 from covey.store.writer import RunWriter, open_again, open_new, use_fallbacks
 from covey.suite.plan import Plan
 from covey.system.walk import StoppableWalks
@@ -71,15 +73,25 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         is_stopping = functools.partial(is_stop_pending, setup.control)
         tracker = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
         stack.callback(tracker.close)
+        work = stack.enter_context(contextlib.closing(WorkFolders(database.folder, plan.root)))
+        if plan.setups:
+            work.name_setups(plan.setups, tracker.files)
         resume = ResumeState()
+        ended = None
         if resumed:
-            publisher.warn(*_lasting_warnings(resumed, is_on_server=bool(setup.server)))
+            publisher.warn(*_lasting_warnings(resumed, request, is_on_server=bool(setup.server)))
+            if factory.linger and request_of(resumed).linger and resumed.state != "finished":
+                from covey.coordinator.lingering import ended_ids
+
+                ended = ended_ids(resumed)
             use_fallbacks(database, number)
             with StoppableWalks(is_stopping):
                 resume = resume_state(
-                    resumed, plan, lambda record: tracker.changes_since(record, not factory.is_cluster)
+                    resumed,
+                    plan,
+                    lambda record: work.setup_changes(record) or tracker.changes_since(record, not factory.is_cluster),
                 )
-                if resume.has_unobserved and not setup.server:
+                if (resume.has_unobserved or ended is not None) and not setup.server:
                     from covey.coordinator.edits import warn_of_edits
 
                     publisher.warn(*warn_of_edits(resumed, resume, tracker.checkout, plan.root))
@@ -91,7 +103,6 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         is_small = len(plan.matrix.positions()) <= MAX_IDS_PER_QUERY and not plan.child_selection
         history = load_history(database, set(map(without_repeat, plan.matrix.ids())) if is_small else None)
         config = _scheduler_config(plan, setup, history, resume, resumed)
-        work = stack.enter_context(contextlib.closing(WorkFolders(database.folder, plan.root)))
         config.is_work_shared = work.is_shared
         config.work_places = resume.work_places
         config.work_name = work.name
@@ -103,6 +114,8 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         backend = factory.open(to_bytes(database.folder), to_bytes(lock.run_folder), lock.scratch_prefix)
         stack.callback(backend.close)
         registry = WorkerRegistry(backend, plan.checks, plan.tools() if factory.is_cluster else [], setup.options.only)
+        registry.setups = plan.setups
+        registry.setup_folders = work.setups
         writer = RunWriter(database, number, history, setup.server.on_stored if setup.server else lambda _: None)
         origin = ResultOrigin(database.folder, number, functools.partial(read_content, database), lambda: request)
         recorder = ResultRecorder(
@@ -119,22 +132,35 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         log = SchedulerLog()
         stop_reason = BROKEN
         warnings: list[str] = []
+        lingering = None
         try:
             scheduler = Scheduler(config)
+            if factory.linger:
+                from covey.coordinator.lingering import LingerTracker
+
+                lingering = LingerTracker(factory.linger, scheduler.table, ended, publisher.warn)
             if plan.may_cache:
                 recorder.cache = _result_cache(plan, database, setup, recorder, scheduler.table, publisher.warn)
-            coordinator = Coordinator(setup, scheduler, log, registry, recorder, publisher)
-            coordinator.wait_for_workers(factory.startup_timeout)
+            coordinator = Coordinator(setup, scheduler, log, registry, recorder, publisher, lingering)
+            if lingering and ended is not None:  # only the hosts know which tasks must not start elsewhere
+                coordinator.wait_for_workers(math.inf)
+                scheduler.table.put_first(lingering.first_positions)
+            else:
+                coordinator.wait_for_workers(0 if plan.setups and not plan.has_gangs else factory.startup_timeout)
             tasks = resume.run.tasks if resume.run else len(plan.matrix.positions())
             slots = factory.slots or publisher.peak_slots
             publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected, dict(resume.again)))
             stop_reason = coordinator.run(number, plan, lock.run_folder)
             recorder.close()
             warnings = plan.warnings() + recorder.children.warnings(is_finished=not stop_reason)
+        except ClusterLost as error:
+            stop_reason = BROKEN if setup.server else error.stop_reason or BROKEN
+            raise
         finally:
             if stop_reason == BROKEN and log.save(f"{database.folder}/{LOGS_FOLDER}/{number}.log") and not setup.server:
                 warnings.append(f"the scheduler's last events are in {database.label}/{LOGS_FOLDER}/{number}.log")
             warnings += [*publisher.warnings, *registry.warnings()]
+            warnings += lingering.warnings(request.linger_hosts) if lingering else []
             writer.close(stop_reason, warnings, factory.slots or publisher.peak_slots, time.monotonic() - began)
         finished = Run(database, number)  # while no `clean` can take it
     if publisher.error:
@@ -161,9 +187,14 @@ def _was_cut_short(run: Run) -> bool:
     return run.state == "died" or run.stop_reason == BROKEN
 
 
-def _lasting_warnings(resumed: Run, is_on_server: bool) -> Iterator[str]:
+def _lasting_warnings(resumed: Run, request: RunRequest, is_on_server: bool) -> Iterator[str]:
     """Yields the warnings that a resumed run begins with."""
-    if _was_cut_short(resumed):
+    before = request_of(resumed)
+    if before.linger and resumed.state != "finished":
+        if not request.linger:
+            where = " ".join(before.placement[:2])
+            yield f"it ran with {where} and --linger, so tasks that linger there may run twice, and may still run"
+    elif _was_cut_short(resumed):
         yield AFTER_RESTART if is_on_server else AFTER_CRASH
     yield from (each for each in resumed.warnings if each.startswith((AFTER_CRASH, AFTER_RESTART, DROPPED)))
 
@@ -177,13 +208,14 @@ def _scheduler_config(
     failures = 0
     if resumed and setup.server and _was_cut_short(resumed):  # nobody has asked for a fresh count
         failures = sum(verdict.red and verdict is not Verdict.BLOCKED for verdict in resume.verdicts.values())
+    starts_early = plan.setups or not setup.backend.startup_timeout  # then even --wait 0 waits for joining workers
     return SchedulerConfig(
         source=plan,
         order=order,
         max_failures=setup.options.max_failures,
         earlier=resume.verdicts,
         expected=expected,
-        worker_timeout=setup.backend.worker_timeout,
+        worker_timeout=setup.backend.worker_timeout or (POLL_INTERVAL if starts_early else 0),
         failures=failures,
         shares_workers=bool(setup.server),
         max_cpus=setup.options.jobs if setup.server else None,

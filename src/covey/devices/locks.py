@@ -82,9 +82,9 @@ class DeviceLock:
         self.leave_queue()
         os.close(self._fd)
 
-    def join_queue(self, who: str) -> None:
+    def join_queue(self, who: str, since_ns: int = 0) -> None:
         """Adds a file to the queue. It gets its name once it is locked, or it could be taken for a dead one."""
-        name = f"{time.time_ns():020}-{os.getpid()}"
+        name = f"{since_ns or time.time_ns():020}-{os.getpid()}"
         draft = f"{self._path}.draft-{name}"
         path = f"{self._path}.wait-{name}"
         fd = _open(draft, create=True)
@@ -114,6 +114,9 @@ class DeviceLock:
     def acquire(self) -> bool:
         """Takes the lock if it is free and nobody waits before this process, and says whether it did."""
         return not any(self.waiters()) and try_lock(self._fd)
+
+    def release(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
 
     def is_held(self) -> bool:
         if is_free := try_lock(self._fd, shared=True):

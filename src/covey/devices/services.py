@@ -244,7 +244,10 @@ class ServiceManager:
             if "shared" in service.command.late:
                 os.makedirs(folders.setdefault("shared", config.shared), exist_ok=True)
             if request.files is not None:
-                folders[WORKSPACE] = stack.enter_context(contextlib.closing(ShippedFiles(config))).folder(request.files)
+                shipped = stack.enter_context(contextlib.closing(ShippedFiles(config)))
+                folders[WORKSPACE] = shipped.folder(
+                    [each for each in request.files if not each.is_stand_in], request.tree
+                )
             values = request.values | folders
             command = map_words(service.command, lambda text: fill_late(text, values))
             service = replace(service, command=command, bundle=fill_late(service.bundle, values))

@@ -5,18 +5,24 @@ import fcntl
 import os
 import stat
 import time
+import zlib
 from collections.abc import Collection
 
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from covey.files.blobs import DamagedStore, restore_entry
+from covey.files.blobs import DamagedStore, read_blob, restore_entry
 from covey.model.attempt import FileEntry
-from covey.protocol.slot import SlotConfig
+from covey.protocol.slot import SlotConfig, StartTask
 from covey.system.fs import make_folder, remove_tree
 from covey.system.walk import walk
 
 _Stamp = tuple[int, ...]
+
+
+def read_tree(store: bytes, digest: str) -> list[FileEntry]:
+    """Returns the files that a StartTask's `tree` lists. Raises DamagedStore."""
+    return msgpack.decode(zlib.decompress(read_blob(store, digest)), type=list[FileEntry])
 
 
 class ShippedFiles:
@@ -26,28 +32,58 @@ class ShippedFiles:
         self._config = config
         self._folder = b""
         self._copies: dict[bytes, tuple[FileEntry, _Stamp]] = {}
+        self._tree_key: tuple[str, bool] = "", False
+        self._tree: dict[bytes, FileEntry] = {}
+        self._own: dict[bytes, FileEntry] = {}  # the last task's files beyond the tree
+        self.is_untouched = False  # set once the last task is known to have written nothing there
 
-    def folder(self, files: list[FileEntry]) -> bytes:
-        """Lays out these files, and returns the folder. Each of their folders comes before what is in it."""
-        wanted = {file.path: file for file in files}
+    def all_files(self, start: StartTask) -> list[FileEntry]:
+        """Returns a task's files for a lasting copy. Unobserved tasks share that, so the tree's stand-ins stay out."""
+        self._load_tree(start.tree, with_stand_ins=False)
+        return [*(self._tree | {file.path: file for file in start.files or ()}).values()]
+
+    def folder(self, files: list[FileEntry], tree: FileEntry | None, with_stand_ins: bool = False) -> bytes:
+        """Lays out a task's files, and returns the folder. Each of their folders comes before what is in it."""
+        self._load_tree(tree, with_stand_ins)
+        own = {file.path: file for file in files if self._tree.get(file.path) != file}
+        is_untouched, self.is_untouched = self.is_untouched, False
         try:
-            self._keep_only(wanted)
+            wanted = self._keep_common(own) if is_untouched else self._keep_only(self._tree | own)
         except OSError:
             self.close()
             self._folder = make_folder(self._config.scratch_prefix, "root")
             self._copies = {}
+            wanted = self._tree | own
+        self._own = own
         for path, file in wanted.items():
             if path not in self._copies:
                 restore_entry(file, self._folder + path, self._config.store)
                 self._copies[path] = file, _stamp(os.lstat(self._folder + path))
         return self._folder
 
+    def _load_tree(self, tree: FileEntry | None, with_stand_ins: bool) -> None:
+        key = (tree.digest, with_stand_ins) if tree else ("", False)
+        if key != self._tree_key:
+            files = read_tree(self._config.store, key[0]) if tree else []
+            self._tree = {file.path: file for file in files if with_stand_ins or not file.is_stand_in}
+            self._tree_key = key
+            self.is_untouched = False
+
+    def _keep_common(self, own: dict[bytes, FileEntry]) -> dict[bytes, FileEntry]:
+        """Does as `_keep_only` for an untouched folder, without a look at the tree's files."""
+        gone = [path for path, file in self._own.items() if own.get(path) != file]
+        for path in reversed([*gone, *(path for path in own if path not in self._own)]):
+            if self._copies.pop(path, None):
+                remove_tree(self._folder + path)
+        return {path: self._tree[path] for path in gone if path in self._tree} | own
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             if self._folder:
                 remove_tree(self._folder)
 
-    def _keep_only(self, wanted: dict[bytes, FileEntry]) -> None:
+    def _keep_only(self, wanted: dict[bytes, FileEntry]) -> dict[bytes, FileEntry]:
+        """Removes all but the wanted files that are as they were made, and returns those that may have to be made."""
         if not stat.S_ISDIR(os.lstat(self._folder).st_mode):
             raise NotADirectoryError
         kept = {}
@@ -63,6 +99,7 @@ class ShippedFiles:
                     remove_tree(copy)
             folder.entries = untouched
         self._copies = kept
+        return wanted
 
 
 def _stamp(status: os.stat_result) -> _Stamp:

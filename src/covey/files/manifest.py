@@ -7,7 +7,7 @@ before it, and `..` between the files keeps its meaning.
 import os
 import re
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -70,10 +70,11 @@ class Manifest:
 class ManifestBuilder:
     """The maker of manifests. It adds the path of each content that it lists to `sources`, by digest."""
 
-    def __init__(self, sources: dict[str, bytes], disk: InputFileSystem = THIS_HOST) -> None:
+    def __init__(self, sources: dict[str, bytes], disk: InputFileSystem = THIS_HOST, store: bytes = b"") -> None:
+        """With a `store`, the files' digests are remembered there."""
         self._sources = sources
         self._disk = disk
-        self._digests = DigestCache(lambda: False, disk)
+        self._digests = DigestCache(lambda: False, disk, store)
 
     def build(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[FileEntry], list[bytes]]:
         """Returns a device's files with `more`, and the paths to translate. `roots` begins with the suite's folder."""
@@ -82,10 +83,38 @@ class ManifestBuilder:
         files = [replace(file, modified_ms=0) for file in manifest.with_links()]  # a touched file is no new one there
         return files, [*roots, *{path for path in paths if not is_within(path, roots[0])}]
 
-    def build_with(self, task: Task, root: bytes, extras: Extras) -> tuple[list[FileEntry], list[bytes]]:
+    def build_checkout(self, tracked: Iterable[bytes], others: Iterable[bytes]) -> list[FileEntry]:
+        """Returns these files of this host's with links as they are, and stand-ins for the `others`."""
+        files: dict[bytes, FileEntry] = {}
+        for paths, is_tracked in ((tracked, True), (others, False)):
+            for path in sorted(paths):
+                try:
+                    self._add_from_checkout(path, is_tracked, files)
+                except (FileNotFoundError, NotADirectoryError):  # it has been deleted
+                    continue
+                except OSError as error:
+                    raise CannotShip(escape_surrogates(f"cannot ship {to_text(path)}: {error.strerror}")) from None
+        self._digests.log.flush()
+        return list(files.values())
+
+    def _add_from_checkout(self, path: bytes, is_tracked: bool, files: dict[bytes, FileEntry]) -> None:
+        status = os.lstat(path)
+        add_folders(path, files)
+        if stat.S_ISDIR(status.st_mode):
+            files.setdefault(path, FileEntry(path, _FOLDER))
+        elif is_tracked and stat.S_ISLNK(status.st_mode):
+            files[path] = FileEntry(path, stat.S_IFLNK, link=os.readlink(path))
+        elif is_tracked:
+            self._add_file(path, files)
+        elif stat.S_ISREG(status.st_mode):
+            files[path] = plain_file_entry(path, status)
+
+    def build_with(
+        self, task: Task, root: bytes, extras: Extras, more: Sequence[bytes] = ()
+    ) -> tuple[list[FileEntry], list[bytes]]:
         """Does as `build` for a worker, with the files that the task has missed before."""
         manifest = Manifest()
-        paths = self.add(task, [root], (), manifest)
+        paths = self.add(task, [root], more, manifest)
         declared = {file.path for file in manifest.with_links()} if extras.whole or extras.names else set()
         links = tuple(place + b"/" for place, _ in manifest.aliases if place not in manifest.files)
         for path in sorted((extras.whole | extras.names) - declared):

@@ -132,6 +132,10 @@ class ReadChecker:
                 return names_state(as_shipped(path, entries, self._digests) if is_copy else entries, read.own_names)
             if is_copy and is_in_store(read.path):  # that is never shipped
                 return ABSENT
+            if is_copy and read.state.startswith(b"l"):  # the worker's link must still lead where the path does
+                there = os.path.join(os.path.dirname(path), read.state[1:])
+                is_same = files.real_path(path) == files.real_path(there) or not (files.mode(path) or files.mode(there))
+                return read.state if is_same else UNREADABLE
             status = files.stat(path) if is_copy else os.lstat(path)
             if read.aspect is Aspect.CONTENT and stat.S_ISREG(status.st_mode):
                 return content_state(path, status, self._digests)

@@ -11,9 +11,9 @@ from msgspec import Struct
 from covey.files.inputs import NEVER_INPUTS, THIS_HOST, InputFileSystem, is_in_store, is_within
 from covey.files.manifest import Extras
 from covey.files.states import counted_entries
-from covey.model.attempt import FileEntry
+from covey.files.tracked import GitFiles
 from covey.model.ids import root_id, task_name
-from covey.model.reads import LookupInVain
+from covey.model.reads import LookupInVain, Observed
 from covey.model.task import Task
 from covey.model.text import escape_surrogates, to_text
 from covey.system.walk import ignore_error, walk
@@ -32,6 +32,7 @@ class Missed(Struct):
     names: list[str] = []
     problem: str = ""
     note: str = ""
+    ignored: set[bytes] = set()  # the stand-ins that it has opened of files that git ignores
 
 
 class UnsentFiles:
@@ -41,7 +42,10 @@ class UnsentFiles:
     What two tasks of one name have missed goes to all of that name.
     """
 
-    def __init__(self, disk: InputFileSystem, root: bytes, checkout: bytes) -> None:
+    def __init__(self, disk: InputFileSystem, root: bytes, checkout: bytes, git: GitFiles | None) -> None:
+        """With `git`, the content of a file that is not tracked is never sent."""
+        self._git = git
+        self._to_build: dict[str, set[bytes]] = {}  # by a task's name, the ignored files that such tasks have opened
         self._disk = disk
         self._root = root
         self._checkout = checkout
@@ -56,27 +60,40 @@ class UnsentFiles:
         shared = self._shared.get(task_name(task.id)) or Extras()
         whole = own.whole | shared.whole
         names = own.names | shared.names
-        return Extras(whole, names) if is_observed else Extras(whole | set(filter(self._disk.source, names)))
+        return Extras(whole, names) if is_observed else Extras(whole | set(filter(self._has_content, names)))
 
-    def find(self, in_vain: list[LookupInVain], sent: list[FileEntry]) -> Missed | None:
-        """Returns what the coordinator has of that, and has not sent."""
+    def builds_afresh(self, task: Task) -> bool:
+        """Says whether a task is to see no file that git ignores, in the hope that it makes those that it reads."""
+        return task_name(task.id) in self._to_build
+
+    def find(self, task: Task, observed: Observed) -> Missed | None:
+        """Returns what the coordinator has of that for which a task has looked in vain."""
         missed = Missed(Extras())
-        places: set[bytes] = set()
-        for read in in_vain:
+        git = self._git
+        rebuilt = {git.ignored_part(folder) for folder in observed.written_folders} - {b""} if git else set()
+        for read in observed.in_vain:
             path = read.path
             mode = self._disk.mode(path)
             if not mode or is_in_store(path.removeprefix(self._checkout)):
                 continue
             if path.endswith(b"/.git") and self._disk is not THIS_HOST:  # which many tools try, and can do without
                 missed.note = "it looked for .git, which a server gets only if `inputs` names it"
+            elif git and git.ignored_part(path) and read.is_written and read.how != "opened":
+                continue  # it has made its own
+            elif git and git.ignored_part(path) in rebuilt:
+                missed.note = (
+                    f"it wrote in {self._label(git.ignored_part(path))} without what is there, which git ignores"
+                )
+            elif git and git.ignored_part(path) and read.how == "opened" and not self.builds_afresh(task):
+                missed.ignored.add(path)
+                missed.names.append(self._label(path))
             elif read.how == "listed":
-                places = places or {file.path for file in sent}
-                self._add_listing(read, places, missed)
+                self._add_listing(task, read, missed)
             elif read.how == "original":
                 missed.problem = (
                     f"it looked for {_text(path)} by the coordinator's path; write {{root}} for that folder"
                 )
-            elif read.how != "status" or self._disk.source(path):  # its content is only for the cache to compare
+            elif read.how != "status" or self._has_content(path):  # its content is only for the cache to compare
                 self._add_lookup(read, mode, missed)
         return missed if missed.names or missed.problem or missed.note else None
 
@@ -87,6 +104,9 @@ class UnsentFiles:
             return (
                 missed.problem or f"it still missed {missed.names[0]} after {_MAX_ROUNDS} starts; name it in `inputs`"
             )
+        if missed.ignored:
+            self._to_build.setdefault(task_name(task.id), set()).update(missed.ignored)
+            return ""
         own = self._own[_owner(task)]
         shared = self._shared[task_name(task.id)]
         if self._rounds[task.id] > _GUESS_AFTER_ROUNDS:  # as for a chain of imports
@@ -100,11 +120,14 @@ class UnsentFiles:
                     (shared.whole if is_whole else shared.names).add(path)
         return ""
 
-    def _add_listing(self, read: LookupInVain, sent: set[bytes], missed: Missed) -> None:
+    def _add_listing(self, task: Task, read: LookupInVain, missed: Missed) -> None:
         if not (is_within(read.path, self._checkout) or self._may_send(read.path)) or not self._is_folder(read.path):
             return
         entries = counted_entries(self._disk.entries(read.path), [*read.own_names, *NEVER_INPUTS])
-        if lacking := [path for entry in entries if (path := read.path + b"/" + entry.name) not in sent]:
+        lacking = [read.path + b"/" + entry.name for entry in entries]
+        if self._git and (opened := self._to_build.get(task_name(task.id))):
+            lacking = [path for path in lacking if path in opened or self._git.ignored_part(path) != path]
+        if lacking:
             missed.paths.names.update(lacking)
             missed.names.append(f"what is in {self._label(read.path)}")
 
@@ -117,13 +140,18 @@ class UnsentFiles:
             missed.problem = f"it looked for {_text(path)}, which covey sends only if `inputs` names it"
         elif stat.S_ISDIR(mode):
             missed.paths.names.update([path, *itertools.islice(self._below(path), _MAX_GUESSED)])
-        elif stat.S_ISREG(mode) and self._disk.source(path):
+        elif stat.S_ISREG(mode) and self._has_content(path):
             missed.paths.whole.add(path)
         elif stat.S_ISREG(mode) and (read.how == "absent" or not self._disk.stat(path).st_size):
             missed.paths.names.add(path)
         else:
-            cause = "was not uploaded; name it in `inputs`" if stat.S_ISREG(mode) else "is no plain file"
+            withheld = "git does not track" if self._git else "was not uploaded"
+            cause = f"{withheld}; name it in `inputs`" if stat.S_ISREG(mode) else "is no plain file"
             missed.problem = f"it looked for {self._label(path)}, which {cause}"
+
+    def _has_content(self, path: bytes) -> bool:
+        """Says whether a file's content is there to be sent, and may be."""
+        return bool(self._disk.source(path)) and not (self._git and self._git.is_withheld(path))
 
     def _may_send(self, path: bytes) -> bool:
         """Says whether a worker gets a path for the asking: one in the checkout or, without git, one beside that."""
@@ -146,7 +174,7 @@ class UnsentFiles:
         for folder, ending in {(os.path.dirname(path), os.path.splitext(path)[1]) for path in paths}:
             for path in itertools.islice(self._below(folder), 10 * _MAX_GUESSED) if ending else ():
                 is_alike = path.endswith(ending) and b"/." not in path[len(folder) :] and self._disk.is_plain_file(path)
-                if is_alike and self._disk.source(path) and self._disk.stat(path).st_size <= _MAX_GUESSED_BYTES:
+                if is_alike and self._has_content(path) and self._disk.stat(path).st_size <= _MAX_GUESSED_BYTES:
                     yield path
 
     def _label(self, path: bytes) -> str:

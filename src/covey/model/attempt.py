@@ -1,6 +1,7 @@
 """The record of one attempt of a task. The store keeps these structs as they are encoded here."""
 
 import os
+import stat
 import time
 import zlib
 from collections import Counter
@@ -65,6 +66,10 @@ class FileEntry(Struct, omit_defaults=True):
     link: bytes = b""
     modified_ms: int = 0
     """A shipped file's time, by which `make` tells what is up to date."""
+
+    @property
+    def is_stand_in(self) -> bool:
+        return stat.S_ISREG(self.mode) and not self.digest
 
 
 def plain_file_entry(path: bytes, status: os.stat_result, digest: str = "") -> FileEntry:
@@ -157,6 +162,8 @@ class Attempt(Struct, omit_defaults=True):
     """The digest of its ReadSet, if it was observed."""
     declared: KeyParts = {}
     """Its declared files as they were when it started, for --resume."""
+    is_remote: bool = False
+    """Whether it is red and ran on a cluster, so that reports name its worker."""
     of_host: KeyParts = {}
     """The parts of its cache key that are the coordinator's variables and programs, for --resume."""
 

@@ -18,6 +18,10 @@ class RunnerSpec(Struct, omit_defaults=True):
     program: list[bytes] = []
     args: list[bytes] = []
     batch: bool = True
+    has_build_tree: bool = False
+    """Whether its paths lead into one that was built where the suite is, and not in a folder of covey's."""
+    ships_suite: bool = False
+    """Whether its first input is all in the suite's folder, for want of `inputs`."""
 
 
 class Outcome(Struct, omit_defaults=True):

@@ -70,9 +70,11 @@ class LookupInVain(Struct, array_like=True):
     """A path of the coordinator's that a shipped task may have missed."""
 
     path: bytes
-    how: Literal["absent", "opened", "listed", "status", "original"]
-    """A "status" is that of a stand-in. An "original" path was named as it is on the coordinator."""
+    how: Literal["absent", "absent and opened", "opened", "listed", "status", "original"]
+    """Only a stand-in is "opened", or gives its "status". An "original" path was named as on the coordinator."""
     own_names: list[bytes] = []
+    """Of a listed folder, the names that the task has seen or written."""
+    is_written: bool = False
 
 
 class Observed(Struct, array_like=True):
@@ -89,6 +91,10 @@ class Observed(Struct, array_like=True):
     """Whether its processes were observed at all."""
     in_vain: list[LookupInVain] = []
     """For a shipped task: what it may have missed."""
+    written_folders: list[bytes] = []
+    """And in which of the coordinator's folders it has written."""
+    lost_write: str = ""
+    """One file that it has written, in a copy that does not last."""
 
 
 def add_read_set(contents: Contents, read_set: ReadSet) -> str:

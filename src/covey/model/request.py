@@ -49,6 +49,10 @@ class RunRequest(Struct, omit_defaults=True):
     """What stood before `covey`, such as mpiexec."""
     children: list[str] = []
     """The red children that --failed has narrowed their parents to."""
+    linger: float = 0.0
+    """How long its tasks on ssh hosts may outlast its coordinator."""
+    linger_hosts: list[str] = []
+    """The hosts on which they may, also from before a resume."""
 
     def scope(self) -> str:
         """Returns a text that is equal for two runs that were meant to have the same tasks."""

@@ -17,6 +17,8 @@ LATE_NAMES = ("scratch", "out", "shared", "slot", "cpus", "children", "metrics")
 NEEDS_PREFIX = "needs."
 WORK = "work"
 """A late placeholder that yields to a suite's axis or service of that name."""
+SETUP = "setup"
+"""Another, whose fields are the names of the suite's set-ups."""
 
 ALL_CPUS = 0
 """The number that stands for `cpus = "all"`."""

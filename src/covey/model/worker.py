@@ -47,6 +47,15 @@ class HostIdentity(Struct):
     why_unobserved: str = ""
 
 
+class LingeringTask(Struct):
+    """An attempt that an earlier agent of the same run has on a host, running or ended."""
+
+    id: str
+    attempt: int
+    fingerprint: bytes
+    is_running: bool
+
+
 class Worker(Struct):
     """A worker as the coordinator and the scheduler know it."""
 
@@ -72,6 +81,10 @@ class Worker(Struct):
     """The names of the {work} folders that earlier runs have left in its own folder."""
     identity: HostIdentity | None = None
     """It is None for a local worker, whose coordinator looks only if it has to."""
+    lingering: list[LingeringTask] | None = None
+    """What it found when it joined. It is None unless tasks may linger."""
+    seconds_left: float | None = None
+    """Until its batch job's time limit, from when it joined."""
 
     @property
     def host(self) -> str:
@@ -176,6 +189,9 @@ class WorkerConfig(Struct, kw_only=True):
     """A worker in one of these groups is not for this run, and does not look for its devices."""
     purpose: str = "covey run"
     """What others who wait for one of its devices are told."""
+    reached_at: str = ""
+    """Its own address in the connection that has started it, if it knows that."""
+    is_batch_job: bool = False
 
     def with_defaults(self, run: WorkerConfig) -> WorkerConfig:
         """Fills in this worker's settings from a run's. A run may lower the slots, but not raise them."""
@@ -191,6 +207,8 @@ class WorkerConfig(Struct, kw_only=True):
             share=self.share,
             core_sharers=self.core_sharers,
             devices=run.devices + self.devices,
+            reached_at=self.reached_at,
+            is_batch_job=self.is_batch_job,
         )
 
 

@@ -75,7 +75,7 @@ class Observer:
 
     @functools.cached_property
     def _decoder(self) -> CallDecoder:
-        own_folders = self._places.checkout, self._places.workspace or self._places.checkout
+        own_folders = self._places.checkout, *self._places.copies
         return CallDecoder(self._paths, own_folders, self._on_disturbed)
 
     @functools.cached_property

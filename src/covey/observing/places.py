@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterable
 
-from covey.files.inputs import is_within
-
 _TEMPORARY = (b"/tmp", b"/var/tmp", b"/dev/shm")
 _RECORDS = (b"/store.sqlite", b"/files", b"/running", b"/logs", b"/digests", b"/lock", b"/.gitignore")  # in a store
 
@@ -13,15 +11,26 @@ class Places:
     """What the paths on a task's host are to it."""
 
     def __init__(
-        self, checkout: bytes, workspace: bytes, private: Iterable[bytes], temporary: bytes, store: bytes
+        self,
+        checkout: bytes,
+        workspace: bytes,
+        copies: tuple[bytes, ...],
+        private: Iterable[bytes],
+        temporary: bytes,
+        store: bytes,
     ) -> None:
-        """`workspace` is where a shipped task has its files. Each of `private` is how paths of covey's own begin."""
+        """A shipped task has its files in the folders `copies`, with `workspace` before their original paths.
+
+        Each of `private` is how paths of covey's own begin.
+        """
+        self.copies = copies
+        self._copies = tuple(folder + b"/" for folder in copies)
         self.checkout = checkout
         self.workspace = workspace
         self._private = tuple(private)
         self._temporary = tuple({os.path.realpath(folder) + b"/" for folder in (*_TEMPORARY, temporary)})
         self._inside = workspace + checkout.rstrip(b"/") + b"/"
-        self._near = (*self._temporary, self._inside, *filter(None, [workspace]))
+        self._near = (*self._temporary, self._inside, *copies)
         self._records = tuple(store + name for name in _RECORDS)
         of_pytest = (folder + b"pytest-of-" for folder in self._temporary)
         self._private += tuple(prefix for prefix in of_pytest if not self._inside.startswith(prefix))
@@ -35,7 +44,7 @@ class Places:
         return path.startswith(self._records)
 
     def is_copy(self, path: bytes) -> bool:
-        return bool(self.workspace) and is_within(path, self.workspace)
+        return bool(self.copies) and (path + b"/").startswith(self._copies)
 
     def is_temporary(self, path: bytes) -> bool:
         return path.startswith(self._temporary) and not path.startswith(self._inside) and not self.is_copy(path)

@@ -21,6 +21,7 @@ from covey.model.reads import (
     ReadSet,
     add_read_set,
 )
+from covey.model.text import escape_surrogates
 from covey.observing.paths import FileUse, Look, PathTracker, Write
 from covey.observing.places import Places
 
@@ -45,8 +46,11 @@ class ReadReporter:
         uses = list(paths.fresh.values())
         paths.fresh.clear()
         paths.forget_lookups()
-        if self._places.workspace:
+        if places.copies:
             observed.in_vain = [*self._in_vain(uses, order.is_for_cache)]
+            written = [path for path in paths.written if places.is_copy(path)]
+            observed.written_folders = sorted({os.path.dirname(path)[len(places.workspace) :] for path in written})
+            observed.lost_write = escape_surrogates(next(map(paths.label, filter(os.path.isfile, written)), ""))
         if not order.is_for_cache:
             return ""
         contents: Contents = {}
@@ -78,17 +82,17 @@ class ReadReporter:
         for use in uses:
             status = use.status
             if not places.is_copy(use.path):
-                if not status and is_within(use.path, places.checkout) and self._was_found(use):
+                if not (status or use.write) and is_within(use.path, places.checkout) and self._was_found(use):
                     yield LookupInVain(use.path, "original")
                 continue
             path = use.path[len(places.workspace) :]
             was_stand_in = use.found_as and use.found_as.st_size and is_stand_in(use.found_as)
             if use.entries is not None:
-                yield LookupInVain(path, "listed", self._own_names(use))
+                yield LookupInVain(path, "listed", [*(entry.name for entry in use.entries), *self._own_names(use)])
             elif use.look is Look.CONTENT and (was_stand_in or not status):
-                yield LookupInVain(path, "opened")
+                yield LookupInVain(path, "opened" if status else "absent and opened", is_written=bool(use.write))
             elif not status and self._was_found(use):
-                yield LookupInVain(path, "absent")
+                yield LookupInVain(path, "absent", is_written=bool(use.write))
             elif was_stand_in and use.write is not Write.REPLACE and not self._is_still_stand_in(use.path):
                 yield LookupInVain(path, "opened")  # it has touched it, so no later reader would know
             elif was_stand_in and is_for_cache and use.look is Look.STATUS:
@@ -141,7 +145,7 @@ class ReadReporter:
         is_folder = use.presence.startswith(FOLDER)
         if not self._was_found(use) or (is_folder and places.is_above_checkout(path)):
             return
-        if (is_copy and use.presence.startswith(b"l")) or (not use.status and self._is_in_own_temporary_folder(path)):
+        if not use.status and self._is_in_own_temporary_folder(path):
             return
         is_read = use.look is Look.CONTENT or (use.look is Look.STATUS and use.write is not Write.REPLACE)
         state = paths.content_of(use) if is_read else use.presence

@@ -52,6 +52,7 @@ class StartService(Struct, tag=1, array_like=True):
     values: dict[str, bytes]  # those of the device, and of the services before it
     root: bytes
     files: list[FileEntry] | None = None  # the suite's files, if they were shipped
+    tree: FileEntry | None = None
 
 
 class StopServices(Struct, tag=2, array_like=True):

@@ -30,6 +30,8 @@ class SlotConfig(Struct, kw_only=True):
     run_folder: bytes  # private to this run, and gone after it
     prefetch_timeout: float = 0.0  # see PrefetchLimits.timeout
     slot: int = 0
+    mirror: bytes = b""  # the folder whose `mirrored` subfolders are mounted at their original paths
+    mirrored: list[bytes] = []
 
 
 class DaemonAddresses(Struct, array_like=True):
@@ -70,6 +72,12 @@ class StartTask(Struct, tag=0, array_like=True):
     batch: int = 0  # the number of the batch of tests that it is in, if any
     joins_batch: bool = False  # whether it is not that batch's first, and so uses the first one's folders and files
     observation: Observation | None = None
+    tree: FileEntry | None = None  # a blob that lists further shipped files, which many tasks have in common
+    is_mirrored: bool = False  # whether its shipped files are at their original paths
+    setups: dict[str, bytes] = {}  # the folders of {setup.NAME}, given as those of `work` are
+    is_setup: bool = False  # whether it is to fill the one that its id names
+    fingerprint: bytes = b""  # of its definition and files; set if it may linger
+    adopts: bool = False  # whether an earlier agent's attempt is to stand for it
 
 
 class PauseTask(Struct, tag=2, array_like=True):
@@ -125,6 +133,7 @@ class AttemptFinished(Struct, tag=0, array_like=True):
     lacked: Prerequisite | None = None  # what it could not start without, or lost while it ran
     observed: Observed | None = None
     sent_later: list[str] = []  # the files that it has missed, and that the backend will send with its next start
+    is_adopted: bool = False
 
 
 class SlotFailed(Struct, tag=1, array_like=True):

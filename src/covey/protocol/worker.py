@@ -11,7 +11,7 @@ from covey.model.attempt import Case, KeyParts
 from covey.model.device import DeviceState, OfferedDevice
 from covey.model.gang import NetworkInterface
 from covey.model.task import HostDependencies
-from covey.model.worker import HostIdentity, HostInfo, WorkerConfig
+from covey.model.worker import HostIdentity, HostInfo, LingeringTask, WorkerConfig
 from covey.protocol.slot import AttemptFinished, ReadsChecked, SlotOrder, TasksReturned
 from covey.version import __version__
 
@@ -86,8 +86,29 @@ class WorkerWarning(Struct, tag=126, array_like=True):
     text: str
 
 
-WorkerOrder = SlotOrder | AcquireDevice | ReleaseDevice | ReservePorts | ReleasePorts | ProbeHost
-WorkerReply = AttemptFinished | TasksReturned | DeviceUpdate | PortsReserved | HostProbed | ReadsChecked | WorkerWarning
+class GpusAwaited(Struct, tag=128, array_like=True):
+    """A task waits for GPUs that another run on the worker's host has."""
+
+    worker: str
+
+
+class DropLingering(Struct, tag=127, array_like=True):
+    """The order to stop and forget these tasks of an earlier agent."""
+
+    ids: list[str]
+
+
+WorkerOrder = SlotOrder | AcquireDevice | ReleaseDevice | ReservePorts | ReleasePorts | ProbeHost | DropLingering
+WorkerReply = (
+    AttemptFinished
+    | TasksReturned
+    | DeviceUpdate
+    | PortsReserved
+    | HostProbed
+    | ReadsChecked
+    | WorkerWarning
+    | GpusAwaited
+)
 
 
 class Version(Struct, tag=100, array_like=True):
@@ -114,6 +135,9 @@ class ConfigureWorker(Struct, tag=101, array_like=True):
     store: FolderToken
     store_path: bytes = b""
     checkout: bytes = b""
+    mirrored: list[bytes] = []  # the folders that it must show at their own paths, if it does not see the suite's
+    linger: float = 0.0
+    run_key: bytes = b""  # which is the same after a resume
 
 
 class WorkerReady(Struct, tag=102, array_like=True):
@@ -129,6 +153,9 @@ class WorkerReady(Struct, tag=102, array_like=True):
     interfaces: list[NetworkInterface]
     work_folders: frozenset[str] = frozenset()
     identity: HostIdentity | None = None
+    reached_at: str = ""
+    lingering: list[LingeringTask] = []
+    seconds_left: float | None = None
 
 
 class OpenRun(Struct, tag=103, array_like=True):

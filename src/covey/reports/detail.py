@@ -2,9 +2,10 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from covey.judge.diagnosis import diagnose
 from covey.judge.text import without_colours
@@ -52,8 +53,16 @@ def headline(result: Result | CaseResult, paint: Palette) -> str:
         facts = ["cached"]
     elif isinstance(result, Result) and result.attempts > 1:
         facts.append(f"{result.attempts} attempts")
+    if isinstance(result, Result) and (worker := _remote_worker(result)):
+        facts.append(f"on {printable(worker)}")
     line = f"{word} {printable(readable_id(result.id))}" + (paint(f" ({', '.join(facts)})", DIM) if facts else "")
     return f"{line}: {one_line(result.reason)}" if result.reason else line
+
+
+def _remote_worker(result: Result) -> str:
+    """Returns where a red result ran, unless that was in a local run. A gang's members name their own."""
+    attempts = record_of(result).attempts
+    return attempts[-1].worker if attempts and attempts[-1].is_remote and not attempts[-1].members else ""
 
 
 def one_line(text: str) -> str:
@@ -162,6 +171,7 @@ class FailureCause(Struct):
     text: str
     examples: list[str] = []
     count: int = 0
+    workers: Counter[str] = field(default_factory=Counter)
 
 
 class FailureCauses:
@@ -183,6 +193,8 @@ class FailureCauses:
             text = "other causes"
         cause = self._causes.setdefault(key, FailureCause(result.verdict, text))
         cause.count += 1
+        if worker := _remote_worker(result):
+            cause.workers[worker] += 1
         if len(cause.examples) < _MAX_EXAMPLES:
             cause.examples.append(readable_id(result.id))
         return cause

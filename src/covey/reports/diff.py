@@ -74,7 +74,7 @@ class Diff(Struct):
         return not self.problems
 
 
-class _ComparedResult(Struct, gc=False):
+class ComparedResult(Struct, gc=False):
     """A task or case of one side. Its fields are named as in a line that --json wrote."""
 
     id: str
@@ -101,7 +101,7 @@ class DiffSide:
         self.selection: str | None = None
         self.unfinished = ""
 
-    def entries(self) -> Iterator[_ComparedResult]:
+    def entries(self) -> Iterator[ComparedResult]:
         """Yields each task, followed by its cases. `selection` and `unfinished` are known after the last."""
         source = self._source
         cancelled = 0
@@ -117,11 +117,11 @@ class DiffSide:
         """Returns what an entry is called on this side alone."""
         return id
 
-    def _of_run(self, run: Run) -> Iterator[_ComparedResult]:
+    def _of_run(self, run: Run) -> Iterator[ComparedResult]:
         self.selection = request_of(run).scope()
         self.unfinished = "is still running" if run.state == "running" else ""
         for result in run.results():
-            entry = _ComparedResult(result.id, result.verdict, result.reason, result.seconds, result.cached)
+            entry = ComparedResult(result.id, result.verdict, result.reason, result.seconds, result.cached)
             entry.failure = failure_of(result) or None
             entry.signal = signal_name(result.signal) if result.signal else None
             entry.attempts = result.attempts
@@ -130,11 +130,11 @@ class DiffSide:
             failures = case_failures(result)
             for case in result.cases():
                 failure = failures.get(case.name, "")
-                yield _ComparedResult(case.id, case.verdict, case.reason, case.seconds, result.cached, failure=failure)
+                yield ComparedResult(case.id, case.verdict, case.reason, case.seconds, result.cached, failure=failure)
 
-    def _of_file(self) -> Iterator[_ComparedResult]:
+    def _of_file(self) -> Iterator[ComparedResult]:
         """Reads a file, which may be those of several shards joined. A task in several counts at its worst."""
-        entries: dict[str, _ComparedResult] = {}
+        entries: dict[str, ComparedResult] = {}
         found = Counter[str | None]()
         declared = dict[str | None, int | None]()
         for entry in self._read_file():
@@ -164,8 +164,8 @@ class DiffSide:
             self.unfinished = f"has only {len(shards)} of {number} shards"
         return selection
 
-    def _read_file(self) -> Iterator[_ComparedResult]:
-        decode = json.Decoder(_ComparedResult).decode
+    def _read_file(self) -> Iterator[ComparedResult]:
+        decode = json.Decoder(ComparedResult).decode
         number = 0
         try:
             with open(self.label, "rb") as file:
@@ -206,7 +206,7 @@ class AxisValueSide(DiffSide):
         name, values = parse_task_id(id)
         return task_id(name, values | {self._axis: value}) + id.partition("]")[2]
 
-    def _of_run(self, run: Run) -> Iterator[_ComparedResult]:
+    def _of_run(self, run: Run) -> Iterator[ComparedResult]:
         for entry in super()._of_run(run):
             name, values = parse_task_id(entry.id)
             if values.get(self._axis) == self._value and re.fullmatch(r"[\w.+-]+", name):
@@ -262,7 +262,7 @@ class _DiffBuilder:
         self._skipped_themselves = 0
         self._has_pass = False
 
-    def add(self, entry: _ComparedResult) -> None:
+    def add(self, entry: ComparedResult) -> None:
         diff = self._diff
         old = self._old.pop(entry.id, None)
         after = entry.verdict
@@ -301,7 +301,7 @@ class _DiffBuilder:
         if task == entry.id and old.verdict is after is Verdict.XFAIL:
             self._still_xfail.add(task)
 
-    def _add_still_red(self, old: _EarlierResult, entry: _ComparedResult, change: Change) -> None:
+    def _add_still_red(self, old: _EarlierResult, entry: ComparedResult, change: Change) -> None:
         self._diff.still_red += 1
         if how := _other_failure(old, entry):
             self._new_crashes += bool(_crash_of(entry) and not _crash_of(old))
@@ -344,7 +344,7 @@ class _DiffBuilder:
         return [*problems, f"{diff.after} is unfinished"] if diff.unfinished else problems
 
 
-def _other_failure(old: _EarlierResult, entry: _ComparedResult) -> str:
+def _other_failure(old: _EarlierResult, entry: ComparedResult) -> str:
     """Says how the kind of failure has changed, if it has."""
     is_task = split_id(entry.id)[1] is None
     before = old.failure
@@ -355,7 +355,7 @@ def _other_failure(old: _EarlierResult, entry: _ComparedResult) -> str:
     return "" if before == after else f"was {before or 'a plain failure'}, now {after or 'a plain failure'}"
 
 
-def _crash_of(entry: _EarlierResult | _ComparedResult) -> str:
+def _crash_of(entry: _EarlierResult | ComparedResult) -> str:
     return entry.signal or crash_in(entry.failure or "")
 
 

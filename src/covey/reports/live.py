@@ -134,7 +134,8 @@ class ProgressDisplay:
         tasks = count(event.tasks, "task")
         work = f"resumed with {event.tasks - ended:,} of {tasks} to go," if ended else tasks
         if not self._quiet:
-            self._screen.print(f"Run {event.run}: {work} in {count(event.slots, 'slot')}")
+            room = f" in {count(event.slots, 'slot')}" if event.slots else ""
+            self._screen.print(f"Run {event.run}: {work}{room}".rstrip(","))
             causes = Counter(event.again)
             for why, number in causes.most_common(_MAX_CAUSES):
                 self._screen.print(f"  {count(number, 'result')} dropped, to run again: {printable(why)}")

@@ -12,6 +12,7 @@ from covey.model.result import Result
 from covey.model.verdict import Verdict
 from covey.reports.table import table
 from covey.reports.text import DIM, Palette, printable
+from covey.reports.workers import WORKER
 from covey.store.run import Run, recorded_results
 
 
@@ -55,7 +56,7 @@ def metric_table(
         if metric not in metrics:
             continue
         value = metrics[metric]
-        values = result.axes
+        values = {WORKER: result.worker or "-", **result.axes} if WORKER in by else result.axes
         axes |= dict.fromkeys(values)
         if result.verdict.red or result.verdict is Verdict.XFAIL or not math.isfinite(value):
             left_out += 1

@@ -9,7 +9,7 @@ from msgspec import Struct
 from covey.model.ids import readable_id, task_name
 from covey.model.matrix import samples
 from covey.model.result import Result, record_of, stands_for_children
-from covey.model.text import count, duration
+from covey.model.text import count, duration, join_truncated
 from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
 from covey.reports.detail import FailureCauses, headline
 from covey.reports.reads import CacheCauses
@@ -118,7 +118,12 @@ class FinalSummary:
         causes = self._causes.commonest_first()
         for cause in causes[:_MAX_CAUSES]:
             joint = ", such as: " if cause.count > 1 else ": "
-            yield paint(f"{cause.count:,} {cause.verdict}", RED) + joint + shortened(cause.text, 300)
+            places = [
+                f"{name} ({number:,})" if len(cause.workers) > 1 else name
+                for name, number in cause.workers.most_common()
+            ]
+            where = printable(f" on {join_truncated(places, 4)}") if places else ""
+            yield paint(f"{cause.count:,} {cause.verdict}", RED) + where + joint + shortened(cause.text, 300)
             yield from (f"    {printable(id)}" for id in cause.examples)
             if cause.count > len(cause.examples):
                 yield paint(f"    and {cause.count - len(cause.examples):,} more", DIM)

@@ -57,6 +57,7 @@ class CTestRunner(Runner):
     """An adapter that gives each test a process, as CTest does."""
 
     CACHEABLE = True
+    HAS_BUILD_TREE = True
 
     @classmethod
     def detect(cls, folder: str) -> str | None:

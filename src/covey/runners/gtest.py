@@ -26,6 +26,7 @@ _FAILURE_OUTSIDE_TESTS = re.compile(rb": Failure\n|SetUpTestSuite or TearDownTes
 class GoogleTestRunner(BatchRunner):
     """An adapter that takes verdicts from the JSON report, and each test's output from between its two lines."""
 
+    HAS_BUILD_TREE = True
     SEVERAL_PATHS = True
     START_MARKER = re.compile(rb"\[ RUN      \] (?:\x1b\[m)?(\S+)\n")
 

@@ -115,6 +115,8 @@ class Runner(abc.ABC):
     """Whether its process takes one test after another. Its batches then grow while they run."""
     BUILDS = False
     """Whether listing builds the tests, which must then run where that was done."""
+    HAS_BUILD_TREE = False
+    """Whether its paths lead into a build tree, which works only at its own path."""
     CACHEABLE = False
     """Whether all that bears on its results is read by its processes, or looked for with `host.exists`."""
     SEVERAL_PATHS = False

@@ -21,6 +21,8 @@ covey_lit.install(config)
 class LitRunner(ResidentRunner):
     """An adapter that has each slot load the suite's configuration once."""
 
+    HAS_BUILD_TREE = True
+
     @classmethod
     def detect(cls, folder: str) -> str | None:
         patterns = ("build*/*/lit.site.cfg*", "lit.cfg*", "*/lit.cfg*")

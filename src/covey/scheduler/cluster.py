@@ -1,9 +1,10 @@
 """The resources of all of a run's workers, indexed so that finding a free one does not mean asking each."""
 
+import math
 from collections import OrderedDict
 
 from covey.model.task import Labels
-from covey.model.text import count, escape_surrogates, join_truncated, size, to_text
+from covey.model.text import count, duration, escape_surrogates, join_truncated, size, to_text
 from covey.model.worker import Worker, labels_text
 from covey.scheduler import gangs
 from covey.scheduler.messages import DeviceStateChanged
@@ -20,6 +21,7 @@ class ClusterResources:
         self.cpus = 0
         self.devices: list[tuple[WorkerResources, DeviceEntry]] = []
         self.lacked_tools: set[bytes] = set()  # those that some worker lacks
+        self.has_time_limits = False
         self._removed: dict[str, str] = {}  # why each worker left
         self._all_free = OrderedDict[WorkerResources, None]()  # the workers with a free core, in turn
         self._free_lists: dict[Labels, OrderedDict[WorkerResources, None]] = {(): self._all_free}
@@ -32,6 +34,7 @@ class ClusterResources:
         self.cpus += worker.capacity.cpus
         self.devices += [(resources, device) for device in resources.devices]
         self.lacked_tools |= worker.lacks
+        self.has_time_limits |= worker.seconds_left is not None
         self._removed.pop(worker.name, None)
         self._why_never.clear()
         self.set_open(resources, True)
@@ -172,6 +175,9 @@ def _unmet_requirement(requirements: Requirements, cluster: list[WorkerResources
         cluster = [each for each in cluster if requirements.places <= each.places]
         if not cluster:
             return f"needs the files that an earlier task left on {' and on '.join(names)}, and no worker has them"
+    if requirements.seconds > (most := max(each.worker.seconds_left or math.inf for each in cluster)):
+        took = f"took {duration(requirements.seconds)} or more before"
+        return f"{took}, but a job has only {duration(most)}; raise that, as with --batch-option=--time=HH:MM:SS"
     labelled = [each for each in cluster if each.worker.has(demand.labels)]
     if not labelled:
         known = []

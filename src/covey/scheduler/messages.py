@@ -53,6 +53,8 @@ class WorkerAdded(Struct):
     """A worker has passed its checks."""
 
     worker: Worker
+    pinned: Sequence[str] = ()  # the ids of the tasks that linger on its host, and must start there
+    returned: Sequence[int] = ()  # the positions of those of them that still count as running in its former slots
 
 
 class WorkerRemoved(Struct):
@@ -92,6 +94,7 @@ class AttemptEnded(Struct):
     attempt: Attempt
     children: Sequence[ChildTask] = ()
     reusable: dict[str, TaskRecord] | None = None  # results that children had before the run was resumed
+    blames_worker: bool = False  # whether it has failed for lack of a program, or of room on a disk
 
 
 class TaskReturned(Struct):
@@ -161,6 +164,7 @@ class StartAttempt(Struct):
     members: Sequence[MemberPlacement] = ()
     batch: int = 0
     joins_batch: bool = False
+    is_pinned: bool = False
 
 
 class Preload(Struct):
@@ -197,10 +201,16 @@ class EmitEvent(Struct):
     event: Event
 
 
+class Warn(Struct):
+    """The instruction to add a warning to the run."""
+
+    text: str
+
+
 class EndRun(Struct):
     """The last instruction. Its `stop_reason` is empty if every task has its result."""
 
     stop_reason: str
 
 
-Instruction = StartAttempt | Preload | MoveMember | SendOrder | RecordResult | EmitEvent | EndRun
+Instruction = StartAttempt | Preload | MoveMember | SendOrder | RecordResult | EmitEvent | Warn | EndRun

@@ -7,14 +7,22 @@ from msgspec.structs import replace
 
 from covey.model.device import DeviceState
 from covey.model.events import TasksWaiting
-from covey.model.ids import without_repeat
+from covey.model.ids import task_name, without_repeat
 from covey.model.task import ALL_CPUS, ONE_CPU, WORK
 from covey.model.verdict import Verdict
 from covey.protocol.slot import ReturnPrefetched
 from covey.protocol.worker import AcquireDevice, ReleaseDevice
 from covey.scheduler import gangs, messages as m
 from covey.scheduler.cluster import ClusterResources
-from covey.scheduler.resources import ANYWHERE, SHARED_DISK, Allocation, DeviceEntry, Requirements, WorkerResources
+from covey.scheduler.resources import (
+    ANYWHERE,
+    SHARED_DISK,
+    Allocation,
+    DeviceEntry,
+    Requirements,
+    WorkerResources,
+    rounded_down,
+)
 from covey.scheduler.results import TaskFinalizer
 from covey.scheduler.tasks import TaskEntry, TaskState, TaskTable, position_of
 
@@ -252,12 +260,28 @@ class TaskPlacer:
 
     def requirements_of(self, entry: TaskEntry) -> Requirements:
         task = entry.task
-        lacked = self._cluster.lacked_tools
+        table = self._table
+        cluster = self._cluster
         if task.test or task.command.work:
-            return self._requirements_with_state(entry)
-        if task.demand is ONE_CPU and not (lacked or entry.losses or task.gang):
-            return ANYWHERE
-        return self._plain_requirements(entry)
+            own = self._requirements_with_state(entry)
+        elif task.demand is ONE_CPU and not (cluster.lacked_tools or entry.losses or task.gang):
+            own = ANYWHERE
+        else:
+            own = self._plain_requirements(entry)
+        if table.pins and task.id in table.pins:
+            return replace(own, places=frozenset([table.pins[task.id]]))
+        if cluster.has_time_limits and (seconds := rounded_down(table.expected_seconds(entry))) and not own.batch:
+            own = replace(own, seconds=seconds)
+        return self._avoiding_workers(entry, own) if entry.avoided or table.set_aside else own
+
+    def _avoiding_workers(self, entry: TaskEntry, own: Requirements) -> Requirements:
+        """Excludes the workers on which a task or its kind has failed, as far as that leaves one to take it."""
+        set_aside = frozenset(self._table.set_aside.get(task_name(entry.task.id), ()))
+        for avoided in (set_aside | entry.avoided, set_aside):
+            narrowed = replace(own, excluded_workers=avoided)
+            if avoided and not own.shape and not self._cluster.why_never(narrowed):
+                return narrowed
+        return own
 
     def _requirements_with_state(self, entry: TaskEntry) -> Requirements:
         """Returns the requirements of a test, or of a task with {work}, which earlier tasks bear on."""
@@ -294,8 +318,8 @@ class TaskPlacer:
         tools = frozenset(() if b"PATH" in task.command.env else task.tools) & lacked
         if task.gang:
             return Requirements(task.demand, tools, shape=task.gang.shape)
-        exclusive = entry.losses >= _EXCLUSIVE_AFTER_LOSSES
-        return Requirements(task.demand, tools, entry.excluded_workers, exclusive)
+        exclusive = entry.losses - entry.excused >= _EXCLUSIVE_AFTER_LOSSES
+        return Requirements(task.demand, tools, exclusive=exclusive)
 
     def _acquire_devices(self, requirements: Requirements, tasks: int) -> None:
         key = requirements.demand.device
@@ -382,9 +406,7 @@ class TaskPlacer:
     def _on_unschedulable(self, entry: TaskEntry, reason: str) -> None:
         table = self._table
         timeout = table.config.worker_timeout
-        if entry.excluded_workers:  # a canary, which the bad-worker detector will soon let run anywhere
-            table.enqueue(entry)
-        elif not timeout or entry.requirements in table.timed_out:
+        if not timeout or entry.requirements in table.timed_out:
             self._finalizer.finish(entry, Verdict.ERROR, reason)
             self._finalizer.count_failure()
         else:
@@ -434,6 +456,8 @@ class TaskPlacer:
             gpus=allocation.gpus,
             losses=entry.losses,
         )
+        if self._table.pins:
+            start.is_pinned = self._table.pins.pop(entry.task.id, None) == allocation.resources.worker.name
         if batch:
             start.batch = batch
             start.joins_batch = allocation.tasks > 1

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.model.device import DeviceState
 from covey.model.gang import GangShape
 from covey.model.task import ONE_CPU, Labels, Resources
-from covey.model.text import count, join_truncated, size
+from covey.model.text import count, duration, join_truncated, size
 from covey.model.worker import CLUSTER_PREFETCH, LOCAL_PREFETCH, Worker
 
 
@@ -27,11 +29,21 @@ class Requirements(Struct, frozen=True, cache_hash=True):
     locks: tuple[tuple[str, int], ...] = ()  # each with the number of allocations that may hold it
     uses_work: bool = False
     batch: tuple[int, str] | None = None  # for tests that may share a process: their parent's position, and their kind
+    seconds: float = 0.0  # about how long it took before, if workers have time limits
 
 
 ANYWHERE = Requirements(ONE_CPU)
 SHARED_DISK = ""
 """In place of a worker's name: any that sees the suite's folder."""
+
+_TIME_MARGIN = 1.25  # which is also how far apart the values of Requirements.seconds are
+_NEW_SHARE = 0.9  # of its time, which a new worker has left
+
+
+def rounded_down(seconds: float) -> float:
+    """Returns one of a few values, so that tasks of about the same length share a queue."""
+    return float(_TIME_MARGIN ** math.floor(math.log(seconds, _TIME_MARGIN))) if seconds >= 1 else 0.0
+
 
 _DEVICE_STATE_WORDS = {
     DeviceState.IDLE: "free",
@@ -76,6 +88,10 @@ class WorkerResources:
         self.capacity = worker.capacity
         self.places = {worker.name} if worker.gets_files else {worker.name, SHARED_DISK}
         self.prefetch = CLUSTER_PREFETCH if worker.is_remote else LOCAL_PREFETCH
+        if worker.lingering is not None:  # it must be certain which task each slot has
+            self.prefetch = replace(self.prefetch, short=0.0)
+        self.seconds_left = math.inf if worker.seconds_left is None else worker.seconds_left
+        self._lifetime = self.seconds_left
         self.devices = []
         for offered in worker.devices:
             status = offered.status
@@ -115,6 +131,7 @@ class WorkerResources:
             and self.worker.name not in requirements.excluded_workers
             and requirements.tools.isdisjoint(self.worker.lacks)
             and requirements.places <= self.places
+            and requirements.seconds <= self._lifetime
             and (not demand.device or self.has_working_device(demand.device))
         )
 
@@ -123,12 +140,19 @@ class WorkerResources:
         if requirements is ANYWHERE:
             return self.cpus > self._reserved_cpus
         has_cpus = self.cpus_for(requirements) <= self.cpus - self._reserved_cpus
+        has_cpus &= self.has_time_for(requirements)
         return has_cpus and not self._lacks_more_than_cpus(requirements.demand) and self.suits(requirements)
+
+    def has_time_for(self, requirements: Requirements) -> bool:
+        """Says whether a task would end before its time limit. A new worker has time for all that suits it."""
+        return min(requirements.seconds * _TIME_MARGIN, self._lifetime * _NEW_SHARE) <= self.seconds_left
 
     def reserve(self, requirements: Requirements) -> None:
         """Keeps what the task needs from later tasks, until the next event."""
         demand = requirements.demand
-        if not self.may_reserve or (demand.device and not self.free_devices(demand.device)):
+        if not (self.may_reserve and self.has_time_for(requirements)):
+            return
+        if demand.device and not self.free_devices(demand.device):
             return
         if not self._lacks_more_than_cpus(demand):  # while it waits for a GPU, others may as well use the cores
             self._reserved_cpus += self.cpus_for(requirements)
@@ -181,6 +205,8 @@ class WorkerResources:
                 for each in self.devices_with(demand.device)
             ]
             return f"waits for a device with the key {demand.device} ({join_truncated(states, 3)})"
+        if not self.has_time_for(requirements):
+            return f"waits for a worker that has {duration(requirements.seconds)} left"
         if demand.gpus > len(self.gpus):
             return f"waits for {count(demand.gpus, 'GPU')} ({len(self.gpus)} free)"
         if demand.memory > self.memory:

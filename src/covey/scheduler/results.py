@@ -148,6 +148,7 @@ def _outcome_of_attempts(entry: TaskEntry, stop_reason: str = "") -> Outcome:
         before = next(attempt for attempt in entry.attempts[-2::-1] if not attempt.lost)
         if last.verdict is Verdict.PASS:
             cause = f" ({before.interference})" if before.interference else ""
+            cause += f" (on {before.worker})" if before.is_remote else ""
             return Verdict.FLAKY, f"passed on attempt {last.number}, after: {before.reason}{cause}"
         if last.verdict is Verdict.SKIP:  # a retry that declines to run clears nothing
             return before.verdict, f"{before.reason}; attempt {last.number} skipped itself"

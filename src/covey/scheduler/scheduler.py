@@ -8,7 +8,7 @@ from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
 from covey.protocol.slot import PauseTask
 from covey.scheduler import messages as m
-from covey.scheduler.bad_workers import BadWorkerDetector
+from covey.scheduler.bad_workers import FAILURES, BadWorkerDetector
 from covey.scheduler.cluster import ClusterResources
 from covey.scheduler.placement import START_SECONDS, TaskPlacer
 from covey.scheduler.resources import Allocation
@@ -28,7 +28,9 @@ class Scheduler:
         self.cluster = ClusterResources()
         self._finalizer = TaskFinalizer(self.table, self._instructions)
         self.placer = TaskPlacer(self.table, self.cluster, self._finalizer, self._instructions)
-        self._bad_workers = BadWorkerDetector(self.table, self.cluster, self._finalizer, self._remove_bad_worker)
+        self._bad_workers = BadWorkerDetector(
+            self.table, self.cluster, self._finalizer, self._instructions, self._remove_bad_worker
+        )
         self._fair_share = None
         if config.shares_workers:
             from covey.scheduler.fair_share import FairShareClient
@@ -54,7 +56,7 @@ class Scheduler:
 
     def validate(self) -> None:
         """Raises AssertionError if the tasks' states, their containers and the workers' resources disagree."""
-        self.table.validate(entry.position for streak in self._bad_workers.streaks.values() for entry in streak.held)
+        self.table.validate(entry.position for record in self._bad_workers.records.values() for entry in record.held)
         allocations: dict[int, Allocation] = {}
         tasks_by_slot = Counter[int]()
         for entry in self.table.running.values():
@@ -115,13 +117,20 @@ class Scheduler:
             case m.TimePassed():
                 if self.placer.feeder:
                     self.placer.feeder.on_time_passed(event.seconds)
-                self._bad_workers.on_time_passed(event.seconds)
+                self._bad_workers.on_time_passed(event.seconds, event.awaits_workers)
+                for resources in self.cluster.workers.values() if self.cluster.has_time_limits else ():
+                    resources.seconds_left -= event.seconds
                 if not (event.awaits_workers or table.is_paused or table.is_suspended):
                     table.age_unschedulable(event.seconds)
             case m.RunOpened():
                 self._is_open = True
             case m.WorkerAdded():
                 self._add_worker(event.worker)
+                if event.pinned:
+                    table.pins |= dict.fromkeys(event.pinned, event.worker.name)
+                    table.reconsider()
+                for position in event.returned:
+                    self._on_task_returned(position, restart="")
             case m.WorkerRemoved():
                 self._remove_worker(event.name, event.reason)
             case m.DeviceStateChanged():
@@ -167,19 +176,21 @@ class Scheduler:
         if entry.losses:
             lost = [each for each in entry.attempts if each.lost]
             attempt.notes += [f"attempt {each.number} does not count: {each.reason}" for each in lost]
-        is_error = attempt.verdict is Verdict.ERROR
-        is_watched = resources.worker.is_remote and not (
-            entry.task.gang or entry.task.test or entry.requirements.places
-        )
-        if is_error and is_watched and self._bad_workers.on_error(entry, resources):
+        is_watched = resources.worker.is_remote and not (entry.task.gang or entry.requirements.places)
+        is_watched = is_watched and not (entry.task.test and entry.task.test.group)
+        if is_watched and self._bad_workers.takes(entry, resources, event):
+            return None
+        if table.verdict(entry.position):  # failures that the detector has released have stopped the run
             return None
         if entry.task.is_retried_after(attempt) and not (entry.stop_reason or table.stop_reason):
             table.make_ready(entry.key)
-        elif not table.verdict(entry.position):  # errors that the detector released may have stopped the run
+        else:
             self._finalizer.finish_attempts(entry, event)
-        if self._bad_workers.streaks and is_watched and not is_error:  # last, or a stop would lose its children
-            self._bad_workers.on_other_verdict(entry, resources)
-        is_short = attempt.seconds < resources.prefetch.short and not (attempt.cached or is_error)
+        # This comes last, or a stop would lose the task's children.
+        if is_watched and not (attempt.cached or attempt.verdict in FAILURES):
+            self._bad_workers.on_success(entry, resources, attempt.verdict)
+        is_telling = not (attempt.cached or attempt.verdict is Verdict.ERROR)
+        is_short = is_telling and attempt.seconds < resources.prefetch.short
         return allocation.slot if is_short and may_keep_slot else None
 
     def _on_task_returned(self, position: int, restart: str) -> None:
@@ -203,6 +214,7 @@ class Scheduler:
     def _remove_worker(self, name: str, reason: str) -> None:
         if resources := self.cluster.remove(name, reason):
             self.placer.recall_from(resources)
+        self.table.pins = {id: worker for id, worker in self.table.pins.items() if worker != name}
         self._reconsider_if_unschedulable()
 
     def _remove_bad_worker(self, name: str, reason: str) -> None:

@@ -2,8 +2,9 @@
 
 import enum
 import heapq
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -75,7 +76,8 @@ class TaskEntry(Struct):
     members: list[Allocation] | None = None  # a gang's allocations by rank; `allocation` is the first
     losses: int = 0
     restarts: str = ""  # the `restart` of each discarded attempt; only tests with the same share a process
-    excluded_workers: frozenset[str] = frozenset()
+    excused: int = 0  # those of the losses that were failures, taken for its worker's fault
+    avoided: frozenset[str] = frozenset()  # the workers on which it has failed
     may_leave_group: bool = False  # for a test, once its batch has been split
     cleanups: Sequence[int] = ()  # the positions of the tests that must run once this one has started
 
@@ -136,12 +138,22 @@ class TaskTable:
         self.unfinished = len(matrix.positions()) - sum(position < matrix.extent for position in config.earlier)
         self.places = dict(config.work_places)
         """By a task's id, the worker that has its {work} or has listed its tests."""
+        self.set_aside: dict[str, set[str]] = {}  # by a task's name, the workers on which such tasks only fail
+        self.pins: dict[str, str] = {}  # by a task's id, the worker on whose host it lingers
         self.due_cleanups: set[int] = set()  # their positions; they run even after a stop
         self.lock_holders = Counter[str]()
         self.is_work_locked = False
         self.is_paused = False
         self.is_suspended = False
         self.stop_reason = ""
+
+    def put_first(self, positions: Collection[int]) -> None:
+        """Moves these tasks to the front of the run's order, before any has been looked at."""
+        rest = (position for position in self.config.order if position not in positions)
+        self._order = enumerate(itertools.chain(list(positions), rest))
+
+    def count(self, *states: TaskState) -> int:
+        return sum(map(self._states.count, states))
 
     def state(self, position: int) -> TaskState:
         return TaskState(self._states[position])
@@ -155,6 +167,12 @@ class TaskTable:
 
     def needs(self, position: int) -> Sequence[int]:
         return self.children[position].needs if position in self.children else self.config.source.needs(position)
+
+    def expected_seconds(self, entry: TaskEntry) -> float:
+        child = self.children.get(entry.position)
+        if child or entry.task.runner:
+            return (child and child.seconds) or 0.0
+        return self.config.expected.get(entry.task.id, 0.0)
 
     def lacks_lock(self, requirements: Requirements) -> str:
         """Returns a lock that a task cannot have now; empty if there is none."""
@@ -198,6 +216,7 @@ class TaskTable:
         """Makes a task ready whose last attempt does not count, since its worker or device was lost or at fault."""
         last = entry.attempts[-1]
         if not last.lost:
+            entry.excused += 1
             last.lost = True
             last.reason = f"on {last.worker}: {last.reason}"
         entry.losses += 1

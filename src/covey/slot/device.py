@@ -97,7 +97,7 @@ class DeviceWrapper:
                     p.RequestFailed(f"the service {service.name} needs a device, and the task has none")
                 )
             client = self._client(addresses.device if service.per_device else addresses.host)
-            request = p.StartService(service, values, addresses.root, start.files)
+            request = p.StartService(service, values, addresses.root, start.files, start.tree)
             values |= client.request(request, p.PlaceholderValues).values
         return values
 

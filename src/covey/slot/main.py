@@ -16,6 +16,7 @@ from covey.system.host import native
 from covey.system.processes import end_spared
 
 WRAPPERS: dict[str, Callable[[StartTask], object]] = {
+    "covey.slot.setup": lambda start: start.is_setup,
     "covey.slot.observation": lambda start: start.observation,
     "covey.slot.device": lambda start: start.daemons,
 }

@@ -42,7 +42,11 @@ class ObservingWrapper:
                 observer.close()
         if isinstance(finished, AttemptFinished):
             is_whole = runner.task.is_resident or not runner.start.batch
-            finished.observed = observer.report(order, finished.attempt, is_whole)
+            observed = finished.observed = observer.report(order, finished.attempt, is_whole)
+            if runner.start.work or runner.start.is_mirrored:
+                observed.lost_write = ""
+            elif observed.is_complete and not (runner.task.runner or observed.written_folders or observed.obstacle):
+                runner.workspace.shipped.is_untouched = True
         return finished
 
     def execute(self, inner: Callable[[Command], ProcessExit], command: Command) -> ProcessExit:
@@ -55,14 +59,23 @@ class ObservingWrapper:
         workspace = runner.workspace.values.get(WORKSPACE, b"")
         temporary = (config.environment | runner.task.command.env).get(b"TMPDIR") or b"/tmp"
         private = config.scratch_prefix, config.run_folder
-        return _places(runner.start.observation.checkout, workspace, private, temporary, config.store)
+        mirrored = tuple(config.mirrored if runner.start.is_mirrored else ())
+        return _places(runner.start.observation.checkout, workspace, mirrored, private, temporary, config.store)
 
 
 @functools.lru_cache(8)
-def _places(checkout: bytes, workspace: bytes, private: tuple[bytes, bytes], temporary: bytes, store: bytes) -> Places:
+def _places(
+    checkout: bytes,
+    workspace: bytes,
+    mirrored: tuple[bytes, ...],
+    private: tuple[bytes, bytes],
+    temporary: bytes,
+    store: bytes,
+) -> Places:
     scratch_prefix, run_folder = map(os.path.realpath, private)
     workspace = workspace and os.path.realpath(workspace)
-    return Places(checkout, workspace, (scratch_prefix, run_folder + b"/"), temporary, os.path.realpath(store))
+    copies = (workspace,) if workspace else mirrored
+    return Places(checkout, workspace, copies, (scratch_prefix, run_folder + b"/"), temporary, os.path.realpath(store))
 
 
 def wrapper(runner: AttemptRunner) -> ObservingWrapper:

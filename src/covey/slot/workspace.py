@@ -22,7 +22,7 @@ class Workspace:
 
     def __init__(self, needed: NeededFolders, shipped: ShippedFiles) -> None:
         self._needed = needed
-        self._shipped = shipped
+        self.shipped = shipped
         self.values: dict[str, bytes] = {}
 
     def prepare(self, start: StartTask, config: SlotConfig) -> Task:
@@ -34,20 +34,15 @@ class Workspace:
                     continue
                 if name in start.work:
                     self.values[name] = _work_folder(start, name, config)
+                elif name in start.setups:
+                    self.values[name] = os.path.join(config.work, start.setups[name])
                 elif name.startswith(NEEDS_PREFIX):
                     files = start.needed[name.removeprefix(NEEDS_PREFIX)]
                     self.values[name] = self._needed.folder(files, self.values.values())
                 elif "." in name:
                     self.values[name] = _value_without_device(name, self.values)
-                elif name == WORKSPACE and start.work:  # a build tree holds the paths of its sources
-                    owner = min(start.work, key=lambda each: each == WORK)
-                    folder = os.path.join(config.work, start.work[owner]) + b".files"
-                    if start.files is not None:
-                        owner = root_id(start.task.id) if start.task.runner else start.task.id
-                        update_lasting_copy(folder, start.files, config.store, owner)
-                    self.values[name] = folder
                 elif name == WORKSPACE:
-                    self.values[name] = self._shipped.folder(start.files or [])
+                    self.values[name] = self._shipped_folder(start, config)
                 else:
                     self.values[name] = b"%d" % start.cpus if name == "cpus" else _make_value(name, config)
         except OSError as error:
@@ -60,6 +55,22 @@ class Workspace:
         if task.judging.results and task.judging.results.file:
             task.judging.results.file = os.path.join(task.command.cwd, task.judging.results.file)
         return task
+
+    def _shipped_folder(self, start: StartTask, config: SlotConfig) -> bytes:
+        """Lays a task's shipped files out, and returns what is put before their original paths."""
+        owner = root_id(start.task.id) if start.task.runner else start.task.id
+        if start.is_mirrored:
+            if start.tree and not os.path.exists(mark := config.mirror + b"." + start.tree.digest.encode()):
+                update_lasting_copy(config.mirror, self.shipped.all_files(start), config.store, owner)
+                open(mark, "ab").close()
+            return b""
+        if not start.work:
+            return self.shipped.folder(start.files or [], start.tree, with_stand_ins=bool(start.observation))
+        build = min(start.work, key=lambda each: each == WORK)
+        folder = os.path.join(config.work, start.work[build]) + b".files"  # a build tree holds its sources' paths
+        if start.files is not None:
+            update_lasting_copy(folder, self.shipped.all_files(start), config.store, owner)
+        return folder
 
     def private_folders(self) -> list[bytes]:
         """Returns the folders that were made empty for this attempt."""

@@ -103,11 +103,13 @@ def _task_with_runner(id: str, fields: Fields, late: list[str], axes: Axes, poin
     task = build_task(id, Fields(others | {"run": run, "output": "merged"}), late, [], axes, point, place)
     task.command.argv = [*(program or task.command.argv), *args, *paths]
     task.runner = RunnerSpec(tests.kind, paths, program, args, tests.batch)
+    task.runner.has_build_tree = tests.has_build_tree and b"\0" not in b"".join([task.command.cwd, *paths])
+    task.runner.ships_suite = fields.inputs is None
     task.is_resident = tests.is_resident
     task.cache = task.is_observed = task.is_observed and tests.is_cacheable
     task.is_declared = False
     if fields.inputs is None:  # they matter only where files are shipped
-        task.inputs.append(glob_escape(axes.root_path) + b"/*")
+        task.inputs.insert(0, glob_escape(axes.root_path) + b"/*")
         task.inputs += [glob_escape(os.path.join(task.command.cwd, path)) for path in paths if b"\0" not in path]
         task.inputs = [each for each in task.inputs if os.path.normpath(each) != glob_escape(axes.root_path)]
     folders = [task.command.cwd] if b"\0" not in task.command.cwd else []

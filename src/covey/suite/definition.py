@@ -1,12 +1,12 @@
 """One entry under [tasks] or [checks], and how it becomes a task for each combination of values."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
 from covey.model.ids import task_id, unescape, without_repeat
 from covey.model.matrix import Point
-from covey.model.task import NEEDS_PREFIX, WORK, CaseRule, Task
+from covey.model.task import NEEDS_PREFIX, SETUP, WORK, CaseRule, Task
 from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.axes import Axes
@@ -14,12 +14,22 @@ from covey.suite.build import build_task
 from covey.suite.fields import DECLARED, FIELDS, AmountTemplate, Fields, parse_fields
 from covey.suite.place import Place
 from covey.suite.rules import Rule, RuleIndex, apply_rules
-from covey.suite.template import Placeholder, PlaceholderScope, axes_in, glob_escape, late_in, needs_in, placeholders_in
+from covey.suite.template import (
+    NAME,
+    Placeholder,
+    PlaceholderScope,
+    axes_in,
+    glob_escape,
+    late_in,
+    needs_in,
+    placeholders_in,
+)
 
 KEYS = (*FIELDS, "over", "rules", "needs")
 DEVICE_MISSING = 'it has no device, and would run on the host; add device = "KEY"'
 _GANG_ONLY_KEYS = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
 _NOT_FOR_TESTS = ("run", "stdin", "exit", "expect", "results", "metrics", "device", "gang")
+_SETUP_DEFAULTS = Fields({"timeout": 3600.0, "output": "merged"})
 _CHECK_DEFAULTS = Fields({"timeout": 30.0, "output": "merged"})
 
 
@@ -222,3 +232,18 @@ def parse_check(name: str, given: object, place: Place, axes: Axes) -> Task:
         raise place.error('the check has no command; add run = "..."')
     fields = _CHECK_DEFAULTS.merged(own)
     return build_task(name, fields, late_in(vars(fields)), case_rules=[], axes=axes, point={}, place=place)
+
+
+def parse_setup(name: str, given: object, place: Place, axes: Axes, earlier: Collection[str]) -> Task:
+    """Returns an entry of [setup] as a task, whose id is its placeholder's name. It may name the `earlier` ones."""
+    from covey.suite.typed import SetupTable
+
+    if not re.fullmatch(NAME, name):
+        raise place.error("a set-up's name is made of letters, digits, _ and -, and begins with a letter")
+    scope = PlaceholderScope((), ("root", "scratch", SETUP), setups=[*earlier, name])
+    own = Fields(parse_fields(place.table(given, list(SetupTable.__annotations__)), place, scope))
+    if not own.run:
+        raise place.error('the set-up has no command; add run = "..."')
+    fields = _SETUP_DEFAULTS.merged(own)
+    id = f"{SETUP}.{name}"
+    return build_task(id, fields, sorted({*late_in(vars(fields)), id}), case_rules=[], axes=axes, point={}, place=place)

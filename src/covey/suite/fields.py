@@ -57,6 +57,7 @@ class TestsTemplate(Struct):
     builds: bool
     is_resident: bool
     is_cacheable: bool
+    has_build_tree: bool
     config_files: list[str]
 
 
@@ -120,6 +121,7 @@ def _tests(value: object, place: Place, scope: PlaceholderScope) -> TestsTemplat
         builds=adapter.BUILDS,
         is_resident=adapter.RESIDENT,
         is_cacheable=adapter.CACHEABLE,
+        has_build_tree=adapter.HAS_BUILD_TREE,
         config_files=[*adapter.CONFIG_FILES],
     )
 

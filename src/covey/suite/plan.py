@@ -1,6 +1,7 @@
 """The plan of a run: a checked suite, a selection of its tasks, and the warnings about them."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
 from covey.suite.axes import Axes
-from covey.suite.definition import TaskDefinition, TaskSection, parse_check
+from covey.suite.definition import TaskDefinition, TaskSection, parse_check, parse_setup
 from covey.suite.fields import Fields
 from covey.suite.graph import NeedsGraph, in_order_of_needs
 from covey.suite.place import Place
@@ -24,7 +25,7 @@ from covey.suite.selection import select
 from covey.suite.suite import Suite, document_of
 from covey.suite.template import Template, axes_in
 
-_SECTIONS = ("axes", "defaults", "tasks", "checks", "devices", "services")
+_SECTIONS = ("axes", "defaults", "tasks", "checks", "setup", "devices", "services")
 _MAX_FIRST_WORDS = 1000
 
 
@@ -56,6 +57,10 @@ class Plan:
             from covey.suite.services import parse_services
 
             axes.scope.services = parse_services(document["services"], place / "services", suite.root, axes.sources)
+        setups: dict[str, Task] = {}
+        for name, given in (place / "setup").table(document.get("setup", {})).items():
+            setups[name] = parse_setup(name, given, place / "setup" / name, axes, earlier=setups)
+        axes.scope.setups = list(setups)
         self._defaults = TaskSection(document.get("defaults", {}), place / "defaults", axes)
         if not tasks:
             raise place.error('the suite has no task; add [tasks.NAME] with run = "..."')
@@ -75,6 +80,8 @@ class Plan:
 
         self.used_fields = {key for definition in selected for key in definition.used}  # the fields that some tasks set
         self.adds_children = any(definition.adds_children for definition in selected)
+        self.setups = self._setups_in_use(list(setups.values())) if setups else []
+        """The set-ups that the selected tasks may name, in their order."""
         self.has_tests = any(definition.has_tests for definition in selected)
         self.uses_work = any(definition.uses_work for definition in selected)
         self.has_gangs = "gang" in self.used_fields or self.adds_children
@@ -107,6 +114,13 @@ class Plan:
             unlinked[name].link(linked)
             linked[name] = unlinked[name]
         return linked
+
+    def _setups_in_use(self, setups: list[Task]) -> list[Task]:
+        named = {each.dotted for definition in self._selected for each in definition.placeholders() if each.is_late}
+        for setup in reversed(setups):
+            if setup.id in named:
+                named.update(setup.command.late)
+        return [setup for setup in setups if setup.id in named or self.adds_children]
 
     def _validate(self, definition: TaskDefinition) -> None:
         """Raises now what making a task could raise later, without making them all."""
@@ -141,7 +155,23 @@ class Plan:
         variants = _variants(each for each in self._selected if not each.sets_variable("PATH"))
         named = self._first_words([tool for fields in variants for tool in fields.tools or ()])
         tools = [self._axes.in_root(tool) if b"/" in tool else tool for tool in named]
-        return [tool for tool in tools if not tool.startswith(self.root + b"/")]
+        return [tool for tool in tools if not (tool.startswith(self.root + b"/") or b"\0" in tool)]
+
+    def largest_cpus(self) -> int:
+        """Returns the most `cpus` among the first tasks of each name."""
+        spaces = self.matrix.spaces
+        first = (
+            each.task(point)
+            for each in self._selected
+            for point in itertools.islice(points(spaces[each.name]), _MAX_FIRST_WORDS)
+        )
+        return max(1, max((task.demand.cpus for task in first), default=1)) if "cpus" in self.used_fields else 1
+
+    def runner_tasks(self) -> Iterator[Task]:
+        """Yields the selected tasks that list another runner's tests."""
+        for definition in self._selected:
+            if definition.has_tests:
+                yield from map(definition.task, points(self.matrix.spaces[definition.name]))
 
     def device_keys(self) -> list[str]:
         """Returns the keys of the devices that the selected tasks name, or that their children might."""

@@ -13,7 +13,7 @@ from covey.suite.files import read_toml
 from covey.suite.place import Place
 
 if TYPE_CHECKING:
-    from covey.suite.typed import AxisFields, CheckFields, ServiceFields, TaskFields, Word
+    from covey.suite.typed import AxisFields, CheckFields, ServiceFields, SetupFields, TaskFields, Word
 
 SUITE_FILE = "covey.toml"
 
@@ -46,6 +46,10 @@ class Suite:
     def check(self, name: str, run: str | Sequence[Word], **fields: Unpack[CheckFields]) -> Suite:
         """Adds a command that must pass on a worker before it gets tasks."""
         return self._add("checks", name, {"run": run, **fields})
+
+    def setup(self, name: str, run: str | Sequence[Word], **fields: Unpack[SetupFields]) -> Suite:
+        """Adds a command that fills the folder {setup.NAME} on each worker."""
+        return self._add("setup", name, {"run": run, **fields})
 
     def device(self, name: str, kind: str, **settings: object) -> Suite:
         """Declares a device, with the keys of a suite file."""

@@ -14,7 +14,7 @@ from covey.model import gang
 from covey.model.command import Quoting, Script, Substitution, late_mark
 from covey.model.device import Service
 from covey.model.errors import suggest
-from covey.model.task import LATE_NAMES, WORK
+from covey.model.task import LATE_NAMES, SETUP, WORK
 from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.place import Place
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from covey.suite.shell_traps import ShellTrap
 
 NAME = r"[^\W\d][\w-]*"
-BUILT_IN = ("root", "repeat", "needs", "device", "gang", WORK, *LATE_NAMES)
-RESERVED = (*(name for name in BUILT_IN if name != WORK), "case", "listed")
+BUILT_IN = ("root", "repeat", "needs", "device", "gang", WORK, SETUP, *LATE_NAMES)
+RESERVED = (*(name for name in BUILT_IN if name not in (WORK, SETUP)), "case", "listed")
 
 _NUMBERS = ("slot", "cpus", "repeat", "gang.sizes.", *(f"gang.{field}" for field in gang.GANG_NUMBER_FIELDS))
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
@@ -115,6 +115,7 @@ class PlaceholderScope(Struct):
     built_in: Collection[str] = BUILT_IN
     tasks: Collection[str] = ()
     services: Mapping[str, Service] = {}
+    setups: Collection[str] = ()
     traps: dict[object, tuple[CommandTemplate, ShellTrap]] = {}
     """The shell traps of the commands that tasks have been made from, each once."""
 
@@ -184,6 +185,11 @@ class PlaceholderScope(Struct):
             )
         if name == "needs" or (name == WORK and path):
             self.task(field, place)
+        elif name == SETUP:
+            if field not in self.setups:
+                raise place.error(
+                    f"{placeholder}: there is no [setup.{field or 'NAME'}]; {suggest(field, self.setups)}"
+                )
         elif name == "gang":
             if field not in gang.GANG_FIELDS and not (len(path) == 2 and path[0] == "sizes"):
                 raise place.error(f"{placeholder}: a gang has no field {field!r}; {suggest(field, gang.GANG_FIELDS)}")

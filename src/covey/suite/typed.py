@@ -191,6 +191,20 @@ class CheckTable(CheckFields):
     run: Annotated[Command, "It must exit with 0, or the worker is left out."]
 
 
+class SetupFields(TypedDict, total=False):
+    """The keywords of `Suite.setup`."""
+
+    env: Variables
+    timeout: Annotated[Time, "By default an hour."]
+    inputs: Annotated[Paths, "The files that it reads. It runs again when one of them changes."]
+
+
+class SetupTable(SetupFields):
+    """The keys of a set-up."""
+
+    run: Annotated[Command, "It fills the folder {setup.NAME}, and must exit with 0, or the worker is left out."]
+
+
 class ServiceFields(TypedDict, total=False):
     """The keys of a service. Those that a task has too are parsed as a task's."""
 
@@ -255,5 +269,6 @@ class SuiteFile(TypedDict, total=False):
     defaults: Annotated[TaskFields, "Fields for all tasks."]
     tasks: Annotated[Mapping[str, TaskFields], "Commands, each repeated over the axes that it names."]
     checks: Annotated[Mapping[str, Command | CheckTable], "Commands that must pass on a worker before it gets tasks."]
+    setup: Annotated[Mapping[str, SetupTable], "Commands that each fill a lasting folder on every worker."]
     devices: Annotated[Mapping[str, DeviceFields], "Boards, phones, simulators and emulators."]
     services: Annotated[Mapping[str, ServiceFields], "Long-running processes that tasks need."]

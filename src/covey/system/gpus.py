@@ -51,6 +51,18 @@ class VisibleGpus:
             return inner or outer
         return [outer[int(index)] for index in inner if index.isdigit() and int(index) < len(outer)]
 
+    def identities(self) -> list[str]:
+        """Returns for each entry a name that all of this host's processes have for that GPU."""
+        cards = [] if self._is_amd else _list_nvidia()
+        job = os.environ.get("SLURM_JOB_ID", "")  # whose GPUs may be numbered from 0, whichever they are
+        names = []
+        for entry in self.entries:
+            matching = [card for card in cards if card.startswith(entry)]
+            if entry.isdigit():
+                matching = cards[int(entry) :] or [f"{job} {entry}"]
+            names.append(f"gpu {os.uname().nodename} {(matching or [entry])[0]}")
+        return names
+
     def variables(self, indexes: Sequence[int]) -> dict[bytes, bytes]:
         """Returns the variables that show a task the GPUs at these indexes of `entries`."""
         own = ",".join(self.entries[index] for index in indexes)

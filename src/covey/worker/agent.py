@@ -20,15 +20,16 @@ from covey.model.text import escape_surrogates, signal_name, to_bytes
 from covey.model.verdict import Verdict
 from covey.model.worker import CLUSTER_PREFETCH, WorkerConfig
 from covey.protocol import worker as p
-from covey.protocol.slot import AttemptFinished, CancelTask, SlotConfig, SlotOrder, StartTask
+from covey.protocol.slot import AttemptFinished, CancelTask, PauseTask, SlotConfig, SlotOrder, StartTask, TasksReturned
 from covey.store.database import lasting_folders
 from covey.store.liveness import RunLock, store_lock
-from covey.system.helpers import discard_prefork
+from covey.system.helpers import close_connection, discard_prefork
 from covey.system.host import task_environment
 from covey.system.ipc import Channel
 from covey.system.limits import start_thread
 from covey.system.signals import catch_stop_signals
 from covey.worker import home, host
+from covey.worker.lingering import KEPT_SECONDS, POLL_INTERVAL, LingerRecords, remove_expired
 from covey.worker.runtime import WorkerRuntime
 from covey.worker.staging import FileStager
 
@@ -37,9 +38,13 @@ _MIN_TASK_SECONDS = 0.0005
 _DELAY_AFTER_TERM = 0.3  # a TERM that has killed a task may be on its way to the agent too
 
 
-def serve(fd: int, config: str) -> NoReturn:
+def serve_encoded(fd: int, config: str) -> NoReturn:
+    serve(fd, json.decode(config, type=WorkerConfig))
+
+
+def serve(fd: int, config: WorkerConfig) -> NoReturn:
     os.set_inheritable(fd, False)
-    agent = Agent(socket.socket(fileno=fd), json.decode(config, type=WorkerConfig))
+    agent = Agent(socket.socket(fileno=fd), config)
     try:
         with agent.cleanup:
             agent.run()
@@ -57,6 +62,7 @@ class Heartbeat(Struct):
     """
 
     timeout: float = p.HEARTBEAT_TIMEOUT
+    linger: float = 0.0
     next_ping: float = 0.0
     stop_at: float = math.inf
     is_suspended: bool = False
@@ -101,6 +107,9 @@ class Agent:
         self._probed: dict[int, tuple[p.HostProbed, dict[bytes, FileStamp]]] = {}  # by slot, from before its task
         self._stop_signal = 0
         self._has_reported_signal = False
+        self._is_dismissed = False
+        self._records: LingerRecords | None = None
+        self._mirrored: list[bytes] = []
 
     def run(self) -> None:
         catch_stop_signals(self._on_stop_signal)  # a batch system signals every process; slots end their own tasks
@@ -111,13 +120,46 @@ class Agent:
         while not channel.closed and (now := time.monotonic()) < self._heartbeat.stop_at:
             self._flush(now)
             if self._is_open:
-                for reply in self._runtime.wait(self._idle_seconds(now)):
-                    self._forward(reply)
+                self._serve_slots(self._idle_seconds(now))
             while not channel.closed and poller.poll(0 if self._is_open else 20):
                 for message in channel.receive():
                     self._on_message(message)
                 if not self._is_open:
                     break
+        if self._records and self._is_dismissed:
+            self._records.close_run()
+        elif self._records and self._is_open:
+            self._linger(self._records)
+
+    def _serve_slots(self, seconds: float) -> None:
+        for reply in self._runtime.wait(seconds):
+            self._forward(reply)
+        for news in self._records.poll(self.name) if self._records else ():
+            if isinstance(news, AttemptFinished):
+                self._forward(news)
+            else:
+                self._on_order(*news)
+
+    def _linger(self, records: LingerRecords) -> None:
+        """Goes on with the tasks that may, until they have ended or their time is up."""
+        signal.alarm(0)
+        slots = self._runtime.slots
+        slots.poller.unregister(self.channel.fd)
+        close_connection(self.channel.connection)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        records.give_up_adopted()
+        for slot in [slot for slot in records.running if not slots.queues.get(slot)]:  # it has not started
+            self._on_order(slot, CancelTask(records.running[slot].id, "covey is gone", at_once=True))
+            records.forget(slot)
+        for slot, queue in slots.queues.items():
+            for order in [] if slot in records.running else list(queue):
+                self._on_order(slot, CancelTask(order.task.id, "covey is gone", at_once=True))
+        while records.running and not (self._stop_signal or records.has_expired()):
+            self._serve_slots(POLL_INTERVAL)
+            self._outbox.clear()
+        time.sleep(max(0.0, self._not_before - time.monotonic()))
+        if self._stop_signal:
+            records.forget_failures()
 
     def _on_stop_signal(self, number: int) -> None:
         self._stop_signal = number
@@ -151,6 +193,8 @@ class Agent:
 
     def _forward(self, reply: p.WorkerReply) -> None:
         if not isinstance(reply, AttemptFinished):
+            if self._records and isinstance(reply, TasksReturned):
+                self._records.forget(reply.slot)
             self._reply(reply)
             return
         attempt = reply.attempt
@@ -161,6 +205,8 @@ class Agent:
         before = self._probed.pop(attempt.slot, None)
         if before and self._probe(attempt.slot, before[0].dependencies) == before:
             reply.host_parts = before[0].parts
+        if self._records:
+            self._records.on_finished(reply)
         prefetched = max(0, len(self._runtime.slots.queues.get(attempt.slot, ())) - 1)
         self._reply(reply, within=min(_MAX_REPLY_DELAY, prefetched * max(attempt.seconds, _MIN_TASK_SECONDS) / 2))
 
@@ -177,6 +223,8 @@ class Agent:
                 self._on_order(message.slot, message.order)
             case p.Ping():
                 self._renew(message.sent)
+                if self._records:
+                    self._records.renew()
             case p.FileChunk():
                 self._stager.transfers.on_chunk(message)
             case p.FetchChunk():
@@ -192,11 +240,12 @@ class Agent:
             case p.CleanUp():
                 signal.alarm(0)
                 result = home.clean(self._home, max_bytes=0, kinds=lasting_folders(message.shared, message.work))
+                remove_expired(self._home, kept_seconds=0)
                 result.devices = host.restore_devices(thoroughly=True)
                 self._reply(result)
                 self._renew(time.monotonic())
             case p.CloseRun():
-                self.channel.closed = True
+                self.channel.closed = self._is_dismissed = True
 
     def _on_order(self, slot: int, order: p.WorkerOrder) -> None:
         if isinstance(order, StartTask):
@@ -205,6 +254,8 @@ class Agent:
                 self._probed[slot] = self._probe(slot, order.dependencies)
         elif isinstance(order, CancelTask):
             self._cancelled.add((slot, order.id))
+        if self._records and self._is_for_earlier_agent(self._records, slot, order):
+            return
         if isinstance(order, SlotOrder):
             self._stager.send(slot, order)
         elif isinstance(order, p.ProbeHost):
@@ -212,9 +263,17 @@ class Agent:
         else:
             self._runtime.send(slot, order)
 
+    def _is_for_earlier_agent(self, records: LingerRecords, slot: int, order: p.WorkerOrder) -> bool:
+        if isinstance(order, StartTask):
+            return records.on_start(slot, order)
+        if isinstance(order, p.DropLingering):
+            records.drop(order.ids)
+            return True
+        return isinstance(order, CancelTask | PauseTask) and records.pass_on(slot, order)
+
     def _renew(self, since: float) -> None:
         self._heartbeat.renew(since)
-        seconds = self._heartbeat.kill_at - time.monotonic()
+        seconds = self._heartbeat.kill_at + self._heartbeat.linger - time.monotonic()
         signal.setitimer(signal.ITIMER_REAL, 0 if seconds == math.inf else max(0.01, seconds))
 
     def _probe(self, slot: int, dependencies: HostDependencies) -> tuple[p.HostProbed, dict[bytes, FileStamp]]:
@@ -226,7 +285,7 @@ class Agent:
 
     def _configure(self, message: p.ConfigureWorker) -> None:
         config = self._config.with_defaults(message.defaults)
-        self._heartbeat = Heartbeat(message.heartbeat_timeout)
+        self._heartbeat = Heartbeat(message.heartbeat_timeout, message.linger)
         self._runtime = WorkerRuntime(config, message.wants_gpus)
         self._home = home.home_of(config)
         worker = self._runtime.describe()
@@ -241,16 +300,24 @@ class Agent:
             interfaces=worker.interfaces,
             work_folders=home.work_folders(self._home, message.store_path),
             identity=host_identity(self._environment, message.checkout),
+            reached_at=config.reached_at,
+            seconds_left=host.seconds_left_in_job() if config.is_batch_job else None,
         )
+        if message.mirrored and not ready.sees_suite:
+            from covey.worker.mirror import enter_namespace
+
+            self._mirrored = message.mirrored
+            enter_namespace(message.mirrored, [self._home, self._runtime.scratch_root])
+        remove_expired(self._home, KEPT_SECONDS)
+        if message.linger:
+            self._records = LingerRecords(self._home, message.run_key, message.linger)
+            ready.lingering = self._records.find()
         self._reply(ready)
         self._renew(time.monotonic())
 
     def _open(self, order: p.OpenRun) -> None:
         cleanup = self.cleanup
-        restoring = start_thread(host.restore_devices)  # it may outlast the heartbeat timeout
-        cleanup.callback(restoring.join)
         cleanup.callback(home.clean, self._home, max_bytes=home.MAX_KEPT_BYTES)
-        cleanup.callback(signal.alarm, 0)
         cleanup.enter_context(store_lock(self._home))
         lock = RunLock(self._home, int.from_bytes(os.urandom(7)), self._runtime.scratch_root)
         cleanup.callback(lock.release)
@@ -267,6 +334,14 @@ class Agent:
             run_folder=to_bytes(lock.run_folder),
             prefetch_timeout=CLUSTER_PREFETCH.timeout,
         )
+        if self._mirrored:
+            from covey.worker.mirror import mount_mirror
+
+            config.mirror = cleanup.enter_context(mount_mirror(self._mirrored, lock.scratch_prefix))
+            config.mirrored = self._mirrored
+        restoring = start_thread(host.restore_devices)  # it may outlast the heartbeat timeout
+        cleanup.callback(restoring.join)
+        cleanup.callback(signal.alarm, 0)
         self._runtime.open(config, order.root)
         cleanup.callback(self._runtime.close)
         self._runtime.slots.poller.register(self.channel.fd, select.POLLIN)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -152,3 +153,15 @@ def folder_identity(folder: bytes) -> bytes:
         status = os.stat(folder)
         return b"%s %d %d" % (file.read(), status.st_dev, status.st_ino)
     return b""
+
+
+def seconds_left_in_job() -> float | None:
+    """Asks Slurm how long this process's job may still run. It is None without a limit, or without an answer."""
+    import subprocess
+
+    with contextlib.suppress(KeyError, OSError, subprocess.SubprocessError):
+        command = ["squeue", "--noheader", "--format=%L", "--jobs", os.environ["SLURM_JOB_ID"]]
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip()
+        if parts := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", answer):
+            return sum(int(part or 0) * unit for part, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))
+    return None

@@ -16,8 +16,10 @@ from covey.worker.slots import SlotPool, check_open_file_limit
 
 if TYPE_CHECKING:
     from covey.worker.daemons import DaemonPool
+    from covey.worker.gpus import GpuLocks
     from covey.worker.ports import PortReservations
 
+_GPU_INTERVAL = 0.02
 _WAKE_INTERVAL = 0.25
 
 
@@ -36,6 +38,7 @@ class WorkerRuntime:
         self._devices: list[Device] = []
         self._daemons: DaemonPool | None = None
         self._ports: PortReservations | None = None
+        self._gpu_locks: GpuLocks | None = None
         self._next_wake = 0.0
 
     def describe(self) -> Worker:
@@ -54,7 +57,11 @@ class WorkerRuntime:
         if type(order) is StartTask:
             if order.device or order.task.services:
                 order.daemons = self._daemon_pool().addresses_for(slot, order)
-            self.slots.send(slot, order)
+            if order.gpus and self._gpus and not self._gpu_locks:
+                from covey.worker.gpus import GpuLocks
+
+                self._gpu_locks = GpuLocks(self._gpus.identities(), self._config.purpose, self.slots.send)
+            (self._gpu_locks or self.slots).send(slot, order)
         elif isinstance(order, p.AcquireDevice):
             self._daemon_pool().start(slot, order.device)
         elif isinstance(order, p.ReleaseDevice):
@@ -65,13 +72,17 @@ class WorkerRuntime:
             self._ports = self._ports or PortReservations()
             self._ports.handle(slot, order)
         else:
-            assert not isinstance(order, p.ProbeHost), "an agent answers this, and a coordinator knows its own host"
-            self.slots.send(slot, order)
+            assert not isinstance(order, p.ProbeHost | p.DropLingering), "only an agent gets these, and keeps them"
+            (self._gpu_locks or self.slots).send(slot, order)
 
     def wait(self, seconds: float) -> Sequence[p.WorkerReply]:
         """Returns the replies that have come, after waiting at most so long for the first."""
         replies: list[p.WorkerReply] = list(self._ports.try_pending()) if self._ports else []
+        if self._gpu_locks and self._gpu_locks.waiting:
+            seconds = min(seconds, _GPU_INTERVAL)
         from_slots = self.slots.wait(0 if replies else seconds)
+        if self._gpu_locks:
+            replies += self._gpu_locks.update(lambda slot: not self.slots.queues.get(slot), self._slot_config.worker)
         if self._daemons:  # read after the slots, so that a device's failure comes before its task's
             replies += self._daemons.receive()
         if time.monotonic() > self._next_wake:
@@ -84,6 +95,8 @@ class WorkerRuntime:
     def close(self) -> None:
         """Returns once no process of the run is left, and the devices are as they were found."""
         self.slots.close()
+        if self._gpu_locks:
+            self._gpu_locks.close()
         if self._ports:
             self._ports.close()
         if self._daemons:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from covey.files.blobs import blob_path
+from covey.files.copies import read_tree
 from covey.files.transfers import FileTransfers
 from covey.model.attempt import FileEntry, error_attempt
 from covey.model.errors import RunError
@@ -30,6 +31,7 @@ class FileStager:
         self._reply = reply
         self._waiting: dict[int, list[tuple[StartTask, set[str]]]] = {}  # by slot, each with the digests that it lacks
         self._batch_ends: dict[int, EndBatch] = {}  # by slot; each must not overtake its batch
+        self._complete_trees: set[str] = set()
         store = config.store
         self.transfers = FileTransfers(store, reply, lambda digest: blob_path(store, digest), self._on_download_end)
 
@@ -50,7 +52,7 @@ class FileStager:
         elif order.files is None and not order.needed and slot not in self._waiting:
             self._runtime.send(slot, order)
         else:
-            self._waiting.setdefault(slot, []).append((order, self.transfers.fetch(_files(order))))
+            self._waiting.setdefault(slot, []).append((order, self.transfers.fetch(self._files(order))))
             self._start_ready_tasks()
 
     def _on_download_end(self, digest: str, error: OSError | None) -> None:
@@ -61,7 +63,7 @@ class FileStager:
                 missing.remove(digest)
                 if error:
                     queue.remove((start, missing))
-                    path = next(file.path for file in _files(start) if file.digest == digest)
+                    path = next(file.path for file in self._files(start, with_tree=True) if file.digest == digest)
                     reason = escape_surrogates(f"cannot ship {to_text(path)}: {error.strerror}")
                     attempt = error_attempt(start.attempt, reason, self._config.worker, slot)
                     self._reply(AttemptFinished(start.task.id, attempt))
@@ -69,7 +71,7 @@ class FileStager:
 
     def _start_ready_tasks(self) -> None:
         for slot, queue in list(self._waiting.items()):
-            while queue and not queue[0][1]:
+            while queue and not queue[0][1] and self._has_tree(*queue[0]):
                 start, _ = queue.pop(0)
                 self._runtime.send(slot, start)
             if not queue:
@@ -77,6 +79,16 @@ class FileStager:
         for slot in self._batch_ends.keys() - self._waiting.keys():
             self._runtime.send(slot, self._batch_ends.pop(slot))
 
+    def _has_tree(self, start: StartTask, missing: set[str]) -> bool:
+        """Says whether all files of a task's tree are here, or else fetches them as further `missing` ones."""
+        if start.tree and start.tree.digest not in self._complete_trees:
+            missing |= self.transfers.fetch(read_tree(self._config.store, start.tree.digest))
+            if not missing:
+                self._complete_trees.add(start.tree.digest)
+        return not missing
 
-def _files(start: StartTask) -> Iterator[FileEntry]:
-    return itertools.chain(start.files or (), *start.needed.values())
+    def _files(self, start: StartTask, with_tree: bool = False) -> Iterator[FileEntry]:
+        yield from itertools.chain(start.files or (), *start.needed.values())
+        if start.tree:
+            yield start.tree
+            yield from read_tree(self._config.store, start.tree.digest) if with_tree else ()

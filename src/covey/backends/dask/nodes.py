@@ -155,11 +155,13 @@ async def serve_worker(
     port: int | None = None,
     wait: float,
     log: Log,
+    name: int | None = None,
 ) -> None:
     """Runs `covey worker` until it is dismissed. After a lost connection it tries to join for `wait` seconds."""
     while True:
         current = join()
         options = {"local_directory": folder, "death_timeout": wait, "memory_limit": 0, "nthreads": 1, "port": port}
+        options["name"] = name
         own = _bracketed(host or _address_towards(current.address))
         worker = _DaskWorker(current.address, security=current.security(), host=own, protocol="tls", **options)
         worker.covey_config = config

@@ -3,15 +3,20 @@
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import json
 
-from covey.backends.spec import BACKENDS, BackendSpec
+from covey.backends.connections import ClusterRunConfig
+from covey.backends.spec import BACKENDS, BackendOptions, BackendSpec
 from covey.backends.transport import Transport
 from covey.model.errors import InputError, suggest
 from covey.system.extras import load_dask, require_extra
+
+_SUBMITTERS = {"slurm": "sbatch", "pbs": "qsub", "lsf": "bsub", "sge": "qsub"}
+_DEFAULT_MAX_WORKERS = 4
 
 
 class LocalDaskSpec(BackendSpec):
@@ -20,7 +25,7 @@ class LocalDaskSpec(BackendSpec):
     is_local = False
 
     @contextlib.contextmanager
-    def transport(self, heartbeat_timeout: float) -> Iterator[Transport]:
+    def transport(self, config: ClusterRunConfig) -> Iterator[Transport]:
         require_extra("dask", "distributed", "cryptography")
         from covey.backends.dask.local_cluster import local_cluster
 
@@ -30,7 +35,7 @@ class LocalDaskSpec(BackendSpec):
             from covey.backends.dask.transport import connected
 
             join = json.decode(wait_for_join_info(), type=JoinInfo)
-            with connected(join.address, join.security(), heartbeat_timeout) as transport:
+            with connected(join.address, join.security(), config.heartbeat_timeout) as transport:
                 yield transport
 
 
@@ -42,8 +47,8 @@ class DaskClusterSpec(BackendSpec):
     is_elastic = True
     on: Any
 
-    def __init__(self, on: object) -> None:
-        super().__init__(os.fspath(on) if isinstance(on, os.PathLike) else on)
+    def __init__(self, on: object, options: BackendOptions) -> None:
+        super().__init__(os.fspath(on) if isinstance(on, os.PathLike) else on, options)
         if isinstance(self.on, str):
             _check_address_or_file(self.on)
         elif not (hasattr(on, "security") and getattr(on, "scheduler", None)):
@@ -54,18 +59,18 @@ class DaskClusterSpec(BackendSpec):
         on = self.on if isinstance(self.on, str) else self.on.scheduler.address
         return ["--on", on if "://" in on else os.path.abspath(on)]
 
-    def transport(self, heartbeat_timeout: float) -> contextlib.AbstractContextManager[Transport]:
+    def transport(self, config: ClusterRunConfig) -> contextlib.AbstractContextManager[Transport]:
         require_extra("dask", "distributed")
         load_dask()
         from covey.backends.dask.nodes import JOIN_FILE, read_join
         from covey.backends.dask.transport import connected
 
         if not isinstance(self.on, str):
-            return connected(self.on.scheduler.address, self.on.security, heartbeat_timeout)
+            return connected(self.on.scheduler.address, self.on.security, config.heartbeat_timeout)
         if "://" in self.on:
-            return connected(self.on.rstrip("/"), None, heartbeat_timeout)
+            return connected(self.on.rstrip("/"), None, config.heartbeat_timeout)
         join = read_join(os.path.join(self.on, JOIN_FILE) if os.path.isdir(self.on) else self.on)
-        return connected(join.address, join.security(), heartbeat_timeout)
+        return connected(join.address, join.security(), config.heartbeat_timeout)
 
 
 def _check_address_or_file(on: str) -> None:
@@ -80,3 +85,41 @@ def _check_address_or_file(on: str) -> None:
         else:
             advice = "is the scheduler up?" if "." in on else suggest(on, BACKENDS)
         raise InputError(f"--on {on}: there is no such backend or file; {advice}")
+
+
+class BatchSystemSpec(BackendSpec):
+    """`--on slurm` and its like: a Dask cluster of the run's own, whose workers are jobs."""
+
+    is_local = False
+    is_on_this_host = False
+    is_elastic = True
+    startup_timeout = 0.0
+    worker_timeout = 300.0
+    takes = ("max_workers", "batch_option")
+
+    def __init__(self, on: object, options: BackendOptions) -> None:
+        super().__init__(on, options)
+        require_extra("slurm", "dask_jobqueue", "distributed", "cryptography")
+        for option in options.batch_option:
+            if not (option.startswith("-") and option.isprintable()):
+                raise InputError(f"--batch-option {option!r}: give one line that begins with -, as --partition=gpu")
+        if not shutil.which(program := _SUBMITTERS[str(on)]):
+            raise InputError(f"--on {on}: there is no {program} here; run covey on a host that can submit jobs")
+
+    def transport(self, config: ClusterRunConfig) -> contextlib.AbstractContextManager[Transport]:
+        from covey.backends.dask.batch import BatchConfig
+        from covey.backends.dask.batch_transport import batch_cluster
+
+        wanted = config.defaults
+        gpus = (
+            [f"--gres=gpu:{wanted.gpus}"] if self.on == "slurm" and isinstance(wanted.gpus, int) and wanted.gpus else []
+        )
+        jobs = BatchConfig(
+            system=str(self.on),
+            max_workers=self.options.max_workers or _DEFAULT_MAX_WORKERS,
+            options=[*gpus, *self.options.batch_option],
+            cores=wanted.slots or config.largest_cpus,
+            memory=wanted.memory,
+            logs=config.job_logs,
+        )
+        return batch_cluster(jobs, config.heartbeat_timeout)

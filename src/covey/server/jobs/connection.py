@@ -58,22 +58,22 @@ class ServerConnection:
     ) -> Iterator[BackendFactory]:
         """Yields the factory of this job's own agents. Files are always shipped, since none is the server's."""
         config = replace(workers.config.with_defaults(config), reports_interfaces=True)
+        run_config = ClusterRunConfig(
+            root=plan.root,
+            users_folder=bundle.users_folder if bundle else b"/",
+            defaults=config,
+            wants_gpus=True,
+            ship=True,
+            heartbeat_timeout=heartbeat_timeout(),
+            spare_slots=SPARE_SLOTS,
+            files=files,
+        )
         with contextlib.ExitStack() as stack:
             try:
                 spec = backend_spec(workers.on)
-                transport = stack.enter_context(spec.transport(heartbeat_timeout()))
+                transport = stack.enter_context(spec.transport(run_config))
             except CoveyError as error:
                 raise ClusterLost(str(error)) from None
-            run_config = ClusterRunConfig(
-                root=plan.root,
-                users_folder=bundle.users_folder if bundle else b"/",
-                defaults=config,
-                wants_gpus=True,
-                ship=True,
-                heartbeat_timeout=heartbeat_timeout(),
-                spare_slots=SPARE_SLOTS,
-                files=files,
-            )
 
             def attach(backend: ClusterBackend) -> None:
                 """Makes the server's messages about workers the backend's events, and its end the cluster's."""

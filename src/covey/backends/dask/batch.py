@@ -1,0 +1,245 @@
+"""The cluster of `--on slurm`: a process with a Dask scheduler, which submits jobs through dask-jobqueue.
+
+It lives as long as its standard input, and then cancels its jobs, so they also go if the coordinator is killed.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import os
+import shlex
+import sys
+import tempfile
+import time
+from importlib import import_module
+from typing import Any
+
+from msgspec import Struct, json
+
+from covey.model.errors import CoveyError, RunError
+from covey.model.text import count
+from covey.model.worker import WorkerConfig
+from covey.system.extras import load_dask, silence_libraries
+from covey.system.signals import run_until_signalled
+
+
+class BatchSystem(Struct):
+    """How covey uses one of dask-jobqueue's classes."""
+
+    job_class: str
+    status: str  # the command that prints something about a job, whose id is added, for as long as it is queued or runs
+    log_options: list[str]
+    memory_option: str  # what marks the line with the memory, which is left out unless that is given
+
+
+SYSTEMS = {
+    "slurm": BatchSystem("slurm.SLURMJob", "squeue -h -o %r -j", ["--output={}", "--no-requeue"], "--mem="),
+    "pbs": BatchSystem("pbs.PBSJob", "qstat", ["-j oe", "-o {}"], "\0"),
+    "lsf": BatchSystem("lsf.LSFJob", "bjobs -noheader -o stat", ["-o {}"], "#BSUB -M"),
+    "sge": BatchSystem("sge.SGEJob", "qstat -j", ["-j y", "-o {}"], "\0"),
+}
+_TICK = 0.1
+_MAX_FAILED_STARTS = 3
+_FIRST_STATUS_SECONDS = 2.0
+_MAX_STATUS_SECONDS = 30.0
+_JOIN_TIMEOUT = 30.0
+_ASSUMED_MEMORY_PER_CORE = 2 << 30
+_LOG_BYTES = 600
+
+
+class BatchConfig(Struct):
+    """What each job is to be."""
+
+    system: str
+    max_workers: int
+    options: list[str]
+    cores: int
+    memory: int | None
+    logs: bytes  # a folder that the nodes see
+
+
+class QueueOrder(Struct):
+    """A line to this process."""
+
+    backlog: int | None = None
+    release: str = ""
+    has_failed: bool = False
+
+
+class QueueStatus(Struct):
+    """A line from this process, after a first with the cluster's JoinInfo."""
+
+    waiting: str = ""
+    problem: str = ""  # for which the run cannot go on
+
+
+class _Job(Struct):
+    """A job that has been submitted."""
+
+    job: Any
+    log: str
+    status_due: float
+    status_interval: float = _FIRST_STATUS_SECONDS
+    reason: str = ""
+    has_joined: bool = False
+
+
+class JobPool:
+    """The jobs of one run, by the numbers with which their workers' names end."""
+
+    def __init__(self, config: BatchConfig, scheduler: Any, join: bytes) -> None:
+        self._config = config
+        self._system = SYSTEMS[config.system]
+        self._scheduler = scheduler
+        self._join = join
+        self._jobs: dict[int, _Job] = {}
+        self._numbers = itertools.count(1)
+        self._backlog = 1
+        self._failed_starts = 0
+        self._name = "covey-" + os.urandom(4).hex()
+
+    async def on_order(self, order: QueueOrder) -> None:
+        if order.backlog is not None:
+            self._backlog = order.backlog
+        number = order.release.rpartition("/")[2]
+        if number.isdecimal() and int(number) in self._jobs:
+            await self._cancel(int(number))
+            self._count_start(f"{order.release} is of no use" if order.has_failed else "")
+
+    async def adjust(self) -> QueueStatus:
+        """Submits or cancels one job if the backlog calls for that. Raises RunError."""
+        for worker in self._scheduler.workers.values():
+            if job := self._jobs.get(worker.name):
+                job.has_joined = True
+        for number, job in list(self._jobs.items()):
+            if not job.has_joined and time.monotonic() > job.status_due:
+                await self._look_at(number, job)
+        waiting = [number for number, job in self._jobs.items() if not job.has_joined]
+        wanted = math.ceil(self._backlog / self._config.cores)
+        if len(waiting) > wanted:
+            await self._cancel(waiting[-1])
+        elif len(waiting) < wanted and len(self._jobs) < self._config.max_workers:
+            await self._submit()
+        reasons = {job.reason for job in self._jobs.values() if not job.has_joined} - {"", "None"}
+        text = f"{count(len(waiting), 'job')} in the queue ({', '.join(sorted(reasons))})"
+        return QueueStatus(text if waiting and reasons else "")
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self._cancel, list(self._jobs)))
+
+    async def _submit(self) -> None:
+        config = self._config
+        number = next(self._numbers)
+        log = os.path.join(os.fsdecode(config.logs), f"{self._name}-{number}.out")
+        os.makedirs(config.logs, exist_ok=True)
+        module, _, name = self._system.job_class.partition(".")
+        import dask.config
+
+        job_class = getattr(import_module(f"dask_jobqueue.{module}"), name)
+        site = dask.config.get(f"jobqueue.{config.system}")
+        own = [option.format(shlex.quote(log)) for option in self._system.log_options]
+        skipped = [] if config.memory or site.get("memory") else [self._system.memory_option]
+        job = job_class(
+            cores=config.cores,
+            processes=1,
+            memory=config.memory or site.get("memory") or config.cores * _ASSUMED_MEMORY_PER_CORE,
+            job_name=self._name,
+            job_directives_skip=[*skipped, *site.get("job-directives-skip", ())],
+            job_extra_directives=[*own, *site.get("job-extra-directives", ()), *config.options],
+        )
+        # The join data has the cluster's key, so it is in the script, and on no command line.
+        worker = [sys.executable, "-c", "from covey.backends.dask.batch import work; work()", str(number)]
+        job._command_template = f"exec {shlex.join([*worker, str(config.cores)])} <<'END'\n{self._join.decode()}\nEND"
+        self._jobs[number] = _Job(job, log, time.monotonic() + _FIRST_STATUS_SECONDS)
+        try:
+            await asyncio.shield(job.start())
+        except (RuntimeError, ValueError, OSError) as error:
+            said = " ".join(str(error).rpartition("stderr:")[2].split())
+            raise RunError(f"{config.system} has rejected the job: {said}") from None
+
+    async def _cancel(self, number: int) -> None:
+        job = self._jobs.pop(number)
+        await job.job.close()
+        with contextlib.suppress(OSError):
+            os.unlink(job.log)
+
+    async def _look_at(self, number: int, job: _Job) -> None:
+        """Learns why a job waits, or that it has ended before its worker joined."""
+        job.status_interval = min(job.status_interval * 1.5, _MAX_STATUS_SECONDS)
+        job.status_due = time.monotonic() + job.status_interval
+        command = [*self._system.status.split(), job.job.job_id]
+        process = await asyncio.create_subprocess_exec(*command, stdout=-1, stderr=-1)
+        output, errors = (stream.decode(errors="replace").strip() for stream in await process.communicate())
+        if output not in ("", "DONE", "EXIT") or "contact" in errors or "timed out" in errors:  # the latter say nothing
+            job.reason = output if len(output.splitlines()) == 1 else ""
+            return
+        said = f"it left no {job.log}; the nodes must see that folder"
+        with contextlib.suppress(OSError), open(job.log, "rb") as file:
+            said = " ".join(file.read()[-_LOG_BYTES:].decode(errors="replace").split()) or "it printed nothing"
+        await self._cancel(number)
+        self._count_start(f"job {job.job.job_id} ended before its worker had joined: {said}")
+
+    def _count_start(self, failure: str) -> None:
+        self._failed_starts = self._failed_starts + 1 if failure else 0
+        if self._failed_starts >= _MAX_FAILED_STARTS and not any(job.has_joined for job in self._jobs.values()):
+            raise RunError(f"{self._failed_starts} jobs in a row gave no worker; {failure}")
+        if self._failed_starts >= _MAX_FAILED_STARTS:  # those that work go on, and get no successors that fail again
+            self._config.max_workers = max(1, len(self._jobs))
+
+
+def serve(config: str) -> None:
+    silence_libraries()
+    load_dask()
+    with tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
+        run_until_signalled(_serve(json.decode(config, type=BatchConfig), folder))
+    os._exit(0)
+
+
+async def _serve(config: BatchConfig, folder: str) -> None:
+    from covey.backends.dask import nodes
+
+    orders = asyncio.StreamReader()
+    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
+    join = nodes.new_join()
+    async with nodes.scheduler_for(join, folder, "0.0.0.0", 0) as scheduler:
+        pool = JobPool(config, scheduler, json.encode(join))
+        _say(join)
+        told = QueueStatus()
+        try:
+            while not orders.at_eof():
+                with contextlib.suppress(TimeoutError):
+                    if line := await asyncio.wait_for(orders.readline(), _TICK):
+                        await pool.on_order(json.decode(line, type=QueueOrder))
+                if not orders.at_eof() and (status := await pool.adjust()) != told:
+                    told = status
+                    _say(status)
+        except CoveyError as error:
+            _say(QueueStatus(problem=str(error)))
+            await pool.close()
+            await orders.read()
+        finally:
+            await pool.close()
+
+
+def _say(message: Struct) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, json.encode(message) + b"\n")
+
+
+def work() -> None:
+    """Runs a job's worker, with its number and cores in the arguments and the join data on standard input."""
+    silence_libraries()
+    load_dask()
+    from covey.backends.dask import nodes
+    from covey.worker.host import host_name
+
+    number, cores = map(int, sys.argv[1:])
+    join = json.decode(sys.stdin.buffer.read(), type=nodes.JoinInfo)
+    config = WorkerConfig(slots=cores, name=f"{host_name()}/{number}", is_batch_job=True)
+    with tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
+        serving = nodes.serve_worker(lambda: join, config, folder=folder, wait=_JOIN_TIMEOUT, log=print, name=number)
+        try:
+            run_until_signalled(serving)
+        except CoveyError as error:
+            sys.exit(str(error))

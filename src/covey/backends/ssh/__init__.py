@@ -1,0 +1,1 @@
+"""Reaches hosts through the ssh program, and sends covey along."""

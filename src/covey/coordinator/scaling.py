@@ -1,0 +1,84 @@
+"""Tells a batch system's queue how much work there is, and lets idle workers go."""
+
+from collections.abc import Callable
+
+from covey.backends.backend import WorkerLost
+from covey.backends.factory import BackendFactory
+from covey.model.events import Event, TasksWaiting
+from covey.scheduler import messages as m
+from covey.scheduler.scheduler import Scheduler
+from covey.scheduler.tasks import TaskState
+
+_INTERVAL = 0.5
+
+
+class JobScaler:
+    """The coordinator's part in asking for jobs. A worker may be idle for as long as one may be silent."""
+
+    def __init__(
+        self,
+        factory: BackendFactory,
+        scheduler: Scheduler,
+        handle: Callable[[m.SchedulerEvent], None],
+        emit: Callable[[Event], None],
+    ) -> None:
+        assert factory.job_queue
+        self._queue = factory.job_queue
+        self._idle_limit = factory.silence
+        self._scheduler = scheduler
+        self._handle = handle
+        self._emit = emit
+        self._seconds = _INTERVAL
+        self._idle: dict[str, float] = {}  # by a worker's name
+        self._used: set[str] = set()
+        self._released: set[str] = set()
+        self._told = ""
+
+    def on_time_passed(self, seconds: float) -> bool:
+        """Says whether tasks that no worker can take are to wait, since there is no worker at all."""
+        table = self._scheduler.table
+        workers = self._scheduler.cluster.workers
+        self._seconds += seconds
+        self._used.update(workers)
+        for name, resources in workers.items():
+            is_idle = resources.is_open and resources.cpus == resources.capacity.cpus
+            self._idle[name] = self._idle.get(name, 0.0) + seconds if is_idle else 0.0
+        if self._seconds >= _INTERVAL:
+            self._seconds = 0.0
+            self._queue.set_backlog(0 if table.is_paused or table.stop_reason else self._backlog())
+            self._release_idle()
+            if not workers and (jobs := self._queue.waiting_jobs()) and jobs != self._told:
+                self._told = jobs
+                self._emit(TasksWaiting("the run", jobs, 0))
+        return not workers
+
+    def on_worker_lost(self, lost: WorkerLost) -> bool:
+        """Ends a worker's job, and says whether it has been let go before, which is worth no warning."""
+        if lost.name in self._released:
+            return True
+        self._queue.release(lost.name, has_failed=lost.name not in self._used)
+        return False
+
+    def _backlog(self) -> int:
+        table = self._scheduler.table
+        cpus = table.unfinished - len(table.running)
+        cpus -= table.count(
+            TaskState.WAITING_ON_NEEDS, TaskState.WAITING_ON_CHILDREN, TaskState.PAUSED, TaskState.ERROR_HELD
+        )
+        waiting = {**table.queues, **{each: tasks.keys for each, tasks in table.unschedulable.items()}}
+        for requirements, keys in waiting.items():
+            members = max(1, requirements.shape.size) if requirements.shape else 1
+            cpus += len(keys) * (members * max(1, requirements.demand.cpus) - 1)
+        return cpus
+
+    def _release_idle(self) -> None:
+        table = self._scheduler.table
+        gathers_gang = any(each.shape for each in (*table.queues, *table.unschedulable))
+        has_hopeless = bool(table.unschedulable)  # which a worker that is there makes errors in time
+        for name in list(self._scheduler.cluster.workers):
+            is_needed = gathers_gang or name in table.places.values()
+            is_last = len(self._scheduler.cluster.workers) == 1
+            if self._idle[name] > self._idle_limit and not (is_needed or (has_hopeless and is_last)):
+                self._released.add(name)
+                self._handle(m.WorkerRemoved(name, "was let go"))
+                self._queue.release(name, has_failed=False)

@@ -1,0 +1,68 @@
+"""Sets a run's workers side by side: their verdicts in a table, and two of them as the sides of a diff."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from covey.model.errors import InputError, suggest
+from covey.model.ids import without_repeat
+from covey.model.result import record_of
+from covey.model.verdict import SEVERITY, Verdict
+from covey.reports.diff import ComparedResult, DiffSide
+from covey.reports.table import table
+from covey.reports.text import DIM, Palette, colour_of, printable
+from covey.store.run import Run, matrix_of, recorded_results
+
+WORKER = "worker"
+"""The name that stands for where a task ran, wherever an axis may, unless the run has an axis of that name."""
+
+
+def means_workers(run: Run, name: str) -> bool:
+    return name == WORKER and all(WORKER not in space.axes() for space in matrix_of(run).spaces.values())
+
+
+def _attempts(run: Run) -> Iterator[tuple[str, ComparedResult]]:
+    """Yields each attempt that has a verdict of its own with its worker, also one that was put down to that."""
+    for result in recorded_results(run):
+        for attempt in record_of(result).attempts:
+            has_ended = not attempt.lost or attempt.reason.startswith(f"on {attempt.worker}: ")
+            if has_ended and not (attempt.cached or attempt.verdict is Verdict.CANCELLED):
+                reason = attempt.reason.removeprefix(f"on {attempt.worker}: ")
+                yield (
+                    attempt.worker,
+                    ComparedResult(without_repeat(result.id), attempt.verdict, reason, attempt.seconds),
+                )
+
+
+def worker_lines(run: Run, paint: Palette) -> Iterator[str]:
+    """Yields a table of the attempts' verdicts by worker."""
+    counts: dict[str, Counter[Verdict]] = defaultdict(Counter)
+    for worker, attempt in _attempts(run):
+        counts[worker][attempt.verdict] += 1
+    columns = [verdict for verdict in Verdict if any(row[verdict] for row in counts.values())]
+    rows = [
+        [printable(name), *(f"{row[v]:,}" if row[v] else "." for v in columns)] for name, row in sorted(counts.items())
+    ]
+    return table(
+        [WORKER, *columns], rows, 1, paint, lambda head, cell: DIM if cell == "." else colour_of(Verdict(head))
+    )
+
+
+class WorkerSide(DiffSide):
+    """The tasks that ran on one worker, each at its worst there. Retries and --repeat bring a task to several."""
+
+    def __init__(self, run: Run, worker: str) -> None:
+        super().__init__(run)
+        self.label = f"{WORKER}={worker}"
+        self._worst: dict[str, ComparedResult] = {}
+        known: dict[str, None] = {}
+        for name, attempt in _attempts(run):
+            known[name] = None
+            earlier = self._worst.get(attempt.id)
+            if name == worker and not (earlier and SEVERITY[earlier.verdict] >= SEVERITY[attempt.verdict]):
+                self._worst[attempt.id] = attempt
+        if worker not in known:
+            raise InputError(f"{self.label}: no task of run {run.number} ran there; {suggest(worker, known)}")
+
+    def _of_run(self, run: Run) -> Iterator[ComparedResult]:
+        self.selection = self.label
+        return iter(self._worst.values())
