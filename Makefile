@@ -38,7 +38,9 @@ bench: frameworks
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/second_run.py
 	$(BIN)/python benchmarks/runners.py
+	$(BIN)/python benchmarks/cache.py
 	$(BIN)/python benchmarks/clusters.py
+	$(BIN)/python benchmarks/ssh.py
 	$(BIN)/python benchmarks/devices.py
 	$(BIN)/python benchmarks/gangs.py
 	$(BIN)/python benchmarks/server.py

@@ -101,7 +101,7 @@ class SimulatedCluster:
         self.slots, self.seconds = slots, seconds
 
     def pending_workers(self):
-        return len(self.events)
+        return [""] * len(self.events)
 
     def send(self, slot, order):
         queue = self.queues[slot]

@@ -11,6 +11,7 @@ from collections import deque
 import pytest
 from support import REPOSITORY, mpiexec, require, require_modules, schema_errors, wait_until
 from support.boards import declaration, free_port, sshd
+from support.hosts import this_machine
 from support.runners import verdicts
 
 import covey
@@ -177,6 +178,7 @@ def of_clusters(page):
     assert page.python(client, "print(run.ok)") == "True\n"
     page.spellings = {"mpiexec -n 9": shlex.join(mpiexec(2))}
     page.shell(0)
+    page.shell(None)
     recipes = re.findall(r"\S+\.sbatch", page.take("sh"))  # test_slurm.py runs them
     assert all((REPOSITORY / path).exists() for path in recipes)
 
@@ -363,8 +365,26 @@ def of_workers(page):
     page.files("#!/bin/sh\n", "train.sh")
     page.fixture("monkeypatch").setenv("COVEY_LABELS", "gpu=h100 os=linux")
     assert page.suite().run().status == 0
+    require("micromamba")
+    require_modules("uv")
+    page.files("import iniconfig", "train.py")
+    page.files("iniconfig", "requirements.txt")
+    page.files("[project]\nname = 'p'\nversion = '1'\ndependencies = ['iniconfig']", "pyproject.toml")
+    page.files("channels: [conda-forge]\ndependencies: [python=3.12, iniconfig]", "environment.yml")
+    subprocess.run(["uv", "lock", "--quiet"], check=True)
+    page.suite()
+    assert covey.run(ship=True).counts == {"pass": 3}
     page.files("#!/bin/sh\nexit 9", "bin/nvidia-smi")
     assert covey.check(page.suite("tasks.t.run = 'true'").folder)[0].checks["cuda"] == "exit status 9"
+    page.shell(0, None)
+
+
+def of_ssh(page):
+    page.files("lab1\n", "hosts.txt")
+    page.suite(text="tasks.t.run = 'true'")
+    page.spellings = {"me@": ""}
+    with this_machine(page.project, page.fixture("monkeypatch")):
+        page.shell(0, 0, 0)
 
 
 @pytest.mark.slow

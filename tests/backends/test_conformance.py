@@ -194,7 +194,18 @@ def test_the_environment_is_the_workers_own(anywhere):
     assert anywhere.task('run = ["env", "-0"]').status == 0
     seen = {entry.partition(b"=")[0].decode() for entry in anywhere.stdout("t").split(b"\0") if entry}
     seen -= {"COLUMNS", "LINES"}  # readline may set them in this process, unknown to os.environ
-    of_sshd = {"USER", "LOGNAME", "MAIL", "SHELL", "SHLVL", "PWD", "_", "SSH_CLIENT", "SSH_CONNECTION"}
+    of_sshd = {
+        "USER",
+        "LOGNAME",
+        "MAIL",
+        "SHELL",
+        "SHLVL",
+        "PWD",
+        "_",
+        "SSH_CLIENT",
+        "SSH_CONNECTION",
+        "SSH_ASKPASS_REQUIRE",
+    }
     assert seen - {*os.environ, "WORKER", *(of_sshd if "ssh" in anywhere.backend else ())} == {"COVEY_METRICS"}
     assert "TEST_MARK" in seen
 

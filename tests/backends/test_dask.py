@@ -65,7 +65,7 @@ def test_tasks_wait_for_workers_with_their_labels_to_join(project, cluster):
         tasks.lab = { run = "true", labels = "lab" }
     """)
     process = project.start_run()
-    assert b"0 slots" in process.stdout.readline()
+    assert process.stdout.readline() == b"Run 1: 3 tasks\n"
     assert b"waits up to 1m00s (--wait): no worker has joined" in process.stdout.readline()
     cluster.workers("a", options=["--label", "gpu=a100"])
     wait_until(lambda: "t[gpu=h100]: needs a worker with gpu=h100" in project.covey("status").out)

@@ -171,6 +171,9 @@ class Simulation:
             self.removed.add(instruction.event.name)
             self.bad_workers += 1
 
+    def on_Warn(self, instruction):
+        self.bad_workers += 1
+
     def on_EndRun(self, close):
         assert not self.closed
         assert not self.in_slots()

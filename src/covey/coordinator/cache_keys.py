@@ -35,7 +35,7 @@ from covey.system.host import task_environment
 
 DEFINITION_PART = "its definition"
 ENVIRONMENT_PART = "the environment"
-SHIPPED_PART = "whether its files are shipped"
+SHIPPED_PART = {"whether its files are shipped": b"yes"}
 _SET_DIGEST_BYTES = 64  # a part of this length is the hex digest of a ReadSet with its members
 
 VOLATILE_VARIABLES = """
@@ -111,7 +111,7 @@ class CacheKeyBuilder:
         key.parts |= key.of_host
         key.parts[JUDGING_PART] = JUDGING_REVISION
         if worker.gets_files:  # a task that sees only its own files may end otherwise than one that sees all
-            key.parts[SHIPPED_PART] = b"yes"
+            key.parts |= SHIPPED_PART
         key.digest = hashlib.sha256(self._encode(key.parts)).hexdigest()[:40]
         return key
 

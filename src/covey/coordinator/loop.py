@@ -84,7 +84,7 @@ class Coordinator:
 
             self._scaler = scaling.JobScaler(setup.backend, scheduler, self._handle, publisher.emit)
         self._returning: dict[str, float] = {}  # until when each lost worker is expected back
-        self._waiting: list[TasksWaiting] = []  # what is not worth saying while workers are about to join
+        self._has_untold_waits = False  # which are not worth saying while workers are about to join
         self._server = setup.server
         self._control_events = pending_events(setup.control)
         self._scheduler = scheduler
@@ -176,17 +176,19 @@ class Coordinator:
         awaits_workers = self._registry.is_busy()
         for event in self._registry.slow_setups() if awaits_workers else ():
             self._publisher.emit(event)
-        if self._waiting and not awaits_workers:
-            for event in self._waiting if self._scheduler.table.unschedulable else ():
-                self._publisher.emit(event)
-            self._waiting.clear()
-        awaits_workers |= any(deadline > time.monotonic() for deadline in self._returning.values())
+        if self._returning:
+            self._returning = {name: until for name, until in self._returning.items() if until > time.monotonic()}
+            awaits_workers |= bool(self._returning)
         if lingering := self._lingering:
             for away in lingering.expired():
                 self._attempts.end_as_lost(away.starts, f"the worker {away.worker.name} {away.cause}")
             awaits_workers |= bool(lingering.away)
         if self._scaler:
             awaits_workers |= self._scaler.on_time_passed(seconds)
+        if self._has_untold_waits and not awaits_workers:
+            self._has_untold_waits = False
+            for event in self._scheduler.unschedulable_tasks():
+                self._publisher.emit(event)
         self._handle(m.TimePassed(seconds, awaits_workers))
 
     def _apply_control_events(self) -> None:
@@ -216,8 +218,10 @@ class Coordinator:
             elif isinstance(instruction, m.MoveMember):
                 self._attempts.move_member(instruction)
             elif isinstance(instruction, m.EmitEvent) and not self._will_be_resumed:
-                if type(instruction.event) is TasksWaiting and (self._registry.is_busy() or self._scaler):
-                    self._waiting.append(instruction.event)
+                if type(instruction.event) is TasksWaiting and (
+                    self._registry.is_busy() or self._scaler or self._returning
+                ):
+                    self._has_untold_waits = True
                 else:
                     self._publisher.emit(instruction.event)
             elif isinstance(instruction, m.Warn):

@@ -1,15 +1,18 @@
 """Tells a batch system's queue how much work there is, and lets idle workers go."""
 
+import math
 from collections.abc import Callable
 
 from covey.backends.backend import WorkerLost
 from covey.backends.factory import BackendFactory
 from covey.model.events import Event, TasksWaiting
+from covey.model.task import Resources
 from covey.scheduler import messages as m
 from covey.scheduler.scheduler import Scheduler
 from covey.scheduler.tasks import TaskState
 
 _INTERVAL = 0.5
+_LOOKED_AT = [state for state in TaskState if state not in (TaskState.NEW, TaskState.DONE)]
 
 
 class JobScaler:
@@ -60,16 +63,20 @@ class JobScaler:
         return False
 
     def _backlog(self) -> int:
+        """Returns the cores of the further workers that the waiting tasks could fill."""
         table = self._scheduler.table
-        cpus = table.unfinished - len(table.running)
-        cpus -= table.count(
-            TaskState.WAITING_ON_NEEDS, TaskState.WAITING_ON_CHILDREN, TaskState.PAUSED, TaskState.ERROR_HELD
-        )
-        waiting = {**table.queues, **{each: tasks.keys for each, tasks in table.unschedulable.items()}}
+        workers = self._scheduler.cluster.workers.values()
+        capacity = next((each.capacity for each in workers), None)
+        cores = float(table.count(TaskState.READY) + table.unfinished - table.count(*_LOOKED_AT))
+        waiting = {each: keys for each, keys in table.queues.items() if not table.lacks_lock(each)}
+        # What no worker like the present ones could take calls for no further one, unless that is too few for a gang.
+        waiting |= {each: tasks.keys for each, tasks in table.unschedulable.items() if each.shape or not workers}
         for requirements, keys in waiting.items():
             members = max(1, requirements.shape.size) if requirements.shape else 1
-            cpus += len(keys) * (members * max(1, requirements.demand.cpus) - 1)
-        return cpus
+            cores += len(keys) * members * (_cores_taken(requirements.demand, capacity) if capacity else 1)
+        if any(each.shape for each in waiting):
+            cores -= sum(each.cpus for each in workers)
+        return max(0, math.ceil(cores))
 
     def _release_idle(self) -> None:
         table = self._scheduler.table
@@ -82,3 +89,13 @@ class JobScaler:
                 self._released.add(name)
                 self._handle(m.WorkerRemoved(name, "was let go"))
                 self._queue.release(name, has_failed=False)
+
+
+def _cores_taken(demand: Resources, capacity: Resources) -> float:
+    """Returns a worker's cores times the largest share of it that a task takes, such as of its GPUs."""
+    pairs = [
+        (demand.cpus or capacity.cpus, capacity.cpus),
+        (demand.gpus, capacity.gpus),
+        (demand.memory, capacity.memory),
+    ]
+    return capacity.cpus * max(needs / has for needs, has in pairs if has)

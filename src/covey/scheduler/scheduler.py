@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from covey.model.events import RunPaused, RunUnpaused, WorkerLeft
+from covey.model.events import RunPaused, RunUnpaused, TasksWaiting, WorkerLeft
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
@@ -13,7 +13,7 @@ from covey.scheduler.cluster import ClusterResources
 from covey.scheduler.placement import START_SECONDS, TaskPlacer
 from covey.scheduler.resources import Allocation
 from covey.scheduler.results import TaskFinalizer
-from covey.scheduler.tasks import TaskTable
+from covey.scheduler.tasks import TaskTable, position_of
 
 
 class Scheduler:
@@ -53,6 +53,16 @@ class Scheduler:
     def demand_update(self) -> DemandUpdate | None:
         """Returns what to tell the server's fair-share scheduler, once the events at hand have been handled."""
         return self._fair_share.demand_update() if self._fair_share and self._is_open and not self._has_ended else None
+
+    def unschedulable_tasks(self) -> list[TasksWaiting]:
+        """Returns an event for each kind of task that waits for a worker to join."""
+        table = self.table
+        return [
+            TasksWaiting(
+                table.id(position_of(tasks.keys[0])), self.cluster.why_never(each), table.config.worker_timeout
+            )
+            for each, tasks in table.unschedulable.items()
+        ]
 
     def validate(self) -> None:
         """Raises AssertionError if the tasks' states, their containers and the workers' resources disagree."""

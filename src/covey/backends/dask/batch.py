@@ -232,14 +232,15 @@ def work() -> None:
     silence_libraries()
     load_dask()
     from covey.backends.dask import nodes
+    from covey.worker.home import home_of
     from covey.worker.host import host_name
 
     number, cores = map(int, sys.argv[1:])
     join = json.decode(sys.stdin.buffer.read(), type=nodes.JoinInfo)
     config = WorkerConfig(slots=cores, name=f"{host_name()}/{number}", is_batch_job=True)
-    with tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
+    try:
+        folder = home_of(config)
         serving = nodes.serve_worker(lambda: join, config, folder=folder, wait=_JOIN_TIMEOUT, log=print, name=number)
-        try:
-            run_until_signalled(serving)
-        except CoveyError as error:
-            sys.exit(str(error))
+        run_until_signalled(serving)
+    except CoveyError as error:
+        sys.exit(str(error))

@@ -24,9 +24,10 @@ _OPTIONS = {
     "ServerAliveInterval": "10",  # so that the ssh of a killed coordinator ends although its link is dead
     "ClearAllForwardings": "yes",
     "RemoteCommand": "none",
+    "ControlMaster": "no",  # it uses a shared connection, but others must not come to depend on its own
 }
 _PYTHONS = (
-    '"$COVEY_PYTHON" python3 python3.14 python3.13 python3.12 python3.11 python "$HOME"/.local/bin/python3* '
+    '"$COVEY_PYTHON" python3 python3.14 python3.13 python3.12 python3.11 python "$HOME"/.local/bin/python3.?? '
     '"$HOME"/.pyenv/shims/python3 "$HOME"/*conda*/bin/python3 "$HOME"/miniforge3/bin/python3 /opt/homebrew/bin/python3'
 )
 _NO_PYTHON = 97
