@@ -48,7 +48,7 @@ class Project:
         else:
             self.libraries = [path for path in self.sources if "tests" not in path.relative_to(folder).parts]
             self.data = [path for path in files if path.is_relative_to(folder / "tests") and path.suffix != ".py"]
-            self.tests = ["--tests", "pytest=tests"]
+            self.tests = ["-j1", "--tests", "pytest=tests"]  # one of tomlkit's rewrites a file that others read
 
     def build(self):
         if self.is_cmake:

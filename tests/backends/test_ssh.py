@@ -368,11 +368,16 @@ def test_a_resume_says_that_tasks_may_run_twice_on_a_host_that_it_cannot_reach(p
     wait_until(lambda: is_quiet(project))
 
 
-def test_lingering_ends_in_time(project, lab, monkeypatch):
+@pytest.mark.parametrize("then", ["resume", "clean"])
+def test_lingering_ends_in_time(project, lab, monkeypatch, then):
     kill(project, start_long(project, lab, monkeypatch, linger="4"))
     time.sleep(1)
     assert not is_quiet(project)
     wait_until(lambda: is_quiet(project), 20)
-    assert project.covey("clean", "--on", "ssh:a").status == 0
-    assert not [*lab.home("a").glob(".cache/covey/a/lingering/*")]
     assert not [*(lab.folder / "a/tmp").iterdir()]
+    if then == "resume":
+        lab.write("a", "go", "")
+        assert "a had stopped t[n=1], t[n=2], as when --linger runs out" in project.run("--resume").out
+    else:
+        assert project.covey("clean", "--on", "ssh:a").status == 0
+    assert not [*lab.home("a").glob(".cache/covey/a/lingering/*")]

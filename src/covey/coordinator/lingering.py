@@ -87,7 +87,9 @@ class LingerTracker:
         adopted = []
         dropped = []
         for task in worker.lingering or ():
-            if attempts.get(task.id) == task.attempt:
+            if task.state == "stopped":
+                dropped.append(task)
+            elif attempts.get(task.id) == task.attempt:
                 self._returning.add(task.id)
                 adopted.append(task.id)
             elif self._is_wanted(task.id):
@@ -95,9 +97,13 @@ class LingerTracker:
                 adopted.append(task.id)
             else:
                 dropped.append(task)
-        if running := [readable_id(task.id) for task in dropped if task.is_running]:
+        if running := [readable_id(task.id) for task in dropped if task.state == "running"]:
             names = join_truncated(running, 5)
             self._warn(f"{worker.name} was still running {names}, which the run has gone on without; that is stopped")
+        stopped = [readable_id(task.id) for task in dropped if task.state == "stopped" and task.id not in self._known]
+        if stopped and self._may_have_lingered:
+            names = join_truncated(stopped, 5)
+            self._warn(f"{worker.name} had stopped {names}, as when --linger runs out, so that has run twice")
         return adopted, [task.id for task in dropped]
 
     def warnings(self, hosts: list[str]) -> list[str]:

@@ -6,22 +6,21 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
-from covey.backends.backend import Backend, BackendEvent, ClusterLost, WorkerLost
+from covey.backends.backend import Backend, BackendEvent, ClusterLost
 from covey.backends.factory import BackendFactory
 from covey.coordinator.attempts import AttemptTracker
 from covey.coordinator.control import Control, is_stop_pending, pending_events, suspend_this_process
 from covey.coordinator.events import DEVICE_FAILED, EventPublisher
+from covey.coordinator.membership import WorkerMembership
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import is_final
 from covey.coordinator.scheduler_log import SchedulerLog
 from covey.coordinator.workers import POLL_INTERVAL, WorkerRegistry
 from covey.model.device import DeviceState
-from covey.model.events import DeviceChanged, FilesMoved, Listener, TasksWaiting, WorkerJoined, WorkerLeft
+from covey.model.events import DeviceChanged, FilesMoved, Listener, TasksWaiting
 from covey.model.request import RunOptions
-from covey.model.text import count, duration, escape_surrogates, to_text
-from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
-from covey.protocol.worker import DeviceUpdate, DropLingering, GpusAwaited, WorkerWarning
+from covey.protocol.worker import DeviceUpdate, GpusAwaited, WorkerWarning
 from covey.scheduler import messages as m
 from covey.scheduler.placement import BATCH
 from covey.scheduler.scheduler import Scheduler
@@ -30,7 +29,6 @@ from covey.suite.plan import Plan
 
 if TYPE_CHECKING:
     from covey.coordinator.lingering import LingerTracker
-    from covey.coordinator.scaling import JobScaler
 
 _LOOK_UP_INTERVAL = 0.005
 _PUBLIC_DEVICE_STATES = {
@@ -76,15 +74,6 @@ class Coordinator:
         publisher: EventPublisher,
         lingering: "LingerTracker | None",
     ) -> None:
-        self._factory = setup.backend
-        self._lingering = lingering
-        self._scaler: JobScaler | None = None
-        if setup.backend.job_queue:
-            from covey.coordinator import scaling
-
-            self._scaler = scaling.JobScaler(setup.backend, scheduler, self._handle, publisher.emit)
-        self._returning: dict[str, float] = {}  # until when each lost worker is expected back
-        self._has_untold_waits = False  # which are not worth saying while workers are about to join
         self._server = setup.server
         self._control_events = pending_events(setup.control)
         self._scheduler = scheduler
@@ -103,6 +92,9 @@ class Coordinator:
             has_needs=lambda position: position in scheduler.table.children or bool(scheduler.table.needs(position)),
             is_cluster=setup.backend.is_cluster,
             lingering=lingering,
+        )
+        self._membership = WorkerMembership(
+            setup.backend, registry, scheduler, self._attempts, publisher, handle=self._handle, lingering=lingering
         )
         self._will_be_resumed = False  # by the server, so that attempts cut short now are neither stored nor reported
         self._end: m.EndRun | None = None
@@ -162,7 +154,8 @@ class Coordinator:
                 self._handle(m.WorkContinued())
             now = time.monotonic()
             if now > last_tick + POLL_INTERVAL:
-                self._on_time_passed(min(now - last_tick, 1.0))
+                seconds = min(now - last_tick, 1.0)
+                self._handle(m.TimePassed(seconds, self._membership.on_time_passed(seconds)))
                 last_tick = now
                 if scheduler.table.is_work_locked and work.try_lock():
                     self._handle(m.WorkLocked(False))
@@ -171,25 +164,6 @@ class Coordinator:
                 raise self._recorder.writer.failure
         wait_until_answers_are_read(run_folder)
         return self._end.stop_reason
-
-    def _on_time_passed(self, seconds: float) -> None:
-        awaits_workers = self._registry.is_busy()
-        for event in self._registry.slow_setups() if awaits_workers else ():
-            self._publisher.emit(event)
-        if self._returning:
-            self._returning = {name: until for name, until in self._returning.items() if until > time.monotonic()}
-            awaits_workers |= bool(self._returning)
-        if lingering := self._lingering:
-            for away in lingering.expired():
-                self._attempts.end_as_lost(away.starts, f"the worker {away.worker.name} {away.cause}")
-            awaits_workers |= bool(lingering.away)
-        if self._scaler:
-            awaits_workers |= self._scaler.on_time_passed(seconds)
-        if self._has_untold_waits and not awaits_workers:
-            self._has_untold_waits = False
-            for event in self._scheduler.unschedulable_tasks():
-                self._publisher.emit(event)
-        self._handle(m.TimePassed(seconds, awaits_workers))
 
     def _apply_control_events(self) -> None:
         while self._control_events:
@@ -218,10 +192,8 @@ class Coordinator:
             elif isinstance(instruction, m.MoveMember):
                 self._attempts.move_member(instruction)
             elif isinstance(instruction, m.EmitEvent) and not self._will_be_resumed:
-                if type(instruction.event) is TasksWaiting and (
-                    self._registry.is_busy() or self._scaler or self._returning
-                ):
-                    self._has_untold_waits = True
+                if type(instruction.event) is TasksWaiting:
+                    self._membership.on_tasks_waiting(instruction.event)
                 else:
                     self._publisher.emit(instruction.event)
             elif isinstance(instruction, m.Warn):
@@ -247,47 +219,7 @@ class Coordinator:
                 self._publisher.warn(event.text)
             case _:
                 self._registry.handle(event)
-        while self._registry.changes:
-            change = self._registry.changes.pop(0)
-            if isinstance(change, Worker):
-                self._add_worker(change)
-            else:
-                self._remove_worker(change)
-
-    def _add_worker(self, worker: Worker) -> None:
-        self._returning.pop(worker.name, None)
-        if worker.is_remote:
-            lacks = sorted(escape_surrogates(to_text(tool)) for tool in worker.lacks)
-            self._publisher.emit(WorkerJoined(worker.name, worker.capacity.cpus, lacks))
-        self._handle(self._with_lingering(worker, self._lingering) if self._lingering else m.WorkerAdded(worker))
-
-    def _with_lingering(self, worker: Worker, lingering: "LingerTracker") -> m.WorkerAdded:
-        """Settles what becomes of the tasks that a worker has found on its host, and of those that it has not."""
-        away = lingering.away.pop(worker.name, None)
-        starts = [start for start in away.starts if start.position in self._scheduler.table.running] if away else []
-        adopted, dropped = lingering.on_joined(worker, starts)
-        self._backend.send(worker.first_slot, DropLingering(dropped))
-        returned = self._attempts.take([start for start in starts if start.task.id in adopted])
-        self._attempts.end_as_lost(starts, f"the worker {worker.name} was lost, and came back without it")
-        return m.WorkerAdded(worker, adopted, [start.position for start in returned])
-
-    def _remove_worker(self, lost: WorkerLost) -> None:
-        is_released = self._scaler and self._scaler.on_worker_lost(lost)
-        is_told = lost.is_gone and self._registry.was_left_out(lost)
-        if lost.name not in self._registry.excluded and not (is_released or is_told):
-            self._publisher.emit(WorkerLeft(lost.name, lost.reason))
-        self._handle(m.WorkerRemoved(lost.name, lost.reason))
-        if lost.is_gone and (worker := self._registry.workers.pop(lost.name, None)):
-            if lost.may_return:
-                self._returning[lost.name] = time.monotonic() + self._factory.return_timeout
-            times = self._attempts.on_worker_lost(worker, lost.reason, lost.may_return)
-            long = [seconds for seconds in times if seconds > self._factory.silence]
-            if long and self._factory.linger == 0:
-                work = f"{count(len(long), 'task')} that had run for up to {duration(max(long))}"
-                self._publisher.warn(f"{lost.name} took {work} with it; with --linger, tasks outlast a connection")
-            if self._lingering and (away := self._lingering.away.get(lost.name)) and away.starts:
-                reason = f"it may be going on there, for up to {duration(self._factory.linger or 0)} (--linger)"
-                self._publisher.emit(TasksWaiting(f"each task of {lost.name}", reason, 0))
+        self._membership.apply_changes()
 
     def _on_cluster_lost(self, stop_reason: str) -> None:
         """Ends every attempt as lost, so that the record has those that were under way."""

@@ -58,6 +58,11 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
     """Executes a new run or the rest of a resumed one, and returns it once no process of it is left."""
     factory = setup.backend
     publisher = EventPublisher(setup.listener, setup.control)
+    is_stopping = functools.partial(is_stop_pending, setup.control)
+    tracker = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
+    work = WorkFolders(database.folder, plan.root)
+    if plan.setups:
+        work.name_setups(plan.setups, tracker.files)
     with contextlib.ExitStack() as stack:
         with database.explained():
             stack.enter_context(store_lock(database.folder))
@@ -70,12 +75,8 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         began = time.monotonic()
         if factory.is_cluster or plan.may_cache:
             stack.enter_context(rare_collections())
-        is_stopping = functools.partial(is_stop_pending, setup.control)
-        tracker = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
         stack.callback(tracker.close)
-        work = stack.enter_context(contextlib.closing(WorkFolders(database.folder, plan.root)))
-        if plan.setups:
-            work.name_setups(plan.setups, tracker.files)
+        stack.callback(work.close)
         resume = ResumeState()
         ended = None
         if resumed:
@@ -146,7 +147,8 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
                 coordinator.wait_for_workers(math.inf)
                 scheduler.table.put_first(lingering.first_positions)
             else:
-                coordinator.wait_for_workers(0 if plan.setups and not plan.has_gangs else factory.startup_timeout)
+                may_take_long = plan.setups and "gang" not in plan.used_fields
+                coordinator.wait_for_workers(0 if may_take_long else factory.startup_timeout)
             tasks = resume.run.tasks if resume.run else len(plan.matrix.positions())
             slots = factory.slots or publisher.peak_slots
             publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected, dict(resume.again)))
@@ -196,6 +198,8 @@ def _lasting_warnings(resumed: Run, request: RunRequest, is_on_server: bool) -> 
             yield f"it ran with {where} and --linger, so tasks that linger there may run twice, and may still run"
     elif _was_cut_short(resumed):
         yield AFTER_RESTART if is_on_server else AFTER_CRASH
+        if " ".join(before.placement).startswith("--on ssh:"):
+            yield "with --linger, they would have gone on, and the resume would have collected their results"
     yield from (each for each in resumed.warnings if each.startswith((AFTER_CRASH, AFTER_RESTART, DROPPED)))
 
 

@@ -34,7 +34,8 @@ class JobScaler:
         self._seconds = _INTERVAL
         self._idle: dict[str, float] = {}  # by a worker's name
         self._used: set[str] = set()
-        self._released: set[str] = set()
+        self._ended: set[str] = set()  # those whose jobs have been cancelled
+        self._released: set[str] = set()  # those of them that were not lost
         self._told = ""
 
     def on_time_passed(self, seconds: float) -> bool:
@@ -50,6 +51,10 @@ class JobScaler:
             self._seconds = 0.0
             self._queue.set_backlog(0 if table.is_paused or table.stop_reason else self._backlog())
             self._release_idle()
+            for name in self._used - workers.keys() - self._ended:  # it has been set aside
+                self._ended.add(name)
+                self._released.add(name)
+                self._queue.release(name, has_failed=True)
             if not workers and (jobs := self._queue.waiting_jobs()) and jobs != self._told:
                 self._told = jobs
                 self._emit(TasksWaiting("the run", jobs, 0))
@@ -59,6 +64,7 @@ class JobScaler:
         """Ends a worker's job, and says whether it has been let go before, which is worth no warning."""
         if lost.name in self._released:
             return True
+        self._ended.add(lost.name)
         self._queue.release(lost.name, has_failed=lost.name not in self._used)
         return False
 
@@ -86,6 +92,7 @@ class JobScaler:
             is_needed = gathers_gang or name in table.places.values()
             is_last = len(self._scheduler.cluster.workers) == 1
             if self._idle[name] > self._idle_limit and not (is_needed or (has_hopeless and is_last)):
+                self._ended.add(name)
                 self._released.add(name)
                 self._handle(m.WorkerRemoved(name, "was let go"))
                 self._queue.release(name, has_failed=False)

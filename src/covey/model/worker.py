@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -53,7 +54,7 @@ class LingeringTask(Struct):
     id: str
     attempt: int
     fingerprint: bytes
-    is_running: bool
+    state: Literal["running", "ended", "stopped"]  # the last without a result, as when its time was up
 
 
 class Worker(Struct):

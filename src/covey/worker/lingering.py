@@ -61,15 +61,16 @@ class LingerRecords:
         self._next_poll = 0.0
 
     def find(self) -> list[LingeringTask]:
-        """Returns the latest attempt of each task that earlier agents are running, or have the result of."""
+        """Returns the latest attempt of each task that earlier agents have a record of."""
         paths = [entry.path for entry in os.scandir(self._folder) if entry.name.endswith(".task")]
         records = [(record, path) for path in paths if (record := _read(path))]
         found = {}
         for record, path in sorted(records, key=lambda pair: pair[0].started):
             self.drop([record.id])
             self._others[record.id] = path
-            if record.finished or _is_locked(_lock_of(path)):
-                found[record.id] = LingeringTask(record.id, record.attempt, record.fingerprint, not record.finished)
+            task = found[record.id] = LingeringTask(record.id, record.attempt, record.fingerprint, "ended")
+            if not record.finished:
+                task.state = "running" if _is_locked(_lock_of(path)) else "stopped"
         return list(found.values())
 
     def renew(self) -> None:

@@ -109,11 +109,11 @@ class JobPool:
 
     async def adjust(self) -> QueueStatus:
         """Submits or cancels one job if the backlog calls for that. Raises RunError."""
-        for worker in self._scheduler.workers.values():
-            if job := self._jobs.get(worker.name):
-                job.has_joined = True
+        present = {worker.name for worker in self._scheduler.workers.values()}
         for number, job in list(self._jobs.items()):
-            if not job.has_joined and time.monotonic() > job.status_due:
+            if number in present:
+                job.has_joined = True
+            elif time.monotonic() > job.status_due:
                 await self._look_at(number, job)
         waiting = [number for number, job in self._jobs.items() if not job.has_joined]
         wanted = math.ceil(self._backlog / self._config.cores)
@@ -165,7 +165,7 @@ class JobPool:
             os.unlink(job.log)
 
     async def _look_at(self, number: int, job: _Job) -> None:
-        """Learns why a job waits, or that it has ended before its worker joined."""
+        """Learns why a job without a worker waits, or that it has ended."""
         job.status_interval = min(job.status_interval * 1.5, _MAX_STATUS_SECONDS)
         job.status_due = time.monotonic() + job.status_interval
         command = [*self._system.status.split(), job.job.job_id]
@@ -178,7 +178,7 @@ class JobPool:
         with contextlib.suppress(OSError), open(job.log, "rb") as file:
             said = " ".join(file.read()[-_LOG_BYTES:].decode(errors="replace").split()) or "it printed nothing"
         await self._cancel(number)
-        self._count_start(f"job {job.job.job_id} ended before its worker had joined: {said}")
+        self._count_start("" if job.has_joined else f"job {job.job.job_id} ended before its worker had joined: {said}")
 
     def _count_start(self, failure: str) -> None:
         self._failed_starts = self._failed_starts + 1 if failure else 0
