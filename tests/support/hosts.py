@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from support import missing, require, wait_until
 from support.boards import free_port
 from support.clusters import Network
@@ -59,7 +61,6 @@ def this_machine(project, monkeypatch):
     monkeypatch.setenv("COVEY_SSH", f"ssh -F {folder}/config")
     with _sshd(folder, folder, f"ListenAddress 127.0.0.1:{port}\nAcceptEnv *\nSetEnv HOME={folder}\n"):
         yield
-    wait_until(lambda: not project.processes("sshd"))
 
 
 class Lab:
@@ -89,9 +90,11 @@ class Lab:
         with self.stack:
             with contextlib.suppress(AssertionError):  # the project's own check names what is left
                 wait_until(lambda: all(each.uids().real != UID for each in self.project.processes()), 20)
-            for process in self.project.processes("sshd"):  # the session of a link that was cut
-                with contextlib.suppress(Exception):
-                    process.terminate()
+            for space in self.network.spaces.values():  # for the sessions of links that were cut
+                for pid in subprocess.check_output(["ip", "netns", "pids", space]).split():
+                    with contextlib.suppress(psutil.Error):
+                        if (process := psutil.Process(int(pid))).name().startswith("sshd"):
+                            process.terminate()
 
     def home(self, name):
         return self.folder / name / "home" / USER

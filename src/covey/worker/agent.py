@@ -146,7 +146,6 @@ class Agent:
         slots = self._runtime.slots
         slots.poller.unregister(self.channel.fd)
         close_connection(self.channel.connection)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         records.give_up_adopted()
         for slot in [slot for slot in records.running if not slots.queues.get(slot)]:  # it has not started
             self._on_order(slot, CancelTask(records.running[slot].id, "covey is gone", at_once=True))

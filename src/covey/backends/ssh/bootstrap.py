@@ -73,12 +73,16 @@ def _install(data: bytes, folder: str) -> None:
 def _serve(name: str) -> None:
     """Starts the agent in a session of its own, where it can outlast the connection, and relays for it."""
     ours, theirs = socket.socketpair()
+    errors, their_errors = os.pipe()  # sshd keeps a session open for as long as any process has its streams
     agent = os.fork()
     if not agent:
         ours.close()
+        os.close(errors)
         os.setsid()
         for fd in (0, 1):
             os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+        os.dup2(their_errors, 2)
+        os.close(their_errors)
         _become_agent(theirs, name)
     theirs.close()
     import signal
@@ -87,13 +91,16 @@ def _serve(name: str) -> None:
     threading.Thread(target=_forward_input, args=[ours], daemon=True).start()
     with contextlib.suppress(OSError):
         while True:
-            while not select.select([ours], [], [], _WAKE_INTERVAL)[0]:
+            ready = select.select([ours, errors], [], [], _WAKE_INTERVAL)[0]
+            if not ready:
                 os.kill(agent, signal.SIGCONT)  # a stopped agent's tasks would outlast the run
-            data = ours.recv(1 << 20)
-            if not data:
+            elif errors in ready:
+                os.write(2, os.read(errors, select.PIPE_BUF))
+            elif data := ours.recv(1 << 20):
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
+            else:
                 break
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
     os._exit(0)
 
 
