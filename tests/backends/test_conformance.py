@@ -394,7 +394,6 @@ def test_a_setup_runs_once_and_again_only_when_it_or_its_input_changes(anywhere)
         setup.base.run = "echo base >{setup.base}/made"
         [setup.env]
         run = "echo $WORD >>$LOG; cat version {setup.base}/made >{setup.env}/got; touch {setup.env}/of-$(cat version)"
-        inputs = "version"
         env.WORD = "first"
     """
     assert anywhere.suite(suite).run().status == 0

@@ -126,6 +126,12 @@ def test_a_rejected_job_stops_the_run_with_slurms_message(project, queue):
     assert "slurm has rejected the job: sbatch: error: invalid partition specified: none" in outcome.err
 
 
+def test_a_job_that_no_node_could_take_stops_the_run(project, queue):
+    outcome = project.suite("tasks.t.run = 'true'").run("-j8")
+    assert outcome.status == 3
+    assert "never start a job with 8 cores" in outcome.err
+
+
 def test_jobs_that_give_no_worker_stop_the_run_with_their_output(project, queue, monkeypatch):
     monkeypatch.setenv("DASK_JOBQUEUE__SLURM__JOB_SCRIPT_PROLOGUE", "['echo no such module; exit 1']")
     outcome = project.suite("tasks.t.run = 'true'").run()

@@ -1,13 +1,15 @@
 """`--on ssh:`, with real sshd hosts that have an account, a home and a Python of their own, and no route back."""
 
+import importlib.util
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
 
 import pytest
-from support import missing, require, wait_until
+from support import missing, require, require_modules, wait_until
 from support.hosts import UID, Lab
 from support.runners import verdicts
 from support.servers import Served
@@ -41,7 +43,7 @@ def git(project, *tracked):
 )
 def test_a_host_needs_nothing_whatever_its_shell_prints(project, lab, shell, start_up):
     (lab.folder / "banner").write_text("Authorised use only\n")
-    lab.write("a", start_up, "echo Welcome; printf 'no newline'\n")
+    lab.write("a", start_up, "echo Welcome; printf 'no newline'; timeout 0.2 cat\n")
     lab.start("a", shell, settings=f"Banner {lab.folder}/banner\n")
     on(project, "a")
     assert project.task("run = 'id -u; uname -n'").only["worker"] == "a"
@@ -163,14 +165,20 @@ def test_tracked_files_come_as_they_are_and_others_only_if_named(project, lab):
     os.unlink("gone")
     project.write("private.key", "ignored secret")
     project.write("notes", "untracked secret")
+    project.write("base.key", "an ignored baseline")
+    os.symlink("nowhere", "dangling")
     on(project, "a")
     outcome = project.suite("""
-        tasks.reads = { run = "test -L link; ! test -e gone; cat link src/same named; ls >/dev/null", inputs = "named" }
+        tasks.reads = { run = "test -L link; test -L dangling; test ! -e gone; cat link src/same named; ls >/dev/null", inputs = "named" }
         tasks.untracked.run = "! grep -q secret notes"
         tasks.ignored.run = "! grep -q secret private.key"
         tasks.search.run = "! grep -q secret *.key"
+        tasks.baseline.run = "if test -f base.key; then cmp link base.key; else cp link base.key; fi"
+        tasks.appended.run = "echo x >>private.key; ! grep -q secret private.key"
     """).run()
-    assert outcome.verdicts == {"reads": "pass", "untracked": "error", "ignored": "error", "search": "error"}
+    assert outcome.verdicts == {"reads": "pass"} | dict.fromkeys(
+        ["untracked", "ignored", "search", "baseline", "appended"], "error"
+    )
     assert (project.stdout("reads"), outcome.entries["reads"]["notes"]) == (b"newnewnamed", [])
     assert (
         outcome.entries["ignored"]["reason"]
@@ -195,8 +203,9 @@ def test_a_build_on_a_host_is_not_disturbed_by_one_here(project, lab):
     outcome = project.suite("""
         tasks.make.run = "make; ./m"
         tasks.cmake.run = "cmake -B build; cmake --build build; build/m"
+        tasks.anew.run = "rm -rf build m; cmake -B build; cmake --build build; build/m"
     """).run()
-    assert [task["exit_status"] for task in outcome.tasks] == [7, 7], outcome
+    assert [task["exit_status"] for task in outcome.tasks] == [7, 7, 7], outcome
 
 
 def cmake_project(project, build):
@@ -256,21 +265,43 @@ def test_a_host_that_lacks_a_module_is_found_and_its_failures_run_again(project,
     assert "fail -> pass" in project.covey("diff", "worker=a", f"worker={other}").out
 
 
-def test_a_full_disk_or_a_missing_program_is_not_the_tasks_fault(project, lab):
-    lab.start(
-        "a", before=f"mount -t tmpfs -o size=2m,mode=1777 none {lab.folder}/a/tmp; mount --bind /dev/null /usr/bin/tac"
+def test_tests_that_a_host_cannot_import_run_on_another(project, lab):
+    require_modules("pytest")
+    site = lab.folder / "site"
+    for module in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments"):
+        shutil.copytree(os.path.dirname(importlib.import_module(module).__file__), site / module)
+    shutil.copy(importlib.util.find_spec("py").origin, site)
+    lab.write("b", "only_b.py", "")
+    lab.start("a")
+    lab.start("b")
+    project.write(
+        "test_x.py", "import only_b, time\n" + "".join(f"def test_{n}(): time.sleep(0.2)\n" for n in range(8))
     )
+    on(project, "a,b")
+    outcome = project.suite(f"""
+        tasks.both = {{ run = "true", gang.size = 2 }}
+        [tasks.t]
+        tests = {{ pytest = "test_x.py", program = ["python3", "-m", "pytest"] }}
+        env.PYTHONPATH = "{site}:/home/lab"
+        needs = "both"
+    """).run()
+    assert [*verdicts(outcome).values()] == ["pass"] * 8, outcome
+
+
+@pytest.mark.parametrize("command", ["head -c 4M /dev/zero >{scratch}/f", "sh -c ~/tool"])
+def test_a_full_disk_or_a_missing_program_is_not_the_tasks_fault(project, lab, command):
+    lab.write("b", "tool", "true")
+    (lab.home("b") / "tool").chmod(0o755)
+    lab.start("a", before=f"mount -t tmpfs -o size=2m,mode=1777 none {lab.folder}/a/tmp")
     lab.start("b")
     on(project, "a,b")
-    outcome = project.suite("""
-        axes.n.range = [1, 6]
-        tasks.both = { run = "true", gang.size = 2 }
-        tasks.big = { run = "sleep 0.2; head -c $(({n} / 3 * 2))M /dev/zero >{scratch}/f", needs = "both" }
-        tasks.tool = { run = ["tac", "/dev/null"], over = "n", needs = "both" }
+    outcome = project.suite(f"""
+        axes.n = [1, 2]
+        tasks.both = {{ run = "true", gang.size = 2 }}
+        tasks.t = {{ run = "{command}", over = "n", needs = "both" }}
     """).run()
     assert outcome.status == 0, outcome
-    notes = " ".join(note for task in outcome.tasks for note in task["notes"])
-    assert "on a: " in notes
+    assert "does not count: on a: " in outcome.out
 
 
 LONG = (
@@ -348,6 +379,12 @@ def test_a_stop_reaches_an_adopted_task(project, lab, monkeypatch):
     process.send_signal(signal.SIGINT)
     assert {*project.finish(process).verdicts.values()} == {"cancelled"}
     assert not project.processes("sleep")
+
+
+def test_a_new_run_warns_of_what_lingers_from_an_earlier_one(project, lab, monkeypatch):
+    kill(project, start_long(project, lab, monkeypatch))
+    assert "a is still running t[n=1], t[n=2] of an earlier run" in project.task("run = 'true'").out
+    lab.write("a", "go", "")
 
 
 def test_a_changed_task_does_not_take_the_result_of_one_that_lingered(project, lab, monkeypatch):

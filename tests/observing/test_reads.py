@@ -134,6 +134,7 @@ def test_a_compilers_outputs_spoil_no_hit_and_a_header_does(project):
     [
         "! test -e mark || exit 1; touch mark",
         "! test -e mark || exit 1; echo text >mark",
+        "! test -e mark || exit 1; cp covey.toml mark",
         "mkdir once",
         "echo >>count; test $(wc -l <count) = 1",
         "n=$(cat n); echo $((n + 1)) >n; test $n = 0",

@@ -32,7 +32,7 @@ def needed_files(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> lis
         judging = task.judging
         named = (*task.inputs, b"", *command.stdin, *(entry.path for entry in judging.expect))
         key = named, command.cwd, host_dependencies(task).programs, judging.results and judging.results.file
-        if not task.skip and key not in seen:
+        if not task.skip and (key not in seen or task.reads_its_words):
             seen.add(key)
             own = Manifest()
             try:

@@ -85,6 +85,7 @@ class AttemptTracker:
         self._is_cluster = is_cluster
         self._backend = registry.backend
         self._worker_of = registry.worker_of
+        self._workers = registry.workers
         self._recorder = recorder
         self._must_stop = must_stop
         self._interface = interface
@@ -96,6 +97,7 @@ class AttemptTracker:
         """What comes of gangs, of cache hits, and of other orders that never reached a slot."""
         self._queues: dict[int, dict[str, m.StartAttempt]] = defaultdict(dict)  # by slot and id, the running one first
         self._inputs_of_tests: dict[str, list[bytes]] = {}  # by their parent's id
+        self._listed_on: dict[str, str] = {}  # likewise
         self._restarts = Restarts(recorder.tracker.checkout)
         self.look_ups: LookUps | None = None
         if recorder.cache:
@@ -269,7 +271,10 @@ class AttemptTracker:
             finished.host_parts = None
         if finished.observed:
             self._recorder.on_observed(start.task, finished.observed)
-        if finished.observed and (returned := self._restarts.discard(start.position, finished)):
+        returned = self._restarts.discard(start.position, finished) if finished.observed else None
+        if not returned and start.task.runner and not start.task.test and start.task.rerun and len(self._workers) > 1:
+            returned = self._restarts.relist(start.position, finished)
+        if returned:
             self._handle(returned)
         else:
             self._end_attempt(start, finished)
@@ -278,8 +283,10 @@ class AttemptTracker:
 
     def _end_attempt(self, start: m.StartAttempt, finished: AttemptFinished) -> None:
         task = start.task
-        if self._restarts.unobserved or self._restarts.missed:
+        if self._restarts.unobserved or self._restarts.missed or self._restarts.relisted:
             self._restarts.add_notes(start.position, finished.attempt)
+        if task.test and task.test.outcome and not finished.attempt.lost:
+            self._credit_listing(task.id, finished.attempt)
         if task.cache and not finished.attempt.cached:  # its files are read once more
             with StoppableWalks(self._must_stop):
                 event = self._recorder.on_attempt(start, finished, self._worker_of)
@@ -287,10 +294,19 @@ class AttemptTracker:
             event = self._recorder.on_attempt(start, finished, self._worker_of)
         if task.runner and not task.test:
             self._inputs_of_tests[task.id] = task.inputs
+            self._listed_on[task.id] = finished.attempt.worker
         if event.children and task.runner and self.look_ups:
             self.look_ups.of_tests(start, event)
         else:
             self._handle(event)
+
+    def _credit_listing(self, id: str, attempt: Attempt) -> None:
+        """Gives a result that a listing has decided to that listing's worker, on which it may depend."""
+        attempt.worker = self._listed_on[root_id(id)]
+        if attempt.verdict is Verdict.SKIP and len(self._workers) > 1 and "import" in attempt.reason:
+            attempt.notes.append(
+                f"it was skipped on {attempt.worker}, which listed the tests; no other worker tried it"
+            )
 
     def _on_returned(self, returned: TasksReturned) -> None:
         queue = self._queues[returned.slot]

@@ -1,8 +1,9 @@
-"""Discards an observed attempt that its observer has disturbed, or that has missed a shipped file."""
+"""Discards an attempt that its observer has disturbed, that has missed a shipped file, or a doubtful listing."""
 
 import re
 
 from covey.model.attempt import Attempt
+from covey.model.found_test import unpack_tests
 from covey.model.reads import Observation
 from covey.model.task import Task
 from covey.model.text import join_truncated
@@ -17,6 +18,7 @@ class Restarts:
     def __init__(self, checkout: bytes) -> None:
         self._checkout = checkout
         self.unobserved: dict[int, str] = {}  # each with what has disturbed it
+        self.relisted: dict[int, str] = {}  # each with the worker of its first listing
         self.missed: dict[int, list[str]] = {}
 
     def settle_observation(self, start: m.StartAttempt, order: StartTask, worker: Worker) -> None:
@@ -41,9 +43,23 @@ class Restarts:
             return m.TaskReturned(position, restart="unobserved")
         return None
 
+    def relist(self, position: int, finished: AttemptFinished) -> m.TaskReturned | None:
+        """Returns the scheduler's event if a listing has errors that may be its worker's, and no other has tried it."""
+        attempt = finished.attempt
+        if position in self.relisted or attempt.children not in finished.contents:
+            return None
+        if not any(
+            test.outcome and test.outcome.verdict.red for test in unpack_tests(finished.contents[attempt.children])
+        ):
+            return None
+        self.relisted[position] = attempt.worker
+        return m.TaskReturned(position, restart="elsewhere", avoids_worker=True)
+
     def add_notes(self, position: int, attempt: Attempt) -> None:
         if cause := self.unobserved.get(position):
             attempt.notes.append(f"it was started a second time, unobserved: {cause}")
+        if worker := self.relisted.get(position):
+            attempt.notes.append(f"it was listed a second time, since some tests could not be collected on {worker}")
         if missed := self.missed.pop(position, None):
             names = join_truncated(list(dict.fromkeys(missed)), 3)
             attempt.notes.append(f"it missed {names}, which covey then sent, and ran again; name that in `inputs`")

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _END_BYTES = 2000
 _NOT_FOUND_STATUS = 127
-_NO_ROOM = re.compile(rb"No space left on device|Disk quota exceeded")
+_WORKERS_FAULT = re.compile(rb"No space left on device|Disk quota exceeded|^the runner found it at first, but not")
 _SIGNAL_SPREAD = 0.25
 """The seconds that may pass between a signal to a whole job reaching a task, and reaching covey."""
 
@@ -163,12 +163,12 @@ class ResultRecorder:
 
 
 def _blames_worker(finished: AttemptFinished) -> bool:
-    """Says whether an attempt has failed for lack of a program, or of room on a disk."""
+    """Says whether an attempt has failed for lack of a program or a test's module, or of room on a disk."""
     attempt = finished.attempt
     ends = [finished.contents.get(each.digest, b"")[-_END_BYTES:] for each in (attempt.stderr, attempt.stdout) if each]
     text = b"\n".join([attempt.reason.encode(), *ends])
     is_unknown_command = attempt.exit_status == _NOT_FOUND_STATUS and re.search(rb"not found|No such file", text)
-    return bool(finished.lacked == "program" or is_unknown_command or _NO_ROOM.search(text))
+    return bool(finished.lacked == "program" or is_unknown_command or _WORKERS_FAULT.search(text))
 
 
 def _may_have_been_signalled(record: TaskRecord) -> bool:

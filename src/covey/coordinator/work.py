@@ -4,7 +4,7 @@ import os
 import re
 from typing import IO, TYPE_CHECKING
 
-from covey.files.inputs import Uncacheable, named_files
+from covey.files.inputs import Uncacheable, files_in_words
 from covey.model.errors import InputError
 from covey.model.result import TaskRecord
 from covey.model.task import Task
@@ -35,7 +35,7 @@ class WorkFolders:
 
         for setup in setups:
             try:
-                inputs = files.declared.of(setup, named_files(setup, files.disk))
+                inputs = files.declared.of(setup, files_in_words(setup, files.disk))
             except Uncacheable as error:
                 raise InputError(escape_surrogates(f"[{setup.id}]: {error}")) from None
             if inputs.unmatched:

@@ -1,6 +1,7 @@
 """Finds the files that a task has declared."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 
@@ -92,6 +93,18 @@ def task_files(task: Task, unmatched: list[bytes], files: InputFileSystem) -> It
         if not paths:
             unmatched.append(pattern)
     yield from judged_files(task)
+    yield from files_in_words(task, files)
+
+
+def files_in_words(task: Task, files: InputFileSystem) -> list[bytes]:
+    """Returns the plain files in its folder that the command of such a task names, other than after a >."""
+    if not task.reads_its_words:
+        return []
+    command = task.command
+    text = re.sub(rb">\s*\S+", b"", b" ".join(command.script.texts if command.script else command.argv))
+    paths = (os.path.join(command.cwd, word.lstrip(b"/")) for word in re.findall(rb"[^\s\0'\"=;|&()<]+", text))
+    absolute = re.findall(re.escape(command.cwd) + rb"/[^\s\0'\";|&()]+", text)
+    return sorted({os.path.normpath(path) for path in (*paths, *absolute) if files.is_plain_file(path)})
 
 
 def judged_files(task: Task) -> list[bytes]:

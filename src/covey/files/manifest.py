@@ -102,7 +102,7 @@ class ManifestBuilder:
         add_folders(path, files)
         if stat.S_ISDIR(status.st_mode):
             files.setdefault(path, FileEntry(path, _FOLDER))
-        elif is_tracked and stat.S_ISLNK(status.st_mode):
+        elif stat.S_ISLNK(status.st_mode) and (is_tracked or not os.path.isabs(os.readlink(path))):
             files[path] = FileEntry(path, stat.S_IFLNK, link=os.readlink(path))
         elif is_tracked:
             self._add_file(path, files)

@@ -76,15 +76,14 @@ class UnsentFiles:
             mode = self._disk.mode(path)
             if not mode or is_in_store(path.removeprefix(self._checkout)):
                 continue
+            ignored = git.ignored_part(path) if git and not read.is_decisive else b""
             if path.endswith(b"/.git") and self._disk is not THIS_HOST:  # which many tools try, and can do without
                 missed.note = "it looked for .git, which a server gets only if `inputs` names it"
-            elif git and git.ignored_part(path) and read.is_written and read.how != "opened":
-                continue  # it has made its own
-            elif git and git.ignored_part(path) in rebuilt:
-                missed.note = (
-                    f"it wrote in {self._label(git.ignored_part(path))} without what is there, which git ignores"
-                )
-            elif git and git.ignored_part(path) and read.how == "opened" and not self.builds_afresh(task):
+            elif ignored and read.is_written and read.how != "opened":
+                continue  # it has built its own
+            elif ignored in rebuilt:
+                missed.note = f"it built in {self._label(ignored)} without what is there, which git ignores"
+            elif ignored and read.how == "opened" and not self.builds_afresh(task):
                 missed.ignored.add(path)
                 missed.names.append(self._label(path))
             elif read.how == "listed":

@@ -75,6 +75,8 @@ class LookupInVain(Struct, array_like=True):
     own_names: list[bytes] = []
     """Of a listed folder, the names that the task has seen or written."""
     is_written: bool = False
+    is_decisive: bool = False
+    """Whether the task may have gone another way for it, and would not just have built it again."""
 
 
 class Observed(Struct, array_like=True):

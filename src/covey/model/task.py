@@ -128,6 +128,8 @@ class Task(Struct, omit_defaults=True):
     is_declared: bool = False
     """With `cache`: whether it has declared enough to be cached where they are not."""
     volatile_env: list[str] = []
+    reads_its_words: bool = False
+    """Whether each word of its command that is a plain file counts among its `inputs`, as for a set-up."""
 
     def essence(self) -> "Task":
         """Returns a copy without its limits and its use of the cache, on which a pass does not depend."""

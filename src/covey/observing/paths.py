@@ -29,6 +29,8 @@ _HARMLESS = re.compile(
 _COMPILED = re.compile(rb"(.*)/__pycache__/([^/.]+)\.[^/]*\.pyc")
 _DECIDING_PROGRAMS = re.compile(rb"(?:a|ba|da|k|mk|z)?sh|busybox|(?:python|pypy|perl|ruby|node|tclsh|lua)[\d.]*")
 """The programs that look at a file before they write it only if a script says so, unlike a linker or cp."""
+_BUILD_TOOLS = re.compile(rb"(?:.*-)?(?:g?make|ninja|cmake|cargo|rustc|rm|ar|ranlib|ld(?:\.\w+)?)(?:-[\d.]+)?")
+"""The programs that come to the same result with or without their earlier products."""
 
 
 class Look(enum.IntEnum):
@@ -60,6 +62,7 @@ class FileUse(Struct, gc=False):
     look: Look = Look.NONE
     write: Write = Write.NONE
     is_plain_output: bool = False  # whether its writer looks at what it replaces without deciding by that
+    is_decisive: bool = False  # whether a script has looked at it, or a program other than a build tool has read it
     entries: list[FolderEntry] | None = None  # of a listed folder
     listed_at: int = 0
 
@@ -292,6 +295,10 @@ class PathTracker:
         if look > use.look and use.write is not Write.REPLACE:
             use.look = look
             self.fresh[path] = use
+            if self._pid and not use.is_decisive and (look is not Look.CONTENT or self._is_copy(path)):
+                program = _program_of(self._pid)
+                is_read = look is Look.CONTENT and not _BUILD_TOOLS.fullmatch(program)
+                use.is_decisive = bool(is_read or _DECIDING_PROGRAMS.fullmatch(program))
             if status and look >= Look.STATUS and use.content is None:
                 self._on_first_read(use, status, look)
         return use
@@ -316,14 +323,17 @@ class PathTracker:
         if use.look is Look.CONTENT or (use.look is Look.STATUS and write is not Write.REPLACE):
             self.content_of(use)
         if write is Write.REPLACE and use.look:
-            use.is_plain_output = not _DECIDING_PROGRAMS.fullmatch(_program_of(self._pid))
+            use.is_plain_output = not (use.is_decisive or _DECIDING_PROGRAMS.fullmatch(_program_of(self._pid)))
         use.write = max(use.write, write)
         self.written[path] = use
         return use
 
 
 def _program_of(pid: int) -> bytes:
-    return os.path.basename(os.readlink(b"/proc/%d/exe" % pid))
+    try:
+        return os.path.basename(os.readlink(b"/proc/%d/exe" % pid))
+    except OSError:  # it has been killed
+        return b""
 
 
 def _is_plain_mkdir(pid: int) -> bool:

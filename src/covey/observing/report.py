@@ -88,13 +88,20 @@ class ReadReporter:
             path = use.path[len(places.workspace) :]
             was_stand_in = use.found_as and use.found_as.st_size and is_stand_in(use.found_as)
             if use.entries is not None:
-                yield LookupInVain(path, "listed", [*(entry.name for entry in use.entries), *self._own_names(use)])
+                yield LookupInVain(
+                    path,
+                    "listed",
+                    [*(entry.name for entry in use.entries), *self._own_names(use)],
+                    is_decisive=use.is_decisive,
+                )
             elif use.look is Look.CONTENT and (was_stand_in or not status):
-                yield LookupInVain(path, "opened" if status else "absent and opened", is_written=bool(use.write))
+                yield LookupInVain(
+                    path, "opened" if status else "absent and opened", [], bool(use.write), use.is_decisive
+                )
             elif not status and self._was_found(use):
-                yield LookupInVain(path, "absent", is_written=bool(use.write))
+                yield LookupInVain(path, "absent", [], bool(use.write), use.is_decisive)
             elif was_stand_in and use.write is not Write.REPLACE and not self._is_still_stand_in(use.path):
-                yield LookupInVain(path, "opened")  # it has touched it, so no later reader would know
+                yield LookupInVain(path, "opened", is_decisive=True)  # it has touched it, so no later reader would know
             elif was_stand_in and is_for_cache and use.look is Look.STATUS:
                 yield LookupInVain(path, "status")
 

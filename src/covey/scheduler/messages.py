@@ -102,6 +102,7 @@ class TaskReturned(Struct):
 
     position: int
     restart: str = ""  # how it is to start again, if it has started and its attempt is discarded
+    avoids_worker: bool = False
 
 
 class StopRequested(Struct):

@@ -121,6 +121,8 @@ class Scheduler:
         table = self.table
         match event:
             case m.TaskReturned():
+                if event.avoids_worker and (entry := table.running.get(event.position)) and entry.allocation:
+                    entry.avoided |= {entry.allocation.resources.worker.name}
                 self._on_task_returned(event.position, event.restart)
             case m.WorkLocked():
                 table.is_work_locked = event.is_locked
@@ -187,7 +189,7 @@ class Scheduler:
             lost = [each for each in entry.attempts if each.lost]
             attempt.notes += [f"attempt {each.number} does not count: {each.reason}" for each in lost]
         is_watched = resources.worker.is_remote and not (entry.task.gang or entry.requirements.places)
-        is_watched = is_watched and not (entry.task.test and entry.task.test.group)
+        is_watched = is_watched and not (entry.task.test and (entry.task.test.group or entry.task.test.outcome))
         if is_watched and self._bad_workers.takes(entry, resources, event):
             return None
         if table.verdict(entry.position):  # failures that the detector has released have stopped the run

@@ -246,4 +246,7 @@ def parse_setup(name: str, given: object, place: Place, axes: Axes, earlier: Col
         raise place.error('the set-up has no command; add run = "..."')
     fields = _SETUP_DEFAULTS.merged(own)
     id = f"{SETUP}.{name}"
-    return build_task(id, fields, sorted({*late_in(vars(fields)), id}), case_rules=[], axes=axes, point={}, place=place)
+    late = sorted({*late_in(vars(fields)), id})
+    task = build_task(id, fields, late, case_rules=[], axes=axes, point={}, place=place)
+    task.reads_its_words = True
+    return task

@@ -15,8 +15,9 @@ from covey.files.digests import DigestCache, FileStamp
 from covey.files.host_parts import HostParts, host_identity
 from covey.files.inputs import Uncacheable
 from covey.model.errors import CoveyError
+from covey.model.ids import readable_id
 from covey.model.task import HostDependencies
-from covey.model.text import escape_surrogates, signal_name, to_bytes
+from covey.model.text import escape_surrogates, join_truncated, signal_name, to_bytes
 from covey.model.verdict import Verdict
 from covey.model.worker import CLUSTER_PREFETCH, WorkerConfig
 from covey.protocol import worker as p
@@ -29,7 +30,7 @@ from covey.system.ipc import Channel
 from covey.system.limits import start_thread
 from covey.system.signals import catch_stop_signals
 from covey.worker import home, host
-from covey.worker.lingering import KEPT_SECONDS, POLL_INTERVAL, LingerRecords, remove_expired
+from covey.worker.lingering import KEPT_SECONDS, POLL_INTERVAL, LingerRecords, of_other_runs, remove_expired
 from covey.worker.runtime import WorkerRuntime
 from covey.worker.staging import FileStager
 
@@ -146,7 +147,7 @@ class Agent:
         slots = self._runtime.slots
         slots.poller.unregister(self.channel.fd)
         close_connection(self.channel.connection)
-        records.give_up_adopted()
+        records.on_coordinator_gone()
         for slot in [slot for slot in records.running if not slots.queues.get(slot)]:  # it has not started
             self._on_order(slot, CancelTask(records.running[slot].id, "covey is gone", at_once=True))
             records.forget(slot)
@@ -308,6 +309,9 @@ class Agent:
             self._mirrored = message.mirrored
             enter_namespace(message.mirrored, [self._home, self._runtime.scratch_root])
         remove_expired(self._home, KEPT_SECONDS)
+        if others := of_other_runs(self._home, message.run_key):
+            names = join_truncated([*map(readable_id, others)], 5)
+            self._reply(p.WorkerWarning(f"{self.name} is still running {names} of an earlier run, with --linger"))
         if message.linger:
             self._records = LingerRecords(self._home, message.run_key, message.linger)
             ready.lingering = self._records.find()

@@ -5,6 +5,7 @@ for another agent's task is a file beside its record, and a task whose record is
 """
 
 import contextlib
+import glob
 import hashlib
 import os
 import time
@@ -47,7 +48,7 @@ class LingerRecords:
     """One agent's part in its run's folder."""
 
     def __init__(self, home: str, run_key: bytes, seconds: float) -> None:
-        self._folder = os.path.join(home, _TOP, hashlib.sha256(run_key).hexdigest()[:16])
+        self._folder = _folder_of(home, run_key)
         self._seconds = seconds
         self._name = os.urandom(8).hex()
         os.makedirs(self._folder, exist_ok=True)
@@ -126,7 +127,10 @@ class LingerRecords:
             if record and record.finished and record.finished.attempt.verdict is not Verdict.PASS:
                 self.forget(slot)
 
-    def give_up_adopted(self) -> None:
+    def on_coordinator_gone(self) -> None:
+        """Leaves the adopted tasks to their own agents, and marks this one for other runs to see."""
+        self._lock.write(b"alone")
+        self._lock.flush()
         for slot in self._adopted:
             del self.running[slot], self._paths[slot]
         self._adopted.clear()
@@ -177,12 +181,26 @@ class LingerRecords:
         yield finished
 
 
+def of_other_runs(home: str, run_key: bytes) -> list[str]:
+    """Returns the tasks that linger here without a coordinator, from other runs of the same store."""
+    own = _folder_of(home, run_key)
+    paths = glob.glob(glob.escape(own.rpartition("-")[0]) + "-*/*.task")
+    locked = (path for path in paths if os.path.dirname(path) != own and _is_locked(_lock_of(path)))
+    records = (_read(path) for path in locked if os.path.getsize(_lock_of(path)))
+    return sorted(record.id for record in records if record and not record.finished)
+
+
 def remove_expired(home: str, kept_seconds: float) -> None:
     """Removes the folders of the runs whose time to linger ended so long ago."""
     with contextlib.suppress(OSError):
         for entry in os.scandir(os.path.join(home, _TOP)):
             if time.time() > max(_deadline_of(entry.path), entry.stat().st_mtime) + kept_seconds:
                 remove_tree(os.fsencode(entry.path))
+
+
+def _folder_of(home: str, run_key: bytes) -> str:
+    store, _, run = run_key.rpartition(b"/")
+    return os.path.join(home, _TOP, "-".join(hashlib.sha256(part).hexdigest()[:12] for part in (store, run)))
 
 
 def _deadline_of(folder: str) -> float:

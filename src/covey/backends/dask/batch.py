@@ -8,10 +8,12 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import shlex
 import sys
 import tempfile
 import time
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -39,6 +41,8 @@ SYSTEMS = {
     "lsf": BatchSystem("lsf.LSFJob", "bjobs -noheader -o stat", ["-o {}"], "#BSUB -M"),
     "sge": BatchSystem("sge.SGEJob", "qstat -j", ["-j y", "-o {}"], "\0"),
 }
+_NEVER_STARTS = re.compile(r"Partition(?:Config|TimeLimit)|BadConstraints|Invalid(?:Account|QOS)|\w+Max\w+PerJob\w*")
+"""Slurm's reasons for which a job that it has taken waits for ever."""
 _TICK = 0.1
 _MAX_FAILED_STARTS = 3
 _FIRST_STATUS_SECONDS = 2.0
@@ -138,7 +142,8 @@ class JobPool:
 
         job_class = getattr(import_module(f"dask_jobqueue.{module}"), name)
         site = dask.config.get(f"jobqueue.{config.system}")
-        own = [option.format(shlex.quote(log)) for option in self._system.log_options]
+        pattern = log.replace("%", "%%") if config.system == "slurm" else log
+        own = [option.format(shlex.quote(pattern)) for option in self._system.log_options]
         skipped = [] if config.memory or site.get("memory") else [self._system.memory_option]
         job = job_class(
             cores=config.cores,
@@ -173,6 +178,10 @@ class JobPool:
         output, errors = (stream.decode(errors="replace").strip() for stream in await process.communicate())
         if output not in ("", "DONE", "EXIT") or "contact" in errors or "timed out" in errors:  # the latter say nothing
             job.reason = output if len(output.splitlines()) == 1 else ""
+            if _NEVER_STARTS.fullmatch(job.reason):
+                wanted = " ".join([count(self._config.cores, "core"), *self._config.options])
+                advice = "lower -j or --memory, or change --batch-option"
+                raise RunError(f"{self._config.system} will never start a job with {wanted} ({job.reason}); {advice}")
             return
         said = f"it left no {job.log}; the nodes must see that folder"
         with contextlib.suppress(OSError), open(job.log, "rb") as file:
@@ -190,6 +199,7 @@ class JobPool:
 
 def serve(config: str) -> None:
     silence_libraries()
+    warnings.simplefilter("ignore")  # such as Dask's that it has no route to the internet
     load_dask()
     with tempfile.TemporaryDirectory(prefix="covey-dask-") as folder:
         run_until_signalled(_serve(json.decode(config, type=BatchConfig), folder))

@@ -91,7 +91,7 @@ def _serve(name: str) -> None:
     threading.Thread(target=_forward_input, args=[ours], daemon=True).start()
     with contextlib.suppress(OSError):
         while True:
-            ready = select.select([ours, errors], [], [], _WAKE_INTERVAL)[0]
+            ready = select.select([ours.fileno(), errors], [], [], _WAKE_INTERVAL)[0]
             if not ready:
                 os.kill(agent, signal.SIGCONT)  # a stopped agent's tasks would outlast the run
             elif errors in ready:

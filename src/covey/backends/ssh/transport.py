@@ -35,6 +35,8 @@ _LINK_FAILED = 255
 _MAX_KEPT_OUTPUT = 4096
 _KEEPALIVE_INTERVAL = 1.0
 _EXIT_TIMEOUT = 2.0
+_LOGIN_TIMEOUT = 17.0  # which is more than ConnectTimeout, and less than a worker may be silent
+_READY = "covey is ready"
 _LASTING_PROBLEMS = {
     r"Host key verification failed": "its host key is unknown or has changed; check it with: ssh {host}",
     r"Permission denied \(|Too many authentication": (
@@ -103,7 +105,8 @@ class SshTransport(t.StreamTransport):
                     self.add(connection, session.stream)
                 self.events.put(t.DataReceived(connection, data))
         closed = session.finish(connection, has_spoken=connection in self.streams)
-        closed.reason = problem or closed.reason
+        if problem:
+            closed = t.ConnectionClosed(connection, problem)
         if session.is_unwanted:
             self.events.put(t.ConnectionClosed(connection, ""))
         else:
@@ -145,15 +148,9 @@ class _Session:
         """Has the host start an agent, and sends what it lacks for that. Raises OSError and RunError."""
         call = f"main({self.host!r}, {self._marker!r}, {packages.package_names()!r})"
         source = Path(__file__).with_name("bootstrap.py").read_bytes() + call.encode()
+        self._line_after(_READY)  # until then a shell's start-up file might take the input
         self.stream.sendall(b"%08d%s" % (len(source), source))
-        while not (greeting := re.search(rb"%s (.*)\n" % self._marker.encode(), self._noise)):
-            data = self.read()
-            if not data:
-                raise ConnectionError
-            self._noise = self._noise[-_MAX_KEPT_OUTPUT:] + data
-        self._unread = self._noise[greeting.end() :]
-        self._noise = b""
-        words = greeting[1].decode(errors="replace").split()
+        words = self._line_after(self._marker).split()
         if missing := words[4:]:
             is_sent = threading.Event()
             start_thread(_repeat, keep_alive, is_sent)
@@ -167,11 +164,25 @@ class _Session:
             finally:
                 is_sent.set()
 
-    def read(self) -> bytes:
-        """Waits for output, and returns nothing at its end."""
+    def _line_after(self, marker: str) -> str:
+        """Reads up to a marker, and returns the rest of its line. Raises OSError and RunError."""
+        while not (found := re.search(rb"%s(.*)\n" % marker.encode(), self._noise)):
+            data = self.read(_LOGIN_TIMEOUT)
+            if not data:
+                raise ConnectionError
+            self._noise = self._noise[-_MAX_KEPT_OUTPUT:] + data
+        self._unread = self._noise[found.end() :]
+        self._noise = b""
+        return found[1].decode(errors="replace")
+
+    def read(self, seconds: float | None = None) -> bytes:
+        """Waits for output, and returns nothing at its end. Raises RunError if none comes in time."""
         data, self._unread = self._unread, b""
         while not data:
-            ready = [fd for fd, _ in self._poller.poll()]
+            ready = [fd for fd, _ in self._poller.poll(seconds and seconds * 1000)]
+            if not ready:
+                cause = "a start-up file there may wait for input, or start another shell"
+                raise RunError(f"its login runs no command; {cause}. Try: ssh {self.host} true")
             if self._stderr.fileno() in ready and not self._read_errors():
                 self._poller.unregister(self._stderr)
             if self.stream.fileno() in ready:
@@ -227,7 +238,8 @@ def _remote_command() -> str:
     sh, csh and fish all take it alike, since within its quotes it has no newline, backslash or exclamation mark.
     """
     read = "sys.stdin.buffer.read"
-    code = f"import sys; sys.version_info < (3, 11) and sys.exit({_NO_PYTHON}); exec({read}(int({read}(8))))"
+    code = f"import sys; sys.version_info < (3, 11) and sys.exit({_NO_PYTHON}); "
+    code += f'print("{_READY}", flush=True); exec({read}(int({read}(8))))'
     # Python 2 exits with 2 for -I, and a shim without its Python with 127.
     script = (
         f'for p in {_PYTHONS}; do command -v "$p" >/dev/null || continue; "$p" -I -S -X utf8 -c "$0"; '

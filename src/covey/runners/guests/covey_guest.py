@@ -42,7 +42,10 @@ def outcome(verdict: str, reason: str = "", output: str = "", is_shared: bool = 
     return {"verdict": verdict, "reason": text(reason), "output": text(output), "is_shared": is_shared}
 
 
-NOT_FOUND = outcome("error", "the runner found it at first, but not when it was started again; are its names stable?")
+NOT_FOUND = outcome(
+    "error",
+    "the runner found it at first, but not when it was started again; are its names stable, and its imports there?",
+)
 
 
 def serve(
