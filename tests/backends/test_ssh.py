@@ -1,5 +1,6 @@
 """`--on ssh:`, with real sshd hosts that have an account, a home and a Python of their own, and no route back."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -270,6 +271,9 @@ def test_tests_that_a_host_cannot_import_run_on_another(project, lab):
     site = lab.folder / "site"
     for module in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments"):
         shutil.copytree(os.path.dirname(importlib.import_module(module).__file__), site / module)
+    for name in ("pytest", "pluggy"):  # which look up their own versions
+        (site / f"{name}.dist-info").mkdir()
+        (site / f"{name}.dist-info/METADATA").write_text(importlib.metadata.distribution(name).read_text("METADATA"))
     shutil.copy(importlib.util.find_spec("py").origin, site)
     lab.write("b", "only_b.py", "")
     lab.start("a")

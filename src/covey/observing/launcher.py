@@ -32,6 +32,8 @@ class Launcher:
         self.listener: Listener | None = None
         self._attributes = _attributes(default_signals)
         self._arguments: tuple[object, ...] = ()
+        self._environment: Mapping[bytes, bytes] = {}  # the last task's, which the next mostly has too
+        self._variables = _strings([])
         self._error = 0
         self._requests = os.pipe()
         self._replies = os.pipe()
@@ -64,8 +66,10 @@ class Launcher:
         _libc.posix_spawn_file_actions_init(actions)
         for target, source in streams.items():
             _libc.posix_spawn_file_actions_adddup2(actions, source, target)
-        variables = _strings([name + b"=" + value for name, value in environment.items()])
-        self._arguments = ctypes.byref(pid), program, actions, self._attributes, _strings(argv), variables
+        if environment != self._environment:
+            self._environment = dict(environment)
+            self._variables = _strings([name + b"=" + value for name, value in environment.items()])
+        self._arguments = ctypes.byref(pid), program, actions, self._attributes, _strings(argv), self._variables
         os.sched_setaffinity(self._thread.native_id or 0, os.sched_getaffinity(0))
         gc.disable()  # or a finalizer might run in the thread
         try:

@@ -14,6 +14,7 @@ from typing import Any
 from covey.model.found_test import FoundTest, Outcome
 from covey.model.text import to_bytes
 from covey.model.verdict import SEVERITY, Verdict
+from covey.runners.guests.covey_guest import NOT_FOUND
 from covey.runners.interface import Host, Process, Runner, RunnerError, outcome_of_ending
 
 GUESTS = os.path.join(os.path.dirname(os.fsencode(__file__)), b"guests")
@@ -26,6 +27,7 @@ class ResidentRunner(Runner):
 
     RESIDENT = True
     CACHEABLE = True
+    _has_found_a_test = False
     SEVERAL_PATHS = True
 
     def __init__(self, host: Host) -> None:
@@ -81,6 +83,7 @@ class ResidentRunner(Runner):
             outcome.seconds = host.clock() - started
             return outcome
         outcome = _outcome(reply)
+        self._has_found_a_test |= reply != NOT_FOUND
         outcome.output = self._process.take_output() + outcome.output
         outcome.seconds = host.clock() - started
         following = host.following()  # the slot may have had to give the expected one to another
@@ -95,7 +98,8 @@ class ResidentRunner(Runner):
         if not following and not self._process.has_ended:
             host.limit_for_loading()
             self.close()
-            if self._process.stopped or self._process.exit_status != 0:
+            has_failed = self._process.stopped or self._process.exit_status != 0
+            if has_failed and self._has_found_a_test:  # or that only says again that it could collect none
                 _merge(outcome, outcome_of_ending(self._process, " at the end of the runner's session"))
         return outcome
 

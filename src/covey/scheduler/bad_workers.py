@@ -11,6 +11,7 @@ from collections.abc import Callable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from covey.model.failure import SHARED_FAILURE
 from covey.model.ids import task_name
 from covey.model.verdict import Verdict
 from covey.scheduler import messages as m
@@ -85,6 +86,7 @@ class BadWorkerDetector:
         is_error = event.attempt.verdict is Verdict.ERROR
         is_stopped = entry.stop_reason or table.stop_reason
         may_rerun = entry.losses < entry.task.max_reruns and not (is_stopped or event.children)
+        may_rerun &= event.attempt.failure != SHARED_FAILURE  # alone, such a test would pass anywhere
         entry.avoided |= {worker.worker.name}
         if record.is_bad or worker.worker.name in table.set_aside.get(kind, ()):
             return may_rerun and self._rerun_elsewhere(entry)

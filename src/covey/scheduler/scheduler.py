@@ -189,7 +189,9 @@ class Scheduler:
             lost = [each for each in entry.attempts if each.lost]
             attempt.notes += [f"attempt {each.number} does not count: {each.reason}" for each in lost]
         is_watched = resources.worker.is_remote and not (entry.task.gang or entry.requirements.places)
-        is_watched = is_watched and not (entry.task.test and (entry.task.test.group or entry.task.test.outcome))
+        is_watched = is_watched and not (
+            entry.task.test and (entry.task.test.is_group_whole or entry.task.test.outcome)
+        )
         if is_watched and self._bad_workers.takes(entry, resources, event):
             return None
         if table.verdict(entry.position):  # failures that the detector has released have stopped the run
