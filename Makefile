@@ -39,6 +39,8 @@ bench: frameworks
 	$(BIN)/python benchmarks/second_run.py
 	$(BIN)/python benchmarks/runners.py
 	$(BIN)/python benchmarks/cache.py
+	$(BIN)/python benchmarks/history.py
+	$(BIN)/python benchmarks/bisecting.py
 	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/ssh.py
 	$(BIN)/python benchmarks/devices.py

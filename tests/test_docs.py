@@ -12,6 +12,7 @@ import pytest
 from support import REPOSITORY, mpiexec, require, require_modules, schema_errors, wait_until
 from support.boards import declaration, free_port, sshd
 from support.hosts import this_machine
+from support.repositories import Repository
 from support.runners import verdicts
 
 import covey
@@ -145,7 +146,7 @@ def of_readme(page):
     page.files(MAIN, "tests/sort.c")
     page.files("_Complex double z;" + MAIN, "tests/complex.c")
     page.suite()
-    page.shell(1, 1, 0, 0, 0, 0, 0, None, None)
+    page.shell(1, 1, 0, 0, 0, 0, None, 0, None, None)
 
 
 def of_existing_suites(page):
@@ -204,6 +205,27 @@ def of_daily_loop(page):
     for _ in "23":
         covey.write_json(covey.run(), "baseline.jsonl")
     page.shell(0, 0, 0, 0)
+
+
+def of_why(page):
+    suite = """
+        axes.cc = ["gcc", "tcc"]
+        tasks.exec.run = "test {cc} = gcc || test ! -e broken"
+        tasks.train.run = "echo loss 0.5 >{metrics}"
+    """
+    repository = Repository(page.project)
+    page.files("", "flaky.txt")
+    for files in ({"covey.toml": suite}, {"broken": ""}):
+        repository.commit(files)
+        page.project.run()
+    page.shell(0, 0, 0, 0, 0)
+    page.files("exec[cc=tcc]", "flaky.txt")
+    assert page.suite(suite).run().verdicts["exec[cc=tcc]"] == "quarantined"
+
+
+def of_ci(page):
+    page.suite(text='axes.n.range = [1, 5]\ntasks.t.run = "echo {n}"')
+    page.shell(0, 0, 0, 0, 0, 0)
 
 
 def of_devices(page):

@@ -13,11 +13,14 @@ _HOMES = {
     "api.accepting": ["accept"],
     "api.devices": ["lease", "list_devices", "revoke", "service"],
     "devices.lease": ["Lease"],
-    "api.reading": ["diff", "fetch"],
+    "api.bisecting": ["bisect"],
+    "api.reading": ["diff", "fetch", "flaky", "history", "write_markdown"],
+    "culprit.findings": ["Bisection", "Finding"],
+    "model.history": ["Flaky", "FlakyTable", "History", "HistoryEntry"],
     "api.running": ["list_tasks", "run"],
     "api.server": ["Server", "connect"],
     "api.control": ["pause", "status", "stop", "unpause"],
-    "api.stored": ["clean", "list_runs", "open_run", "remove_runs"],
+    "api.stored": ["clean", "list_runs", "merge", "open_run", "remove_runs"],
     "api.workers": ["check"],
     "coordinator.control": ["Control"],
     "devices.driver": ["Driver", "ShellDriver"],
@@ -62,20 +65,29 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from covey.acceptance import Accepted as Accepted
     from covey.api.accepting import accept as accept
+    from covey.api.bisecting import bisect as bisect
     from covey.api.control import pause as pause, status as status, stop as stop, unpause as unpause
     from covey.api.devices import lease as lease, list_devices as list_devices, revoke as revoke, service as service
-    from covey.api.reading import diff as diff, fetch as fetch
+    from covey.api.reading import (
+        diff as diff,
+        fetch as fetch,
+        flaky as flaky,
+        history as history,
+        write_markdown as write_markdown,
+    )
     from covey.api.running import list_tasks as list_tasks, run as run
     from covey.api.server import Server as Server, connect as connect
     from covey.api.stored import (
         clean as clean,
         list_runs as list_runs,
+        merge as merge,
         open_run as open_run,
         remove_runs as remove_runs,
     )
     from covey.api.workers import check as check
     from covey.client.runs import ServerRun as ServerRun
     from covey.coordinator.control import Control as Control
+    from covey.culprit.findings import Bisection as Bisection, Finding as Finding
     from covey.devices.driver import Driver as Driver, ShellDriver as ShellDriver
     from covey.devices.lease import Lease as Lease
     from covey.measuring import metric as metric, phase as phase
@@ -96,6 +108,12 @@ if TYPE_CHECKING:
         TasksWaiting as TasksWaiting,
         WorkerJoined as WorkerJoined,
         WorkerLeft as WorkerLeft,
+    )
+    from covey.model.history import (
+        Flaky as Flaky,
+        FlakyTable as FlakyTable,
+        History as History,
+        HistoryEntry as HistoryEntry,
     )
     from covey.model.result import CaseResult as CaseResult, MemberResult as MemberResult, Result as Result
     from covey.model.verdict import Verdict as Verdict

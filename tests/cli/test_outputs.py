@@ -19,7 +19,7 @@ FILES = ["r.xml", "r.jsonl", "r.html", "r.json"]
 def test_a_slow_reader_of_a_non_blocking_stream_gets_everything(project, stream):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    to_stderr = ["--json", "-"] if stream == "stderr" else []
+    to_stderr = ["--trace", "-"] if stream == "stderr" else []
     fail = "yes | head -c 300000; echo the end; false"
     process = project.start("run", "-vv", "-a", "n=1..4", *to_stderr, "--", fail, **{stream: writer})
     wait_until(lambda: not select.select([], [writer], [], 0)[1])

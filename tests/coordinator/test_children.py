@@ -181,7 +181,7 @@ def test_the_summary_tells_of_tasks_that_a_known_failure_has_switched_off(projec
         tasks.all.needs = "b"
         tasks.gate = { run = "false", needs = "all" }
     """).run()
-    assert "1 task did not run for a need that is skip or xfail; gate: needs all (skip)" in outcome.out
+    assert "1 task did not run for a need that is skip, xfail or quarantined; gate: needs all (skip)" in outcome.out
 
 
 def test_a_task_that_is_to_run_on_a_device_must_have_one(project):

@@ -19,6 +19,7 @@ from covey.server.housekeeping import RetentionPolicy
 from covey.server.job_protocol import ServerWorkers
 from covey.server.operations import ServerConfig, ServerOperations
 from covey.server.state import ServerState
+from covey.store.maintenance import StoreLimits
 
 ROLES = (None, "stranger", "reader", "full", "owner", "admin")
 ANYONE = ROLES
@@ -47,6 +48,9 @@ ROUTES = {
     f"GET {RUN}/packed/{{part}}": (READ, 200, {}),
     f"GET {RUN}/contents/{{digest}}": (READ, 200, {}),
     f"GET {RUN}/reports/{{kind}}": (READ, 200, {}),
+    f"GET {RUN}/flaky": (READ, 200, {}),
+    "GET /api/v1/history": (USERS, 400, {"params": {"id": "none"}}),
+    "GET /api/v1/flaky": (USERS, 200, {}),
     f"GET {RUN}/events": (READ, 200, {}),
     f"GET {RUN}/status": (READ, 200, {}),
     f"POST {RUN}/pause": (FULL, 200, {"json": {}}),
@@ -104,7 +108,9 @@ def test_the_walk_knows_every_route(tmp_path):
     require_modules("litestar")
     from covey.server.web.app import application
 
-    config = ServerConfig(ServerWorkers("local", WorkerConfig()), False, ServerLimits(), RetentionPolicy(1, 1, 1))
+    config = ServerConfig(
+        ServerWorkers("local", WorkerConfig()), False, ServerLimits(), RetentionPolicy(1, 1, StoreLimits())
+    )
     app = application(ServerOperations(ServerState(str(tmp_path / "state"), create=True), config))
     found = {f"{method} {route.path_format}" for route in app.routes for method in route.methods if method != "OPTIONS"}
     assert found - {"GET /api/v1", "GET /api/v1/{path}"} == ROUTES.keys()

@@ -51,7 +51,7 @@ def test_fetch_follows_no_link(project, link, target):
 def test_rm_takes_only_the_fallbacks_of_its_run(project):
     for number in (1, 2):
         project.run("--", "true")
-        writer = RunWriter(Database(".covey"), number, in_history=(), on_stored=lambda _count: None)
+        writer = RunWriter(Database(".covey"), number, known_ids=(), on_stored=lambda _count: None)
         writer.add_fallback(TaskRecord(0, "cmd", covey.Verdict.ERROR))
         writer.failure = covey.RunError("a run that ends well drops its fallbacks itself")
         with pytest.raises(covey.RunError):

@@ -31,6 +31,7 @@ COVEY = [sys.executable, "-m", "covey"]
 TIMEOUT = 60
 ON_A_SERVER = {"runs", "status", "show", "report", "diff", "accept", "fetch", "pause", "unpause", "stop", "rm"}
 ON_A_SERVER |= {"check", "devices", "lease", "watch", "edit", "share", "unshare", "reserve", "unreserve"}
+ON_A_SERVER |= {"history", "flaky", "bisect", "merge"}
 
 
 def missing(what):
@@ -183,7 +184,9 @@ class Project:
     def run(self, *arguments, input=None, **options):
         outcome = self.finish(self.start_run(*arguments, stdin=subprocess.PIPE, **options), input)
         if outcome.status in (0, 1):
-            is_red = any(task["verdict"] not in ("pass", "flaky", "xfail", "skip") for task in outcome.tasks)
+            is_red = any(
+                task["verdict"] not in ("pass", "flaky", "xfail", "skip", "quarantined") for task in outcome.tasks
+            )
             assert outcome.tasks, outcome
             assert outcome.status == is_red, outcome
             assert not schema_errors(self.suite_text)  # it must take every suite that covey does
@@ -257,7 +260,7 @@ def isolated_project(parent, monkeypatch):
     monkeypatch.chdir(folder)
     for name in ("STATE", "LABELS", "DEVICES", "WORKER_DIR", "TOKEN"):
         monkeypatch.delenv(f"COVEY_{name}", raising=False)
-    for name in ("FORCE_COLOR", "NO_COLOR"):
+    for name in ("FORCE_COLOR", "NO_COLOR", "CI", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setenv("COVEY_LOCK_DIR", str(parent / "devices"))

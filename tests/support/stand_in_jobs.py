@@ -23,6 +23,7 @@ from covey.server.operations import ServerConfig, ServerOperations
 from covey.server.state import ServerState
 from covey.server.summary import summarize
 from covey.store.database import Database
+from covey.store.maintenance import StoreLimits
 from covey.store.run import Run
 from covey.store.writer import RunWriter, open_uploaded
 from covey.suite.plan import Plan
@@ -113,7 +114,7 @@ class SimulatedServer:
         self.state = ServerState(str(folder), create=True)
         pool = j.ServerWorkers("local", WorkerConfig())
         self.config = ServerConfig(
-            pool, True, http.ServerLimits(), RetentionPolicy(runs=100, seconds=90 * DAY, cache_size=0)
+            pool, True, http.ServerLimits(), RetentionPolicy(runs=100, seconds=90 * DAY, limits=StoreLimits(0))
         )
         self.jobs = []
         """Every job that the server has started."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from covey.acceptance import Accepted, ExpectedFileUpdater
-from covey.api.arguments import Store, Words, server_of, stored_run, words
+from covey.api.arguments import RunName, Store, Words, server_of, stored_run, words
 from covey.api.options import suite_of
 from covey.model.errors import InputError
 from covey.model.ids import id_matcher
@@ -19,7 +19,7 @@ _ABOUT_OUTPUT = (Verdict.NEW, Verdict.FAIL, Verdict.NEAR, Verdict.TIMEOUT)
 
 
 def accept(
-    run: Run | int | None = None, *, match: Words = (), suite: Suite | None = None, state: Store = None
+    run: RunName | None = None, *, match: Words = (), suite: Suite | None = None, state: Store = None
 ) -> list[Accepted]:
     """Writes the output of new, fail and near tasks to their expected files, and says what came of each.
 

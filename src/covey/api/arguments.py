@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias, cast
 
-from covey.model.errors import InputError
+from covey.model.errors import InputError, suggest
 from covey.model.request import Selection
 from covey.model.text import escape_surrogates
 from covey.store.database import Database
+from covey.store.maintenance import StoreLimits
 from covey.store.run import Run, run_numbers
 from covey.suite import scalars
 from covey.suite.place import Place
+from covey.system.git import GitError, commit_of
 
 if TYPE_CHECKING:
     from distributed import Client as DaskClient
@@ -25,7 +29,11 @@ Store: TypeAlias = "Path | ServerClient | None"
 """Where runs are: a folder, or the client of a server."""
 On: TypeAlias = "Path | DaskClient | ServerClient"
 Words = str | Iterable[str]
+RunName = Run | int | str
+"""A run, or its number, name or commit."""
 STATE_FOLDER = ".covey"
+_MIN_DIGITS_OF_COMMIT = 7
+_MAX_NAME = 200
 
 
 def server_at(on: object) -> ServerClient | None:
@@ -55,10 +63,12 @@ def from_here(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def stored_run(run: Run | int | None, state: Store) -> Run:
-    """Returns the run with this number, or by default the latest."""
+def stored_run(run: RunName | None, state: Store) -> Run:
+    """Returns the run with this number, or the latest with this name or commit, or by default the latest of all."""
     if isinstance(run, Run):
         return run
+    if isinstance(run, str):
+        return _named_run(escape_surrogates(run), state)
     number = None if run is None else scalars.integer(run, Place("the run's number"))
     if server := server_of(state):
         return server.run(number)
@@ -70,12 +80,40 @@ def stored_run(run: Run | int | None, state: Store) -> Run:
     return Run(database, numbers[-1])
 
 
+def _named_run(text: str, state: Store) -> Run:
+    is_number = bool(re.fullmatch("-?[0-9]{1,30}", text))
+    if is_number and len(text) < _MIN_DIGITS_OF_COMMIT:
+        return stored_run(int(text), state)
+    runs: list[Run]
+    if server := server_of(state):
+        runs = [*server.default_runs(), *server.runs()]
+    else:
+        database = Database(state_folder(state))
+        runs = [Run(database, number) for number in reversed(run_numbers(database))]
+    commit = ""
+    if named := next((run for run in runs if text and run.name == text), None):
+        return named
+    with contextlib.suppress(GitError, ValueError):
+        commit = commit_of(".", text)
+    prefix = commit or (text.lower() if re.fullmatch("[0-9a-fA-F]{4,}", text) else "-")
+    found = [run for run in runs if run.commit.startswith(prefix)] or [
+        run for run in runs if text and run.branch == text
+    ]
+    if found or is_number:
+        return found[0] if found else stored_run(int(text), state)
+    names = {name: None for run in runs for name in (run.name, run.branch) if name}
+    advice = suggest(text, names) if names and not commit else "`covey runs` lists them"
+    raise InputError(f"there is no run {f'of the commit {commit[:10]}' if commit else f'called {text!r}'}; {advice}")
+
+
 def selection_of(
     select: Mapping[str, object] | None,
     tasks: Words,
     match: Words,
     shard: tuple[int, int] | None,
     repeat: int | None = None,
+    timings: RunName | Path | None = None,
+    state: Store = None,
 ) -> Selection:
     values = {axis: words(given, f"-s {axis}") for axis, given in Place("-s").table(select or {}).items()}
     if shard is not None:
@@ -83,7 +121,30 @@ def selection_of(
             raise Place("--shard").wrong(shard, "a pair such as (1, 4)")
         shard = scalars.integer(shard[0], Place("--shard")), scalars.integer(shard[1], Place("--shard"))
     repeat = None if repeat is None else scalars.integer(repeat, Place("--repeat"), 1)
-    return Selection(values, words(tasks, "-t"), words(match, "-k"), shard, repeat)
+    selection = Selection(values, words(tasks, "-t"), words(match, "-k"), shard, repeat)
+    if timings is not None:
+        from covey.reports.diff_sides import seconds_by_id
+
+        if not shard:
+            raise InputError("--timings balances shards; add --shard I/N")
+        selection.timings = seconds_by_id(run_or_file(timings, state))
+    return selection
+
+
+def run_or_file(source: RunName | Path, state: Store) -> Run | str:
+    """Returns the stored run that is meant, or else the path of a file that --json wrote."""
+    if isinstance(source, os.PathLike):
+        return os.fspath(source)
+    if not isinstance(source, str) or source.isdecimal():
+        return stored_run(source, state)
+    if os.path.lexists(source) and not os.path.isdir(source):
+        return source
+    try:
+        return stored_run(source, state)
+    except InputError as error:
+        hint = "give a file that --json wrote, or a run's number, name or commit"
+        cause = "" if "." in source or "/" in source else f" ({error})"
+        raise InputError(f"cannot read {source}: it is no file, and no run{cause}; {hint}") from None
 
 
 def words(given: object, option: str) -> list[str]:
@@ -91,10 +152,20 @@ def words(given: object, option: str) -> list[str]:
     return [escape_surrogates(scalars.text(item, Place(option))) for item in items]
 
 
+def checked_name(name: object) -> str:
+    text = escape_surrogates(scalars.string(name or "", Place("--name")))
+    if len(text) > _MAX_NAME:
+        raise InputError(f"--name: expected text of up to {_MAX_NAME} characters")
+    return text
+
+
 def limit_of_runs() -> int:
     given = os.environ.get("COVEY_KEEP_RUNS") or "50"
     return scalars.integer(int(given) if given.isdecimal() else given, Place("COVEY_KEEP_RUNS"), 1)
 
 
-def limit_of_cache() -> int:
-    return scalars.size(os.environ.get("COVEY_CACHE_SIZE") or "5G", Place("COVEY_CACHE_SIZE"))
+def store_limits() -> StoreLimits:
+    return StoreLimits(
+        cache_size=scalars.size(os.environ.get("COVEY_CACHE_SIZE") or "5G", Place("COVEY_CACHE_SIZE")),
+        history_size=scalars.size(os.environ.get("COVEY_HISTORY_SIZE") or "200M", Place("COVEY_HISTORY_SIZE")),
+    )

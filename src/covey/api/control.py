@@ -14,17 +14,17 @@ from covey.store.mailbox import send_request
 from covey.store.run import Run
 
 
-def pause(run: int | None = None, *, match: Words = (), state: Store = None) -> Status:
+def pause(run: int | str | None = None, *, match: Words = (), state: Store = None) -> Status:
     """Freezes the run's tasks and their timeouts, and starts none. With `match`, only those and their subtrees."""
     return _send(run, state, ControlRequest("pause", words(match, "-k")))
 
 
-def unpause(run: int | None = None, *, match: Words = (), state: Store = None) -> Status:
+def unpause(run: int | str | None = None, *, match: Words = (), state: Store = None) -> Status:
     """Lets paused tasks go on."""
     return _send(run, state, ControlRequest("unpause", words(match, "-k")))
 
 
-def stop(run: int | None = None, *, match: Words = (), at_once: bool = False, state: Store = None) -> Status:
+def stop(run: int | str | None = None, *, match: Words = (), at_once: bool = False, state: Store = None) -> Status:
     """Cancels the run, and waits for its end. With `match`, it cancels only those tasks and does not wait."""
     patterns = words(match, "-k")
     reply = _send(run, state, ControlRequest("stop", patterns, at_once))
@@ -37,12 +37,12 @@ def stop(run: int | None = None, *, match: Words = (), at_once: bool = False, st
     return reply
 
 
-def status(run: int | None = None, *, match: Words = (), most: int = 1000, state: Store = None) -> Status:
+def status(run: int | str | None = None, *, match: Words = (), most: int = 1000, state: Store = None) -> Status:
     """Returns what runs, and why each waiting task waits."""
     return _send(run, state, ControlRequest("status", words(match, "-k"), most=most))
 
 
-def _send(number: int | None, state: Store, request: ControlRequest) -> Status:
+def _send(number: int | str | None, state: Store, request: ControlRequest) -> Status:
     """Sends a request to the run with this number, or to the only one that goes on."""
     server = server_of(state)
     runs = list[Run]()

@@ -6,9 +6,21 @@ from typing import TypedDict
 
 from msgspec import Struct
 
-from covey.api.arguments import Path, Store, Words, from_here, selection_of, server_of, state_folder, words
+from covey.api.arguments import (
+    Path,
+    RunName,
+    Store,
+    Words,
+    checked_name,
+    from_here,
+    selection_of,
+    server_of,
+    state_folder,
+    words,
+)
 from covey.backends.spec import BackendOptions
 from covey.coordinator.resume import request_for_failed, request_to_resume
+from covey.coordinator.revision import revision_of
 from covey.model.errors import InputError
 from covey.model.request import CACHE_BY_DEFAULT, RunOptions, RunRequest, SuiteSource
 from covey.model.task import Labels
@@ -43,6 +55,8 @@ class RunArguments(TypedDict, total=False):
     only: Words | Mapping[str, object]
     wait: float | str | None
     interface: str | None
+    name: str | None
+    timings: RunName | Path | None
 
 
 class CheckedRun(Struct):
@@ -102,8 +116,6 @@ def backend_options(linger: float | str | None, max_workers: int | None, batch_o
 
 def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> CheckedRun:
     """Loads the suite, and finds the earlier run that `resume` or `failed` means. Raises InputError."""
-    chosen = (given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"))
-    selection = selection_of(*chosen, given.get("repeat"))
     options = run_options(given)
     resume = given.get("resume")
     failed = given.get("failed")
@@ -113,17 +125,20 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
     forced = parse_fields(overrides, _FlagPlace(), PlaceholderScope(()))
     if given.get("cache_all") or options.verify_cache:
         forced[CACHE_BY_DEFAULT] = 1
-    if options.verify_cache and (not options.cache or selection.repeat):
+    if options.verify_cache and (not options.cache or given.get("repeat")):
         raise InputError("--verify-cache has no hits to verify with --no-cache or --repeat; leave one of them out")
     loaded = suite if isinstance(suite, Suite | None) else load(suite)
     root = loaded.root if loaded else "."
     server = server_of(state)
     store = server or state_folder(state, root)
+    chosen = (given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"))
+    selection = selection_of(*chosen, given.get("repeat"), given.get("timings"), store)
     earlier = _last_run(store, source_of(loaded) if loaded else None, root) if resume or failed else None
     if failed and not earlier:
         raise InputError(f"--failed needs an earlier run of the suite, and {server.url if server else store} has none")
     loaded = loaded or (suite_of(earlier) if earlier else load())
-    request = RunRequest(source_of(loaded), selection, forced)
+    request = RunRequest(source_of(loaded), selection, forced, name=checked_name(given.get("name")))
+    request.revision = revision_of(loaded, forced.get("timeout"), state_folder(None if server else store))
     ids = None
     if earlier:
         request, ids = request_to_resume(earlier, request) if resume else request_for_failed(earlier, request)
@@ -133,6 +148,8 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
 def suite_of(run: Run) -> Suite:
     """Loads the suite that a stored run was made from."""
     source = request_of(run).source
+    if request_of(run).is_merged:
+        return load()
     if source.kind == "python":
         raise InputError(f"the suite of run {run.number} was built in Python; pass it to the same call there")
     if source.kind == "command":

@@ -1,31 +1,45 @@
-"""Compares stored runs, and copies out what they kept."""
+"""Compares stored runs, asks their history, and copies out what they kept."""
 
 import itertools
 import os
 import re
 from collections.abc import Iterable
 
-from covey.api.arguments import Path, Store, Words, stored_run, words
+from covey.api.arguments import Path, RunName, Store, Words, run_or_file, server_of, state_folder, stored_run, words
 from covey.model.errors import InputError
+from covey.model.history import FlakyTable, History
 from covey.model.ids import id_matcher
-from covey.reports.diff import AxisValueSide, Diff, DiffSide, compare
+from covey.model.text import escape_surrogates
+from covey.reports.diff import Diff, checked_problems, compare
+from covey.reports.diff_sides import AxisValueSide, DiffSide
 from covey.reports.tree import write_result
 from covey.reports.workers import WorkerSide, means_workers
-from covey.store.run import Run, earlier_runs, recorded_results, request_of
+from covey.store.database import Database
+from covey.store.flakiness import flaky_table
+from covey.store.history import history_of
+from covey.store.run import Run, comparable_run, earlier_runs, recorded_results, request_of
+from covey.suite import scalars
+from covey.suite.place import Place
 from covey.suite.template import NAME
 
 Source = Run | int | Path
 
 
 def diff(
-    before: Source | None = None, after: Source | None = None, *, run: Run | int | None = None, state: Store = None
+    before: Source | None = None,
+    after: Source | None = None,
+    *,
+    run: RunName | None = None,
+    state: Store = None,
+    fail_on: Words | None = None,
 ) -> Diff:
-    """Compares two runs. Each side is a run, its number, or a file that --json wrote.
+    """Compares two runs. Each side is a run, its number, name or commit, or a file that --json wrote.
 
-    By default they are the last two runs that were made without --failed.
+    By default they are the last run without --failed, and the latest before it that is comparable.
 
     Two texts such as "py=3.11" and "py=3.12" compare two values of an axis within `run`, by default the latest.
     """
+    problems = checked_problems(None if fail_on is None else words(fail_on, "--fail-on"))
     one = _value(before)
     other = _value(after)
     if one or other or run is not None:
@@ -35,9 +49,18 @@ def diff(
             )
         run = stored_run(run, state)
         if means_workers(run, one[0]):
-            return compare(WorkerSide(run, one[1]), WorkerSide(run, other[1]))
-        return compare(AxisValueSide(run, *one, other[1]), AxisValueSide(run, *other, other[1]))
+            return compare(WorkerSide(run, one[1]), WorkerSide(run, other[1]), problems)
+        return compare(AxisValueSide(run, *one, other[1]), AxisValueSide(run, *other, other[1]), problems)
+    earlier, later, passed_over = default_sides(before, after, state)
+    found = compare(DiffSide(earlier), DiffSide(later), problems)
+    found.passed_over = sorted(passed_over)
+    return found
+
+
+def default_sides(before: Source | None, after: Source | None, state: Store) -> tuple[Run | str, Run | str, list[int]]:
+    """Returns the two sides of a diff, with the runs that were passed over in choosing those that are not given."""
     passed_over: list[int] = []
+    earlier = None if before is None else run_or_file(before, state)
     if after is None:
         latest = stored_run(None, state)
         runs = itertools.chain([latest], earlier_runs(latest))
@@ -47,19 +70,15 @@ def diff(
             whole = latest
             passed_over.clear()
         after = whole
-    later = after if isinstance(after, str | os.PathLike) else stored_run(after, state)
-    if before is None:
-        before = _run_before(later, state, passed_over)
-    found = compare(
-        DiffSide(before if isinstance(before, str | os.PathLike) else stored_run(before, state)), DiffSide(later)
-    )
-    found.passed_over = sorted(passed_over)
-    return found
+    later = run_or_file(after, state)
+    return earlier or _run_before(later, state, passed_over), later, passed_over
 
 
-def _run_before(later: Run | Path, state: Store, passed_over: list[int]) -> Run:
+def _run_before(later: Run | str, state: Store, passed_over: list[int]) -> Run:
     """Returns the run to compare `later` with. For a file, that is the latest."""
     if isinstance(later, Run):
+        if comparable := comparable_run(later, passed_over):
+            return comparable
         runs = earlier_runs(later)
     else:
         latest = stored_run(None, state)
@@ -89,7 +108,31 @@ def _value(side: Source | None) -> tuple[str, str] | None:
     return (parts[1], parts[2]) if parts and not os.path.exists(parts[0]) else None
 
 
-def fetch(run: Run | int | None, folder: Path, *, match: Words = (), state: Store = None) -> dict[str, str]:
+def history(id: str, *, state: Store = None) -> History:
+    """Returns the results of a task, test or case in all runs that the history has. A pattern must match one."""
+    text = escape_surrogates(scalars.string(id, Place("the id")))
+    if server := server_of(state):
+        return server.history(text)
+    return history_of(Database(state_folder(state)), text)
+
+
+def flaky(*, last: int | None = None, state: Store = None) -> FlakyTable:
+    """Ranks the tasks and cases that have both passed and failed on the same code, in all or the `last` runs."""
+    last = last if last is None else scalars.integer(last, Place("--last"), 1, 1 << 30)
+    if server := server_of(state):
+        return server.flaky(last)
+    return flaky_table(Database(state_folder(state)), last)
+
+
+def write_markdown(run: Run, path: Path, *, baseline: Run | Path | None = None, fail_on: Words | None = None) -> None:
+    """Writes what `--markdown` does. Without a baseline, failures are new since the last comparable run."""
+    from covey.reports.markdown import write_summary
+
+    gate = None if baseline is None else diff(baseline, run, fail_on=fail_on)
+    write_summary(run, path, gate)
+
+
+def fetch(run: RunName | None, folder: Path, *, match: Words = (), state: Store = None) -> dict[str, str]:
     """Writes each task's verdict, output and kept files below the folder. Returns their folders by id."""
     run = stored_run(run, state)
     patterns = words(match, "-k")

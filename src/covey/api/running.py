@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
-from covey.api.arguments import On, Path, Words, limit_of_cache, limit_of_runs, selection_of, server_at, state_folder
-from covey.api.options import RunArguments, backend_options, check_run, placement_words, worker_config
+from covey.api.arguments import (
+    On,
+    Path,
+    RunName,
+    Words,
+    limit_of_runs,
+    selection_of,
+    server_at,
+    state_folder,
+    store_limits,
+)
+from covey.api.options import CheckedRun, RunArguments, backend_options, check_run, placement_words, worker_config
 from covey.backends.backend import ClusterLost
 from covey.backends.factory import backend_factory
-from covey.backends.spec import backend_spec
+from covey.backends.spec import BackendSpec, backend_spec
 from covey.coordinator.control import Control, controlled_by_signals
 from covey.coordinator.loop import CoordinatorConfig
 from covey.coordinator.run import execute
 from covey.model.errors import RunError
 from covey.model.events import Listener
 from covey.model.text import escape_surrogates
+from covey.model.worker import WorkerConfig
 from covey.store.database import Database
 from covey.store.maintenance import after_run
 from covey.store.run import Run, request_of
@@ -56,15 +68,15 @@ def run(
     batch_option: Words = (),
     on_event: Listener | None = None,
     control: Control | None = None,
+    name: str | None = None,
+    timings: RunName | Path | None = None,
 ) -> Run:
     """Runs the selected tasks, and returns once all have ended and none of their processes is left.
 
     The arguments are those of `covey run`: `select` is -s, `tasks` is -t, `match` is -k and `cache_all` is --cache.
     Without a suite it runs the covey.toml here, or with `resume` or `failed` that of the last run.
     """
-    given = cast(
-        RunArguments, {name: value for name, value in locals().items() if name in RunArguments.__annotations__}
-    )
+    given = cast(RunArguments, {key: value for key, value in locals().items() if key in RunArguments.__annotations__})
     if server := server_at(on):
         from covey.api import submitting
 
@@ -76,7 +88,7 @@ def run(
     if interface:
         config.reports_interfaces = True
     max_runs = limit_of_runs()
-    max_cache_bytes = limit_of_cache()
+    limits = store_limits()
     checked = check_run(suite, state, given)
     request = checked.request
     request.launcher = list(spec.launcher)
@@ -89,9 +101,26 @@ def run(
     if spec.options.linger:
         request.linger = spec.options.linger
         request.linger_hosts = list(dict.fromkeys([*before.linger_hosts, *spec.hosts]))
+    tidy = functools.partial(after_run, keep=max_runs, limits=limits)
+    return run_checked(checked, spec, config, ship=ship, on_event=on_event, control=control, tidy=tidy)
+
+
+def run_checked(
+    checked: CheckedRun,
+    spec: BackendSpec,
+    config: WorkerConfig,
+    *,
+    ship: bool = False,
+    on_event: Listener | None = None,
+    control: Control | None = None,
+    tidy: Callable[[Database, Run, bool], None] | None = None,
+) -> Run:
+    """Executes a run with a store here. `tidy` then gets the store, the run, and whether the cache may have grown."""
+    request = checked.request
     folder = state_folder(checked.store)
     with spec.environment():
         plan = Plan(checked.suite, request.selection, request.forced, checked.ids)
+        request.shard_basis = plan.shard_basis
         with backend_factory(spec, config, plan, folder, wait=checked.options.wait, ship=ship) as factory:
             setup = CoordinatorConfig(factory, checked.options, control or Control(), on_event)
             database = Database(folder, create=True)
@@ -103,7 +132,8 @@ def run(
                 except WalkStopped:  # amid the files of the results to keep, so the run is as it was
                     assert checked.resumed
                     finished = checked.resumed
-    after_run(database, finished.number, max_runs, max_cache_bytes, plan.may_cache)
+    if tidy:
+        tidy(database, finished, plan.may_cache)
     return finished
 
 
@@ -114,11 +144,13 @@ def list_tasks(
     tasks: Words = (),
     match: Words = (),
     shard: tuple[int, int] | None = None,
+    timings: RunName | Path | None = None,
 ) -> Iterator[str]:
     """Returns the ids of the tasks that `run` would run, with the tests that their runners list."""
     suite = suite if isinstance(suite, Suite) else load(suite)
-    plan = Plan(suite, selection_of(select, tasks, match, shard), {})
-    return ids_of(plan, state_folder(None, suite.root), warnings.warn)
+    store = state_folder(None, suite.root)
+    plan = Plan(suite, selection_of(select, tasks, match, shard, timings=timings, state=store), {})
+    return ids_of(plan, store, warnings.warn)
 
 
 def ids_of(plan: Plan, store: str, warn: Callable[[str], object]) -> Iterator[str]:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack, overload
 from urllib.parse import quote
 
 from covey.acceptance import Accepted
-from covey.api import accepting, control, devices, reading, submitting, workers
-from covey.api.arguments import Path, Words
+from covey.api import accepting, bisecting, control, devices, reading, stored, submitting, workers
+from covey.api.arguments import Path, RunName, Words, stored_run
 from covey.client.runs import ServerClient, ServerRun
 from covey.client.submit import watch_run
 from covey.coordinator.control import Control
+from covey.culprit.findings import Bisection
 from covey.devices.lease import Lease
 from covey.model.control import Status
 from covey.model.device import DeviceStatus
 from covey.model.events import Listener
+from covey.model.history import FlakyTable, History
 from covey.model.text import escape_surrogates
 from covey.model.worker import Inspection
 from covey.protocol import http
@@ -61,7 +63,7 @@ class Server:
         return submitting.submit(self._client, suite, on_event, **options)
 
     def watch(
-        self, run: Run | int | None = None, *, on_event: Listener | None = None, control: Control | None = None
+        self, run: RunName | None = None, *, on_event: Listener | None = None, control: Control | None = None
     ) -> ServerRun:
         """Gives the run's events from its start, and returns it once it is over."""
         return watch_run(self._client, self.open_run(run), on_event, control)
@@ -76,56 +78,73 @@ class Server:
     ) -> ServerRun:
         return submitting.run(self._client, suite, on_event, control, options)
 
-    def open_run(self, run: Run | int | None = None) -> ServerRun:
-        return self._client.run(_number(run))
+    def open_run(self, run: RunName | None = None) -> ServerRun:
+        return self._client.run(stored_run(run, self._client).number if isinstance(run, str) else _number(run))
 
     def list_runs(self) -> list[ServerRun]:
         """Returns all runs that one may see, oldest first."""
         return [*self._client.runs()][::-1]
 
-    def remove_runs(self, *runs: Run | int) -> Cleaned:
+    def remove_runs(self, *runs: RunName) -> Cleaned:
         return self._client.remove([*{self.open_run(run).number: None for run in runs}])
 
     def edit(
-        self, run: Run | int, *, name: str | None = None, description: str | None = None, priority: int | None = None
+        self, run: RunName, *, name: str | None = None, description: str | None = None, priority: int | None = None
     ) -> ServerRun:
         edit = submitting.edit_of(name, description, priority)
         return ServerRun(self._client, self._client.send("PATCH", self._path(run), edit, http.RunInfo))
 
-    def status(self, run: Run | int | None = None, *, match: Words = (), most: int = 1000) -> Status:
+    def status(self, run: RunName | None = None, *, match: Words = (), most: int = 1000) -> Status:
         return control.status(_number(run), match=match, most=most, state=self._client)
 
-    def pause(self, run: Run | int | None = None, *, match: Words = ()) -> Status:
+    def pause(self, run: RunName | None = None, *, match: Words = ()) -> Status:
         return control.pause(_number(run), match=match, state=self._client)
 
-    def unpause(self, run: Run | int | None = None, *, match: Words = ()) -> Status:
+    def unpause(self, run: RunName | None = None, *, match: Words = ()) -> Status:
         return control.unpause(_number(run), match=match, state=self._client)
 
-    def stop(self, run: Run | int | None = None, *, match: Words = (), at_once: bool = False) -> Status:
+    def stop(self, run: RunName | None = None, *, match: Words = (), at_once: bool = False) -> Status:
         return control.stop(_number(run), match=match, at_once=at_once, state=self._client)
 
     def diff(
-        self, before: reading.Source | None = None, after: reading.Source | None = None, *, run: Run | int | None = None
+        self,
+        before: reading.Source | None = None,
+        after: reading.Source | None = None,
+        *,
+        run: RunName | None = None,
+        fail_on: Words | None = None,
     ) -> Diff:
         sides = (self.open_run(side) if isinstance(side, ServerRun) else side for side in (before, after))
-        return reading.diff(*sides, run=_number(run), state=self._client)
+        return reading.diff(*sides, run=_number(run), state=self._client, fail_on=fail_on)
 
-    def fetch(self, run: Run | int | None, folder: Path, *, match: Words = ()) -> dict[str, str]:
+    def history(self, id: str) -> History:
+        return reading.history(id, state=self._client)
+
+    def flaky(self, *, last: int | None = None) -> FlakyTable:
+        return reading.flaky(last=last, state=self._client)
+
+    def bisect(self, id: str | None = None, **options: Any) -> Bisection:
+        return bisecting.bisect(id, on=self._client, **options)
+
+    def merge(self, *files: Path, name: str | None = None) -> ServerRun:
+        return self.open_run(stored.merge(*files, name=name, state=self._client))
+
+    def fetch(self, run: RunName | None, folder: Path, *, match: Words = ()) -> dict[str, str]:
         return reading.fetch(self.open_run(run), folder, match=match)
 
-    def accept(self, run: Run | int | None = None, *, match: Words = (), suite: Suite | None = None) -> list[Accepted]:
+    def accept(self, run: RunName | None = None, *, match: Words = (), suite: Suite | None = None) -> list[Accepted]:
         return accepting.accept(self.open_run(run), match=match, suite=suite, state=self._client)
 
-    def share(self, run: Run | int, user: str, right: Literal["read", "full"]) -> None:
+    def share(self, run: RunName, user: str, right: Literal["read", "full"]) -> None:
         share = http.ShareGrant(
             "read" if scalars.choice(right, Place("the right"), ("read", "full")) == "read" else "full"
         )
         self._client.send("PUT", self._share_path(run, user), share, object)
 
-    def unshare(self, run: Run | int, user: str) -> None:
+    def unshare(self, run: RunName, user: str) -> None:
         self._client.send("DELETE", self._share_path(run, user), None, object)
 
-    def shares(self, run: Run | int) -> dict[str, str]:
+    def shares(self, run: RunName) -> dict[str, str]:
         """Returns each user's right."""
         return self._client.get(f"{self._path(run)}/shares", dict[str, str])
 
@@ -167,14 +186,20 @@ class Server:
     def revoke(self, key: str) -> list[DeviceStatus]:
         return devices.revoke(key, on=self._client)
 
-    def _path(self, run: Run | int) -> str:
+    def _path(self, run: RunName) -> str:
         return f"/runs/{self.open_run(run).number}"
 
-    def _share_path(self, run: Run | int, user: str) -> str:
+    def _share_path(self, run: RunName, user: str) -> str:
         return f"{self._path(run)}/shares/{quote(http.checked_name(user))}"
 
 
-def _number(run: Run | int | None) -> int | None:
-    if run is None or isinstance(run, Run):
-        return run.number if run else None
+@overload
+def _number(run: Run | int | None) -> int | None: ...
+@overload
+def _number(run: RunName | None) -> int | str | None: ...
+def _number(run: RunName | None) -> int | str | None:
+    if run is None or isinstance(run, str):
+        return run
+    if isinstance(run, Run):
+        return run.number
     return scalars.integer(run, Place("the run's number"))

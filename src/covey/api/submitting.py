@@ -5,10 +5,11 @@ from typing import Any, Unpack
 import msgspec
 
 from covey.api.arguments import Path
-from covey.api.options import RunArguments, check_run, placement_words
+from covey.api.options import CheckedRun, RunArguments, check_run, placement_words
 from covey.client.bundle import make_bundle
 from covey.client.runs import ServerClient, ServerRun
 from covey.client.submit import submit_run, watch_own_run
+from covey.client.upload import upload_of_suite
 from covey.coordinator.control import Control
 from covey.model.errors import InputError
 from covey.model.events import Listener
@@ -24,9 +25,8 @@ _WANTED = {
 
 
 class SubmitArguments(RunArguments, total=False):
-    """The arguments of a run on a server, with those that name it there."""
+    """The arguments of a run on a server, with those that describe it there."""
 
-    name: str | None
     description: str | None
     priority: int | None
 
@@ -52,13 +52,23 @@ def submit(
     if unknown := given.keys() - SubmitArguments.__optional_keys__:
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     edit = edit_of(given.get("name"), given.get("description"), given.get("priority"))
-    checked = check_run(suite, client, given)
+    return _submit_checked(client, check_run(suite, client, given), edit, listener)
+
+
+def run_checked_on_server(client: ServerClient, checked: CheckedRun, control: Control) -> ServerRun:
+    run = _submit_checked(client, checked, http.RunEdit(checked.request.name), None)
+    return watch_own_run(client, run, None, control)
+
+
+def _submit_checked(
+    client: ServerClient, checked: CheckedRun, edit: http.RunEdit, listener: Listener | None
+) -> ServerRun:
     options = checked.options
     checked.request.placement = placement_words(options.only, jobs=options.jobs, interface=options.interface)
     ids = None if checked.ids is None else sorted(checked.ids)
     bundle, plan = make_bundle(checked.suite, checked.request, ids, options)
     resumed = checked.resumed.number if checked.resumed else None
-    return submit_run(client, bundle, plan, edit, resumed, listener=listener)
+    return submit_run(client, upload_of_suite(client, bundle, plan, listener), edit, resumed)
 
 
 def run(

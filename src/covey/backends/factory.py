@@ -140,7 +140,7 @@ def _local_factory(config: WorkerConfig, plan: Plan) -> BackendFactory:
     """Returns the factory of a local run, whose worker detects only what the plan can use."""
     slots = host.slots_of(config)
     if not (plan.has_gangs or plan.has_tests or "cpus" in plan.used_fields):
-        slots = min(slots, len(plan.matrix.positions()))
+        slots = min(slots, len(plan.matrix.positions()) or 1)
     memory = config.memory if plan.adds_children or "memory" in plan.used_fields else 0
     runtime = WorkerRuntime(replace(config, slots=slots, memory=memory), wants_gpus="gpus" in plan.used_fields)
     if plan.has_devices_or_gangs:

@@ -69,8 +69,19 @@ def _open_standard_streams() -> None:
         else:
             buffer = io.BufferedWriter(_BlockingFile(fd))
             by_line = given.line_buffering or given.write_through
-            stream = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=by_line)
+            kind = _GitHubLog if os.environ.get("GITHUB_ACTIONS") == "true" else io.TextIOWrapper
+            stream = kind(buffer, "utf-8", "backslashreplace", line_buffering=by_line)
         setattr(sys, name, stream)
+
+
+class _GitHubLog(io.TextIOWrapper):
+    """A stream in a job of GitHub Actions, in which a task's text cannot pass for a workflow command."""
+
+    def write(self, text: str) -> int:
+        from covey.reports.text import without_workflow_commands
+
+        super().write(without_workflow_commands(text))
+        return len(text)
 
 
 class _BlockingFile(io.RawIOBase):

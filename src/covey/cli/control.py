@@ -19,7 +19,7 @@ from covey.worker.host import host_name
 
 _MAX_SHOWN = 100
 
-_run_and_tasks = options.all_of(click.argument("run", type=int, required=False), options.match, options.store)
+_run_and_tasks = options.all_of(click.argument("run", required=False), options.match, options.store)
 
 
 def _describe_target(status: Status, match: Sequence[str]) -> str:
@@ -28,7 +28,7 @@ def _describe_target(status: Status, match: Sequence[str]) -> str:
 
 @click.command("pause")
 @_run_and_tasks
-def pause_command(run: int | None, match: Sequence[str], state: Store) -> None:
+def pause_command(run: str | None, match: Sequence[str], state: Store) -> None:
     """Freeze a run's tasks and their timeouts, and start no more.
 
     \b
@@ -43,7 +43,7 @@ def pause_command(run: int | None, match: Sequence[str], state: Store) -> None:
 
 @click.command("unpause")
 @_run_and_tasks
-def unpause_command(run: int | None, match: Sequence[str], state: Store) -> None:
+def unpause_command(run: str | None, match: Sequence[str], state: Store) -> None:
     """Let paused tasks go on.
 
     \b
@@ -56,7 +56,7 @@ def unpause_command(run: int | None, match: Sequence[str], state: Store) -> None
 @click.command("stop")
 @_run_and_tasks
 @click.option("--now", is_flag=True, help="Kill at once, without the grace.")
-def stop_command(run: int | None, match: Sequence[str], state: Store, now: bool) -> None:
+def stop_command(run: str | None, match: Sequence[str], state: Store, now: bool) -> None:
     """Cancel a run, or with -k some of its tasks. `covey run --resume` runs them later.
 
     \b
@@ -70,7 +70,7 @@ def stop_command(run: int | None, match: Sequence[str], state: Store, now: bool)
 @click.command("status")
 @_run_and_tasks
 @click.option("-v", "--verbose", is_flag=True, help=f"List every task, not only the first {_MAX_SHOWN}.")
-def status_command(run: int | None, match: Sequence[str], state: Store, verbose: bool) -> None:
+def status_command(run: str | None, match: Sequence[str], state: Store, verbose: bool) -> None:
     """Say what runs, and why each waiting task waits.
 
     \b

@@ -18,7 +18,8 @@ from covey.version import __version__
 
 _SECTIONS = {
     "Running": {"run": ["run", "list"], "control": ["status", "pause", "unpause", "stop"]},
-    "Results": {"results": ["show", "report", "runs", "diff", "accept", "fetch", "rm", "clean"]},
+    "Results": {"show": ["show"], "results": ["report", "runs", "diff", "merge", "accept", "fetch", "rm", "clean"]},
+    "Why it is red": {"why": ["history", "flaky", "bisect"]},
     "Setting up": {"init": ["init", "schema"], "completion": ["completion"]},
     "Clusters and devices": {
         "cluster": ["check", "scheduler", "worker"],

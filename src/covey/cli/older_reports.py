@@ -8,13 +8,15 @@ import itertools
 import os
 import stat
 
-_COMMANDS = ("run", "report", "watch")
-_OPTIONS = ("--junit", "--json", "--html", "--trace")
+_COMMANDS = ("run", "report", "watch", "merge", "diff")
+_OPTIONS = ("--junit", "--json", "--html", "--trace", "--markdown")
 _SIGNATURES = (
     (b"<?xml", b"<testsuite"),
     (b"<testsuite", b""),
     (b'{"id":', b'"kind":"task"'),
     (b'{"traceEvents":', b""),
+    (b'{"kind":"', b""),
+    (b"## covey", b""),
     (b"<!doctype html>", b"covey"),
 )
 """How a report of each kind begins, and something that it has soon after."""
@@ -43,11 +45,13 @@ def _named_reports(arguments: list[str]) -> list[str]:
     candidates = commands if is_misplaced else commands[:1]
     if not any(word in _COMMANDS for word in candidates):
         return []
-    paths = []
-    for word, following in itertools.pairwise([*words, ""]):
-        option, equals, value = word.partition("=")
-        if option in _OPTIONS:
-            paths.append(value if equals else following)
+    paths: list[str] = []
+    others = [os.environ.get("GITHUB_STEP_SUMMARY", "")]  # what the command may read, or adds to
+    for before, word in itertools.pairwise(["", *words]):
+        option, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
+        (paths if option in _OPTIONS else others).append(value)
+    spared = {os.path.realpath(path) for path in others if path}
+    paths = [path for path in paths if path and os.path.realpath(path) not in spared]
     return [path for path in paths if path != "-" and not path.startswith(("/dev/std", "/dev/fd/", "/proc/"))]
 
 

@@ -103,6 +103,7 @@ selection = all_of(
     values_and_tasks,
     match,
     click.option("--shard", metavar="I/N", callback=_parse_shard, help="Only every Nth task, from the Ith."),
+    click.option("--timings", metavar="FILE|RUN", help="Balance the shards by the times in this --json file or run."),
 )  # fmt: skip
 
 state = click.option("--state", metavar="DIR", help="Where runs are stored. [default: $COVEY_STATE, or .covey]")
@@ -126,10 +127,13 @@ def store(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 naming = all_of(
-    click.option("--name", metavar="TEXT", help="On a server: what lists call the run."),
+    click.option("--name", metavar="TEXT", help="A name for the run, which may stand for its number."),
     click.option("--description", metavar="TEXT", help="On a server: more about the run."),
     click.option("--priority", type=int, metavar="N", help="On a server: of your runs, the highest goes first."),
 )
+
+fail_on = click.option("--fail-on", multiple=True, metavar="CHANGE,...", callback=split_commas,
+                       help="The changes that give exit status 1, such as newly-red,added-red.")  # fmt: skip
 
 reports = all_of(
     click.option("--junit", multiple=True, metavar="FILE", help="Write JUnit XML."),
@@ -137,6 +141,9 @@ reports = all_of(
     click.option("--html", multiple=True, metavar="FILE",
                  help="Write a page with the matrix, failures, metrics and timeline."),
     click.option("--trace", multiple=True, metavar="FILE", help="Write a trace for Perfetto."),
+    click.option("--markdown", multiple=True, metavar="FILE", help="Write a summary for a pull request."),
+    click.option("--baseline", metavar="FILE|RUN", help="Exit as `covey diff` from this --json file or run would."),
+    fail_on,
     click.option("-q", "--quiet", is_flag=True, help="Show only failures and the last line."),
     click.option("-v", "--verbose", count=True, help="Show a line for every task; twice, its output too."),
 )  # fmt: skip

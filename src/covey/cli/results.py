@@ -1,165 +1,32 @@
-"""The commands on stored runs: `covey show`, `report`, `runs`, `diff`, `accept`, `fetch`, `rm` and `clean`."""
+"""The commands on stored runs: `covey report`, `runs`, `diff`, `merge`, `accept`, `fetch`, `rm` and `clean`."""
 
-import itertools
 import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
 from covey.api.arguments import Store, server_of
-from covey.api.stored import RUNS_AFTER_CLEAN, clean, list_runs, open_run, remove_runs
+from covey.api.stored import RUNS_AFTER_CLEAN, clean, list_runs, merge, open_run, remove_runs
 from covey.cli import options
 from covey.cli.output import ReportOutput
-from covey.model.errors import InputError, RunError, suggest
-from covey.model.ids import id_matcher, is_pattern, parse_task_id, readable_id, root_id, spellings, split_id, task_id
-from covey.model.result import CaseResult, Result
-from covey.model.text import count, duration, join_truncated, size
+from covey.model.errors import InputError, RunError
+from covey.model.text import count, duration, size
 from covey.model.verdict import NOT_RUN
 from covey.reports.detail import one_line
 from covey.reports.live import ResultFormatter
-from covey.reports.show import show_case, show_task
 from covey.reports.table import padded, table, width
-from covey.reports.text import DIM, GREEN, PLAIN, RED, Palette, printable, shortened, wants_colour
+from covey.reports.target import STANDARD_OUTPUT, check_target
+from covey.reports.text import DIM, GREEN, PLAIN, RED, Palette, commit_label, printable, shortened, wants_colour
 from covey.store.maintenance import Cleaned
-from covey.store.run import Run, matrix_of, notable_results, parent_counts, recorded_verdicts
-
-_MAX_RUNS_SEARCHED = 20
-_MAX_COMPARED = 5000  # names that are searched for a suggestion
-
-
-@click.command("show")
-@click.argument("id")
-@click.option("--run", "number", type=int, metavar="RUN", help="From this run. [default: the latest that has it]")
-@click.option("--attempt", type=int, metavar="N", help="This attempt. [default: the last]")
-@click.option("--rank", type=int, metavar="N", help="This member of a gang.")
-@click.option("--stdout", "raw", flag_value="stdout", help="Print just the bytes of its standard output.")
-@click.option("--stderr", "raw", flag_value="stderr", help="Print just the bytes of its standard error.")
-@click.option("--reads", is_flag=True, help="Just list the files that it was seen to read.")
-@click.option("--out", metavar="DIR", help="Just copy the files of its {out} into a folder.")
-@options.store
-def show_command(
-    id: str,
-    number: int | None,
-    attempt: int | None,
-    rank: int | None,
-    raw: str | None,
-    reads: bool,
-    out: str | None,
-    state: Store,
-) -> None:
-    """Print all about a task or a case, and a line that reproduces it.
-
-    \b
-    Example:
-      covey show 'exec[cc=tcc,prog=tests/a.c]'
-    """
-    runs = _runs_to_search(number, state)
-    task, case_name = split_id(id)
-    try:
-        run, result = _find_task(task, runs)
-        if case_name is not None and not result.case_counts():
-            raise InputError(f"{result.id} has no case {case_name!r}; it has reported none")
-    except InputError:
-        if not (child := _find_child(id, runs)):
-            raise
-        run, result = child
-        case_name = None
-    if attempt is not None:
-        try:
-            result = result.attempt(attempt)
-        except IndexError as error:
-            raise InputError(f"{error}; it has {result.attempts}") from None
-    if rank is not None:
-        result = _find_member(result, rank)
-        if out:
-            raise InputError("--out copies the files of all members, each rank's in a folder; leave --rank out")
-    paint = Palette(wants_colour(sys.stdout))
-    if out:
-        from covey.reports.tree import write_out
-
-        write_out(result, os.fsencode(out))
-    elif reads:
-        from covey.reports.reads import read_lines
-
-        sys.stdout.writelines(f"{line}\n" for line in read_lines(result))
-    elif raw:
-        sys.stdout.buffer.write(getattr(result, raw))
-    elif case_name is None:
-        print("\n".join(show_task(run, result, paint)))
-    else:
-        print("\n".join(show_case(run, result, _find_case(result, case_name, id), paint)))
-
-
-def _runs_to_search(number: int | None, state: Store) -> Sequence[Run]:
-    """Returns the run with this number, or without one all, the latest first."""
-    runs: Sequence[Run] = []
-    if number is None:
-        server = server_of(state)
-        runs = server.default_runs() if server else list_runs(state=state)[::-1]
-    return runs or [open_run(number, state=state)]
-
-
-def _find_task(id: str, runs: Sequence[Run]) -> tuple[Run, Result]:
-    """Returns the first run that has the task. Axes may be in any order; a pattern must match one task of runs[0]."""
-    for run, spelling in itertools.product(runs, dict.fromkeys([id, task_id(*parse_task_id(id))])):
-        try:
-            return run, run.result(spelling)
-        except KeyError:
-            continue
-    latest = runs[0]
-    matches = id_matcher([id if is_pattern(id) else f"*{id}*"])
-    similar = list(itertools.islice(filter(matches, matrix_of(latest).ids()), _MAX_COMPARED))
-    if id in similar:
-        raise InputError(f"{id} has no result yet; run {latest.number} is still running")
-    if len(similar) == 1 and is_pattern(id):
-        return _find_task(similar[0], [latest])
-    if similar:
-        choices = join_truncated(similar, 5)
-        raise InputError(f"{id} is not one task's id; in run {latest.number} it could mean {choices}")
-    nearest = suggest(id, itertools.islice(matrix_of(latest).ids(), _MAX_COMPARED))
-    raise InputError(f"there is no task {id} in run {latest.number}; {nearest}")
-
-
-def _find_child(text: str, runs: Sequence[Run]) -> tuple[Run, Result] | None:
-    """Returns the first run with a child that people would call so, such as a test by its runner's name for it."""
-    matches = id_matcher([text])
-    for run in runs[:_MAX_RUNS_SEARCHED]:
-        ids = [id for _, id, _ in recorded_verdicts(run) if root_id(id) != id]
-        found = [id for id in ids if text in spellings(id)]
-        found = found or [id for id in ids if readable_id(id).endswith(f"/{text}") and run.result(id).test == text]
-        found = found or [id for id in ids if is_pattern(text) and any(map(matches, spellings(id)))]
-        if len(found) > 1:
-            choices = join_truncated([*map(readable_id, found)], 5)
-            raise InputError(f"{text} is not one task's id; in run {run.number} it could mean {choices}")
-        if found:
-            return run, run.result(found[0])
-    return None
-
-
-def _find_member(result: Result, rank: int) -> Result:
-    members = {member.rank: member.result for member in result.members()}
-    if rank not in members:
-        known = f"its ranks are 0 to {len(members) - 1}" if members else "it is no gang, or did not start"
-        raise InputError(f"{result.id} has no rank {rank}; {known}")
-    return members[rank]
-
-
-def _find_case(result: Result, name: str, id: str) -> CaseResult:
-    """Returns the case with this name, or else the only one that the name matches as a pattern."""
-    cases = {case.name: case for case in result.cases()}
-    matching = [name] if name in cases else list(filter(id_matcher([name]), cases))
-    if len(matching) > 1:
-        raise InputError(f"{id} is not one case's id; it could mean {join_truncated(matching, 5)}")
-    if not matching:
-        raise InputError(f"{result.id} has no case {name!r}; {suggest(name, itertools.islice(cases, _MAX_COMPARED))}")
-    return cases[matching[0]]
+from covey.store.run import Run, notable_results, parent_counts
 
 
 @click.command("report")
-@click.argument("number", metavar="[RUN]", type=int, required=False)
+@click.argument("number", metavar="[RUN]", required=False)
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric, and name the best task.")
 @click.option("--by", multiple=True, metavar="AXIS,...", callback=options.split_commas, help="Its axes, or `worker`.")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only its N best rows, the best first.")
@@ -169,7 +36,7 @@ def _find_case(result: Result, name: str, id: str) -> CaseResult:
 @options.store
 @options.reports
 def report_command(
-    number: int | None,
+    number: str | None,
     state: Store,
     metrics: Sequence[str],
     by: list[str],
@@ -177,9 +44,7 @@ def report_command(
     maximize: bool,
     known: bool,
     timing: bool,
-    quiet: bool,
-    verbose: int,
-    **files: Sequence[str],
+    **reports: Any,
 ) -> int:
     """Report on a stored run, by default the latest. The exit status is 0 only if all of it is green.
 
@@ -189,12 +54,13 @@ def report_command(
       covey report --metric loss --by lr,batch
       covey report --known >>known.txt
     """
-    output = ReportOutput(quiet, verbose, **files)
+    output = ReportOutput(reports)
     if (by not in ([], ["worker"]) or top or maximize) and not metrics:
         raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
+    output.load_baseline(state)
     run = open_run(number, state=state)
     if known:
-        if metrics or timing or by or output.first_file_option():
+        if metrics or timing or by or output.first_option():
             raise InputError("--known prints nothing else; ask for the other report apart")
         _print_known_failures(run)
         return 0
@@ -209,17 +75,36 @@ def report_command(
             found = metric_table(run, metric, by=by, maximize=maximize, top=top)
             tables.append(metric_lines(found, maximize, output.paint))
         output.show("\n\n".join(map("\n".join, tables)))
-        output.write_files(run)
-    else:
-        printer = ResultFormatter(output.paint, output.verbosity)
-        has_printed = False
-        shown = run.results() if verbose else notable_results(run)
-        for result in shown:
-            if text := printer.format(result):
-                output.show(text)
-                has_printed = True
-        output.finish(run, has_printed, is_latest=number is None)
-    return 0 if run.ok else 1
+        return output.finish(run, has_summary=False)
+    return _report(run, output, is_latest=number is None)
+
+
+def _report(run: Run, output: ReportOutput, is_latest: bool) -> int:
+    """Prints a stored run as `covey run` would have, and returns the exit status."""
+    printer = ResultFormatter(output.paint, output.verbosity)
+    has_printed = False
+    for result in run.results() if output.verbosity > 0 else notable_results(run):
+        if text := printer.format(result):
+            output.show(text)
+            has_printed = True
+    return output.finish(run, has_printed, is_latest)
+
+
+@click.command("merge")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(readable=False))
+@click.option("--name", metavar="TEXT", help="A name for the run. [default: that of the shards]")
+@options.store
+@options.reports
+def merge_command(name: str | None, state: Store, **reports: Any) -> int:
+    """Store the --json files of a run's shards as one run, and report on it. It is red if a shard is missing.
+
+    \b
+    Example:
+      covey merge shard-*.jsonl --junit report.xml
+    """
+    output = ReportOutput(reports)
+    output.load_baseline(state)
+    return _report(merge(*reports["files"], name=name, state=state), output, is_latest=True)
 
 
 def _print_known_failures(run: Run) -> None:
@@ -243,16 +128,19 @@ def runs_command(state: Store) -> None:
     runs: Sequence[Run]
     if server := server_of(state):
         runs = list(server.runs())[::-1]
-        rows = [[run.owner, str(run.priority), shortened(one_line(run.name or run.suite), 40)] for run in runs]
-        lines = list(table(["owner", "priority", "name"], rows, 3, PLAIN))
-        widest = max(map(width, lines))
-        server_columns = [padded(line, widest + 2) for line in lines]
+        labels = {"owner": [run.owner for run in runs], "priority": [str(run.priority) for run in runs]}
+        labels["name"] = [shortened(one_line(run.name or run.suite), 40) for run in runs]
     else:
         runs = list_runs(state=state)
-        server_columns = [""] * (len(runs) + 1)
+        labels = {"name": [shortened(one_line(run.name), 40) for run in runs]}
+    labels["commit"] = [shortened(commit_label(run.commit, run.branch, run.dirty), 40) for run in runs]
+    labels = {head: cells for head, cells in labels.items() if any(cells) or (server and head != "commit")}
+    lines = list(table([*labels], list(zip(*labels.values(), strict=True)), len(labels), PLAIN))
+    widest = max(map(width, lines))
+    label_columns = [padded(line, widest + 2) for line in lines] if labels else [""] * (len(runs) + 1)
     paint = Palette(wants_colour(sys.stdout))
-    print(f"{'run':>4}  {server_columns[0]}{'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
-    for run, columns in zip(runs, server_columns[1:], strict=True):
+    print(f"{'run':>4}  {label_columns[0]}{'started':19}  {'state':8}  {'time':>7}  {'tasks':>9}  verdicts")
+    for run, columns in zip(runs, label_columns[1:], strict=True):
         started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.started))
         took = "?" if run.seconds is None else duration(run.seconds)
         parents = Counter(parent_counts(run))
@@ -264,35 +152,52 @@ def runs_command(state: Store) -> None:
 @click.command("diff")
 @click.argument("before", metavar="[A", required=False)
 @click.argument("after", metavar="[B]]", required=False)
-@click.option("--run", "number", type=int, metavar="RUN", help="With AXIS=VALUE: in this run. [default: the latest]")
+@click.option("--run", "number", metavar="RUN", help="With AXIS=VALUE: in this run. [default: the latest]")
 @click.option("-v", "--verbose", is_flag=True, help="List every change.")
+@click.option("--json", metavar="FILE", help="Write the changes as JSON Lines; - is standard output.")
+@options.fail_on
 @options.store
-def diff_command(before: str | None, after: str | None, number: int | None, verbose: bool, state: Store) -> int:
-    """Say what changed from A to B: runs' numbers, --json files, or two values of an axis.
+def diff_command(
+    before: str | None,
+    after: str | None,
+    number: str | None,
+    verbose: bool,
+    json: str | None,
+    fail_on: list[str],
+    state: Store,
+) -> int:
+    """Say what changed from A to B: runs, --json files, or two values of an axis.
 
-    By default they are the last two runs without --failed. The exit status is 1 if B is worse, and a line says why:
-    something is newly red, crashing or skipped, a known failure has changed, results are gone, or B is unfinished.
+    By default B is the last run without --failed, and A the latest before it with the same suite, name and selection.
+    The exit status is 1 if B is worse, and a line says why: something is newly red, crashing or skipped, a known
+    failure has changed, results are gone, or B is unfinished.
 
     \b
     Examples:
       covey diff
-      covey diff baseline.jsonl
+      covey diff baseline.jsonl --fail-on newly-red,added-red
       covey diff cc=gcc cc=tcc
     """
     from covey.api.reading import diff
-    from covey.reports.diff import diff_lines
+    from covey.reports.diff_text import diff_lines, write_diff_json
 
-    sides = [int(side) if side and side.isdecimal() else side for side in (before, after)]
-    found = diff(*sides, run=number, state=state)
-    print("\n".join(diff_lines(found, Palette(wants_colour(sys.stdout)), verbose)))
+    if json is not None:
+        check_target(json, "--json")
+        if any(side and os.path.realpath(side) == os.path.realpath(json) for side in (before, after)):
+            raise InputError(f"--json would overwrite {json}, which this command reads; give it another name")
+    found = diff(before, after, run=number, state=state, fail_on=fail_on or None)
+    if json is not None:
+        write_diff_json(found, json)
+    stream = sys.stderr if json in STANDARD_OUTPUT else sys.stdout
+    print("\n".join(diff_lines(found, Palette(wants_colour(stream)), verbose)), file=stream)
     return 0 if found.ok else 1
 
 
 @click.command("accept")
 @options.match
-@click.option("--run", "number", type=int, metavar="RUN", help="From this run. [default: the latest]")
+@click.option("--run", "number", metavar="RUN", help="From this run. [default: the latest]")
 @options.store
-def accept_command(match: Sequence[str], number: int | None, state: Store) -> int:
+def accept_command(match: Sequence[str], number: str | None, state: Store) -> int:
     """Write the output of new, fail and near tasks to their expected files.
 
     The exit status is 1 if it had to refuse any.
@@ -326,11 +231,11 @@ def accept_command(match: Sequence[str], number: int | None, state: Store) -> in
 
 
 @click.command("fetch")
-@click.argument("run", type=int)
+@click.argument("run")
 @click.argument("folder", metavar="DIR")
 @options.match
 @options.store
-def fetch_command(run: int, folder: str, match: Sequence[str], state: Store) -> None:
+def fetch_command(run: str, folder: str, match: Sequence[str], state: Store) -> None:
     """Copy a run's verdicts, outputs and kept files into a tree of folders. It overwrites nothing.
 
     \b
@@ -344,9 +249,9 @@ def fetch_command(run: int, folder: str, match: Sequence[str], state: Store) -> 
 
 
 @click.command("rm")
-@click.argument("runs", metavar="RUN...", type=int, nargs=-1, required=True)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @options.store
-def rm_command(runs: Sequence[int], state: Store) -> None:
+def rm_command(runs: Sequence[str], state: Store) -> None:
     """Remove runs, and the output and files that only they had.
 
     \b

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 @click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once on a worker. [default: its cores]")
 @click.option("--resume", is_flag=True, help="Go on with the last run, after any kind of end.")
 @click.option("--failed", is_flag=True, help="Run what was red in the last run.")
-@click.option("--repeat", type=int, metavar="N", help="Run each task N times, to find flaky ones.")
+@click.option("--repeat", type=int, metavar="N", help="Run each selected task N times, to find flaky ones.")
 @click.option("--cache", "cache_all", is_flag=True, help="Reuse each result whose task has read nothing that changed.")
 @click.option("--verify-cache", is_flag=True, help="As --cache, but run each hit too, and fail if one differs.")
 @click.option("--no-cache", "cache", flag_value=False, default=True, help="Run tasks even if the cache has them.")
@@ -57,12 +57,6 @@ def run_command(
     tests: Sequence[str],
     inputs: Sequence[str],
     command: list[str] | None,
-    quiet: bool,
-    verbose: int,
-    junit: Sequence[str],
-    json: Sequence[str],
-    html: Sequence[str],
-    trace: Sequence[str],
     detach: bool,
     **arguments: Any,
 ) -> int:
@@ -74,7 +68,7 @@ def run_command(
       covey run -s cc=gcc,tcc --junit report.xml
       covey run -a n=1..100 -a mode=fast,safe -- ./check --seed {n} --{mode}
     """
-    output = ReportOutput(quiet, verbose, junit=junit, json=json, html=html, trace=trace)
+    output = ReportOutput(arguments)
     is_last_runs = (
         (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not (axes or tests)
     )
@@ -82,12 +76,13 @@ def run_command(
         raise InputError("--input is for a command after --; in a suite, give the task `inputs`")
     loaded = None if is_last_runs else _suite(suite, axes, tests, command, arguments["shard"] is not None, inputs)
     server = server_at(arguments["on"])
-    naming = {key: arguments.pop(key) for key in ("name", "description", "priority")}
+    state = server or state_folder(arguments["state"], loaded.root if loaded else ".")
+    output.load_baseline(state)
+    naming = {key: arguments.pop(key) for key in ("description", "priority")}
     if server:
         return _run_on_server(server, loaded, output, detach, arguments | naming)
     if given := [name for name, value in {**naming, "detach": detach or None}.items() if value is not None]:
         raise InputError(f"--{given[0]} is for a run on a server; add --on URL")
-    state = state_folder(arguments["state"], loaded.root if loaded else ".")
     return followed(lambda on_event: running.run(loaded, on_event=on_event, **arguments), output, state)
 
 
@@ -102,7 +97,7 @@ def _run_on_server(
     del arguments["on"], arguments["ship"]
     if not detach:
         return followed(lambda on_event: submitting.run(client, suite, on_event, None, arguments), output, client)
-    if option := output.first_file_option():
+    if option := output.first_option():
         raise InputError(f"--detach returns before there is a report; give {option} to `covey watch`")
     with contextlib.closing(ProgressDisplay(sys.stderr, output.verbosity)) as live:
         number = submitting.submit(client, suite, live, **arguments).number
@@ -139,11 +134,10 @@ def followed(work: Callable[[Listener], Run], output: ReportOutput, state: Store
                 with contextlib.suppress(CoveyError):
                     output.finish(stored_run(number, state), live.has_printed)
             raise
-        output.finish(run, live.has_printed)
-        is_green = run.ok
+        status = output.finish(run, live.has_printed)
     if signals.received:
         return 128 + signals.received[0]
-    return 0 if is_green else 1
+    return status
 
 
 @click.command("list", cls=options.CommandWithArgv)
@@ -166,9 +160,10 @@ def list_command(
     if axes and command is None:
         command = ["true"]
     loaded = _suite(suite, axes, tests, command, sharded=arguments["shard"] is not None)
-    plan = Plan(loaded, selection_of(**arguments), {})
+    store = state_folder(state, loaded.root)
+    plan = Plan(loaded, selection_of(**arguments, state=store), {})
     warnings: list[str] = []
-    ids = running.ids_of(plan, state_folder(state, loaded.root), warnings.append)
+    ids = running.ids_of(plan, store, warnings.append)
     sys.stdout.writelines(f"{printable(id) if plan.has_tests else id}\n" for id in ids)
     sys.stdout.flush()
     for warning in warnings + plan.warnings():

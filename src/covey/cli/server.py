@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from covey.api.arguments import limit_of_cache
+from covey.api.arguments import store_limits
 from covey.api.options import worker_config
 from covey.backends.spec import BACKENDS, backend_spec
 from covey.cli import options
@@ -72,7 +72,7 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     upload_bytes = scalars.size(given["max_upload"], Place("--max-upload"))
     limits = ServerLimits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
     retention = RetentionPolicy(
-        given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), limit_of_cache()
+        given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), store_limits()
     )
     workers = ServerWorkers(_set_up_workers(on, workers_config, state, devices), workers_config)
     config = ServerConfig(workers, given["trust_users"], limits, retention)

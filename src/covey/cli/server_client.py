@@ -59,28 +59,29 @@ def _read_token() -> str:
 
 
 @click.command("watch")
-@click.argument("run", type=int, required=False)
+@click.argument("run", required=False)
 @_on
 @options.reports
-def watch_command(run: int | None, on: str | None, quiet: bool, verbose: int, **files: Sequence[str]) -> int:
+def watch_command(run: str | None, on: str | None, **reports: Any) -> int:
     """Follow a server's run, by default your latest, and exit as `covey run` would. Ctrl-C leaves it running.
 
     \b
     Example:
       covey watch 12 --junit report.xml
     """
-    output = ReportOutput(quiet, verbose, **files)
+    output = ReportOutput(reports)
     client = ServerClient(on or latest_url())
-    watched = client.run(run)
+    output.load_baseline(client)
+    watched = Server(client).open_run(run)
     watch = functools.partial(watch_run, client, watched, control=None)
     return followed(watch, output, client, defers_signals=False)
 
 
 @click.command("edit")
-@click.argument("run", type=int)
+@click.argument("run")
 @options.naming
 @_on
-def edit_command(run: int, on: str | None, **changes: Any) -> None:
+def edit_command(run: str, on: str | None, **changes: Any) -> None:
     """Change the name, description or priority of a server's run, and print them.
 
     \b
@@ -93,11 +94,11 @@ def edit_command(run: int, on: str | None, **changes: Any) -> None:
 
 
 @click.command("share")
-@click.argument("run", type=int)
+@click.argument("run")
 @click.argument("user", required=False)
 @click.argument("right", type=click.Choice(["read", "full"]), required=False)
 @_on
-def share_command(run: int, user: str | None, right: Literal["read", "full"] | None, on: str | None) -> None:
+def share_command(run: str, user: str | None, right: Literal["read", "full"] | None, on: str | None) -> None:
     """Let a user see a server's run (read), or also control and remove it (full). Without a user, list who may.
 
     \b
@@ -114,10 +115,10 @@ def share_command(run: int, user: str | None, right: Literal["read", "full"] | N
 
 
 @click.command("unshare")
-@click.argument("run", type=int)
+@click.argument("run")
 @click.argument("user")
 @_on
-def unshare_command(run: int, user: str, on: str | None) -> None:
+def unshare_command(run: str, user: str, on: str | None) -> None:
     """Take a user's right to a server's run away.
 
     \b

@@ -54,7 +54,7 @@ def make_bundle(
     document, place = document_of(suite)
     text = json.dumps([suite.root, place.file, place.text, _tagged(document), {"table": [*answers.items()]}])
     source = replace(request.source, path=request.source.path or os.fsencode(suite.root), is_uploaded=True)
-    request = replace(request, source=source)
+    request = replace(request, source=source, shard_basis=plan.shard_basis)
     return SuiteBundle(request, ids, options, users_folder=os.getcwdb(), suite=text.encode()), plan
 
 

@@ -17,7 +17,9 @@ from covey.client.connection import RETRY_FOR, HttpConnection
 from covey.files.blobs import damaged_content, verify_content
 from covey.model.control import DEFAULT_STOP_REASON, ControlRequest, Status
 from covey.model.errors import InputError
+from covey.model.history import Flaky, FlakyTable, History
 from covey.model.result import ResultOrigin
+from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
 from covey.protocol import http
 from covey.store.maintenance import Cleaned
@@ -32,7 +34,6 @@ class ServerRun(Run):
     """A run on a server."""
 
     owner: str
-    name: str
     description: str
     priority: int
     suite: str
@@ -53,6 +54,9 @@ class ServerRun(Run):
         self.state = summary.state
         self.stop_reason = summary.stop_reason
         self.warnings = summary.warnings
+        self.commit = summary.commit
+        self.branch = summary.branch
+        self.dirty = summary.dirty
         self.suite = summary.suite
         self.problem = summary.problem
         self.started = summary.started
@@ -88,6 +92,11 @@ class ServerRun(Run):
     def _earlier(self) -> Iterator[Run]:
         folder = self._info.summary.folder
         return (run for run in self._client.runs(self.owner, self.number) if run._info.summary.folder == folder)
+
+    def _known_flaky(self) -> list[Flaky]:
+        with contextlib.suppress(InputError):  # an older server has no history
+            return self._client.get(f"{self._path}/flaky", list[Flaky])
+        return []
 
     def _check_not_resumed(self) -> None:
         if self._client.run(self.number)._info.summary != self._info.summary:
@@ -156,6 +165,23 @@ class ServerClient(HttpConnection):
         if runs := self.default_runs():
             return runs[0]
         raise InputError(f"{self.url} has no run of yours from this folder; name one, or use `covey run --on`")
+
+    def history(self, id: str) -> History:
+        return self.get("/history", History, id=id, folder=self._default_folder())
+
+    def flaky(self, last: int | None) -> FlakyTable:
+        return self.get("/flaky", FlakyTable, last=last, folder=self._default_folder())
+
+    def _default_folder(self) -> str | None:
+        """Returns the folder of `default_runs`, or None if they are those of all folders."""
+        here = next(self.own_runs("."), None)
+        return (
+            here._info.summary.folder
+            if here
+            else escape_surrogates(os.getcwd())
+            if os.path.exists(SUITE_FILE)
+            else None
+        )
 
     def control(self, number: int, request: ControlRequest, retry_for: float = RETRY_FOR) -> Status:
         """Pauses, unpauses or stops a run, or only asks about it. Returns its status."""

@@ -7,7 +7,7 @@ import sys
 
 from covey.client.bundle import SuiteBundle
 from covey.client.runs import ServerClient, ServerRun
-from covey.client.upload import SuiteUploader
+from covey.client.upload import Uploader, upload_of_suite
 from covey.client.watching import RunWatcher
 from covey.coordinator.control import Control, controlled_by_signals
 from covey.model.control import ControlRequest
@@ -21,16 +21,8 @@ from covey.suite.plan import Plan
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)  # not HUP: a closed terminal leaves the run to go on
 
 
-def submit_run(
-    client: ServerClient,
-    bundle: SuiteBundle,
-    plan: Plan,
-    edit: http.RunEdit,
-    resume: int | None,
-    listener: Listener | None,
-) -> ServerRun:
-    """Uploads a suite, and returns the run once the server has it on its disk."""
-    upload = SuiteUploader(client, bundle, plan, listener or _ignore)
+def submit_run(client: ServerClient, upload: Uploader, edit: http.RunEdit, resume: int | None) -> ServerRun:
+    """Makes an upload, and returns the run once the server has it on its disk."""
     submission = http.RunSubmission(secrets.token_hex(16), upload.parts, edit.name or "", edit.description or "")
     submission.priority = edit.priority or 0
     submission.resume = resume
@@ -60,7 +52,7 @@ def watch_own_run(client: ServerClient, run: ServerRun, listener: Listener | Non
 
 
 def check_workers(client: ServerClient, bundle: SuiteBundle, plan: Plan) -> list[Inspection]:
-    upload = SuiteUploader(client, bundle, plan, _ignore, with_tasks=False)
+    upload = upload_of_suite(client, bundle, plan, None, with_tasks=False)
     workers = upload.until_accepted(lambda: client.send("POST", "/checks", upload.parts, http.WorkerList)).workers
     if not workers:
         narrowed = " and that matches --only" if bundle.options.only else ""

@@ -1,18 +1,23 @@
 """Sends a suite to a server, with the contents that it lacks."""
 
+import hashlib
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from covey.client.bundle import SuiteBundle
 from covey.client.connection import MissingContents
 from covey.client.runs import ServerClient
 from covey.client.snapshot import needed_files, other_names
-from covey.model.attempt import Contents, add_content
+from covey.model.attempt import Contents, FileEntry, add_content, plain_file_entry
 from covey.model.errors import InputError, RunError
-from covey.model.events import FilesMoved
-from covey.model.text import escape_surrogates, size, to_text
+from covey.model.events import FilesMoved, Listener
+from covey.model.request import RunOptions, RunRequest
+from covey.model.text import escape_surrogates, size, to_bytes, to_text
 from covey.protocol import http
 from covey.suite.plan import Plan
 from covey.system.ipc import pack
@@ -23,28 +28,53 @@ _CHUNK_SIZE = 1 << 18
 _MAX_ROUNDS = 5
 
 
-class SuiteUploader:
+def upload_of_suite(
+    client: ServerClient, bundle: SuiteBundle, plan: Plan, listener: Listener | None, with_tasks: bool = True
+) -> "Uploader":
+    """Lists and hashes a suite's files. Raises InputError now for what the server would refuse later."""
+    about = client.about
+    tasks = len(plan.matrix.positions())
+    if about.refusal:
+        raise InputError(about.refusal)
+    if with_tasks and tasks > about.limits.tasks:
+        raise InputError(http.too_many_tasks(tasks, about.limits))
+    paths: dict[str, bytes] = {}
+    files = needed_files(plan, paths, with_tasks)
+    return Uploader(client, bundle, files, other_names(plan.root, files), paths, listener)
+
+
+def upload_of_shards(client: ServerClient, request: RunRequest, shards: Iterable[str]) -> "Uploader":
+    """Returns the upload of the files that --json wrote for some shards, for the server to merge."""
+    paths = {}
+    files = []
+    for shard in shards:
+        path = to_bytes(os.path.abspath(shard))
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        paths[digest] = path
+        files.append(plain_file_entry(path, os.stat(path), digest))
+    source = replace(request.source, path=os.getcwdb(), is_uploaded=True)
+    bundle = SuiteBundle(replace(request, source=source), None, RunOptions(), users_folder=source.path, suite=b"")
+    return Uploader(client, bundle, files, [], paths, None)
+
+
+class Uploader:
     """A suite and its files, of which only the contents that the server lacks are sent."""
 
     def __init__(
         self,
         client: ServerClient,
         bundle: SuiteBundle,
-        plan: Plan,
-        on_progress: Callable[[FilesMoved], object],
-        with_tasks: bool = True,
+        files: list[FileEntry],
+        names: list[FileEntry],
+        paths: dict[str, bytes],
+        listener: Listener | None,
     ) -> None:
-        """Lists and hashes the files. Raises InputError now for what the server would refuse later."""
+        """`names` are the files that go without contents, and `paths` has the others by digest."""
         about = client.about
-        tasks = len(plan.matrix.positions())
-        if about.refusal:
-            raise InputError(about.refusal)
-        if with_tasks and tasks > about.limits.tasks:
-            raise InputError(http.too_many_tasks(tasks, about.limits))
         self._client = client
-        self._on_progress = on_progress
-        self._paths: dict[str, bytes] = {}  # by digest
-        files = needed_files(plan, self._paths, with_tasks)
+        self._on_progress = listener or (lambda _: None)
+        self._paths = paths
         self._sizes = {file.digest: file.size for file in files if file.digest}
         total = sum(self._sizes.values())
         if total > about.limits.upload_bytes:
@@ -52,7 +82,7 @@ class SuiteUploader:
             where = f"the largest is {escape_surrogates(to_text(largest.path))} with {size(largest.size)}"
             raise InputError(f"{http.too_large(total, about.limits)}; {where}")
         self._part_contents: Contents = {}
-        parts = (bundle, files, other_names(plan.root, files))
+        parts = (bundle, files, names)
         self.parts = http.UploadParts(*(add_content(self._part_contents, pack(part)) for part in parts))
         self._sizes |= {digest: len(data) for digest, data in self._part_contents.items()}
         self._sent: dict[str, int] = {}  # bytes, by digest
@@ -65,7 +95,7 @@ class SuiteUploader:
                 return request()
             except MissingContents as refusal:
                 self._send_all([digest for digest in refusal.missing if digest in self._sizes])
-        raise RunError(f"{self._client.url} keeps losing what is uploaded; on_progress its admin")
+        raise RunError(f"{self._client.url} keeps losing what is uploaded; ask its admin")
 
     def _send_all(self, digests: list[str]) -> None:
         self._sent |= dict.fromkeys(digests, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from covey.files.blobs import DamagedStore, blob_contains, is_blob_intact
 from covey.files.inputs import Uncacheable
 from covey.model.attempt import NOT_KEPT, Attempt, KeyParts
 from covey.model.failure import SHARED_FAILURE
-from covey.model.ids import without_repeat
+from covey.model.ids import task_name, without_repeat
 from covey.model.reads import Observation, Observed
 from covey.model.request import RunOptions
 from covey.model.result import TaskRecord
@@ -28,8 +28,7 @@ from covey.protocol.slot import AttemptFinished, CheckReads, ReadsChecked, Start
 from covey.protocol.worker import HostProbed, ProbeHost
 from covey.scheduler import messages as m
 from covey.store.cache import CacheChange, CachedResult, CacheEntry, CacheReader, latest_parts
-from covey.store.database import Database
-from covey.store.run import read_content
+from covey.store.database import Database, read_content
 from covey.system.walk import WalkStopped
 
 VERIFIED = "verified"
@@ -71,7 +70,7 @@ class ResultCache:
         keys: CacheKeyBuilder,
         dependencies: TaskDependencies,
         options: RunOptions,
-        repeats: bool,
+        repeated: Collection[str],
         warn: Callable[[str], object],
     ) -> None:
         self._database = database
@@ -79,7 +78,7 @@ class ResultCache:
         self._keys = keys
         self.dependencies = dependencies
         self._options = options
-        self._repeats = repeats
+        self._repeated = repeated  # the names of the tasks that --repeat is for
         self._warn = warn
         self._reader = CacheReader(database)
         self._misses: dict[str, _Miss] = {}  # by id, as are the next
@@ -177,8 +176,8 @@ class ResultCache:
             return _Miss(f"not used: {escape_surrogates(str(error))}")
         entry = self._reader.entry(key.digest)
         miss = _Miss("", key, entry, is_observed, further)
-        if self._repeats or not self._options.cache:
-            miss.why = "not used: --repeat" if self._repeats else "not read: --no-cache"
+        if self._is_repeated(task.id) or not self._options.cache:
+            miss.why = "not used: --repeat" if self._is_repeated(task.id) else "not read: --no-cache"
         elif entry and entry.why_unobserved:
             miss.why = "missed"
             miss.obstacle = entry.why_unobserved
@@ -295,7 +294,7 @@ class ResultCache:
         is_green = attempt.verdict in _KEPT_VERDICTS or (attempt.verdict is Verdict.SKIP and bool(task.test))
         if is_green and miss.has_failed:
             attempt.notes.append("it is flaky: it has failed on the same files before, so it is not reused")
-        if is_green and (miss.has_failed or self._repeats):
+        if is_green and (miss.has_failed or self._is_repeated(task.id)):
             return
         if not is_green and not miss.is_observed:  # an older green result under this key has just been disproved
             self._changes[task.id] = CacheChange(key.digest, forget=True)
@@ -312,6 +311,8 @@ class ResultCache:
             return "it ran on while the coordinator was away"
         if miss.is_observed and not (finished.observed and attempt.reads and not finished.observed.obstacle):
             return (finished.observed and finished.observed.obstacle) or miss.obstacle or "it ran unobserved"
+        if Verdict.QUARANTINED in attempt.case_counts:
+            return "a quarantined case has failed"
         if attempt.may_lack_files:
             return "it may have missed a file"
         if finished.lacked == "service" or attempt.interference:
@@ -355,7 +356,7 @@ class ResultCache:
         if attempt.files or attempt.children:
             result.checkout = self._files.checkout
         others = [each for each in miss.entry.results if _stays(each, result)] if miss.entry else []
-        if not (is_green or self._is_serving()):  # which of the green ones it disproves has not been checked
+        if not (is_green or self._is_serving(task.id)):  # which of the green ones it disproves has not been checked
             others = [each for each in others if each.attempt.verdict in _SIGNS_OF_FLAKINESS]
         change = _storing(key, task, [result, *others])
         if is_green:
@@ -368,15 +369,18 @@ class ResultCache:
         else:
             self._changes[task.id] = change
 
-    def _is_serving(self) -> bool:
-        return self._options.cache and not (self._repeats or self._options.verify_cache)
+    def _is_repeated(self, id: str) -> bool:
+        return bool(self._repeated) and task_name(id) in self._repeated
+
+    def _is_serving(self, id: str) -> bool:
+        return self._options.cache and not (self._is_repeated(id) or self._options.verify_cache)
 
     def changes_with(self, record: TaskRecord) -> list[CacheChange]:
         """Returns what the store is to change in the cache along with this result."""
         miss = self._misses.pop(record.id, None)
         changes, self._further_changes = self._further_changes, []
         is_disproved = record.verdict.red and record.verdict not in (Verdict.CANCELLED, Verdict.BLOCKED)
-        if miss and (is_disproved or record.verdict is Verdict.FLAKY) and not self._is_serving():
+        if miss and (is_disproved or record.verdict is Verdict.FLAKY) and not self._is_serving(record.id):
             changes.append(CacheChange("", without_repeat(record.id), forget=True))
         if change := self._changes.pop(record.id, None):
             changes.append(change)

@@ -31,19 +31,12 @@ from covey.model.task import HostDependencies, Resources, Task
 from covey.model.text import escape_surrogates, to_bytes, to_text
 from covey.model.worker import HostIdentity, Worker
 from covey.protocol.worker import HostProbed
-from covey.system.host import task_environment
+from covey.system.host import VOLATILE_VARIABLES, task_environment
 
 DEFINITION_PART = "its definition"
 ENVIRONMENT_PART = "the environment"
 SHIPPED_PART = {"whether its files are shipped": b"yes"}
 _SET_DIGEST_BYTES = 64  # a part of this length is the hex digest of a ReadSet with its members
-
-VOLATILE_VARIABLES = """
-_ PWD OLDPWD SHLVL TMPDIR HOSTNAME COLUMNS LINES WINDOWID LS_COLORS TERM_* TMUX* STY SSH_* XDG_SESSION_* DBUS_*
-VSCODE_* INVOCATION_ID JOURNAL_STREAM SLURM_* GITHUB_* RUNNER_* ACTIONS_* CI_* GITLAB_* BUILDKITE_* JENKINS_* BUILD_ID
-BUILD_NUMBER BUILD_TAG BUILD_URL GIT_COMMIT GIT_BRANCH COVEY_STATE COVEY_CACHE_SIZE COVEY_KEEP_RUNS COVEY_DEBUG
-""".split()  # noqa: SIM905 (a list would take a line for each)
-"""The variables that differ between terminals or CI jobs, and that hardly any result depends on."""
 
 
 class NotProbed(Exception):

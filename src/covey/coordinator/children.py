@@ -11,13 +11,14 @@ from covey.coordinator.work import WorkFolders
 from covey.files.blobs import open_blob
 from covey.model.attempt import Attempt, FileEntry, add_content
 from covey.model.errors import InputError
+from covey.model.failure import MATCHES_NO_CHILD
 from covey.model.ids import readable_id, root_id, task_name, without_repeat
 from covey.model.result import TaskRecord, record_of
 from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, join_truncated, to_bytes
 from covey.model.verdict import Verdict
 from covey.scheduler.messages import AttemptEnded
-from covey.store.history import History
+from covey.store.last_results import LastResults
 from covey.store.run import Run, folder_of
 from covey.suite.files import MAX_TASKS
 from covey.suite.plan import Plan
@@ -58,8 +59,8 @@ class NeededOutputs:
 class ChildTasks:
     """The children that a run's tasks have added, and the results that some had before a resume."""
 
-    def __init__(self, plan: Plan, resume: ResumeState, outputs: NeededOutputs, history: History) -> None:
-        self._history = history
+    def __init__(self, plan: Plan, resume: ResumeState, outputs: NeededOutputs, last_results: LastResults) -> None:
+        self._last_results = last_results
         self._plan = plan
         self._resume = resume
         self._outputs = outputs
@@ -127,7 +128,7 @@ class ChildTasks:
         groups: dict[object, list[int]] = {}
         urgency: dict[object, tuple[bool, float]] = {}
         for index, child in enumerate(children):
-            was_red, child.seconds = self._history.get(without_repeat(child.task.id), (False, child.seconds))
+            was_red, child.seconds = self._last_results.get(without_repeat(child.task.id), (False, child.seconds))
             key = (child.task.test and child.task.test.group) or index
             groups.setdefault(key, []).append(index)
             red, seconds = urgency.get(key, (False, 0.0))
@@ -143,9 +144,7 @@ class ChildTasks:
         self._searched.remove(record.id)
         if self._searched or not selection.unmatched or record.verdict.red:
             return record
-        reason = escape_surrogates(
-            f"-k {next(iter(selection.unmatched))} matches no task, child or test; see `covey list`"
-        )
+        reason = escape_surrogates(f"-k {next(iter(selection.unmatched))} {MATCHES_NO_CHILD}; see `covey list`")
         attempts = [replace(attempt, verdict=Verdict.ERROR, reason=reason) for attempt in record.attempts[-1:]]
         return replace(record, verdict=Verdict.ERROR, reason=reason, attempts=[*record.attempts[:-1], *attempts])
 

@@ -3,16 +3,16 @@
 import contextlib
 import itertools
 import os
-import subprocess
 from collections.abc import Iterator
 
 from covey.coordinator.resume import ResumeState
+from covey.coordinator.revision import WRITTEN_AFTER_A_RUN
 from covey.model.text import escape_surrogates, join_truncated, to_text
 from covey.store.run import Run, request_of
+from covey.system.git import GitError, git
 from covey.system.walk import ignore_error, walk
 
 _MAX_UNTRACKED_FILES = 50_000
-_OF_A_RUN = (b".jsonl", b".xml", b".html", b".log", b".pyc")  # what is written after its last result
 
 
 def warn_of_edits(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -> list[str]:
@@ -34,9 +34,8 @@ def warn_of_edits(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -
 
 def _tracked_files(checkout: bytes) -> set[bytes]:
     if os.path.exists(checkout + b"/.git"):
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "ls-files", "-z", "--recurse-submodules"]
-            listed = subprocess.run(command, cwd=checkout, capture_output=True, check=True).stdout
+        with contextlib.suppress(GitError):
+            listed = git(checkout, "ls-files", "-z", "--recurse-submodules")
             return {os.path.join(checkout, name) for name in listed.split(b"\0") if name}
     return set()
 
@@ -44,7 +43,9 @@ def _tracked_files(checkout: bytes) -> set[bytes]:
 def _files_below(root: bytes) -> Iterator[bytes]:
     for folder in walk([root], on_error=ignore_error):
         folder.entries = [entry for entry in folder.entries if not entry.name.startswith(b".")]
-        files = (entry.name for entry in folder.entries if not (entry.is_folder or entry.name.endswith(_OF_A_RUN)))
+        files = (
+            entry.name for entry in folder.entries if not (entry.is_folder or entry.name.endswith(WRITTEN_AFTER_A_RUN))
+        )
         yield from (folder.path + name for name in files)
 
 

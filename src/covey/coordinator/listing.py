@@ -18,8 +18,8 @@ from covey.model.result import record_of
 from covey.model.task import WORK, Resources, Task
 from covey.model.worker import Worker, WorkerConfig
 from covey.protocol.slot import AttemptFinished, StartTask
-from covey.store.database import Database
-from covey.store.run import Run, read_content, run_numbers
+from covey.store.database import Database, read_content
+from covey.store.run import Run, run_numbers
 from covey.suite.plan import Plan
 
 

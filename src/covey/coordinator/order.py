@@ -1,13 +1,14 @@
 """The order in which tasks are offered: last time's red ones, then the longest chains, then the rest."""
 
+import array
 import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from covey.model.ids import parse_task_id, root_id, task_id
+from covey.model.ids import root_id, task_name, with_turn
 from covey.model.matrix import LARGE_GROUP, NeedGroup, groups_of
-from covey.store.history import History
+from covey.store.last_results import LastResults
 from covey.suite.plan import Plan
 
 _MAX_RANKED = 50_000
@@ -19,11 +20,11 @@ Urgency = tuple[bool, float]
 _NOT_URGENT = (False, 0.0)
 
 
-def urgent_first(plan: Plan, history: History) -> tuple[Iterator[int], dict[str, float]]:
-    """Returns every selected position in order, and the seconds that tasks in the history are expected to take."""
+def urgent_first(plan: Plan, last_results: LastResults) -> tuple[Iterator[int], dict[str, float]]:
+    """Returns every selected position in order, and the seconds that the slower tasks are expected to take."""
     own: dict[int, Urgency] = {}
     expected = {}
-    for id, (red, seconds) in history.items():
+    for id, (red, seconds) in last_results.items():
         if len(own) >= _MAX_RANKED:
             break
         for position, root in _positions(plan, root_id(id)):
@@ -33,7 +34,24 @@ def urgent_first(plan: Plan, history: History) -> tuple[Iterator[int], dict[str,
 
     urgency = _with_chains(plan, own)
     ranked = sorted(urgency, key=lambda position: (not urgency[position][0], -urgency[position][1], position))
-    return itertools.chain(ranked, itertools.filterfalse(urgency.__contains__, plan.matrix.positions())), expected
+    order = itertools.chain(ranked, itertools.filterfalse(urgency.__contains__, plan.matrix.positions()))
+    return _turn_by_turn(plan, order) if plan.repeated else order, expected
+
+
+def _turn_by_turn(plan: Plan, order: Iterator[int]) -> Iterator[int]:
+    """Yields the first turn of every task before any second one, so that what changes with time hits all alike."""
+    turns = plan.selection.repeat or 1
+    ranges = [plan.matrix.ranges[name] for name in plan.repeated]
+    first_turns = array.array("I")
+    for position in order:
+        own = next((each for each in ranges if position in each), None)
+        if own is None:
+            yield position
+        elif (position - own.start) % turns == 0:
+            first_turns.append(position)
+            yield position
+    for turn in range(1, turns):
+        yield from (position + turn for position in first_turns)
 
 
 def worthwhile_preloads(expected: Mapping[str, float]) -> dict[str, int]:
@@ -85,10 +103,10 @@ def _with_chains(plan: Plan, own: dict[int, Urgency]) -> dict[int, Urgency]:
 
 
 def _positions(plan: Plan, id: str) -> Iterator[tuple[int, str]]:
-    """Yields the position and id of each selected task that an id of the history stands for."""
-    name, values = parse_task_id(id)
-    turns = range(1, (plan.selection.repeat or 0) + 1)
-    ids = (task_id(name, {**values, "repeat": str(turn)}) for turn in turns) if turns else [id]
+    """Yields the position and id of each selected task that an id of the last results stands for."""
+    name = task_name(id)
+    turns = range(1, (plan.selection.repeat or 0) + 1) if name in plan.repeated else ()
+    ids = (with_turn(id, turn) for turn in turns) if turns else [id]
     for each in ids:
         position = plan.matrix.position_of(each)
         if position is None:

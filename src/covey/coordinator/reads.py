@@ -13,8 +13,7 @@ from covey.model.attempt import Contents
 from covey.model.reads import ReadSet, unpack_read_set
 from covey.model.worker import Worker
 from covey.protocol.slot import ReadsChecked
-from covey.store.database import Database
-from covey.store.run import read_content
+from covey.store.database import Database, read_content
 
 _MAX_HELD = 20_000
 _GONE = b"the record of its reads"

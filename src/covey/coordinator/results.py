@@ -26,7 +26,7 @@ from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished
 from covey.scheduler import messages as m
 from covey.store.cache import CacheChange
-from covey.store.history import History
+from covey.store.last_results import LastResults
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
 
@@ -54,7 +54,7 @@ class ResultRecorder:
         tracker: FileTracker,
         resume: ResumeState,
         is_on_server: bool,
-        history: History,
+        last_results: LastResults,
         work: WorkFolders,
     ) -> None:
         self._plan = plan
@@ -64,7 +64,7 @@ class ResultRecorder:
         self.tracker = tracker
         self.cache: ResultCache | None = None
         self.outputs = NeededOutputs(plan, resume.run, work)
-        self.children = ChildTasks(plan, resume, self.outputs, history)
+        self.children = ChildTasks(plan, resume, self.outputs, last_results)
         self._is_on_server = is_on_server
         self._contents: dict[int, Contents] = {}  # of the tasks that have no result yet
         self._failed: dict[int, Attempt] = {}  # for each task that is being retried, its latest attempt with cases

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from covey.coordinator.revision import after_resume
 from covey.model.attempt import NOT_KEPT
 from covey.model.errors import InputError
 from covey.model.failure import SHARED_FAILURE
@@ -217,11 +218,15 @@ def request_to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable
     before = request_of(run)
     if run.state == "running":
         raise InputError(f"run {run.number} is still running; see `covey status`, or end it with `covey stop`")
+    if before.is_merged:
+        raise InputError(f"run {run.number} was merged from shards, and cannot go on; --failed runs what it has red")
     if asked.selection not in (Selection(), before.selection):
         scope = replace(before, source=SuiteSource("python")).scope() or "the whole suite"
         raise InputError(f"--resume goes on with the selection of run {run.number} ({scope}); give no other")
     request = RunRequest(asked.source, before.selection, before.forced | asked.forced, before.failed_in)
     request.children = before.children
+    request.name = asked.name or before.name
+    request.revision = after_resume(before.revision, asked.revision)
     narrowed = set(map(root_id, before.children))
     roots = (id for id in matrix_of(run).ids() if without_repeat(id) not in narrowed)
     return request, itertools.chain(roots, before.children) if before.failed_in else None
@@ -252,4 +257,5 @@ def request_for_failed(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterabl
         raise InputError(f"--failed selects nothing: run {run.number} has no red task")
     selection = replace(asked.selection, values=first.selection.values | asked.selection.values)
     children = sorted(id for id in red if root_id(id) not in red)
-    return RunRequest(asked.source, selection, before.forced | asked.forced, run.number, children=children), red
+    forced = before.forced | asked.forced
+    return replace(asked, selection=selection, forced=forced, failed_in=run.number, children=children), red

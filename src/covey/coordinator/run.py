@@ -33,10 +33,10 @@ from covey.model.verdict import Verdict
 from covey.scheduler.messages import SchedulerConfig
 from covey.scheduler.scheduler import Scheduler
 from covey.scheduler.tasks import TaskTable
-from covey.store.database import LOGS_FOLDER, Database
-from covey.store.history import MAX_IDS_PER_QUERY, History, load_history
+from covey.store.database import LOGS_FOLDER, Database, read_content
+from covey.store.last_results import MAX_IDS_PER_QUERY, LastResults, load_last_results
 from covey.store.liveness import RunLock, store_lock
-from covey.store.run import Run, read_content, request_of
+from covey.store.run import Run, request_of
 from covey.store.writer import RunWriter, open_again, open_new, use_fallbacks
 from covey.suite.plan import Plan
 from covey.system.walk import StoppableWalks
@@ -63,6 +63,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
     work = WorkFolders(database.folder, plan.root)
     if plan.setups:
         work.name_setups(plan.setups, tracker.files)
+    began = time.monotonic()
     with contextlib.ExitStack() as stack:
         with database.explained():
             stack.enter_context(store_lock(database.folder))
@@ -72,7 +73,6 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             else:
                 number, lock = open_new(database, request, plan.matrix, factory.slots, factory.scratch_root)
         stack.callback(lock.release)
-        began = time.monotonic()
         if factory.is_cluster or plan.may_cache:
             stack.enter_context(rare_collections())
         stack.callback(tracker.close)
@@ -102,11 +102,12 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             )
             resume.run = Run(database, number)
         is_small = len(plan.matrix.positions()) <= MAX_IDS_PER_QUERY and not plan.child_selection
-        history = load_history(database, set(map(without_repeat, plan.matrix.ids())) if is_small else None)
-        config = _scheduler_config(plan, setup, history, resume, resumed)
+        last_results = load_last_results(database, set(map(without_repeat, plan.matrix.ids())) if is_small else None)
+        config = _scheduler_config(plan, setup, last_results, resume, resumed)
         config.is_work_shared = work.is_shared
         config.work_places = resume.work_places
         config.work_name = work.name
+        config.has_serial_turns = request.is_probe
         expected = config.expected
         if selection := plan.child_selection:
             expected = {id: seconds for id, seconds in expected.items() if not selection.is_narrowed(id)}
@@ -117,7 +118,8 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         registry = WorkerRegistry(backend, plan.checks, plan.tools() if factory.is_cluster else [], setup.options.only)
         registry.setups = plan.setups
         registry.setup_folders = work.setups
-        writer = RunWriter(database, number, history, setup.server.on_stored if setup.server else lambda _: None)
+        on_stored = setup.server.on_stored if setup.server else lambda _: None
+        writer = RunWriter(database, number, None if request.is_probe else last_results, on_stored)
         origin = ResultOrigin(database.folder, number, functools.partial(read_content, database), lambda: request)
         recorder = ResultRecorder(
             plan,
@@ -127,7 +129,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             tracker=tracker,
             resume=resume,
             is_on_server=bool(setup.server),
-            history=history,
+            last_results=last_results,
             work=work,
         )
         log = SchedulerLog()
@@ -204,9 +206,9 @@ def _lasting_warnings(resumed: Run, request: RunRequest, is_on_server: bool) -> 
 
 
 def _scheduler_config(
-    plan: Plan, setup: CoordinatorConfig, history: History, resume: ResumeState, resumed: Run | None
+    plan: Plan, setup: CoordinatorConfig, last_results: LastResults, resume: ResumeState, resumed: Run | None
 ) -> SchedulerConfig:
-    order, expected = urgent_first(plan, history)
+    order, expected = urgent_first(plan, last_results)
     if resumed:
         expected = {id: expected[id] for id in expected if plan.matrix.position_of(id) not in resume.verdicts}
     failures = 0
@@ -240,6 +242,4 @@ def _result_cache(
     files = recorder.tracker.files
     dependencies = TaskDependencies(table, recorder.outputs, recorder.children, os.path.realpath(database.folder))
     keys = recorder.tracker.keys
-    return ResultCache(
-        database, files, keys, dependencies, setup.options, repeats=bool(plan.selection.repeat), warn=warn
-    )
+    return ResultCache(database, files, keys, dependencies, setup.options, repeated=plan.repeated, warn=warn)

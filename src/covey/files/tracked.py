@@ -1,11 +1,10 @@
 """What git says of a checkout's files, for a worker that gets all the tracked ones."""
 
 import os
-import subprocess
 
 from covey.files.inputs import is_in_store, is_within
 from covey.files.manifest import MAX_FILES, CannotShip
-from covey.model.text import escape_surrogates, to_text
+from covey.system.git import GitError, git
 
 
 class GitFiles:
@@ -38,10 +37,7 @@ class GitFiles:
 
     def _list(self, *options: str) -> list[bytes]:
         try:
-            command = ["git", "ls-files", "-z", *options]
-            done = subprocess.run(command, cwd=self.checkout, stdin=subprocess.DEVNULL, capture_output=True)
-        except OSError as error:
-            raise CannotShip(f"cannot start git: {error.strerror}") from None
-        if done.returncode:
-            raise CannotShip(escape_surrogates("git says: " + to_text(done.stderr).strip().partition("\n")[0]))
-        return [os.path.join(self.checkout, name.rstrip(b"/")) for name in done.stdout.split(b"\0") if name]
+            listed = git(self.checkout, "ls-files", "-z", *options)
+        except GitError as error:
+            raise CannotShip(str(error)) from None
+        return [os.path.join(self.checkout, name.rstrip(b"/")) for name in listed.split(b"\0") if name]

@@ -1,4 +1,4 @@
-"""Applies `xfail` and `skip` marks to cases and tasks, and finds what such a mark would hide."""
+"""Applies `xfail`, `skip` and `quarantine` marks to cases and tasks, and finds what such a mark would hide."""
 
 import re
 from functools import cached_property
@@ -13,7 +13,7 @@ from covey.model.failure import crash_in
 from covey.model.ids import PatternIndex, id_of_entry, is_pattern, value_matcher
 from covey.model.task import CaseRule
 from covey.model.text import count, join_truncated, to_text
-from covey.model.verdict import Verdict
+from covey.model.verdict import Verdict, quarantined_reason
 
 COVERED = (Verdict.FAIL, Verdict.NEAR)
 """The verdicts that `xfail` turns green."""
@@ -31,6 +31,7 @@ def apply_rules(task_id: str, report: CaseReport, rules: list[CaseRule]) -> list
     """Marks the report's cases and adds notes to it. Returns the origins of the rules that matched a case."""
     skips: dict[str, str] = {}
     xfails: dict[str, str] = {}
+    quarantines: dict[str, str] = {}
     matched = []
     for rule, cases in zip(rules, _CaseFinder(task_id, report).cases_of(rules), strict=True):
         if cases:
@@ -39,8 +40,15 @@ def apply_rules(task_id: str, report: CaseReport, rules: list[CaseRule]) -> list
             skips.update((case.name, rule.skip) for case in cases)
         if rule.xfail is not None:
             xfails.update((case.name, rule.xfail) for case in cases)
+        if rule.quarantine is not None:
+            quarantines.update((case.name, rule.quarantine) for case in cases)
     if skips or xfails:
         _mark_cases(report, skips, xfails)
+    for case in report.cases if quarantines else ():
+        if case.verdict.red and quarantines.get(case.name):
+            case.reason = quarantined_reason(case.verdict, case.reason, quarantines[case.name])
+            case.verdict = Verdict.QUARANTINED
+            report.covered.append(case)
     return matched
 
 

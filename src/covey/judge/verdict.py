@@ -100,6 +100,8 @@ def _green_cases(cases: list[Case]) -> CheckFinding:
         return CheckFinding(Verdict.FLAKY, f"{count(len(flaky), 'case')} passed only on a rerun: {names_of(flaky)}")
     if counts[Verdict.PASS]:
         return CheckFinding(Verdict.PASS)
+    if counts[Verdict.QUARANTINED]:
+        return CheckFinding(Verdict.QUARANTINED, "no case has passed", kind=failure.FAILING_CASES)
     if counts[Verdict.XFAIL]:
         return CheckFinding(Verdict.XFAIL, "every case that ran is a known failure", kind=failure.FAILING_CASES)
     return CheckFinding(Verdict.SKIP, "every case was skipped")

@@ -166,6 +166,8 @@ class Attempt(Struct, omit_defaults=True):
     """Whether it is red and ran on a cluster, so that reports name its worker."""
     of_host: KeyParts = {}
     """The parts of its cache key that are the coordinator's variables and programs, for --resume."""
+    reproduce: str = ""
+    """In a merged run, which has no commands, the line that its shard gave to run it again."""
 
     def set_error(self, reason: str) -> None:
         self.verdict = Verdict.ERROR

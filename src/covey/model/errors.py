@@ -15,6 +15,10 @@ class InputError(CoveyError):
     """A mistake in a suite, a selection or an argument. Nothing has run."""
 
 
+class NoTasks(InputError):
+    """An axis or a selection is empty."""
+
+
 class RunError(CoveyError):
     """A failure that kept covey from going on, such as a full disk, an unreadable store or a lost worker."""
 

@@ -68,6 +68,13 @@ def without_repeat(id: str) -> str:
     return _REPEAT.sub("", id, 1) if "repeat=" in id else id
 
 
+def with_turn(id: str, turn: int) -> str:
+    """Returns the id that a task or a child has in one turn of --repeat."""
+    root = root_id(id)
+    name, values = parse_task_id(root)
+    return task_id(name, values | {"repeat": str(turn)}) + id[len(root) :]
+
+
 def split_id(id: str) -> tuple[str, str | None]:
     """Returns the task's id, and the case's name if `id` is that of a case."""
     bracket = id.find("[")
@@ -86,6 +93,29 @@ def parse_task_id(id: str) -> tuple[str, dict[str, str]]:
     for pair in inside.partition("]")[0].split(","):
         axis, _, values[axis] = pair.partition("=")
     return name, values
+
+
+def with_sorted_axes(text: str) -> str:
+    """Returns the id that a text spells whose axes may be in any order."""
+    return task_id(*parse_task_id(text)) + text.partition("]")[2] if "]" in text else text
+
+
+def ids_meant(text: str, ids: Iterable[str]) -> list[str]:
+    """Returns the ids that a user may mean: as people see them, by a runner's name for a test, or by a pattern."""
+    matches = id_matcher([text])
+    exact = []
+    by_name = []
+    matched = []
+    for id in ids:
+        own = spellings(id)
+        if text in own:
+            exact.append(id)
+        elif len(own) > 1 and own[1].endswith(f"/{text}"):
+            by_name.append(id)
+        elif is_pattern(text) and any(map(matches, own)):
+            matched.append(id)
+    tasks = [id for id in matched if split_id(id)[1] is None]
+    return exact or by_name or tasks or matched
 
 
 def task_name(id: str) -> str:

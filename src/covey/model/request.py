@@ -1,5 +1,6 @@
 """What a run was asked to do. It is stored, so that the run can be resumed, run again and compared."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct, field
@@ -8,6 +9,8 @@ from covey.model.task import Labels
 
 CACHE_BY_DEFAULT = "cache_by_default"
 """The entry of a request's `forced` for --cache. Unlike the others, it yields to the suite's own `cache`."""
+SHARD_IN_SCOPE = re.compile(r"(?:^| )--shard ([0-9]{1,9})/([0-9]{1,9})")
+REPEAT_IN_SCOPE = re.compile(r"(?:^| )--repeat ([0-9]{1,9})(?= --failed |$)")
 
 
 class SuiteSource(Struct, omit_defaults=True):
@@ -32,6 +35,21 @@ class Selection(Struct, omit_defaults=True):
     ids: list[str] = []
     shard: tuple[int, int] | None = None
     repeat: int | None = None
+    timings: dict[str, float] = {}
+    """The seconds by which the shards are balanced, by id."""
+
+
+class Revision(Struct, omit_defaults=True):
+    """The state of a suite's git checkout when a run began. It is empty if there is none."""
+
+    commit: str = ""
+    branch: str = ""
+    dirty: bool = False
+    """Whether a tracked file differed from the commit."""
+    code: str = ""
+    """A digest of the commit, the changed files, the suite and the environment; empty if they are not all known."""
+    edited: float = 0.0
+    """When a file that git does not track, such as a build's, was last written."""
 
 
 class RunRequest(Struct, omit_defaults=True):
@@ -53,6 +71,14 @@ class RunRequest(Struct, omit_defaults=True):
     """How long its tasks on ssh hosts may outlast its coordinator."""
     linger_hosts: list[str] = []
     """The hosts on which they may, also from before a resume."""
+    name: str = ""
+    revision: Revision = field(default_factory=Revision)
+    shard_basis: str = ""
+    """A digest of all that its shard was computed from, which must be the same for the other shards."""
+    is_probe: bool = False
+    """Whether `covey bisect` has made it. No list or history has such a run."""
+    is_merged: bool = False
+    """Whether `covey merge` has made it. The label of its source is then its whole scope."""
 
     def scope(self) -> str:
         """Returns a text that is equal for two runs that were meant to have the same tasks."""
@@ -67,6 +93,16 @@ class RunRequest(Struct, omit_defaults=True):
             f"--failed (run {self.failed_in})" if self.failed_in else "",
         ]
         return " ".join(filter(None, words))
+
+
+def scope_without_repeat(scope: str) -> str:
+    return REPEAT_IN_SCOPE.sub("", scope).strip()
+
+
+def are_comparable(one: RunRequest, other: RunRequest) -> bool:
+    """Says whether two runs have the same suite and selection."""
+    is_same_suite = one.source.path == other.source.path or one.is_merged or other.is_merged
+    return is_same_suite and scope_without_repeat(one.scope()) == scope_without_repeat(other.scope())
 
 
 class RunOptions(Struct):

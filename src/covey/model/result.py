@@ -195,6 +195,8 @@ class Result:
         results = []
         for case in unpack_cases(self._read(self._last.cases)):
             verdict = Verdict.FLAKY if case.verdict is Verdict.PASS and case.name in red_before else case.verdict
+            if verdict.red and self.verdict is Verdict.QUARANTINED:
+                verdict = Verdict.QUARANTINED
             results.append(
                 CaseResult(
                     prefix + case.name, case.name, verdict, case.reason, seconds=case.seconds, output=case.output
@@ -203,7 +205,9 @@ class Result:
         return results
 
     def case_counts(self) -> Mapping[Verdict, int]:
-        return self._last.case_counts if self.attempts < 2 else Counter(case.verdict for case in self.cases())
+        if self.attempts < 2 and self.verdict is not Verdict.QUARANTINED:
+            return self._last.case_counts
+        return Counter(case.verdict for case in self.cases())
 
     def attempt(self, number: int) -> Result:
         """Returns the result as it stood after one attempt, counted from 1."""

@@ -58,6 +58,7 @@ class CaseRule(Struct, omit_defaults=True):
     id: str | None = None
     skip: str | None = None
     xfail: str | None = None
+    quarantine: str | None = None
 
 
 class JudgeSpec(Struct, omit_defaults=True):
@@ -130,6 +131,8 @@ class Task(Struct, omit_defaults=True):
     volatile_env: list[str] = []
     reads_its_words: bool = False
     """Whether each word of its command that is a plain file counts among its `inputs`, as for a set-up."""
+    quarantine: str = ""
+    """The reason why its failure does not fail the run."""
 
     def essence(self) -> "Task":
         """Returns a copy without its limits and its use of the cache, on which a pass does not depend."""

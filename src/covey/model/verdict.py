@@ -10,6 +10,7 @@ class Verdict(enum.StrEnum):
     FLAKY = "flaky"
     XFAIL = "xfail"
     SKIP = "skip"
+    QUARANTINED = "quarantined"
     XPASS = "xpass"
     NEW = "new"
     NEAR = "near"
@@ -24,6 +25,17 @@ class Verdict(enum.StrEnum):
         return self not in GREEN
 
 
-GREEN = frozenset({Verdict.PASS, Verdict.FLAKY, Verdict.XFAIL, Verdict.SKIP})
+GREEN = frozenset({Verdict.PASS, Verdict.FLAKY, Verdict.XFAIL, Verdict.SKIP, Verdict.QUARANTINED})
 NOT_RUN = (Verdict.BLOCKED, Verdict.CANCELLED)
 SEVERITY = {verdict: rank for rank, verdict in enumerate(Verdict)}
+
+
+def worse(one: Verdict, other: Verdict) -> Verdict:
+    """Returns the verdict that stands for two turns of a task. One that has run says more than one that has not."""
+    return max(
+        one, other, key=lambda verdict: (verdict.red, verdict not in (*NOT_RUN, Verdict.SKIP), SEVERITY[verdict])
+    )
+
+
+def quarantined_reason(verdict: Verdict, reason: str, quarantine: str) -> str:
+    return f"{verdict}{': ' if reason else ''}{reason} (quarantine: {quarantine})"

@@ -96,6 +96,9 @@ class RunSummaryInfo(Struct):
     folder: str = ""  # the suite's folder, on the host that submitted it
     suite: str = ""  # a few words on what it runs
     parents: dict[Verdict, int] = {}  # those of `counts` that only sum up their children
+    commit: str = ""
+    branch: str = ""
+    dirty: bool = False
 
 
 class RunInfo(Struct):

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from covey.judge.diagnosis import diagnose
 from covey.judge.text import without_colours
 from covey.model.gang import member_name
-from covey.model.ids import readable_id
+from covey.model.ids import readable_id, root_id, without_repeat
 from covey.model.result import CaseResult, MemberResult, Result, is_diagnosed, record_of
 from covey.model.text import count, duration, to_text
 from covey.model.verdict import Verdict
@@ -164,6 +164,37 @@ def indented(head: str, lines: Iterator[str]) -> str:
     return "\n".join([head, *(f"    {line}" for line in lines)])
 
 
+def axis_pairs(id: str) -> list[str]:
+    """Returns an id's values, each as "axis=value"."""
+    inside = root_id(id).partition("[")[2]
+    return inside[:-1].split(",") if inside else []
+
+
+class SharedValues(Struct):
+    """What all the results of a group have in common."""
+
+    count: int = 0
+    pairs: set[str] = set()
+    worker: str = ""  # only a remote one
+    names: set[str] = set()  # those of all its tasks
+    first_id: str = ""
+    has_several_ids: bool = False  # and not only the turns of one
+
+    def add(self, result: Result) -> None:
+        id = without_repeat(result.id)
+        if not self.count:
+            self.first_id = id
+            self.pairs = set(axis_pairs(id))
+            self.worker = _remote_worker(result)
+        self.count += 1
+        self.has_several_ids |= id != self.first_id
+        self.names.add(result.task)
+        if self.pairs:
+            self.pairs.intersection_update(axis_pairs(id))
+        if self.worker and self.worker != _remote_worker(result):
+            self.worker = ""
+
+
 class FailureCause(Struct):
     """A group of red results whose reasons differ only in paths, numbers and axis values."""
 
@@ -172,6 +203,7 @@ class FailureCause(Struct):
     examples: list[str] = []
     count: int = 0
     workers: Counter[str] = field(default_factory=Counter)
+    shared: SharedValues = field(default_factory=SharedValues)
 
 
 class FailureCauses:
@@ -193,6 +225,7 @@ class FailureCauses:
             text = "other causes"
         cause = self._causes.setdefault(key, FailureCause(result.verdict, text))
         cause.count += 1
+        cause.shared.add(result)
         if worker := _remote_worker(result):
             cause.workers[worker] += 1
         if len(cause.examples) < _MAX_EXAMPLES:

@@ -7,14 +7,15 @@ from importlib import resources
 
 from msgspec import json
 
-from covey.model.ids import readable_id
+from covey.model.ids import readable_id, without_repeat
+from covey.model.request import are_comparable
 from covey.model.result import Result, processes_of, stands_for_tests
-from covey.model.verdict import Verdict
+from covey.model.verdict import Verdict, worse
 from covey.reports.detail import DetailLimits, detail, one_line
 from covey.reports.diff import change_of
 from covey.reports.target import Path, writing
 from covey.reports.text import PLAIN, printable
-from covey.store.run import Run, earlier_runs, matrix_of, recorded_verdicts, request_of
+from covey.store.run import Run, comparable_run, earlier_runs, matrix_of, recorded_verdicts, request_of
 
 DETAIL_BUDGET = 20 << 20
 _LIMITS = DetailLimits(diff=400, output=100, cases=50, case_output=20, line=1000)
@@ -42,7 +43,8 @@ def _page_data(run: Run) -> dict[str, object]:
     """Returns all that `page/page.js` shows."""
     request = request_of(run)
     previous = _previous_run(run)
-    before = {id: _VERDICT_NUMBERS[Verdict(word)] for _, id, word in recorded_verdicts(previous)} if previous else {}
+    before = _verdicts_by_id(previous) if previous else {}
+    gone = dict(before)
     was_whole = previous is not None and previous.state == "finished"
     reasons: dict[str, int] = {}
     tasks: list[tuple[object, ...]] = []
@@ -51,7 +53,8 @@ def _page_data(run: Run) -> dict[str, object]:
     budget = DETAIL_BUDGET
     metrics: dict[str, list[tuple[int, float]]] = {}
     for result in run.results():
-        earlier = before.pop(result.id, _NEW if was_whole else _UNKNOWN)
+        earlier = before.get(without_repeat(result.id), _NEW if was_whole else _UNKNOWN)
+        gone.pop(without_repeat(result.id), None)
         if stands_for_tests(result):
             continue
         index = len(tasks)
@@ -68,7 +71,7 @@ def _page_data(run: Run) -> dict[str, object]:
         if text:
             details[index] = text
             budget -= len(text)
-    same_selection = previous is not None and request_of(previous).scope() == request.scope()
+    same_selection = previous is not None and are_comparable(request_of(previous), request)
     return {
         "run": run.number,
         "state": run.state,
@@ -78,7 +81,7 @@ def _page_data(run: Run) -> dict[str, object]:
         "selection": printable(request.scope()),
         "warnings": [*map(printable, run.warnings[:20])],
         "previous": previous and previous.number,
-        "gone": [printable(readable_id(id)) for id in before] if same_selection and run.state != "running" else [],
+        "gone": [printable(readable_id(id)) for id in gone] if same_selection and run.state != "running" else [],
         "axes": list({axis: None for space in matrix_of(run).spaces.values() for axis in space.axes()}),
         "verdicts": [(verdict, verdict.red) for verdict in Verdict],
         "changes": [[change_of(before, after) for after in Verdict] for before in Verdict],
@@ -91,7 +94,9 @@ def _page_data(run: Run) -> dict[str, object]:
 
 
 def _previous_run(run: Run) -> Run | None:
-    """Returns the last run of the same suite before this one, other than a run of what had failed."""
+    """Returns the last comparable run, or else the last of the same suite other than a run of what had failed."""
+    if comparable := comparable_run(run, []):
+        return comparable
     path = request_of(run).source.path
     for other in earlier_runs(run):
         request = request_of(other)
@@ -100,9 +105,18 @@ def _previous_run(run: Run) -> Run | None:
     return None
 
 
+def _verdicts_by_id(run: Run) -> dict[str, int]:
+    """Returns the number of each task's verdict, and for a repeated one that of its worst turn."""
+    verdicts: dict[str, Verdict] = {}
+    for _, id, word in recorded_verdicts(run):
+        id = without_repeat(id)
+        verdicts[id] = worse(verdicts[id], Verdict(word)) if id in verdicts else Verdict(word)
+    return {id: _VERDICT_NUMBERS[verdict] for id, verdict in verdicts.items()}
+
+
 def _detail(result: Result) -> str:
     if result.verdict is Verdict.FLAKY and result.attempts > 1:  # a gang may recover within one
         result = result.attempt(result.attempts - 1)
-    elif not (result.verdict.red or result.verdict is Verdict.XFAIL or result.notes):
+    elif not (result.verdict.red or result.verdict in (Verdict.XFAIL, Verdict.QUARANTINED) or result.notes):
         return ""
     return "\n".join(detail(result, _LIMITS, PLAIN))

@@ -12,7 +12,7 @@ from covey.model.result import CaseResult, Result, record_of, stands_for_tests
 from covey.model.verdict import Verdict
 from covey.reports.detail import LONG, detail
 from covey.reports.target import Path, writing
-from covey.reports.text import PLAIN, output_lines, printable
+from covey.reports.text import PLAIN, WORKFLOW_COMMAND, output_lines, printable
 from covey.store.run import Run
 
 DETAIL_BUDGET = 15 << 20
@@ -23,6 +23,7 @@ _ELEMENTS = {
     Verdict.FLAKY: "",
     Verdict.XFAIL: "skipped",
     Verdict.SKIP: "skipped",
+    Verdict.QUARANTINED: "skipped",
     Verdict.ERROR: "error",
     Verdict.BLOCKED: "error",
     Verdict.CANCELLED: "error",
@@ -35,7 +36,7 @@ def write_junit(run: Run, path: Path) -> None:
     # The totals stand first, and are known last.
     with writing(path) as file, tempfile.SpooledTemporaryFile(8 << 20) as body:
         for result in run.results():
-            body.write("".join(formatter.testcases(result)).encode())
+            body.write(_without_workflow_commands("".join(formatter.testcases(result))).encode())
         counts = formatter.counts
         totals = (
             f'tests="{counts.total()}" failures="{counts["failure"]}" errors="{counts["error"]}" '
@@ -65,7 +66,7 @@ class _TestcaseFormatter:
             return
         # Jenkins splits a class name at its last dot, so dots in the task's name would scatter it.
         group = result.task.replace(".", "_")
-        text = self._detail(result) if result.verdict.red else ""
+        text = self._detail(result) if result.verdict.red or result.verdict is Verdict.QUARANTINED else ""
         flakes = [result.attempt(n) for n in range(1, result.attempts)] if result.verdict is Verdict.FLAKY else []
         flakes = [flake for flake in flakes if not record_of(flake).attempts[-1].lost]
         if result.verdict is Verdict.FLAKY and not flakes:  # a gang that has recovered from a crash
@@ -97,6 +98,11 @@ class _TestcaseFormatter:
             return text and "[left out to keep this file small; see `covey show`]"
         self._budget -= len(escape(text).encode())
         return text
+
+
+def _without_workflow_commands(xml: str) -> str:
+    """Returns the same XML, spelled so that GitHub takes no line of it for a command if it is printed."""
+    return WORKFLOW_COMMAND.sub(lambda found: f"{found[0][:-1]}&#{ord(found[0][-1])};", xml)
 
 
 def _message(result: Result | CaseResult) -> str:

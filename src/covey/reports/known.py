@@ -25,6 +25,7 @@ def known_lines(run: Run) -> Iterator[str]:
     first: dict[str, tuple[Verdict, str]] = {}
     failed = Counter[str]()
     untried = Counter[str]()
+    repeats = request_of(run).selection.repeat or 1
     for result in notable_results(run):
         attempts = record_of(result).attempts
         if result.verdict in NOT_RUN:
@@ -32,13 +33,17 @@ def known_lines(run: Run) -> Iterator[str]:
         elif result.verdict.red and (not attempts or attempts[-1].verdict.red):
             for id, verdict, reason in _failures(result):
                 first.setdefault(id, (verdict, reason))
-                failed[id] += 1
-    repeats = request_of(run).selection.repeat or 1
+                failed[id] += 1 if result.id != without_repeat(result.id) else repeats  # a need has run once
     for id, (verdict, reason) in first.items():
         if verdict in COVERED and failed[id] < repeats - untried[split_id(id)[0]]:
             verdict = Verdict.FLAKY
-        entry = _MAY_BE_MISREAD.sub(_escaped, id)
+        entry = list_entry(id)
         yield f"{entry}  # {reason}" if verdict in COVERED else f"# {verdict}: {entry}"
+
+
+def list_entry(id: str) -> str:
+    """Returns an id as a list must have it, so that no part reads as a pattern or a comment."""
+    return _MAY_BE_MISREAD.sub(_escaped, id)
 
 
 def _failures(result: Result) -> Iterator[tuple[str, Verdict, str]]:

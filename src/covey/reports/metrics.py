@@ -33,7 +33,7 @@ class MetricTable(Struct, frozen=True):
     rows: list[MetricRow]
     best: Result | None
     left_out: int
-    """Tasks that have the metric, but are red or `xfail`, or have no finite value."""
+    """Tasks that have the metric, but are red, `xfail` or `quarantined`, or have no finite value."""
 
 
 def metric_table(
@@ -58,7 +58,7 @@ def metric_table(
         value = metrics[metric]
         values = {WORKER: result.worker or "-", **result.axes} if WORKER in by else result.axes
         axes |= dict.fromkeys(values)
-        if result.verdict.red or result.verdict is Verdict.XFAIL or not math.isfinite(value):
+        if result.verdict.red or result.verdict in (Verdict.XFAIL, Verdict.QUARANTINED) or not math.isfinite(value):
             left_out += 1
             continue
         key = tuple((axis, values.get(axis, "-")) for axis in by or values)

@@ -18,18 +18,21 @@ _MAX_CAUSES = 3
 
 def read_lines(result: Result) -> Iterator[str]:
     """Yields a line for each path on which a result depends: the checkout's, relative to that, and then the others."""
+    reads = {(os.path.isabs(read.path), read.path, _word(read)) for read in reads_of(result)}
+    return (f"{word:<7}{printable(path)}" for _, path, word in sorted(reads))
+
+
+def reads_of(result: Result) -> Iterator[Read]:
     attempts = record_of(result).attempts
     pending = [attempt.reads for attempt in attempts if attempt.reads][:1]
     if not pending:
         raise InputError(f"{readable_id(result.id)} was not observed; run it with --cache")
-    reads: set[tuple[bool, bytes, str]] = set()
     seen = set(pending)
     for digest in pending:
         read_set = unpack_read_set(origin_of(result).read(digest))
-        reads |= {(os.path.isabs(read.path), read.path, _word(read)) for read in read_set.reads}
+        yield from read_set.reads
         pending += set(read_set.subsets) - seen
         seen.update(read_set.subsets)
-    return (f"{word:<7}{printable(path)}" for _, path, word in sorted(reads))
 
 
 def _word(read: Read) -> str:

@@ -34,6 +34,8 @@ def reproduce_line(result: Result) -> str:
     origin = origin_of(result)
     if not (record.task and record.attempts):
         return ""
+    if record.task.is_group:  # it is a merged run's
+        return printable(record.attempts[-1].reproduce)
     is_listing = record.task.runner and not (record.task.test and record.task.test.outcome is None)
     if record.task.demand.device or record.task.services or record.task.gang or is_listing:  # it takes covey
         steps = _through_covey(without_repeat(record.id if record.task.test else root_id(record.id)), origin)

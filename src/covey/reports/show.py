@@ -1,16 +1,18 @@
 """What `covey show` prints about one task or case."""
 
-import contextlib
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 from covey.files.blobs import blob_path
 from covey.model.result import CaseResult, Result, origin_of, record_of
 from covey.model.text import duration, signal_name, size, to_bytes, to_text
+from covey.model.verdict import worse
 from covey.reports.detail import WHOLE, detail, headline, one_line
 from covey.reports.reproduce import command_text, reproduce_line
-from covey.reports.text import DIM, Palette, colour_of, output_lines, printable
-from covey.store.run import Run, earlier_runs, folder_of
+from covey.reports.text import DIM, Palette, colour_of, commit_label, output_lines, printable
+from covey.store.run import Run, earlier_runs, folder_of, turns_of
 
 _MAX_RECENT = 10
 
@@ -26,11 +28,16 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
     """Yields the name and the text of each fact about a task."""
     record = record_of(result)
     yield "run", f"{run.number}" + (f", on {printable(result.worker)}" if result.worker else "")
+    if run.commit:
+        yield "commit", commit_label(run.commit, run.branch, run.dirty)
+    if len(turns := turns_of(run, result.id)) > 1:
+        yield "turns", paint.counts(Counter(turn.verdict for turn in turns))
     yield "recent", _recent(run, result.id, paint)
     if not (record.task and record.attempts):
         return
     last = record.attempts[-1]
-    yield "command", command_text(record.task.command)
+    if not record.task.is_group:
+        yield "command", command_text(record.task.command)
     if result.cached:
         yield "cache", "hit; the figures and output are those of the attempt that ran"
     elif note := record.attempts[0].cache_note:
@@ -72,10 +79,15 @@ def _recent(run: Run, id: str, paint: Palette, case: CaseResult | None = None) -
     """Returns the verdicts of a task or case in recent runs, the latest first, each with its run's number."""
     found = []
     for other in itertools.chain([run], earlier_runs(run)):
-        with contextlib.suppress(KeyError):
-            result = other.result(id)
-            verdict = {each.name: each.verdict for each in result.cases()}[case.name] if case else result.verdict
-            found.append(f"{paint(verdict, colour_of(verdict))} ({other.number}{', cached' if result.cached else ''})")
+        turns = turns_of(other, id)
+        verdicts = [turn.verdict for turn in turns]
+        if case:
+            verdicts = [each.verdict for turn in turns for each in turn.cases() if each.name == case.name]
+        if verdicts:
+            verdict = functools.reduce(worse, verdicts)
+            share = f" {verdicts.count(verdict)} of {len(verdicts)}" if verdicts[1:] else ""
+            cached = ", cached" if turns[0].cached else ""
+            found.append(f"{paint(verdict, colour_of(verdict))}{share} ({other.number}{cached})")
         if len(found) == _MAX_RECENT:
             break
     return ", ".join(found)

@@ -3,19 +3,22 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
+from functools import cached_property
 
 from msgspec import Struct
 
-from covey.model.ids import readable_id, task_name
+from covey.model.history import Flaky
+from covey.model.ids import readable_id, task_name, without_repeat
 from covey.model.matrix import samples
 from covey.model.result import Result, record_of, stands_for_children
 from covey.model.text import count, duration, join_truncated
-from covey.model.verdict import GREEN as GREEN_VERDICTS, Verdict
-from covey.reports.detail import FailureCauses, headline
+from covey.model.verdict import GREEN as GREEN_VERDICTS, NOT_RUN, Verdict
+from covey.reports.detail import FailureCauses, SharedValues, axis_pairs, headline
 from covey.reports.reads import CacheCauses
 from covey.reports.table import table
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
-from covey.store.run import Run, cached_count, matrix_of, notable_results, recorded_verdicts
+from covey.reports.unsteady import QuarantineCounter, TurnCounter, known_flaky_lines
+from covey.store.run import Run, cached_count, known_flaky, matrix_of, notable_results, recorded_verdicts, request_of
 
 _MAX_CAUSES = 10
 _MAX_REMARKS = 10
@@ -29,7 +32,7 @@ _PARTICULARS = re.compile(r"(?<=known failure of ).*?(?= is a crash|, but it als
 
 
 class _Remark(Struct):
-    """A note on a green task, or the headline of a flaky one, which has no `id`."""
+    """A note on a green task, or the headline of a flaky or quarantined one, which has no `id`."""
 
     id: str
     text: str
@@ -51,6 +54,11 @@ class FinalSummary:
         self._more_remarks = 0
         self._skipped_for_need = 0
         self._skipped_example = ""
+        self._all_red = SharedValues()
+        self._red_ids: dict[str, None] = {}  # with cases, and without turns
+        self._quarantine = QuarantineCounter()
+        repeat = request_of(run).selection.repeat
+        self._turns = TurnCounter(repeat) if repeat else None
         for result in notable_results(run):
             self._add(result)
         self._hits = cached_count(run) - self._cached_parents
@@ -63,10 +71,13 @@ class FinalSummary:
         self._cached_parents += result.cached and stands_for_children(result)
         if stands_for_children(result):
             self._parents[result.id] = result.verdict
-        elif result.verdict.red:
-            if result.verdict is not Verdict.CANCELLED:
-                self._causes.add(result)
-            return
+        else:
+            self._quarantine.add(result)
+            if self._turns:
+                self._turns.add(result)
+            if result.verdict.red:
+                self._add_red(result)
+                return
         task = record_of(result).task
         if result.verdict is Verdict.SKIP and task and not (task.skip or task.is_group or result.attempts):
             self._skipped_for_need += 1
@@ -74,8 +85,36 @@ class FinalSummary:
         for note in result.notes:
             # Notes of one kind take one line, so that hundreds of them hide no other.
             self._add_remark(_PARTICULARS.sub("", note), result.id, note)
-        if result.verdict is Verdict.FLAKY:
+        if result.verdict in (Verdict.FLAKY, Verdict.QUARANTINED):
             self._add_remark(result.id, "", headline(result, self._paint))
+
+    def _add_red(self, result: Result) -> None:
+        if result.verdict is not Verdict.CANCELLED:
+            self._causes.add(result)
+        if result.verdict not in NOT_RUN:
+            self._all_red.add(result)
+            if len(self._red_ids) < _MAX_RED_VALUES:
+                has_red_case = any(verdict.red for verdict in result.case_counts())
+                cases = [case.id for case in result.cases() if case.verdict.red] if has_red_case else []
+                self._red_ids |= dict.fromkeys(map(without_repeat, [result.id, *cases]))
+
+    @cached_property
+    def known_flaky(self) -> dict[str, Flaky]:
+        return known_flaky(self._run) if self._red_ids else {}
+
+    def explanations(self) -> list[str]:
+        """Returns the lines that say which axis values or worker the failures have in common."""
+        if not self._all_red.has_several_ids:
+            return []
+        from covey.reports.explanation import explanations
+
+        return explanations(self._run, self._causes.commonest_first(), self._all_red, self._parents)
+
+    def flakiness_lines(self) -> Iterator[str]:
+        if self._turns:
+            recorded = Counter(without_repeat(id) for _, id, _ in recorded_verdicts(self._run))
+            yield from self._turns.lines(recorded, self._paint)
+        yield from known_flaky_lines(self.known_flaky, self._red_ids, self._paint)
 
     def _add_remark(self, kind: str, id: str, text: str) -> None:
         if kind in self._remarks:
@@ -98,19 +137,21 @@ class FinalSummary:
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """Yields all that comes before the totals. `show_command` is how to call `covey show` for this run."""
         parts = (
-            self._remark_lines(),
+            (self._paint(line, BOLD) for line in self.explanations()),
+            self.remark_lines(),
             self._cache.lines(self._hits),
             self._cause_lines(show_command),
             _axis_table(self._run, self._parents, self._paint),
+            self.flakiness_lines(),
         )
         return filter(None, map("\n".join, parts))
 
-    def _remark_lines(self) -> Iterator[str]:
+    def remark_lines(self) -> Iterator[str]:
         yield from map(self._remark_line, self._remarks.values())
         if self._more_remarks:
             yield self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)
         if self._skipped_for_need:
-            text = f"{count(self._skipped_for_need, 'task')} did not run for a need that is skip or xfail"
+            text = f"{count(self._skipped_for_need, 'task')} did not run for a need that is skip, xfail or quarantined"
             yield f"{self._paint('note', YELLOW)}    {text}; {printable(self._skipped_example)}"
 
     def _cause_lines(self, show_command: str) -> Iterator[str]:
@@ -139,19 +180,23 @@ class FinalSummary:
         yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in run.warnings[:_MAX_WARNINGS])
         if len(run.warnings) > _MAX_WARNINGS:
             yield paint(f"and {len(run.warnings) - _MAX_WARNINGS:,} more warnings", YELLOW)
+        yield from self._quarantine.lines(paint)
         if self._cases:
             yield f"{count(self._cases.total(), 'case')}: {paint.counts(self._cases)}"
         hits = self._hits
         cached = f" ({hits:,} cached)" if hits else ""
         took = "" if run.seconds is None else f" in {duration(run.seconds)}"
         colour = GREEN if run.ok else RED
-        word = {"running": "is still running", "died": "died", "stopped": "ended early"}.get(run.state)
+        stopped = "is incomplete" if request_of(run).is_merged else "ended early"
+        word = {"running": "is still running", "died": "died", "stopped": stopped}.get(run.state)
         title = paint(f"Run {run.number} {word or ('passed' if run.ok else 'failed')}", f"{BOLD};{colour}")
         cause = f" ({printable(run.stop_reason)})" if run.stop_reason else ""
         counts = Counter(run.counts) - Counter(self._parents.values())
         tasks = run.tasks - len(self._parents)
         yield f"{title}{cause}: {paint.counts(counts) or 'no result'}; {count(tasks, 'task')}{cached}{took}"
-        if counts[Verdict.SKIP] == tasks:
+        if not tasks:
+            yield paint("This shard is empty, since the others have all the tasks.", YELLOW)
+        elif counts[Verdict.SKIP] == tasks:
             yield paint("WARNING: ALL TASKS WERE SKIPPED. Nothing was tested.", f"{BOLD};{YELLOW}")
 
 
@@ -213,6 +258,7 @@ def _small_and_large_axes(run: Run) -> tuple[list[str], list[str]]:
             known = values.setdefault(axis, set())
             if len(known) <= _MAX_VALUES_OF_SMALL_AXIS:
                 known.update(some)
+    values.pop("repeat", None)
     several = {axis: len(known) for axis, known in values.items() if len(known) > 1 and run.tasks > 1}
     small = [axis for axis, number in several.items() if number <= _MAX_VALUES_OF_SMALL_AXIS]
     return small, [axis for axis in several if axis not in small]
@@ -222,9 +268,7 @@ def _verdicts(run: Run, left_out: Container[str]) -> Iterator[tuple[list[str], s
     """Yields each task's "axis=value" pairs and its verdict."""
     for _, id, verdict in recorded_verdicts(run):
         if verdict != Verdict.CANCELLED and id not in left_out:
-            name = task_name(id)
-            inside = id.partition("[")[2]
-            yield [f"={name}", *inside.partition("]")[0].split(",")] if inside else [f"={name}"], verdict
+            yield [f"={task_name(id)}", *axis_pairs(id)], verdict
 
 
 def _label(pair: str) -> str:

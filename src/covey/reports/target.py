@@ -31,6 +31,11 @@ def check_target(path: str, option: str) -> None:
         raise InputError(f"{option} {path}: {existing} is not writable; choose another place")
 
 
+def is_appended_to(path: Path) -> bool:
+    """Says whether a report is added to this file, which is a stream or has other commands' text too."""
+    return os.fspath(path).startswith("/dev/std") or os.fspath(path) == os.environ.get("GITHUB_STEP_SUMMARY")
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
     """Opens a report's file, and empties it if the writing fails. The path `-` is standard output."""
@@ -41,7 +46,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             sys.stdout.buffer.flush()
             return
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        is_stream = os.fspath(path).startswith("/dev/std")
+        is_stream = is_appended_to(path)
         with contextlib.ExitStack() as on_failure:
             with open(path, "ab" if is_stream else "wb") as file:
                 if not is_stream:

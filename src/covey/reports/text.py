@@ -10,6 +10,8 @@ from covey.model.verdict import Verdict
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+WORKFLOW_COMMAND = re.compile(r"^[^\S\n]*::|##\[", re.MULTILINE)
+"""The start of what GitHub Actions takes for a command in a job's output."""
 
 BOLD = "1"
 DIM = "2"
@@ -29,6 +31,10 @@ def printable(text: str | bytes) -> str:
     return _UNPRINTABLE.sub(_escaped, to_text(text) if isinstance(text, bytes) else text)
 
 
+def without_workflow_commands(text: str) -> str:
+    return WORKFLOW_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):02x}", text)
+
+
 def output_lines(output: str | bytes) -> list[str]:
     """Returns a task's output as printable lines, without its colours, which would be noise if spelled out."""
     text = to_text(output) if isinstance(output, bytes) else output
@@ -37,6 +43,11 @@ def output_lines(output: str | bytes) -> list[str]:
 
 def shortened(line: str, max_length: int) -> str:
     return line if len(line) <= max_length else line[: max_length - 3] + "..."
+
+
+def commit_label(commit: str, branch: str = "", dirty: bool = False) -> str:
+    """Returns a text such as "3b9d4ff012+ on main", in which the + means that the checkout had changes."""
+    return printable(commit[:10] + ("+" if dirty else "") + (f" on {branch}" if branch else ""))
 
 
 def colour_of(verdict: Verdict) -> str:

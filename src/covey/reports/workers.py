@@ -7,7 +7,8 @@ from covey.model.errors import InputError, suggest
 from covey.model.ids import without_repeat
 from covey.model.result import record_of
 from covey.model.verdict import SEVERITY, Verdict
-from covey.reports.diff import ComparedResult, DiffSide
+from covey.reports.diff_sides import DiffSide
+from covey.reports.json_reading import JsonRow
 from covey.reports.table import table
 from covey.reports.text import DIM, Palette, colour_of, printable
 from covey.store.run import Run, matrix_of, recorded_results
@@ -20,7 +21,7 @@ def means_workers(run: Run, name: str) -> bool:
     return name == WORKER and all(WORKER not in space.axes() for space in matrix_of(run).spaces.values())
 
 
-def _attempts(run: Run) -> Iterator[tuple[str, ComparedResult]]:
+def _attempts(run: Run) -> Iterator[tuple[str, JsonRow]]:
     """Yields each attempt that has a verdict of its own with its worker, also one that was put down to that."""
     for result in recorded_results(run):
         for attempt in record_of(result).attempts:
@@ -29,7 +30,7 @@ def _attempts(run: Run) -> Iterator[tuple[str, ComparedResult]]:
                 reason = attempt.reason.removeprefix(f"on {attempt.worker}: ")
                 yield (
                     attempt.worker,
-                    ComparedResult(without_repeat(result.id), attempt.verdict, reason, attempt.seconds),
+                    JsonRow(without_repeat(result.id), attempt.verdict, reason, attempt.seconds),
                 )
 
 
@@ -53,7 +54,7 @@ class WorkerSide(DiffSide):
     def __init__(self, run: Run, worker: str) -> None:
         super().__init__(run)
         self.label = f"{WORKER}={worker}"
-        self._worst: dict[str, ComparedResult] = {}
+        self._worst: dict[str, JsonRow] = {}
         known: dict[str, None] = {}
         for name, attempt in _attempts(run):
             known[name] = None
@@ -63,6 +64,6 @@ class WorkerSide(DiffSide):
         if worker not in known:
             raise InputError(f"{self.label}: no task of run {run.number} ran there; {suggest(worker, known)}")
 
-    def _of_run(self, run: Run) -> Iterator[ComparedResult]:
+    def _of_run(self, run: Run) -> Iterator[JsonRow]:
         self.selection = self.label
         return iter(self._worst.values())

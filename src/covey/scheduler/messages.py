@@ -43,6 +43,7 @@ class SchedulerConfig(Struct):
     work_places: dict[str, str] = {}  # see TaskTable.places; from before a resume
     work_name: Callable[[str], str] = str  # gives the name of a task's {work} folder
     preloads: Mapping[str, int] = {}  # by a suite's id, how many further processes of its runner are likely to pay
+    has_serial_turns: bool = False  # whether each turn of --repeat waits for the one before
 
 
 class RunOpened(Struct):

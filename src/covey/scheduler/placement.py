@@ -377,7 +377,8 @@ class TaskPlacer:
             table.pause(key)
             return None
         entry = table.entry(key)
-        if entry.task.runner and not entry.task.test and table.wait_on_needs(key, self._turn_before(entry)):
+        is_serial = (entry.task.runner or table.config.has_serial_turns) and position not in table.children
+        if is_serial and table.wait_on_needs(key, self._turn_before(entry)):
             return None
         if needs and entry.task.test:  # to a runner, a fixture that skips itself has not failed
             needs = [need for need in table.children[position].required if table.verdict(need) is not Verdict.SKIP]
@@ -397,7 +398,7 @@ class TaskPlacer:
         return None
 
     def _turn_before(self, entry: TaskEntry) -> list[int]:
-        """Returns the turn of --repeat that a suite waits for, since no runner lets a test run beside itself."""
+        """Returns the turn of --repeat that a task waits for. No runner, for one, lets a test run beside itself."""
         turns = self._turns.setdefault(without_repeat(entry.task.id), [])
         if entry.position not in turns:
             turns.append(entry.position)

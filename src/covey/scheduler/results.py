@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from covey.model.events import RunStopping, TasksAdded
+from covey.model.failure import SHARED_FAILURE
 from covey.model.ids import readable_id
 from covey.model.matrix import GroupMemo, NeedGroup, groups_of
 from covey.model.result import TaskRecord
 from covey.model.text import count
-from covey.model.verdict import Verdict
+from covey.model.verdict import Verdict, quarantined_reason
 from covey.protocol.slot import CancelTask
 from covey.scheduler import messages as m
 from covey.scheduler.tasks import TaskEntry, TaskTable
@@ -115,12 +116,12 @@ class TaskFinalizer:
             record = TaskRecord(parent.position, parent.task.id, verdict, reason, parent.task, attempts=parent.attempts)
 
     def _unmet_needs(self, group: NeedGroup) -> tuple[list[int], list[int]]:
-        """Returns the red tasks of a group that has ended, and those that are skip or xfail."""
+        """Returns the red tasks of a group that has ended, and the others that have not passed."""
         red = []
         excused = []
         for need in group:
             verdict = self._table.verdict(need)
-            if verdict in (Verdict.SKIP, Verdict.XFAIL):
+            if verdict in (Verdict.SKIP, Verdict.XFAIL, Verdict.QUARANTINED):
                 excused.append(need)
             elif verdict and verdict.red:
                 red.append(need)
@@ -139,6 +140,15 @@ class TaskFinalizer:
 
 
 def _outcome_of_attempts(entry: TaskEntry, stop_reason: str = "") -> Outcome:
+    verdict, reason = _outcome_without_quarantine(entry, stop_reason)
+    if entry.task.quarantine and verdict.red and verdict is not Verdict.CANCELLED:
+        last = entry.attempts[-1]
+        if not (last.lost or last.failure == SHARED_FAILURE):  # which are not, or not only, this task's failures
+            return Verdict.QUARANTINED, quarantined_reason(verdict, reason, entry.task.quarantine)
+    return verdict, reason
+
+
+def _outcome_without_quarantine(entry: TaskEntry, stop_reason: str) -> Outcome:
     last = entry.attempts[-1]
     if last.lost:
         if stop_reason:

@@ -13,7 +13,7 @@ from covey.server.index import RunIndex
 from covey.server.runs import ActiveRun
 from covey.server.state import ServerState
 from covey.server.stored import ReportCache
-from covey.store.maintenance import Cleaned, clean
+from covey.store.maintenance import Cleaned, StoreLimits, clean
 from covey.store.run import run_numbers
 
 _FULL_SWEEP_INTERVAL = 3600
@@ -21,11 +21,11 @@ _JOURNAL_LIFETIME = 300
 
 
 class RetentionPolicy(Struct):
-    """What is kept for each user: how many ended runs, for how long, and how many bytes of cache."""
+    """What is kept for each user: how many ended runs, for how long, and how much cache and history."""
 
     runs: int
     seconds: float
-    cache_size: int
+    limits: StoreLimits
 
 
 class RunPruner:
@@ -60,23 +60,26 @@ class RunPruner:
                 log(error)
             await asyncio.sleep(1)
 
-    async def remove(self, owner: int, numbers: list[int]) -> Cleaned:
+    async def remove(self, owner: int, numbers: list[int], forgets: bool = False) -> Cleaned:
+        """Removes runs. They stay in their owner's history, unless it `forgets` them."""
         for number in numbers:
             self._index.remove(number)
             self._reports.evict_run(number)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._state.journal_path(number))
-        return await asyncio.to_thread(self._sweep, owner)
+        return await asyncio.to_thread(self._sweep, owner, forgets)
 
     def _expired(self, owner: int) -> list[int]:
         expired = self._index.expired(owner, self._retention.runs, self._retention.seconds)
         return [number for number in expired if number not in self._active]
 
-    def _sweep(self, owner: int) -> Cleaned:
+    def _sweep(self, owner: int, forgets: bool) -> Cleaned:
         """Removes the stored runs that the index lacks, which also covers a crash amid a submission or a removal."""
         store = self._state.store(owner)
-        stored = set(run_numbers(store))  # first, or a run submitted between the two reads would be removed
-        return clean(store, sorted(stored - self._index.numbers(owner)), self._retention.cache_size)
+        stored = set(
+            run_numbers(store, with_probes=True)
+        )  # first, or a run submitted between the two reads would be removed
+        return clean(store, sorted(stored - self._index.numbers(owner)), self._retention.limits, forgets=forgets)
 
     def _remove_old_journals(self) -> None:
         for file in os.scandir(self._state.journals_folder):

@@ -114,6 +114,9 @@ class RunIndex:
         """Returns all of an owner's runs, also those not yet accepted."""
         return {number for (number,) in self._query("SELECT number FROM runs WHERE owner = ?", [owner])}
 
+    def names(self, owner: int) -> dict[int, str]:
+        return dict(self._query("SELECT number, name FROM runs WHERE owner = ?", [owner]))
+
     def expired(self, owner: int, keep: int, seconds: float) -> list[int]:
         query = "SELECT number, ended FROM runs WHERE owner = ? AND ended IS NOT NULL ORDER BY ended DESC"
         rows = self._query(query, [owner])

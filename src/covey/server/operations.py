@@ -6,9 +6,11 @@ import secrets
 from collections.abc import AsyncIterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.model.control import ControlRequest, Status
 from covey.model.errors import CoveyError
+from covey.model.history import Flaky, FlakyTable, History
 from covey.model.text import join_truncated
 from covey.model.worker import GROUP_LABEL
 from covey.protocol import http
@@ -22,6 +24,9 @@ from covey.server.state import ServerState
 from covey.server.stored import ReportCache, ServedRun
 from covey.server.uploads import UploadedSuite
 from covey.server.workers import LeaseTable, WorkerInspector
+from covey.store.flakiness import flaky_table
+from covey.store.history import history_of
+from covey.store.run import Run
 
 
 class ServerConfig(Struct):
@@ -113,6 +118,21 @@ class ServerOperations:
     def stored(self, entry: RunEntry, url: str = "") -> ServedRun:
         return ServedRun(self.state.store(entry.owner), entry.number, entry.is_active, url)
 
+    async def history(self, user: User, id: str, folder: str | None) -> History:
+        """Returns the history of a task in the user's own runs, with the names that those have now."""
+        found = await asyncio.to_thread(lambda: history_of(self.state.store(user.id), id, folder))
+        names = self.index.names(user.id)
+        return replace(found, entries=[replace(each, name=names.get(each.run, each.name)) for each in found.entries])
+
+    async def flaky(self, user: User, last: int | None, folder: str | None) -> FlakyTable:
+        return await asyncio.to_thread(lambda: flaky_table(self.state.store(user.id), last, folder))
+
+    async def known_flaky(self, entry: RunEntry) -> list[Flaky]:
+        """Returns which of a run's failures are known to be flaky. That comes from runs that a reader may not see."""
+        if not entry.allows("owner"):
+            return []
+        return await asyncio.to_thread(lambda: Run(self.state.store(entry.owner), entry.number)._known_flaky())
+
     async def control_run(self, user: User, number: int, request: ControlRequest) -> Status:
         self.index.entry(user, number, "read" if request.action == "status" else "full")
         return await self.runs.control(number, request)
@@ -135,7 +155,7 @@ class ServerOperations:
         entry = self.index.entry(user, number, "full")
         if number in self.runs.active:
             raise Conflict(f"run {number} is still running; end it with `covey stop {number}` first")
-        cleaned = await self._housekeeper.remove(entry.owner, [number])
+        cleaned = await self._housekeeper.remove(entry.owner, [number], forgets=True)
         return http.RemovalInfo(cleaned.freed_bytes, cleaned.deferred)
 
     async def reserve(self, user: User, group: str, names: list[str]) -> None:

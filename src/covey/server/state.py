@@ -120,7 +120,7 @@ def back_up(state: ServerState, target: str) -> int:
         copy = ServerState(partial)
         for user in state.users_with_stores():
             _copy_store(state.store(user), copy.store_folder(user))
-            kept = {*run_numbers(Database(copy.store_folder(user)))}
+            kept = {*run_numbers(Database(copy.store_folder(user)), with_probes=True)}
             for (number,) in copy.catalogue.query("SELECT number FROM runs WHERE owner = ?", [user]):
                 if number not in kept:
                     copy.catalogue.query("DELETE FROM runs WHERE number = ?", [number])

@@ -13,9 +13,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.files.blobs import open_blob, verify_content
+from covey.model.history import Flaky
 from covey.reports.html import write_html
 from covey.reports.json_lines import write_json
 from covey.reports.junit import write_junit
+from covey.reports.markdown import write_summary
 from covey.reports.trace import write_trace
 from covey.server.errors import NotFound
 from covey.server.index import RunEntry
@@ -27,12 +29,13 @@ from covey.store.database import Database
 from covey.store.run import RowKind, Run
 from covey.system.fs import remove_tree
 
-ReportKind = Literal["json", "junit", "html", "trace"]
+ReportKind = Literal["json", "junit", "html", "trace", "markdown"]
 REPORT_FORMATS: dict[str, tuple[Callable[[Run, str], object], str]] = {  # each kind's writer and file extension
     "json": (write_json, "jsonl"),
     "junit": (write_junit, "xml"),
     "html": (write_html, "html"),
     "trace": (write_trace, "json"),
+    "markdown": (write_summary, "md"),
 }
 _MAX_CACHED_REPORTS = 64
 _MAX_REPORT_JOBS = 2
@@ -68,6 +71,9 @@ class ServedRun(Run):
 
     def _open(self, digest: str) -> IO[bytes]:
         return open_blob(os.fsencode(self._database.folder), digest)
+
+    def _known_flaky(self) -> list[Flaky]:
+        return super()._known_flaky() if self._compares else []
 
     def _earlier(self) -> Iterator[Run]:
         return super()._earlier() if self._compares else iter(())
@@ -117,7 +123,7 @@ class ReportCache:
 
     async def path(self, entry: RunEntry, kind: ReportKind, url: str) -> str:
         """Returns a report's file. It waits only for the first; a stale one is served while the next is written."""
-        compares = kind == "html" and entry.allows("owner")  # a reader may not see the run before
+        compares = kind in ("html", "markdown") and entry.allows("owner")  # a reader may not see the run before
         key = entry.number, entry.is_active, entry.summary.since, kind, url, compares
         report = self._reports.setdefault(key, _CachedReport(os.path.join(self._folder, os.urandom(8).hex())))
         self._reports.move_to_end(key)

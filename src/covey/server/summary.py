@@ -67,6 +67,9 @@ def summarize(run: Run) -> RunSummary:
     )
     summary.stop_reason = run.stop_reason
     summary.warnings = run.warnings
+    summary.commit = run.commit
+    summary.branch = run.branch
+    summary.dirty = run.dirty
     summary.folder, summary.suite = _describe_suite(request_of(run))
     failures = itertools.islice(filter(_is_own_failure, notable_results(run)), MAX_REDS)
     return RunSummary(summary, [*map(_red_task, failures)], since=time.time() - (run.seconds or 0))

@@ -10,11 +10,12 @@ from msgspec.structs import astuple, replace
 from covey.client.bundle import SuiteBundle, unpack
 from covey.client.snapshot import UploadedFileSystem
 from covey.coordinator.resume import request_for_failed
-from covey.files.blobs import BlobWriter, has_blob, is_blob_intact, read_blob
+from covey.files.blobs import BlobWriter, blob_path, has_blob, is_blob_intact, read_blob
 from covey.model.attempt import FileEntry
 from covey.model.request import RunRequest, Selection
+from covey.model.text import to_text
 from covey.protocol import http
-from covey.server.errors import NotUploaded, RequestError, TooLarge
+from covey.server.errors import Conflict, NotUploaded, RequestError, TooLarge
 from covey.store.run import Run, request_of
 from covey.system.ipc import pack
 
@@ -51,9 +52,18 @@ class UploadedSuite:
         names = [replace(file, digest="") for file in self._read_file_list(self._parts.names)]
         return UploadedFileSystem(self._store, [*names, *self._read_file_list(self._parts.files)])
 
+    def file_paths(self) -> dict[str, bytes]:
+        """Returns where the content of each uploaded file is, by the file's path on the client."""
+        files = self._read_file_list(self._parts.files)
+        return {to_text(file.path): blob_path(self._store, file.digest) for file in files if file.digest}
+
     def narrowed_to_red(self, run: Run) -> http.UploadParts:
         """Stores a copy of the suite that selects only the run's red tasks, and returns the parts with that copy."""
-        request, ids = request_for_failed(run, RunRequest(request_of(run).source, Selection()))
+        before = request_of(run)
+        if before.is_merged:
+            raise Conflict(f"run {run.number} was merged from shards, so the server does not have its suite")
+        asked = RunRequest(before.source, Selection(), name=before.name, revision=before.revision)
+        request, ids = request_for_failed(run, asked)
         with contextlib.closing(BlobWriter(self._store)) as file:
             file.write(pack(replace(self.bundle(), request=request, ids=sorted(ids))))
             file.commit()

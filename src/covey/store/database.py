@@ -16,8 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import MsgspecError, convert
 
-from covey.files.blobs import DamagedStore
+from covey.files.blobs import DamagedStore, read_blob, verify_content
 from covey.model.errors import DISK_FULL, InputError, RunError
+from covey.model.text import to_bytes
 
 STEPS: list[list[str]] = [
     [
@@ -68,7 +69,25 @@ STEPS: list[list[str]] = [
             parts BLOB NOT NULL          -- MessagePack: what the key was made of
         )""",
         "CREATE INDEX cache_by_id ON cache (id)",
-    ]
+    ],
+    [
+        "ALTER TABLE runs ADD is_probe INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD is_in_history INTEGER NOT NULL DEFAULT 0",
+        """CREATE TABLE past_runs (      -- see history.py
+            run INTEGER PRIMARY KEY,
+            size INTEGER NOT NULL,       -- the bytes of its rows
+            facts BLOB NOT NULL          -- MessagePack
+        )""",
+        "CREATE TABLE past_ids (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE)",
+        """CREATE TABLE past_results (
+            block INTEGER NOT NULL,
+            run INTEGER NOT NULL,
+            counts BLOB NOT NULL,        -- zlib
+            details BLOB NOT NULL,       -- MessagePack in zlib
+            PRIMARY KEY (block, run)
+        )""",
+        "CREATE INDEX past_results_by_run ON past_results (run)",
+    ],
 ]
 
 
@@ -124,6 +143,7 @@ class Database:
         path = self.path = os.path.join(self.folder, schema.file_name)
         self._lock = threading.Lock()
         self._is_open = False
+        self._is_copy = False
         with self.explained():
             if create:
                 _make_folder(self.folder)
@@ -134,8 +154,24 @@ class Database:
             )
             weakref.finalize(self, self._connection.close)
             if self._read_format(schema) < len(schema.steps):
+                if not create:
+                    self.copy_if_read_only()
                 self._migrate(schema)
         self._is_open = True
+
+    @property
+    def is_read_only(self) -> bool:
+        return not (os.access(self.path, os.W_OK) and os.access(self.folder, os.W_OK))
+
+    def copy_if_read_only(self) -> None:
+        """Goes on with a temporary copy of a file that may not be written, so that a reader can bring it up to date."""
+        with self._lock, self.explained():
+            if self.is_read_only and not self._is_copy:
+                copy = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+                weakref.finalize(self, copy.close)
+                self._connection.backup(copy)
+                self._connection = copy
+                self._is_copy = True
 
     def _read_format(self, schema: Schema) -> int:
         """Returns the number of steps that the file has had, or raises RunError if this covey cannot use it."""
@@ -251,6 +287,13 @@ class Database:
             volume = os.statvfs(self.folder)
             return volume.f_blocks > 0 and volume.f_bavail == 0
         return False
+
+
+def read_content(database: Database, digest: str) -> bytes:
+    """Returns an output or a kept file, once it is found to match its hash."""
+    if rows := database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
+        return verify_content(rows[0][0], digest, database.label)
+    return read_blob(to_bytes(database.folder), digest)
 
 
 def _check_exists(path: str, label: str) -> None:

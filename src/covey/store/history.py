@@ -1,47 +1,88 @@
-"""The store's `history` table: which tasks were slow or red when they last ran."""
+"""Follows one task or case through a store's history."""
 
-import sqlite3
-from collections.abc import Collection, Container
-from typing import Annotated
+import itertools
+from collections.abc import Iterator
 
-from msgspec import Meta
+from covey.model.errors import InputError, suggest
+from covey.model.history import History, HistoryEntry
+from covey.model.ids import ids_meant, readable_id, with_sorted_axes, without_repeat
+from covey.model.text import join_truncated
+from covey.store.database import UNDECODABLE, Database
+from covey.store.history_format import (
+    BLOCK_SIZE,
+    CACHED,
+    STORED_VERDICTS,
+    PastRun,
+    block_count,
+    count_at,
+    ids_between,
+    past_runs,
+    rows_of_block,
+    unpack_counts,
+    unpack_details,
+)
+from covey.store.history_writer import known_numbers, update_history
 
-from covey.model.ids import without_repeat
-from covey.model.result import TaskRecord
-from covey.model.verdict import Verdict
-from covey.store.database import Database, for_each_row
-
-_MIN_SECONDS = 0.02  # below this, a task's place in the order makes no difference
-MAX_IDS_PER_QUERY = 900  # so many ids fit one query in any SQLite
-_MAX_LOADED = 5000
-
-History = dict[str, tuple[bool, float]]  # by id: whether the task was red, and its seconds
-
-
-def load_history(database: Database, few_ids: Collection[str] | None) -> History:
-    """Returns the history of these tasks, or with None that of the few thousand longest red and green ones."""
-    query = "SELECT id, red, seconds FROM history WHERE "
-    kind = list[tuple[str, int, Annotated[float, Meta(gt=-1e11, lt=1e11)]]]
-    if few_ids is not None:
-        rows = database.rows(kind, query + f"id IN ({','.join('?' * len(few_ids))})", [*few_ids])
-    else:
-        query += f"red = ? ORDER BY seconds DESC LIMIT {_MAX_LOADED}"
-        rows = [*database.rows(kind, query, [False]), *database.rows(kind, query, [True])]
-    return {id: (bool(red), seconds) for id, red, seconds in rows}
+AMBIGUOUS = "is not one id; it could mean"
+_MAX_COMPARED = 5000  # ids that are searched for a suggestion
 
 
-def update_history(connection: sqlite3.Connection, run: int, records: list[TaskRecord], known: Container[str]) -> None:
-    """Stores the tasks that were slow or red, and drops those of the `known` ones that no longer are."""
-    notable = []
-    no_longer_notable = []
-    for record in records:
-        last = record.attempts[-1] if record.attempts else None
-        if not last or record.verdict is Verdict.CANCELLED:
-            continue
-        # A cached result keeps the time of the attempt that ran, which is what a miss will cost.
-        if record.verdict.red or last.seconds >= _MIN_SECONDS:
-            notable.append((without_repeat(record.id), run, record.verdict.red, last.seconds))
-        elif known and (id := without_repeat(record.id)) in known:
-            no_longer_notable.append((id,))
-    for_each_row(connection, "DELETE FROM history WHERE id IN ({})", no_longer_notable)
-    for_each_row(connection, "INSERT OR REPLACE INTO history {}", notable)
+def history_of(database: Database, text: str, folder: str | None = None) -> History:
+    """Returns the history of the one task or case that a user means. On a server, `folder` chooses the project."""
+    update_history(database)
+    id, number = _find(database, without_repeat(text))
+    runs = {run.number: run for run in past_runs(database) if folder in (None, run.folder)}
+    try:
+        entries = list(_entries(database, number, runs))
+    except (*UNDECODABLE, IndexError):
+        raise database.damaged() from None
+    if not entries:
+        raise InputError(f"no run in the history has {readable_id(id)}")
+    suite = runs[entries[-1].run].suite
+    own = [entry for entry in entries if runs[entry.run].suite == suite]
+    return History(id, own, other_suites=len(entries) - len(own))
+
+
+def _find(database: Database, text: str) -> tuple[str, int]:
+    for found in known_numbers(database, [text]).items() or known_numbers(database, [with_sorted_axes(text)]).items():
+        return found
+    meant = ids_meant(text, _all_ids(database))
+    if len(meant) > 1:
+        raise InputError(f"{text} {AMBIGUOUS} {join_truncated([*map(readable_id, meant)], 5)}")
+    if not meant:
+        similar = [*itertools.islice((id for id in map(readable_id, _all_ids(database)) if text in id), 6)]
+        some = itertools.islice(_all_ids(database), _MAX_COMPARED)
+        advice = f"it could mean {', '.join(similar[:5])}" if similar else suggest(text, map(readable_id, some))
+        raise InputError(f"no run in the history has {text}; {advice}")
+    return meant[0], known_numbers(database, meant)[meant[0]]
+
+
+def _all_ids(database: Database) -> Iterator[str]:
+    step = 16 * BLOCK_SIZE
+    for first in range(0, block_count(database) * BLOCK_SIZE, step):
+        yield from ids_between(database, first, first + step).values()
+
+
+def _entries(database: Database, number: int, runs: dict[int, PastRun]) -> Iterator[HistoryEntry]:
+    block, offset = divmod(number, BLOCK_SIZE)
+    for run_number, counts, packed in rows_of_block(database, block, with_details=True):
+        run = runs.get(run_number)
+        details = unpack_details(packed)
+        code = details.verdicts[offset] if offset < len(details.verdicts) else 0
+        if run and (verdict := STORED_VERDICTS[code & ~CACHED]):
+            passes, failures = unpack_counts(counts)
+            yield HistoryEntry(
+                run=run.number,
+                started=run.started,
+                name=run.name,
+                commit=run.revision.commit,
+                branch=run.revision.branch,
+                dirty=run.revision.dirty,
+                verdict=verdict,
+                reason=details.reasons.get(offset, ""),
+                seconds=details.seconds_at(offset),
+                cached=bool(code & CACHED),
+                passes=count_at(passes, offset),
+                failures=count_at(failures, offset),
+                metrics=details.metrics.get(offset, {}),
+            )

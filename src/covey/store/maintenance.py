@@ -6,9 +6,10 @@ import sqlite3
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.files.blobs import list_blobs
-from covey.model.errors import CoveyError, InputError
+from covey.model.errors import CoveyError, InputError, RunError
 from covey.store.cache import SUBSETS_OF, forget_keys
 from covey.store.database import LOGS_FOLDER, Database
 from covey.store.liveness import clean_dead_runs, is_in_use, store_lock
@@ -17,6 +18,7 @@ from covey.system.fs import remove_tree
 from covey.system.walk import describe_error
 
 _RUNS_PER_SWEEP = 10  # old runs are removed in groups, since a sweep reads the whole index
+_MIN_TASKS_TO_ADD_AT_ONCE = 200
 _ROWS_PER_DELETE = 20_000  # so that readers get their turn, and a nearly full disk has space for the journal
 _IS_LINK = f"(owner >= '{SUBSETS_OF}' AND owner < '{SUBSETS_OF}g')"
 _LINKS_OF_UNUSED_SETS = f"""uses WHERE {_IS_LINK} AND substr(owner, 2) NOT IN (
@@ -41,41 +43,89 @@ class Cleaned(Struct, frozen=True):
     left: list[str] = []  # what could not be removed, each with the reason
 
 
-def after_run(database: Database, number: int, keep: int, cache_size: int, cache_grew: bool) -> None:
-    """Removes old runs other than this one, and old cache entries, if there are too many of either."""
-    too_many = len(run_numbers(database)) >= keep + min(keep, _RUNS_PER_SWEEP)
-    if too_many or (cache_grew and _cache_size(database) > cache_size):
-        # Well below the cap, or every later run would sweep again.
-        target = cache_size * 4 // 5 if _cache_size(database) > cache_size else cache_size
-        old = [other for other in old_runs(database, keep) if too_many and other != number]
-        with contextlib.suppress(CoveyError):  # another process was first, or a later run will try again
-            clean(database, old, target)
+class StoreLimits(Struct):
+    """How much a store keeps. The sizes are in bytes, and None leaves that part as it is."""
+
+    cache_size: int | None = None
+    history_size: int | None = None
+
+
+def after_run(database: Database, run: Run, cache_grew: bool, keep: int, limits: StoreLimits) -> None:
+    """Adds a run to the history, and removes old runs, cache entries and history if there is too much of one."""
+    with contextlib.suppress(CoveyError):  # another process was first, or a later run will try again
+        has_grown = add_to_history_if_large(database, run)
+        too_many = len(run_numbers(database)) >= keep + min(keep, _RUNS_PER_SWEEP)
+        cache_is_full = (cache_grew or too_many) and _exceeds(_cache_size(database), limits.cache_size)
+        if too_many or cache_is_full or (has_grown and _exceeds(_history_size(database), limits.history_size)):
+            if cache_is_full and limits.cache_size:  # well below the cap, or every later run would sweep again
+                limits = replace(limits, cache_size=limits.cache_size * 4 // 5)
+            clean(database, [other for other in old_runs(database, keep) if too_many and other != run.number], limits)
+
+
+def add_to_history_if_large(database: Database, run: Run) -> bool:
+    """Adds a run now if that would take long enough to hold up a later question."""
+    if run.tasks < _MIN_TASKS_TO_ADD_AT_ONCE:
+        return False
+    from covey.store.history_writer import update_history
+
+    update_history(database, [run.number])
+    return True
+
+
+def _exceeds(size: int, limit: int | None) -> bool:
+    return limit is not None and size > limit
+
+
+def _history_size(database: Database) -> int:
+    from covey.store.history_writer import history_size
+
+    return history_size(database)
 
 
 def old_runs(database: Database, keep: int) -> list[int]:
     """Returns the runs that are neither among the latest `keep` nor in use."""
     numbers = run_numbers(database)
-    return [number for number in numbers[: max(0, len(numbers) - keep)] if not is_in_use(database.folder, number)]
+    old = numbers[: max(0, len(numbers) - keep)]
+    # A bisect removes its own probes, unless it is killed.
+    old += [
+        probe for probe in sorted({*run_numbers(database, with_probes=True)} - {*numbers}) if old and probe < old[-1]
+    ]
+    return [number for number in old if not is_in_use(database.folder, number)]
 
 
-def clean(database: Database, runs: list[int], cache_size: int | None = None, lasting: Sequence[str] = ()) -> Cleaned:
-    """Removes these runs, the cache entries beyond `cache_size` bytes, dead runs' leftovers, and `lasting` folders."""
+def clean(
+    database: Database, runs: list[int], limits: StoreLimits, lasting: Sequence[str] = (), forgets: bool = False
+) -> Cleaned:
+    """Removes these runs, what is beyond the limits, dead runs' leftovers, and the `lasting` folders.
+
+    The runs stay in the history, unless it `forgets` them.
+    """
+    from covey.store.history_writer import forget_runs, trim_history, update_history
+
     folder = database.folder
     for number in runs:
         if Run(database, number).state == "running":
             raise InputError(f"run {number} is still running; end it with `covey stop {number}` first")
         if is_in_use(folder, number):
             raise InputError(f"run {number} is still writing its reports; try again when it has ended")
+    if not forgets:
+        with contextlib.suppress(RunError):  # removing runs is the way out of a full disk, and of some damage
+            update_history(database, runs)
     with database.explained(), store_lock(folder, exclusive=True) as exclusive:
         if lasting and not exclusive:
             raise InputError(f"a run is going on and may use {{{lasting[0]}}}; try again when it has ended")
         freed = os.path.getsize(database.path)
         numbers = [(number,) for number in runs]
         database.delete(lambda connection: connection.executemany("DELETE FROM runs WHERE number = ?", numbers))
+        if forgets:
+            database.delete(lambda connection: forget_runs(connection, runs))
         for number in runs:
             with contextlib.suppress(OSError):
                 os.unlink(f"{folder}/{LOGS_FOLDER}/{number}.log")
+        cache_size = limits.cache_size
         evicted = 0 if cache_size is None else database.delete(lambda connection: _evict(connection, cache_size))
+        if exclusive and limits.history_size is not None:
+            trim_history(database, limits.history_size)
         if exclusive:
             freed += _sweep(database)
         failures: list[OSError] = []
@@ -109,7 +159,7 @@ def _sweep(database: Database) -> int:
     def delete(rows: str) -> int:
         return database.delete(lambda connection: connection.execute(f"DELETE FROM {rows}").rowcount)
 
-    kept = set(run_numbers(database))
+    kept = set(run_numbers(database, with_probes=True))
     delete("uses WHERE owner < '' AND owner NOT IN (SELECT number FROM runs)")  # numbers sort before cache keys
     freed = _sweep_files(database)  # early, since a full disk then has space for the journal
     run = 0

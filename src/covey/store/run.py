@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
@@ -13,25 +14,28 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, msgpack
 
-from covey.files.blobs import DamagedStore, read_blob, verify_content
+from covey.files.blobs import DamagedStore
 from covey.model.attempt import Attempt
 from covey.model.errors import InputError
-from covey.model.ids import task_id
+from covey.model.failure import FAILING_CASES
+from covey.model.history import Flaky
+from covey.model.ids import split_id, task_id, with_turn, without_repeat
 from covey.model.matrix import Matrix
-from covey.model.request import RunRequest
-from covey.model.result import Result, ResultOrigin, TaskRecord, stands_for_children
+from covey.model.request import RunRequest, are_comparable
+from covey.model.result import Result, ResultOrigin, TaskRecord, failure_of, stands_for_children
 from covey.model.task import Task
-from covey.model.text import escape_surrogates, to_bytes
+from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
-from covey.store.database import UNDECODABLE, Database, damaged, rest_of_result, without_checksum
+from covey.store.database import UNDECODABLE, Database, damaged, read_content, rest_of_result, without_checksum
 from covey.store.liveness import is_alive
 
 _PAGE_ROWS = 1000
 _COLUMNS = "position, id, verdict, reason, task, attempts"
 RowKind = Literal["all", "notable", "verdicts"]
 _FullRows = list[tuple[int, str, str, str, bytes, bytes]]
-_HAS_DETAILS = " OR ".join(
-    f"instr(attempts, CAST('{key}' AS BLOB))" for key in ("case_counts", "notes", "children", "cache_note")
+_HAS_DETAILS = (
+    " OR ".join(f"instr(attempts, CAST('{key}' AS BLOB))" for key in ("case_counts", "notes", "children", "cache_note"))
+    + " OR instr(task, CAST('quarantine' AS BLOB))"
 )
 _ROW_QUERIES: dict[RowKind, tuple[str, str, Any]] = {  # the columns, the condition, and the type of the rows
     "all": (_COLUMNS, "1", _FullRows),
@@ -91,6 +95,25 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.number} {self.state}>"
+
+    @cached_property
+    def name(self) -> str:
+        """What --name has called it."""
+        return request_of(self).name
+
+    @cached_property
+    def commit(self) -> str:
+        """The full hash of its checkout's commit; empty if there was none."""
+        return request_of(self).revision.commit
+
+    @cached_property
+    def branch(self) -> str:
+        return request_of(self).revision.branch
+
+    @cached_property
+    def dirty(self) -> bool:
+        """Whether a tracked file differed from the commit."""
+        return request_of(self).revision.dirty
 
     @cached_property
     def counts(self) -> Mapping[Verdict, int]:
@@ -211,6 +234,12 @@ class Run:
     def _earlier(self) -> Iterator[Run]:
         return (Run(self._database, number) for number in run_numbers(self._database)[::-1] if number < self.number)
 
+    def _known_flaky(self) -> list[Flaky]:
+        from covey.store.flakiness import flaky_before
+
+        red = (id for _, id, verdict in recorded_verdicts(self) if _VERDICTS[verdict].red)
+        return flaky_before(self._database, self.number, red)
+
     def _check_not_resumed(self) -> None:
         if Run(self._database, self.number)._ended != self._ended:
             raise InputError(f"run {self.number} was resumed while it was being read; try again when it has ended")
@@ -233,13 +262,6 @@ class Run:
         return Result(TaskRecord(position, id, Verdict.CANCELLED, f"{cause}: {self.stop_reason}"), self._origin)
 
 
-def read_content(database: Database, digest: str) -> bytes:
-    """Returns an output or a kept file, once it is found to match its hash."""
-    if rows := database.rows(list[tuple[bytes]], "SELECT data FROM contents WHERE digest = ?", [digest]):
-        return verify_content(rows[0][0], digest, database.label)
-    return read_blob(to_bytes(database.folder), digest)
-
-
 def recorded_results(run: Run) -> Iterator[Result]:
     """Yields the results that have a row in the store."""
     return (run._result(*row) for row in run._rows("all"))
@@ -253,6 +275,18 @@ def notable_results(run: Run) -> Iterator[Result]:
 def recorded_verdicts(run: Run) -> Iterator[tuple[int, str, str]]:
     """Yields the position, id and verdict of each stored result."""
     return run._rows("verdicts")
+
+
+def turns_of(run: Run, id: str) -> list[Result]:
+    """Returns a task's result, or with --repeat that of each turn. The id may be that of any turn."""
+    id = without_repeat(id)
+    with contextlib.suppress(KeyError):
+        return [run.result(id)]
+    turns = []
+    for turn in range(1, (request_of(run).selection.repeat or 0) + 1):
+        with contextlib.suppress(KeyError):
+            turns.append(run.result(with_turn(id, turn)))
+    return turns
 
 
 def matrix_of(run: Run) -> Matrix:
@@ -269,21 +303,27 @@ def store_option(run: Run) -> tuple[str, str]:
     return run._origin.option
 
 
-def run_numbers(database: Database) -> list[int]:
-    return [number for (number,) in database.rows(list[tuple[int]], "SELECT number FROM runs ORDER BY number")]
+def run_numbers(database: Database, with_probes: bool = False) -> list[int]:
+    query = "SELECT number FROM runs WHERE ? OR NOT is_probe ORDER BY number"
+    return [number for (number,) in database.rows(list[tuple[int]], query, [with_probes])]
 
 
 def request_of(run: Run) -> RunRequest:
-    request = run._decode(run._packed("request"), RunRequest, is_packed=True)
-    folder = os.fsencode(os.path.realpath(folder_of(run)))
-    source = request.source
-    source.path = source.path and os.path.normpath(os.path.join(folder, source.path))
-    return request
+    return run._origin.request()
 
 
 def lazy_request(run: Run) -> Callable[[], RunRequest]:
     """Returns a function that reads the run's request, once."""
-    return functools.cache(functools.partial(request_of, run))
+
+    @functools.cache
+    def read() -> RunRequest:
+        request = run._decode(run._packed("request"), RunRequest, is_packed=True)
+        folder = os.fsencode(os.path.realpath(folder_of(run)))
+        source = request.source
+        source.path = source.path and os.path.normpath(os.path.join(folder, source.path))
+        return request
+
+    return read
 
 
 def cached_count(run: Run) -> int:
@@ -298,3 +338,31 @@ def parent_counts(run: Run) -> Mapping[Verdict, int]:
 def earlier_runs(run: Run) -> Iterator[Run]:
     """Yields the runs before this one, the latest first."""
     return run._earlier()
+
+
+def comparable_run(run: Run, passed_over: list[int]) -> Run | None:
+    """Returns the latest earlier run with the same suite, name and selection, and lists those in between."""
+    request = request_of(run)
+    between: list[int] = []
+    for other in earlier_runs(run):
+        if other.name == run.name and are_comparable(request, request_of(other)):
+            passed_over += between
+            return other
+        between.append(other.number)
+    return None
+
+
+def known_flaky(run: Run) -> dict[str, Flaky]:
+    """Returns by id those of the run's red tasks, and of their cases, that earlier runs have shown to be flaky.
+
+    A task that is red only for its cases is among them if all of those are.
+    """
+    known = {flaky.id: flaky for flaky in run._known_flaky()}
+    for task in {split_id(id)[0] for id in known}:
+        for result in turns_of(run, task):
+            if failure_of(result) == FAILING_CASES:
+                of_cases = [known.get(without_repeat(case.id)) for case in result.cases() if case.verdict.red]
+                known.pop(task, None)
+                if of_cases and all(of_cases) and of_cases[0]:
+                    known[task] = of_cases[0]
+    return known

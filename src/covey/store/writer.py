@@ -15,7 +15,7 @@ from covey.model.request import RunRequest
 from covey.model.result import TaskRecord
 from covey.store.cache import CacheChange, link_read_sets, update_cache
 from covey.store.database import Database, for_each_row, rest_of_result, with_checksum
-from covey.store.history import update_history
+from covey.store.last_results import update_last_results
 from covey.store.liveness import RunLock
 from covey.system.ipc import pack
 
@@ -39,12 +39,13 @@ class RunWriter:
     """A writer that commits one run's results in batches from a thread, so that the disk holds up no task."""
 
     def __init__(
-        self, database: Database, number: int, in_history: Container[str], on_stored: Callable[[int], object]
+        self, database: Database, number: int, known_ids: Container[str] | None, on_stored: Callable[[int], object]
     ) -> None:
+        """`known_ids` are those of the last results. With None, this run leaves those as they are."""
         self._on_stored = on_stored  # gets the number of results in each committed batch
         self._database = database
         self.number = number
-        self._in_history = in_history
+        self._known_ids = known_ids
         self.failure: RunError | None = None
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -121,7 +122,8 @@ class RunWriter:
             for_each_row(connection, "INSERT INTO contents {} " + _REPAIR_IF_DAMAGED, list(batch.contents.items()))
             for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
             for_each_row(connection, "INSERT OR REPLACE INTO results {}", rows)
-            update_history(connection, number, batch.records, self._in_history)
+            if self._known_ids is not None:
+                update_last_results(connection, number, batch.records, self._known_ids)
             link_read_sets(connection, batch.read_sets)
             update_cache(connection, batch.cache)
             if ending:
@@ -147,34 +149,52 @@ def use_fallbacks(database: Database, number: int) -> None:
 
 
 NOT_BEGUN = "it has not begun"  # the stop reason of a server's run that waits for its first job; stored and compared
+_OF_REQUEST = "tasks, extent, slots, request, matrix, is_probe"
 
 
-def _run_row(database: Database, request: RunRequest, matrix: Matrix, slots: int) -> tuple[object, ...]:
-    """Returns the values of the columns started (or resumed), tasks, extent, slots, request and matrix."""
+def _run_row(
+    database: Database, request: RunRequest, matrix: Matrix, slots: int, started: float | None = None
+) -> tuple[object, ...]:
+    """Returns the values of the column `started` or `resumed`, and of those in _OF_REQUEST."""
     source = request.source
     if source.path and not source.is_uploaded:  # relative, so that a project can be moved with its store
         folder = os.fsencode(os.path.realpath(database.folder))
         request = replace(request, source=replace(source, path=os.path.relpath(source.path, folder)))
-    return time.time(), len(matrix.positions()), matrix.extent, slots, pack(request), pack(matrix)
+    return (
+        started or time.time(),
+        len(matrix.positions()),
+        matrix.extent,
+        slots,
+        pack(request),
+        pack(matrix),
+        request.is_probe,
+    )
 
 
 def open_new(
-    database: Database, request: RunRequest, matrix: Matrix, slots: int, scratch_root: str
+    database: Database, request: RunRequest, matrix: Matrix, slots: int, scratch_root: str, started: float | None = None
 ) -> tuple[int, RunLock]:
     """Adds a run, and returns its number and its lock, which is taken before any reader can see the run."""
-    row = _run_row(database, request, matrix, slots)
+    row = _run_row(database, request, matrix, slots, started)
     with database.transaction() as connection:
-        insert = "INSERT INTO runs (started, tasks, extent, slots, request, matrix) VALUES (?, ?, ?, ?, ?, ?)"
+        insert = f"INSERT INTO runs (started, {_OF_REQUEST}) VALUES (?, ?, ?, ?, ?, ?, ?)"
         number = connection.execute(insert, row).lastrowid or 0
         return number, RunLock(database.folder, number, scratch_root)
 
 
-def open_uploaded(database: Database, number: int, request: RunRequest, matrix: Matrix, digests: Iterable[str]) -> None:
+def open_uploaded(
+    database: Database,
+    number: int,
+    request: RunRequest,
+    matrix: Matrix,
+    digests: Iterable[str],
+    started: float | None = None,
+) -> None:
     """Adds a server's run as one that awaits its resume, and keeps its files. An existing run keeps its results."""
-    row = _run_row(database, request, matrix, slots=0)
+    row = _run_row(database, request, matrix, 0, started)
     with database.transaction() as connection:
-        columns = "number, started, tasks, extent, slots, request, matrix"
-        connection.execute(f"INSERT OR IGNORE INTO runs ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", (number, *row))
+        insert = f"INSERT OR IGNORE INTO runs (number, started, {_OF_REQUEST}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        connection.execute(insert, (number, *row))
         update = "UPDATE runs SET ended = ifnull(ended, ifnull(resumed, started)), stop_reason = ? WHERE number = ?"
         connection.execute(update, (NOT_BEGUN, number))
         for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
@@ -206,7 +226,7 @@ def open_again(
         connection.executemany("UPDATE results SET position = ? WHERE run = ? AND position = ?", moved)
         connection.execute("UPDATE results SET position = -1 - position WHERE run = ? AND position < 0", [number])
         connection.execute(
-            """UPDATE runs SET resumed = ?, tasks = ?, extent = ?, slots = ?, request = ?, matrix = ?,
-            earlier_seconds = ?, ended = NULL, stop_reason = '', warnings = NULL WHERE number = ?""",
+            """UPDATE runs SET resumed = ?, tasks = ?, extent = ?, slots = ?, request = ?, matrix = ?, is_probe = ?,
+            earlier_seconds = ?, ended = NULL, stop_reason = '', warnings = NULL, is_in_history = 0 WHERE number = ?""",
             (*row, seconds, number),
         )

@@ -60,6 +60,7 @@ def build_task(
     task = Task(id, command, _judging(fields, case_rules, axes, lookup), fields.timeout)
     task.grace = DEFAULT_GRACE if fields.grace is None else fields.grace
     task.retries = fields.retries or 0
+    task.quarantine = reason_text(fields.quarantine, "quarantine", lookup)
     task.rerun = fields.rerun is not False
     if fields.cpus is not None or fields.memory or fields.gpus or fields.labels or fields.device:
         task.demand = _demand(fields, lookup)
@@ -120,7 +121,7 @@ def _task_with_runner(id: str, fields: Fields, late: list[str], axes: Axes, poin
 
 
 def reason_text(reason: Template | None, fallback: str, lookup: Lookup) -> str:
-    """Returns the filled reason of `skip` or `xfail`. It is empty only if the mark is not set."""
+    """Returns the filled reason of `skip`, `xfail` or `quarantine`. It is empty only if the mark is not set."""
     return escape_surrogates(to_text(reason.join(lookup)) or fallback) if reason else ""
 
 

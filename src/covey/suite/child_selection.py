@@ -1,30 +1,30 @@
 """Narrows the children that a task adds, which are known only while the run goes on, to those that are asked for."""
 
-import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from covey.model.ids import Matcher, id_matcher, root_id, spellings, without_repeat
+from covey.model.request import Selection
 from covey.model.task import ChildTask, Task
 
-_PIECES_PER_SHARD = 8
 _COLONS = "%3A%3A"
 
 
 class ChildSelection:
     """What -k, --failed and --shard ask of children. The three sets have the ids of the parents that each narrows."""
 
-    def __init__(self, shard: tuple[int, int] | None) -> None:
+    def __init__(self, selection: Selection) -> None:
         self.searched: set[str] = set()
         self.retried: set[str] = set()
         self.sharded: set[str] = set()
+        self.shares: Mapping[str, Sequence[int]] = {}  # see Shard.shares
         self.candidates: set[str] = set()  # the parents whose children -k may match, narrowed or not
         self.ids: set[str] = set()  # the children that --failed runs again
         self.unmatched: dict[str, None] = {}  # the patterns of -k that are for children, and have matched none yet
         self._patterns: list[str] = []
-        self._shard = shard
+        self._selection = selection
         self._found: set[str] = set()
 
     def search(self, patterns: Sequence[str], parents: Iterable[str]) -> None:
@@ -60,8 +60,10 @@ class ChildSelection:
             red = {index for index in chosen if self._is_retried(without_repeat(children[index].task.id))}
             if not (parent.runner and self.gone([id])):  # a test that has gone may be there under another name
                 indexes = [index for index in indexes if index in red]
-        if id in self.sharded and self._shard:
-            indexes = _in_shard(children, indexes, *self._shard, offset=zlib.crc32(id.encode()))
+        if id in self.sharded:
+            from covey.suite.shards import tests_in_shard
+
+            indexes = tests_in_shard(id, children, indexes, self._selection, self.shares[id])
         return in_order(children, _with_needs(children, indexes))
 
     def _matches(self, task: Task) -> bool:
@@ -103,21 +105,6 @@ def _ancestors(id: str) -> list[str]:
 def _may_hide_others(task: Task) -> bool:
     """Says whether a child may add children, or stands for tests that could not be listed."""
     return "children" in task.command.late or bool(task.test and task.test.outcome and task.test.outcome.verdict.red)
-
-
-def _in_shard(children: list[ChildTask], indexes: Iterable[int], number: int, shards: int, offset: int) -> list[int]:
-    """Deals the tests out in pieces of their groups, in an order that does not depend on the listing's."""
-    ordered = sorted((test.group, children[i].task.id, i) for i in indexes if (test := children[i].task.test))
-    most = max(1, len(ordered) // (shards * _PIECES_PER_SHARD))
-    pieces: list[list[int]] = []
-    previous = ""
-    for group, _, index in ordered:
-        test = children[index].task.test
-        if not (test and group and group == previous and (test.is_group_whole or len(pieces[-1]) < most)):
-            pieces.append([])
-        pieces[-1].append(index)
-        previous = group
-    return [index for piece in pieces[(number - 1 + offset) % shards :: shards] for index in piece]
 
 
 def _chain_of(child: ChildTask) -> str:

@@ -69,6 +69,7 @@ def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fie
                 task.command.work[used] = work.get(used, id)
                 task.is_declared = False
         task.inputs += parent.inputs
+        task.quarantine = task.quarantine or parent.quarantine
         children.append(ChildTask(task, [indexes[need] for need in siblings[name]]))
     in_order_of_needs(siblings, whole)
     return children

@@ -106,7 +106,7 @@ class TaskDefinition:
         self.rules = [rule for rule in self._offered_rules if rule.concerns(named)]
         self._rule_index = RuleIndex(self.rules)
         self.axes: list[str] = axes.with_ancestors({*named, *axes_in([vars(rule.fields) for rule in self.rules])})
-        self._axes_of_needs = {name: [*others[name].axes, "repeat"] for name in self.uses_out_of}
+        self._axes_of_needs = {name: list(others[name].axes) for name in self.uses_out_of}
         self._file_axes = [axis for axis in self.axes if axes.sources[axis].lists_files]
         self._late = late_in(vars(self._fields))
         self.variants = [self._fields, *(rule.fields for rule in self.rules)]  # its own fields, then each rule's
@@ -123,6 +123,11 @@ class TaskDefinition:
         for name in self._work - {WORK}:
             if WORK not in others[name.partition(".")[2]]._work:
                 raise self.place.error(f"{{{name}}} is empty, since that task does not name {{work}}")
+
+    def pair_turns_with(self, repeated: Collection[str]) -> None:
+        """Has each turn of --repeat use the files of the same turn of those of its needs that are repeated too."""
+        for name in self._axes_of_needs.keys() & repeated:
+            self._axes_of_needs[name].append("repeat")
 
     def _refuse_idle_fields(self) -> None:
         """Raises InputError for a placeholder or a field that has no effect without another field."""
@@ -177,7 +182,12 @@ class TaskDefinition:
         rules = [rule for rule in self._rule_index.candidates(point) if rule.matches(point)]
         found = {rule: fields for rule in rules if (fields := rule.overrides_for_test(without_repeat(id), name, point))}
         # Apart from a list's comment, a rule always sets the same.
-        marks = [mark.texts[0] for fields in found.values() for mark in (fields.skip, fields.xfail) if mark]
+        marks = [
+            mark.texts[0]
+            for fields in found.values()
+            for mark in (fields.skip, fields.xfail, fields.quarantine)
+            if mark
+        ]
         key = (*point.values(), *found, *marks)
         if key not in self._templates:
             fields = self._fields.merged(*found.values(), self._forced)
@@ -196,7 +206,7 @@ class TaskDefinition:
                     rule.id = rule.id and rule.id.replace(without_repeat(id), id, 1)
         task = self._build(id, fields, case_rules, point)
         if task.runner:
-            task.judging.xfail = ""  # that is for its tests
+            task.judging.xfail = task.quarantine = ""  # those are for its tests
         return task
 
     def _build(self, id: str, fields: Fields, case_rules: list[CaseRule], point: Point) -> Task:

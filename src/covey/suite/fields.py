@@ -225,7 +225,7 @@ def _status_of_failed_case(value: object, place: Place) -> int:
 
 
 def _reason(value: object, place: Place, scope: PlaceholderScope) -> Template | None:
-    """Parses `skip` or `xfail`. Returns None for false, which takes back an earlier mark."""
+    """Parses `skip`, `xfail` or `quarantine`. Returns None for false, which takes back an earlier mark."""
     if value is False:
         return None
     if value is True:
@@ -344,6 +344,7 @@ class Fields:
     results = Field(_results, "ResultsFields | Unchecked | Off", "Reads cases from TAP, JUnit XML or lines.")
     skip = Field(_reason, "str | bool", "A reason not to run it.")
     xfail = Field(_reason, "str | bool", "A reason to expect it to fail.")
+    quarantine = Field(_reason, "str | bool", "A reason why its failure, which is still reported, fails no run.")
     retries = Field(_retries, "int", "Further attempts after `fail` or `timeout`.")
     inputs = Field(_early_paths, "Paths", "Globs of the files that it reads, for the cache, workers and devices.")
     tools = Field(_early_paths, "Paths", "The programs that it calls, for the cache and for choosing workers.")

@@ -92,13 +92,16 @@ class NeedsGraph:
                 marks[need] = 1
         return itertools.compress(range(len(marks)), marks)
 
+    def is_group(self, position: int) -> bool:
+        return position < self._matrix.extent and self._definitions[self._matrix.at(position)[0]].is_group
+
     def with_members(self, positions: Iterable[int]) -> list[int]:
         """Returns these positions and, for each task among them that is a group, what it groups."""
         found = list(positions)
         seen = set(found)
         seen_groups: set[int] = set()
         for position in found:
-            if position < self._matrix.extent and self._definitions[self._matrix.at(position)[0]].is_group:
+            if self.is_group(position):
                 fresh = [need for need in self._unseen_needs(position, seen_groups) if need not in seen]
                 seen.update(fresh)
                 found += fresh

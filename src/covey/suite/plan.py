@@ -13,7 +13,7 @@ from covey.model.matrix import Point, points
 from covey.model.request import CACHE_BY_DEFAULT, Selection
 from covey.model.result import TaskRecord
 from covey.model.task import ChildTask, Task
-from covey.model.text import escape_surrogates, to_text
+from covey.model.text import escape_surrogates, join_truncated, to_text
 from covey.model.verdict import Verdict
 from covey.suite.axes import Axes
 from covey.suite.definition import TaskDefinition, TaskSection, parse_check, parse_setup
@@ -68,11 +68,20 @@ class Plan:
         self._rules = [rule for section in (self._defaults, *sections.values()) for rule in section.rules]
         self._definitions = self._link(sections, place / "tasks")
 
-        self.matrix, self._narrowing, self.child_selection = select(selection, self._definitions, axes, only)
+        chosen = select(selection, self._definitions, axes, only)
+        self.matrix = chosen.matrix
+        self._narrowing = chosen.narrowing
+        self.child_selection = chosen.children
+        self.shard_basis = chosen.shard_basis
         self.graph = NeedsGraph(self.matrix, self._definitions)
         self.needs = self.graph.needs
         self._selected = selected = [self._definitions[name] for name in self.matrix.spaces]
+        self.repeated = {
+            name for name, space in self.matrix.spaces.items() if selection.repeat and "repeat" in space.axes()
+        }
+        """The names of the tasks that have the turns of --repeat as their last axis."""
         for definition in selected:
+            definition.pair_turns_with(self.repeated)
             self._validate(definition)
         checks = (place / "checks").table(document.get("checks", {}))
         self.checks = [parse_check(name, given, place / "checks" / name, axes) for name, given in checks.items()]
@@ -224,6 +233,10 @@ class Plan:
     def warnings(self) -> list[str]:
         """Returns what is allowed in the suite but is most likely a slip, and could leave something untested."""
         found = [*self._axis_warnings(), *self._task_warnings()]
+        if timings := self.selection.timings:
+            unknown = [id for id in map(without_repeat, self.matrix.ids()) if id not in timings]
+            if unknown:
+                found.append(f"--timings lacks {join_truncated(unknown, 3)}, for which the usual time counts")
         if self._rules:
             from covey.suite.stale import StaleRuleFinder
 

@@ -31,7 +31,7 @@ from covey.suite.place import Place
 from covey.suite.reader import lines_of_file
 from covey.suite.template import Template, axes_in
 
-_MARKS = ("skip", "xfail")
+_MARKS = ("skip", "xfail", "quarantine")
 _COMMENT = re.compile(r"(?:^|\s)#(?![0-9]+(?:\s+#|$))\s*")  # but "#2" tells a case from its namesake
 _MAX_UNINDEXED_RULES = 8
 _MAX_NODES_PER_RULE = 256
@@ -131,7 +131,7 @@ class Rule:
         self._marks = [key for key in _MARKS if key in table]
         others = [key for key in vars(self.fields) if key not in _MARKS]
         if self.cases is not None and others:
-            raise (place / others[0]).error("a rule on cases can set only skip and xfail")
+            raise (place / others[0]).error("a rule on cases can set only skip, xfail and quarantine")
         for axis, patterns in self.patterns.items():
             axes.expect_patterns(axis, patterns)
         self._condition_axes = {*self.patterns, *axes_in(self.listed)}
@@ -206,6 +206,8 @@ class Rule:
             rule.skip = self._reason(self.fields.skip, "skip", comment, point)
         if "xfail" in self._marks:
             rule.xfail = self._reason(self.fields.xfail, "xfail", comment, point)
+        if "quarantine" in self._marks:
+            rule.quarantine = self._reason(self.fields.quarantine, "quarantine", comment, point)
         return rule
 
     def _reason(self, own: Template | None, mark: str, comment: str, point: Point) -> str:

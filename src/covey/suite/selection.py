@@ -2,10 +2,13 @@
 
 import array
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from covey.model.errors import InputError, suggest
+from msgspec import Struct
+
+from covey.model.errors import InputError, NoTasks, suggest
 from covey.model.ids import id_matcher, is_pattern, root_id, split_id, task_id, task_name, without_repeat
 from covey.model.matrix import Matrix, ProductSpace, RangeAxis
 from covey.model.request import Selection
@@ -20,14 +23,19 @@ if TYPE_CHECKING:
     from covey.suite.child_selection import ChildSelection
 
 
+class Selected(Struct):
+    """What a selection comes to."""
+
+    matrix: Matrix  # the selected tasks, with all that they need
+    narrowing: Narrowing
+    children: "ChildSelection | None"  # if some of the tasks add children
+    shard_basis: str
+
+
 def select(
     selection: Selection, definitions: Mapping[str, TaskDefinition], axes: Axes, only: Iterable[str] | None
-) -> tuple[Matrix, Narrowing, "ChildSelection | None"]:
-    """Returns the selected tasks with all that they need, and the patterns that the axes are narrowed to.
-
-    If some of the tasks add children, it also returns which of those are selected.
-    `definitions` has each after those that it needs. `only` narrows the selection to these ids.
-    """
+) -> Selected:
+    """Applies a selection. `definitions` has each after those that it needs. `only` narrows it to these ids."""
     chosen = _task_names(selection.tasks, list(definitions))
     names = list(chosen)
     wanted = set(chosen)
@@ -49,13 +57,13 @@ def select(
         _pick(matrix, itertools.chain.from_iterable(matrix.ranges[name] for name in chosen))
     if not matrix.positions():
         cause = "the chosen values never occur together" if narrowing else "an optional axis is empty"
-        raise InputError(f"no task is selected: {cause}")
+        raise NoTasks(f"no task is selected: {cause}")
     parents = [name for name in names if definitions[name].has_tests or definitions[name].adds_children]
     children = None
     if parents:
         from covey.suite.child_selection import ChildSelection
 
-        children = ChildSelection(selection.shard)
+        children = ChildSelection(selection)
     if only is not None:
         only = set(map(without_repeat, only))
         if children:
@@ -72,13 +80,20 @@ def select(
         _pick_ids(
             matrix, [each for each in patterns if not children or each not in children.unmatched], at_default, searched
         )
+    graph = NeedsGraph(matrix, definitions)
+    basis = ""
     if selection.shard:
+        from covey.suite.shards import shard_basis, shard_of
+
+        basis = shard_basis(matrix, selection.timings)
         with_tests = _ids_of(matrix, [name for name in parents if definitions[name].has_tests])
+        shard = shard_of(matrix, graph, selection, with_tests)
+        _pick(matrix, shard.positions)
         if children:
-            children.sharded = set(with_tests.values())
-        _pick_shard(matrix, *selection.shard, in_each=with_tests)
+            children.sharded = set(shard.shares)
+            children.shares = shard.shares
+    repeated = _repeated_names(matrix, graph, definitions) if selection.repeat else ()
     if any(definitions[name].needs for name in names):
-        graph = NeedsGraph(matrix, definitions)
         if matrix.picked is not None:
             _pick(matrix, graph.with_needs(matrix.positions()))
         if children:  # what a command needs must have passed as a whole
@@ -86,7 +101,8 @@ def select(
             needing = [name for name in names if needed.intersection(definitions[name].needs, parents)]
             all_needs = {need for position in _ids_of(matrix, needing) for need in graph.needs(position)}
             children.keep_whole({task_id(*matrix.at(need)) for need in all_needs})
-    return _repeated(matrix, selection.repeat) if selection.repeat else matrix, narrowing, children
+    matrix = _with_turns(matrix, selection.repeat, repeated) if selection.repeat else matrix
+    return Selected(matrix, narrowing, children, basis)
 
 
 def _ids_of(matrix: Matrix, names: Collection[str]) -> dict[int, str]:
@@ -114,30 +130,38 @@ def _search_children(
     return searched
 
 
-def _pick_shard(matrix: Matrix, number: int, shards: int, in_each: Collection[int]) -> None:
-    if not 1 <= number <= shards:
-        raise InputError(f"--shard {number}/{shards}: write I/N with I from 1 to N")
-    selected = matrix.positions()
-    if in_each:
-        others = [position for position in selected if position not in in_each]
-        _pick(matrix, sorted([*in_each, *others[number - 1 :: shards]]))
-        return
-    if number > len(selected):
-        raise InputError(f"--shard {number}/{shards} is empty: only {len(selected)} selected; use fewer shards")
-    _pick(matrix, selected[number - 1 :: shards])
-
-
 def _pick(matrix: Matrix, positions: Iterable[int]) -> None:
     """Narrows the matrix to these positions."""
     picked = array.array("I", positions)
     matrix.picked = picked.tobytes() if len(picked) < matrix.extent else None
 
 
-def _repeated(matrix: Matrix, times: int) -> Matrix:
+def _repeated_names(matrix: Matrix, graph: NeedsGraph, definitions: Mapping[str, TaskDefinition]) -> set[str]:
+    """Returns the names of the tasks that --repeat is for: the selected ones, and those that need one of them."""
+    if matrix.picked is None:
+        return set(matrix.spaces)
+    names = {matrix.at(position)[0] for position in graph.with_members(matrix.positions())}
+    for name in matrix.spaces:
+        if names.intersection(definitions[name].needs):
+            names.add(name)
+    return names
+
+
+def _with_turns(matrix: Matrix, times: int, names: Collection[str]) -> Matrix:
     turns = RangeAxis("repeat", 1, times)
-    repeated = Matrix({name: ProductSpace([space, turns]) for name, space in matrix.spaces.items()})
+    spaces = {name: ProductSpace([space, turns]) if name in names else space for name, space in matrix.spaces.items()}
+    repeated = Matrix(spaces)
+
+    def new_positions(name: str) -> Iterator[int]:
+        old = matrix.ranges[name]
+        each = times if name in names else 1
+        for position in selected[bisect_left(selected, old.start) : bisect_left(selected, old.stop)]:
+            first = (position - old.start) * each
+            yield from repeated.ranges[name][first : first + each]
+
     if matrix.picked is not None:
-        _pick(repeated, (position * times + turn for position in matrix.positions() for turn in range(times)))
+        selected = matrix.positions()
+        _pick(repeated, itertools.chain.from_iterable(map(new_positions, spaces)))
     return repeated
 
 

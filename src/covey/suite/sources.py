@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from covey.model.command import Command
+from covey.model.errors import NoTasks
 from covey.model.ids import value_matcher
 from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
@@ -79,7 +80,7 @@ class AxisSource(abc.ABC, Generic[T]):
             found = AxisValues([value for value in found if not is_excluded(value) and value not in also], found.fields)
             why_empty = "`exclude` removes every value"
         if not found.values and not self.optional:
-            raise self.place.error(f"{why_empty}{context}; {self.place.hint_for_empty_axis}")
+            raise NoTasks(*self.place.error(f"{why_empty}{context}; {self.place.hint_for_empty_axis}").args)
         return found
 
     def exclude_patterns(self, lookup: Lookup) -> list[str]:

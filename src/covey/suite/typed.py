@@ -116,6 +116,7 @@ class _GeneratedTaskKeys(TypedDict, total=False):
     results: ResultsFields | Unchecked | Off
     skip: str | bool
     xfail: str | bool
+    quarantine: str | bool
     retries: int
     inputs: Paths
     tools: Paths
@@ -152,7 +153,7 @@ class AxisTable(AxisFields, total=False):
 class RuleCondition(TypedDict, total=False):
     """The keys of a rule's `when`, besides the names of axes."""
 
-    case: Annotated[Words, "Patterns of the names of cases; the rule can then set only `skip` and `xfail`."]
+    case: Annotated[Words, "Patterns of the names of cases; it can then set only `skip`, `xfail` and `quarantine`."]
     test: Annotated[Words, "Patterns of the names of another runner's tests."]
     listed: Annotated[Path, "A file with an id or a pattern on each line."]
 

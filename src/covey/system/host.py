@@ -21,6 +21,14 @@ __all__ = ["native"]
 
 _COERCED_LOCALES = (b"C.UTF-8", b"C.utf8", b"UTF-8")
 
+VOLATILE_VARIABLES = """
+_ PWD OLDPWD SHLVL TMPDIR HOSTNAME COLUMNS LINES WINDOWID LS_COLORS TERM_* TMUX* STY SSH_* XDG_SESSION_* DBUS_*
+VSCODE_* INVOCATION_ID JOURNAL_STREAM SLURM_* GITHUB_* RUNNER_* ACTIONS_* CI_* GITLAB_* BUILDKITE_* JENKINS_* BUILD_ID
+BUILD_NUMBER BUILD_TAG BUILD_URL GIT_COMMIT GIT_BRANCH COVEY_STATE COVEY_CACHE_SIZE COVEY_KEEP_RUNS COVEY_DEBUG
+COVEY_HISTORY_SIZE
+""".split()  # noqa: SIM905 (a list would take a line for each)
+"""The variables that differ between terminals or CI jobs, and that hardly any result depends on."""
+
 
 def task_environment() -> dict[bytes, bytes]:
     """Returns this process's environment, without what a task must not inherit."""

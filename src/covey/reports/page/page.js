@@ -2,7 +2,7 @@
 // A task's text reaches the page only through append() and attributes, never as markup.
 const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (id) => document.getElementById(id);
-const SIGNS = { pass: "✓", flaky: "≈", xfail: "○", skip: "–", xpass: "↑", new: "+", near: "~", fail: "✗", timeout: "T", error: "!", blocked: "■", cancelled: "∅" };
+const SIGNS = { pass: "✓", flaky: "≈", xfail: "○", skip: "–", quarantined: "Q", xpass: "↑", new: "+", near: "~", fail: "✗", timeout: "T", error: "!", blocked: "■", cancelled: "∅" };
 const PAGE = { list: 100, rows: 60, columns: 30 };
 const TASK = "(task)";
 const NOTHING = "(none)";

@@ -9,15 +9,19 @@ from collections import deque
 from typing import IO
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from covey.coordinator.control import Control
 from covey.coordinator.loop import CoordinatorConfig
 from covey.coordinator.run import BROKEN, execute
+from covey.model.errors import CoveyError
 from covey.model.events import Event, RunStarted, TaskEnded, WorkerJoined, WorkerLeft
+from covey.model.request import RunRequest
 from covey.model.verdict import Verdict
 from covey.model.worker import WorkerConfig
 from covey.protocol import http, journal
 from covey.protocol.fair_share import DemandUpdate
+from covey.reports.merging import MergedRun
 from covey.server import job_protocol as j
 from covey.server.errors import TooLarge
 from covey.server.jobs.connection import ServerConnection, plan_of
@@ -25,6 +29,7 @@ from covey.server.summary import RunSummary, summarize
 from covey.server.uploads import UploadedSuite
 from covey.store.database import Database
 from covey.store.liveness import store_lock
+from covey.store.maintenance import add_to_history_if_large
 from covey.store.run import Run
 from covey.store.writer import NOT_BEGUN, open_uploaded
 
@@ -41,6 +46,11 @@ def coordinate(order: j.CoordinateRun, connection: ServerConnection) -> None:
         fcntl.flock(journal_file, fcntl.LOCK_EX)  # the job of a killed server may still be ending
         digests = uploaded.check(order.limits) if order.limits else []
         bundle = uploaded.bundle()
+        if bundle.request.is_merged:
+            if order.limits:
+                _merge(order.number, database, uploaded, bundle.request, digests, order.limits)
+                connection.send(summarize(Run(database, order.number)))
+            return
         plan = plan_of(bundle)
         files = uploaded.snapshot()
         if order.limits:
@@ -64,7 +74,27 @@ def coordinate(order: j.CoordinateRun, connection: ServerConnection) -> None:
             contextlib.closing(reporter),
         ):
             setup = CoordinatorConfig(factory, bundle.options, Control(), listener=reporter.on_event, server=reporter)
-            execute(plan, bundle.request, database, setup, run)
+            finished = execute(plan, bundle.request, database, setup, run)
+        with contextlib.suppress(CoveyError):  # it is tried again when someone asks
+            add_to_history_if_large(database, finished)
+
+
+def _merge(
+    number: int,
+    database: Database,
+    uploaded: UploadedSuite,
+    asked: RunRequest,
+    digests: list[str],
+    limits: http.ServerLimits,
+) -> None:
+    """Stores the uploaded files of some shards as one run."""
+    merged = MergedRun(uploaded.file_paths(), asked.name)
+    if merged.tasks > limits.tasks:
+        raise TooLarge(http.too_many_tasks(merged.tasks, limits))
+    merged.request.source = replace(merged.request.source, path=asked.source.path, is_uploaded=True)
+    started = merged.start_time()
+    open_uploaded(database, number, merged.request, merged.matrix, digests, started)
+    merged.store(database, number, started)
 
 
 def _running_summary(run: Run) -> RunSummary:

@@ -12,6 +12,7 @@ from litestar.response import Stream
 from covey.files.blobs import BlobWriter
 from covey.model.control import ControlRequest, Status
 from covey.model.device import DeviceStatus
+from covey.model.history import Flaky, FlakyTable, History
 from covey.model.text import size
 from covey.protocol import http
 from covey.server.errors import RequestError, TooLarge
@@ -122,6 +123,28 @@ async def report(request: ServerRequest, number: FromPath[int], kind: FromPath[R
     path = await request.operations.reports.path(request.visible_run(number), kind, request.server_url)
     _, extension = REPORT_FORMATS[kind]
     return attachment(open(path, "rb"), f"run-{number}.{extension}")
+
+
+@get("/runs/{number:int}/flaky")
+async def known_flaky(request: ServerRequest, number: FromPath[int]) -> list[Flaky]:
+    """Lists the run's red tasks and their cases that earlier runs have shown to be flaky, for its owner or an admin."""
+    return await request.operations.known_flaky(request.visible_run(number))
+
+
+@get("/history")
+async def history(request: ServerRequest, id: FromQuery[str], folder: FromQuery[str | None] = None) -> History:
+    """Returns the results of a task or a case in the caller's runs, of one suite's folder or of all."""
+    return await request.operations.history(request.user, id, folder)
+
+
+@get("/flaky")
+async def flaky(
+    request: ServerRequest,
+    last: Annotated[int | None, QueryParameter(ge=1, le=1 << 30)] = None,
+    folder: FromQuery[str | None] = None,
+) -> FlakyTable:
+    """Ranks what has both passed and failed on the same code in the caller's runs."""
+    return await request.operations.flaky(request.user, last, folder)
 
 
 @get("/runs/{number:int}/events", media_type="text/event-stream")

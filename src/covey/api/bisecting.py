@@ -1,0 +1,265 @@
+"""Finds the commit that has made a task fail."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from msgspec import Struct
+
+from covey.api import reading
+from covey.api.arguments import On, Path, Store, Words, server_at, state_folder, stored_run
+from covey.api.options import RunArguments, run_options, suite_of
+from covey.api.probing import Lane, ProbeRunner, lanes_for, plan_for
+from covey.coordinator.control import Control, controlled_by_signals, pending_events
+from covey.culprit.findings import Bisection
+from covey.culprit.graph import CommitGraph
+from covey.culprit.rounds import CulpritSearch, Probe
+from covey.culprit.trials import Trials
+from covey.culprit.worktrees import Worktree, worktrees
+from covey.model.errors import InputError, RunError, suggest
+from covey.model.ids import ids_meant, readable_id, split_id, with_sorted_axes
+from covey.model.request import CACHE_BY_DEFAULT, Selection
+from covey.model.text import count, escape_surrogates, join_truncated, to_text
+from covey.model.verdict import NOT_RUN, Verdict
+from covey.scheduler.messages import StopRequested
+from covey.store.history import AMBIGUOUS
+from covey.store.run import Run, request_of
+from covey.suite import scalars
+from covey.suite.place import Place
+from covey.suite.plan import Plan
+from covey.suite.suite import Suite, load
+from covey.system.git import GitError, commit_of, git
+from covey.system.signals import STOP_SIGNALS
+
+_MAX_COMMITS_WITHOUT_GOOD = 20_000
+_MAX_COMMITS = 200_000
+_MAX_PASSES_TRIED = 50
+_POLL_INTERVAL = 0.05
+
+
+class _Targets(Struct):
+    """The tasks or cases to bisect, with what the store knows of them."""
+
+    ids: list[str]
+    run: Run | None = None  # the latest that had them
+    good_commits: list[str] = []  # at which they have passed, the latest first
+    verdict: Verdict | None = None
+
+
+def bisect(
+    id: str | None = None,
+    *,
+    good: str | None = None,
+    bad: str = "HEAD",
+    newly_red: bool = False,
+    suite: Suite | Path | None = None,
+    with_files: Words = (),
+    parallel: int | None = None,
+    jobs: int | None = None,
+    timeout: float | str | None = None,
+    on: On = "local",
+    only: Words | Mapping[str, object] = (),
+    state: Path | None = None,
+    on_progress: Callable[[str], object] | None = None,
+    control: Control | None = None,
+) -> Bisection:
+    """Finds the commit between `good` and `bad` that has made a task or case fail, or each of the last diff's.
+
+    The arguments are those of `covey bisect`; `with_files` is --with. `on_progress` gets a line for each probe.
+    """
+    if (id is None) != newly_red:
+        raise InputError("give either the id of a task or a case, or --newly-red")
+    given: RunArguments = {"jobs": jobs, "only": only}
+    run_options(given)
+    parallel = parallel if parallel is None else scalars.integer(parallel, Place("--parallel"), 1, 64)
+    loaded = suite if isinstance(suite, Suite | None) else load(suite)
+    server = server_at(on)
+    store = server or os.path.abspath(state_folder(state, loaded.root if loaded else "."))
+    targets = _newly_red(store) if id is None else _named(id, store)
+    loaded = loaded or (suite_of(targets.run) if targets.run else load())
+    targets.ids = _in_suite(loaded, targets)
+    forced = request_of(targets.run).forced if targets.run else {}
+    given["timeout"] = timeout or forced.get("timeout")
+    given["cache_all"] = CACHE_BY_DEFAULT in forced
+
+    checkout = _checkout_of(loaded)
+    bad = _commit(checkout, bad, "--bad")
+    good = _commit(checkout, good, "--good") if good else _last_good(checkout, targets.good_commits, bad)
+    graph = _graph(checkout, good, bad)
+    runner = ProbeRunner(loaded, checkout, bad, _within(checkout, with_files), server or on, store, given)
+    lanes = lanes_for(loaded, targets.ids, server or on, given, parallel)
+    search = CulpritSearch(graph, bool(good), targets.ids, len(lanes))
+    say = on_progress or (lambda _: None)
+    title = functools.cache(functools.partial(_title, checkout))
+    say(_opening(targets.ids, graph, good, len(lanes)))
+    if git(checkout, "status", "--porcelain", "--untracked-files=no"):
+        say("Your checkout has changes that are not committed, and no probe has those")
+    control = control or Control()
+    with (
+        controlled_by_signals(control, STOP_SIGNALS),
+        worktrees(checkout, len(lanes)) as trees,
+        contextlib.closing(runner),
+    ):
+        rounds = _RoundRunner(runner, trees, lanes, control)
+        while probes := search.next_probes():
+            results = rounds.run(probes)
+            if results is None:
+                say("; ".join(filter(None, ["Stopped", search.remaining()])))
+                break
+            for probe, trials in zip(probes, results, strict=True):
+                if probe.commit == bad:
+                    _excuse_new_errors(trials, targets.verdict)
+                say(f"{title(probe.commit)}: {search.add(probe, trials)}")
+    if probes:
+        raise RunError("the bisection was stopped")
+    return search.result(title)
+
+
+class _RoundRunner:
+    """Runs the probes of a round at once. A commit goes to the worktree that had it last, whose {work} is built."""
+
+    def __init__(self, runner: ProbeRunner, trees: list[Worktree], lanes: list[Lane], control: Control) -> None:
+        self._runner = runner
+        self._trees = trees
+        self._lanes = lanes
+        self._events = pending_events(control)
+        self._commits = [""] * len(lanes)
+
+    def run(self, probes: list[Probe]) -> list[dict[str, Trials]] | None:
+        """Returns the trials of each probe, or None after a stop."""
+        wanted = [probe.commit for probe in probes]
+        free = [lane for lane, commit in enumerate(self._commits) if commit not in wanted]
+        controls = [Control() for _ in probes]
+        is_stopped = False
+        with ThreadPoolExecutor(len(probes), "covey-probe") as threads:
+            futures = []
+            for probe, control in zip(probes, controls, strict=True):
+                lane = self._commits.index(probe.commit) if probe.commit in self._commits else free.pop(0)
+                self._commits[lane] = probe.commit
+                futures.append(threads.submit(self._runner.run, probe, self._trees[lane], self._lanes[lane], control))
+            has_failed = False
+            while wait(futures, _POLL_INTERVAL).not_done or self._events:
+                if not has_failed and any(future.done() and future.exception() for future in futures):
+                    has_failed = True
+                    for control in controls:
+                        control.stop("another probe could not go on")
+                while self._events:
+                    event = self._events.popleft()
+                    is_stopped |= isinstance(event, StopRequested)
+                    for control in controls:
+                        pending_events(control).append(event)
+        return None if is_stopped else [future.result() for future in futures]
+
+
+def _named(text: str, store: Store) -> _Targets:
+    try:
+        found = reading.history(text, state=store)
+    except InputError as error:
+        if AMBIGUOUS in str(error):
+            raise
+        return _Targets([with_sorted_axes(escape_surrogates(text))], _stored(None, store))
+    passes = [entry for entry in found.entries[::-1] if entry.verdict in (Verdict.PASS, Verdict.FLAKY)]
+    passes.sort(key=lambda entry: entry.dirty)
+    latest = found.entries[-1]
+    run = _stored(latest.run, store) or _stored(None, store)
+    return _Targets([found.id], run, [entry.commit for entry in passes], latest.verdict)
+
+
+def _stored(number: int | None, store: Store) -> Run | None:
+    with contextlib.suppress(InputError):
+        return stored_run(number, store)
+    return None
+
+
+def _newly_red(store: Store) -> _Targets:
+    before, after, _ = reading.default_sides(None, None, store)
+    assert isinstance(before, Run)
+    assert isinstance(after, Run)
+    red = [change.id for change in reading.diff(before, after).newly_red if change.after not in NOT_RUN]
+    with_cases = {split_id(id)[0] for id in red if split_id(id)[1] is not None}
+    if not red:
+        raise InputError(f"--newly-red: nothing is newly red from run {before.number} to run {after.number}")
+    return _Targets([id for id in red if id not in with_cases], after, [before.commit])
+
+
+def _in_suite(suite: Suite, targets: _Targets) -> list[str]:
+    """Returns the targets' ids. One that the history lacks may be a pattern, and must be of a task of the suite."""
+    if targets.good_commits or targets.verdict or plan_for(suite, targets.ids):
+        return targets.ids
+    (text,) = targets.ids
+    matrix = Plan(suite, Selection(), {}).matrix
+    meant = ids_meant(text, matrix.ids())
+    if len(meant) != 1:
+        advice = f"it could mean {join_truncated(meant, 5)}" if meant else suggest(text, matrix.ids())
+        raise InputError(f"{text} is not the id of one task of the suite or of a stored run; {advice}")
+    return meant
+
+
+def _checkout_of(suite: Suite) -> str:
+    try:
+        return os.path.realpath(to_text(git(suite.root, "rev-parse", "--show-toplevel")).removesuffix("\n"))
+    except GitError as error:
+        raise InputError(f"a bisection needs a git checkout at {suite.root}; {error}") from None
+
+
+def _commit(checkout: str, revision: str, option: str) -> str:
+    try:
+        return commit_of(checkout, revision)
+    except (GitError, ValueError):
+        raise InputError(f"{option} {revision}: the repository has no such commit; fetch it, or correct it") from None
+
+
+def _last_good(checkout: str, commits: list[str], bad: str) -> str:
+    """Returns the first of these commits that is an ancestor of the bad one, if any is."""
+    for commit in [each for each in dict.fromkeys(commits) if each.isalnum() and each != bad][:_MAX_PASSES_TRIED]:
+        with contextlib.suppress(GitError):
+            git(checkout, "merge-base", "--is-ancestor", commit, bad)
+            return commit
+    return ""
+
+
+def _graph(checkout: str, good: str, bad: str) -> CommitGraph:
+    ends = [f"^{good}", f"--max-count={_MAX_COMMITS}"] if good else [f"--max-count={_MAX_COMMITS_WITHOUT_GOOD}"]
+    lines = git(checkout, "rev-list", "--parents", bad, *ends, "--").decode().splitlines()
+    parents = {commit: own for commit, *own in map(str.split, lines)}
+    if not parents:
+        raise InputError(f"the good commit {good[:10]} has all that the bad one {bad[:10]} has; --good is the earlier")
+    if not parents[bad]:
+        raise InputError(f"{bad[:10]} has no parent; in a shallow clone, get the history with `git fetch --unshallow`")
+    if good and len(parents) == _MAX_COMMITS:
+        raise InputError(f"there are more than {_MAX_COMMITS:,} commits since {good[:10]}; give a later --good")
+    return CommitGraph(bad, parents)
+
+
+def _within(checkout: str, paths: Words) -> list[str]:
+    """Returns the paths of --with, from the top of the checkout."""
+    names = []
+    for path in [paths] if isinstance(paths, str) else paths:
+        folder, name = os.path.split(os.path.abspath(path))
+        names.append(os.path.relpath(os.path.join(os.path.realpath(folder), name), checkout))
+        if not os.path.exists(path) or names[-1].split("/")[0] in ("..", ".", ".git"):
+            raise InputError(f"--with {path}: name a file or a folder within the checkout {checkout}")
+    return names
+
+
+def _title(checkout: str, commit: str) -> str:
+    subject = to_text(git(checkout, "log", "-1", "--no-show-signature", "--format=%s", commit, "--")).strip()
+    return escape_surrogates(f"{commit[:10]} {subject[:72]}")
+
+
+def _opening(ids: Sequence[str], graph: CommitGraph, good: str, lanes: int) -> str:
+    what = readable_id(ids[0]) if len(ids) == 1 else f"{len(ids):,} tasks"
+    commits = count(sum(map(bool, graph.parents)), "commit")
+    bad = graph.commits[graph.bad][:10]
+    where = f"in {commits} from {good[:10]} to {bad}" if good else f"backwards from {bad}, since no pass of it is known"
+    return f"Bisecting {what} {where}" + (f", up to {lanes} commits at once" if lanes > 1 else "")
+
+
+def _excuse_new_errors(trials: Mapping[str, Trials], verdict: Verdict | None) -> None:
+    """Takes an error at the bad commit for a lack of the worktree's, unless the task is known to have that verdict."""
+    for own in trials.values():
+        for kind in [each for each in own.failures if each.startswith(Verdict.ERROR)]:
+            if verdict and verdict is not Verdict.ERROR:
+                del own.failures[kind]

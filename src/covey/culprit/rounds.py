@@ -1,0 +1,106 @@
+"""Searches for the culprits of several tasks at once, so that they share each commit's build."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from covey.culprit.findings import Bisection, evidence_in_words, finding_of
+from covey.culprit.graph import CommitGraph
+from covey.culprit.search import Decision, Evidence, decide, prior_of
+from covey.culprit.trials import Trials
+from covey.model.text import count
+
+_WORTH_A_TRY = 0.02  # for a task that would rather have another commit, the least chance of either result
+
+
+class Probe(Struct):
+    """A run of some tasks at one commit."""
+
+    commit: str
+    ids: list[str]
+    turns: int
+
+
+class CulpritSearch:
+    """The evidence on each task, and the probes that come next. The caller runs those."""
+
+    def __init__(self, graph: CommitGraph, has_good: bool, ids: Sequence[str], width: int) -> None:
+        self._graph = graph
+        self._prior = prior_of(graph, has_good)
+        self._width = width
+        self._trials: dict[str, dict[int, Trials]] = {id: {} for id in ids}
+        self._decisions: dict[str, Decision] = {}
+        self._probes = 0
+
+    def next_probes(self) -> list[Probe]:
+        """Returns the probes that most tasks want, or none when all have their answer."""
+        known: dict[object, Decision] = {}  # tasks with the same culprit mostly have the same evidence
+        wishes = Counter[int]()
+        for id in self._unfinished():
+            evidence = self._evidence(id)
+            key = frozenset(evidence.items())
+            if key not in known:
+                known[key] = decide(self._graph, self._prior, evidence, self._width)
+            self._decisions[id] = known[key]
+            wishes.update(known[key].probes.keys())
+        probes = []
+        for index, _ in wishes.most_common(self._width):
+            decisions = {id: self._decisions[id] for id in self._unfinished()}
+            ids = [id for id, decision in decisions.items() if self._gains_from(id, decision, index)]
+            turns = max(decision.probes.get(index, 0) for decision in decisions.values())
+            probes.append(Probe(self._graph.commits[index], ids, turns))
+        return probes
+
+    def add(self, probe: Probe, trials: Mapping[str, Trials]) -> str:
+        """Takes a probe's results, and returns them in a few words."""
+        self._probes += 1
+        index = self._graph.indexes[probe.commit]
+        outcomes = Counter[str]()
+        for id, own in trials.items():
+            self._trials[id].setdefault(index, Trials()).add(own)
+            evidence = self._weighed(id, own)
+            outcomes[f"skipped: {self._reason(id, own)}" if evidence.is_skipped else evidence_in_words(evidence)] += 1
+        if len(trials) == 1:
+            return next(iter(outcomes))
+        return "; ".join(f"{count(number, 'task')} {words}" for words, number in outcomes.most_common(4))
+
+    def remaining(self) -> str:
+        """Says how far an unfinished search has come."""
+        suspects = sorted(
+            {index for id in self._unfinished() for index in self._decisions.get(id, Decision()).suspects}
+        )
+        if not suspects or len(suspects) > len(self._graph.commits) * 0.9:
+            return ""
+        first = next(iter(self._graph.parents[suspects[0]]), suspects[0])
+        ends = f"--good {self._graph.commits[first][:10]} --bad {self._graph.commits[suspects[-1]][:10]}"
+        return f"{count(len(suspects), 'commit')} still suspect; {ends} goes on from there"
+
+    def result(self, title: Callable[[str], str]) -> Bisection:
+        findings = []
+        for id, trials in self._trials.items():
+            reasons = {index: self._reason(id, own) for index, own in trials.items()}
+            findings.append(finding_of(id, self._graph, self._decisions[id], self._evidence(id), reasons, title))
+        return Bisection(findings, len({index for trials in self._trials.values() for index in trials}), self._probes)
+
+    def _unfinished(self) -> list[str]:
+        return [id for id in self._trials if not (id in self._decisions and self._decisions[id].conclusion)]
+
+    def _gains_from(self, id: str, decision: Decision, index: int) -> bool:
+        is_open = bool(decision.shares) and _WORTH_A_TRY < decision.shares[index] < 1 - _WORTH_A_TRY
+        return index in decision.probes or (is_open and index not in self._trials[id])
+
+    def _evidence(self, id: str) -> dict[int, Evidence]:
+        return {index: self._weighed(id, trials) for index, trials in self._trials[id].items()}
+
+    def _weighed(self, id: str, trials: Trials) -> Evidence:
+        kinds = self._trials[id][self._graph.bad].failures
+        same = sum(number for kind, number in trials.failures.items() if kind in kinds)
+        is_absent = trials.is_absent and not (trials.passes or trials.failures)
+        return Evidence(trials.passes, same, trials.failures.total() - same, is_absent)
+
+    def _reason(self, id: str, trials: Trials) -> str:
+        evidence = self._weighed(id, trials)
+        if evidence.is_skipped and evidence.other_failures:
+            return f"another kind of failure, {next(iter(trials.failures))}: {trials.reason}"
+        return trials.reason

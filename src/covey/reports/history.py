@@ -1,0 +1,111 @@
+"""What `covey history` and `covey flaky` print."""
+
+import time
+from collections.abc import Iterator
+
+from covey.model.errors import InputError, suggest
+from covey.model.history import FlakyTable, History, HistoryEntry
+from covey.model.ids import readable_id, split_id
+from covey.model.text import count, duration
+from covey.reports.detail import one_line
+from covey.reports.known import list_entry
+from covey.reports.table import table
+from covey.reports.text import BOLD, DIM, GREEN, RED, Palette, colour_of, commit_label, printable, shortened
+
+_MAX_RUNS = 30
+_MAX_FLAKY = 50
+
+
+def history_lines(history: History, metrics: list[str], paint: Palette, everything: bool) -> Iterator[str]:
+    """Yields a row for each run, by default for the latest ones, and then since when the task has been red."""
+    reported = {name: None for entry in history.entries for name in entry.metrics}
+    for name in metrics:
+        if name not in reported:
+            raise InputError(f"{readable_id(history.id)} has never reported {name!r}; {suggest(name, reported)}")
+    shown = history.entries if everything else history.entries[-_MAX_RUNS:]
+    if len(shown) < len(history.entries):
+        yield paint(f"[{count(len(history.entries) - len(shown), 'earlier run')}; -v lists all]", DIM)
+    labels = {
+        "run": [str(entry.run) for entry in shown],
+        "started": [_date(entry) for entry in shown],
+        "commit": [commit_label(entry.commit, dirty=entry.dirty) for entry in shown],
+        "branch": [shortened(entry.branch, 30) for entry in shown],
+        "name": [shortened(one_line(entry.name), 30) for entry in shown],
+        "verdict": [*map(_verdict, shown)],
+    }
+    labels = {head: cells for head, cells in labels.items() if any(cells)}
+    figures = [["cached" if entry.cached else duration(entry.seconds) for entry in shown]]
+    figures += [[f"{entry.metrics[name]:.6g}" if name in entry.metrics else "." for entry in shown] for name in metrics]
+    lines = table([*labels, "time", *metrics], list(zip(*labels.values(), *figures, strict=True)), len(labels), paint)
+    yield next(lines)
+    for line, entry in zip(lines, shown, strict=True):
+        reason = f"  {shortened(one_line(entry.reason), 80)}" if entry.reason else ""
+        yield (paint(line, colour_of(entry.verdict)) if entry.verdict.red else line) + paint(reason, DIM)
+    if history.other_suites:
+        yield paint(f"[{count(history.other_suites, 'run')} of another suite with the same id left out]", DIM)
+    yield _conclusion(history, paint)
+
+
+def _verdict(entry: HistoryEntry) -> str:
+    attempts = entry.passes + entry.failures
+    return f"{entry.verdict} ({entry.failures} of {attempts} failed)" if attempts > 1 else entry.verdict
+
+
+def _date(entry: HistoryEntry) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.started))
+
+
+def _place(entry: HistoryEntry) -> str:
+    commit = f", {commit_label(entry.commit, entry.branch, entry.dirty)}" if entry.commit else ""
+    return f"run {entry.run} ({_date(entry)}{commit})"
+
+
+def _conclusion(history: History, paint: Palette) -> str:
+    id = printable(readable_id(history.id))
+    last_pass = history.last_pass
+    if since := history.red_since:
+        before = f"it last passed in {_place(last_pass)}" if last_pass else "the history has no pass of it"
+        return f"{paint(f'{id} has been red since {_place(since)}', f'{BOLD};{RED}')}; {before}"
+    latest = history.entries[-1]
+    red = [entry for entry in history.entries if entry.verdict.red]
+    before = f"it was last red in {_place(red[-1])}" if red else "it has never been red"
+    if latest.verdict.red:
+        before = f"it last passed in {_place(last_pass)}" if last_pass else "the history has no pass of it"
+    colour = RED if latest.verdict.red else GREEN
+    return f"{paint(f'{id} is {latest.verdict} in run {latest.run}', f'{BOLD};{colour}')}; {before}"
+
+
+def flaky_lines(found: FlakyTable, paint: Palette, everything: bool) -> Iterator[str]:
+    shown = found.rows if everything else found.rows[:_MAX_FLAKY]
+    rows = [
+        [
+            readable_id(flaky.id),
+            f"{flaky.failures:,}",
+            f"{flaky.attempts:,}",
+            _percent(flaky.failures / flaky.attempts),
+            f"{_percent(flaky.low)} to {_percent(flaky.high)}",
+            str(flaky.last_run),
+        ]
+        for flaky in shown
+    ]
+    if rows:
+        yield from table(["id", "failed", "of", "rate", "95% interval", "last run"], rows, 1, paint)
+    if len(shown) < len(found.rows):
+        yield paint(f"and {len(found.rows) - len(shown):,} more; -v lists all", DIM)
+    if found.runs_of_unknown_code:
+        runs = count(found.runs_of_unknown_code, "run")
+        yield paint(f"Of {runs}, only retries and repeats count, since git could not tell which code was tested", DIM)
+    what = f"{len(found.rows):,} {'has' if len(found.rows) == 1 else 'have'}" if found.rows else "Nothing has"
+    yield f"{what} both passed and failed on the same code, in {count(found.runs, 'run')}"
+
+
+def flaky_list(found: FlakyTable) -> Iterator[str]:
+    """Yields the lines of a file for a rule's `when.listed`."""
+    for flaky in sorted(found.rows, key=lambda each: each.id):
+        is_plain = split_id(flaky.id)[1] is None and "%" not in readable_id(flaky.id)
+        id = readable_id(flaky.id) if is_plain and "%3A%3A" in flaky.id else flaky.id
+        yield f"{list_entry(id)}  # flaky: failed {flaky.failures:,} of {flaky.attempts:,}"
+
+
+def _percent(rate: float) -> str:
+    return f"{rate:.0%}" if rate >= 0.095 else f"{rate * 100:.2g}%"

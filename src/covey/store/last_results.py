@@ -1,0 +1,49 @@
+"""Which tasks were slow or red when they last ran, by which a run is ordered. The table is called `history`."""
+
+import sqlite3
+from collections.abc import Collection, Container
+from typing import Annotated
+
+from msgspec import Meta
+
+from covey.model.ids import without_repeat
+from covey.model.result import TaskRecord
+from covey.model.verdict import Verdict
+from covey.store.database import Database, for_each_row
+
+_MIN_SECONDS = 0.02  # below this, a task's place in the order makes no difference
+MAX_IDS_PER_QUERY = 900  # so many ids fit one query in any SQLite
+_MAX_LOADED = 5000
+
+LastResults = dict[str, tuple[bool, float]]  # by id: whether the task was red, and its seconds
+
+
+def load_last_results(database: Database, few_ids: Collection[str] | None) -> LastResults:
+    """Returns the last results of these tasks, or with None those of the few thousand longest red and green ones."""
+    query = "SELECT id, red, seconds FROM history WHERE "
+    kind = list[tuple[str, int, Annotated[float, Meta(gt=-1e11, lt=1e11)]]]
+    if few_ids is not None:
+        rows = database.rows(kind, query + f"id IN ({','.join('?' * len(few_ids))})", [*few_ids])
+    else:
+        query += f"red = ? ORDER BY seconds DESC LIMIT {_MAX_LOADED}"
+        rows = [*database.rows(kind, query, [False]), *database.rows(kind, query, [True])]
+    return {id: (bool(red), seconds) for id, red, seconds in rows}
+
+
+def update_last_results(
+    connection: sqlite3.Connection, run: int, records: list[TaskRecord], known: Container[str]
+) -> None:
+    """Stores the tasks that were slow or red, and drops those of the `known` ones that no longer are."""
+    notable = []
+    no_longer_notable = []
+    for record in records:
+        last = record.attempts[-1] if record.attempts else None
+        if not last or record.verdict is Verdict.CANCELLED:
+            continue
+        # A cached result keeps the time of the attempt that ran, which is what a miss will cost.
+        if record.verdict.red or last.seconds >= _MIN_SECONDS:
+            notable.append((without_repeat(record.id), run, record.verdict.red, last.seconds))
+        elif known and (id := without_repeat(record.id)) in known:
+            no_longer_notable.append((id,))
+    for_each_row(connection, "DELETE FROM history WHERE id IN ({})", no_longer_notable)
+    for_each_row(connection, "INSERT OR REPLACE INTO history {}", notable)
