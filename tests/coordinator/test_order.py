@@ -70,7 +70,7 @@ def test_repeat_finds_a_flake(project):
         results.format = "tap"
         rules = [{ when.listed = "known", xfail = "x" }]
     """)
-    outcome = project.run("--repeat", "3", "-k", "t[n=1]", "-k", "t[n=2]")
+    outcome = project.run("--repeat", "3", "-k", "t[n=1]", "-k", "t[n=2]", "-k", "build")
     assert [task["id"] for task in outcome.tasks if task["verdict"] == "fail"] == ["t[n=1,repeat=2]"]
     assert len(outcome.tasks) == 9
     assert "warning" not in outcome.out

@@ -75,7 +75,7 @@ def test_the_last_pass_is_the_good_end_and_nothing_of_the_users_changes(project,
     assert users_side() == before
     log = project.log()
     assert set(log) == {"build"}
-    assert len(log) <= 5 + 3
+    assert len(log) <= 5 + 3 + 2  # the culprit and its parent once more, from nothing
 
 
 def test_without_a_pass_it_searches_backwards(project, repository):
@@ -186,7 +186,7 @@ def test_all_that_is_newly_red_shares_its_builds(project, repository):
         **dict.fromkeys(["many[n=2]", "many[n=5]", "tap::b"], second),
     }
     assert found.culprit == second
-    assert len(project.log()) <= 10
+    assert len(project.log()) <= 10 + 4
 
 
 def test_work_is_kept_so_that_a_real_build_is_incremental(project, repository):
@@ -213,7 +213,28 @@ def test_work_is_kept_so_that_a_real_build_is_incremental(project, repository):
     project.run()
     project.log()
     assert culprit_of(project, "a", "--good", commits[0]) == commits[5]
-    assert sum(word.endswith("stable.c.o") for word in project.log()) == 1
+    assert sum(word.endswith("stable.c.o") for word in project.log()) == 1 + 2
+
+
+@pytest.mark.parametrize("parallel", [1, 3])
+def test_what_another_commit_has_left_in_work_decides_nothing(project, repository, parallel):
+    suite = """
+        tasks.build.run = "test -e {work}/state || cp state {work}/state"
+        tasks.t.run = "sh {work.build}/state"
+    """
+    good, culprit = history(repository, {"state": "false"}, suite=suite)
+    for _ in range(2):
+        assert covey.bisect("t", good=good, parallel=parallel).culprit == culprit
+
+
+def test_a_commit_before_a_known_pass_is_not_blamed(project, repository):
+    good, _ = history(repository, {"state": "test -e data", ".gitignore": "data"})
+    project.write("data")
+    project.run()
+    culprit = repository.commit({"state": "false"})
+    assert "a file that is not committed" in no_culprit(project, "t", "--good", good)
+    assert "a file that is not committed" in no_culprit(project, "t")
+    assert culprit_of(project, "t", "--good", good, "--with", "data") == culprit
 
 
 def test_probes_use_the_stores_cache(project, repository):

@@ -277,7 +277,7 @@ def test_runs_of_what_failed_are_passed_over(project):
     project.run("--failed")
     outcome = project.covey("diff")
     assert outcome.status == 1
-    assert "--failed: run 3" in outcome.out
+    assert "for --failed or another suite, name or selection: run 3" in outcome.out
     assert "From run 1 to run 2" in outcome.out
     project.run()
     assert "From run 2 to run 4: no change" in project.covey("diff").out

@@ -124,9 +124,9 @@ def explanation(project, condition, other="true"):
 @pytest.mark.parametrize(
     ("condition", "line"),
     [
-        ("test $cc = clang", "20 red: all 20 have cc=clang; none with it passes"),
+        ("test $cc = clang", "20 red: all 20 have cc=clang; no task with it has passed"),
         ("test $cc$opt = clangO3 -a $n -lt 8", "7 red: all 7 have cc=clang and opt=O3; the other 3 with both pass"),
-        ("test $n = 3", "4 red: all 4 have n=3; none with it passes"),
+        ("test $n = 3", "4 red: all 4 have n=3; no task with it has passed"),
         ("test $cc$opt = clangO3 -a $n -lt 3", None),  # which chance explains
         ("test $n -lt 3", None),
     ],
@@ -137,8 +137,8 @@ def test_the_summary_names_the_values_that_explain_the_failures(project, conditi
 
 def test_each_cause_gets_its_own_explanation(project):
     assert explanation(project, "test $cc$opt = clangO3", other="test $cc$n != gcc1 || exit 2") == [
-        "10 fail (exit status 1): all 10 have cc=clang and opt=O3; none with both passes",
-        "2 fail (exit status 2): all 2 have cc=gcc and n=1; none with both passes",
+        "10 fail (exit status 1): all 10 have cc=clang and opt=O3; no task with both has passed",
+        "2 fail (exit status 2): all 2 have cc=gcc and n=1; no task with both has passed",
     ]
 
 

@@ -174,11 +174,23 @@ def test_flaky_counts_runs_of_the_same_code_and_marks_a_later_failure(project, r
     assert covey.flaky(last=2).rows == []
 
 
-@pytest.mark.parametrize("change", ["commit", "tracked", "untracked", "ignored", "build", "variable", "timeout"])
+CHANGES = {
+    "tracked": "echo 3 >a",
+    "mode": "chmod +x a",
+    "untracked": "touch new.py",
+    "data": "echo {} >data.jsonl",
+    "older copy": "touch -t 200001010000 old.py",
+    "removed": "rm old.py",
+    "ignored": "touch x.so",
+    "build": "touch build/bin/new",
+}
+
+
+@pytest.mark.parametrize("change", [*CHANGES, "commit", "variable", "timeout"])
 def test_a_fix_is_no_flake(project, repository, monkeypatch, change):
     repository.commit({"covey.toml": f'tasks.t.run = "{EVERY_OTHER}"', "a": "1", ".gitignore": "*.so\nbuild/"})
-    project.write("a", "2")
-    project.write("build/bin/old")
+    for name in ("a", "old.py", "build/bin/old"):
+        project.write(name, "2")
     covey.run()
     time.sleep(0.02)  # files' times are coarse
     if change == "commit":
@@ -186,9 +198,31 @@ def test_a_fix_is_no_flake(project, repository, monkeypatch, change):
     elif change == "variable":
         monkeypatch.setenv("CC", "other")
     elif change != "timeout":
-        project.write({"tracked": "a", "untracked": "new.py", "ignored": "x.so", "build": "build/bin/new"}[change], "3")
+        subprocess.run(CHANGES[change], shell=True, check=True)
     assert covey.run(timeout=50 if change == "timeout" else None).ok
     assert flaky() == {}
+
+
+@pytest.mark.slow
+def test_an_edit_during_a_run_is_no_flake(project, repository):
+    repository.commit({"covey.toml": 'tasks.t.run = "sleep 1.1; test ! -s a"', "a": ""})
+    assert covey.run().ok
+    assert not covey.run(on_event=lambda _: project.write("a", "edited")).ok
+    assert flaky() == {}
+
+
+def test_a_baseline_is_never_the_run_itself_or_a_dirty_one(project, repository):
+    repository.commit({"covey.toml": 'tasks.t.run = "sh a"', "a": "true"})
+    project.run()
+    repository.commit({"a": "false"})
+    project.run()
+    assert project.covey("report", "--baseline", "main").status == project.covey("diff", "main").status == 1
+    assert "other than run 2" in project.refusal("diff", "HEAD")
+    assert "is the run that is to be judged" in project.refusal("run", "--resume", "--baseline", "2")
+    repository.commit({"a": "true"})
+    project.write("a", "exit 2")
+    project.run()
+    assert "had changes that were not committed" in project.refusal("run", "--baseline", "HEAD")
 
 
 def test_a_flaky_case_is_listed_without_its_task_and_can_be_quarantined(project):

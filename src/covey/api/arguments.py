@@ -80,7 +80,7 @@ def stored_run(run: RunName | None, state: Store) -> Run:
     return Run(database, numbers[-1])
 
 
-def _named_run(text: str, state: Store) -> Run:
+def _named_run(text: str, state: Store, is_baseline: bool = False, judged: Run | None = None) -> Run:
     is_number = bool(re.fullmatch("-?[0-9]{1,30}", text))
     if is_number and len(text) < _MIN_DIGITS_OF_COMMIT:
         return stored_run(int(text), state)
@@ -91,6 +91,7 @@ def _named_run(text: str, state: Store) -> Run:
         database = Database(state_folder(state))
         runs = [Run(database, number) for number in reversed(run_numbers(database))]
     commit = ""
+    runs = [run for run in runs if not (judged and run.number == judged.number)]
     if named := next((run for run in runs if text and run.name == text), None):
         return named
     with contextlib.suppress(GitError, ValueError):
@@ -99,11 +100,16 @@ def _named_run(text: str, state: Store) -> Run:
     found = [run for run in runs if run.commit.startswith(prefix)] or [
         run for run in runs if text and run.branch == text
     ]
+    clean = [run for run in found if not run.dirty]
+    if found and is_baseline and not clean:
+        advice = f"run it without changes, or name run {found[0].number} by its number"
+        raise InputError(f"each run of {text} had changes that were not committed; {advice}")
     if found or is_number:
-        return found[0] if found else stored_run(int(text), state)
+        return (clean or found)[0] if found else stored_run(int(text), state)
     names = {name: None for run in runs for name in (run.name, run.branch) if name}
     advice = suggest(text, names) if names and not commit else "`covey runs` lists them"
-    raise InputError(f"there is no run {f'of the commit {commit[:10]}' if commit else f'called {text!r}'}; {advice}")
+    which = f"of the commit {commit[:10]}" if commit else f"called {text!r}"
+    raise InputError(f"there is no run {which}{f' other than run {judged.number}' if judged else ''}; {advice}")
 
 
 def selection_of(
@@ -131,8 +137,13 @@ def selection_of(
     return selection
 
 
-def run_or_file(source: RunName | Path, state: Store) -> Run | str:
-    """Returns the stored run that is meant, or else the path of a file that --json wrote."""
+def run_or_file(
+    source: RunName | Path, state: Store, is_baseline: bool = False, judged: Run | None = None
+) -> Run | str:
+    """Returns the stored run that is meant, or else the path of a file that --json wrote.
+
+    For a baseline, a name never means the `judged` run itself, and a commit or a branch never means a dirty run.
+    """
     if isinstance(source, os.PathLike):
         return os.fspath(source)
     if not isinstance(source, str) or source.isdecimal():
@@ -140,7 +151,7 @@ def run_or_file(source: RunName | Path, state: Store) -> Run | str:
     if os.path.lexists(source) and not os.path.isdir(source):
         return source
     try:
-        return stored_run(source, state)
+        return _named_run(escape_surrogates(source), state, is_baseline, judged)
     except InputError as error:
         hint = "give a file that --json wrote, or a run's number, name or commit"
         cause = "" if "." in source or "/" in source else f" ({error})"

@@ -13,7 +13,7 @@ from covey.api.arguments import On, Path, Store, Words, server_at, state_folder,
 from covey.api.options import RunArguments, run_options, suite_of
 from covey.api.probing import Lane, ProbeRunner, lanes_for, plan_for
 from covey.coordinator.control import Control, controlled_by_signals, pending_events
-from covey.culprit.findings import Bisection
+from covey.culprit.findings import Bisection, KnownFacts
 from covey.culprit.graph import CommitGraph
 from covey.culprit.rounds import CulpritSearch, Probe
 from covey.culprit.trials import Trials
@@ -46,6 +46,7 @@ class _Targets(Struct):
     run: Run | None = None  # the latest that had them
     good_commits: list[str] = []  # at which they have passed, the latest first
     verdict: Verdict | None = None
+    clean_passes: list[str] = []  # those of `good_commits` at which the checkout had no changes
 
 
 def bisect(
@@ -94,34 +95,63 @@ def bisect(
     say = on_progress or (lambda _: None)
     title = functools.cache(functools.partial(_title, checkout))
     say(_opening(targets.ids, graph, good, len(lanes)))
+    known = KnownFacts(targets.clean_passes, [])
+    if not runner.prefers_own_file:
+        known.other_causes.append("Every probe had your suite as it is now, so a change of the suite cannot be blamed.")
+    if not good and git(checkout, "rev-parse", "--is-shallow-repository").strip() == b"true":
+        known.other_causes.append("The clone is shallow; `git fetch --unshallow` gets the earlier commits.")
     if git(checkout, "status", "--porcelain", "--untracked-files=no"):
-        say("Your checkout has changes that are not committed, and no probe has those")
+        but = "" if runner.prefers_own_file else ", but for the suite's"
+        say(f"Your checkout has changes that are not committed, and no probe has those{but}")
     control = control or Control()
     with (
         controlled_by_signals(control, STOP_SIGNALS),
         worktrees(checkout, len(lanes)) as trees,
         contextlib.closing(runner),
     ):
-        rounds = _RoundRunner(runner, trees, lanes, control)
-        while probes := search.next_probes():
-            results = rounds.run(probes)
-            if results is None:
-                say("; ".join(filter(None, ["Stopped", search.remaining()])))
-                break
-            for probe, trials in zip(probes, results, strict=True):
-                if probe.commit == bad:
-                    _excuse_new_errors(trials, targets.verdict)
-                say(f"{title(probe.commit)}: {search.add(probe, trials)}")
-    if probes:
+        rounds = _RoundRunner(runner, trees, lanes, control, bad, targets.verdict)
+        is_finished = _search(search, rounds, lambda commit, words: say(f"{title(commit)}: {words}"))
+        if not is_finished:
+            say("; ".join(filter(None, ["Stopped", search.remaining()])))
+    if not is_finished:
         raise RunError("the bisection was stopped")
-    return search.result(title)
+    return search.result(title, known)
+
+
+def _search(search: CulpritSearch, rounds: "_RoundRunner", say: Callable[[str, str], object]) -> bool:
+    """Runs probes until the search has its answers. Returns False after a stop. `say` takes a commit and its news."""
+    while probes := search.next_probes():
+        if not (results := rounds.run(probes)):
+            return False
+        for probe, trials in zip(probes, results, strict=True):
+            say(probe.commit, search.add(probe, trials))
+    # A build folder may hold on to something of another commit, as CMake's cache does.
+    for recheck in search.rechecks() if rounds.runner.uses_work else ():
+        if not (results := rounds.run([recheck])):
+            return False
+        if search.contradicts(recheck, results[0]):
+            say(recheck.commit, "another result with an empty {work}, so the search begins anew with empty ones")
+            search.restart_with_empty_work()
+            return _search(search, rounds, say)
+        say(recheck.commit, "the same with an empty {work}")
+    return True
 
 
 class _RoundRunner:
     """Runs the probes of a round at once. A commit goes to the worktree that had it last, whose {work} is built."""
 
-    def __init__(self, runner: ProbeRunner, trees: list[Worktree], lanes: list[Lane], control: Control) -> None:
-        self._runner = runner
+    def __init__(
+        self,
+        runner: ProbeRunner,
+        trees: list[Worktree],
+        lanes: list[Lane],
+        control: Control,
+        bad: str,
+        verdict: Verdict | None,
+    ) -> None:
+        self.runner = runner
+        self._bad = bad
+        self._verdict = verdict  # that of the task's last run
         self._trees = trees
         self._lanes = lanes
         self._events = pending_events(control)
@@ -138,7 +168,7 @@ class _RoundRunner:
             for probe, control in zip(probes, controls, strict=True):
                 lane = self._commits.index(probe.commit) if probe.commit in self._commits else free.pop(0)
                 self._commits[lane] = probe.commit
-                futures.append(threads.submit(self._runner.run, probe, self._trees[lane], self._lanes[lane], control))
+                futures.append(threads.submit(self.runner.run, probe, self._trees[lane], self._lanes[lane], control))
             has_failed = False
             while wait(futures, _POLL_INTERVAL).not_done or self._events:
                 if not has_failed and any(future.done() and future.exception() for future in futures):
@@ -150,7 +180,12 @@ class _RoundRunner:
                     is_stopped |= isinstance(event, StopRequested)
                     for control in controls:
                         pending_events(control).append(event)
-        return None if is_stopped else [future.result() for future in futures]
+        if is_stopped:
+            return None
+        results = [future.result() for future in futures]
+        if self._bad in wanted:
+            _excuse_new_errors(results[wanted.index(self._bad)], self._verdict)
+        return results
 
 
 def _named(text: str, store: Store) -> _Targets:
@@ -164,7 +199,8 @@ def _named(text: str, store: Store) -> _Targets:
     passes.sort(key=lambda entry: entry.dirty)
     latest = found.entries[-1]
     run = _stored(latest.run, store) or _stored(None, store)
-    return _Targets([found.id], run, [entry.commit for entry in passes], latest.verdict)
+    clean = [entry.commit for entry in passes if not entry.dirty and entry.verdict is Verdict.PASS]
+    return _Targets([found.id], run, [entry.commit for entry in passes], latest.verdict, clean)
 
 
 def _stored(number: int | None, store: Store) -> Run | None:

@@ -133,7 +133,7 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
     store = server or state_folder(state, root)
     chosen = (given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"))
     selection = selection_of(*chosen, given.get("repeat"), given.get("timings"), store)
-    earlier = _last_run(store, source_of(loaded) if loaded else None, root) if resume or failed else None
+    earlier = last_run_of(loaded, store) if resume or failed else None
     if failed and not earlier:
         raise InputError(f"--failed needs an earlier run of the suite, and {server.url if server else store} has none")
     loaded = loaded or (suite_of(earlier) if earlier else load())
@@ -178,11 +178,12 @@ def _labels(only: Words | Mapping[str, object]) -> Labels:
     return wanted_labels(parse_labels(words(only, "--only"), "--only"))
 
 
-def _last_run(state: Store, source: SuiteSource | None, root: str) -> Run | None:
-    """Returns the latest of a suite's runs, or of all. On a server, only one's own from the folder `root` count."""
+def last_run_of(suite: Suite | None, state: Store) -> Run | None:
+    """Returns the latest of a suite's runs, or of all. On a server, only one's own from the same folder count."""
+    source = source_of(suite) if suite else None
     runs: Iterable[Run] = ()
     if server := server_of(state):
-        runs = server.own_runs(root)
+        runs = server.own_runs(suite.root if suite else ".")
     elif os.path.exists(os.path.join(state_folder(state), FILE_NAME)):
         database = Database(state_folder(state))
         runs = (Run(database, number) for number in reversed(run_numbers(database)))

@@ -133,11 +133,13 @@ class ProbeRunner:
         self._folder = os.path.relpath(os.path.realpath(suite.root), checkout)
         source = source_of(suite)
         self._file = os.path.join(self._folder, to_text(os.path.basename(source.path))) if source.kind == "file" else ""
-        self._prefers_own_file = bool(self._file) and not git(
+        self.prefers_own_file = bool(self._file) and not git(
             checkout, "status", "--porcelain", "--ignored", "--", f":(literal){self._file}"
         )
         self._numbers: list[int] = []
         self._has_checked_reads = on != "local"
+        self.uses_work = False
+        """Whether a probe so far has had a {work}, in which another commit may have left something."""
 
     def run(self, probe: Probe, worktree: Worktree, lane: Lane, control: Control) -> dict[str, Trials]:
         """Returns the trials of each of the probe's tasks. Raises RunError if no probe could run."""
@@ -172,7 +174,7 @@ class ProbeRunner:
     def _suite_in(self, worktree: Worktree, ids: Sequence[str]) -> tuple[Suite, Plan, list[str]] | None:
         """Returns the commit's own suite if it has one of the tasks, or else the user's, moved into the worktree."""
         own_file = os.path.join(worktree.path, self._file)
-        if self._prefers_own_file and os.path.isfile(own_file):
+        if self.prefers_own_file and os.path.isfile(own_file):
             suite = load(own_file)
             if found := plan_for(suite, ids):
                 return suite, *found
@@ -198,7 +200,10 @@ class ProbeRunner:
         given["match"] = sorted({split_id(id)[0] for id in ids})
         given["repeat"] = probe.turns if probe.turns > 1 else None
         given["cache_all"] = given.get("cache_all", False) or not self._has_checked_reads
+        given["cache"] = not probe.empties_work
+        self.uses_work |= plan.uses_work
         checked = check_run(suite, self._store, given)
+        checked.request.empties_work = probe.empties_work
         checked.request.is_probe = True
         checked.request.name = f"bisect {probe.commit[:10]}"
         if lane.host:

@@ -60,7 +60,6 @@ def diff(
 def default_sides(before: Source | None, after: Source | None, state: Store) -> tuple[Run | str, Run | str, list[int]]:
     """Returns the two sides of a diff, with the runs that were passed over in choosing those that are not given."""
     passed_over: list[int] = []
-    earlier = None if before is None else run_or_file(before, state)
     if after is None:
         latest = stored_run(None, state)
         runs = itertools.chain([latest], earlier_runs(latest))
@@ -71,7 +70,10 @@ def default_sides(before: Source | None, after: Source | None, state: Store) -> 
             passed_over.clear()
         after = whole
     later = run_or_file(after, state)
-    return earlier or _run_before(later, state, passed_over), later, passed_over
+    if before is None:
+        return _run_before(later, state, passed_over), later, passed_over
+    judged = later if isinstance(later, Run) else None
+    return run_or_file(before, state, is_baseline=True, judged=judged), later, passed_over
 
 
 def _run_before(later: Run | str, state: Store, passed_over: list[int]) -> Run:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
@@ -24,17 +24,21 @@ from covey.backends.factory import backend_factory
 from covey.backends.spec import BackendSpec, backend_spec
 from covey.coordinator.control import Control, controlled_by_signals
 from covey.coordinator.loop import CoordinatorConfig
+from covey.coordinator.revision import revision_of
 from covey.coordinator.run import execute
-from covey.model.errors import RunError
+from covey.model.errors import CoveyError, RunError
 from covey.model.events import Listener
 from covey.model.text import escape_surrogates
 from covey.model.worker import WorkerConfig
 from covey.store.database import Database
 from covey.store.maintenance import after_run
 from covey.store.run import Run, request_of
+from covey.store.writer import forget_code
 from covey.suite.plan import Plan
 from covey.suite.suite import Suite, load
 from covey.system.walk import WalkStopped
+
+_TIME_FOR_AN_EDIT = 1.0  # seconds; a shorter run is spared a second `git status`
 
 
 def run(
@@ -101,7 +105,15 @@ def run(
     if spec.options.linger:
         request.linger = spec.options.linger
         request.linger_hosts = list(dict.fromkeys([*before.linger_hosts, *spec.hosts]))
-    tidy = functools.partial(after_run, keep=max_runs, limits=limits)
+
+    def tidy(database: Database, finished: Run, cache_grew: bool) -> None:
+        if request.revision.code and (finished.seconds or 0) > _TIME_FOR_AN_EDIT:
+            now = revision_of(checked.suite, request.forced.get("timeout"), database.folder)
+            if now.code != request.revision.code:
+                with contextlib.suppress(CoveyError):
+                    forget_code(database, finished.number)
+        after_run(database, finished, cache_grew, keep=max_runs, limits=limits)
+
     return run_checked(checked, spec, config, ship=ship, on_event=on_event, control=control, tidy=tidy)
 
 

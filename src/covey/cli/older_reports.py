@@ -8,19 +8,10 @@ import itertools
 import os
 import stat
 
+from covey.files.report_files import holds_a_report
+
 _COMMANDS = ("run", "report", "watch", "merge", "diff")
 _OPTIONS = ("--junit", "--json", "--html", "--trace", "--markdown")
-_SIGNATURES = (
-    (b"<?xml", b"<testsuite"),
-    (b"<testsuite", b""),
-    (b'{"id":', b'"kind":"task"'),
-    (b'{"traceEvents":', b""),
-    (b'{"kind":"', b""),
-    (b"## covey", b""),
-    (b"<!doctype html>", b"covey"),
-)
-"""How a report of each kind begins, and something that it has soon after."""
-_MAX_READ = 1 << 20
 
 
 class StaleReportGuard:
@@ -33,7 +24,7 @@ class StaleReportGuard:
         """Empties each file that is unchanged and holds a report. Any other file was named by mistake."""
         for path, stamp in self._stamps.items():
             with contextlib.suppress(OSError):
-                if stamp and stamp == _stamp(path) and _holds_a_report(path):
+                if stamp and stamp == _stamp(path) and holds_a_report(path):
                     os.truncate(path, 0)
 
 
@@ -62,9 +53,3 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return (status.st_ino, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
-
-
-def _holds_a_report(path: str) -> bool:
-    with open(path, "rb") as file:
-        head = file.read(_MAX_READ).lower()
-    return any(head.startswith(start.lower()) and marker in head for start, marker in _SIGNATURES)

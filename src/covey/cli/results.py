@@ -57,8 +57,8 @@ def report_command(
     output = ReportOutput(reports)
     if (by not in ([], ["worker"]) or top or maximize) and not metrics:
         raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
-    output.load_baseline(state)
     run = open_run(number, state=state)
+    output.load_baseline(state, lambda: run)
     if known:
         if metrics or timing or by or output.first_option():
             raise InputError("--known prints nothing else; ask for the other report apart")

@@ -12,6 +12,7 @@ import click
 
 from covey.api import running
 from covey.api.arguments import Store, selection_of, server_at, state_folder, stored_run
+from covey.api.options import last_run_of
 from covey.cli import options
 from covey.cli.group import DeferredSignals
 from covey.cli.output import ReportOutput
@@ -77,7 +78,7 @@ def run_command(
     loaded = None if is_last_runs else _suite(suite, axes, tests, command, arguments["shard"] is not None, inputs)
     server = server_at(arguments["on"])
     state = server or state_folder(arguments["state"], loaded.root if loaded else ".")
-    output.load_baseline(state)
+    output.load_baseline(state, (lambda: last_run_of(loaded, state)) if arguments["resume"] else None)
     naming = {key: arguments.pop(key) for key in ("description", "priority")}
     if server:
         return _run_on_server(server, loaded, output, detach, arguments | naming)

@@ -71,8 +71,8 @@ def watch_command(run: str | None, on: str | None, **reports: Any) -> int:
     """
     output = ReportOutput(reports)
     client = ServerClient(on or latest_url())
-    output.load_baseline(client)
     watched = Server(client).open_run(run)
+    output.load_baseline(client, lambda: watched)
     watch = functools.partial(watch_run, client, watched, control=None)
     return followed(watch, output, client, defers_signals=False)
 

@@ -16,6 +16,7 @@ from covey.coordinator.workers import WorkerRegistry
 from covey.model.attempt import Attempt, error_attempt
 from covey.model.events import AttemptStarted, Event
 from covey.model.ids import root_id
+from covey.model.task import WORK
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import (
@@ -215,6 +216,8 @@ class AttemptTracker:
             order.joins_batch = start.joins_batch
         if task.command.work:
             order.work = recorder.outputs.work.paths(task, self._worker_of(start.slot))
+            is_sole_owner = task.command.work.get(WORK) == task.id and not start.members
+            order.empties_work = recorder.outputs.work.are_emptied and is_sole_owner
         if task.command.late:
             order.setups = recorder.outputs.work.setups(self._worker_of(start.slot))
         if task.command.needs and not start.joins_batch:

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 
 from covey.coordinator.resume import ResumeState
-from covey.coordinator.revision import WRITTEN_AFTER_A_RUN
 from covey.model.text import escape_surrogates, join_truncated, to_text
 from covey.store.run import Run, request_of
 from covey.system.git import GitError, git
 from covey.system.walk import ignore_error, walk
 
 _MAX_UNTRACKED_FILES = 50_000
+_WRITTEN_AFTER_A_RUN = (b".jsonl", b".xml", b".html", b".md", b".log", b".pyc")
 
 
 def warn_of_edits(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -> list[str]:
@@ -44,7 +44,7 @@ def _files_below(root: bytes) -> Iterator[bytes]:
     for folder in walk([root], on_error=ignore_error):
         folder.entries = [entry for entry in folder.entries if not entry.name.startswith(b".")]
         files = (
-            entry.name for entry in folder.entries if not (entry.is_folder or entry.name.endswith(WRITTEN_AFTER_A_RUN))
+            entry.name for entry in folder.entries if not (entry.is_folder or entry.name.endswith(_WRITTEN_AFTER_A_RUN))
         )
         yield from (folder.path + name for name in files)
 

@@ -219,7 +219,8 @@ def request_to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable
     if run.state == "running":
         raise InputError(f"run {run.number} is still running; see `covey status`, or end it with `covey stop`")
     if before.is_merged:
-        raise InputError(f"run {run.number} was merged from shards, and cannot go on; --failed runs what it has red")
+        advice = "run a missing shard and merge again, or use --failed for what is red"
+        raise InputError(f"run {run.number} was merged from shards, and cannot go on; {advice}")
     if asked.selection not in (Selection(), before.selection):
         scope = replace(before, source=SuiteSource("python")).scope() or "the whole suite"
         raise InputError(f"--resume goes on with the selection of run {run.number} ({scope}); give no other")

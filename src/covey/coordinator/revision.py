@@ -10,14 +10,15 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from covey.files.inputs import THIS_HOST, checkout_of, is_in_store, is_within
+from covey.files.report_files import holds_a_report
 from covey.model.request import Revision
 from covey.model.text import escape_surrogates, to_bytes, to_text
 from covey.suite.suite import Suite, document_of
 from covey.system.git import GitError, git
 from covey.system.host import VOLATILE_VARIABLES
 
-WRITTEN_AFTER_A_RUN = (b".jsonl", b".xml", b".html", b".md", b".log", b".pyc")
-_NOT_CODE = (*WRITTEN_AFTER_A_RUN, b"__pycache__", b"_cache", b".swp", b".DS_Store")
+_NOT_CODE = (b".log", b".pyc", b"__pycache__", b"_cache", b".swp", b".DS_Store")
+_MAY_BE_REPORTS = (b".jsonl", b".json", b".xml", b".html", b".md", b".csv")
 _MAX_OTHER_FILES = 20_000
 _STATUS = ("status", "--porcelain=v2", "--branch", "-z", "--no-renames", "--untracked-files=all", "--ignored=matching")
 _FIELDS_BEFORE_PATH = {b"1": 8, b"u": 10}
@@ -51,7 +52,9 @@ def revision_of(suite: Suite, timeout: float | None, store: str) -> Revision:
     revision.code = f"{revision.commit[:12]}-{zlib.crc32(data):08x}"
     if not os.environ.get("CI"):  # each job makes its untracked files anew, from the commit
         others += [os.path.join(to_bytes(suite.root), path, b"") for path in _trees_outside(document)]
-        revision.edited = max(_write_times(others, checkout, to_bytes(os.path.realpath(store))), default=0.0)
+        written = sorted(_write_times(others, checkout, to_bytes(os.path.realpath(store))), reverse=True)
+        revision.edited = next((time for time, path in written if not _is_report(path)), 0.0)
+        revision.other_files = sum(not path.endswith(_MAY_BE_REPORTS) for _, path in written)
     return revision
 
 
@@ -72,7 +75,7 @@ def _branch(headers: Mapping[str, str]) -> str:
 def _stamp(path: bytes) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
         status = os.lstat(path)
-        return status.st_size, status.st_mtime_ns
+        return status.st_size, status.st_ctime_ns
     return None
 
 
@@ -93,14 +96,21 @@ def _trees_outside(document: Mapping[str, object]) -> Iterator[bytes]:
                     yield to_bytes(path)
 
 
-def _write_times(paths: list[bytes], checkout: bytes, store: bytes) -> Iterator[float]:
-    """Yields the time of each path, and for a folder also those of its entries, of which a build changes some."""
+def _write_times(paths: list[bytes], checkout: bytes, store: bytes) -> Iterator[tuple[float, bytes]]:
+    """Yields when each path last changed, and for a folder also its entries, of which a build changes some."""
     for path in paths:
         if path.rstrip(b"/").endswith(_NOT_CODE) or is_in_store(path.removeprefix(checkout)) or is_within(path, store):
             continue
         with contextlib.suppress(OSError):
             status = os.stat(path.rstrip(b"/"))
-            yield status.st_mtime
+            yield status.st_ctime, path  # unlike the modification time, a copy cannot keep this
             if stat.S_ISDIR(status.st_mode):
-                entries = (entry for entry in os.scandir(path) if not entry.name.endswith(_NOT_CODE))
-                yield from (entry.stat(follow_symlinks=False).st_mtime for entry in entries if entry.path != store)
+                for entry in os.scandir(path):
+                    if not entry.name.endswith(_NOT_CODE) and entry.path != store:
+                        yield entry.stat(follow_symlinks=False).st_ctime, entry.path
+
+
+def _is_report(path: bytes) -> bool:
+    with contextlib.suppress(OSError):
+        return path.endswith(_MAY_BE_REPORTS) and os.path.isfile(path) and holds_a_report(path)
+    return False

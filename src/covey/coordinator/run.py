@@ -60,7 +60,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
     publisher = EventPublisher(setup.listener, setup.control)
     is_stopping = functools.partial(is_stop_pending, setup.control)
     tracker = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
-    work = WorkFolders(database.folder, plan.root)
+    work = WorkFolders(database.folder, plan.root, request.empties_work)
     if plan.setups:
         work.name_setups(plan.setups, tracker.files)
     began = time.monotonic()

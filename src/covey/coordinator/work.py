@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 class WorkFolders:
     """The {work} folders of one suite. They are in the store where a worker sees that, and else in its own folder."""
 
-    def __init__(self, store: str, root: bytes) -> None:
+    def __init__(self, store: str, root: bytes, are_emptied: bool = False) -> None:
+        self.are_emptied = are_emptied
         self._folder = to_bytes(os.path.join(os.path.realpath(store), WORK_FOLDER))
         self._root = root
         self.is_shared = self._folder.startswith(os.path.realpath(root).rstrip(b"/") + b"/")

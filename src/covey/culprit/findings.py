@@ -10,6 +10,7 @@ from covey.culprit.search import Conclusion, Decision, Evidence
 from covey.model.text import count
 
 _MAX_NAMED = 10
+_MAY_LACK_FILES = "It may need a file that is not committed, which --with adds."
 
 
 class Finding(Struct, frozen=True):
@@ -40,6 +41,15 @@ class Bisection(Struct, frozen=True):
         return culprits.most_common(1)[0][0] if culprits else None
 
 
+class KnownFacts(Struct):
+    """What is known besides the probes, and bears on an answer."""
+
+    passed_at: list[str]
+    """The commits at which the history has a pass, without changes in the checkout."""
+    other_causes: list[str]
+    """Sentences on what the search could not see."""
+
+
 def evidence_in_words(evidence: Evidence) -> str:
     if evidence.is_absent:
         return "does not exist"
@@ -57,6 +67,7 @@ def finding_of(
     evidence: Mapping[int, Evidence],
     reasons: Mapping[int, str],
     title: Callable[[str], str],
+    known: KnownFacts,
 ) -> Finding:
     """Puts a search's last decision in words. `title` gives a commit's short hash and subject."""
 
@@ -70,9 +81,16 @@ def finding_of(
         return title(graph.commits[index]) + (f" (skipped: {reasons[index]})" if is_skipped else "")
 
     conclusion = decision.conclusion
+    passed = [graph.indexes[commit] for commit in known.passed_at if commit in graph.indexes]
     confidence = f"{min(decision.confidence, 0.999):.1%} sure"
     if conclusion is Conclusion.CULPRIT:
         culprit = decision.suspects[0]
+        later = (each for each in passed if each >= culprit and graph.ancestors(each)[culprit])
+        if not evidence[culprit].passes and (index := next(later, None)) is not None:
+            lines = [f"No commit can be blamed, since in a worktree it fails from {name(culprit)} on"]
+            lines.append(f"But a stored run has a pass of it at {graph.commits[index][:10]}. {_MAY_LACK_FILES}")
+            lines.append("Or it was broken twice; then give that commit as --good.")
+            return Finding(id, None, 0.0, [], "\n".join(lines))
         parents = graph.parents[culprit]
         before = " and ".join(map(at, parents)) + (", its parents" if parents[1:] else ", its parent")
         lines = [f"{title(graph.commits[culprit])} is to blame ({confidence})", f"It {at(culprit)}, and {before}."]
@@ -90,9 +108,12 @@ def finding_of(
         lines = [f"No commit is to blame ({confidence})", f"It {at(graph.bad)}, and {at(0)}, where the search ends."]
         if any(each.passes for each in evidence.values()):
             lines.append("So it is flaky, and was so already; an earlier --good may find since when.")
+        elif passed:
+            lines.append(f"But a stored run has a pass of it at {graph.commits[passed[0]][:10]}. {_MAY_LACK_FILES}")
+            lines.append("Or its fault is outside the repository: in a tool, a service or the machine.")
         else:
             lines.append("So its fault is older, or is outside the repository: in a tool, a service or the machine.")
-        return Finding(id, None, decision.confidence, [], "\n".join(lines))
+        return Finding(id, None, decision.confidence, [], "\n".join(lines + known.other_causes))
     if conclusion is Conclusion.NOT_REPRODUCED:
         advice = "Its failure is rare, or needs changes that are not committed, or other tasks beside it."
         return Finding(id, None, 0.0, [], f"No commit is to blame\nIt {at(graph.bad)}.\n{advice}")

@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from covey.culprit.findings import Bisection, evidence_in_words, finding_of
+from covey.culprit.findings import Bisection, KnownFacts, evidence_in_words, finding_of
 from covey.culprit.graph import CommitGraph
-from covey.culprit.search import Decision, Evidence, decide, prior_of
+from covey.culprit.search import Conclusion, Decision, Evidence, decide, prior_of
 from covey.culprit.trials import Trials
 from covey.model.text import count
 
 _WORTH_A_TRY = 0.02  # for a task that would rather have another commit, the least chance of either result
+_TURNS_OF_RECHECK = 3
+_CONTRADICTION = 0.75  # the difference between two rates of failure at one commit that chance hardly explains
 
 
 class Probe(Struct):
@@ -20,12 +22,15 @@ class Probe(Struct):
     commit: str
     ids: list[str]
     turns: int
+    empties_work: bool = False
 
 
 class CulpritSearch:
     """The evidence on each task, and the probes that come next. The caller runs those."""
 
     def __init__(self, graph: CommitGraph, has_good: bool, ids: Sequence[str], width: int) -> None:
+        self._empties_work = False
+        self._probed: set[int] = set()
         self._graph = graph
         self._prior = prior_of(graph, has_good)
         self._width = width
@@ -49,13 +54,39 @@ class CulpritSearch:
             decisions = {id: self._decisions[id] for id in self._unfinished()}
             ids = [id for id, decision in decisions.items() if self._gains_from(id, decision, index)]
             turns = max(decision.probes.get(index, 0) for decision in decisions.values())
-            probes.append(Probe(self._graph.commits[index], ids, turns))
+            probes.append(Probe(self._graph.commits[index], ids, turns, self._empties_work))
         return probes
+
+    def rechecks(self) -> list[Probe]:
+        """Returns probes with empty {work} folders of the commits on which the answers rest, unless all were such."""
+        if self._empties_work:
+            return []
+        ids_by_commit: dict[int, list[str]] = {}
+        for id, decision in self._decisions.items():
+            suspects = decision.suspects[:2] if decision.suspects[:1] not in ([], [0]) else [self._graph.bad, 0]
+            parents = self._graph.parents[suspects[0]] if decision.conclusion is Conclusion.CULPRIT else ()
+            for index in self._trials[id].keys() & {*suspects, *parents}:
+                ids_by_commit.setdefault(index, []).append(id)
+        commits = self._graph.commits
+        return [Probe(commits[index], ids, _TURNS_OF_RECHECK, True) for index, ids in ids_by_commit.items()]
+
+    def contradicts(self, probe: Probe, trials: Mapping[str, Trials]) -> bool:
+        """Says whether one of the `rechecks` has come out otherwise than the commit's earlier probes."""
+        self._probes += 1
+        index = self._graph.indexes[probe.commit]
+        pairs = [(self._weighed(id, self._trials[id][index]), self._weighed(id, own)) for id, own in trials.items()]
+        return any(old.is_skipped != new.is_skipped or abs(old.rate - new.rate) > _CONTRADICTION for old, new in pairs)
+
+    def restart_with_empty_work(self) -> None:
+        self._empties_work = True
+        self._trials = {id: {} for id in self._trials}
+        self._decisions = {}
 
     def add(self, probe: Probe, trials: Mapping[str, Trials]) -> str:
         """Takes a probe's results, and returns them in a few words."""
         self._probes += 1
         index = self._graph.indexes[probe.commit]
+        self._probed.add(index)
         outcomes = Counter[str]()
         for id, own in trials.items():
             self._trials[id].setdefault(index, Trials()).add(own)
@@ -76,12 +107,12 @@ class CulpritSearch:
         ends = f"--good {self._graph.commits[first][:10]} --bad {self._graph.commits[suspects[-1]][:10]}"
         return f"{count(len(suspects), 'commit')} still suspect; {ends} goes on from there"
 
-    def result(self, title: Callable[[str], str]) -> Bisection:
+    def result(self, title: Callable[[str], str], known: KnownFacts) -> Bisection:
         findings = []
         for id, trials in self._trials.items():
             reasons = {index: self._reason(id, own) for index, own in trials.items()}
-            findings.append(finding_of(id, self._graph, self._decisions[id], self._evidence(id), reasons, title))
-        return Bisection(findings, len({index for trials in self._trials.values() for index in trials}), self._probes)
+            findings.append(finding_of(id, self._graph, self._decisions[id], self._evidence(id), reasons, title, known))
+        return Bisection(findings, len(self._probed), self._probes)
 
     def _unfinished(self) -> list[str]:
         return [id for id in self._trials if not (id in self._decisions and self._decisions[id].conclusion)]

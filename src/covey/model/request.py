@@ -50,6 +50,8 @@ class Revision(Struct, omit_defaults=True):
     """A digest of the commit, the changed files, the suite and the environment; empty if they are not all known."""
     edited: float = 0.0
     """When a file that git does not track, such as a build's, was last written."""
+    other_files: int = 0
+    """How many such files and folders there were."""
 
 
 class RunRequest(Struct, omit_defaults=True):
@@ -77,6 +79,8 @@ class RunRequest(Struct, omit_defaults=True):
     """A digest of all that its shard was computed from, which must be the same for the other shards."""
     is_probe: bool = False
     """Whether `covey bisect` has made it. No list or history has such a run."""
+    empties_work: bool = False
+    """Whether each task begins with an empty {work}, as for a probe that must not depend on earlier ones."""
     is_merged: bool = False
     """Whether `covey merge` has made it. The label of its source is then its whole scope."""
 

@@ -78,6 +78,7 @@ class StartTask(Struct, tag=0, array_like=True):
     is_setup: bool = False  # whether it is to fill the one that its id names
     fingerprint: bytes = b""  # of its definition and files; set if it may linger
     adopts: bool = False  # whether an earlier agent's attempt is to stand for it
+    empties_work: bool = False
 
 
 class PauseTask(Struct, tag=2, array_like=True):

@@ -84,7 +84,7 @@ class _Tally:
         passes = sum(number for own, number in self._passes.items() if own.issuperset(chosen))
         others = having - failures
         if not passes:
-            rest = f"none {where} passes"
+            rest = f"no task {where} has passed"
         elif passes == others:
             rest = f"the other {others:,} {where} {'passes' if others == 1 else 'pass'}"
         else:

@@ -132,7 +132,7 @@ class FinalSummary:
 
     def notes(self) -> list[str]:
         """Returns the notes on green tasks, which even a quiet run shows, since they tell what a green may hide."""
-        return [self._remark_line(remark) for remark in self._remarks.values() if remark.id]
+        return [*(self._remark_line(remark) for remark in self._remarks.values() if remark.id), *self._skipped_lines()]
 
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """Yields all that comes before the totals. `show_command` is how to call `covey show` for this run."""
@@ -150,6 +150,9 @@ class FinalSummary:
         yield from map(self._remark_line, self._remarks.values())
         if self._more_remarks:
             yield self._paint(f"[{self._more_remarks:,} more; --json has all]", DIM)
+        yield from self._skipped_lines()
+
+    def _skipped_lines(self) -> Iterator[str]:
         if self._skipped_for_need:
             text = f"{count(self._skipped_for_need, 'task')} did not run for a need that is skip, xfail or quarantined"
             yield f"{self._paint('note', YELLOW)}    {text}; {printable(self._skipped_example)}"

@@ -104,6 +104,8 @@ def _value_without_device(name: str, values: dict[str, bytes]) -> bytes:
 def _work_folder(start: StartTask, name: str, config: SlotConfig) -> bytes:
     folder = os.path.join(config.work, start.work[name])
     if name == WORK:
+        if start.empties_work:
+            remove_tree(folder)
         os.makedirs(folder, exist_ok=True)
     elif not os.path.isdir(folder):
         raise CannotStart(f"{{{name}}} is gone from this worker; run {start.task.command.work[name]} again")

@@ -73,7 +73,8 @@ def _codes(runs: list[PastRun]) -> dict[int, object]:
     for run in runs:
         before = previous.get(run.folder)
         # What was written while the previous run went on is taken for that run's own output.
-        if before and run.revision.edited > max(before.ended, before.revision.edited):
+        is_written = before and run.revision.edited > max(before.ended, before.revision.edited)
+        if is_written or (before and run.revision.other_files < before.revision.other_files):
             edits[run.folder] += 1
         previous[run.folder] = run
         codes[run.number] = (run.revision.code, run.folder, edits[run.folder]) if run.revision.code else run.number

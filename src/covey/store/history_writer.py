@@ -224,6 +224,14 @@ def forget_runs(connection: sqlite3.Connection, numbers: Sequence[int]) -> None:
         connection.executemany(f"DELETE FROM {table} WHERE run = ?", zip(numbers))
 
 
+def forget_unused_ids(connection: sqlite3.Connection) -> None:
+    """Removes the blocks of ids that no run has. Nobody else may be adding to the history."""
+    unused = f"SELECT DISTINCT number / {BLOCK_SIZE} FROM past_ids EXCEPT SELECT DISTINCT block FROM past_results"
+    for (block,) in connection.execute(unused).fetchall():
+        first = block * BLOCK_SIZE
+        connection.execute("DELETE FROM past_ids WHERE number >= ? AND number < ?", (first, first + BLOCK_SIZE))
+
+
 def history_size(database: Database) -> int:
     """Returns about how many bytes the history takes. The ids are estimated from a sample."""
     query = """SELECT (SELECT total(size) FROM past_runs),
@@ -235,14 +243,10 @@ def history_size(database: Database) -> int:
 
 def trim_history(database: Database, max_bytes: int) -> None:
     """Removes the oldest runs until the history fits. Nobody else may be adding to it."""
-    unused_blocks = f"""SELECT DISTINCT number / {BLOCK_SIZE} FROM past_ids
-        EXCEPT SELECT DISTINCT block FROM past_results"""
 
     def remove(connection: sqlite3.Connection, numbers: list[int]) -> None:
         forget_runs(connection, numbers)
-        for (block,) in connection.execute(unused_blocks).fetchall():
-            first = block * BLOCK_SIZE
-            connection.execute("DELETE FROM past_ids WHERE number >= ? AND number < ?", (first, first + BLOCK_SIZE))
+        forget_unused_ids(connection)
 
     while history_size(database) > max_bytes:
         numbers = [run for (run,) in database.rows(list[tuple[int]], "SELECT run FROM past_runs ORDER BY run")]

@@ -100,7 +100,7 @@ def clean(
 
     The runs stay in the history, unless it `forgets` them.
     """
-    from covey.store.history_writer import forget_runs, trim_history, update_history
+    from covey.store.history_writer import forget_runs, forget_unused_ids, trim_history, update_history
 
     folder = database.folder
     for number in runs:
@@ -119,6 +119,8 @@ def clean(
         database.delete(lambda connection: connection.executemany("DELETE FROM runs WHERE number = ?", numbers))
         if forgets:
             database.delete(lambda connection: forget_runs(connection, runs))
+        if forgets and exclusive:
+            database.delete(forget_unused_ids)
         for number in runs:
             with contextlib.suppress(OSError):
                 os.unlink(f"{folder}/{LOGS_FOLDER}/{number}.log")
@@ -131,6 +133,7 @@ def clean(
         failures: list[OSError] = []
         for name in lasting:
             try:
+                freed += _size_of_tree(os.path.join(folder, name))
                 remove_tree(os.fsencode(os.path.join(folder, name)))
             except OSError as error:
                 failures.append(error)
@@ -139,6 +142,14 @@ def clean(
         return Cleaned(
             runs, evicted, scratch_folders, freed, deferred=not exclusive, left=[*map(describe_error, failures)]
         )
+
+
+def _size_of_tree(folder: str) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        with contextlib.suppress(OSError):
+            total += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
+    return total
 
 
 def _cache_size(database: Database) -> int:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from msgspec import Struct, msgpack
@@ -198,6 +199,17 @@ def open_uploaded(
         update = "UPDATE runs SET ended = ifnull(ended, ifnull(resumed, started)), stop_reason = ? WHERE number = ?"
         connection.execute(update, (NOT_BEGUN, number))
         for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
+
+
+def forget_code(database: Database, number: int) -> None:
+    """Records that a run's code has changed while it went on, so that no other run counts as having had the same."""
+    with database.transaction() as connection:
+        for (packed,) in connection.execute("SELECT request FROM runs WHERE number = ?", [number]).fetchall():
+            request = msgpack.decode(zlib.decompress(packed), type=RunRequest)
+            request.revision.code = ""
+            connection.execute(
+                "UPDATE runs SET request = ?, is_in_history = 0 WHERE number = ?", (pack(request), number)
+            )
 
 
 def close_idle(database: Database, number: int, reason: str) -> None:
