@@ -41,6 +41,7 @@ bench: frameworks
 	$(BIN)/python benchmarks/cache.py
 	$(BIN)/python benchmarks/history.py
 	$(BIN)/python benchmarks/bisecting.py
+	$(BIN)/python benchmarks/comparing.py
 	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/ssh.py
 	$(BIN)/python benchmarks/devices.py

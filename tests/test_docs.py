@@ -366,6 +366,26 @@ def of_suites(page):
     assert page.suite(matrix + "run = 'echo 1..1; echo not ok atomic {cc} {prog}'").run().only["verdict"] == "xfail"
 
 
+def of_sweeps(page):
+    page.files("name,kernel\na,rbf\nb,poly\n", "configs.csv")
+    page.files("#!/bin/sh\necho loss=$4", "train")
+    page.files("#!/bin/sh\ncp $1 $2", "plot")
+    page.suite()
+    page.shell(0, 0, 0, 0)
+    assert len(covey.open_run().result("plot").read_file("loss.png").splitlines()) == 21
+
+
+def of_comparing(page):
+    page.suite(text="axes.opt = ['O2', 'O3']\ntasks.time.run = 'true {opt}; echo ms 5 >>{metrics}'")
+    page.shell(0, 0, 0, 0)
+
+
+def of_long_tasks(page):
+    page.files("print('loss=1')", "train.py")
+    page.suite()
+    page.shell(0, 0, 0, 0)
+
+
 def of_trees(page):
     require("gcc")
     page.files(MAIN, "main.c")

@@ -7,7 +7,10 @@ import sys
 import zipfile
 
 import pytest
-from support import REPOSITORY, missing, require
+from support import REPOSITORY, missing, require, require_modules
+from support.runners import use_this_python
+
+import covey
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -55,6 +58,34 @@ def test_the_incremental_example_reruns_only_what_an_edit_touched(project):
     assert ran() == builds
     project.write("src/calc.c", source.replace("DEPTH = 64", "DEPTH = 32"))
     assert ran() == everything
+
+
+@pytest.mark.slow
+def test_the_sweep_example_goes_from_its_sheet_to_a_plot(project, monkeypatch):
+    require_modules("sklearn", "matplotlib", "pandas")
+    use_this_python(monkeypatch)
+    outcome = project.run(EXAMPLES / "sweep", "--state", "state", "--sample", "4")
+    assert (outcome.status, len(outcome.tasks)) == (0, 5)
+    assert covey.open_run(state="state").result("plot").read_file("accuracy.png").startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_checkpoint_example_ends_as_if_it_had_not_been_killed(project, monkeypatch):
+    require_modules("torch")
+    use_this_python(monkeypatch)
+    result = covey.run(EXAMPLES / "checkpoint", state="state").result("train")
+    assert (result.verdict, result.attempt(1).signal) == ("flaky", 9)
+    whole = subprocess.check_output([sys.executable, EXAMPLES / "checkpoint/train.py", "."]).splitlines()
+    assert result.stdout.splitlines() == [b"going on after epoch 8", *whole[8:]]
+
+
+@pytest.mark.slow
+def test_the_benchmark_example_compares_its_compilers(project):
+    require("gcc", "clang")
+    assert covey.run(EXAMPLES / "benchmark", state="state", tasks="time", repeat=6).ok
+    times = covey.compare("cc=gcc", "cc=clang", metric="ms", state="state")
+    assert [cell.samples for cell in times.cells] == [(6, 6)] * 3
+    assert [cell.id for cell in covey.compare("cc=gcc", "cc=clang", metric="bytes", state="state").cells] == ["build"]
 
 
 @pytest.mark.slow

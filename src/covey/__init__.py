@@ -14,9 +14,10 @@ _HOMES = {
     "api.devices": ["lease", "list_devices", "revoke", "service"],
     "devices.lease": ["Lease"],
     "api.bisecting": ["bisect"],
-    "api.reading": ["diff", "fetch", "flaky", "history", "write_markdown"],
+    "api.following": ["tail"],
+    "api.reading": ["compare", "diff", "fetch", "flaky", "history", "write_markdown"],
     "culprit.findings": ["Bisection", "Finding"],
-    "model.history": ["Flaky", "FlakyTable", "History", "HistoryEntry"],
+    "model.history": ["Flaky", "FlakyTable", "History", "HistoryEntry", "MetricStep"],
     "api.running": ["list_tasks", "run"],
     "api.server": ["Server", "connect"],
     "api.control": ["pause", "status", "stop", "unpause"],
@@ -49,6 +50,8 @@ _HOMES = {
     "node.messages": ["HandlerError", "NodeTimeout"],
     "node.node": ["Node"],
     "client.runs": ["ServerRun"],
+    "reports.comparison": ["ComparedCell", "Comparison"],
+    "reports.csv_table": ["write_csv"],
     "reports.diff": ["Change", "Diff"],
     "reports.html": ["write_html"],
     "reports.json_lines": ["write_json"],
@@ -68,7 +71,9 @@ if TYPE_CHECKING:
     from covey.api.bisecting import bisect as bisect
     from covey.api.control import pause as pause, status as status, stop as stop, unpause as unpause
     from covey.api.devices import lease as lease, list_devices as list_devices, revoke as revoke, service as service
+    from covey.api.following import tail as tail
     from covey.api.reading import (
+        compare as compare,
         diff as diff,
         fetch as fetch,
         flaky as flaky,
@@ -114,12 +119,15 @@ if TYPE_CHECKING:
         FlakyTable as FlakyTable,
         History as History,
         HistoryEntry as HistoryEntry,
+        MetricStep as MetricStep,
     )
     from covey.model.result import CaseResult as CaseResult, MemberResult as MemberResult, Result as Result
     from covey.model.verdict import Verdict as Verdict
     from covey.model.worker import Inspection as Inspection
     from covey.node.messages import HandlerError as HandlerError, NodeTimeout as NodeTimeout
     from covey.node.node import Node as Node
+    from covey.reports.comparison import ComparedCell as ComparedCell, Comparison as Comparison
+    from covey.reports.csv_table import write_csv as write_csv
     from covey.reports.diff import Change as Change, Diff as Diff
     from covey.reports.html import write_html as write_html
     from covey.reports.json_lines import write_json as write_json

@@ -130,6 +130,49 @@ def test_other_runners_tests_run_where_their_build_is(anywhere, monkeypatch):
     assert verdicts(anywhere.run("--failed")) == red | {"t2": "pass"}
 
 
+def test_a_running_task_can_be_watched(anywhere):
+    anywhere.suite(r"""
+        [tasks.t]
+        run = "echo loss=2; echo steps 7 >>$COVEY_METRICS; sleep 0.1; printf '1%%\\r2%%' >&2; until test -e $LOG; do sleep 0.02; done; echo end"
+        metrics.loss = 'loss=(\S+)'
+    """)
+    run = anywhere.start_run()
+    anywhere.wait_for("sleep")
+    tail = anywhere.start("tail", "t", text=True)
+    assert tail.stdout.readline() == "loss=2\n"
+    wait_until(lambda: re.search(r"\n +loss 2, steps 7\n +2%\n", anywhere.covey("status").out))
+    anywhere.write("log")
+    assert (tail.stdout.read(), tail.wait(), anywhere.finish(run).status) == ("end\n", 0, 0)
+    tail.communicate()
+
+
+def test_a_checkpoint_outlasts_a_failure_a_timeout_and_ctrl_c_and_results_are_gathered(anywhere):
+    anywhere.suite(
+        """
+        [tasks.t]
+        run = """
+        + '"""'
+        + """
+            echo x >>{checkpoint}/count
+            case $(wc -l <{checkpoint}/count | tr -d ' ') in 1) false;; 2) sleep 9;; 3) touch $LOG; sleep 9;; esac
+            cp {checkpoint}/count {out}
+        """
+        + '"""'
+        + """
+        timeout = 1.5
+        retries = 2
+        [tasks.sum]
+        run = "cat {gather.t}/*/count"
+    """
+    )
+    run = anywhere.start_run()
+    wait_until((anywhere / "log").exists)
+    coordinator_of(run).send_signal(signal.SIGINT)
+    anywhere.finish(run)
+    assert anywhere.run("--resume").verdicts == {"t": "pass", "sum": "pass"}
+    assert anywhere.stdout("sum") == b"x\n" * 4
+
+
 def test_many_short_tasks_run_once_each_and_on_every_slot(anywhere):
     outcome = anywhere.run("-a", "n=1..1500", "--", "echo {n}:{slot} >>$LOG")
     ran = [word.split(":") for word in anywhere.log()]

@@ -237,6 +237,31 @@ def test_a_commit_before_a_known_pass_is_not_blamed(project, repository):
     assert culprit_of(project, "t", "--good", good, "--with", "data") == culprit
 
 
+NOISY = "tasks.t.run = 'echo ms $(($(cat ms) + $(od -An -N1 -tu1 /dev/urandom) % 10)) >>{metrics}'"
+
+
+def test_a_metrics_step_is_traced_to_its_commit(project, repository):
+    for ms in ("1000", "1001", "1002"):
+        repository.commit({"covey.toml": NOISY, "ms": ms})
+        project.run()
+    repository.commits(6)
+    culprit = repository.commit({"ms": "1500"})
+    for _ in range(3):
+        repository.commits(2)
+        project.run()
+    outcome = project.covey("bisect", "t", "--metric", "ms")
+    assert outcome.out.splitlines()[-1] == culprit
+    assert "has not changed by more than 2.0%" in no_culprit(project, "t", "--metric", "ms", "--good", culprit)
+    assert "It has no other at" in no_culprit(project, "t", "--metric", "other", "--good", culprit)
+
+
+def test_a_slow_drift_is_not_blamed_on_one_commit_alone(project, repository):
+    commits = [repository.commit({"covey.toml": NOISY, "ms": str(1000 + 100 * n)}) for n in range(6)]
+    (finding,) = covey.bisect("t", good=commits[0], metric="ms").findings
+    assert finding.culprit == commits[3]
+    assert "but makes only" in finding.explanation
+
+
 def test_probes_use_the_stores_cache(project, repository):
     suite = """
         tasks.tool = { run = "echo tool >>$LOG", cache = "declared", tools = [] }

@@ -76,12 +76,10 @@ def losses(project):
 
 
 def test_the_table_names_the_best_green_task(project, losses):
-    assert project.covey("report", "--metric", "loss", "--by", "lr,batch").out == (
-        "lr  batch  mean loss  min  max  tasks\n"
-        "1   10            14   14   14      1\n"
-        "1   20            22   20   24      2\n"
-        "2   10            22   20   24      2\n"
-        "2   20            42   40   44      2\n"
+    assert project.covey("report", "--metric", "loss", "--top", "2").out == (
+        "batch  lr  seed  loss\n"
+        "10     1   4       14\n"
+        "20     1   0       20\n"
         "Left out as not passed or not finite: 1\n"
         "Best (lowest): t[batch=10,lr=1,seed=4] with loss 14\n"
     )

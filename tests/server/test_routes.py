@@ -53,6 +53,7 @@ ROUTES = {
     "GET /api/v1/flaky": (USERS, 200, {}),
     f"GET {RUN}/events": (READ, 200, {}),
     f"GET {RUN}/status": (READ, 200, {}),
+    f"GET {RUN}/tail": (READ, 200, {"params": {"id": "t"}}),
     f"POST {RUN}/pause": (FULL, 200, {"json": {}}),
     f"POST {RUN}/unpause": (FULL, 200, {"json": {}}),
     f"POST {RUN}/stop": (FULL, 400, {"json": {"match": ["nothing"]}}),

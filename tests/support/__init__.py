@@ -31,7 +31,7 @@ COVEY = [sys.executable, "-m", "covey"]
 TIMEOUT = 60
 ON_A_SERVER = {"runs", "status", "show", "report", "diff", "accept", "fetch", "pause", "unpause", "stop", "rm"}
 ON_A_SERVER |= {"check", "devices", "lease", "watch", "edit", "share", "unshare", "reserve", "unreserve"}
-ON_A_SERVER |= {"history", "flaky", "bisect", "merge"}
+ON_A_SERVER |= {"history", "flaky", "bisect", "merge", "compare", "tail"}
 
 
 def missing(what):

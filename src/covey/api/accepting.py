@@ -46,7 +46,10 @@ def accept(
     document, place = document_of(suite)
     axes = (place / "axes").table(document.get("axes", {}))
     everything = {name: ["*"] for name, source in axes.items() if isinstance(source, Mapping) and "default" in source}
-    whole = Selection(everything, repeat=request_of(run).selection.repeat)
+    own = request_of(run).selection
+    whole = Selection(everything, repeat=own.repeat)
+    if own.sample:  # the whole matrix may be too large for a plan
+        whole = Selection(own.values, own.tasks, repeat=own.repeat, sample=own.sample, seed=own.seed)
     return ExpectedFileUpdater(Plan(suite, whole, {}), suite.root, results).accept(wanted)
 
 

@@ -120,6 +120,8 @@ def selection_of(
     repeat: int | None = None,
     timings: RunName | Path | None = None,
     state: Store = None,
+    sample: int | None = None,
+    seed: int | None = None,
 ) -> Selection:
     values = {axis: words(given, f"-s {axis}") for axis, given in Place("-s").table(select or {}).items()}
     if shard is not None:
@@ -128,6 +130,11 @@ def selection_of(
         shard = scalars.integer(shard[0], Place("--shard")), scalars.integer(shard[1], Place("--shard"))
     repeat = None if repeat is None else scalars.integer(repeat, Place("--repeat"), 1)
     selection = Selection(values, words(tasks, "-t"), words(match, "-k"), shard, repeat)
+    if sample is not None:
+        selection.sample = scalars.integer(sample, Place("--sample"), 1, 1 << 62)
+        selection.seed = scalars.integer(seed or 0, Place("--seed"), 0, 1 << 62)
+    elif seed is not None:
+        raise InputError("--seed chooses the draws of --sample; add --sample N, or make the tasks' seeds an axis")
     if timings is not None:
         from covey.reports.diff_sides import seconds_by_id
 

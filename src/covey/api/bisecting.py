@@ -15,6 +15,7 @@ from covey.api.probing import Lane, ProbeRunner, lanes_for, plan_for
 from covey.coordinator.control import Control, controlled_by_signals, pending_events
 from covey.culprit.findings import Bisection, KnownFacts
 from covey.culprit.graph import CommitGraph
+from covey.culprit.metric import TURNS_AT_ENDS, MetricJudge
 from covey.culprit.rounds import CulpritSearch, Probe
 from covey.culprit.trials import Trials
 from covey.culprit.worktrees import Worktree, worktrees
@@ -37,6 +38,7 @@ _MAX_COMMITS_WITHOUT_GOOD = 20_000
 _MAX_COMMITS = 200_000
 _MAX_PASSES_TRIED = 50
 _POLL_INTERVAL = 0.05
+_Teller = Callable[[str, str], object]  # takes a commit, and what a probe of it has shown
 
 
 class _Targets(Struct):
@@ -65,20 +67,27 @@ def bisect(
     state: Path | None = None,
     on_progress: Callable[[str], object] | None = None,
     control: Control | None = None,
+    metric: str | None = None,
+    threshold: float | str = "2%",
 ) -> Bisection:
-    """Finds the commit between `good` and `bad` that has made a task or case fail, or each of the last diff's.
+    """Finds the commit between `good` and `bad` that has made a task or case fail, or has changed its `metric`.
 
     The arguments are those of `covey bisect`; `with_files` is --with. `on_progress` gets a line for each probe.
     """
     if (id is None) != newly_red:
         raise InputError("give either the id of a task or a case, or --newly-red")
+    if metric and (id is None or split_id(id)[1] is not None or parallel not in (None, 1)):
+        raise InputError(
+            "--metric is for one task, one commit at a time; give its id, without --newly-red or --parallel"
+        )
+    least_change = scalars.share(threshold, Place("--threshold"))
     given: RunArguments = {"jobs": jobs, "only": only}
     run_options(given)
     parallel = parallel if parallel is None else scalars.integer(parallel, Place("--parallel"), 1, 64)
     loaded = suite if isinstance(suite, Suite | None) else load(suite)
     server = server_at(on)
     store = server or os.path.abspath(state_folder(state, loaded.root if loaded else "."))
-    targets = _newly_red(store) if id is None else _named(id, store)
+    targets = _newly_red(store) if id is None else _named(id, store, metric)
     loaded = loaded or (suite_of(targets.run) if targets.run else load())
     targets.ids = _in_suite(loaded, targets)
     forced = request_of(targets.run).forced if targets.run else {}
@@ -88,9 +97,11 @@ def bisect(
     checkout = _checkout_of(loaded)
     bad = _commit(checkout, bad, "--bad")
     good = _commit(checkout, good, "--good") if good else _last_good(checkout, targets.good_commits, bad)
+    if metric and not good:
+        raise InputError(f"the history has no step of {metric} to search for; give an earlier commit as --good")
     graph = _graph(checkout, good, bad)
     runner = ProbeRunner(loaded, checkout, bad, _within(checkout, with_files), server or on, store, given)
-    lanes = lanes_for(loaded, targets.ids, server or on, given, parallel)
+    lanes = lanes_for(loaded, targets.ids, server or on, given, 1 if metric else parallel)
     search = CulpritSearch(graph, bool(good), targets.ids, len(lanes))
     say = on_progress or (lambda _: None)
     title = functools.cache(functools.partial(_title, checkout))
@@ -110,30 +121,61 @@ def bisect(
         contextlib.closing(runner),
     ):
         rounds = _RoundRunner(runner, trees, lanes, control, bad, targets.verdict)
-        is_finished = _search(search, rounds, lambda commit, words: say(f"{title(commit)}: {words}"))
+
+        def tell(commit: str, news: str) -> None:
+            say(f"{title(commit)}: {news}")
+
+        judge = MetricJudge(metric, least_change, good, bad) if metric else None
+        differ = _measure_ends(judge, targets.ids, rounds, tell) if judge else True
+        if judge and differ is False:
+            return Bisection([judge.unchanged(targets.ids[0])], 2, rounds.probes)
+        is_finished = differ and _search(search, rounds, tell, judge)
         if not is_finished:
             say("; ".join(filter(None, ["Stopped", search.remaining()])))
     if not is_finished:
         raise RunError("the bisection was stopped")
-    return search.result(title, known)
+    findings = [judge.explained(each, graph, title) if judge else each for each in search.findings(title, known)]
+    return Bisection(findings, len(rounds.commits), rounds.probes)
 
 
-def _search(search: CulpritSearch, rounds: "_RoundRunner", say: Callable[[str, str], object]) -> bool:
-    """Runs probes until the search has its answers. Returns False after a stop. `say` takes a commit and its news."""
+def _measure_ends(judge: MetricJudge, ids: list[str], rounds: "_RoundRunner", tell: _Teller) -> bool | None:
+    """Measures both ends until they are seen to differ. Returns whether they do, or None after a stop."""
+    rounds.runner.metric = judge.metric
+    if not rounds.run([Probe(judge.ends[1], ids, 1)]):  # the first probe is observed, which may slow it down
+        return None
+    for turns in TURNS_AT_ENDS:
+        for commit in judge.ends[::-1]:
+            if not (results := rounds.run([Probe(commit, ids, turns, empties_work=True)])):
+                return None
+            tell(commit, judge.add(commit, results[0][ids[0]]))
+        if not judge.has_both_ends or judge.settle_levels():
+            return judge.has_both_ends
+    return False
+
+
+def _search(search: CulpritSearch, rounds: "_RoundRunner", tell: _Teller, judge: MetricJudge | None) -> bool:
+    """Runs probes until the search has its answers. Returns False after a stop."""
+
+    def judged(trials: dict[str, Trials]) -> dict[str, Trials]:
+        return {id: judge.as_failures(own) for id, own in trials.items()} if judge else trials
+
     while probes := search.next_probes():
         if not (results := rounds.run(probes)):
             return False
         for probe, trials in zip(probes, results, strict=True):
-            say(probe.commit, search.add(probe, trials))
+            news = search.add(probe, judged(trials))
+            tell(probe.commit, judge.add(probe.commit, trials[probe.ids[0]]) if judge else news)
     # A build folder may hold on to something of another commit, as CMake's cache does.
     for recheck in search.rechecks() if rounds.runner.uses_work else ():
         if not (results := rounds.run([recheck])):
             return False
-        if search.contradicts(recheck, results[0]):
-            say(recheck.commit, "another result with an empty {work}, so the search begins anew with empty ones")
+        if search.contradicts(recheck, judged(results[0])):
+            tell(recheck.commit, "another result with an empty {work}, so the search begins anew with empty ones")
             search.restart_with_empty_work()
-            return _search(search, rounds, say)
-        say(recheck.commit, "the same with an empty {work}")
+            if judge:
+                judge.forget_between_ends()
+            return _search(search, rounds, tell, judge)
+        tell(recheck.commit, "the same with an empty {work}")
     return True
 
 
@@ -155,11 +197,15 @@ class _RoundRunner:
         self._trees = trees
         self._lanes = lanes
         self._events = pending_events(control)
-        self._commits = [""] * len(lanes)
+        self._commits = [""] * len(lanes)  # what each worktree has
+        self.commits: set[str] = set()  # all that have been probed
+        self.probes = 0
 
     def run(self, probes: list[Probe]) -> list[dict[str, Trials]] | None:
         """Returns the trials of each probe, or None after a stop."""
         wanted = [probe.commit for probe in probes]
+        self.commits.update(wanted)
+        self.probes += len(probes)
         free = [lane for lane, commit in enumerate(self._commits) if commit not in wanted]
         controls = [Control() for _ in probes]
         is_stopped = False
@@ -188,7 +234,7 @@ class _RoundRunner:
         return results
 
 
-def _named(text: str, store: Store) -> _Targets:
+def _named(text: str, store: Store, metric: str | None) -> _Targets:
     try:
         found = reading.history(text, state=store)
     except InputError as error:
@@ -199,6 +245,10 @@ def _named(text: str, store: Store) -> _Targets:
     passes.sort(key=lambda entry: entry.dirty)
     latest = found.entries[-1]
     run = _stored(latest.run, store) or _stored(None, store)
+    if metric:
+        return _Targets(
+            [found.id], run, [step.last_before.commit for step in found.steps(metric)[::-1]], latest.verdict
+        )
     clean = [entry.commit for entry in passes if not entry.dirty and entry.verdict is Verdict.PASS]
     return _Targets([found.id], run, [entry.commit for entry in passes], latest.verdict, clean)
 

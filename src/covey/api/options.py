@@ -16,6 +16,7 @@ from covey.api.arguments import (
     selection_of,
     server_of,
     state_folder,
+    stored_run,
     words,
 )
 from covey.backends.spec import BackendOptions
@@ -57,6 +58,9 @@ class RunArguments(TypedDict, total=False):
     interface: str | None
     name: str | None
     timings: RunName | Path | None
+    sample: int | None
+    seed: int | None
+    run: RunName | None
 
 
 class CheckedRun(Struct):
@@ -132,8 +136,12 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
     server = server_of(state)
     store = server or state_folder(state, root)
     chosen = (given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"))
-    selection = selection_of(*chosen, given.get("repeat"), given.get("timings"), store)
-    earlier = last_run_of(loaded, store) if resume or failed else None
+    selection = selection_of(
+        *chosen, given.get("repeat"), given.get("timings"), store, sample=given.get("sample"), seed=given.get("seed")
+    )
+    if given.get("run") is not None and not (resume or failed):
+        raise InputError("--run names the run that --resume or --failed is about; add one of those")
+    earlier = earlier_run(loaded, store, given.get("run")) if resume or failed else None
     if failed and not earlier:
         raise InputError(f"--failed needs an earlier run of the suite, and {server.url if server else store} has none")
     loaded = loaded or (suite_of(earlier) if earlier else load())
@@ -178,9 +186,14 @@ def _labels(only: Words | Mapping[str, object]) -> Labels:
     return wanted_labels(parse_labels(words(only, "--only"), "--only"))
 
 
-def last_run_of(suite: Suite | None, state: Store) -> Run | None:
-    """Returns the latest of a suite's runs, or of all. On a server, only one's own from the same folder count."""
+def earlier_run(suite: Suite | None, state: Store, named: RunName | None) -> Run | None:
+    """Returns the named run, or else the latest of a suite's runs or of all: on a server, of one's own from here."""
     source = source_of(suite) if suite else None
+    if named is not None:
+        run = stored_run(named, state)
+        if source and not request_of(run).is_merged and _identity(request_of(run).source) != _identity(source):
+            raise InputError(f"run {run.number} is of another suite; leave the suite out, and it takes its own")
+        return run
     runs: Iterable[Run] = ()
     if server := server_of(state):
         runs = server.own_runs(suite.root if suite else ".")

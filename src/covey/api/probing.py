@@ -138,6 +138,8 @@ class ProbeRunner:
         )
         self._numbers: list[int] = []
         self._has_checked_reads = on != "local"
+        self.metric = ""
+        """The metric that probes measure, if any."""
         self.uses_work = False
         """Whether a probe so far has had a {work}, in which another commit may have left something."""
 
@@ -159,7 +161,10 @@ class ProbeRunner:
             if not self._has_checked_reads:
                 self._has_checked_reads = True
                 self._check_reads(run)
-            return {id: trials_in(run, id, present) if id in present else Trials(is_absent=True) for id in probe.ids}
+            return {
+                id: trials_in(run, id, present, self.metric) if id in present else Trials(is_absent=True)
+                for id in probe.ids
+            }
         finally:
             if server := server_of(self._store):  # or it would count among those that the server keeps
                 with contextlib.suppress(CoveyError):
@@ -198,7 +203,7 @@ class ProbeRunner:
         given["select"] = plan.selection.values
         given["tasks"] = sorted({_name(id) for id in ids})
         given["match"] = sorted({split_id(id)[0] for id in ids})
-        given["repeat"] = probe.turns if probe.turns > 1 else None
+        given["repeat"] = probe.turns if probe.turns > 1 or self.metric else None  # a turn is never a cache hit
         given["cache_all"] = given.get("cache_all", False) or not self._has_checked_reads
         given["cache"] = not probe.empties_work
         self.uses_work |= plan.uses_work

@@ -1,16 +1,19 @@
 """Compares stored runs, asks their history, and copies out what they kept."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from covey.api.arguments import Path, RunName, Store, Words, run_or_file, server_of, state_folder, stored_run, words
 from covey.model.errors import InputError
 from covey.model.history import FlakyTable, History
 from covey.model.ids import id_matcher
 from covey.model.text import escape_surrogates
-from covey.reports.diff import Diff, checked_problems, compare
+from covey.reports.diff import Diff, checked_problems, compare as compare_verdicts
 from covey.reports.diff_sides import AxisValueSide, DiffSide
 from covey.reports.tree import write_result
 from covey.reports.workers import WorkerSide, means_workers
@@ -21,6 +24,9 @@ from covey.store.run import Run, comparable_run, earlier_runs, recorded_results,
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.suite.template import NAME
+
+if TYPE_CHECKING:
+    from covey.reports.comparison import Comparison
 
 Source = Run | int | Path
 
@@ -40,21 +46,54 @@ def diff(
     Two texts such as "py=3.11" and "py=3.12" compare two values of an axis within `run`, by default the latest.
     """
     problems = checked_problems(None if fail_on is None else words(fail_on, "--fail-on"))
-    one = _value(before)
-    other = _value(after)
-    if one or other or run is not None:
-        if not (one and other and one[0] == other[0]):
-            raise InputError(
-                "to compare within one run, as --run does, give two values of one axis, such as: cc=gcc cc=tcc"
-            )
-        run = stored_run(run, state)
-        if means_workers(run, one[0]):
-            return compare(WorkerSide(run, one[1]), WorkerSide(run, other[1]), problems)
-        return compare(AxisValueSide(run, *one, other[1]), AxisValueSide(run, *other, other[1]), problems)
-    earlier, later, passed_over = default_sides(before, after, state)
-    found = compare(DiffSide(earlier), DiffSide(later), problems)
+    earlier, later, passed_over = _sides(before, after, run, state)
+    found = compare_verdicts(earlier, later, problems)
     found.passed_over = sorted(passed_over)
     return found
+
+
+def compare(
+    before: Source | None = None,
+    after: Source | None = None,
+    *,
+    metric: str = "seconds",
+    threshold: float | str = "2%",
+    maximize: bool = False,
+    over: Words = (),
+    exact: bool = False,
+    run: RunName | None = None,
+    state: Store = None,
+) -> Comparison:
+    """Compares a metric between two runs, or two values of an axis, which are given as for `diff`.
+
+    A task's samples are its turns under --repeat, and its values of the axes `over`.
+    """
+    from covey.reports.comparison import Rules, compare_sides
+
+    rules = Rules(scalars.share(threshold, Place("--threshold")), maximize, exact)
+    earlier, later, _ = _sides(before, after, run, state)
+    if isinstance(earlier, WorkerSide):
+        raise InputError("two workers do not run the same tasks; make an axis of them, and use it in `labels`")
+    return compare_sides(earlier, later, scalars.string(metric, Place("--metric")), words(over, "--over"), rules)
+
+
+def _sides(
+    before: Source | None, after: Source | None, run: RunName | None, state: Store
+) -> tuple[DiffSide, DiffSide, list[int]]:
+    """Returns what a user means to compare, with the runs that were passed over in choosing it."""
+    one = _value(before)
+    other = _value(after)
+    if not (one or other or run is not None):
+        earlier, later, passed_over = default_sides(before, after, state)
+        return DiffSide(earlier), DiffSide(later), passed_over
+    if not (one and other and one[0] == other[0]):
+        raise InputError(
+            "to compare within one run, as --run does, give two values of one axis, such as: cc=gcc cc=tcc"
+        )
+    run = stored_run(run, state)
+    if means_workers(run, one[0]):
+        return WorkerSide(run, one[1]), WorkerSide(run, other[1]), []
+    return AxisValueSide(run, *one, other[1]), AxisValueSide(run, *other, other[1]), []
 
 
 def default_sides(before: Source | None, after: Source | None, state: Store) -> tuple[Run | str, Run | str, list[int]]:

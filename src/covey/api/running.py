@@ -74,11 +74,14 @@ def run(
     control: Control | None = None,
     name: str | None = None,
     timings: RunName | Path | None = None,
+    sample: int | None = None,
+    seed: int | None = None,
+    run: RunName | None = None,
 ) -> Run:
     """Runs the selected tasks, and returns once all have ended and none of their processes is left.
 
     The arguments are those of `covey run`: `select` is -s, `tasks` is -t, `match` is -k and `cache_all` is --cache.
-    Without a suite it runs the covey.toml here, or with `resume` or `failed` that of the last run.
+    Without a suite it runs the covey.toml here, or with `resume` or `failed` that of the last run, or of `run`.
     """
     given = cast(RunArguments, {key: value for key, value in locals().items() if key in RunArguments.__annotations__})
     if server := server_at(on):
@@ -132,7 +135,7 @@ def run_checked(
     folder = state_folder(checked.store)
     with spec.environment():
         plan = Plan(checked.suite, request.selection, request.forced, checked.ids)
-        request.shard_basis = plan.shard_basis
+        plan.describe_in(request)
         with backend_factory(spec, config, plan, folder, wait=checked.options.wait, ship=ship) as factory:
             setup = CoordinatorConfig(factory, checked.options, control or Control(), on_event)
             database = Database(folder, create=True)
@@ -157,11 +160,15 @@ def list_tasks(
     match: Words = (),
     shard: tuple[int, int] | None = None,
     timings: RunName | Path | None = None,
+    sample: int | None = None,
+    seed: int | None = None,
 ) -> Iterator[str]:
     """Returns the ids of the tasks that `run` would run, with the tests that their runners list."""
     suite = suite if isinstance(suite, Suite) else load(suite)
     store = state_folder(None, suite.root)
-    plan = Plan(suite, selection_of(select, tasks, match, shard, timings=timings, state=store), {})
+    plan = Plan(
+        suite, selection_of(select, tasks, match, shard, timings=timings, state=store, sample=sample, seed=seed), {}
+    )
     return ids_of(plan, store, warnings.warn)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Unpack, overload
 from urllib.parse import quote
 
 from covey.acceptance import Accepted
-from covey.api import accepting, bisecting, control, devices, reading, stored, submitting, workers
+from covey.api import accepting, bisecting, control, devices, following, reading, stored, submitting, workers
 from covey.api.arguments import Path, RunName, Words, stored_run
 from covey.client.runs import ServerClient, ServerRun
 from covey.client.submit import watch_run
@@ -20,9 +20,11 @@ from covey.model.control import Status
 from covey.model.device import DeviceStatus
 from covey.model.events import Listener
 from covey.model.history import FlakyTable, History
+from covey.model.result import Result
 from covey.model.text import escape_surrogates
 from covey.model.worker import Inspection
 from covey.protocol import http
+from covey.reports.comparison import Comparison
 from covey.reports.diff import Diff
 from covey.store.maintenance import Cleaned
 from covey.store.run import Run
@@ -97,6 +99,16 @@ class Server:
     def status(self, run: RunName | None = None, *, match: Words = (), most: int = 1000) -> Status:
         return control.status(_number(run), match=match, most=most, state=self._client)
 
+    def tail(
+        self,
+        id: str,
+        on_output: Callable[[following.Stream, bytes], object],
+        *,
+        run: RunName | None = None,
+        rank: int = 0,
+    ) -> Result:
+        return following.tail(id, on_output, run=_number(run), rank=rank, state=self._client)
+
     def pause(self, run: RunName | None = None, *, match: Words = ()) -> Status:
         return control.pause(_number(run), match=match, state=self._client)
 
@@ -116,6 +128,11 @@ class Server:
     ) -> Diff:
         sides = (self.open_run(side) if isinstance(side, ServerRun) else side for side in (before, after))
         return reading.diff(*sides, run=_number(run), state=self._client, fail_on=fail_on)
+
+    def compare(
+        self, before: reading.Source | None = None, after: reading.Source | None = None, **options: Any
+    ) -> Comparison:
+        return reading.compare(before, after, state=self._client, **options)
 
     def history(self, id: str) -> History:
         return reading.history(id, state=self._client)

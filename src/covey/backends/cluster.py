@@ -48,6 +48,8 @@ class ClusterBackend:
         if isinstance(order, StartTask):
             for file in (file for files in order.needed.values() for file in files if file.digest):
                 self._manager.sources[file.digest] = blob_path(self._config.store, file.digest)
+            if order.checkpoint and (packed := order.checkpoint.packed):
+                self._manager.sources[packed.digest] = packed.path
             if connection.worker.gets_files:
                 try:
                     order = self._file_shipper().with_files(slot, order, connection.worker)

@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from msgspec import DecodeError, Struct, msgpack
@@ -15,13 +15,14 @@ from covey.backends.backend import BackendEvent, WorkerConnected, WorkerLost
 from covey.backends.transport import ConnectionClosed, DataReceived, Transport, TransportEvent, WorkersListed
 from covey.files.inputs import THIS_HOST, InputFileSystem, checkout_of
 from covey.files.transfers import FileTransfers
+from covey.model.attempt import FileEntry
 from covey.model.errors import DISK_FULL, RunError
 from covey.model.events import FilesMoved
 from covey.model.text import duration, to_text
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker, WorkerConfig
 from covey.protocol import worker as p
-from covey.protocol.slot import AttemptFinished, CancelTask
+from covey.protocol.slot import AttemptFinished, CancelTask, CheckpointCopied
 from covey.system.ipc import FrameDecoder, frame
 from covey.worker.host import folder_identity
 
@@ -31,6 +32,7 @@ _RECONNECT_DELAY = 1.0
 _MAX_RECONNECT_DELAY = 15.0
 _CLOSE_TIMEOUT = 8.0
 _MAX_CLOCK_SKEW = 1.0
+_ReplyWithFiles = AttemptFinished | CheckpointCopied
 _DECODER: msgpack.Decoder[p.FromAgent] = msgpack.Decoder(p.FromAgent)
 
 
@@ -103,7 +105,7 @@ class AgentConnection:
         self.deadline: float | None = None  # when it is to be given up, for `cause`
         self.cause = ""
         self.transfers = FileTransfers(store, self.send, sources.get, self._on_download_end)
-        self._held: list[tuple[AttemptFinished, set[str]]] = []  # each with the digests that it lacks
+        self._held: list[tuple[_ReplyWithFiles, set[str]]] = []  # each with the digests that it lacks
 
     def send(self, message: p.ToAgent) -> None:
         self.unsent.append(frame(message))
@@ -114,14 +116,26 @@ class AgentConnection:
             attempt.started += self.clock_offset
             for phase in attempt.phases:
                 phase.started += self.clock_offset
-        if attempt.files and (missing := self.transfers.fetch(attempt.files)):
-            self._held.append((finished, missing))
+        if attempt.files or finished.checkpoint or self._held:
+            self.emit_with_files(finished, attempt.files)
         else:
             self._emit(finished)
 
+    def emit_with_files(self, reply: _ReplyWithFiles, files: Sequence[FileEntry] = ()) -> None:
+        missing = self.transfers.fetch([*files, reply.checkpoint] if reply.checkpoint else files)
+        if isinstance(reply, AttemptFinished) and reply.attempt.verdict is not Verdict.PASS:
+            # A copy of its checkpoint that is on its way may be the latest.
+            missing.update(*(own for held, own in self._held if type(held) is CheckpointCopied and held.id == reply.id))
+        if missing:
+            self._held.append((reply, missing))
+        else:
+            self._release(reply)
+
     def on_cancel(self, cancel: CancelTask) -> None:
         for finished, _ in self._held:
-            if finished.id == cancel.id:
+            if isinstance(finished, AttemptFinished) and finished.id == cancel.id:
+                if finished.checkpoint and not cancel.at_once:  # it is worth the wait
+                    return
                 self._drop_files(finished, Verdict.CANCELLED, cancel.reason)
                 return
 
@@ -132,23 +146,31 @@ class AgentConnection:
         for finished, missing in [entry for entry in self._held if digest in entry[1]]:
             missing.remove(digest)
             if error:
-                self._drop_files(finished, Verdict.ERROR, f"cannot fetch {{out}} from the worker: {error.strerror}")
+                what = "{checkpoint}" if finished.checkpoint and finished.checkpoint.digest == digest else "{out}"
+                self._drop_files(finished, Verdict.ERROR, f"cannot fetch {what} from the worker: {error.strerror}")
             elif not missing:
                 self._release(finished)
 
-    def _drop_files(self, finished: AttemptFinished, verdict: Verdict, reason: str) -> None:
-        """Emits a held result without its files, and so with another verdict."""
-        attempt = finished.attempt
-        attempt.verdict = verdict
-        attempt.reason = reason
-        attempt.files = []
-        attempt.children = ""
-        self._release(finished)
+    def _drop_files(self, reply: _ReplyWithFiles, verdict: Verdict, reason: str) -> None:
+        """Emits a held reply without its files, and so a result with another verdict."""
+        if isinstance(reply, AttemptFinished):
+            attempt = reply.attempt
+            attempt.verdict = verdict
+            attempt.reason = reason
+            attempt.files = []
+            attempt.children = ""
+        else:
+            reply.problem = reason
+        self._release(reply, has_files=False)
         self.transfers.cancel_except({digest for _, missing in self._held for digest in missing})
 
-    def _release(self, finished: AttemptFinished) -> None:
-        self._held = [entry for entry in self._held if entry[0] is not finished]
-        self._emit(finished)
+    def _release(self, reply: _ReplyWithFiles, has_files: bool = True) -> None:
+        self._held = [entry for entry in self._held if entry[0] is not reply]
+        if reply.checkpoint:
+            self.send(p.DropBlob(reply.checkpoint.digest))
+        if not has_files:
+            reply.checkpoint = None
+        self._emit(reply)
 
 
 class ConnectionManager:
@@ -315,6 +337,8 @@ class ConnectionManager:
         match message:
             case p.Ping():
                 connection.send(message)
+            case CheckpointCopied():
+                connection.emit_with_files(message)
             case p.FetchChunk():
                 connection.transfers.on_fetch(message)
             case p.FileChunk():
@@ -368,7 +392,7 @@ class ConnectionManager:
         offset = time.time() - ready.time
         if abs(offset) > _MAX_CLOCK_SKEW:
             connection.clock_offset = offset
-        shares_store = ready.sees_store and not config.ship
+        shares_store = worker.shares_store = ready.sees_store and not config.ship
         connection.send(
             config.clean or p.OpenRun(worker.name, config.store, shares_store, config.users_folder, config.root)
         )

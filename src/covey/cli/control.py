@@ -1,4 +1,4 @@
-"""The commands that control a run from another terminal: `covey status`, `pause`, `unpause` and `stop`."""
+"""The commands that control a run from another terminal: `covey status`, `tail`, `pause`, `unpause` and `stop`."""
 
 import sys
 from collections import Counter
@@ -13,11 +13,12 @@ from covey.cli import options
 from covey.model.control import Status
 from covey.model.ids import readable_id
 from covey.model.text import count, duration
-from covey.reports.text import DIM, Palette, printable, wants_colour
+from covey.reports.text import DIM, Palette, output_lines, printable, shortened, wants_colour
 from covey.store.run import parent_counts
 from covey.worker.host import host_name
 
 _MAX_SHOWN = 100
+_MAX_LINE = 200
 
 _run_and_tasks = options.all_of(click.argument("run", required=False), options.match, options.store)
 
@@ -71,7 +72,7 @@ def stop_command(run: str | None, match: Sequence[str], state: Store, now: bool)
 @_run_and_tasks
 @click.option("-v", "--verbose", is_flag=True, help=f"List every task, not only the first {_MAX_SHOWN}.")
 def status_command(run: str | None, match: Sequence[str], state: Store, verbose: bool) -> None:
-    """Say what runs, and why each waiting task waits.
+    """Say what runs and how far it is, and why each waiting task waits.
 
     \b
     Example:
@@ -85,6 +86,9 @@ def status_command(run: str | None, match: Sequence[str], state: Store, verbose:
         since = "" if task.seconds is None else paint(f" ({duration(task.seconds)}{where})", DIM)
         why = f": {printable(task.why)}" if task.why else ""
         print(f"{task.state:<8} {printable(readable_id(task.id))}{since}{why}")
+        values = (f"{name} {'not finite' if value is None else f'{value:.6g}'}" for name, value in task.metrics.items())
+        for line in filter(None, (", ".join(values), *output_lines(task.last_line))):
+            print(f"{'':11}{paint(shortened(printable(line), _MAX_LINE), DIM)}")
     problem = getattr(stored, "problem", "")  # only a server's run has one
     if stored.state == "running" and problem:
         print(f"waiting: {printable(problem)}")
@@ -94,3 +98,33 @@ def status_command(run: str | None, match: Sequence[str], state: Store, verbose:
     to_go = f"; {status.unfinished:,} to go" if stored.state == "running" and not match else ""
     counts = Counter(stored.counts) - Counter(parent_counts(stored))
     print(f"Run {stored.number} {word}: {paint.counts(counts) or 'no result yet'}{to_go}")
+
+
+@click.command("tail")
+@click.argument("id")
+@click.option("--run", metavar="RUN", help="In this run. [default: the one that goes on, or the latest]")
+@click.option("--rank", type=int, default=0, metavar="N", help="This member of a gang. [default: 0]")
+@options.store
+def tail_command(id: str, run: str | None, rank: int, state: Store) -> int:
+    """Follow a task's output until it ends. The exit status is 0 only if it is then green.
+
+    \b
+    Example:
+      covey tail 'train[lr=0.1]'
+    """
+    from covey.api.following import tail
+    from covey.reports.detail import headline
+
+    paint = Palette(wants_colour(sys.stderr))
+
+    def write(stream: str, data: bytes) -> None:
+        if stream == "note":
+            print(paint(f"[covey: {printable(data)}]", DIM), file=sys.stderr, flush=True)
+        else:
+            target = sys.stdout if stream == "stdout" else sys.stderr
+            target.buffer.write(data)
+            target.buffer.flush()
+
+    result = tail(id, write, run=run, rank=rank, state=state)
+    print(headline(result, paint), file=sys.stderr)
+    return 1 if result.verdict.red else 0

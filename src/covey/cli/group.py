@@ -17,8 +17,11 @@ from covey.system.signals import STOP_SIGNALS
 from covey.version import __version__
 
 _SECTIONS = {
-    "Running": {"run": ["run", "list"], "control": ["status", "pause", "unpause", "stop"]},
-    "Results": {"show": ["show"], "results": ["report", "runs", "diff", "merge", "accept", "fetch", "rm", "clean"]},
+    "Running": {"run": ["run", "list"], "control": ["status", "tail", "pause", "unpause", "stop"]},
+    "Results": {
+        "show": ["show"],
+        "results": ["report", "runs", "diff", "compare", "merge", "accept", "fetch", "rm", "clean"],
+    },
     "Why it is red": {"why": ["history", "flaky", "bisect"]},
     "Setting up": {"init": ["init", "schema"], "completion": ["completion"]},
     "Clusters and devices": {

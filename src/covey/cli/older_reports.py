@@ -11,7 +11,7 @@ import stat
 from covey.files.report_files import holds_a_report
 
 _COMMANDS = ("run", "report", "watch", "merge", "diff")
-_OPTIONS = ("--junit", "--json", "--html", "--trace", "--markdown")
+_OPTIONS = ("--junit", "--json", "--html", "--trace", "--markdown", "--csv")
 
 
 class StaleReportGuard:

@@ -97,11 +97,13 @@ values_and_tasks = all_of(
 selection = all_of(
     click.argument("suite", required=False, type=click.Path(readable=False)),
     click.option("-a", "--axis", "axes", multiple=True, metavar="AXIS=VALUES",
-                 help="An axis for the command after --: a,b or '*.c' or 1..100 or @file or @-."),
+                 help="An axis for the command after --: a,b or '*.c' or 1..100 or 0..1..0.1 or @file or @-."),
     click.option("--tests", multiple=True, metavar="KIND=PATH",
                  help="The suite of ctest, gtest, pytest, lit or cargo there. Words after -- go to it."),
     values_and_tasks,
     match,
+    click.option("--sample", type=int, metavar="N", help="Only N combinations of the axes, drawn at random."),
+    click.option("--seed", type=int, metavar="N", help="Which ones --sample draws. [default: 0]"),
     click.option("--shard", metavar="I/N", callback=_parse_shard, help="Only every Nth task, from the Ith."),
     click.option("--timings", metavar="FILE|RUN", help="Balance the shards by the times in this --json file or run."),
 )  # fmt: skip
@@ -135,9 +137,14 @@ naming = all_of(
 fail_on = click.option("--fail-on", multiple=True, metavar="CHANGE,...", callback=split_commas,
                        help="The changes that give exit status 1, such as newly-red,added-red.")  # fmt: skip
 
+threshold = click.option(
+    "--threshold", default="2%", show_default=True, metavar="PERCENT", help="The least change of a metric that counts."
+)
+
 reports = all_of(
     click.option("--junit", multiple=True, metavar="FILE", help="Write JUnit XML."),
     click.option("--json", multiple=True, metavar="FILE", help="Write JSON Lines; - is standard output."),
+    click.option("--csv", multiple=True, metavar="FILE", help="Write a table of the tasks, their values and metrics."),
     click.option("--html", multiple=True, metavar="FILE",
                  help="Write a page with the matrix, failures, metrics and timeline."),
     click.option("--trace", multiple=True, metavar="FILE", help="Write a trace for Perfetto."),

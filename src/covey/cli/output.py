@@ -6,7 +6,7 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 import covey
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from covey.reports.diff import Diff
     from covey.reports.diff_sides import DiffSide
 
-_KINDS = ("junit", "json", "html", "trace", "markdown")
+_KINDS = ("junit", "json", "html", "trace", "markdown", "csv")
 
 
 class ReportOutput:
@@ -52,8 +52,8 @@ class ReportOutput:
         self.stream: TextIO = sys.stderr if any(path in STANDARD_OUTPUT for path in paths) else sys.stdout
         self.paint = Palette(wants_colour(self.stream))
 
-    def load_baseline(self, state: Store, judged: Callable[[], Run | None] | None = None) -> None:
-        """Reads the baseline before a new run could remove it. `judged` gives the run to report on, if that exists."""
+    def load_baseline(self, state: Store, judged: Run | None = None) -> None:
+        """Reads the baseline before a new run could remove it. `judged` is the run to report on, if that exists."""
         if self._baseline_name is None:
             if self._fail_on:
                 raise InputError("--fail-on chooses among the changes from a baseline; add --baseline FILE")
@@ -63,9 +63,8 @@ class ReportOutput:
         from covey.reports.json_reading import is_empty_file
 
         self._fail_on = list(checked_problems(self._fail_on or None))
-        own = judged() if judged else None
-        source = run_or_file(self._baseline_name, state, is_baseline=True, judged=own)
-        if own and isinstance(source, Run) and source.number == own.number:
+        source = run_or_file(self._baseline_name, state, is_baseline=True, judged=judged)
+        if judged and isinstance(source, Run) and source.number == judged.number:
             raise InputError(f"--baseline {self._baseline_name} is the run that is to be judged; name an earlier one")
         if is_empty_file(source):
             print(printable(f"warning: the baseline {source} is empty, so any red task fails"), file=sys.stderr)

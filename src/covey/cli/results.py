@@ -1,4 +1,4 @@
-"""The commands on stored runs: `covey report`, `runs`, `diff`, `merge`, `accept`, `fetch`, `rm` and `clean`."""
+"""The commands on stored runs: `report`, `runs`, `diff`, `compare`, `merge`, `accept`, `fetch`, `rm` and `clean`."""
 
 import os
 import sys
@@ -27,8 +27,12 @@ from covey.store.run import Run, notable_results, parent_counts
 
 @click.command("report")
 @click.argument("number", metavar="[RUN]", required=False)
-@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric, and name the best task.")
-@click.option("--by", multiple=True, metavar="AXIS,...", callback=options.split_commas, help="Its axes, or `worker`.")
+@click.option(
+    "--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric. The first names the best row."
+)
+@click.option(
+    "--by", multiple=True, metavar="AXIS,...", callback=options.split_commas, help="Axes, fields or `worker`."
+)
 @click.option("--top", type=click.IntRange(1), metavar="N", help="Only its N best rows, the best first.")
 @click.option("--maximize", is_flag=True, help="The highest value is the best, not the lowest.")
 @click.option("--known", is_flag=True, help="Just print what failed, as a list of known failures, and exit with 0.")
@@ -58,7 +62,7 @@ def report_command(
     if (by not in ([], ["worker"]) or top or maximize) and not metrics:
         raise InputError("--by, --top and --maximize are about a metric; add --metric NAME")
     run = open_run(number, state=state)
-    output.load_baseline(state, lambda: run)
+    output.load_baseline(state, run)
     if known:
         if metrics or timing or by or output.first_option():
             raise InputError("--known prints nothing else; ask for the other report apart")
@@ -71,9 +75,11 @@ def report_command(
 
         tables = [timing_lines(timing_of(run), output.paint)] if timing else []
         tables += [worker_lines(run, output.paint)] if by and not metrics else []
-        for metric in dict.fromkeys(metrics):
-            found = metric_table(run, metric, by=by, maximize=maximize, top=top)
-            tables.append(metric_lines(found, maximize, output.paint))
+        if metrics:
+            first, *others = dict.fromkeys(metrics)
+            found = [metric_table(run, first, by=by, maximize=maximize, top=top)]
+            found += [metric_table(run, metric, by=by) for metric in others]
+            tables.append(metric_lines(found, maximize, top is not None, output.paint))
         output.show("\n\n".join(map("\n".join, tables)))
         return output.finish(run, has_summary=False)
     return _report(run, output, is_latest=number is None)
@@ -190,6 +196,47 @@ def diff_command(
         write_diff_json(found, json)
     stream = sys.stderr if json in STANDARD_OUTPUT else sys.stdout
     print("\n".join(diff_lines(found, Palette(wants_colour(stream)), verbose)), file=stream)
+    return 0 if found.ok else 1
+
+
+@click.command("compare")
+@click.argument("before", metavar="[A", required=False)
+@click.argument("after", metavar="[B]]", required=False)
+@click.option(
+    "--metric",
+    default="seconds",
+    show_default=True,
+    metavar="NAME",
+    help="A metric, or seconds, cpu_seconds or peak_memory.",
+)
+@options.threshold
+@click.option("--maximize", is_flag=True, help="A higher value is better, not a lower one.")
+@click.option(
+    "--over",
+    multiple=True,
+    metavar="AXIS,...",
+    callback=options.split_commas,
+    help="Take this axis's values for samples, as of a seed.",
+)
+@click.option("--exact", is_flag=True, help="The metric has no noise, as a size has none, so one sample is enough.")
+@click.option("--run", metavar="RUN", help="With AXIS=VALUE: in this run. [default: the latest]")
+@click.option("-v", "--verbose", is_flag=True, help="List every cell.")
+@options.store
+def compare_command(verbose: bool, **arguments: Any) -> int:
+    """Say whether B is faster or slower than A: runs, --json files, or two values of an axis.
+
+    The samples are the turns of `covey run --repeat N`. The exit status is 1 if a task is worse in B, or fails there.
+
+    \b
+    Examples:
+      covey compare opt=O2 opt=O3 --metric ms
+      covey compare main.jsonl --threshold 5%
+    """
+    from covey.api.reading import compare
+    from covey.reports.comparison import comparison_lines
+
+    found = compare(**arguments)
+    print("\n".join(comparison_lines(found, Palette(wants_colour(sys.stdout)), verbose)))
     return 0 if found.ok else 1
 
 

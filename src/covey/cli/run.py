@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from covey.api import running
 from covey.api.arguments import Store, selection_of, server_at, state_folder, stored_run
-from covey.api.options import last_run_of
+from covey.api.options import earlier_run
 from covey.cli import options
 from covey.cli.group import DeferredSignals
 from covey.cli.output import ReportOutput
@@ -21,7 +23,7 @@ from covey.model.events import Event, Listener, RunStarted
 from covey.reports.live import ProgressDisplay
 from covey.reports.text import printable
 from covey.store.liveness import hold_for_reports
-from covey.store.run import Run
+from covey.store.run import Run, request_of
 from covey.suite.plan import Plan
 from covey.suite.suite import SUITE_FILE, Suite, load
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 @click.option("-j", "--jobs", type=int, metavar="N", help="Tasks at once on a worker. [default: its cores]")
 @click.option("--resume", is_flag=True, help="Go on with the last run, after any kind of end.")
 @click.option("--failed", is_flag=True, help="Run what was red in the last run.")
+@click.option("--run", metavar="RUN", help="With --resume or --failed: this run, not the last.")
 @click.option("--repeat", type=int, metavar="N", help="Run each selected task N times, to find flaky ones.")
 @click.option("--cache", "cache_all", is_flag=True, help="Reuse each result whose task has read nothing that changed.")
 @click.option("--verify-cache", is_flag=True, help="As --cache, but run each hit too, and fail if one differs.")
@@ -75,16 +78,35 @@ def run_command(
     )
     if inputs and command is None and not tests:
         raise InputError("--input is for a command after --; in a suite, give the task `inputs`")
-    loaded = None if is_last_runs else _suite(suite, axes, tests, command, arguments["shard"] is not None, inputs)
+    loaded = None if is_last_runs else _suite(suite, axes, tests, command, _needs_fixed_order(arguments), inputs)
     server = server_at(arguments["on"])
     state = server or state_folder(arguments["state"], loaded.root if loaded else ".")
-    output.load_baseline(state, (lambda: last_run_of(loaded, state)) if arguments["resume"] else None)
+    resumed = earlier_run(loaded, state, arguments["run"]) if arguments["resume"] else None
+    output.load_baseline(state, resumed)
+    if resumed and not server and click.get_current_context().get_parameter_source("on") is ParameterSource.DEFAULT:
+        _offer_workers_of(resumed, arguments)
     naming = {key: arguments.pop(key) for key in ("description", "priority")}
     if server:
         return _run_on_server(server, loaded, output, detach, arguments | naming)
     if given := [name for name, value in {**naming, "detach": detach or None}.items() if value is not None]:
         raise InputError(f"--{given[0]} is for a run on a server; add --on URL")
     return followed(lambda on_event: running.run(loaded, on_event=on_event, **arguments), output, state)
+
+
+def _offer_workers_of(resumed: Run, arguments: dict[str, Any]) -> None:
+    """Asks whether a run is to go on where it ran before, and if so adds those options. It asks only on a terminal."""
+    request = request_of(resumed)
+    if "--on" not in request.placement or resumed.state == "running":
+        return
+    was = printable(f"Run {resumed.number} ran with {shlex.join(request.placement)}")
+    if request.launcher or not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        launcher = f", under {printable(shlex.join(request.launcher))}" if request.launcher else ""
+        print(f"note: {was}{launcher}; without --on it goes on here", file=sys.stderr)
+    elif click.confirm(f"{was}. Go on there?", default=True, err=True):
+        context = click.get_current_context()
+        for name, value in run_command.make_context("run", list(request.placement)).params.items():
+            if name in arguments and context.get_parameter_source(name) is ParameterSource.DEFAULT:
+                arguments[name] = value
 
 
 def _run_on_server(
@@ -160,7 +182,7 @@ def list_command(
     """
     if axes and command is None:
         command = ["true"]
-    loaded = _suite(suite, axes, tests, command, sharded=arguments["shard"] is not None)
+    loaded = _suite(suite, axes, tests, command, _needs_fixed_order(arguments))
     store = state_folder(state, loaded.root)
     plan = Plan(loaded, selection_of(**arguments, state=store), {})
     warnings: list[str] = []
@@ -171,12 +193,16 @@ def list_command(
         print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
+def _needs_fixed_order(arguments: dict[str, Any]) -> bool:
+    return arguments["shard"] is not None or arguments["sample"] is not None
+
+
 def _suite(
     path: str | None,
     axes: Sequence[str],
     tests: Sequence[str],
     command: list[str] | None,
-    sharded: bool,
+    sort: bool,
     inputs: Sequence[str] = (),
 ) -> Suite:
     if tests:
@@ -186,14 +212,16 @@ def _suite(
             raise InputError("--tests stands in place of a suite and of -a; for a matrix, give a suite's task `tests`")
         return tests_suite(tests, command or (), inputs)
     if command is not None:
-        from covey.suite.ad_hoc import ad_hoc_suite
+        from covey.suite.ad_hoc import ad_hoc_suite, doubts_about
 
         if path is not None:
             hint = "quote a glob in -a, so that the shell leaves it alone" if axes else "give a suite or a command"
             raise InputError(f"{path} stands before --, where nothing but options may; {hint}")
         if not command:
             raise InputError("there is no command after --")
-        return ad_hoc_suite(axes, command, sharded, inputs)
+        for warning in doubts_about(axes):
+            print(f"warning: {printable(warning)}", file=sys.stderr)
+        return ad_hoc_suite(axes, command, sort, inputs)
     if axes:
         raise InputError("-a needs a command after --; to choose values of a suite's axis, use -s")
     if path is None and not os.path.exists(SUITE_FILE):

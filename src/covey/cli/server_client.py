@@ -72,7 +72,7 @@ def watch_command(run: str | None, on: str | None, **reports: Any) -> int:
     output = ReportOutput(reports)
     client = ServerClient(on or latest_url())
     watched = Server(client).open_run(run)
-    output.load_baseline(client, lambda: watched)
+    output.load_baseline(client, watched)
     watch = functools.partial(watch_run, client, watched, control=None)
     return followed(watch, output, client, defers_signals=False)
 

@@ -18,7 +18,9 @@ from covey.reports.text import BOLD, Palette, printable, shortened, wants_colour
 
 @click.command("history")
 @click.argument("id")
-@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Add a column for this metric.")
+@click.option(
+    "--metric", "metrics", multiple=True, metavar="NAME", help="Add this metric, or `seconds`, and mark its steps."
+)
 @click.option("-v", "--verbose", is_flag=True, help="List every run, not only the latest.")
 @options.store
 def history_command(id: str, metrics: Sequence[str], verbose: bool, state: Store) -> None:
@@ -56,6 +58,8 @@ def flaky_command(known: bool, last: int | None, verbose: bool, state: Store) ->
 @click.option("--good", metavar="REV", help="A commit at which it passes. [default: its last pass in the history]")
 @click.option("--bad", metavar="REV", default="HEAD", show_default=True, help="A commit at which it fails.")
 @click.option("--newly-red", is_flag=True, help="In place of an id: all that is newly red in `covey diff`.")
+@click.option("--metric", metavar="NAME", help="Find the commit that has changed this metric, or `seconds`.")
+@options.threshold
 @click.option("--suite", metavar="FILE", help="The suite. [default: that of the task's last run, or covey.toml]")
 @click.option(
     "--with", "with_files", multiple=True, metavar="PATH", help="Give every commit this file or folder of yours."
@@ -75,6 +79,7 @@ def bisect_command(**arguments: Any) -> int:
     Examples:
       covey bisect 'exec[cc=tcc,prog=tests/a.c]'
       covey bisect --newly-red
+      covey bisect 'bench[kernel=fft]' --metric ms
     """
     from covey.api.bisecting import bisect
 

@@ -54,7 +54,8 @@ def make_bundle(
     document, place = document_of(suite)
     text = json.dumps([suite.root, place.file, place.text, _tagged(document), {"table": [*answers.items()]}])
     source = replace(request.source, path=request.source.path or os.fsencode(suite.root), is_uploaded=True)
-    request = replace(request, source=source, shard_basis=plan.shard_basis)
+    request = replace(request, source=source)
+    plan.describe_in(request)
     return SuiteBundle(request, ids, options, users_folder=os.getcwdb(), suite=text.encode()), plan
 
 

@@ -13,6 +13,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from msgspec.structs import asdict
+
 from covey.client.connection import RETRY_FOR, HttpConnection
 from covey.files.blobs import damaged_content, verify_content
 from covey.model.control import DEFAULT_STOP_REASON, ControlRequest, Status
@@ -65,7 +67,12 @@ class ServerRun(Run):
         self.slots = summary.slots
         self.counts = Counter(summary.counts)
         self._origin = ResultOrigin(
-            client.url, info.number, functools.lru_cache(8)(self._read), lazy_request(self), self._download
+            client.url,
+            info.number,
+            functools.lru_cache(8)(self._read),
+            lazy_request(self),
+            self._download,
+            lambda: self._matrix,
         )
 
     def _packed(self, column: str) -> bytes:
@@ -188,6 +195,9 @@ class ServerClient(HttpConnection):
         path = f"/runs/{number}/{request.action}"
         if request.action == "status":
             return self.get(path, Status, match=request.patterns, most=min(request.most, 100_000))
+        if request.action == "tail":
+            since = asdict(request.since) if request.since else {}
+            return self.get(path, Status, id=request.patterns[0], rank=request.rank, **since)
         reason = "" if request.reason == DEFAULT_STOP_REASON else request.reason[:200]
         body = http.ControlArguments(request.patterns, request.at_once, reason)
         return self.send("POST", path, body, Status, retry_for=retry_for)

@@ -15,13 +15,15 @@ from covey.coordinator.results import ResultRecorder
 from covey.coordinator.workers import WorkerRegistry
 from covey.model.attempt import Attempt, error_attempt
 from covey.model.events import AttemptStarted, Event
+from covey.model.gang import GANG_PREFIX
 from covey.model.ids import root_id
-from covey.model.task import WORK
+from covey.model.task import CHECKPOINT, WORK
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import (
     AttemptFinished,
     CancelTask,
+    CheckpointCopied,
     PauseTask,
     PreloadRunner,
     ReadsChecked,
@@ -33,6 +35,7 @@ from covey.scheduler import messages as m
 from covey.system.walk import StoppableWalks, WalkStopped
 
 if TYPE_CHECKING:
+    from covey.coordinator.checkpoints import CheckpointKeeper
     from covey.coordinator.lingering import AwayWorker, LingerTracker
     from covey.coordinator.look_ups import LookUps
     from covey.gang.attempt import GangFinished, GangTracker
@@ -77,6 +80,7 @@ class AttemptTracker:
         interface: str,
         handle: Callable[[m.SchedulerEvent], None],
         emit: Callable[[Event], None],
+        warn: Callable[[str], object],
         has_needs: Callable[[int], bool],
         is_cluster: bool,
         lingering: LingerTracker | None,
@@ -92,6 +96,7 @@ class AttemptTracker:
         self._interface = interface
         self._handle = handle
         self._emit = emit
+        self._warn = warn
         self._clock = RunClock()
         self.started_at: dict[int, float] = {}  # for each task that has started, by position
         self.local_events: deque[_LocalEvent] = deque()
@@ -106,6 +111,7 @@ class AttemptTracker:
 
             self.look_ups = look_ups.LookUps(recorder.cache, registry, start_again=self.start, end_listing=handle)
         self._gangs: GangTracker | None = None
+        self.checkpoints: CheckpointKeeper | None = None
 
     def start(self, start: m.StartAttempt, waits: int = 0) -> None:
         # Neither half a gang nor a part of a batch could be returned.
@@ -145,6 +151,12 @@ class AttemptTracker:
 
     def handle(self, event: BackendEvent) -> bool:
         """Handles an event if it is about one of these attempts, and says whether it was."""
+        if self.checkpoints:
+            if isinstance(event, CheckpointCopied):
+                self.checkpoints.on_copied(event)
+                return True
+            if isinstance(event, AttemptFinished):
+                self.checkpoints.on_packed(event.id, event.attempt.slot, event.checkpoint)
         if self._gangs and self._gangs.handle(event):
             return True
         if type(event) is AttemptFinished and (start := self._queues[event.attempt.slot].pop(event.id, None)):
@@ -220,7 +232,7 @@ class AttemptTracker:
             order.empties_work = recorder.outputs.work.are_emptied and is_sole_owner
         if task.command.late:
             order.setups = recorder.outputs.work.setups(self._worker_of(start.slot))
-        if task.command.needs and not start.joins_batch:
+        if (task.command.needs or task.command.gathers) and not start.joins_batch:
             order.needed = recorder.outputs.needed_by(task)
         if recorder.tracker.is_in_use and self._has_needs(start.position):
             recorder.tracker.files.before_task_with_needs()
@@ -240,9 +252,19 @@ class AttemptTracker:
         if start.members:
             self._gang_tracker().start(start, order)
         else:
-            self._backend.send(start.slot, order)
+            self._send_to_slot(start.slot, order)
         if len(queue) <= 1:
             self._on_started(start)
+
+    def _send_to_slot(self, slot: int, order: WorkerOrder) -> None:
+        """Sends an order for a plain task, or for a gang's member."""
+        if type(order) is StartTask and CHECKPOINT in order.task.command.late:
+            self.checkpoints = keeper = self._recorder.checkpoint_keeper(self._backend.send, self._warn)
+            is_first_rank = order.gang_values.get(f"{GANG_PREFIX}rank", b"0") == b"0"
+            gang = self._gangs and self._gangs.by_id.get(order.task.id)
+            is_direct = all(worker.shares_store for worker in (gang.workers if gang else [self._worker_of(slot)]))
+            order.checkpoint = keeper.for_attempt(order.task, slot, is_direct, is_first_rank)
+        self._backend.send(slot, order)
 
     def _is_left_to_cache(self, look_ups: LookUps, start: m.StartAttempt, order: StartTask, waits: int) -> bool:
         """Looks a task up, and says whether it is a hit or that is yet to be seen."""
@@ -256,7 +278,7 @@ class AttemptTracker:
         if not self._gangs:
             from covey.gang.attempt import GangTracker
 
-            self._gangs = GangTracker(self._backend.send, self._worker_of, self._interface, self.local_events.append)
+            self._gangs = GangTracker(self._send_to_slot, self._worker_of, self._interface, self.local_events.append)
         return self._gangs
 
     def _on_started(self, start: m.StartAttempt) -> None:
@@ -269,6 +291,8 @@ class AttemptTracker:
         had_prefetched = bool(queue)
         self.started_at.pop(start.position, None)
         self._clock.correct(finished.attempt)
+        if self.checkpoints:
+            self.checkpoints.on_attempt_ended(start.task, finished.attempt)
         if finished.is_adopted:  # the read sets that it refers to may have gone to an earlier coordinator
             finished.attempt.reads = ""
             finished.host_parts = None

@@ -9,10 +9,10 @@ from covey.coordinator.cache_keys import CacheKey
 from covey.coordinator.children import ChildTasks, NeededOutputs
 from covey.files.inputs import Uncacheable
 from covey.model.attempt import Attempt, KeyParts
-from covey.model.ids import readable_id
+from covey.model.ids import readable_id, task_name
 from covey.model.matrix import GroupMemo, NeedGroup, groups_of
 from covey.model.reads import Effects
-from covey.model.task import Task
+from covey.model.task import CHECKPOINT, Task
 from covey.model.text import to_bytes
 from covey.model.worker import Worker
 from covey.scheduler.tasks import TaskTable
@@ -49,9 +49,13 @@ class TaskDependencies:
         """Returns the parts of a task's key that are not in the task or its files. Raises Uncacheable."""
         parts = {_EFFECTS_PART: b"%d" % self.effects_of(task)} if is_observed else {}
         command = task.command
+        if CHECKPOINT in command.late:
+            raise Uncacheable("it has a {checkpoint}, through which it may depend on earlier attempts")
         if command.late:
             for name, files in self._outputs.needed_by(task).items():
-                parts[f"{{needs.{name}}}"] = hashlib.sha256(msgpack.encode(files)).digest()
+                parts[f"{{needs.{name}}}" if name in command.needs else name] = hashlib.sha256(
+                    msgpack.encode(files)
+                ).digest()
             versions = self._outputs.work.setup_versions
             parts |= {f"[{name}]": versions[name] for name in command.late if name in versions}
             if "cpus" in command.late and not task.test:
@@ -67,6 +71,8 @@ class TaskDependencies:
     def _plain_needs(self, needs: Sequence[int], task: Task) -> KeyParts:
         """Returns a part for the needs whose {out} it does not name, since it may use whatever else they have made."""
         named = set(task.command.needs.values())
+        if task.command.gathers:
+            named.update(id for id in map(self._table.id, needs) if task_name(id) in task.command.gathers)
         identities = [self._without(group, named) if named else self._of_group(group) for group in groups_of(needs)]
         return {"a task that it needs": hashlib.sha256(b"".join(identities)).digest()} if any(identities) else {}
 

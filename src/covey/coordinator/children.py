@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -23,17 +24,25 @@ from covey.store.run import Run, folder_of
 from covey.suite.files import MAX_TASKS
 from covey.suite.plan import Plan
 
+if TYPE_CHECKING:
+    from covey.coordinator.gathering import GatheredResults
+
 PARENTS_FILES = "its parent's files"
 
 
 class NeededOutputs:
     """The files of {out} of each task that another may name as {needs.NAME}, also from before a resume."""
 
-    def __init__(self, plan: Plan, resumed: Run | None, work: WorkFolders) -> None:
+    def __init__(self, plan: Plan, resumed: Run | None, work: WorkFolders, store: str) -> None:
         self._plan = plan
         self.work = work
         self._resumed = resumed
         self.files: dict[str, list[FileEntry]] = {}  # by id
+        self.gathered: GatheredResults | None = None
+        if plan.gathered:
+            from covey.coordinator import gathering
+
+            self.gathered = gathering.GatheredResults(plan, resumed, to_bytes(store))
 
     def on_last_attempt(self, task: Task, event: AttemptEnded) -> None:
         is_child = task.id != root_id(task.id)
@@ -41,7 +50,9 @@ class NeededOutputs:
             self.files[task.id] = event.attempt.files
 
     def needed_by(self, task: Task) -> dict[str, list[FileEntry]]:
-        return {name: self._files_of(id) for name, id in task.command.needs.items()}
+        """Returns the files of each {needs.NAME} by that name, and of each {gather.NAME} by the whole placeholder."""
+        files = {name: self._files_of(id) for name, id in task.command.needs.items()}
+        return files | self.gathered.files_for(task) if self.gathered and task.command.gathers else files
 
     def _files_of(self, id: str) -> list[FileEntry]:
         if id not in self.files and self._resumed:

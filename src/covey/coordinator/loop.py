@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
@@ -20,6 +21,7 @@ from covey.model.device import DeviceState
 from covey.model.events import DeviceChanged, FilesMoved, Listener, TasksWaiting
 from covey.model.request import RunOptions
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
+from covey.protocol.slot import TaskPeeked
 from covey.protocol.worker import DeviceUpdate, GpusAwaited, WorkerWarning
 from covey.scheduler import messages as m
 from covey.scheduler.placement import BATCH
@@ -29,6 +31,7 @@ from covey.suite.plan import Plan
 
 if TYPE_CHECKING:
     from covey.coordinator.lingering import LingerTracker
+    from covey.coordinator.requests import ControlHandler
 
 _LOOK_UP_INTERVAL = 0.005
 _PUBLIC_DEVICE_STATES = {
@@ -89,6 +92,7 @@ class Coordinator:
             setup.options.interface,
             handle=self._handle,
             emit=publisher.emit,
+            warn=publisher.warn,
             has_needs=lambda position: position in scheduler.table.children or bool(scheduler.table.needs(position)),
             is_cluster=setup.backend.is_cluster,
             lingering=lingering,
@@ -98,6 +102,7 @@ class Coordinator:
         )
         self._will_be_resumed = False  # by the server, so that attempts cut short now are neither stored nor reported
         self._end: m.EndRun | None = None
+        self._requests: ControlHandler | None = None
 
     def wait_for_workers(self, seconds: float) -> None:
         """Waits for the workers that are there, so that the first to answer does not get all the long tasks."""
@@ -112,15 +117,18 @@ class Coordinator:
         attempts = self._attempts
         look_ups = attempts.look_ups
 
-        def answer(request: bytes) -> bytes:
+        def answer(request: bytes, send: Callable[[bytes], object]) -> None:
             from covey.coordinator.requests import ControlHandler
 
-            handler = ControlHandler(number, plan, scheduler, attempts.started_at, self._handle)
-            return b"" if self._end else handler.answer(request)
+            self._requests = self._requests or ControlHandler(number, plan, scheduler, attempts, self._handle)
+            if self._end:
+                send(b"")
+            else:
+                self._requests.answer(request, send)
 
         if self._server:
             for request in self._server.pending_requests():
-                answer(request)
+                answer(request, lambda _: None)
         self._apply_control_events()
         work = self._recorder.outputs.work
         if plan.uses_work and not work.try_lock():
@@ -160,8 +168,14 @@ class Coordinator:
                 if scheduler.table.is_work_locked and work.try_lock():
                     self._handle(m.WorkLocked(False))
                 answer_requests(run_folder, answer)
+                if self._requests:
+                    self._requests.send_replies()
+                if attempts.checkpoints:
+                    attempts.checkpoints.ask_for_copies()
             if self._recorder.writer.failure:
                 raise self._recorder.writer.failure
+        if self._requests:
+            self._requests.send_replies(is_over=True)
         wait_until_answers_are_read(run_folder)
         return self._end.stop_reason
 
@@ -215,6 +229,9 @@ class Coordinator:
                 self._publisher.emit(event)
             case GpusAwaited():
                 self._publisher.emit(TasksWaiting("a task with `gpus`", f"another run has those of {event.worker}", 0))
+            case TaskPeeked():
+                if self._requests:
+                    self._requests.on_peeked(event)
             case WorkerWarning():
                 self._publisher.warn(event.text)
             case _:

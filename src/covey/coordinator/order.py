@@ -4,14 +4,17 @@ import array
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from covey.model.ids import root_id, task_name, with_turn
-from covey.model.matrix import LARGE_GROUP, NeedGroup, groups_of
+from covey.model.matrix import LARGE_GROUP, NeedGroup, groups_of, samples
 from covey.store.last_results import LastResults
 from covey.suite.plan import Plan
 
 _MAX_RANKED = 50_000
+_MAX_SIDES = 8
+_MAX_GROUP = 32
+_TURNS_ON_ONE_WORKER = 30  # further ones may use another, so that a search for a rare failure has all workers
 _MAX_EDGES = 2_000_000
 _NO_GROUP = 0
 
@@ -52,6 +55,32 @@ def _turn_by_turn(plan: Plan, order: Iterator[int]) -> Iterator[int]:
             yield position
     for turn in range(1, turns):
         yield from (position + turn for position in first_turns)
+
+
+def compared_groups(plan: Plan) -> Callable[[int], Hashable]:
+    """Returns a function that gives the same for the repeated tasks that `covey compare` may set side by side.
+
+    Which axis will be compared is not known yet, but it is likely to be a short one.
+    """
+    short_axes: dict[str, set[str]] = {}
+    for name in plan.repeated:
+        values: dict[str, set[str]] = defaultdict(set)
+        for axis, first in samples(plan.matrix.spaces[name], _MAX_SIDES + 1):
+            values[axis].update(first)
+        size = 1
+        for axis in sorted(values.keys() - {"repeat"}, key=lambda each: (len(values[each]), each)):
+            size *= len(values[axis])
+            if 1 < len(values[axis]) <= _MAX_SIDES and size <= _MAX_GROUP:
+                short_axes.setdefault(name, {"repeat"}).add(axis)
+
+    def group_of(position: int) -> Hashable:
+        name, point = plan.matrix.at(position)
+        if name not in short_axes:
+            return None
+        others = (value for axis, value in point.items() if axis not in short_axes[name])
+        return name, (int(point["repeat"]) - 1) // _TURNS_ON_ONE_WORKER, *others
+
+    return group_of
 
 
 def worthwhile_preloads(expected: Mapping[str, float]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import time
 from collections import deque
@@ -21,17 +22,21 @@ from covey.model.failure import FAILING_CASES
 from covey.model.reads import Observed
 from covey.model.result import Result, ResultOrigin, TaskRecord
 from covey.model.task import Task
+from covey.model.text import to_bytes
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import AttemptFinished
+from covey.protocol.worker import WorkerOrder
 from covey.scheduler import messages as m
 from covey.store.cache import CacheChange
+from covey.store.database import CHECKPOINTS_FOLDER
 from covey.store.last_results import LastResults
 from covey.store.writer import RunWriter
 from covey.suite.plan import Plan
 
 if TYPE_CHECKING:
     from covey.coordinator.cache import ResultCache
+    from covey.coordinator.checkpoints import CheckpointKeeper
 
 
 _END_BYTES = 2000
@@ -63,13 +68,14 @@ class ResultRecorder:
         self._emit = emit
         self.tracker = tracker
         self.cache: ResultCache | None = None
-        self.outputs = NeededOutputs(plan, resume.run, work)
+        self.outputs = NeededOutputs(plan, resume.run, work, origin.folder)
         self.children = ChildTasks(plan, resume, self.outputs, last_results)
         self._is_on_server = is_on_server
         self._contents: dict[int, Contents] = {}  # of the tasks that have no result yet
         self._failed: dict[int, Attempt] = {}  # for each task that is being retried, its latest attempt with cases
         self._just_ended: deque[tuple[float, TaskRecord]] = deque(maxlen=1000)
         self._stop_signal = ""
+        self._checkpoints: CheckpointKeeper | None = None
 
     def before_only_attempt(self, start: m.StartAttempt, worker: str) -> None:
         """On a server, which resumes a run by itself after a crash, stores that a task may have run."""
@@ -78,6 +84,17 @@ class ResultRecorder:
             lost = error_attempt(start.attempt, "the server died, and may have run it", worker, start.slot, lost=True)
             reason = f"{lost.reason}; {task.why_not_rerun}"
             self.writer.add_fallback(TaskRecord(start.position, task.id, Verdict.ERROR, reason, task, attempts=[lost]))
+
+    def checkpoint_keeper(
+        self, send: Callable[[int, WorkerOrder], None], warn: Callable[[str], object]
+    ) -> CheckpointKeeper:
+        if not self._checkpoints:
+            from covey.coordinator.checkpoints import CheckpointKeeper
+
+            store = os.path.realpath(self._origin.folder)
+            folder = os.path.join(store, CHECKPOINTS_FOLDER, str(self._origin.run))
+            self._checkpoints = CheckpointKeeper(to_bytes(store), to_bytes(folder), send, warn)
+        return self._checkpoints
 
     def on_observed(self, task: Task, observed: Observed) -> None:
         """Takes what a slot has seen, also of an attempt that is discarded, since later ones refer to its sets."""
@@ -110,6 +127,8 @@ class ResultRecorder:
         if finished.observed and finished.observed.lost_write and self.children.is_plainly_needed(task):
             advice = "which the tasks that need it do not get; pass files on with {out} or {work}"
             attempt.notes.append(f"it wrote {finished.observed.lost_write} in its own copy of the folder, {advice}")
+        if task.command.gathers and self.outputs.gathered and not attempt.cached:
+            attempt.notes += self.outputs.gathered.notes_for(task)
         if task.retries:
             if earlier := self._failed.get(position):
                 _merge_earlier_cases(attempt, earlier, self._contents[position])
@@ -133,11 +152,18 @@ class ResultRecorder:
             self.writer.add_to_cache([], read_sets)
         self.writer.add(record, contents, changes)
         self._plan.on_result(record)
+        if self._checkpoints and record.task and record.verdict in (Verdict.PASS, Verdict.FLAKY):
+            self._checkpoints.remove(record.task)
         if record.verdict not in (Verdict.PASS, Verdict.CANCELLED) and _may_have_been_signalled(record):
             self._just_ended.append((time.monotonic(), record))
             if self._stop_signal:
                 self._mark_latest_as_interfered()
-        self._emit(TaskEnded(Result(record, origin)))
+        result = Result(record, origin)
+        if self.outputs.gathered:
+            # Of its contents it needs only the series, which the store may not have yet either.
+            series = {each.series: origin.read(each.series) for each in record.attempts[-1:] if each.series}
+            self.outputs.gathered.add(Result(record, replace(origin, read=series.__getitem__)))
+        self._emit(TaskEnded(result))
 
     def close(self) -> None:
         """Stores what the cache has held back."""

@@ -16,7 +16,7 @@ from covey.model.ids import root_id, without_repeat
 from covey.model.matrix import GroupMemo, groups_of
 from covey.model.request import RunRequest, Selection, SuiteSource
 from covey.model.result import TaskRecord, failure_of, origin_of, record_of, stands_for_children
-from covey.model.task import WORK, Task
+from covey.model.task import CHECKPOINT, WORK, Task
 from covey.model.text import count, join_truncated, to_bytes
 from covey.model.verdict import Verdict
 from covey.store.database import WORK_FOLDER
@@ -210,6 +210,8 @@ def is_final(record: TaskRecord) -> bool:
         return record.verdict is not Verdict.ERROR  # it did not fit, and -j may be another now
     if record.attempts[-1].lost or record.attempts[-1].interference:
         return not record.task.rerun
+    if record.verdict is Verdict.TIMEOUT and CHECKPOINT in record.task.command.late:
+        return False  # it can go on from where it was
     return not record.task.is_retried_after(record.attempts[-1])
 
 
@@ -221,10 +223,15 @@ def request_to_resume(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterable
     if before.is_merged:
         advice = "run a missing shard and merge again, or use --failed for what is red"
         raise InputError(f"run {run.number} was merged from shards, and cannot go on; {advice}")
-    if asked.selection not in (Selection(), before.selection):
+    selection = before.selection
+    draws_more = 0 < (selection.sample or 0) <= (asked.selection.sample or 0)
+    if draws_more and asked.selection.seed in (0, selection.seed):
+        selection = replace(selection, sample=asked.selection.sample)
+        asked = replace(asked, selection=replace(asked.selection, sample=None, seed=0))
+    if asked.selection not in (Selection(), selection, replace(selection, sample=None, seed=0)):
         scope = replace(before, source=SuiteSource("python")).scope() or "the whole suite"
         raise InputError(f"--resume goes on with the selection of run {run.number} ({scope}); give no other")
-    request = RunRequest(asked.source, before.selection, before.forced | asked.forced, before.failed_in)
+    request = RunRequest(asked.source, selection, before.forced | asked.forced, before.failed_in)
     request.children = before.children
     request.name = asked.name or before.name
     request.revision = after_resume(before.revision, asked.revision)
@@ -257,6 +264,12 @@ def request_for_failed(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterabl
     if not red:
         raise InputError(f"--failed selects nothing: run {run.number} has no red task")
     selection = replace(asked.selection, values=first.selection.values | asked.selection.values)
+    if first.selection.sample:  # the same draws need the same axes, so a new -s cannot narrow them
+        if selection.values != first.selection.values or asked.selection.sample or asked.selection.tasks:
+            raise InputError(f"run {run.number} was drawn with --sample; narrow --failed with -k alone")
+        selection = replace(
+            selection, tasks=first.selection.tasks, sample=first.selection.sample, seed=first.selection.seed
+        )
     children = sorted(id for id in red if root_id(id) not in red)
     forced = before.forced | asked.forced
     return replace(asked, selection=selection, forced=forced, failed_in=run.number, children=children), red

@@ -17,7 +17,7 @@ from covey.coordinator.control import is_stop_pending
 from covey.coordinator.events import EventPublisher
 from covey.coordinator.files import FileTracker
 from covey.coordinator.loop import Coordinator, CoordinatorConfig
-from covey.coordinator.order import urgent_first, worthwhile_preloads
+from covey.coordinator.order import compared_groups, urgent_first, worthwhile_preloads
 from covey.coordinator.results import ResultRecorder
 from covey.coordinator.resume import DROPPED, ResumeState, resume_state
 from covey.coordinator.scheduler_log import SchedulerLog
@@ -108,6 +108,8 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         config.work_places = resume.work_places
         config.work_name = work.name
         config.has_serial_turns = request.is_probe
+        if plan.repeated and factory.is_cluster:
+            config.compared_group = compared_groups(plan)
         expected = config.expected
         if selection := plan.child_selection:
             expected = {id: seconds for id, seconds in expected.items() if not selection.is_narrowed(id)}
@@ -120,7 +122,8 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
         registry.setup_folders = work.setups
         on_stored = setup.server.on_stored if setup.server else lambda _: None
         writer = RunWriter(database, number, None if request.is_probe else last_results, on_stored)
-        origin = ResultOrigin(database.folder, number, functools.partial(read_content, database), lambda: request)
+        read = functools.partial(read_content, database)
+        origin = ResultOrigin(database.folder, number, read, lambda: request, matrix=lambda: plan.matrix)
         recorder = ResultRecorder(
             plan,
             writer,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from covey.culprit.findings import Bisection, KnownFacts, evidence_in_words, finding_of
+from covey.culprit.findings import Finding, KnownFacts, evidence_in_words, finding_of
 from covey.culprit.graph import CommitGraph
 from covey.culprit.search import Conclusion, Decision, Evidence, decide, prior_of
 from covey.culprit.trials import Trials
@@ -30,13 +30,11 @@ class CulpritSearch:
 
     def __init__(self, graph: CommitGraph, has_good: bool, ids: Sequence[str], width: int) -> None:
         self._empties_work = False
-        self._probed: set[int] = set()
         self._graph = graph
         self._prior = prior_of(graph, has_good)
         self._width = width
         self._trials: dict[str, dict[int, Trials]] = {id: {} for id in ids}
         self._decisions: dict[str, Decision] = {}
-        self._probes = 0
 
     def next_probes(self) -> list[Probe]:
         """Returns the probes that most tasks want, or none when all have their answer."""
@@ -72,7 +70,6 @@ class CulpritSearch:
 
     def contradicts(self, probe: Probe, trials: Mapping[str, Trials]) -> bool:
         """Says whether one of the `rechecks` has come out otherwise than the commit's earlier probes."""
-        self._probes += 1
         index = self._graph.indexes[probe.commit]
         pairs = [(self._weighed(id, self._trials[id][index]), self._weighed(id, own)) for id, own in trials.items()]
         return any(old.is_skipped != new.is_skipped or abs(old.rate - new.rate) > _CONTRADICTION for old, new in pairs)
@@ -84,9 +81,7 @@ class CulpritSearch:
 
     def add(self, probe: Probe, trials: Mapping[str, Trials]) -> str:
         """Takes a probe's results, and returns them in a few words."""
-        self._probes += 1
         index = self._graph.indexes[probe.commit]
-        self._probed.add(index)
         outcomes = Counter[str]()
         for id, own in trials.items():
             self._trials[id].setdefault(index, Trials()).add(own)
@@ -107,12 +102,12 @@ class CulpritSearch:
         ends = f"--good {self._graph.commits[first][:10]} --bad {self._graph.commits[suspects[-1]][:10]}"
         return f"{count(len(suspects), 'commit')} still suspect; {ends} goes on from there"
 
-    def result(self, title: Callable[[str], str], known: KnownFacts) -> Bisection:
+    def findings(self, title: Callable[[str], str], known: KnownFacts) -> list[Finding]:
         findings = []
         for id, trials in self._trials.items():
             reasons = {index: self._reason(id, own) for index, own in trials.items()}
             findings.append(finding_of(id, self._graph, self._decisions[id], self._evidence(id), reasons, title, known))
-        return Bisection(findings, len(self._probed), self._probes)
+        return findings
 
     def _unfinished(self) -> list[str]:
         return [id for id in self._trials if not (id in self._decisions and self._decisions[id].conclusion)]

@@ -1,13 +1,15 @@
 """Reads from a probe's run how a task or a case has fared."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
 
 from msgspec import Struct, field
 
 from covey.model.failure import FAILING_CASES, MATCHES_NO_CHILD
+from covey.model.history import PASSES
 from covey.model.ids import readable_id, root_id, split_id, without_repeat
-from covey.model.result import Result, case_failures, failure_of, record_of, stands_for_children
+from covey.model.result import Result, case_failures, failure_of, measurements_of, record_of, stands_for_children
 from covey.model.verdict import NOT_RUN, Verdict
 from covey.store.run import Run, notable_results, turns_of
 
@@ -22,6 +24,8 @@ class Trials(Struct):
     """Whether the commit does not have it."""
     reason: str = ""
     """That of its last failure, or why it could not be tried."""
+    values: list[float] = []
+    """Those of the metric that was asked for, from the turns that have passed."""
 
     def add(self, other: "Trials") -> None:
         self.passes += other.passes
@@ -35,7 +39,7 @@ def kind_of(verdict: Verdict, failure: str) -> str:
     return f"{word} ({failure})" if failure else str(word)
 
 
-def trials_in(run: Run, id: str, targets: Collection[str]) -> Trials:
+def trials_in(run: Run, id: str, targets: Collection[str], metric: str = "") -> Trials:
     """Returns the trials of one of the `targets` that the run was for."""
     task, case = split_id(id)
     turns = turns_of(run, task)
@@ -43,6 +47,8 @@ def trials_in(run: Run, id: str, targets: Collection[str]) -> Trials:
         return _of_missing_child(run, task, {split_id(each)[0] for each in targets})
     trials = Trials()
     for result in turns:
+        if result.verdict in PASSES and math.isfinite(value := measurements_of(result).get(metric, math.nan)):
+            trials.values.append(value)
         if result.verdict in (*NOT_RUN, Verdict.SKIP) or not result.attempts:
             trials.reason = _why_not_run(run, result)
         elif stands_for_children(result):

@@ -13,7 +13,7 @@ from covey.files.manifest import CannotShip, ManifestBuilder, add_folders, reloc
 from covey.model.attempt import WORKSPACE, FileEntry
 from covey.model.command import Quoting, Script, map_words
 from covey.model.errors import RunError
-from covey.model.task import NEEDS_PREFIX, Task
+from covey.model.task import GATHER, NEEDS_PREFIX, Task
 from covey.model.text import to_bytes, to_text
 from covey.protocol.device import DeviceLaunch
 from covey.system import processes
@@ -83,7 +83,8 @@ class DeviceDeployer:
     ) -> DeviceLaunch:
         results = task.judging.results.file if task.judging.results else None
         results = results and os.path.normpath(results)
-        inputs = [path for name, path in folders.items() if name == WORKSPACE or name.startswith(NEEDS_PREFIX)]
+        whole = [WORKSPACE, *(f"{GATHER}.{name}" for name in task.command.gathers)]
+        inputs = [path for name, path in folders.items() if name in whole or name.startswith(NEEDS_PREFIX)]
         empty = [folders[name] for name in ("scratch", "out") if name in folders]
         is_own = results and any((results + b"/").startswith(path + b"/") for path in empty)
         if results and task.judging.results and not is_own and (task.judging.results.glob or os.path.isdir(results)):

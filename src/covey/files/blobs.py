@@ -129,6 +129,13 @@ def has_blob(store: bytes, digest: str, size: int) -> bool:
         return False
 
 
+def remove_blob(store: bytes, digest: str) -> None:
+    """Removes a blob that nothing else can have, such as a packed checkpoint."""
+    if re.fullmatch(_DIGEST, digest):
+        with contextlib.suppress(OSError):
+            os.unlink(blob_path(store, digest))
+
+
 def is_blob_intact(store: bytes, digest: str) -> bool:
     """Says whether the file is there and matches its hash."""
     try:

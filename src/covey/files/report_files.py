@@ -7,6 +7,7 @@ _SIGNATURES = (
     (b'{"traceEvents":', b""),
     (b'{"kind":"', b""),
     (b"## covey", b""),
+    (b"id,task,verdict,", b""),
     (b"<!doctype html>", b"covey"),
 )
 """How a report of each kind begins, and something that it has soon after."""

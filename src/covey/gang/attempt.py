@@ -99,6 +99,10 @@ class GangAttempt:
         tracker.by_slot |= {member.slot: (self, rank) for rank, member in enumerate(start.members)}
         tracker.send(start.slot, ReservePorts(self._members.id, self._members.host, self._gang.port))
 
+    @property
+    def workers(self) -> list[Worker]:
+        return self._members.workers
+
     def on_ports_reserved(self, reply: PortsReserved) -> None:
         if self._states[0] is not MemberState.WAITING_ON_PORTS or reply.gang != self._members.id:
             return

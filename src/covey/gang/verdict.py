@@ -134,6 +134,7 @@ def _combined(members: list[MemberAttempt], lead: MemberAttempt, deciding: Membe
         notes=notes,
         files=list(lead.attempt.files),
         phases=[],
+        series=lead.attempt.series,
         members=[deciding, *others],
     )
 

@@ -6,7 +6,7 @@ from typing import IO
 from msgspec import Struct
 
 from covey.judge.diagnosis import Diagnosis
-from covey.model.attempt import Case, ComparedFile, Phase
+from covey.model.attempt import Case, ComparedFile, Phase, Series
 from covey.model.command import Command
 from covey.model.text import to_text
 from covey.model.verdict import Verdict
@@ -87,4 +87,5 @@ class Judgement(CheckFinding):
     matched_rules: list[str] = []
     metrics: dict[str, float] = {}
     phases: list[Phase] = []
+    series: Series = {}
     notes: list[str] = []

@@ -1,12 +1,14 @@
 """Reads the numbers that a task reports."""
 
+import io
 import math
 import re
 from collections.abc import Iterable, Mapping
+from typing import IO
 
 from covey.judge import text
 from covey.judge.evidence import CheckFinding, JudgeInput, Judgement
-from covey.model.attempt import Phase
+from covey.model.attempt import Phase, Series
 from covey.model.failure import BAD_METRIC
 from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
@@ -14,16 +16,49 @@ from covey.model.verdict import Verdict
 PHASE = "phase."
 MAX_METRICS = 10_000
 MAX_PHASES = 1000
+MAX_POINTS = 500
+MAX_SERIES = 200
 _MAX_PHASE_SECONDS = 1e12
+
+
+class _SeriesRecorder:
+    """The values of each metric in bounded memory. Whenever one has too many, every other one goes."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[int, float]] = {}
+        self._points: Series = {}  # those before the last
+        self._strides: dict[str, int] = {}
+        self.has_left_out = False
+
+    def add(self, name: str, value: float) -> None:
+        before = self._last.get(name)
+        self._last[name] = before[0] + 1 if before else 1, value
+        if not before or (before[0] - 1) % self._strides.get(name, 1):
+            return
+        if name not in self._points and len(self._points) == MAX_SERIES:
+            self.has_left_out = True
+            return
+        points = self._points.setdefault(name, [])
+        points.append(before)
+        if len(points) == MAX_POINTS:
+            del points[1::2]
+            self._strides[name] = 2 * self._strides.get(name, 1)
+
+    def series(self) -> Series:
+        return {name: [*points, self._last[name]] for name, points in self._points.items()}
 
 
 def judge_metrics(declared: Mapping[str, str], evidence: JudgeInput, result: Judgement) -> CheckFinding:
     """Fills in the result's metrics and phases. The last value of a name counts, but phases add up."""
-    flaw = _search_output(declared, evidence, result)
+    recorder = _SeriesRecorder()
+    flaw = _search_output(declared, evidence.streams(), result, recorder)
     file = evidence.open_file(evidence.metrics_file) if evidence.metrics_file else None
     if file:
         with file:
-            flaw = _read_file(text.lines(file), result) or flaw
+            flaw = _read_file(text.lines(file), result, recorder) or flaw
+    result.series = recorder.series()
+    if recorder.has_left_out:
+        result.notes.append(f"only {MAX_SERIES} of its metrics keep their series")
     if flaw:
         return CheckFinding(Verdict.ERROR, flaw, kind=BAD_METRIC)
     if missing := [name for name in declared if name not in result.metrics]:
@@ -33,17 +68,30 @@ def judge_metrics(declared: Mapping[str, str], evidence: JudgeInput, result: Jud
     return CheckFinding(Verdict.PASS)
 
 
-def _search_output(declared: Mapping[str, str], evidence: JudgeInput, result: Judgement) -> str:
+def latest_metrics(declared: Mapping[str, str], outputs: Iterable[bytes], reported: bytes) -> dict[str, float]:
+    """Returns the metrics in whole lines from the end of a running task's outputs, and of its {metrics}."""
+    result = Judgement(Verdict.PASS)
+    recorder = _SeriesRecorder()
+    _search_output(declared, map(io.BytesIO, outputs), result, recorder)
+    _read_file(text.lines(io.BytesIO(reported)), result, recorder)
+    return {name: value for name, value in result.metrics.items() if not name.startswith(PHASE)}
+
+
+def _search_output(
+    declared: Mapping[str, str], streams: Iterable[IO[bytes]], result: Judgement, recorder: _SeriesRecorder
+) -> str:
     """Adds the metrics that have a regex to the result, and returns the first flaw."""
     searches = [(name, re.compile(pattern).findall) for name, pattern in declared.items() if pattern]
     if not searches:
         return ""
     found: dict[str, str] = {}
-    for stream in evidence.streams():
+    for stream in streams:
         for line in text.lines(stream):
             for name, search in searches:
-                if words := search(line):
-                    found[name] = words[-1]
+                for word in search(line):
+                    found[name] = word
+                    if (value := _number(word)) is not None:
+                        recorder.add(name, value)
     flaw = ""
     for name, word in found.items():
         value = _number(word)
@@ -54,7 +102,7 @@ def _search_output(declared: Mapping[str, str], evidence: JudgeInput, result: Ju
     return flaw
 
 
-def _read_file(lines: Iterable[str], result: Judgement) -> str:
+def _read_file(lines: Iterable[str], result: Judgement, recorder: _SeriesRecorder) -> str:
     """Adds the lines `name value` to the result, and returns the first flaw. A phase may add its start time."""
     metrics = result.metrics
     for number, line in enumerate(lines, 1):
@@ -71,6 +119,8 @@ def _read_file(lines: Iterable[str], result: Judgement) -> str:
         if name not in metrics and len(metrics) == MAX_METRICS:
             return f"more than {MAX_METRICS:,} metrics, which is the limit for one task"
         metrics[name] = numbers[0] + (metrics.get(name, 0) if is_phase else 0)
+        if not is_phase:
+            recorder.add(name, numbers[0])
         if numbers[1:] and abs(numbers[1]) < _MAX_PHASE_SECONDS and len(result.phases) < MAX_PHASES:
             result.phases.append(Phase(name.removeprefix(PHASE), numbers[1], numbers[0]))
     return ""

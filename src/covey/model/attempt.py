@@ -14,6 +14,8 @@ Contents = dict[str, bytes]
 """Output and other small contents, by their SHA-256."""
 KeyParts = dict[str, bytes]
 """The parts of a cache key: a digest for each thing that could change the result, by that thing's name."""
+Series = dict[str, list[tuple[int, float]]]
+"""The values of each metric that was reported more than once, with their numbers, counted from 1."""
 
 MAX_LOSSES = 3
 """How often a task may lose its worker before it is an error."""
@@ -168,6 +170,8 @@ class Attempt(Struct, omit_defaults=True):
     """The parts of its cache key that are the coordinator's variables and programs, for --resume."""
     reproduce: str = ""
     """In a merged run, which has no commands, the line that its shard gave to run it again."""
+    series: str = ""
+    """The digest of its packed Series."""
 
     def set_error(self, reason: str) -> None:
         self.verdict = Verdict.ERROR
@@ -176,11 +180,11 @@ class Attempt(Struct, omit_defaults=True):
     def digests(self) -> list[str]:
         """Returns the digests of all the contents that this attempt refers to."""
         if not (self.stdout or self.stderr or self.diff or self.cases or self.children or self.files or self.members):
-            return [self.reads] if self.reads else []
+            return [*filter(None, (self.reads, self.series))] if self.reads or self.series else []
         outputs = [output.digest for output in (self.stdout, self.stderr) if output]
         outputs += [digest for member in self.members for digest in member.attempt.digests()]
         files = (file.digest for file in self.files)
-        return [*filter(None, (*outputs, self.diff, self.cases, self.children, self.reads, *files))]
+        return [*filter(None, (*outputs, self.diff, self.cases, self.children, self.reads, self.series, *files))]
 
     def processes(self) -> list["Attempt"]:
         """Returns the attempts that occupied a slot: this one, or those of a gang's members."""
@@ -199,7 +203,10 @@ def error_attempt(
 def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:
     """Returns the folders that differ for each attempt, each with the placeholder that stands for it in output."""
     prefixes = [(late[name], b"") for name in (ON_DEVICE, WORKSPACE) if name in late]
-    names = [name for name in late if name in ("scratch", "out") or name.startswith("needs.")]
+    names = [
+        name for name in late if name in ("scratch", "out", "checkpoint") or name.startswith(("needs.", "gather."))
+    ]
+    names = [name for name in names if late[name].startswith(b"/")]  # a service may be called `gather`
     return prefixes + [(late[name], b"{%s}" % name.encode()) for name in names]
 
 
@@ -215,3 +222,11 @@ def set_cases(attempt: Attempt, cases: list[Case], contents: Contents) -> None:
 
 def unpack_cases(data: bytes) -> list[Case]:
     return msgpack.decode(zlib.decompress(data), type=list[Case])
+
+
+def pack_series(series: Series) -> bytes:
+    return zlib.compress(msgpack.encode(series), 1)
+
+
+def unpack_series(data: bytes) -> Series:
+    return msgpack.decode(zlib.decompress(data), type=Series)

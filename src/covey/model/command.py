@@ -60,6 +60,8 @@ class Command(Struct, omit_defaults=True):
     """The script's texts as the suite has them, if covey has added to them."""
     work: dict[str, str] = {}
     """For {work} and each {work.NAME}, the id of the task whose folder it is."""
+    gathers: dict[str, bool] = {}
+    """For each {gather.NAME}, whether all those tasks must have passed."""
 
     @property
     def is_shell(self) -> bool:

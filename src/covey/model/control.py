@@ -5,17 +5,46 @@ from typing import Literal
 from msgspec import Struct, field
 
 DEFAULT_STOP_REASON = "stopped by `covey stop`"
+FIRST_TAIL_BYTES = 1 << 14
+"""How much `covey tail` shows of what each stream had before it began."""
+
+
+class OutputPosition(Struct, frozen=True):
+    """How many bytes an attempt had written at some moment."""
+
+    started_ms: int
+    """When it started by its worker's clock, which tells it from the task's other attempts."""
+    stdout: int
+    stderr: int
+
+
+class LiveOutput(Struct, frozen=True):
+    """A part of a running task's output, which ends at `position`."""
+
+    position: OutputPosition
+    attempt: int
+    stdout: bytes
+    stderr: bytes
 
 
 class ControlRequest(Struct):
-    """A request from `covey pause`, `unpause`, `stop` or `status`."""
+    """A request from `covey pause`, `unpause`, `stop`, `status` or `tail`."""
 
-    action: Literal["pause", "unpause", "stop", "status"]
+    action: Literal["pause", "unpause", "stop", "status", "tail"]
     patterns: list[str] = []
     at_once: bool = False
     most: int = 0
     """How many tasks the reply may list."""
     reason: str = DEFAULT_STOP_REASON
+    wants_progress: bool = False
+    """Whether the running tasks' slots are to be asked for their last lines and metrics."""
+    since: OutputPosition | None = None
+    """For `tail`: what the sender has seen, if anything."""
+    rank: int = 0
+
+    @property
+    def only_reads(self) -> bool:
+        return self.action in ("status", "tail")
 
     @property
     def pauses_run(self) -> bool:
@@ -32,6 +61,11 @@ class TaskStatus(Struct, frozen=True):
     seconds: float | None = None
     """The time since it started, if it has."""
     worker: str | None = None
+    last_line: str = ""
+    metrics: dict[str, float | None] = {}
+    """The latest values of a running task. One that is not finite is None."""
+    output: LiveOutput | None = None
+    """Only `covey tail` gets this."""
 
 
 class Status(Struct, frozen=True):

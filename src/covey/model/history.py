@@ -31,6 +31,16 @@ class HistoryEntry(Struct, frozen=True):
     metrics: dict[str, float]
 
 
+class MetricStep(Struct, frozen=True):
+    """A lasting change of a metric between two runs."""
+
+    last_before: HistoryEntry
+    first_after: HistoryEntry
+    before: float
+    after: float
+    """These two are the medians of the runs up to the neighbouring steps."""
+
+
 class History(Struct, frozen=True):
     """The results of one task or case, oldest first."""
 
@@ -53,6 +63,26 @@ class History(Struct, frozen=True):
                     break
                 since = entry
         return since
+
+    def measurements(self, metric: str) -> list[tuple[HistoryEntry, float]]:
+        """Returns the runs in which it has run and passed, with the value of a metric, which may be `seconds`."""
+        measured = (each for each in self.entries if each.verdict in PASSES and not each.cached)
+        values = ((each, {"seconds": each.seconds, **each.metrics}.get(metric, math.nan)) for each in measured)
+        return [(each, value) for each, value in values if math.isfinite(value)]
+
+    def steps(self, metric: str) -> list[MetricStep]:
+        """Returns the changes of a metric by more than 2% that its noise does not explain, oldest first."""
+        from statistics import median
+
+        from covey.model.statistics import steps_in
+
+        measured = self.measurements(metric)
+        values = [value for _, value in measured]
+        ends = [0, *steps_in(values), len(values)]
+        return [
+            MetricStep(measured[at - 1][0], measured[at][0], median(values[start:at]), median(values[at:stop]))
+            for start, at, stop in zip(ends, ends[1:], ends[2:], strict=False)
+        ]
 
 
 class Flaky(Struct, frozen=True):

@@ -145,12 +145,42 @@ class SumSpace(Struct, tag="sum", dict=True):
 Space = ListAxis | RangeAxis | ProductSpace | SumSpace
 
 
-class Matrix(Struct, dict=True):
+def space_of(rows: Sequence[tuple[str, ...]], axes: list[str]) -> Space:
+    """Returns a space with just these distinct combinations. Those with the same first values come together."""
+    if len(axes) <= 1:
+        return ListAxis(axes[0], [value for (value,) in rows]) if axes else ProductSpace([])
+    by_first: dict[str, list[tuple[str, ...]]] = {}
+    for row in rows:
+        by_first.setdefault(row[0], []).append(row[1:])
+    return SumSpace(
+        [ProductSpace([ListAxis(axes[0], [first]), space_of(rest, axes[1:])]) for first, rest in by_first.items()]
+    )
+
+
+class AxisFields(Struct):
+    """The fields of those values of an axis that are tables, for reports."""
+
+    parents: list[str]
+    tables: dict[str, dict[str, str]]
+    """By the values of the axis's parents and its own, joined by commas."""
+
+
+class Matrix(Struct, dict=True, omit_defaults=True):
     """A selection of tasks. A task's position is its index in the spaces, taken in order."""
 
     spaces: dict[str, Space]
     picked: bytes | None = None
     """Ascending positions as native 32-bit integers, if not all are selected."""
+    fields: dict[str, AxisFields] = {}
+
+    def fields_at(self, point: Point) -> dict[str, str]:
+        """Returns the fields of a task's values, by names such as `cfg.kernel`."""
+        found: dict[str, str] = {}
+        for axis, own in self.fields.items():
+            if axis in point:
+                table = own.tables.get(",".join(point.get(each, "") for each in (*own.parents, axis)), {})
+                found |= {f"{axis}.{name}": text for name, text in table.items()}
+        return found
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -28,7 +28,7 @@ class SuiteSource(Struct, omit_defaults=True):
 
 
 class Selection(Struct, omit_defaults=True):
-    """The part of a suite that -s, -t, -k, --shard and --repeat choose."""
+    """The part of a suite that -s, -t, -k, --sample, --shard and --repeat choose."""
 
     values: dict[str, list[str]] = {}
     tasks: list[str] = []
@@ -37,6 +37,11 @@ class Selection(Struct, omit_defaults=True):
     repeat: int | None = None
     timings: dict[str, float] = {}
     """The seconds by which the shards are balanced, by id."""
+    sample: int | None = None
+    seed: int = 0
+
+    def sample_options(self) -> list[str]:
+        return ["--sample", str(self.sample), "--seed", str(self.seed)] if self.sample else []
 
 
 class Revision(Struct, omit_defaults=True):
@@ -77,6 +82,8 @@ class RunRequest(Struct, omit_defaults=True):
     revision: Revision = field(default_factory=Revision)
     shard_basis: str = ""
     """A digest of all that its shard was computed from, which must be the same for the other shards."""
+    undrawn: str = ""
+    """How many tasks --sample has left out. It is text, since the number may have more than 64 bits."""
     is_probe: bool = False
     """Whether `covey bisect` has made it. No list or history has such a run."""
     empties_work: bool = False
@@ -92,6 +99,7 @@ class RunRequest(Struct, omit_defaults=True):
             *(f"-s {axis}={','.join(sorted(selection.values[axis]))}" for axis in sorted(selection.values)),
             *(f"-t {name}" for name in sorted(selection.tasks)),
             *(f"-k {pattern}" for pattern in sorted(selection.ids)),
+            *selection.sample_options(),
             "--shard {}/{}".format(*selection.shard) if selection.shard else "",
             f"--repeat {selection.repeat}" if selection.repeat else "",
             f"--failed (run {self.failed_in})" if self.failed_in else "",

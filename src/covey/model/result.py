@@ -10,8 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.model import failure
-from covey.model.attempt import Attempt, StoredOutput, unpack_cases
+from covey.model.attempt import Attempt, StoredOutput, unpack_cases, unpack_series
 from covey.model.ids import parse_task_id, task_name, unescape
+from covey.model.matrix import Matrix
 from covey.model.request import RunRequest
 from covey.model.task import Task
 from covey.model.text import escape_surrogates
@@ -42,6 +43,7 @@ class ResultOrigin(Struct):
     """Gives what the run was asked to do."""
     download: Callable[[str], IO[bytes]] | None = None
     """On a server: opens a kept file by its digest."""
+    matrix: Callable[[], Matrix] = lambda: Matrix({})
 
     @property
     def option(self) -> tuple[str, str]:
@@ -105,6 +107,12 @@ class Result:
         return {axis: escape_surrogates(unescape(value)) for axis, value in parse_task_id(self.id)[1].items()}
 
     @property
+    def fields(self) -> dict[str, str]:
+        """The fields of those of its axes' values that are tables, by names such as `cfg.kernel`."""
+        matrix = self._origin.matrix()
+        return matrix.fields_at(parse_task_id(self.id)[1]) if matrix.fields else {}
+
+    @property
     def verdict(self) -> Verdict:
         return self._record.verdict
 
@@ -153,6 +161,10 @@ class Result:
     @property
     def metrics(self) -> dict[str, float]:
         return dict(self._last.metrics)
+
+    def series(self) -> dict[str, list[tuple[int, float]]]:
+        """Returns up to 500 values of each metric that was reported repeatedly, each after its number, from 1."""
+        return unpack_series(self._read(self._last.series)) if self._last.series else {}
 
     @property
     def notes(self) -> list[str]:
@@ -250,6 +262,14 @@ def stands_for_tests(result: Result) -> bool:
 def processes_of(result: Result) -> list[Attempt]:
     """Returns the attempts that occupied a slot for this result in its run."""
     return [] if result.cached else [each for attempt in result._record.attempts for each in attempt.processes()]
+
+
+def measurements_of(result: Result) -> dict[str, float]:
+    """Returns the metrics of a result that has run, with those that covey takes of every task."""
+    if not result.attempts:
+        return {}
+    memory = {} if result.peak_memory is None else {"peak_memory": result.peak_memory}
+    return {"seconds": result.seconds, "cpu_seconds": result.cpu_seconds, **memory, **result._last.metrics}
 
 
 def failure_of(result: Result) -> str:

@@ -19,6 +19,10 @@ WORK = "work"
 """A late placeholder that yields to a suite's axis or service of that name."""
 SETUP = "setup"
 """Another, whose fields are the names of the suite's set-ups."""
+GATHER = "gather"
+"""Another, whose fields are the names of tasks."""
+CHECKPOINT = "checkpoint"
+"""Another, without fields."""
 
 ALL_CPUS = 0
 """The number that stands for `cpus = "all"`."""

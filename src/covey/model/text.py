@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
+_MAX_NAME_LENGTH = 200
+
 
 def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
@@ -55,3 +57,19 @@ def join_truncated(words: Sequence[str], most: int = 40) -> str:
     """Joins the first words with commas, and says how many more there are."""
     shown = ", ".join(words[:most])
     return shown if len(words) <= most else f"{shown} and {len(words) - most:,} more"
+
+
+def change(before: float, after: float) -> str:
+    """Returns how a value has changed: in percent, or as a difference if it was 0."""
+    return f"{(after - before) / abs(before):+.1%}" if before else f"{after:+.4g}"
+
+
+def file_name(text: str) -> bytes:
+    """Returns a name for a file or a folder that is like the text, and differs for each escaped text."""
+    name = to_bytes(text.replace("/", "%2F"))
+    if len(name) > _MAX_NAME_LENGTH:
+        import hashlib
+
+        digest = hashlib.sha256(name).hexdigest()[:12]
+        name = f"{name[:_MAX_NAME_LENGTH].decode(errors='ignore')}-{digest}".encode()
+    return name.replace(b".", b"%2E") if name in (b".", b"..") else name

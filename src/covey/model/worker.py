@@ -86,6 +86,8 @@ class Worker(Struct):
     """What it found when it joined. It is None unless tasks may linger."""
     seconds_left: float | None = None
     """Until its batch job's time limit, from when it joined."""
+    shares_store: bool = True
+    """Whether it writes to the coordinator's store itself."""
 
     @property
     def host(self) -> str:

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from covey.model.attempt import Attempt, Contents, FileEntry, KeyParts
+from covey.model.control import LiveOutput, OutputPosition
 from covey.model.reads import Observation, Observed
 from covey.model.task import HostDependencies, Task
 
@@ -51,6 +52,14 @@ class CancelTask(Struct, tag=1, array_like=True):
     is_normal_end: bool = False  # the others in a helper's gang are done, so its output is judged as complete
 
 
+class Checkpoint(Struct, array_like=True):
+    """Where an attempt gets its {checkpoint}."""
+
+    folder: bytes = b""  # in the store; empty for a worker that does not see that, and so makes a folder of its own
+    packed: FileEntry | None = None  # what such a folder begins with
+    is_copied_back: bool = False
+
+
 class StartTask(Struct, tag=0, array_like=True):
     """The order to run one attempt. A busy slot queues it."""
 
@@ -79,6 +88,7 @@ class StartTask(Struct, tag=0, array_like=True):
     fingerprint: bytes = b""  # of its definition and files; set if it may linger
     adopts: bool = False  # whether an earlier agent's attempt is to stand for it
     empties_work: bool = False
+    checkpoint: Checkpoint | None = None
 
 
 class PauseTask(Struct, tag=2, array_like=True):
@@ -117,9 +127,25 @@ class CheckReads(Struct, tag=22, array_like=True):
     read_sets: Contents
 
 
+class PeekTask(Struct, tag=24, array_like=True):
+    """The order to tell what a running task has written. It leaves the slot's queue alone."""
+
+    id: str
+    request: int
+    wants_output: bool = False
+    since: OutputPosition | None = None
+
+
+class CopyCheckpoint(Struct, tag=25, array_like=True):
+    """The order to pack a running task's {checkpoint} if it has changed. It leaves the queue alone too."""
+
+    id: str
+
+
 QueuedOrder = StartTask | ConfigureSlot | PreloadRunner | CheckReads
 """The orders that a slot takes one after another. The others apply at once."""
-SlotOrder = QueuedOrder | CancelTask | PauseTask | ReturnPrefetched | EndBatch
+Question = PeekTask | CopyCheckpoint
+SlotOrder = QueuedOrder | CancelTask | PauseTask | ReturnPrefetched | EndBatch | Question
 
 Prerequisite = Literal["folder", "program", "service", "process"]
 
@@ -135,6 +161,7 @@ class AttemptFinished(Struct, tag=0, array_like=True):
     observed: Observed | None = None
     sent_later: list[str] = []  # the files that it has missed, and that the backend will send with its next start
     is_adopted: bool = False
+    checkpoint: FileEntry | None = None  # the packed {checkpoint}, if the coordinator lacks its latest state
 
 
 class SlotFailed(Struct, tag=1, array_like=True):
@@ -157,4 +184,24 @@ class ReadsChecked(Struct, tag=23, array_like=True):
     changes: dict[str, list[bytes]]
 
 
-SlotReply = AttemptFinished | SlotFailed | TasksReturned | ReadsChecked
+class TaskPeeked(Struct, tag=26, array_like=True):
+    """The reply to PeekTask. It is empty if the task is not running."""
+
+    slot: int
+    request: int
+    last_line: str = ""
+    metrics: dict[str, float | None] = {}
+    output: LiveOutput | None = None
+
+
+class CheckpointCopied(Struct, tag=27, array_like=True):
+    """The reply to CopyCheckpoint."""
+
+    slot: int
+    id: str
+    checkpoint: FileEntry | None = None
+    problem: str = ""
+
+
+Answer = TaskPeeked | CheckpointCopied
+SlotReply = AttemptFinished | SlotFailed | TasksReturned | ReadsChecked | Answer

@@ -12,7 +12,7 @@ from covey.model.device import DeviceState, OfferedDevice
 from covey.model.gang import NetworkInterface
 from covey.model.task import HostDependencies
 from covey.model.worker import HostIdentity, HostInfo, LingeringTask, WorkerConfig
-from covey.protocol.slot import AttemptFinished, ReadsChecked, SlotOrder, TasksReturned
+from covey.protocol.slot import Answer, AttemptFinished, ReadsChecked, SlotOrder, TasksReturned
 from covey.version import __version__
 
 HEARTBEAT_TIMEOUT = 20.0
@@ -108,6 +108,7 @@ WorkerReply = (
     | ReadsChecked
     | WorkerWarning
     | GpusAwaited
+    | Answer
 )
 
 
@@ -205,6 +206,12 @@ class FileChunk(Struct, tag=108, array_like=True):
     problem: str = ""
 
 
+class DropBlob(Struct, tag=115, array_like=True):
+    """The order to remove a packed checkpoint, which the coordinator has fetched or no longer wants."""
+
+    digest: str
+
+
 class CleanUp(Struct, tag=111, array_like=True):
     """The order of `covey clean`, which stands in place of OpenRun."""
 
@@ -233,7 +240,7 @@ class CloseRun(Struct, tag=114, array_like=True):
 
 
 _EitherWay = Ping | CoordinatorSuspended | FetchChunk | FileChunk
-ToAgent = ConfigureWorker | OpenRun | SlotAddressed | CleanUp | CloseRun | _EitherWay
+ToAgent = ConfigureWorker | OpenRun | SlotAddressed | DropBlob | CleanUp | CloseRun | _EitherWay
 FromAgent = Version | WorkerReady | WorkerReply | CleanupResult | WorkerUnavailable | _EitherWay
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from covey.model.errors import InputError, suggest
 from covey.model.history import Flaky
-from covey.model.ids import escape, parse_task_id, task_id, without_repeat
+from covey.model.ids import escape, parse_task_id, root_id, task_id, without_repeat
 from covey.model.request import scope_without_repeat
-from covey.model.result import case_failures, failure_of, record_of, stands_for_children
+from covey.model.result import case_failures, failure_of, measurements_of, record_of, stands_for_children
 from covey.model.text import count, signal_name
 from covey.model.verdict import NOT_RUN, SEVERITY, Verdict, worse
 from covey.reports.json_reading import JsonRow, ShardTally, is_empty_file, read_rows
@@ -18,6 +18,9 @@ from covey.store.run import Run, known_flaky, matrix_of, request_of
 
 class DiffSide:
     """A stored run, or a file that --json wrote. The turns of a repeated task count as one result, at their worst."""
+
+    axis = ""
+    """The axis whose values tell it from the other side, if any."""
 
     def __init__(self, source: Run | str | os.PathLike[str]) -> None:
         self._source = source
@@ -42,6 +45,20 @@ class DiffSide:
             yield entry
         if cancelled and not self.unfinished:
             self.unfinished = f"has {count(cancelled, 'cancelled task')}"
+
+    def turns(self) -> Iterator[JsonRow]:
+        """Yields each turn of each task with its figures. `unfinished` is known after the last."""
+        for _ in self.entries():  # which checks a file, and finds what is missing
+            pass
+        if not isinstance(self._source, Run):
+            yield from read_rows(self.label, self.label, JsonRow)
+            return
+        for result in self._source.results():
+            row = JsonRow(result.id, result.verdict, seconds=result.seconds, attempts=result.attempts)
+            row.own_verdict = result.verdict if stands_for_children(result) else None
+            row.worker = result.worker
+            row.metrics = dict(measurements_of(result))
+            yield row
 
     def own_id(self, id: str) -> str:
         """Returns what an entry is called on this side alone."""
@@ -130,7 +147,7 @@ class AxisValueSide(DiffSide):
         if not known:
             axes = {name: None for space in matrix_of(run).spaces.values() for name in space.axes()}
             raise InputError(f"{axis}={value}: run {run.number} has no axis {axis!r}; {suggest(axis, axes)}")
-        self._axis = axis
+        self.axis = axis
         self._value = value if value in known else escape(value.replace("\\,", ","))
         self._alias = alias if alias in known else escape(alias.replace("\\,", ","))
         if self._value not in known:
@@ -142,17 +159,20 @@ class AxisValueSide(DiffSide):
 
     def known_flaky(self) -> dict[str, Flaky]:
         known = super().known_flaky().items()
-        return {id: flaky for id, flaky in known if parse_task_id(id)[1].get(self._axis) == self._value}
+        return {id: flaky for id, flaky in known if parse_task_id(id)[1].get(self.axis) == self._value}
+
+    def turns(self) -> Iterator[JsonRow]:
+        return (row for row in super().turns() if parse_task_id(root_id(row.id))[1].get(self.axis) == self._value)
 
     def _with_value(self, value: str, id: str) -> str:
         name, values = parse_task_id(id)
-        return task_id(name, values | {self._axis: value}) + id.partition("]")[2]
+        return task_id(name, values | {self.axis: value}) + id.partition("]")[2]
 
     def _of_run(self, run: Run) -> Iterator[JsonRow]:
-        rows = _rows_of(run) if self._axis == "repeat" else super()._of_run(run)
+        rows = _rows_of(run) if self.axis == "repeat" else super()._of_run(run)
         for entry in rows:
             name, values = parse_task_id(entry.id)
-            if values.get(self._axis) == self._value and re.fullmatch(r"[\w.+-]+", name):
+            if values.get(self.axis) == self._value and re.fullmatch(r"[\w.+-]+", name):
                 entry.id = self._with_value(self._alias, entry.id)
                 yield entry
         self.selection = self.label

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 
 from covey.model.errors import InputError, suggest
-from covey.model.history import FlakyTable, History, HistoryEntry
+from covey.model.history import FlakyTable, History, HistoryEntry, MetricStep
 from covey.model.ids import readable_id, split_id
-from covey.model.text import count, duration
+from covey.model.text import change, count, duration
 from covey.reports.detail import one_line
 from covey.reports.known import list_entry
 from covey.reports.table import table
@@ -14,11 +14,12 @@ from covey.reports.text import BOLD, DIM, GREEN, RED, Palette, colour_of, commit
 
 _MAX_RUNS = 30
 _MAX_FLAKY = 50
+_MAX_STEPS = 10
 
 
 def history_lines(history: History, metrics: list[str], paint: Palette, everything: bool) -> Iterator[str]:
     """Yields a row for each run, by default for the latest ones, and then since when the task has been red."""
-    reported = {name: None for entry in history.entries for name in entry.metrics}
+    reported = {name: None for entry in history.entries for name in ("seconds", *entry.metrics)}
     for name in metrics:
         if name not in reported:
             raise InputError(f"{readable_id(history.id)} has never reported {name!r}; {suggest(name, reported)}")
@@ -35,15 +36,42 @@ def history_lines(history: History, metrics: list[str], paint: Palette, everythi
     }
     labels = {head: cells for head, cells in labels.items() if any(cells)}
     figures = [["cached" if entry.cached else duration(entry.seconds) for entry in shown]]
-    figures += [[f"{entry.metrics[name]:.6g}" if name in entry.metrics else "." for entry in shown] for name in metrics]
-    lines = table([*labels, "time", *metrics], list(zip(*labels.values(), *figures, strict=True)), len(labels), paint)
+    columns = [name for name in metrics if name != "seconds" or any(name in entry.metrics for entry in shown)]
+    figures += [[f"{entry.metrics[name]:.6g}" if name in entry.metrics else "." for entry in shown] for name in columns]
+    steps = {name: history.steps(name) for name in metrics}
+    lines = table([*labels, "time", *columns], list(zip(*labels.values(), *figures, strict=True)), len(labels), paint)
     yield next(lines)
     for line, entry in zip(lines, shown, strict=True):
+        changes = (
+            f"{name} {change(step.before, step.after)}"
+            for name, own in steps.items()
+            for step in own
+            if step.first_after is entry
+        )
+        mark = "".join(paint(printable(f"  <- {text}"), BOLD) for text in changes)
         reason = f"  {shortened(one_line(entry.reason), 80)}" if entry.reason else ""
-        yield (paint(line, colour_of(entry.verdict)) if entry.verdict.red else line) + paint(reason, DIM)
+        yield (paint(line, colour_of(entry.verdict)) if entry.verdict.red else line) + mark + paint(reason, DIM)
+    for name, own in steps.items():
+        yield from map(printable, _step_lines(name, own, [value for _, value in history.measurements(name)]))
     if history.other_suites:
         yield paint(f"[{count(history.other_suites, 'run')} of another suite with the same id left out]", DIM)
     yield _conclusion(history, paint)
+
+
+def _step_lines(metric: str, steps: list[MetricStep], values: list[float]) -> Iterator[str]:
+    if len(steps) > _MAX_STEPS:
+        yield f"[{count(len(steps) - _MAX_STEPS, 'earlier step')} of {metric}]"
+    for step in steps[-_MAX_STEPS:]:
+        levels = f"from {step.before:.4g} to {step.after:.4g} ({change(step.before, step.after)})"
+        yield f"{metric} went {levels} between {_place(step.last_before)} and {_place(step.first_after)}"
+    if not steps:
+        from statistics import median
+
+        end = max(1, len(values) // 4)
+        trend = (
+            f"; from the first to the last: {change(median(values[:end]), median(values[-end:]))}" if values[1:] else ""
+        )
+        yield f"{metric} has no step that stands out from its noise in {count(len(values), 'run')}{trend}"
 
 
 def _verdict(entry: HistoryEntry) -> str:

@@ -115,6 +115,10 @@ def _entries(
         **of_run,
         **outputs.of_task(result),
     }
+    if fields := result.fields:
+        task["fields"] = fields
+    if series := result.series():
+        task["series"] = series
     if len(attempts) > 1:
         keys = ("verdict", "reason", "seconds", "lost", "failure")
         task["earlier_attempts"] = [{key: getattr(attempt, key) for key in keys} for attempt in attempts[:-1]]

@@ -1,6 +1,7 @@
 """Reads the files that --json wrote, for comparing, merging and balancing shards."""
 
 import codecs
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -44,6 +45,18 @@ class JsonRow(Struct, gc=False):
     shard_basis: str = ""
     listing: str = ""
     commit: str | None = None
+    worker: str | None = None
+    cpu_seconds: float = 0.0
+    peak_memory: int | None = None
+    metrics: dict[str, float | None] | None = None
+
+    def measurements(self) -> dict[str, float]:
+        """Returns what `measurements_of` does for a result. JSON has null for a metric that is not finite."""
+        if self.attempts == 0 or self.seconds is None:
+            return {}
+        memory = {} if self.peak_memory is None else {"peak_memory": self.peak_memory}
+        own = {name: math.nan if value is None else value for name, value in (self.metrics or {}).items()}
+        return {"seconds": self.seconds, "cpu_seconds": self.cpu_seconds, **memory, **own}
 
     @property
     def is_task(self) -> bool:

@@ -5,17 +5,17 @@ import signal
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from covey.model import failure
-from covey.model.attempt import Attempt, Case, Contents, StoredOutput, add_content, set_cases
+from covey.model.attempt import Attempt, Case, Contents, StoredOutput, add_content, pack_series, set_cases
 from covey.model.command import Command
 from covey.model.errors import InputError
 from covey.model.found_test import FoundTest, RunnerSpec
 from covey.model.ids import parse_task_id, root_id, split_id, task_id
-from covey.model.matrix import ListAxis, Matrix, ProductSpace, Space, SumSpace
+from covey.model.matrix import AxisFields, Matrix, space_of
 from covey.model.request import REPEAT_IN_SCOPE, Revision, RunRequest, Selection, SuiteSource, scope_without_repeat
 from covey.model.result import TaskRecord
 from covey.model.task import JudgeSpec, Task
@@ -46,16 +46,14 @@ class _Row(JsonRow, gc=False):
     code: str = ""
     run_name: str = ""
     test: str | None = None
-    worker: str | None = None
     device: str | None = None
     started: float | None = None
     slot: int | None = None
-    cpu_seconds: float = 0.0
-    peak_memory: int | None = None
     exit_status: int | None = None
     notes: list[str] = []
     files: dict[str, int] = {}
-    metrics: dict[str, float | None] = {}
+    fields: dict[str, str] = {}
+    series: dict[str, list[tuple[int, float | None]]] = {}
     earlier_attempts: list[_EarlierAttempt] = []
     attempt_verdict: Verdict | None = None
     stdout: str = ""
@@ -95,6 +93,7 @@ class MergedRun:
         self.request.name = name or next(iter(self._of_shards.values())).run_name
         self.request.revision = self._revision()
         self.matrix = _matrix_of([id for id in self._tasks if root_id(id) == id])
+        self.matrix.fields = _fields_of(self._tasks.values())
         self.seconds = max((self._offset(row) + (row.seconds or 0) for row in self._tasks.values()), default=0.0)
         self.seconds = min(max(self.seconds, 0.0), _MAX_SECONDS)
 
@@ -209,7 +208,10 @@ class MergedRun:
         last.notes = row.notes
         last.failure = row.failure or ""
         last.reproduce = row.reproduce
-        last.metrics = {name: float("nan") if value is None else value for name, value in row.metrics.items()}
+        last.metrics = {name: _or_nan(value) for name, value in (row.metrics or {}).items()}
+        if row.series:
+            series = {name: [(at, _or_nan(value)) for at, value in own] for name, own in row.series.items()}
+            last.series = add_content(contents, pack_series(series))
         last.stdout = _stored(row.stdout, contents)
         last.stderr = _stored(row.stderr, contents)
         last.diff = add_content(contents, row.diff.encode()) if row.diff else ""
@@ -226,6 +228,10 @@ class MergedRun:
 def _gravity(row: _Row) -> tuple[bool, int]:
     """Orders the results of one task in several shards. Its own failure says more than its children's."""
     return (row.own_verdict or row.verdict).red, SEVERITY[row.verdict]
+
+
+def _or_nan(value: float | None) -> float:
+    return float("nan") if value is None else value
 
 
 def _stored(text: str, contents: Contents) -> StoredOutput | None:
@@ -252,21 +258,26 @@ def _matrix_of(ids: Sequence[str]) -> Matrix:
                 f"{id} is no id of a task, or its axes differ between the shards; merge those of one suite"
             )
         others.append(point)
-    return Matrix({name: _space_of(own, list(own[0])) for name, own in points.items()})
+    spaces = {}
+    for name, own in points.items():
+        rows = sorted((tuple(point.values()) for point in own), key=lambda row: [*map(_natural, row)])
+        spaces[name] = space_of(rows, list(own[0]))
+    return Matrix(spaces)
 
 
-def _space_of(points: list[dict[str, str]], axes: list[str]) -> Space:
-    if len(axes) <= 1:
-        values = sorted((point[axes[0]] for point in points), key=_natural) if axes else []
-        return ListAxis(axes[0], values) if axes else ProductSpace([])
-    by_value: dict[str, list[dict[str, str]]] = defaultdict(list)
-    for point in points:
-        by_value[point[axes[0]]].append(point)
-    parts: list[Space] = [
-        ProductSpace([ListAxis(axes[0], [value]), _space_of(by_value[value], axes[1:])])
-        for value in sorted(by_value, key=_natural)
-    ]
-    return SumSpace(parts)
+def _fields_of(rows: Iterable[_Row]) -> dict[str, AxisFields]:
+    """Returns the fields of the axes' values, without those that depend on the value of another axis."""
+    texts: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for row in rows:
+        point = parse_task_id(row.id)[1] if row.fields else {}
+        for name, text in row.fields.items():
+            axis, _, key = name.partition(".")
+            texts[axis, point.get(axis, ""), key].add(text)
+    found: dict[str, AxisFields] = {}
+    for (axis, value, key), own in texts.items():
+        if len(own) == 1:
+            found.setdefault(axis, AxisFields([], {})).tables.setdefault(value, {})[key] = own.pop()
+    return found
 
 
 def _natural(value: str) -> tuple[int, str]:

@@ -1,100 +1,167 @@
-"""Tabulates a metric by axis values, and finds the task that did best."""
+"""Tabulates metrics by axis values, and finds the row that did best."""
 
 import math
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from covey.model.errors import InputError, suggest
 from covey.model.ids import readable_id
-from covey.model.result import Result
+from covey.model.result import Result, measurements_of, stands_for_children
+from covey.model.text import count
 from covey.model.verdict import Verdict
 from covey.reports.table import table
 from covey.reports.text import DIM, Palette, printable
 from covey.reports.workers import WORKER
-from covey.store.run import Run, recorded_results
+from covey.store.run import Run, request_of
+
+_Key = tuple[tuple[str, str], ...]
 
 
 class MetricRow(Struct, frozen=True):
-    """A metric's figures over the tasks that have some axis values."""
+    """A metric's figures over the tasks that have some axis values, and have passed."""
 
     axes: dict[str, str]
     mean: float
     lowest: float
     highest: float
     tasks: int
+    median: float = math.nan
+    deviation: float = math.nan
+    """The sample's standard deviation, which a single task does not have."""
+    failed: int = 0
+    """How many further tasks with these values have not passed, or have no finite value."""
 
 
 class MetricTable(Struct, frozen=True):
-    """A metric by axis values, with the task that did best."""
+    """A metric by axis values, with the row that did best."""
 
     metric: str
     rows: list[MetricRow]
     best: Result | None
+    """The best task of the best row."""
     left_out: int
     """Tasks that have the metric, but are red, `xfail` or `quarantined`, or have no finite value."""
+    best_row: MetricRow | None = None
+    """That with the best mean, among those in which the smallest share of tasks has failed."""
+    failed_rows: list[MetricRow] = []
+    """Those in which no task has passed. Their figures are NaN."""
+
+
+def has_failed(verdict: Verdict) -> bool:
+    """Says whether the figures of a result with this verdict are not to be trusted."""
+    return verdict.red or verdict in (Verdict.XFAIL, Verdict.QUARANTINED)
 
 
 def metric_table(
     run: Run, metric: str, *, by: Sequence[str] = (), maximize: bool = False, top: int | None = None
 ) -> MetricTable:
-    """Returns a metric by axis values, over the tasks that passed.
+    """Returns a metric by the values of axes, or of their fields, over the tasks that passed.
 
-    Without `by`, each combination of values is a row. `top` keeps the best rows.
+    Without `by`, each combination of values is a row, with all its turns. `top` keeps the best rows.
     """
     by = [by] if isinstance(by, str) else by
-    groups: dict[tuple[tuple[str, str], ...], list[float]] = {}
-    names = {"seconds": None}
-    axes = dict[str, None]()
-    best = None
-    left_out = 0
     sign = -1 if maximize else 1
-    for result in recorded_results(run):
-        metrics = {"seconds": result.seconds, **result.metrics} if result.attempts else {}
-        names |= dict.fromkeys(metrics)
-        if metric not in metrics:
-            continue
-        value = metrics[metric]
-        values = {WORKER: result.worker or "-", **result.axes} if WORKER in by else result.axes
-        axes |= dict.fromkeys(values)
-        if result.verdict.red or result.verdict in (Verdict.XFAIL, Verdict.QUARANTINED) or not math.isfinite(value):
-            left_out += 1
-            continue
-        key = tuple((axis, values.get(axis, "-")) for axis in by or values)
-        groups.setdefault(key, []).append(value)
-        if best is None or sign * value < best[0]:
-            best = sign * value, result
-    if metric not in names:
-        raise InputError(f"--metric {metric}: no task of run {run.number} reported it; {suggest(metric, names)}")
+    groups: dict[_Key, list[float]] = defaultdict(list)
+    best_tasks: dict[_Key, tuple[float, Result]] = {}
+    failures = Counter[tuple[str, _Key]]()  # by their tasks' name too, since other tasks may have other metrics
+    reporting = set[str]()
+    metrics = {"seconds": None}
+    known_axes = dict[str, None]()
+    left_out = 0
+    has_turns = bool(request_of(run).selection.repeat)
+    for result in run.results():
+        measured = measurements_of(result)
+        metrics |= dict.fromkeys(measured)
+        values = {WORKER: result.worker or "-", **result.axes, **result.fields} if by else result.axes
+        key = tuple(
+            (axis, values.get(axis, "-")) for axis in by or values if by or not (has_turns and axis == "repeat")
+        )
+        value = measured.get(metric)
+        if value is not None:
+            reporting.add(result.task)
+            known_axes |= dict.fromkeys(values)
+        if has_failed(result.verdict) or not math.isfinite(value or 0):
+            failures[result.task, key] += not stands_for_children(result)
+            left_out += value is not None
+        elif value is not None:
+            groups[key].append(value)
+            if key not in best_tasks or sign * value < best_tasks[key][0]:
+                best_tasks[key] = sign * value, result
+    if metric not in metrics:
+        raise InputError(f"--metric {metric}: no task of run {run.number} reported it; {suggest(metric, metrics)}")
     for axis in by:
-        if axis not in axes:
-            raise InputError(f"--by {axis}: no task with {metric} has this axis; {suggest(axis, axes)}")
-    rows = [
-        MetricRow(dict(key), statistics.mean(found), min(found), max(found), len(found))
-        for key, found in groups.items()
-    ]
-    if top is not None:
-        rows = sorted(rows, key=lambda row: sign * row.mean)[:top]
-    return MetricTable(metric, rows, best and best[1], left_out)
+        if axis not in known_axes:
+            raise InputError(f"--by {axis}: no task with {metric} has this axis; {suggest(axis, known_axes)}")
+    failed = Counter[_Key]()
+    for (name, key), number in failures.items():
+        failed[key] += number if name in reporting else 0
+    rows = [_row(key, values, failed[key]) for key, values in groups.items()]
+    ranked = sorted(rows, key=lambda row: (row.failed / (row.failed + row.tasks), sign * row.mean))
+    best = best_tasks[tuple(ranked[0].axes.items())][1] if ranked else None
+    empty = [_row(key, [], number) for key, number in failed.items() if number and key not in groups]
+    return MetricTable(metric, rows if top is None else ranked[:top], best, left_out, next(iter(ranked), None), empty)
 
 
-def metric_lines(found: MetricTable, maximize: bool, paint: Palette) -> Iterator[str]:
-    axes = list({axis: None for row in found.rows for axis in row.axes})
-    several = any(row.tasks > 1 for row in found.rows)
-    heads = [*axes, *([f"mean {found.metric}", "min", "max", "tasks"] if several else [found.metric])]
-    rows = []
-    digits = _digits_needed({row.mean for row in found.rows})
-    for row in found.rows:
-        figures = [_figure(row.lowest, digits), _figure(row.highest, digits), f"{row.tasks:,}"] if several else []
-        rows.append([*(row.axes.get(axis, "-") for axis in axes), _figure(row.mean, digits), *figures])
-    yield from table(heads, rows, len(axes), paint)
-    if found.left_out:
-        yield paint(f"Left out as not passed or not finite: {found.left_out:,}", DIM)
-    if best := found.best:
-        value = _figure(best.metrics.get(found.metric, best.seconds or 0), digits)
-        what = printable(f"{readable_id(best.id)} with {found.metric}")
-        yield f"Best ({'highest' if maximize else 'lowest'}): {what} {value}"
+def _row(key: _Key, values: list[float], failed: int) -> MetricRow:
+    if not values:
+        return MetricRow(dict(key), math.nan, math.nan, math.nan, 0, failed=failed)
+    mean = statistics.mean(values) if values[1:] else values[0]
+    deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1) if values[1:] else math.nan
+    return MetricRow(
+        dict(key), mean, min(values), max(values), len(values), statistics.median(values), deviation, failed
+    )
+
+
+def metric_lines(tables: Sequence[MetricTable], maximize: bool, is_cut: bool, paint: Palette) -> Iterator[str]:
+    """Yields one table of several metrics. The first decides its order, and which row is the best."""
+    first = tables[0]
+    of_tables = [{tuple(row.axes.items()): row for row in (*each.rows, *each.failed_rows)} for each in tables]
+    keys = (
+        [tuple(row.axes.items()) for row in first.rows]
+        if is_cut
+        else list({key: None for rows in of_tables for key in rows})
+    )
+    axes = list({axis: None for key in keys for axis, _ in key})
+    columns = {axis: [dict(key).get(axis, "-") for key in keys] for axis in axes}
+    heads = list(columns)
+    cells = list(columns.values())
+    several = any(row.tasks + row.failed > 1 for rows in of_tables for row in rows.values())
+    for found, rows in zip(tables, of_tables, strict=True):
+        figures = {found.metric: "mean"}
+        if several:
+            figures = {f"mean {found.metric}": "mean", "median": "median", "sd": "deviation"}
+            figures |= {"min": "lowest", "max": "highest"} if len(tables) == 1 else {}
+        digits = _digits_needed({row.mean for row in found.rows})
+        for head, field in figures.items():
+            heads.append(head)
+            own = 3 if field == "deviation" else digits
+            cells.append([figure(getattr(rows[key], field), own) if key in rows else "-" for key in keys])
+    for head in ("tasks", "failed"):
+        numbers = [max(getattr(rows[key], head) for rows in of_tables if key in rows) for key in keys]
+        if any(numbers) and (several or head == "failed"):
+            heads.append("passed" if head == "tasks" and any(row.failed for row in of_tables[0].values()) else head)
+            cells.append([f"{number:,}" for number in numbers])
+    yield from table(heads, list(zip(*cells, strict=True)), len(axes), paint)
+    if first.left_out:
+        yield paint(f"Left out as not passed or not finite: {first.left_out:,}", DIM)
+    if first.best and first.best_row:
+        yield from _best_lines(first, first.best, first.best_row, maximize, paint)
+
+
+def _best_lines(found: MetricTable, best: Result, row: MetricRow, maximize: bool, paint: Palette) -> Iterator[str]:
+    value = figure(row.mean, _digits_needed({each.mean for each in found.rows}))
+    sign = -1 if maximize else 1
+    if passed_over := sum(sign * each.mean < sign * row.mean for each in found.rows):
+        yield paint(f"Not taken for the best, since tasks have failed there: {count(passed_over, 'row')}", DIM)
+    what = f"{readable_id(best.id)} with {found.metric} {value}"
+    if row.tasks + row.failed > 1:
+        name = ", ".join(map("=".join, row.axes.items())) or best.task
+        failed = f"; {row.failed:,} more failed" if row.failed else ""
+        what = f"{name} with mean {found.metric} {value} over {count(row.tasks, 'task')}{failed}"
+    yield f"Best ({'highest' if maximize else 'lowest'}): {printable(what)}"
 
 
 def _digits_needed(values: set[float]) -> int:
@@ -102,5 +169,7 @@ def _digits_needed(values: set[float]) -> int:
     return max(range(6, 13), key=lambda digits: len({f"{value:.{digits}g}" for value in values}))
 
 
-def _figure(value: float, digits: int) -> str:
+def figure(value: float, digits: int) -> str:
+    if math.isnan(value):
+        return "-"
     return f"{value:.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:.{digits}g}"

@@ -10,7 +10,7 @@ from covey.model.device import NO_DEVICE
 from covey.model.ids import root_id, without_repeat
 from covey.model.request import CACHE_BY_DEFAULT, RunRequest
 from covey.model.result import Result, ResultOrigin, TaskRecord, origin_of, record_of
-from covey.model.task import NEEDS_PREFIX, Task
+from covey.model.task import CHECKPOINT, NEEDS_PREFIX, Task
 from covey.model.text import to_bytes, to_text
 from covey.reports.text import printable
 
@@ -37,7 +37,8 @@ def reproduce_line(result: Result) -> str:
     if record.task.is_group:  # it is a merged run's
         return printable(record.attempts[-1].reproduce)
     is_listing = record.task.runner and not (record.task.test and record.task.test.outcome is None)
-    if record.task.demand.device or record.task.services or record.task.gang or is_listing:  # it takes covey
+    task = record.task
+    if task.demand.device or task.services or task.gang or task.command.gathers or is_listing:  # it takes covey
         steps = _through_covey(without_repeat(record.id if record.task.test else root_id(record.id)), origin)
     else:
         steps = _by_hand(record, record.task, origin)
@@ -70,7 +71,7 @@ def _through_covey(id: str, origin: ResultOrigin) -> list[str]:
 
 def _selection_options(request: RunRequest) -> list[str]:
     """Returns the run's -s and overriding options. A value beyond an axis's default needs its -s."""
-    words = []
+    words = request.selection.sample_options()
     for axis, values in request.selection.values.items():
         words += ["-s", f"{axis}=" + ",".join(value.replace(",", "\\,") for value in values)]
     for name, value in request.forced.items():
@@ -106,6 +107,8 @@ def _by_hand(record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
 def _late_steps(name: str, record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
     """Returns the steps that give a variable what a placeholder such as {scratch} stood for."""
     target = shell_variable(name.encode()).decode()
+    if name == CHECKPOINT:  # the stored one is left as it is, for a resume
+        return [f"export {target}=$(mktemp -d)"]
     if name in ("children", "metrics"):
         return [f"export {target}=$(mktemp)"]
     if name.startswith(NEEDS_PREFIX):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -15,6 +16,8 @@ from covey.reports.text import DIM, Palette, colour_of, commit_label, output_lin
 from covey.store.run import Run, earlier_runs, folder_of, turns_of
 
 _MAX_RECENT = 10
+_CURVE_WIDTH = 40
+_BARS = "▁▂▃▄▅▆▇█"
 
 
 def show_task(run: Run, result: Result, paint: Palette) -> Iterator[str]:
@@ -48,6 +51,8 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
         yield "gpus", printable(last.gpus)
     if result.metrics:
         yield "metrics", printable(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()))
+    for name, points in result.series().items():
+        yield printable(name), _curve(points)
     for attempt in record.attempts:
         parts: list[str] = [attempt.verdict]
         if attempt.signal or attempt.exit_status is not None:
@@ -64,6 +69,19 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
             path = to_text(blob_path(to_bytes(folder_of(run)), file.digest))
             where = "" if origin_of(result).download else f" as {path}"
             yield "kept", printable(f"{to_text(file.path)} ({size(file.size)}){where}")
+
+
+def _curve(points: list[tuple[int, float]]) -> str:
+    """Returns a metric's series as a row of bars, with its ends and extremes."""
+    finite = [value for _, value in points if math.isfinite(value)] or [0.0]
+    low = min(finite)
+    high = max(finite)
+    shown = [value for _, value in points[:: -math.ceil(len(points) / _CURVE_WIDTH)][::-1]]
+    heights = ((value / 2 - low / 2) / (high / 2 - low / 2 or 1) for value in shown)  # halves cannot overflow
+    bars = "".join(_BARS[round(height * (len(_BARS) - 1))] if math.isfinite(height) else "?" for height in heights)
+    kept = f", of which {len(points)} are kept" if len(points) < points[-1][0] else ""
+    ends = f"from {points[0][1]:.6g} to {points[-1][1]:.6g}, between {low:.6g} and {high:.6g}"
+    return f"{bars} {ends}; {points[-1][0]:,} values{kept}"
 
 
 def show_case(run: Run, result: Result, case: CaseResult, paint: Palette) -> Iterator[str]:

@@ -184,6 +184,8 @@ class FinalSummary:
         if len(run.warnings) > _MAX_WARNINGS:
             yield paint(f"and {len(run.warnings) - _MAX_WARNINGS:,} more warnings", YELLOW)
         yield from self._quarantine.lines(paint)
+        if undrawn := request_of(run).undrawn:
+            yield f"{' '.join(request_of(run).selection.sample_options())} has left out {undrawn} of the tasks"
         if self._cases:
             yield f"{count(self._cases.total(), 'case')}: {paint.counts(self._cases)}"
         hits = self._hits

@@ -1,7 +1,6 @@
 """Writes a run's outputs and kept files as a tree of folders, for `covey fetch` and `covey show --out`."""
 
 import contextlib
-import hashlib
 import io
 import os
 import stat
@@ -13,10 +12,8 @@ from covey.judge.expect import digest_of
 from covey.model.errors import InputError, RunError
 from covey.model.ids import parse_task_id, root_id
 from covey.model.result import Result, origin_of, record_of
-from covey.model.text import to_bytes, to_text
+from covey.model.text import file_name, to_bytes, to_text
 from covey.system.fs import copy_sparsely
-
-_MAX_NAME_LENGTH = 200
 
 
 def write_result(result: Result, top: bytes) -> bytes:
@@ -26,7 +23,7 @@ def write_result(result: Result, top: bytes) -> bytes:
     parts = [name, *(f"{axis}={value}" for axis, value in values.items())]
     if root != result.id:
         parts += ["children", result.id.removeprefix(f"{root}/")]
-    folders = [*map(_folder_name, parts)]
+    folders = [*map(file_name, parts)]
     verdict = f"{result.id}\n{result.verdict}" + (f": {result.reason}\n" if result.reason else "\n")
     files = {"verdict": to_bytes(verdict), "stdout": result.stdout, "stderr": result.stderr, "diff": result.diff}
     for file, data in files.items():
@@ -55,14 +52,6 @@ def write_out(result: Result, top: bytes, below: Sequence[bytes] = ()) -> None:
                 path = os.path.join(top, *parts)
                 if not (os.path.islink(path) and os.readlink(path) == file.link):
                     os.symlink(file.link, parts[-1], dir_fd=folder)
-
-
-def _folder_name(text: str) -> bytes:
-    name = to_bytes(text.replace("/", "%2F"))
-    if len(name) > _MAX_NAME_LENGTH:
-        digest = hashlib.sha256(name).hexdigest()[:12]
-        name = f"{name[:_MAX_NAME_LENGTH].decode(errors='ignore')}-{digest}".encode()
-    return name.replace(b".", b"%2E") if name in (b".", b"..") else name
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The events that the scheduler is told, and the instructions that it answers with."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -44,6 +44,7 @@ class SchedulerConfig(Struct):
     work_name: Callable[[str], str] = str  # gives the name of a task's {work} folder
     preloads: Mapping[str, int] = {}  # by a suite's id, how many further processes of its runner are likely to pay
     has_serial_turns: bool = False  # whether each turn of --repeat waits for the one before
+    compared_group: Callable[[int], Hashable] | None = None  # see WorkerAffinity
 
 
 class RunOpened(Struct):

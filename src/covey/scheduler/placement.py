@@ -1,6 +1,7 @@
 """Starts each task once its needs are met and a worker has the resources, and leases the devices that tasks need."""
 
 import heapq
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from covey.scheduler.results import TaskFinalizer
 from covey.scheduler.tasks import TaskEntry, TaskState, TaskTable, position_of
 
 if TYPE_CHECKING:
+    from covey.scheduler.affinity import WorkerAffinity
     from covey.scheduler.batches import BatchFeeder
 
 BATCH = 256  # how many tasks one event looks at, so that a stop is heard amid a million that are skipped
@@ -53,6 +55,11 @@ class TaskPlacer:
         self._turns: dict[str, list[int]] = {}  # the positions of each suite's turns, as they came up
         self._listing: TaskEntry | None = None  # a suite's that has just started, and for which preloading pays
         self.feeder: BatchFeeder | None = None
+        self._affinity: WorkerAffinity | None = None
+        if table.config.compared_group:
+            from covey.scheduler import affinity
+
+            self._affinity = affinity.WorkerAffinity(table.config.compared_group, table, cluster)
 
     def start_tasks(self) -> bool:
         """Starts the most urgent tasks that fit, and says whether there is more to do."""
@@ -382,6 +389,8 @@ class TaskPlacer:
             return None
         if needs and entry.task.test:  # to a runner, a fixture that skips itself has not failed
             needs = [need for need in table.children[position].required if table.verdict(need) is not Verdict.SKIP]
+        elif needs and entry.task.command.gathers:
+            needs = self._required_by_gathering(entry, needs)
         if entry.task.skip:
             self._finalizer.finish(entry, Verdict.SKIP, entry.task.skip)
         elif needs and (outcome := self._finalizer.outcome_of_needs(needs)):
@@ -391,11 +400,25 @@ class TaskPlacer:
             self._finalizer.finish(entry, verdict, reason)
         else:
             entry.requirements = self.requirements_of(entry)
+            if self._affinity:
+                self._affinity.narrow(entry)
             why_never = self._cluster.why_never(entry.requirements)
             if not why_never:
                 return entry
             self._on_unschedulable(entry, why_never)
         return None
+
+    def _required_by_gathering(self, entry: TaskEntry, needs: Sequence[int]) -> list[int]:
+        """Returns the needs whose verdicts matter. Of the tasks of a name that is only gathered, one pass is enough."""
+        table = self._table
+        required = list(needs)
+        for name, must_pass in entry.task.command.gathers.items():
+            own = table.config.source.matrix.ranges[name]
+            if not must_pass and any(
+                table.verdict(need) in (Verdict.PASS, Verdict.FLAKY) for need in required if need in own
+            ):
+                required = [need for need in required if need not in own]
+        return required
 
     def _turn_before(self, entry: TaskEntry) -> list[int]:
         """Returns the turn of --repeat that a task waits for. No runner, for one, lets a test run beside itself."""

@@ -134,7 +134,7 @@ class ServerOperations:
         return await asyncio.to_thread(lambda: Run(self.state.store(entry.owner), entry.number)._known_flaky())
 
     async def control_run(self, user: User, number: int, request: ControlRequest) -> Status:
-        self.index.entry(user, number, "read" if request.action == "status" else "full")
+        self.index.entry(user, number, "read" if request.only_reads else "full")
         return await self.runs.control(number, request)
 
     def edit(self, user: User, number: int, edit: http.RunEdit) -> http.RunInfo:

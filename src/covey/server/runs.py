@@ -291,14 +291,14 @@ class RunSupervisor:
 
     async def control(self, number: int, request: ControlRequest) -> Status:
         """Brings a request to the run's job. A pause or stop is stored first, so that it holds after a restart."""
-        if request.action == "status" or request.patterns:  # only the run can answer these
+        if request.only_reads or request.patterns:  # only the run can answer these
             await self._wait_for_mailbox(number)
         run = self.active.get(number)
         if not (run and run.summary):
-            if request.action == "status":
+            if request.only_reads:
                 return Status(number)
             raise Conflict(f"nothing to {request.action}: run {number} is over")
-        if request.action != "status":
+        if not request.only_reads:
             run.cached_status = None
             run.status_stale_at = 0.0
             self._store_request(number, request)

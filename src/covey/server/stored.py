@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from covey.files.blobs import open_blob, verify_content
 from covey.model.history import Flaky
+from covey.reports.csv_table import write_csv
 from covey.reports.html import write_html
 from covey.reports.json_lines import write_json
 from covey.reports.junit import write_junit
@@ -29,9 +30,10 @@ from covey.store.database import Database
 from covey.store.run import RowKind, Run
 from covey.system.fs import remove_tree
 
-ReportKind = Literal["json", "junit", "html", "trace", "markdown"]
+ReportKind = Literal["json", "junit", "html", "trace", "markdown", "csv"]
 REPORT_FORMATS: dict[str, tuple[Callable[[Run, str], object], str]] = {  # each kind's writer and file extension
     "json": (write_json, "jsonl"),
+    "csv": (write_csv, "csv"),
     "junit": (write_junit, "xml"),
     "html": (write_html, "html"),
     "trace": (write_trace, "json"),

@@ -14,12 +14,21 @@ from msgspec.structs import replace
 from covey.files.blobs import store_folder
 from covey.judge.evidence import CheckFinding, JudgeInput, Judgement, ProcessExit
 from covey.judge.verdict import judge, judge_status
-from covey.model.attempt import WORKSPACE, Attempt, Contents, add_content, set_cases, varying_paths
+from covey.model.attempt import WORKSPACE, Attempt, Contents, add_content, pack_series, set_cases, varying_paths
 from covey.model.command import Command
 from covey.model.errors import DISK_FULL, RunError
 from covey.model.text import duration, escape_surrogates, size, to_text
 from covey.model.verdict import Verdict
-from covey.protocol.slot import AttemptFinished, SlotConfig, StartTask, TasksReturned
+from covey.protocol.slot import (
+    Answer,
+    AttemptFinished,
+    CheckpointCopied,
+    PeekTask,
+    Question,
+    SlotConfig,
+    StartTask,
+    TasksReturned,
+)
 from covey.slot.capture import OutputCapture
 from covey.slot.inbox import SlotInbox, SlotInterrupted
 from covey.slot.monitor import OutputSink, ProxyControl, TaskMonitor
@@ -59,6 +68,8 @@ class AttemptRunner:
         self.contents: Contents = {}
         self.proxy: ProxyControl | None = None
         self.observer: Observer | None = None
+        self.monitor: TaskMonitor | None = None  # once its process has started
+        self.copy_checkpoint: Callable[[], CheckpointCopied] | None = None
         spec = start.task.judging
         is_judged = spec.expect or spec.metrics or spec.case_rules or (spec.results and spec.results.file is None)
         self.stdout = OutputCapture(config.spool if is_judged else None)
@@ -76,6 +87,17 @@ class AttemptRunner:
         for wrapper in self._wrappers:
             run = functools.partial(wrapper.run, run)
         return run()
+
+    def answer(self, question: Question) -> Answer:
+        if isinstance(question, PeekTask):
+            from covey.slot.peeking import peek
+
+            metrics_file = self.config.environment[b"COVEY_METRICS"]
+            return peek(question, self.record, self.task, self.live_outputs(), metrics_file)
+        return self.copy_checkpoint() if self.copy_checkpoint else CheckpointCopied(self.config.slot, question.id)
+
+    def live_outputs(self) -> tuple[OutputCapture, OutputCapture]:
+        return self.stdout, self.stderr
 
     def has_process(self) -> bool:
         """Says whether a process of the attempt lives on for the next."""
@@ -168,7 +190,7 @@ class AttemptRunner:
         try:
             pid = spawn(command, self.config, out_writer, err_writer, self.observer)
             self.inbox.cancel = self.inbox.cancel or self.start.cancel
-            monitor = TaskMonitor(self.task, pid, pipes, self.inbox, self.proxy)
+            monitor = self.monitor = TaskMonitor(self.task, pid, pipes, self.inbox, self.proxy)
             record.seconds = monitor.run(started, self.start.min_seconds)
         finally:
             # The writing ends stay open until now, or each pipe's end would wake the slot once more.
@@ -289,6 +311,8 @@ class AttemptRunner:
         record.compared = judgement.compared
         record.metrics = judgement.metrics
         record.phases = judgement.phases
+        if judgement.series:
+            record.series = add_content(self.contents, pack_series(judgement.series))
         record.notes += judgement.notes
         record.is_diagnosed = bool(judgement.diagnosis)
         record.missing_expected = judgement.missing_expected

@@ -1,6 +1,7 @@
 """Captures one output stream of a task in bounded memory."""
 
 import io
+import time
 from typing import IO
 
 from covey.model.attempt import Contents, StoredOutput, add_content
@@ -13,10 +14,11 @@ MAX_JUDGED = 4 << 30
 class OutputCapture:
     """The head and the tail of a stream. A stream that is judged also goes whole to a nameless file."""
 
-    __slots__ = ("_data", "_spool", "_spool_folder", "problem", "size")
+    __slots__ = ("_data", "_spool", "_spool_folder", "problem", "size", "written_at")
 
     def __init__(self, spool_folder: bytes | None = None) -> None:
         self.size = 0
+        self.written_at = 0.0
         self.problem = ""
         """Why the whole stream cannot be judged."""
         self._data = bytearray()
@@ -25,6 +27,7 @@ class OutputCapture:
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
+        self.written_at = time.monotonic()
         self._data += chunk
         if self.size > 2 * KEPT_AT_EACH_END:
             if self._spool_folder is not None and not self.problem:

@@ -13,13 +13,18 @@ from msgspec import msgpack
 
 from covey.model.text import signal_name
 from covey.protocol.slot import (
+    Answer,
     CancelTask,
+    CheckpointCopied,
     ConfigureSlot,
     EndBatch,
     PauseTask,
+    PeekTask,
+    Question,
     QueuedOrder,
     SlotOrder,
     StartTask,
+    TaskPeeked,
     TasksReturned,
 )
 from covey.system.ipc import Channel
@@ -46,6 +51,7 @@ class SlotInbox:
         self.prefetch_timeout = 0.0
         self.kept = 0  # how many of the first prefetched tasks cannot be returned, since a runner has them
         self.ended_batch = 0
+        self.answer: Callable[[Question], Answer] | None = None  # set while an attempt runs
         self._for_kept: dict[str, CancelTask | PauseTask] = {}  # orders that wait until their task is the current one
         self._handlers: dict[int, Callable[[], None]] = {}
         self._slot = 0
@@ -67,7 +73,7 @@ class SlotInbox:
 
     def next_order(self) -> QueuedOrder | None:
         """Waits for work, or returns None once the worker is gone."""
-        self.cancel = self.paused_at = None
+        self.cancel = self.paused_at = self.answer = None
         self._current = self.prefetched.popleft() if self.prefetched else None
         self.kept = max(0, self.kept - 1)
         if self._for_kept and isinstance(self._current, StartTask):
@@ -143,6 +149,9 @@ class SlotInbox:
                     self._current = order
                     self.cancel = None
                 continue
+            if isinstance(order, Question):
+                self.channel.send(self._answer(order))
+                continue
             if isinstance(order, EndBatch):
                 self.ended_batch = order.batch
                 continue
@@ -154,6 +163,13 @@ class SlotInbox:
                 self._apply(order)
             elif self._has_queued(order.id) and not isinstance(self._for_kept.get(order.id), CancelTask):
                 self._for_kept[order.id] = order
+
+    def _answer(self, question: Question) -> Answer:
+        if self.answer and isinstance(self._current, StartTask) and self._current.task.id == question.id:
+            return self.answer(question)
+        if isinstance(question, PeekTask):
+            return TaskPeeked(self._slot, question.request)
+        return CheckpointCopied(self._slot, question.id)
 
     def _has_queued(self, id: str) -> bool:
         return any(isinstance(order, StartTask) and order.task.id == id for order in self.prefetched)

@@ -17,6 +17,7 @@ from covey.system.processes import end_spared
 
 WRAPPERS: dict[str, Callable[[StartTask], object]] = {
     "covey.slot.setup": lambda start: start.is_setup,
+    "covey.slot.checkpoint": lambda start: start.checkpoint,
     "covey.slot.observation": lambda start: start.observation,
     "covey.slot.device": lambda start: start.daemons,
 }
@@ -55,6 +56,7 @@ def serve(connection: socket.socket) -> None:
                 adapters.preload(start, workspace)
                 continue
             runner = adapters.attempt(start, workspace) if adapters else AttemptRunner(start, config, inbox, workspace)
+            inbox.answer = runner.answer
             for module, is_needed in reversed(WRAPPERS.items()):
                 if is_needed(start):
                     runner.wrap(import_module(module).wrapper(runner))

@@ -1,9 +1,10 @@
 """Follows a task's processes from their start until the last is gone, reading their output meanwhile."""
 
+import contextlib
 import math
 import os
 import select
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from msgspec import Struct
@@ -101,6 +102,16 @@ class TaskMonitor:
         for fd in self._pipes:
             inbox.poller.unregister(fd)
         return seconds
+
+    @contextlib.contextmanager
+    def holding_still(self) -> Iterator[None]:
+        """Freezes the task's processes for a moment."""
+        self.tree.freeze()
+        try:
+            yield
+        finally:
+            if not self._frozen:
+                self.tree.thaw()
 
     def _ends_by_itself(self, deadline: float) -> bool:
         inbox = self._inbox

@@ -96,7 +96,7 @@ class RunnerProcess(TaskMonitor):
         self._linger = linger
         self._timeout_signal = timeout_signal
         self._is_interrupted_first = is_interrupted_first
-        self._output = OutputCapture()
+        self.capture = OutputCapture()
         self._mark = new_mark() if may_leave_processes else ""
         if self._mark:
             command.env[self._mark.encode()] = b"1"
@@ -122,7 +122,7 @@ class RunnerProcess(TaskMonitor):
     def take_output(self) -> bytes:
         if not self.has_ended:
             self._drain_pipes()
-        output, self._output = self._output, OutputCapture()
+        output, self.capture = self.capture, OutputCapture()
         return output.kept()
 
     def wait(self, until: Callable[[], object] = bool) -> None:
@@ -151,7 +151,7 @@ class RunnerProcess(TaskMonitor):
             self._interrupt(Verdict.ERROR, "covey has ended the runner")
 
     def _add_output(self, chunk: bytes) -> None:
-        self._output.add(chunk)
+        self.capture.add(chunk)
 
     def _interrupt(self, verdict: Verdict, reason: str) -> None:
         self.interrupted = CheckFinding(verdict, reason)

@@ -21,6 +21,7 @@ from covey.model.verdict import Verdict
 from covey.protocol.slot import AttemptFinished, SlotConfig, StartTask, TasksReturned
 from covey.runners import RunnerError, runner_class
 from covey.slot.attempt import AttemptRunner
+from covey.slot.capture import OutputCapture
 from covey.slot.inbox import SlotInbox, SlotInterrupted
 from covey.slot.runner_process import RunnerProcess, TimeLimit, pinned
 from covey.slot.spawn import CannotStart
@@ -271,6 +272,13 @@ class _AdapterAttempt(AttemptRunner):
 
     def has_process(self) -> bool:
         return bool(self._slot.host and self._slot.host.observer is self.observer)
+
+    def live_outputs(self) -> tuple[OutputCapture, OutputCapture]:
+        """A process that runs several tests has no output that is this one's before its end."""
+        host = self._slot.host
+        if host and host.process and not host.is_batched:
+            return host.process.capture, self.stderr
+        return super().live_outputs()
 
     def run(self) -> AttemptFinished | TasksReturned:
         start = self.start

@@ -39,6 +39,8 @@ class Workspace:
                 elif name.startswith(NEEDS_PREFIX):
                     files = start.needed[name.removeprefix(NEEDS_PREFIX)]
                     self.values[name] = self._needed.folder(files, self.values.values())
+                elif f"{{{name}}}" in start.needed:
+                    self.values[name] = self._needed.folder(start.needed[f"{{{name}}}"], self.values.values())
                 elif "." in name:
                     self.values[name] = _value_without_device(name, self.values)
                 elif name == WORKSPACE:

@@ -100,6 +100,7 @@ class Schema(NamedTuple):
 
 
 WORK_FOLDER = "work"
+CHECKPOINTS_FOLDER = "checkpoints"  # has a folder for each run
 LOGS_FOLDER = "logs"  # has N.log, the last events of the scheduler of a run that broke
 FILE_NAME = "store.sqlite"
 STORE = Schema(FILE_NAME, int.from_bytes(b"covy"), STEPS)

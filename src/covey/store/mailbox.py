@@ -4,6 +4,7 @@ Unlike a socket, this has no limit on the path's length, and works from another 
 """
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -18,8 +19,8 @@ _REQUEST = "request-"
 _ANSWER = "answer-"
 
 
-def answer_requests(folder: str, answer: Callable[[bytes], bytes]) -> None:
-    """Answers each request in a run's folder. What `answer` raises is the run's own failure, and is passed on."""
+def answer_requests(folder: str, answer: Callable[[bytes, Callable[[bytes], None]], None]) -> None:
+    """Passes each request in a run's folder to `answer`, with a function that sends the reply, then or later."""
     try:
         names = sorted(name for name in os.listdir(folder) if name.startswith(_REQUEST))
     except OSError:
@@ -31,9 +32,12 @@ def answer_requests(folder: str, answer: Callable[[bytes], bytes]) -> None:
                 request = file.read()
         except OSError:  # the sender gave up
             continue
-        reply = answer(request)
-        with contextlib.suppress(OSError):  # the disk is full; the sender will say that it got no answer
-            write_atomically(os.path.join(folder, name.replace(_REQUEST, _ANSWER)), reply)
+        answer(request, functools.partial(_reply, os.path.join(folder, name.replace(_REQUEST, _ANSWER))))
+
+
+def _reply(path: str, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # the disk is full; the sender will say that it got no answer
+        write_atomically(path, data)
 
 
 def wait_until_answers_are_read(folder: str) -> None:

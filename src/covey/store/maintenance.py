@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from covey.files.blobs import list_blobs
 from covey.model.errors import CoveyError, InputError, RunError
 from covey.store.cache import SUBSETS_OF, forget_keys
-from covey.store.database import LOGS_FOLDER, Database
+from covey.store.database import CHECKPOINTS_FOLDER, LOGS_FOLDER, Database
 from covey.store.liveness import clean_dead_runs, is_in_use, store_lock
 from covey.store.run import Run, run_numbers
 from covey.system.fs import remove_tree
@@ -131,7 +131,7 @@ def clean(
         if exclusive:
             freed += _sweep(database)
         failures: list[OSError] = []
-        for name in lasting:
+        for name in [*lasting, *(f"{CHECKPOINTS_FOLDER}/{number}" for number in runs)]:
             try:
                 freed += _size_of_tree(os.path.join(folder, name))
                 remove_tree(os.fsencode(os.path.join(folder, name)))

@@ -78,7 +78,7 @@ class Run:
         self._own_tasks, children = rows[0][-2:]
         self.tasks = self._own_tasks + children
         read = functools.partial(read_content, database)
-        self._origin = ResultOrigin(database.folder, number, read, lazy_request(self))
+        self._origin = ResultOrigin(database.folder, number, read, lazy_request(self), matrix=lambda: self._matrix)
         self.warnings = self._decode(warnings, list[str]) if warnings else []
         self._ended = ended
         # Another process can tell only by the wall clock how long a run has gone on, and that may have been set back.

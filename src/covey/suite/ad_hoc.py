@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from covey.model.errors import InputError
 from covey.model.ids import is_pattern, unescape
@@ -24,6 +24,9 @@ TASK_NAME = "cmd"
 _ESCAPE = re.compile(r"\\([\\,*?@.])")
 _ITEM = re.compile(r"((?:\\[\\,*?@.]|[^,])*)(,?)", re.DOTALL)
 _RANGE = re.compile(r"(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})")
+_NUMBER = r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?(?:[eE][+-]?[0-9]{1,3})?"
+_STEPS = re.compile(rf"({_NUMBER})\.\.({_NUMBER})\.\.({_NUMBER})")
+_LIKE_A_RANGE = re.compile(rf"({_NUMBER})\.\.\.?({_NUMBER})")
 
 
 class _ArgumentPlace(Place):
@@ -57,6 +60,16 @@ def ad_hoc_suite(axes: Sequence[str], command: Sequence[str], sort: bool, inputs
     document = json.dumps({"axes": definitions, "tasks": {TASK_NAME: task}})
     label = escape_surrogates(shlex.join([*(word for axis in sorted(axes) for word in ("-a", axis)), "--"]))
     return from_source(SuiteSource("command", os.getcwdb(), document.encode(), label))
+
+
+def doubts_about(axes: Sequence[str]) -> Iterator[str]:
+    """Yields a warning for each item of an -a that looks like a range, but is one text."""
+    for argument in axes:
+        name, _, values = argument.partition("=")
+        for item in values.split(","):
+            if (ends := _LIKE_A_RANGE.fullmatch(item)) and not _RANGE.fullmatch(item):
+                advice = f"for a range give its step, as in {ends[1]}..{ends[2]}..STEP, or else put \\ before a dot"
+                yield f"-a {name}={item} is a single value, the text {item!r}; {advice}"
 
 
 def tests_suite(tests: Sequence[str], args: Sequence[str], inputs: Sequence[str]) -> Suite:
@@ -142,6 +155,8 @@ def _item_axis(item: str, place: Place, sort: bool) -> object:
         if re.match("0[0-9]", ends[1]):  # 001..100 keeps its width
             return [value.zfill(len(ends[1])) for value in range_values(first, last, place)]
         return {"range": [first, last]}
+    if steps := _STEPS.fullmatch(item):
+        return {"range": [int(each) if each.lstrip("-").isdecimal() else float(each) for each in steps.groups()]}
     if is_pattern(_ESCAPE.sub("", item)):
         return {"glob": _ESCAPE.sub(lambda match: f"[{match[1]}]", item)}
     return [_ESCAPE.sub(r"\1", item)]

@@ -1,5 +1,6 @@
 """A suite's axes: the table of their sources, what their placeholders stand for, and their combinations."""
 
+import itertools
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -8,10 +9,10 @@ from typing import Any
 from covey.model.command import late_mark
 from covey.model.errors import InputError, suggest
 from covey.model.ids import is_pattern, unescape
-from covey.model.matrix import ListAxis, Point, ProductSpace, Space, SumSpace
+from covey.model.matrix import AxisFields, ListAxis, Point, ProductSpace, Space, SumSpace
 from covey.model.text import to_bytes
-from covey.suite import sources
-from covey.suite.axis_values import AxisValues, ValueField
+from covey.suite import number_sources, sources
+from covey.suite.axis_values import AxisValues, ValueField, flattened
 from covey.suite.files import MAX_TASKS
 from covey.suite.place import Place
 from covey.suite.reader import NotRecorded, SourceReader
@@ -24,8 +25,11 @@ SOURCES: dict[str, type[sources.AxisSource[Any]]] = {
     for source in (
         sources.ValuesSource,
         sources.GlobSource,
-        sources.RangeSource,
+        number_sources.RangeSource,
+        number_sources.LinspaceSource,
+        number_sources.LogspaceSource,
         sources.LinesSource,
+        sources.CsvSource,
         sources.CommandSource,
     )
 }
@@ -118,8 +122,22 @@ class Axes:
             self.values_read[name][key] = axis_values
         return axis_values
 
-    def space(self, names: list[str], narrowing: Narrowing, sort: bool = False) -> Space:
+    def fields(self, names: Collection[str]) -> dict[str, AxisFields]:
+        """Returns the fields of the values that have been read, for those of these axes that have some."""
+        found = {}
+        for name in filter(names.__contains__, self.sources):
+            tables = {
+                ",".join([*parents, value]): {key: text for key, text in flattened(table) if key != "name"}
+                for parents, axis_values in self.values_read[name].items()
+                for value, table in axis_values.fields.items()
+            }
+            if tables:
+                found[name] = AxisFields(self._parents[name], tables)
+        return found
+
+    def space(self, names: list[str], narrowing: Narrowing, sort: bool = False, is_sampled: bool = False) -> Space:
         """Returns the combinations of these axes. `sort` gives a command's values the same order on all hosts."""
+        branches = itertools.count()
 
         def build(names: list[str], point: Point) -> Space:
             return ProductSpace([part(group, point) for group in self._groups(names)])
@@ -141,7 +159,7 @@ class Axes:
                 if below.size:
                     parts.append(ProductSpace([ListAxis(root, [value]), below]))
                 total += below.size
-                if total > MAX_TASKS:
+                if (next(branches) if is_sampled else total) > MAX_TASKS:
                     raise too_many_tasks(f"{', '.join(group)} alone make more")
             return SumSpace(parts)
 
@@ -222,4 +240,5 @@ class Axes:
 
 
 def too_many_tasks(cause: str) -> InputError:
-    return InputError(f"a run may have {MAX_TASKS:,} tasks at most, and {cause}; narrow it with -s or -t")
+    advice = "narrow it with -s or -t, or draw from it with --sample"
+    return InputError(f"a run may have {MAX_TASKS:,} tasks at most, and {cause}; {advice}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from covey.model.ids import escape, is_integer, is_pattern, unescape, value_matcher
 from covey.model.matrix import ListAxis, RangeAxis
+from covey.model.text import escape_surrogates
 from covey.suite import scalars
 from covey.suite.files import MAX_TASKS
 from covey.suite.place import Place
@@ -132,6 +133,18 @@ def _fields_of(table: Mapping[str, Any], place: Place) -> dict[str, ValueField]:
         elif value is not None:
             fields[key] = scalars.text(value, place / key)
     return fields
+
+
+def flattened(table: Mapping[str, ValueField], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each field's dotted name, and its words as one text."""
+    for key, field in table.items():
+        if isinstance(field, dict):
+            yield from flattened(field, f"{prefix}{key}.")
+        else:
+            yield (
+                escape_surrogates(prefix + key),
+                escape_surrogates(field if isinstance(field, str) else " ".join(field)),
+            )
 
 
 class ValueIndex:

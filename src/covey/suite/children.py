@@ -16,7 +16,7 @@ from covey.suite.files import ListBuffer, SpelledNumber
 from covey.suite.graph import in_order_of_needs
 from covey.suite.place import Place
 from covey.suite.rules import apply_rules
-from covey.suite.template import PlaceholderScope, axes_in, late_in, needs_in
+from covey.suite.template import PlaceholderScope, axes_in, gathers_in, late_in, needs_in
 
 MAX_CHILDREN = 100_000
 MAX_DEPTH = 100
@@ -52,6 +52,8 @@ def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fie
         fields, case_rules = apply_rules(rules, fields, forced, id, point, has_cases=True)
         needs = [*parse_needs(table, place, scope), *needs_in(vars(fields))]
         siblings[name] = [need for need in dict.fromkeys(needs) if need in lines]
+        if gathers_in(vars(fields)):
+            raise place.error("a child cannot have {gather.NAME}; name its siblings' files as {needs.NAME}")
         if own.tests:
             raise (place / "tests").error("a child cannot have `tests`; give them to a task of the suite")
         if not fields.run and not siblings[name]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from covey.model.ids import task_id, unescape, without_repeat
 from covey.model.matrix import Point
-from covey.model.task import NEEDS_PREFIX, SETUP, WORK, CaseRule, Task
+from covey.model.task import CHECKPOINT, NEEDS_PREFIX, SETUP, WORK, CaseRule, Task
 from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.axes import Axes
@@ -19,6 +19,7 @@ from covey.suite.template import (
     Placeholder,
     PlaceholderScope,
     axes_in,
+    gathers_in,
     glob_escape,
     late_in,
     needs_in,
@@ -94,8 +95,11 @@ class TaskDefinition:
             self._fields = own.fields
             self._offered_rules = own.rules
         inherited = [need for need in defaults.needs or () if need != name]
-        self.uses_out_of = needs_in([vars(self._fields), [vars(rule.fields) for rule in self._offered_rules]])
-        self.needs = list(dict.fromkeys([*(inherited if own.needs is None else own.needs), *self.uses_out_of]))
+        all_fields = [vars(self._fields), [vars(rule.fields) for rule in self._offered_rules]]
+        self.uses_out_of = needs_in(all_fields)
+        required = [*(inherited if own.needs is None else own.needs), *self.uses_out_of]
+        self.gathers = {name: name in required for name in gathers_in(all_fields)}
+        self.needs = list(dict.fromkeys([*required, *self.gathers]))
 
     def link(self, others: Mapping[str, "TaskDefinition"]) -> None:
         """Works out its axes and rules, and checks its fields together. Those that it needs must be linked already."""
@@ -135,7 +139,8 @@ class TaskDefinition:
             if placeholder.name == "gang" and "gang" not in self.used:
                 advice = f"give {self.name} gang = {{ size = N }}"
                 raise placeholder.place.error(f"{placeholder} is for a gang's members; {advice}")
-            if self.has_tests and placeholder.name in ("out", "children", "metrics") and not placeholder.is_axis:
+            is_own = placeholder.dotted in ("out", "children", "metrics", CHECKPOINT) or placeholder.is_gather
+            if self.has_tests and is_own and not placeholder.is_axis:
                 raise placeholder.place.error(
                     f"{placeholder} is one task's own, but tests share a process; use {{work}}"
                 )
@@ -222,6 +227,8 @@ class TaskDefinition:
                 task.command.work[f"{WORK}.{name}"] = need
         if WORK in self._work and WORK in task.command.late:
             task.command.work[WORK] = id
+        if self.gathers:
+            task.command.gathers = self.gathers
         if task.command.work:
             task.is_declared = False
         for axis in self._file_axes:

@@ -99,22 +99,22 @@ def read_presets() -> dict[str, Any]:
     return tomllib.loads(resources.files("covey.suite").joinpath("presets.toml").read_text("utf-8"))
 
 
-def read_list(path: str, label: str, make_error: ErrorFactory) -> list[str] | None:
-    """Returns the file's lines without the space around them, or None if there is no such file."""
+def read_list(path: str, label: str, make_error: ErrorFactory, strips: bool = True) -> list[str] | None:
+    """Returns the file's lines, by default without the space around them, or None if there is no such file."""
     try:
         with open(path, "rb") as file:
-            return read_lines(file, lambda message: make_error(f"{label}: {message}"))
+            return read_lines(file, lambda message: make_error(f"{label}: {message}"), strips)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise make_error(f"cannot read {label}: {error.strerror}") from None
 
 
-def read_lines(stream: IO[bytes], make_error: ErrorFactory) -> list[str]:
+def read_lines(stream: IO[bytes], make_error: ErrorFactory, strips: bool = True) -> list[str]:
     buffer = ListBuffer(make_error)
     while chunk := stream.read(1 << 20):
         buffer.add(chunk)
-    return [line.strip() for line in buffer.lines()]
+    return [line.strip() for line in buffer.lines()] if strips else buffer.lines()
 
 
 class ListBuffer(Struct):
@@ -137,6 +137,8 @@ class ListBuffer(Struct):
 
 
 def _refuse_wide_text(data: bytes | bytearray, make_error: ErrorFactory) -> None:
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise make_error("it is a workbook or an archive, and no text; save it as UTF-8 text, or a sheet as CSV UTF-8")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data:
         raise make_error("it is UTF-16 or holds NUL bytes; save it as UTF-8 text")
 

@@ -10,7 +10,7 @@ from covey.model.device import NO_DEVICE, Device
 from covey.model.errors import InputError
 from covey.model.ids import task_name, without_repeat
 from covey.model.matrix import Point, points
-from covey.model.request import CACHE_BY_DEFAULT, Selection
+from covey.model.request import CACHE_BY_DEFAULT, RunRequest, Selection
 from covey.model.result import TaskRecord
 from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, join_truncated, to_text
@@ -72,7 +72,8 @@ class Plan:
         self.matrix = chosen.matrix
         self._narrowing = chosen.narrowing
         self.child_selection = chosen.children
-        self.shard_basis = chosen.shard_basis
+        self._shard_basis = chosen.shard_basis
+        self._undrawn = chosen.undrawn
         self.graph = NeedsGraph(self.matrix, self._definitions)
         self.needs = self.graph.needs
         self._selected = selected = [self._definitions[name] for name in self.matrix.spaces]
@@ -103,10 +104,11 @@ class Plan:
         self.needed = {name for definition in self._definitions.values() for name in definition.needs}
         """The names of the tasks that another of the suite needs, selected or not."""
         self.plainly_needed = {
-            name for each in self._definitions.values() for name in {*each.needs} - {*each.uses_out_of}
+            name for each in self._definitions.values() for name in {*each.needs} - {*each.uses_out_of, *each.gathers}
         }
         """Those of them whose {out} or {work} such a task does not name."""
         self.outs_in_use = {name for definition in selected for name in definition.uses_out_of}
+        self.gathered = {name for definition in selected for name in definition.gathers}
         self._reported_cases: set[str] = set()
         self._matched_rules: set[str] = set()
         self._missing_expected: dict[str, str] = {}
@@ -154,6 +156,11 @@ class Plan:
     def _points_of(self, template: Template) -> Iterator[Point]:
         """Returns the selected combinations of the axes that a template names."""
         return points(self._axes.space(self._axes.with_ancestors(axes_in(template)), self._narrowing))
+
+    def describe_in(self, request: RunRequest) -> None:
+        """Adds to the request that it was made from what reports need to know of the selection's outcome."""
+        request.shard_basis = self._shard_basis
+        request.undrawn = f"{self._undrawn:,}" if self._undrawn else ""
 
     def task(self, position: int) -> Task:
         name, point = self.matrix.at(position)
@@ -233,6 +240,10 @@ class Plan:
     def warnings(self) -> list[str]:
         """Returns what is allowed in the suite but is most likely a slip, and could leave something untested."""
         found = [*self._axis_warnings(), *self._task_warnings()]
+        if self.selection.sample and not self._undrawn:
+            found.append(
+                f"--sample {self.selection.sample} leaves nothing out, since the axes have no more combinations"
+            )
         if timings := self.selection.timings:
             unknown = [id for id in map(without_repeat, self.matrix.ids()) if id not in timings]
             if unknown:

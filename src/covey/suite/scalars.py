@@ -81,6 +81,18 @@ def size(value: object, place: Place) -> int:
     return min(int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")), 1 << 62)
 
 
+def share(value: Any, place: Place) -> float:
+    """Returns a part of a whole, from text such as 2% or a number such as 0.02."""
+    is_percent = isinstance(value, str) and value.endswith("%")
+    try:
+        number = float(value[:-1]) / 100 if is_percent else float(value)
+    except (ValueError, TypeError):
+        number = math.nan
+    if not 0 <= number < (math.inf if is_percent else 1):
+        raise place.wrong(value, "a percentage such as 2%, or a fraction below 1 such as 0.02")
+    return number
+
+
 def choice(value: object, place: Place, valid: Collection[str]) -> str:
     word = string(value, place, f"one of {', '.join(valid)}")
     if word not in valid:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from covey.model.errors import InputError, NoTasks, suggest
 from covey.model.ids import id_matcher, is_pattern, root_id, split_id, task_id, task_name, without_repeat
-from covey.model.matrix import Matrix, ProductSpace, RangeAxis
+from covey.model.matrix import Matrix, ProductSpace, RangeAxis, Space
 from covey.model.request import Selection
 from covey.model.text import join_truncated
 from covey.suite.axes import Axes, Narrowing, too_many_tasks
@@ -30,6 +30,7 @@ class Selected(Struct):
     narrowing: Narrowing
     children: "ChildSelection | None"  # if some of the tasks add children
     shard_basis: str
+    undrawn: int  # how many tasks --sample has left out
 
 
 def select(
@@ -43,9 +44,24 @@ def select(
         names += [need for need in definitions[name].needs if need not in wanted]
         wanted.update(definitions[name].needs)
     narrowing = _narrowing(selection, axes)
-    sort = selection.shard is not None
-    spaces = {name: axes.space(definitions[name].axes, narrowing, sort) for name in definitions if name in wanted}
+    is_sampled = selection.sample is not None
+    sort = selection.shard is not None or is_sampled
+    spaces = {
+        name: axes.space(definitions[name].axes, narrowing, sort, is_sampled) for name in definitions if name in wanted
+    }
+    whole = sum(space.size for space in spaces.values())
+    if selection.sample:
+        from covey.suite.sampling import sampled
+
+        def joint_space(names: set[str]) -> Space:
+            return axes.space(axes.with_ancestors(names), narrowing, sort, is_sampled)
+
+        if selection.sample > MAX_TASKS < whole:
+            raise too_many_tasks(f"--sample asks for {selection.sample:,}")
+        needs = {name: definitions[name].needs for name in spaces}
+        spaces = sampled(spaces, needs, joint_space, selection.sample, selection.seed)
     matrix = Matrix(spaces)
+    undrawn = whole - matrix.extent
     for axis, patterns in narrowing.items():
         place = Place(f"-s {axis}") if axis in selection.values else axes.sources[axis].default_place
         _check_values(axis, patterns, place, axes)
@@ -102,7 +118,8 @@ def select(
             all_needs = {need for position in _ids_of(matrix, needing) for need in graph.needs(position)}
             children.keep_whole({task_id(*matrix.at(need)) for need in all_needs})
     matrix = _with_turns(matrix, selection.repeat, repeated) if selection.repeat else matrix
-    return Selected(matrix, narrowing, children, basis)
+    matrix.fields = axes.fields({axis for name in spaces for axis in definitions[name].axes})
+    return Selected(matrix, narrowing, children, basis, undrawn)
 
 
 def _ids_of(matrix: Matrix, names: Collection[str]) -> dict[int, str]:

@@ -11,14 +11,14 @@ from covey.model.ids import value_matcher
 from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.axis_values import AxisValues, range_values, values_of
-from covey.suite.files import SpelledNumber
+from covey.suite.files import SpelledNumber, read_list
 from covey.suite.place import Place
 from covey.suite.reader import SourceReader, lines_of_file
 from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, axes_in
 from covey.system.walk import OnError, describe_error, glob, ignore_error
 
 T = TypeVar("T")
-OPTIONS = ("exclude", "json", "optional", "default", "pipefail")
+OPTIONS = ("exclude", "json", "optional", "default", "pipefail", "decimal")
 
 
 class AxisSource(abc.ABC, Generic[T]):
@@ -56,6 +56,9 @@ class AxisSource(abc.ABC, Generic[T]):
             self.warnings += map(self.given.warning, self.given.traps_despite(self.pipefail))
         elif self.pipefail is not None:
             raise (place / "pipefail").error("only a `command` has pipelines")
+        self.decimal = scalars.choice(table["decimal"], place / "decimal", (".", ",")) if "decimal" in table else ""
+        if self.decimal and self.key != "csv":
+            raise (place / "decimal").error("only a `csv` file has a decimal mark to choose")
         self.default = [scalars.text(*item) for item in place.each_of(table, "default")]
         self.default_place = place / "default"
         if "default" in table and not self.default:
@@ -136,24 +139,6 @@ class ValuesSource(AxisSource[Sequence[object]]):
                 yield item
 
 
-class RangeSource(ValuesSource):
-    """The integers between two ends."""
-
-    key = "range"
-    takes = "Sequence[int | str]"
-    doc = "`[first, last]`: the integers, both ends included."
-
-    def parse(self, value: object, scope: PlaceholderScope) -> Sequence[object]:
-        if not isinstance(value, list | tuple) or len(value) != 2:
-            raise self.place.wrong(value, "[first, last]")
-        return super().parse(value, scope)
-
-    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
-        ends = [SpelledNumber(to_text(end.join(lookup))) if isinstance(end, Template) else end for end in self.given]
-        first, last = (scalars.integer(end, self.place) for end in ends)
-        return range_values(first, last, self.place), f"the range from {first} to {last} is empty"
-
-
 class GlobSource(AxisSource[list[Template]]):
     """The paths that match one or more globs."""
 
@@ -214,6 +199,27 @@ class LinesSource(AxisSource[Template]):
         lines = lines_of_file(self.reader, self.root, path, label=path, place=self.place)
         why_empty = f"there is no file {path}" if lines is None else f"{path} has no values"
         return self.values_of_lines(lines or [], path), why_empty
+
+
+class CsvSource(AxisSource[Template]):
+    """The rows of a spreadsheet."""
+
+    key = "csv"
+    takes = "Path"
+    doc = "A CSV file. Each row is a value, and each column a field. It is named by the column `name`, or its cells."
+
+    def parse(self, value: object, scope: PlaceholderScope) -> Template:
+        return scope.path(value, self.place)
+
+    def read(self, lookup: Lookup, context: str) -> tuple[AxisValues, str]:
+        from covey.suite.sheet import rows_of_sheet
+
+        path = to_text(self.given.join(lookup))
+        lines = self.reader.read(
+            f"sheet {path}", lambda: read_list(os.path.join(self.root, path), path, self.place.error, strips=False)
+        )
+        rows = rows_of_sheet(lines or [], self.decimal, lambda message: self.place.error(f"{path}: {message}"))
+        return values_of(rows, self.place), f"there is no file {path}" if lines is None else f"{path} has no rows"
 
 
 class CommandSource(AxisSource[CommandTemplate]):

@@ -14,7 +14,7 @@ from covey.model import gang
 from covey.model.command import Quoting, Script, Substitution, late_mark
 from covey.model.device import Service
 from covey.model.errors import suggest
-from covey.model.task import LATE_NAMES, SETUP, WORK
+from covey.model.task import CHECKPOINT, GATHER, LATE_NAMES, SETUP, WORK
 from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.place import Place
@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from covey.suite.shell_traps import ShellTrap
 
 NAME = r"[^\W\d][\w-]*"
-BUILT_IN = ("root", "repeat", "needs", "device", "gang", WORK, SETUP, *LATE_NAMES)
-RESERVED = (*(name for name in BUILT_IN if name not in (WORK, SETUP)), "case", "listed")
+_YIELDING = (WORK, SETUP, GATHER, CHECKPOINT)  # to an axis or a service of the same name
+BUILT_IN = ("root", "repeat", "needs", "device", "gang", *_YIELDING, *LATE_NAMES)
+RESERVED = (*(name for name in BUILT_IN if name not in _YIELDING), "case", "listed")
 
 _NUMBERS = ("slot", "cpus", "repeat", "gang.sizes.", *(f"gang.{field}" for field in gang.GANG_NUMBER_FIELDS))
 _DOTTED = rf"{NAME}(?:\.{NAME})*"
@@ -47,6 +48,7 @@ class Placeholder(Struct):
     is_axis: bool
     quoting: Quoting = Quoting.BARE
     is_work: bool = False
+    is_gather: bool = False
 
     def __str__(self) -> str:
         return "{" + self.dotted + "}"
@@ -176,6 +178,7 @@ class PlaceholderScope(Struct):
                 )
             return placeholder
         placeholder.is_work = name == WORK
+        placeholder.is_gather = name == GATHER
         if name in BUILT_IN and name not in self.built_in:
             raise place.error(f"{placeholder} exists only while a task runs, so it cannot stand here")
         if name not in self.built_in:
@@ -183,7 +186,7 @@ class PlaceholderScope(Struct):
             raise place.error(
                 f"unknown placeholder {placeholder}; {nearest} (for the text itself, write {{{placeholder}}})"
             )
-        if name == "needs" or (name == WORK and path):
+        if name in ("needs", GATHER) or (name == WORK and path):
             self.task(field, place)
         elif name == SETUP:
             if field not in self.setups:
@@ -342,6 +345,11 @@ def needs_in(value: object) -> list[str]:
     """Returns the tasks that {needs.NAME} or {work.NAME} names."""
     named = (each for each in placeholders_in(value) if each.name == "needs" or each.is_work)
     return list(dict.fromkeys(".".join(each.path) for each in named if each.path))
+
+
+def gathers_in(value: object) -> list[str]:
+    """Returns the tasks that {gather.NAME} names."""
+    return list(dict.fromkeys(".".join(each.path) for each in placeholders_in(value) if each.is_gather))
 
 
 def root_lookup(root: str) -> Lookup:

@@ -91,8 +91,11 @@ class _GeneratedSourceKeys(TypedDict, total=False):
     """The keys of `axes.SOURCES`, but for `values`. `make docs` writes them."""
 
     glob: Paths
-    range: Sequence[int | str]
+    range: Sequence[float | str]
+    linspace: Sequence[float | str]
+    logspace: Sequence[float | str]
     lines: Path
+    csv: Path
     command: Command
 
 

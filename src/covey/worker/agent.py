@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from msgspec import Struct, json, msgpack
 
+from covey.files.blobs import remove_blob
 from covey.files.digests import DigestCache, FileStamp
 from covey.files.host_parts import HostParts, host_identity
 from covey.files.inputs import Uncacheable
@@ -21,7 +22,16 @@ from covey.model.text import escape_surrogates, join_truncated, signal_name, to_
 from covey.model.verdict import Verdict
 from covey.model.worker import CLUSTER_PREFETCH, WorkerConfig
 from covey.protocol import worker as p
-from covey.protocol.slot import AttemptFinished, CancelTask, PauseTask, SlotConfig, SlotOrder, StartTask, TasksReturned
+from covey.protocol.slot import (
+    AttemptFinished,
+    CancelTask,
+    PauseTask,
+    Question,
+    SlotConfig,
+    SlotOrder,
+    StartTask,
+    TasksReturned,
+)
 from covey.store.database import lasting_folders
 from covey.store.liveness import RunLock, store_lock
 from covey.system.helpers import close_connection, discard_prefork
@@ -229,6 +239,8 @@ class Agent:
                 self._stager.transfers.on_chunk(message)
             case p.FetchChunk():
                 self._stager.transfers.on_fetch(message)
+            case p.DropBlob():
+                remove_blob(to_bytes(self._home), message.digest)
             case p.CoordinatorSuspended():
                 self._heartbeat.is_suspended = message.suspended
                 self._renew(time.monotonic())
@@ -256,7 +268,7 @@ class Agent:
             self._cancelled.add((slot, order.id))
         if self._records and self._is_for_earlier_agent(self._records, slot, order):
             return
-        if isinstance(order, SlotOrder):
+        if isinstance(order, SlotOrder) and not isinstance(order, Question):
             self._stager.send(slot, order)
         elif isinstance(order, p.ProbeHost):
             self._reply(self._probe(slot, order.dependencies)[0])

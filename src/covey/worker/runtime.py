@@ -10,7 +10,7 @@ from covey.model.device import Device
 from covey.model.task import Resources
 from covey.model.worker import Worker, WorkerConfig
 from covey.protocol import worker as p
-from covey.protocol.slot import SlotConfig, StartTask
+from covey.protocol.slot import Question, SlotConfig, StartTask
 from covey.worker import host
 from covey.worker.slots import SlotPool, check_open_file_limit
 
@@ -62,6 +62,8 @@ class WorkerRuntime:
 
                 self._gpu_locks = GpuLocks(self._gpus.identities(), self._config.purpose, self.slots.send)
             (self._gpu_locks or self.slots).send(slot, order)
+        elif isinstance(order, Question):
+            self.slots.send(slot, order)
         elif isinstance(order, p.AcquireDevice):
             self._daemon_pool().start(slot, order.device)
         elif isinstance(order, p.ReleaseDevice):

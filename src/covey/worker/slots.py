@@ -27,7 +27,7 @@ _LONG_QUEUE = 20
 _BATCHING_SECONDS = 0.006
 _DECODER: msgpack.Decoder[p.SlotReply] = msgpack.Decoder(p.SlotReply)
 
-Reply = p.AttemptFinished | p.TasksReturned | p.ReadsChecked
+Reply = p.AttemptFinished | p.TasksReturned | p.ReadsChecked | p.Answer
 
 
 def check_open_file_limit(slots: int) -> None:

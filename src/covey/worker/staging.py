@@ -49,7 +49,7 @@ class FileStager:
                 self._start_ready_tasks()
                 wanted = (digest for queue in self._waiting.values() for _, missing in queue for digest in missing)
                 self.transfers.cancel_except(set(wanted))
-        elif order.files is None and not order.needed and slot not in self._waiting:
+        elif order.files is None and not (order.needed or order.checkpoint) and slot not in self._waiting:
             self._runtime.send(slot, order)
         else:
             self._waiting.setdefault(slot, []).append((order, self.transfers.fetch(self._files(order))))
@@ -89,6 +89,8 @@ class FileStager:
 
     def _files(self, start: StartTask, with_tree: bool = False) -> Iterator[FileEntry]:
         yield from itertools.chain(start.files or (), *start.needed.values())
+        if start.checkpoint and start.checkpoint.packed:
+            yield start.checkpoint.packed
         if start.tree:
             yield start.tree
             yield from read_tree(self._config.store, start.tree.digest) if with_tree else ()

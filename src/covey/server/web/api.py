@@ -10,7 +10,7 @@ from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, Path
 from litestar.response import Stream
 
 from covey.files.blobs import BlobWriter
-from covey.model.control import ControlRequest, Status
+from covey.model.control import ControlRequest, OutputPosition, Status
 from covey.model.device import DeviceStatus
 from covey.model.history import Flaky, FlakyTable, History
 from covey.model.text import size
@@ -25,6 +25,7 @@ from covey.version import __version__
 
 Digest = Annotated[str, PathParameter(pattern=http.DIGEST, max_length=64)]
 Position = Annotated[int, QueryParameter(ge=-1, le=1 << 62)]
+Count = Annotated[int, QueryParameter(ge=0, le=1 << 62)]
 PageSize = Annotated[int, QueryParameter(ge=1, le=1000)]
 
 
@@ -166,8 +167,25 @@ async def status(
     match: FromQuery[list[str] | None] = None,
     most: Annotated[int, QueryParameter(ge=0, le=100_000)] = 100,
 ) -> Status:
-    """Tells what runs, and why each waiting task waits."""
-    return await request.operations.control_run(request.user, number, ControlRequest("status", match or [], most=most))
+    """Tells what runs, with its last line and latest metrics, and why each waiting task waits."""
+    question = ControlRequest("status", match or [], most=most, wants_progress=True)
+    return await request.operations.control_run(request.user, number, question)
+
+
+@get("/runs/{number:int}/tail")
+async def tail(
+    request: ServerRequest,
+    number: FromPath[int],
+    id: FromQuery[str],
+    rank: Count = 0,
+    started_ms: Count = 0,
+    stdout: Count = 0,
+    stderr: Count = 0,
+) -> Status:
+    """Gives an unfinished task's output since the `position` of the last reply. For a finished one it has no task."""
+    since = OutputPosition(started_ms, stdout, stderr) if started_ms else None
+    question = ControlRequest("tail", [id], since=since, rank=rank)
+    return await request.operations.control_run(request.user, number, question)
 
 
 @post("/runs/{number:int}/pause", status_code=200)

@@ -1,0 +1,204 @@
+"""Compares a metric between two sets of results, cell by cell."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Literal
+
+from msgspec import Struct, field
+
+from covey.model.errors import InputError, suggest
+from covey.model.ids import parse_task_id, readable_id, root_id, task_id
+from covey.model.statistics import ALPHA, holm, least_p_value, rank_test, ratio_interval, relative_change, turns_needed
+from covey.model.text import count, join_truncated
+from covey.model.verdict import Verdict
+from covey.reports.diff_sides import DiffSide
+from covey.reports.metrics import figure, has_failed
+from covey.reports.table import table
+from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, printable
+
+Outcome = Literal["better", "worse", "same", "too few samples", "failed"]
+_COLOURS: dict[Outcome, str] = {"failed": RED, "worse": RED, "better": GREEN, "too few samples": YELLOW, "same": DIM}
+_WIDEST_SAME = 0.1  # an interval that allows a larger change than this does not show that nothing has changed
+_MAX_UNCHANGED_SHOWN = 40
+
+
+class ComparedCell(Struct, frozen=True):
+    """One task on both sides of a comparison. A figure that cannot be had is None."""
+
+    id: str
+    outcome: Outcome
+    """`failed` if it has not always passed on the second side, unless it has failed on the first too."""
+    before: float | None
+    after: float | None
+    """These two are medians."""
+    samples: tuple[int, int]
+    failures: tuple[int, int]
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    """The ratio's 95% interval, for this cell alone."""
+    p_value: float | None = None
+    """That of the rank test, corrected for the number of cells."""
+
+
+class Comparison(Struct, frozen=True):
+    """The result of `covey compare`."""
+
+    before: str
+    after: str
+    metric: str
+    cells: list[ComparedCell]
+    geometric_mean: float | None
+    """That of the cells' ratios."""
+    warnings: list[str]
+    unfinished: bool = False
+
+    @property
+    def ok(self) -> bool:
+        """Whether the second side is complete, and no cell is worse or has failed."""
+        return not self.unfinished and all(cell.outcome not in ("worse", "failed") for cell in self.cells)
+
+
+class Samples(Struct):
+    """What one side has of one cell."""
+
+    values: list[float] = []
+    failures: int = 0
+    workers: set[str] = field(default_factory=set)
+
+
+class Rules(Struct, frozen=True):
+    """What counts as a change, and as a change for the worse."""
+
+    threshold: float
+    maximize: bool = False
+    is_exact: bool = False
+    """Whether the metric has no noise, so that one sample is enough."""
+
+
+def compare_sides(one: DiffSide, other: DiffSide, metric: str, over: Collection[str], rules: Rules) -> Comparison:
+    """Compares two sides. The values of the axes `over` are samples of one cell, as the turns of --repeat are."""
+    before = _samples_of(one, metric, over)
+    after = _samples_of(other, metric, over)
+    ids = [id for id in before if id in after and (before[id].values or after[id].values)]
+    if not ids:
+        raise InputError(f"{one.label} and {other.label} have no task in common that has passed with {metric}")
+    cells = compared_cells({id: (before[id], after[id]) for id in ids}, rules)
+    warnings = []
+    for side, own, rest in ((one, before, after), (other, after, before)):
+        if alone := [readable_id(id) for id in own if id not in rest and own[id].values]:
+            warnings.append(f"only {side.label} has {metric} for {join_truncated(alone, 3)}")
+    if apart := [
+        readable_id(id)
+        for id in ids
+        if before[id].workers != after[id].workers and before[id].values and after[id].values
+    ]:
+        warnings.append(f"the sides of {join_truncated(apart, 3)} ran on different workers, which may differ in speed")
+    if other.unfinished:
+        warnings.append(f"{other.label} {other.unfinished}")
+    ratios = [cell.ratio for cell in cells if cell.ratio]
+    mean = statistics.geometric_mean(ratios) if ratios else None
+    return Comparison(one.label, other.label, metric, cells, mean, warnings, bool(other.unfinished))
+
+
+def _samples_of(side: DiffSide, metric: str, over: Collection[str]) -> dict[str, Samples]:
+    cells: dict[str, Samples] = defaultdict(Samples)
+    metrics: dict[str, None] = {}
+    axes: dict[str, None] = {}
+    for row in side.turns():
+        if not row.is_task or row.own_verdict or row.verdict is Verdict.SKIP:
+            continue
+        root = root_id(row.id)
+        name, values = parse_task_id(root)
+        axes |= dict.fromkeys(values)
+        kept = {axis: value for axis, value in values.items() if axis not in (*over, "repeat", side.axis)}
+        cell = cells[task_id(name, kept) + row.id[len(root) :]]
+        measured = row.measurements()
+        metrics |= dict.fromkeys(measured)
+        if has_failed(row.verdict) or not math.isfinite(measured.get(metric, 0)):
+            cell.failures += 1
+        elif metric in measured:
+            cell.values.append(measured[metric])
+            cell.workers.add(row.worker or "")
+    for axis in over:
+        if axis not in axes:
+            raise InputError(f"--over {axis}: {side.label} has no such axis; {suggest(axis, axes)}")
+    if metric not in metrics and not any(cell.failures for cell in cells.values()):
+        raise InputError(f"--metric {metric}: no task of {side.label} reported it; {suggest(metric, metrics)}")
+    return {id: cell for id, cell in cells.items() if cell.values or cell.failures}
+
+
+def compared_cells(sides: Mapping[str, tuple[Samples, Samples]], rules: Rules) -> list[ComparedCell]:
+    tested = [id for id, (old, new) in sides.items() if old.values and new.values and not rules.is_exact]
+    p_values = dict(zip(tested, holm([rank_test(*(side.values for side in sides[id])) for id in tested]), strict=True))
+    return [_cell(id, old, new, p_values.get(id), len(tested), rules) for id, (old, new) in sides.items()]
+
+
+def _cell(id: str, old: Samples, new: Samples, p_value: float | None, cells: int, rules: Rules) -> ComparedCell:
+    sizes = len(old.values), len(new.values)
+    before, after = (statistics.median(side.values) if side.values else None for side in (old, new))
+    ratio = interval = None
+    outcome: Outcome = "too few samples"
+    if before is not None and after is not None:
+        if min(*old.values, *new.values) > 0:
+            ratio = after / before
+            if not rules.is_exact and (ends := ratio_interval(old.values, new.values)):
+                interval = min(ends[0], ratio), max(ends[1], ratio)
+        risen = relative_change(before, after)
+        widest = max(_WIDEST_SAME, 2 * rules.threshold)
+        is_unsure = interval and not 1 - widest <= interval[0] <= interval[1] <= 1 + widest
+        if p_value is None or p_value <= ALPHA:
+            is_same = abs(risen) <= rules.threshold * (1 + 1e-9)
+            outcome = "same" if is_same else "better" if (risen > 0) == rules.maximize else "worse"
+        elif least_p_value(*sizes) * cells <= ALPHA and not is_unsure:
+            # Beyond the threshold by its own test, but not after the correction: more turns will tell.
+            is_suspect = interval and (interval[0] > 1 + rules.threshold or interval[1] < 1 - rules.threshold)
+            outcome = "too few samples" if is_suspect else "same"
+    if new.failures and not (old.failures and new.values):
+        outcome = "failed"
+    return ComparedCell(id, outcome, before, after, sizes, (old.failures, new.failures), ratio, interval, p_value)
+
+
+def comparison_lines(found: Comparison, paint: Palette, everything: bool) -> Iterator[str]:
+    """Yields a row for each cell, and the totals. Of many cells, it yields by default those that have changed."""
+    by_outcome = {outcome: [cell for cell in found.cells if cell.outcome == outcome] for outcome in _COLOURS}
+    shown = found.cells
+    if not everything and len(shown) > _MAX_UNCHANGED_SHOWN:
+        changed = [*by_outcome["failed"], *by_outcome["worse"], *by_outcome["better"]]
+        shown = (
+            changed
+            + [*by_outcome["too few samples"], *by_outcome["same"]][: max(0, _MAX_UNCHANGED_SHOWN - len(changed))]
+        )
+    lines = table(
+        [found.metric, found.before, found.after, "ratio", "95% interval", "samples"], [*map(_row, shown)], 1, paint
+    )
+    yield next(lines)
+    for line, cell in zip(lines, shown, strict=True):
+        failures = f" ({cell.failures[0]} and {cell.failures[1]} did not pass)" if any(cell.failures) else ""
+        yield f"{line}  {paint(cell.outcome, _COLOURS[cell.outcome])}{failures}"
+    if len(shown) < len(found.cells):
+        yield paint(f"and {len(found.cells) - len(shown):,} more without a change; -v lists all", DIM)
+    yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in found.warnings)
+    if unsure := by_outcome["too few samples"]:
+        needed = turns_needed(len(found.cells))
+        advice = "run more turns, or on a quieter machine"
+        if min(min(cell.samples) for cell in unsure) < needed:
+            advice = f"it takes --repeat {needed} at least, or --exact if {found.metric} has no noise"
+        yield paint(printable(f"Nothing is known of {count(len(unsure), 'cell')}; {advice}"), YELLOW)
+    counts = ", ".join(f"{len(cells):,} {outcome}" for outcome, cells in by_outcome.items() if cells)
+    mean = f"; geometric mean of the ratios {found.geometric_mean:.3f}" if found.geometric_mean else ""
+    title = paint(printable(f"From {found.before} to {found.after}"), f"{BOLD};{GREEN if found.ok else RED}")
+    yield f"{title}: {counts}{mean}"
+
+
+def _row(cell: ComparedCell) -> list[str]:
+    medians = ["-" if median is None else figure(median, 4) for median in (cell.before, cell.after)]
+    interval = "{:.3f} to {:.3f}".format(*cell.interval) if cell.interval else "-"
+    return [
+        readable_id(cell.id),
+        *medians,
+        f"{cell.ratio:.3f}" if cell.ratio else "-",
+        interval,
+        "{}+{}".format(*cell.samples),
+    ]
