@@ -131,17 +131,19 @@ def test_other_runners_tests_run_where_their_build_is(anywhere, monkeypatch):
 
 
 def test_a_running_task_can_be_watched(anywhere):
-    anywhere.suite(r"""
+    anywhere.suite(
+        r"""
         [tasks.t]
-        run = "echo loss=2; echo steps 7 >>$COVEY_METRICS; sleep 0.1; printf '1%%\\r2%%' >&2; until test -e $LOG; do sleep 0.02; done; echo end"
+        run = "echo loss=2; echo steps 7 >>$COVEY_METRICS; sleep 0.1; printf '1%%\\r2%%' >&2; until test -e $GO; do sleep 0.02; done; echo end"
         metrics.loss = 'loss=(\S+)'
-    """)
+    """.replace("$GO", str(anywhere.folder.parent / "go"))
+    )
     run = anywhere.start_run()
     anywhere.wait_for("sleep")
     tail = anywhere.start("tail", "t", text=True)
     assert tail.stdout.readline() == "loss=2\n"
     wait_until(lambda: re.search(r"\n +loss 2, steps 7\n +2%\n", anywhere.covey("status").out))
-    anywhere.write("log")
+    anywhere.write("../go")
     assert (tail.stdout.read(), tail.wait(), anywhere.finish(run).status) == ("end\n", 0, 0)
     tail.communicate()
 

@@ -263,7 +263,7 @@ class AttemptTracker:
             is_first_rank = order.gang_values.get(f"{GANG_PREFIX}rank", b"0") == b"0"
             gang = self._gangs and self._gangs.by_id.get(order.task.id)
             is_direct = all(worker.shares_store for worker in (gang.workers if gang else [self._worker_of(slot)]))
-            order.checkpoint = keeper.for_attempt(order.task, slot, is_direct, is_first_rank)
+            order.checkpoint = keeper.for_attempt(gang.task if gang else order.task, slot, is_direct, is_first_rank)
         self._backend.send(slot, order)
 
     def _is_left_to_cache(self, look_ups: LookUps, start: m.StartAttempt, order: StartTask, waits: int) -> bool:

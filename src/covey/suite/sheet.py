@@ -17,6 +17,7 @@ _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(
     r"[+-]?[0-9]{1,3}(?:(?:,[0-9]{3})+\.[0-9]+|(?:\.[0-9]{3})+,[0-9]+|(?:[\u00a0\u202f][0-9]{3})+[0-9.,]*)"
 )
+_UNIT = re.compile(r"[-=:]*|\([^0-9]+\)|\[[^0-9]+\]")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|REF|VALUE|NUM|NULL|SPILL)!|NAME\?|#{2,})")
 
 
@@ -133,6 +134,8 @@ def _check_shape(row: _Row, header: _Row, names: dict[int, str], make_error: Err
     if len(row.cells) <= max(names):
         advice = "end it with delimiters for its empty cells, or remove it if it is a note"
         raise make_error(f"line {row.line} has fewer cells than the header on line {header.line}; {advice}")
+    if all(_UNIT.fullmatch(cell) for cell in row.cells):
+        raise make_error(f"line {row.line} looks like units or a rule below the header, not like a row; remove it")
     is_note = row.filled == 1 and len(names) > 1 and (row.follows_gap or len(names) > 2)
     if is_note or re.fullmatch("(?i)(grand )?total:?", next(filter(None, row.cells))):
         raise make_error(f"line {row.line} looks like a note or a total, not like a row; remove it, or fill its cells")
@@ -148,5 +151,6 @@ def _cell(row: _Row, column: int, name: str, decimal: str, make_error: ErrorFact
         return text
     if not decimal:
         advice = f'give the axis decimal = "," to read it as {text.replace(",", ".")}, or decimal = "." to keep it'
+        advice += "; if that is a thousands separator, save the sheet without" if text[-4:-3] == "," else ""
         raise make_error(f"line {row.line} has {text} for {name}, which may have a decimal comma; {advice}")
     return text.replace(",", ".")
