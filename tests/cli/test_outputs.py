@@ -82,7 +82,7 @@ def test_a_report_goes_to_each_file_that_is_named_for_it(project):
     assert read_entries("a") == read_entries("b") != {}
 
 
-def test_each_of_several_metrics_gets_its_table(project):
+def test_each_of_several_metrics_gets_its_best(project):
     project.run("-a", "n=1,2", "--", "echo up {n} >>{metrics}; echo down -{n} >>{metrics}")
     out = project.covey("report", "--metric", "up", "--metric", "down").out
     assert re.findall("Best.*", out) == ["Best (lowest): cmd[n=1] with up 1", "Best (lowest): cmd[n=2] with down -2"]

@@ -39,8 +39,10 @@ def test_the_best_is_a_row_in_which_nothing_has_failed(project):
         "lucky           1       1     -          10      10   -       1       2",
         "steady    5.66667       5  4.04          20      20  10       3       0",
         "bad             -       -     -           -       -   -       0       3",
-        "Not taken for the best, since tasks have failed there: 1 row",
+        "Not taken for the best loss, since tasks have failed there: 1 row",
         "Best (lowest): cfg=steady with mean loss 5.66667 over 3 tasks",
+        "Not taken for the best steps, since tasks have failed there: 1 row",
+        "Best (lowest): cfg=steady with mean steps 20 over 3 tasks",
     ]
 
 

@@ -195,7 +195,7 @@ def test_a_store_among_the_users_files_does_not_hide_them_from_git(project):
 def test_a_failure_while_a_request_is_carried_out_is_not_swallowed(tmp_path):
     (tmp_path / "request-1").write_bytes(b"stop")
 
-    def answer(_request):
+    def answer(_request, _send):
         os.close(-1)
 
     with pytest.raises(OSError, match="Bad file descriptor"):

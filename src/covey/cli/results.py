@@ -27,9 +27,7 @@ from covey.store.run import Run, notable_results, parent_counts
 
 @click.command("report")
 @click.argument("number", metavar="[RUN]", required=False)
-@click.option(
-    "--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric. The first names the best row."
-)
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Tabulate a metric, and name its best row.")
 @click.option(
     "--by", multiple=True, metavar="AXIS,...", callback=options.split_commas, help="Axes, fields or `worker`."
 )
@@ -78,7 +76,7 @@ def report_command(
         if metrics:
             first, *others = dict.fromkeys(metrics)
             found = [metric_table(run, first, by=by, maximize=maximize, top=top)]
-            found += [metric_table(run, metric, by=by) for metric in others]
+            found += [metric_table(run, metric, by=by, maximize=maximize) for metric in others]
             tables.append(metric_lines(found, maximize, top is not None, output.paint))
         output.show("\n\n".join(map("\n".join, tables)))
         return output.finish(run, has_summary=False)

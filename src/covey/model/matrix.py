@@ -157,7 +157,7 @@ def space_of(rows: Sequence[tuple[str, ...]], axes: list[str]) -> Space:
     )
 
 
-class AxisFields(Struct):
+class FieldTables(Struct):
     """The fields of those values of an axis that are tables, for reports."""
 
     parents: list[str]
@@ -171,7 +171,7 @@ class Matrix(Struct, dict=True, omit_defaults=True):
     spaces: dict[str, Space]
     picked: bytes | None = None
     """Ascending positions as native 32-bit integers, if not all are selected."""
-    fields: dict[str, AxisFields] = {}
+    fields: dict[str, FieldTables] = {}
 
     def fields_at(self, point: Point) -> dict[str, str]:
         """Returns the fields of a task's values, by names such as `cfg.kernel`."""

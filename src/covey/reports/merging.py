@@ -15,7 +15,7 @@ from covey.model.command import Command
 from covey.model.errors import InputError
 from covey.model.found_test import FoundTest, RunnerSpec
 from covey.model.ids import parse_task_id, root_id, split_id, task_id
-from covey.model.matrix import AxisFields, Matrix, space_of
+from covey.model.matrix import FieldTables, Matrix, space_of
 from covey.model.request import REPEAT_IN_SCOPE, Revision, RunRequest, Selection, SuiteSource, scope_without_repeat
 from covey.model.result import TaskRecord
 from covey.model.task import JudgeSpec, Task
@@ -265,7 +265,7 @@ def _matrix_of(ids: Sequence[str]) -> Matrix:
     return Matrix(spaces)
 
 
-def _fields_of(rows: Iterable[_Row]) -> dict[str, AxisFields]:
+def _fields_of(rows: Iterable[_Row]) -> dict[str, FieldTables]:
     """Returns the fields of the axes' values, without those that depend on the value of another axis."""
     texts: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     for row in rows:
@@ -273,10 +273,10 @@ def _fields_of(rows: Iterable[_Row]) -> dict[str, AxisFields]:
         for name, text in row.fields.items():
             axis, _, key = name.partition(".")
             texts[axis, point.get(axis, ""), key].add(text)
-    found: dict[str, AxisFields] = {}
+    found: dict[str, FieldTables] = {}
     for (axis, value, key), own in texts.items():
         if len(own) == 1:
-            found.setdefault(axis, AxisFields([], {})).tables.setdefault(value, {})[key] = own.pop()
+            found.setdefault(axis, FieldTables([], {})).tables.setdefault(value, {})[key] = own.pop()
     return found
 
 

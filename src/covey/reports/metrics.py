@@ -116,7 +116,7 @@ def _row(key: _Key, values: list[float], failed: int) -> MetricRow:
 
 
 def metric_lines(tables: Sequence[MetricTable], maximize: bool, is_cut: bool, paint: Palette) -> Iterator[str]:
-    """Yields one table of several metrics. The first decides its order, and which row is the best."""
+    """Yields one table of several metrics. The first decides its order."""
     first = tables[0]
     of_tables = [{tuple(row.axes.items()): row for row in (*each.rows, *each.failed_rows)} for each in tables]
     keys = (
@@ -147,15 +147,17 @@ def metric_lines(tables: Sequence[MetricTable], maximize: bool, is_cut: bool, pa
     yield from table(heads, list(zip(*cells, strict=True)), len(axes), paint)
     if first.left_out:
         yield paint(f"Left out as not passed or not finite: {first.left_out:,}", DIM)
-    if first.best and first.best_row:
-        yield from _best_lines(first, first.best, first.best_row, maximize, paint)
+    for found in tables:
+        if found.best and found.best_row:
+            yield from _best_lines(found, found.best, found.best_row, maximize, paint)
 
 
 def _best_lines(found: MetricTable, best: Result, row: MetricRow, maximize: bool, paint: Palette) -> Iterator[str]:
     value = figure(row.mean, _digits_needed({each.mean for each in found.rows}))
     sign = -1 if maximize else 1
     if passed_over := sum(sign * each.mean < sign * row.mean for each in found.rows):
-        yield paint(f"Not taken for the best, since tasks have failed there: {count(passed_over, 'row')}", DIM)
+        rows = count(passed_over, "row")
+        yield paint(f"Not taken for the best {printable(found.metric)}, since tasks have failed there: {rows}", DIM)
     what = f"{readable_id(best.id)} with {found.metric} {value}"
     if row.tasks + row.failed > 1:
         name = ", ".join(map("=".join, row.axes.items())) or best.task

@@ -9,7 +9,7 @@ from typing import Any
 from covey.model.command import late_mark
 from covey.model.errors import InputError, suggest
 from covey.model.ids import is_pattern, unescape
-from covey.model.matrix import AxisFields, ListAxis, Point, ProductSpace, Space, SumSpace
+from covey.model.matrix import FieldTables, ListAxis, Point, ProductSpace, Space, SumSpace
 from covey.model.text import to_bytes
 from covey.suite import number_sources, sources
 from covey.suite.axis_values import AxisValues, ValueField, flattened
@@ -122,7 +122,7 @@ class Axes:
             self.values_read[name][key] = axis_values
         return axis_values
 
-    def fields(self, names: Collection[str]) -> dict[str, AxisFields]:
+    def fields(self, names: Collection[str]) -> dict[str, FieldTables]:
         """Returns the fields of the values that have been read, for those of these axes that have some."""
         found = {}
         for name in filter(names.__contains__, self.sources):
@@ -132,7 +132,7 @@ class Axes:
                 for value, table in axis_values.fields.items()
             }
             if tables:
-                found[name] = AxisFields(self._parents[name], tables)
+                found[name] = FieldTables(self._parents[name], tables)
         return found
 
     def space(self, names: list[str], narrowing: Narrowing, sort: bool = False, is_sampled: bool = False) -> Space:

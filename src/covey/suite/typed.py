@@ -145,6 +145,7 @@ class AxisFields(_GeneratedSourceKeys, total=False):
     optional: Annotated[bool, "An empty or missing source makes no tasks, and is no error."]
     default: Annotated[Words, "Patterns of the values that run unless `-s` names the axis."]
     pipefail: bool
+    decimal: Annotated[Literal[".", ","], "With `csv`: the decimal mark, if a cell such as `0,5` may be a number."]
 
 
 class AxisTable(AxisFields, total=False):
