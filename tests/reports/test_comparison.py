@@ -63,7 +63,8 @@ def test_a_change_is_found_among_many_cells_without_false_alarms():
     rng = random.Random(2)
     sides = {str(n): (Samples(noisy(rng, 15)), Samples(noisy(rng, 15, 1.05 if n == 7 else 1))) for n in range(100)}
     cells = compared_cells(sides, Rules(0.02))
-    assert {cell.id: cell.outcome for cell in cells if cell.outcome != "same"} == {"7": "worse"}
+    assert {cell.id: cell.outcome for cell in cells if cell.outcome in ("better", "worse")} == {"7": "worse"}
+    assert sum(cell.outcome == "same" for cell in cells) > 90
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import struct
 from collections import Counter
 from collections.abc import Sequence
 
-ALPHA = 0.05
+ALPHA = 0.03
+"""The most chance of any false alarm in a comparison. It is below 5% so that one in twenty is a safe bound."""
+_OUTSIDE_INTERVAL = 0.05
 DEFAULT_THRESHOLD = 0.02
 _MAX_EXACT = 60  # samples of both sides, beyond which the normal distribution is close enough
 _MAX_FOR_INTERVAL = 200  # samples of one side; the interval looks at every pair
@@ -79,13 +81,13 @@ def ratio_interval(before: Sequence[float], after: Sequence[float]) -> tuple[flo
 
 @functools.cache
 def _pairs_beyond_interval(one: int, other: int) -> int:
-    """Returns the largest U that is significant, or -1 if none is."""
+    """Returns how many of the pairs' ratios lie beyond each end of the interval, or -1 if there can be none."""
     size = one + other
     if size > _MAX_EXACT:
         spread = math.sqrt(one * other * (size + 1) / 12)
-        return math.floor(one * other / 2 - 0.5 + _NORMAL.inv_cdf(ALPHA / 2) * spread)
+        return math.floor(one * other / 2 - 0.5 + _NORMAL.inv_cdf(_OUTSIDE_INTERVAL / 2) * spread)
     ways = _ways_to_sum(tuple(range(1, size + 1)), one)[one * (one + 1) // 2 :]
-    return bisect.bisect_right(list(itertools.accumulate(ways)), ALPHA / 2 * math.comb(size, one)) - 1
+    return bisect.bisect_right(list(itertools.accumulate(ways)), _OUTSIDE_INTERVAL / 2 * math.comb(size, one)) - 1
 
 
 def relative_change(before: float, after: float) -> float:

@@ -152,8 +152,8 @@ def _cell(id: str, old: Samples, new: Samples, p_value: float | None, cells: int
             is_same = abs(risen) <= rules.threshold * (1 + 1e-9)
             outcome = "same" if is_same else "better" if (risen > 0) == rules.maximize else "worse"
         elif least_p_value(*sizes) * cells <= ALPHA and not is_unsure:
-            # Beyond the threshold by its own test, but not after the correction: more turns will tell.
-            is_suspect = interval and (interval[0] > 1 + rules.threshold or interval[1] < 1 - rules.threshold)
+            # A change that would be significant but for the correction is no sign that nothing has changed.
+            is_suspect = abs(risen) > rules.threshold and interval and not interval[0] <= 1 <= interval[1]
             outcome = "too few samples" if is_suspect else "same"
     if new.failures and not (old.failures and new.values):
         outcome = "failed"
