@@ -57,15 +57,43 @@ def test_a_checkpoint_lasts_as_long_as_its_run_and_its_command(project):
     assert project.run("--resume", "--run", "1").only["run"] == 1
     assert project.stdout("t", "--run", "1") == b"2\n"
     outcome = project.suite(suite.replace("sleep 9", "true")).run("--resume", "--run", "1")
-    assert outcome.only["notes"] == ["it began with an empty {checkpoint}, since its command has changed"]
+    assert outcome.only["notes"] == ["it began with an empty {checkpoint}, since its command or inputs have changed"]
     assert os.listdir(".covey/checkpoints") == ["2"]
     covey.remove_runs(2)
     assert os.listdir(".covey/checkpoints") == []
 
 
+@pytest.mark.parametrize("reads", ['inputs = "data"', 'env.DATA = "{needs.data}"'])
+def test_a_killed_task_goes_on_unless_its_data_has_changed(project, reads):
+    project.write("data", "old")
+    project.suite(f"""
+        tasks.data = {{ run = "cp data {{out}}", inputs = "data" }}
+        tasks.t = {{ run = "{COUNT}; kill -KILL $$", {reads} }}
+    """).run()
+    assert project.run("--resume").entries["t"]["continued"]
+    project.write("data", "new")
+    assert "continued" not in project.run("--resume").entries["t"]
+    assert project.stdout("t") == b"1\n"
+
+
+def test_the_time_of_a_continued_attempt_is_no_sample(project):
+    run = "test {n} = 1 -o -e {checkpoint}/x || { touch {checkpoint}/x; false; }"
+    project.suite(f"axes.n = [1, 2]\ntasks.t = {{ run = '{run}', retries = 1 }}").run()
+    assert [row.axes for row in covey.metric_table(covey.open_run(), "seconds").rows] == [{"n": "1"}]
+    assert [cell.samples for cell in covey.compare("n=1", "n=2").cells] == [(1, 0)]
+
+
+def test_a_run_with_a_checkpoint_is_not_removed_for_newer_ones(project, monkeypatch):
+    monkeypatch.setenv("COVEY_KEEP_RUNS", "1")
+    project.run("--", f"{COUNT}; false")
+    for _ in range(3):
+        covey.run(covey.Suite().task("t", run="true"))
+    assert [run.number for run in covey.list_runs()] == [1, 4]
+
+
 @pytest.mark.slow
 def test_a_checkpoint_moves_between_workers_that_see_the_store_and_those_that_do_not(project):
-    script = f"{COUNT}; mkdir -p {{checkpoint}}/d; ln -sfn count {{checkpoint}}/latest; test -d {{checkpoint}}/d -a -L {{checkpoint}}/latest; sleep 9"
+    script = f"{COUNT}; mkdir -p {{checkpoint}}/d; test -L {{checkpoint}}/latest || ln -s {{checkpoint}}/count {{checkpoint}}/latest; test -d {{checkpoint}}/d -a -e {{checkpoint}}/latest; sleep 9"
     project.suite(f'tasks.t = {{ run = "{script}", timeout = 0.5 }}').run("--ship")
     for attempt, options in enumerate(([], ["--ship"], ["--ship"], []), 2):
         assert project.run("--resume", *options).only["verdict"] == "timeout"

@@ -100,7 +100,7 @@ def test_two_values_of_an_axis_are_compared_cell_by_cell(project):
 def test_one_sample_decides_only_if_it_is_said_to_be_exact(project):
     project.suite(SUITE).run()
     outcome = project.covey("compare", "opt=a", "opt=b", "--metric", "ms")
-    assert "Nothing is known of 4 cells; it takes --repeat 5 at least" in outcome.out
+    assert "Nothing is known of 4 cells; it takes --repeat 6 at least" in outcome.out
     assert outcomes(covey.compare("opt=a", "opt=b", metric="ms", exact=True))["slower"] == "worse"
 
 
@@ -134,6 +134,8 @@ def test_steps_are_found_where_they_are_and_noise_has_next_to_none():
     assert statistics.steps_in([*noisy(rng, 10), *noisy(rng, 10, 1.2), *noisy(rng, 10)]) == [10, 20]
     assert statistics.steps_in([*noisy(rng, 10), 5, *noisy(rng, 10)]) == []
     assert statistics.steps_in([7, 7, 7, 8]) == [3]
+    assert statistics.steps_in([100, 100, 130, 130, 100, 150]) == [2, 4, 5]
+    assert statistics.steps_in([10, 10, 11, 10, 10, 10, 11, 11, 10]) == []
     assert statistics.steps_in([*noisy(rng, 8), *(1.01**n * rng.gauss(1, 0.01) for n in range(11))])
 
 

@@ -46,6 +46,23 @@ def test_the_best_is_a_row_in_which_nothing_has_failed(project):
     ]
 
 
+def test_tasks_of_two_names_share_no_row_and_one_without_the_metric_counts(project):
+    project.suite("""
+        axes = { cc = ["a"], seed = [1, 2] }
+        tasks.build.run = "true {cc}; echo ms 1000 >>{metrics}"
+        tasks.exec.run = "true {cc}; test {seed} = 2 || echo ms 2 >>{metrics}"
+    """).run()
+    rows = covey.metric_table(covey.open_run(), "ms", by="cc").rows
+    assert [(row.task, row.mean, row.failed) for row in rows] == [("build", 1000, 0), ("exec", 2, 1)]
+    assert project.covey("report", "--metric", "ms").out.split()[:3] == ["task", "cc", "seed"]
+
+
+def test_a_series_keeps_its_extremes(project):
+    project.task("""run = "seq 2000 | sed 's/^777$/nan/; s/^1002$/1e6/; s/^1004$/-1/; s/^/x /' >>{metrics}" """)
+    points = dict(covey.open_run().result("t").series()["x"])
+    assert (points[1002], points[1004], str(points[777])) == (1e6, -1, "nan")
+
+
 def test_rows_by_a_field_outlast_a_merge(project):
     project.suite(SWEEP).run()
     for run in (covey.open_run(), covey.merge(project.report)):

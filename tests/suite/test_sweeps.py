@@ -76,6 +76,7 @@ def test_a_comma_in_a_number_is_the_suites_to_explain(project):
         (CLEAN + 'x,"rbf,2\n', "line 4 is no CSV"),
         (CLEAN.partition("\n")[2], "has the number 0.5 where a column's name should be"),
         ("a,b\n-,(ms)\n1,2\n", "line 2 looks like units"),
+        ("0.1,32\n0.2,64\n", "add a header"),
         ("a,a\n1,2\n", "two columns called 'a'"),
         ("a,b\n", "sheet.csv has no rows"),
         (CLEAN.replace("rbf", "é").encode("cp1252"), "line 2 is not UTF-8"),

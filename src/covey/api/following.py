@@ -94,7 +94,8 @@ class _OutputRelay:
         now = output.position
         if not seen or seen.started_ms != now.started_ms:
             if seen or output.attempt > 1:
-                self.note(f"attempt {output.attempt}")
+                is_anew = output.attempt <= self._attempt
+                self._on_output("note", b"it has begun again" if is_anew else b"attempt %d" % output.attempt)
             seen = OutputPosition(now.started_ms, 0, 0)
         self._write("stdout", output.stdout, now.stdout - seen.stdout)
         self._write("stderr", output.stderr, now.stderr - seen.stderr)

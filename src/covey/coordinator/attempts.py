@@ -247,6 +247,9 @@ class AttemptTracker:
         declared = {} if is_returning else recorder.tracker.before_attempt(start.position, task)
         if lingering:
             lingering.complete(start, order, declared)
+        if task.command.late and CHECKPOINT in task.command.late:
+            self.checkpoints = recorder.checkpoint_keeper(self._backend.send, self._warn)
+            self.checkpoints.settle_place(task, lambda: (order.needed, recorder.tracker.state_of_inputs(task)))
         if not task.rerun and not task.max_reruns:  # a gang's `restarts` outranks `rerun`
             recorder.before_only_attempt(start, self._worker_of(start.slot).name)
         if start.members:
@@ -258,12 +261,11 @@ class AttemptTracker:
 
     def _send_to_slot(self, slot: int, order: WorkerOrder) -> None:
         """Sends an order for a plain task, or for a gang's member."""
-        if type(order) is StartTask and CHECKPOINT in order.task.command.late:
-            self.checkpoints = keeper = self._recorder.checkpoint_keeper(self._backend.send, self._warn)
+        if self.checkpoints and type(order) is StartTask and CHECKPOINT in order.task.command.late:
             is_first_rank = order.gang_values.get(f"{GANG_PREFIX}rank", b"0") == b"0"
             gang = self._gangs and self._gangs.by_id.get(order.task.id)
             is_direct = all(worker.shares_store for worker in (gang.workers if gang else [self._worker_of(slot)]))
-            order.checkpoint = keeper.for_attempt(gang.task if gang else order.task, slot, is_direct, is_first_rank)
+            order.checkpoint = self.checkpoints.for_attempt(order.task, slot, is_direct, is_first_rank)
         self._backend.send(slot, order)
 
     def _is_left_to_cache(self, look_ups: LookUps, start: m.StartAttempt, order: StartTask, waits: int) -> bool:

@@ -55,13 +55,21 @@ class CheckpointKeeper:
         self._warn = warn
         self._remote: dict[str, _RemoteAttempt] = {}  # by id
         self._notes: dict[str, str] = {}  # likewise
+        self._places: dict[str, bytes] = {}  # likewise
+
+    def settle_place(self, task: Task, inputs: Callable[[], object]) -> None:
+        """Chooses a task's place by its command and by what `inputs` gives, since other ones' state may not suit it."""
+        if task.id not in self._places:  # so what a task itself writes among its inputs costs a retry nothing
+            command = task.command
+            digest = hashlib.sha256(msgpack.encode((command.argv, command.script, command.env, inputs())))
+            self._places[task.id] = os.path.join(self._folder_of(task), digest.hexdigest()[:12].encode())
 
     def for_attempt(self, task: Task, slot: int, is_direct: bool, is_first_rank: bool) -> Checkpoint:
         """Returns what a slot gets. The form of the stored checkpoint changes if the worker needs the other."""
-        place = self._place(task)
+        place = self._places[task.id]
         try:
             if not os.path.isdir(place) and os.path.isdir(os.path.dirname(place)):
-                self._notes[task.id] = "it began with an empty {checkpoint}, since its command has changed"
+                self._notes[task.id] = "it began with an empty {checkpoint}, since its command or inputs have changed"
             os.makedirs(place, exist_ok=True)
             if is_direct:
                 return Checkpoint(self._as_folder(place))
@@ -95,7 +103,7 @@ class CheckpointKeeper:
         remote = self._remote.get(id)
         if packed and remote and remote.slot == slot:
             try:
-                self._replace(self._place(remote.task), packed)
+                self._replace(self._places[id], packed)
             except OSError as error:
                 raise self._failure(remote.task, error) from None
         elif packed:
@@ -110,16 +118,12 @@ class CheckpointKeeper:
         if CHECKPOINT not in task.command.late:
             return
         with contextlib.suppress(OSError):  # it goes with its run at the latest
-            remove_tree(os.path.dirname(self._place(task)))
+            remove_tree(self._folder_of(task))
             os.rmdir(self._folder)
 
-    def _place(self, task: Task) -> bytes:
-        """Returns the folder for a task with this command. What another has saved may not suit it."""
-        command = task.command
-        digest = hashlib.sha256(msgpack.encode((command.argv, command.script, command.env))).hexdigest()[:12]
-        own = hashlib.sha256(task.id.encode()).hexdigest()[:12].encode()
-        name = b"-".join([*re.findall(rb"[A-Za-z0-9_.]+", task.id[:60].encode()), own])
-        return os.path.join(self._folder, name, digest.encode())
+    def _folder_of(self, task: Task) -> bytes:
+        digest = hashlib.sha256(task.id.encode()).hexdigest()[:12].encode()
+        return os.path.join(self._folder, b"-".join([*re.findall(rb"[A-Za-z0-9_.]+", task.id[:60].encode()), digest]))
 
     def _as_folder(self, place: bytes) -> bytes:
         folder = os.path.join(place, _FOLDER)

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from covey.files.inputs import InputFileSystem, checkout_of, named_files
 from covey.model.attempt import Attempt, KeyParts
 from covey.model.result import TaskRecord
-from covey.model.task import Task
+from covey.model.task import JudgeSpec, Task
 from covey.store.database import Database
 from covey.system.walk import WalkStopped
 
@@ -53,6 +55,10 @@ class FileTracker:
             return {}
         self._started[position] = self.files.state(task, named), named
         return self._started[position][0]
+
+    def state_of_inputs(self, task: Task) -> KeyParts:
+        """Returns the present state of just a task's `inputs` and its standard input."""
+        return self.files.state(replace(task, judging=JudgeSpec()), []) if task.inputs or task.command.stdin else {}
 
     def after_attempt(self, position: int, task: Task, attempt: Attempt, is_awaited: bool) -> None:
         """Gives an attempt that has run its declared files. It need not be called unless the tracker `is_in_use`."""

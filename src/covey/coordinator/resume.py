@@ -26,6 +26,7 @@ from covey.suite.plan import Plan
 DROPPED = "the resume dropped "
 """The start of each warning about results that have gone without a successor."""
 _DEFINITION = "its definition or its limits changed"
+_LAST_PLAIN_STATUS = 128  # above it, a shell reports a signal
 _FROM_NEEDS = (Verdict.BLOCKED, Verdict.SKIP)
 
 
@@ -210,7 +211,9 @@ def is_final(record: TaskRecord) -> bool:
         return record.verdict is not Verdict.ERROR  # it did not fit, and -j may be another now
     if record.attempts[-1].lost or record.attempts[-1].interference:
         return not record.task.rerun
-    if record.verdict is Verdict.TIMEOUT and CHECKPOINT in record.task.command.late:
+    last = record.attempts[-1]
+    was_ended = last.verdict is Verdict.TIMEOUT or last.signal or (last.exit_status or 0) > _LAST_PLAIN_STATUS
+    if was_ended and record.verdict.red and CHECKPOINT in record.task.command.late:
         return False  # it can go on from where it was
     return not record.task.is_retried_after(record.attempts[-1])
 

@@ -16,10 +16,17 @@ _BUFFER = 1 << 20
 def pack(folder: bytes, store: bytes) -> FileEntry:
     """Stores the folder as a blob. That equals no other, so whoever is done with it may remove it. Raises OSError."""
     unique = {"comment": os.urandom(16).hex()}
+    top = os.fsdecode(folder)
+
+    def with_relative_link(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        if member.issym() and (member.linkname + "/").startswith(top + "/"):  # the folder will be elsewhere
+            member.linkname = os.path.relpath(member.linkname, os.path.dirname(os.path.join(top, member.name)))
+        return member
+
     with contextlib.closing(BlobWriter(store)) as blob:
         with tarfile.open(mode="w|", fileobj=cast(IO[bytes], blob), bufsize=_BUFFER, pax_headers=unique) as archive:
-            for name in sorted(os.listdir(folder)):
-                archive.add(os.fsdecode(os.path.join(folder, name)), os.fsdecode(name))
+            for name in sorted(os.listdir(top)):
+                archive.add(os.path.join(top, name), name, filter=with_relative_link)
         blob.commit()
         return FileEntry(b"{checkpoint}", stat.S_IFREG, blob.size, blob.digest())
 

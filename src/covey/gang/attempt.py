@@ -83,7 +83,7 @@ class GangAttempt:
         assert start.task.gang
         self._tracker = tracker
         self._start = start
-        self.task = start.task
+        self._task = start.task
         self._gang = start.task.gang
         self._members = GangMembership(start, order, workers, tracker.interface)
         self._states = [MemberState.WAITING_ON_PORTS] * len(workers)
@@ -163,7 +163,7 @@ class GangAttempt:
         self._ended.append(member)
         if self._is_stopping or not attempt.verdict.red or has_done_its_part(attempt):
             return
-        is_dead = attempt.lost or fatal_signal(self.task, attempt)
+        is_dead = attempt.lost or fatal_signal(self._task, attempt)
         # Rank 0's address is what the others know, so it cannot move alone.
         can_restart = had_ports and self._gang.recovers_members and not (attempt.lost and rank == 0)
         if not (is_dead and can_restart and self._recoveries < (self._gang.restarts or 0)):
@@ -181,7 +181,7 @@ class GangAttempt:
 
     def _advance(self) -> None:
         """Starts the members that are ready, and finishes the gang once all have ended."""
-        if self.task.id not in self._tracker.by_id:
+        if self._task.id not in self._tracker.by_id:
             return
         living = [rank for rank, state in enumerate(self._states) if state is not MemberState.ENDED]
         if not self._is_stopping and all(map(self._members.is_helper, living)):
@@ -213,13 +213,13 @@ class GangAttempt:
     def _stop_helpers(self) -> None:
         has_skipped = any(skips_by_status(member.attempt) for member in self._ended)  # then they may have had no work
         reason = "stopped, since the others have ended"
-        self._helpers_cancel = CancelTask(self.task.id, reason, is_normal_end=not has_skipped)
+        self._helpers_cancel = CancelTask(self._task.id, reason, is_normal_end=not has_skipped)
         self._send_to_running(self._helpers_cancel)
         self._is_stopping = True
 
     def _stop_all(self, reason: str, at_once: bool = False) -> None:
         if at_once or not self._is_stopping:
-            self._send_to_running(CancelTask(self.task.id, reason, at_once))
+            self._send_to_running(CancelTask(self._task.id, reason, at_once))
         self._is_stopping = True
 
     def _send_to_running(self, order: CancelTask | PauseTask) -> None:
@@ -229,7 +229,7 @@ class GangAttempt:
 
     def _finish(self) -> None:
         tracker = self._tracker
-        task = self.task
+        task = self._task
         del tracker.by_id[task.id]
         for placement in self._members.placements:
             tracker.by_slot.pop(placement.slot, None)
@@ -249,8 +249,8 @@ class GangAttempt:
         tracker.post(GangFinished(self._start, AttemptFinished(task.id, whole, self._contents)))
 
     def _note_crash(self, attempt: Attempt) -> None:
-        if has_crashed(self.task, attempt):
-            self._tracker.crashed.add(self.task.id)
+        if has_crashed(self._task, attempt):
+            self._tracker.crashed.add(self._task.id)
 
     def _latest(self, rank: int) -> MemberAttempt:
         return next(member for member in reversed(self._ended) if member.rank == rank)

@@ -16,7 +16,7 @@ from covey.model.verdict import Verdict
 PHASE = "phase."
 MAX_METRICS = 10_000
 MAX_PHASES = 1000
-MAX_POINTS = 500
+_THINNED_AT = 496  # which leaves room for the last value and the extremes among 500
 MAX_SERIES = 200
 _MAX_PHASE_SECONDS = 1e12
 
@@ -28,11 +28,19 @@ class _SeriesRecorder:
         self._last: dict[str, tuple[int, float]] = {}
         self._points: Series = {}  # those before the last
         self._strides: dict[str, int] = {}
+        self._extremes: Series = {}  # the lowest, the highest, and the first that is not finite
         self.has_left_out = False
 
     def add(self, name: str, value: float) -> None:
         before = self._last.get(name)
-        self._last[name] = before[0] + 1 if before else 1, value
+        point = self._last[name] = before[0] + 1 if before else 1, value
+        extremes = self._extremes.setdefault(name, [point] * 3)
+        if not math.isfinite(value):
+            extremes[2] = point if math.isfinite(extremes[2][1]) else extremes[2]
+        elif value < extremes[0][1] or not math.isfinite(extremes[0][1]):
+            extremes[0] = point
+        if math.isfinite(value) and (value > extremes[1][1] or not math.isfinite(extremes[1][1])):
+            extremes[1] = point
         if not before or (before[0] - 1) % self._strides.get(name, 1):
             return
         if name not in self._points and len(self._points) == MAX_SERIES:
@@ -40,12 +48,15 @@ class _SeriesRecorder:
             return
         points = self._points.setdefault(name, [])
         points.append(before)
-        if len(points) == MAX_POINTS:
+        if len(points) == _THINNED_AT:
             del points[1::2]
             self._strides[name] = 2 * self._strides.get(name, 1)
 
     def series(self) -> Series:
-        return {name: [*points, self._last[name]] for name, points in self._points.items()}
+        return {
+            name: sorted(dict([*points, *self._extremes[name], self._last[name]]).items())
+            for name, points in self._points.items()
+        }
 
 
 def judge_metrics(declared: Mapping[str, str], evidence: JudgeInput, result: Judgement) -> CheckFinding:

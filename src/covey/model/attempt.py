@@ -172,6 +172,8 @@ class Attempt(Struct, omit_defaults=True):
     """In a merged run, which has no commands, the line that its shard gave to run it again."""
     series: str = ""
     """The digest of its packed Series."""
+    is_continued: bool = False
+    """Whether it began with something in its {checkpoint}, so that its time is only a part of the task's."""
 
     def set_error(self, reason: str) -> None:
         self.verdict = Verdict.ERROR

@@ -269,7 +269,8 @@ def measurements_of(result: Result) -> dict[str, float]:
     if not result.attempts:
         return {}
     memory = {} if result.peak_memory is None else {"peak_memory": result.peak_memory}
-    return {"seconds": result.seconds, "cpu_seconds": result.cpu_seconds, **memory, **result._last.metrics}
+    times = {} if result._last.is_continued else {"seconds": result.seconds, "cpu_seconds": result.cpu_seconds}
+    return {**times, **memory, **result._last.metrics}
 
 
 def failure_of(result: Result) -> str:

@@ -97,6 +97,8 @@ def relative_change(before: float, after: float) -> float:
 
 def steps_in(values: Sequence[float], threshold: float = DEFAULT_THRESHOLD) -> list[int]:
     """Returns the indexes at which a series takes a new level, by splitting it where that explains the most."""
+    if _lacks_noise(values):
+        return [at for at in range(1, len(values)) if abs(relative_change(values[at - 1], values[at])) > threshold]
     steps = []
     parts = [range(len(values))]
     for part in parts:
@@ -104,6 +106,15 @@ def steps_in(values: Sequence[float], threshold: float = DEFAULT_THRESHOLD) -> l
             steps.append(part[at])
             parts += [part[:at], part[at:]]
     return sorted(steps)
+
+
+def _lacks_noise(values: Sequence[float]) -> bool:
+    """Says whether values often repeat exactly, and not just because they are rounded."""
+    changes = [abs(new - old) for old, new in itertools.pairwise(values) if new != old]
+    if 3 * len(changes) > 2 * (len(values) - 1):
+        return False
+    decimals = next((digits for digits in range(9) if all(round(each, digits) == each for each in values)), 9)
+    return min(changes, default=math.inf) > 3.5 * 10.0**-decimals
 
 
 def _step_in(values: Sequence[float], threshold: float) -> int:

@@ -66,6 +66,7 @@ class Samples(Struct):
     values: list[float] = []
     failures: int = 0
     workers: set[str] = field(default_factory=set)
+    retried: int = 0
 
 
 class Rules(Struct, frozen=True):
@@ -95,6 +96,13 @@ def compare_sides(one: DiffSide, other: DiffSide, metric: str, over: Collection[
         if before[id].workers != after[id].workers and before[id].values and after[id].values
     ]:
         warnings.append(f"the sides of {join_truncated(apart, 3)} ran on different workers, which may differ in speed")
+    varying = (id for id in ids for side in (before[id], after[id]) if len(set(side.values)) > 1)
+    if rules.is_exact and (id := next(varying, None)):
+        warnings.append(
+            f"{metric} differs between the samples of {readable_id(id)}, so --exact may take noise for a change"
+        )
+    if retried := sum(side[id].retried for id in ids for side in (before, after)):
+        warnings.append(f"{count(retried, 'turn')} passed only on a retry, and the failed attempts are not counted")
     if other.unfinished:
         warnings.append(f"{other.label} {other.unfinished}")
     ratios = [cell.ratio for cell in cells if cell.ratio]
@@ -104,7 +112,7 @@ def compare_sides(one: DiffSide, other: DiffSide, metric: str, over: Collection[
 
 def _samples_of(side: DiffSide, metric: str, over: Collection[str]) -> dict[str, Samples]:
     cells: dict[str, Samples] = defaultdict(Samples)
-    metrics: dict[str, None] = {}
+    metrics = dict.fromkeys(("seconds", "cpu_seconds"))
     axes: dict[str, None] = {}
     for row in side.turns():
         if not row.is_task or row.own_verdict or row.verdict is Verdict.SKIP:
@@ -116,6 +124,7 @@ def _samples_of(side: DiffSide, metric: str, over: Collection[str]) -> dict[str,
         cell = cells[task_id(name, kept) + row.id[len(root) :]]
         measured = row.measurements()
         metrics |= dict.fromkeys(measured)
+        cell.retried += row.verdict is Verdict.FLAKY
         if has_failed(row.verdict) or not math.isfinite(measured.get(metric, 0)):
             cell.failures += 1
         elif metric in measured:
@@ -126,7 +135,7 @@ def _samples_of(side: DiffSide, metric: str, over: Collection[str]) -> dict[str,
             raise InputError(f"--over {axis}: {side.label} has no such axis; {suggest(axis, axes)}")
     if metric not in metrics and not any(cell.failures for cell in cells.values()):
         raise InputError(f"--metric {metric}: no task of {side.label} reported it; {suggest(metric, metrics)}")
-    return {id: cell for id, cell in cells.items() if cell.values or cell.failures}
+    return dict(cells)
 
 
 def compared_cells(sides: Mapping[str, tuple[Samples, Samples]], rules: Rules) -> list[ComparedCell]:
@@ -188,7 +197,8 @@ def comparison_lines(found: Comparison, paint: Palette, everything: bool) -> Ite
         yield paint(printable(f"Nothing is known of {count(len(unsure), 'cell')}; {advice}"), YELLOW)
     counts = ", ".join(f"{len(cells):,} {outcome}" for outcome, cells in by_outcome.items() if cells)
     mean = f"; geometric mean of the ratios {found.geometric_mean:.3f}" if found.geometric_mean else ""
-    title = paint(printable(f"From {found.before} to {found.after}"), f"{BOLD};{GREEN if found.ok else RED}")
+    colour = RED if not found.ok else YELLOW if unsure else GREEN
+    title = paint(printable(f"From {found.before} to {found.after}"), f"{BOLD};{colour}")
     yield f"{title}: {counts}{mean}"
 
 

@@ -57,6 +57,7 @@ class DiffSide:
             row = JsonRow(result.id, result.verdict, seconds=result.seconds, attempts=result.attempts)
             row.own_verdict = result.verdict if stands_for_children(result) else None
             row.worker = result.worker
+            row.continued = any(each.is_continued for each in record_of(result).attempts[-1:])
             row.metrics = dict(measurements_of(result))
             yield row
 

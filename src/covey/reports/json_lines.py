@@ -119,6 +119,8 @@ def _entries(
         task["fields"] = fields
     if series := result.series():
         task["series"] = series
+    if attempts and attempts[-1].is_continued:
+        task["continued"] = True
     if len(attempts) > 1:
         keys = ("verdict", "reason", "seconds", "lost", "failure")
         task["earlier_attempts"] = [{key: getattr(attempt, key) for key in keys} for attempt in attempts[:-1]]

@@ -46,6 +46,7 @@ class JsonRow(Struct, gc=False):
     listing: str = ""
     commit: str | None = None
     worker: str | None = None
+    continued: bool = False
     cpu_seconds: float = 0.0
     peak_memory: int | None = None
     metrics: dict[str, float | None] | None = None
@@ -56,7 +57,8 @@ class JsonRow(Struct, gc=False):
             return {}
         memory = {} if self.peak_memory is None else {"peak_memory": self.peak_memory}
         own = {name: math.nan if value is None else value for name, value in (self.metrics or {}).items()}
-        return {"seconds": self.seconds, "cpu_seconds": self.cpu_seconds, **memory, **own}
+        times = {} if self.continued else {"seconds": self.seconds, "cpu_seconds": self.cpu_seconds}
+        return {**times, **memory, **own}
 
     @property
     def is_task(self) -> bool:

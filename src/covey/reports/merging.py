@@ -205,6 +205,7 @@ class MergedRun:
         last.signal = signal.Signals.__members__.get(row.signal or "")
         last.device = row.device or ""
         last.cached = row.cached
+        last.is_continued = row.continued
         last.notes = row.notes
         last.failure = row.failure or ""
         last.reproduce = row.reproduce

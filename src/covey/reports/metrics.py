@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from covey.model.errors import InputError, suggest
-from covey.model.ids import readable_id
+from covey.model.ids import readable_id, root_id
 from covey.model.result import Result, measurements_of, stands_for_children
 from covey.model.text import count
 from covey.model.verdict import Verdict
@@ -17,7 +17,8 @@ from covey.reports.text import DIM, Palette, printable
 from covey.reports.workers import WORKER
 from covey.store.run import Run, request_of
 
-_Key = tuple[tuple[str, str], ...]
+_Key = tuple[str, tuple[tuple[str, str], ...]]  # a task's name, and values by their axes
+_OF_EVERY_TASK = ("seconds", "cpu_seconds", "peak_memory")
 
 
 class MetricRow(Struct, frozen=True):
@@ -32,7 +33,9 @@ class MetricRow(Struct, frozen=True):
     deviation: float = math.nan
     """The sample's standard deviation, which a single task does not have."""
     failed: int = 0
-    """How many further tasks with these values have not passed, or have no finite value."""
+    """How many further tasks with these values have not passed, or lack a finite value."""
+    task: str = ""
+    """The name of those tasks. Tasks with different names do different work, and so never share a row."""
 
 
 class MetricTable(Struct, frozen=True):
@@ -66,7 +69,7 @@ def metric_table(
     sign = -1 if maximize else 1
     groups: dict[_Key, list[float]] = defaultdict(list)
     best_tasks: dict[_Key, tuple[float, Result]] = {}
-    failures = Counter[tuple[str, _Key]]()  # by their tasks' name too, since other tasks may have other metrics
+    failed = Counter[_Key]()
     reporting = set[str]()
     metrics = {"seconds": None}
     known_axes = dict[str, None]()
@@ -76,15 +79,19 @@ def metric_table(
         measured = measurements_of(result)
         metrics |= dict.fromkeys(measured)
         values = {WORKER: result.worker or "-", **result.axes, **result.fields} if by else result.axes
-        key = tuple(
-            (axis, values.get(axis, "-")) for axis in by or values if by or not (has_turns and axis == "repeat")
-        )
+        axes = by or [axis for axis in values if not (has_turns and axis == "repeat")]
+        key = result.task, tuple((axis, values.get(axis, "-")) for axis in axes)
         value = measured.get(metric)
         if value is not None:
             reporting.add(result.task)
             known_axes |= dict.fromkeys(values)
-        if has_failed(result.verdict) or not math.isfinite(value or 0):
-            failures[result.task, key] += not stands_for_children(result)
+        is_silent = value is None and measured and metric not in _OF_EVERY_TASK and result.id == root_id(result.id)
+        if (
+            has_failed(result.verdict)
+            or not math.isfinite(value or 0)
+            or (is_silent and result.verdict is not Verdict.SKIP)
+        ):
+            failed[key] += not stands_for_children(result)
             left_out += value is not None
         elif value is not None:
             groups[key].append(value)
@@ -95,39 +102,40 @@ def metric_table(
     for axis in by:
         if axis not in known_axes:
             raise InputError(f"--by {axis}: no task with {metric} has this axis; {suggest(axis, known_axes)}")
-    failed = Counter[_Key]()
-    for (name, key), number in failures.items():
-        failed[key] += number if name in reporting else 0
     rows = [_row(key, values, failed[key]) for key, values in groups.items()]
     ranked = sorted(rows, key=lambda row: (row.failed / (row.failed + row.tasks), sign * row.mean))
-    best = best_tasks[tuple(ranked[0].axes.items())][1] if ranked else None
-    empty = [_row(key, [], number) for key, number in failed.items() if number and key not in groups]
+    best = best_tasks[_key_of(ranked[0])][1] if ranked else None
+    empty = [
+        _row(key, [], number) for key, number in failed.items() if number and key[0] in reporting and key not in groups
+    ]
     return MetricTable(metric, rows if top is None else ranked[:top], best, left_out, next(iter(ranked), None), empty)
 
 
 def _row(key: _Key, values: list[float], failed: int) -> MetricRow:
+    task, axes = key
     if not values:
-        return MetricRow(dict(key), math.nan, math.nan, math.nan, 0, failed=failed)
+        return MetricRow(dict(axes), math.nan, math.nan, math.nan, 0, failed=failed, task=task)
     mean = statistics.mean(values) if values[1:] else values[0]
     deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1) if values[1:] else math.nan
-    return MetricRow(
-        dict(key), mean, min(values), max(values), len(values), statistics.median(values), deviation, failed
-    )
+    median = statistics.median(values)
+    return MetricRow(dict(axes), mean, min(values), max(values), len(values), median, deviation, failed, task)
+
+
+def _key_of(row: MetricRow) -> _Key:
+    return row.task, tuple(row.axes.items())
 
 
 def metric_lines(tables: Sequence[MetricTable], maximize: bool, is_cut: bool, paint: Palette) -> Iterator[str]:
     """Yields one table of several metrics. The first decides its order."""
     first = tables[0]
-    of_tables = [{tuple(row.axes.items()): row for row in (*each.rows, *each.failed_rows)} for each in tables]
-    keys = (
-        [tuple(row.axes.items()) for row in first.rows]
-        if is_cut
-        else list({key: None for rows in of_tables for key in rows})
-    )
-    axes = list({axis: None for key in keys for axis, _ in key})
-    columns = {axis: [dict(key).get(axis, "-") for key in keys] for axis in axes}
-    heads = list(columns)
-    cells = list(columns.values())
+    of_tables = [{_key_of(row): row for row in (*each.rows, *each.failed_rows)} for each in tables]
+    keys = [*map(_key_of, first.rows)] if is_cut else list({key: None for rows in of_tables for key in rows})
+    heads = list({axis: None for _, axes in keys for axis, _ in axes})
+    cells = [[dict(axes).get(axis, "-") for _, axes in keys] for axis in heads]
+    if has_names := len({task for rows in of_tables for task, _ in rows}) > 1:
+        heads.insert(0, "task")
+        cells.insert(0, [task for task, _ in keys])
+    labels = len(heads)
     several = any(row.tasks + row.failed > 1 for rows in of_tables for row in rows.values())
     for found, rows in zip(tables, of_tables, strict=True):
         figures = {found.metric: "mean"}
@@ -144,23 +152,25 @@ def metric_lines(tables: Sequence[MetricTable], maximize: bool, is_cut: bool, pa
         if any(numbers) and (several or head == "failed"):
             heads.append("passed" if head == "tasks" and any(row.failed for row in of_tables[0].values()) else head)
             cells.append([f"{number:,}" for number in numbers])
-    yield from table(heads, list(zip(*cells, strict=True)), len(axes), paint)
+    yield from table(heads, list(zip(*cells, strict=True)), labels, paint)
     if first.left_out:
         yield paint(f"Left out as not passed or not finite: {first.left_out:,}", DIM)
     for found in tables:
         if found.best and found.best_row:
-            yield from _best_lines(found, found.best, found.best_row, maximize, paint)
+            yield from _best_lines(found, found.best, found.best_row, maximize, has_names, paint)
 
 
-def _best_lines(found: MetricTable, best: Result, row: MetricRow, maximize: bool, paint: Palette) -> Iterator[str]:
+def _best_lines(
+    found: MetricTable, best: Result, row: MetricRow, maximize: bool, has_names: bool, paint: Palette
+) -> Iterator[str]:
     value = figure(row.mean, _digits_needed({each.mean for each in found.rows}))
     sign = -1 if maximize else 1
     if passed_over := sum(sign * each.mean < sign * row.mean for each in found.rows):
         rows = count(passed_over, "row")
         yield paint(f"Not taken for the best {printable(found.metric)}, since tasks have failed there: {rows}", DIM)
     what = f"{readable_id(best.id)} with {found.metric} {value}"
-    if row.tasks + row.failed > 1:
-        name = ", ".join(map("=".join, row.axes.items())) or best.task
+    if row.tasks + row.failed > 1 or row.axes.keys() != best.axes.keys():
+        name = ", ".join([row.task] * has_names + [*map("=".join, row.axes.items())]) or row.task
         failed = f"; {row.failed:,} more failed" if row.failed else ""
         what = f"{name} with mean {found.metric} {value} over {count(row.tasks, 'task')}{failed}"
     yield f"Best ({'highest' if maximize else 'lowest'}): {printable(what)}"

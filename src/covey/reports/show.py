@@ -60,6 +60,8 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
             parts += [f"{duration(attempt.seconds)} wall", f"{duration(attempt.cpu_seconds)} CPU"]
             if attempt.peak_memory:
                 parts.append(f"{size(attempt.peak_memory)} peak memory")
+        if attempt.is_continued:
+            parts.append("from a checkpoint")
         if attempt.worker != result.worker:
             parts.append(f"on {printable(attempt.worker)}")
         reason = "" if attempt is last else f": {one_line(attempt.reason)}"
@@ -81,6 +83,7 @@ def _curve(points: list[tuple[int, float]]) -> str:
     bars = "".join(_BARS[round(height * (len(_BARS) - 1))] if math.isfinite(height) else "?" for height in heights)
     kept = f", of which {len(points)} are kept" if len(points) < points[-1][0] else ""
     ends = f"from {points[0][1]:.6g} to {points[-1][1]:.6g}, between {low:.6g} and {high:.6g}"
+    ends += "" if len(finite) == len(points) else ", or not finite"
     return f"{bars} {ends}; {points[-1][0]:,} values{kept}"
 
 

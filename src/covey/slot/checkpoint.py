@@ -64,6 +64,7 @@ class CheckpointWrapper:
                     if not runner.task.is_member:  # or another rank may need it too
                         remove_blob(runner.config.store, packed.digest)
                 self._copied = stamps_of(self._folder)
+            runner.record.is_continued = bool(os.listdir(self._folder))
         except OSError as error:
             return f"cannot make {{checkpoint}}: {error.strerror}"
         runner.workspace.values[CHECKPOINT] = self._folder

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -27,6 +28,7 @@ _LINKS_OF_UNUSED_SETS = f"""uses WHERE {_IS_LINK} AND substr(owner, 2) NOT IN (
         UNION SELECT uses.digest FROM used JOIN uses ON owner = '{SUBSETS_OF}' || used.digest
     ) SELECT digest FROM used
 )"""
+_CHECKPOINT_LIFETIME = 30 * 86400
 _NEXT_RUN = "SELECT min(run) FROM results WHERE run > ?"
 
 
@@ -59,7 +61,16 @@ def after_run(database: Database, run: Run, cache_grew: bool, keep: int, limits:
         if too_many or cache_is_full or (has_grown and _exceeds(_history_size(database), limits.history_size)):
             if cache_is_full and limits.cache_size:  # well below the cap, or every later run would sweep again
                 limits = replace(limits, cache_size=limits.cache_size * 4 // 5)
-            clean(database, [other for other in old_runs(database, keep) if too_many and other != run.number], limits)
+            old = [other for other in old_runs(database, keep) if other != run.number] if too_many else []
+            clean(database, [other for other in old if not _has_recent_checkpoint(database, other)], limits)
+
+
+def _has_recent_checkpoint(database: Database, number: int) -> bool:
+    """Says whether a run has the state of a long task, which somebody may yet resume."""
+    if not os.path.isdir(f"{database.folder}/{CHECKPOINTS_FOLDER}/{number}"):
+        return False
+    run = Run(database, number)
+    return run.started + (run.seconds or 0) > time.time() - _CHECKPOINT_LIFETIME
 
 
 def add_to_history_if_large(database: Database, run: Run) -> bool:

@@ -17,6 +17,7 @@ _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(
     r"[+-]?[0-9]{1,3}(?:(?:,[0-9]{3})+\.[0-9]+|(?:\.[0-9]{3})+,[0-9]+|(?:[\u00a0\u202f][0-9]{3})+[0-9.,]*)"
 )
+_GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+")
 _UNIT = re.compile(r"[-=:]*|\([^0-9]+\)|\[[^0-9]+\]")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|REF|VALUE|NUM|NULL|SPILL)!|NAME\?|#{2,})")
 
@@ -110,7 +111,7 @@ def _field_names(header: _Row, body: list[_Row], make_error: ErrorFactory) -> di
     names: dict[int, str] = {}
     for column, text in enumerate(header.cells):
         name = "name" if text.lower() == "name" else re.sub(r"[^A-Za-z0-9_-]+", "_", text).strip("_")
-        if _NUMBER.fullmatch(text):
+        if all(map(_NUMBER.fullmatch, text.split(","))):
             raise make_error(f"line {header.line} has the number {text} where a column's name should be; add a header")
         if name in names.values():
             raise make_error(f"line {header.line} has two columns called {name!r}; rename one")
@@ -138,14 +139,16 @@ def _check_shape(row: _Row, header: _Row, names: dict[int, str], make_error: Err
         raise make_error(f"line {row.line} looks like units or a rule below the header, not like a row; remove it")
     is_note = row.filled == 1 and len(names) > 1 and (row.follows_gap or len(names) > 2)
     if is_note or re.fullmatch("(?i)(grand )?total:?", next(filter(None, row.cells))):
-        raise make_error(f"line {row.line} looks like a note or a total, not like a row; remove it, or fill its cells")
+        raise make_error(
+            f"line {row.line} looks like a note or a total, not like a row; remove it, or fill and rename it"
+        )
 
 
 def _cell(row: _Row, column: int, name: str, decimal: str, make_error: ErrorFactory) -> str:
     text = row.cells[column]
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise make_error(f"line {row.line} has {text} for {name}, where a formula has failed; correct that cell")
-    if _GROUPED.fullmatch(text) and decimal != ".":
+    if (_GROUPED.fullmatch(text) and decimal != ".") or (decimal == "," and _GROUPED_BY_POINTS.fullmatch(text)):
         raise make_error(f"line {row.line} has {text} for {name}; save numbers without a thousands separator")
     if not _DECIMAL_COMMA.fullmatch(text) or decimal == ".":
         return text
