@@ -144,6 +144,13 @@ def test_the_paused_run_of_a_released_state_goes_on(released):
     assert released.connect().watch(2).result("later").stdout == b"kept\n"
 
 
+def test_a_released_state_has_its_quotas_and_messages_if_its_format_has_any(released, request):
+    has_them = request.node.callspec.params["released"] >= 2
+    assert released.accounts.quota(released.accounts.named("owner").id) == (1 << 30 if has_them else None)
+    messages = [each.destination for run in released.connect().list_runs() for each in run.notifications]
+    assert messages == ["team"] * has_them
+
+
 def test_the_red_tasks_of_a_released_state_run_again(released):
     assert released.http().post("/api/v1/runs/1/rerun-failed").json()["summary"]["tasks"] == 1
 

@@ -180,6 +180,13 @@ def peak_memory_of_covey(*arguments):
 
 
 @pytest.mark.slow
+def test_a_task_that_exceeds_its_memory_gets_a_note(project):
+    run = f"""run = ['{sys.executable}', '-c', 'b"x" * (150 << 20)']"""
+    (note,) = project.task(f"{run}\nmemory = '100M'").only["notes"]
+    assert note.endswith(" MiB of memory, but declares 100 MiB")
+    assert project.task(f"{run}\nmemory = '300M'").only["notes"] == []
+
+
 def test_huge_output_is_cut_with_flat_memory(project):
     assert peak_memory_of_covey("run", "--", f"echo first; head -c {2 << 30} /dev/zero; echo last") < 100 << 20
     kept = project.stdout("cmd")

@@ -1,10 +1,11 @@
 """Submits a suite to a server."""
 
-from typing import Any, Unpack
+from collections.abc import Sequence
+from typing import Any, Unpack, get_args
 
 import msgspec
 
-from covey.api.arguments import Path
+from covey.api.arguments import Path, Words, words
 from covey.api.options import CheckedRun, RunArguments, check_run, placement_words
 from covey.client.bundle import make_bundle
 from covey.client.runs import ServerClient, ServerRun
@@ -15,6 +16,8 @@ from covey.model.errors import InputError
 from covey.model.events import Listener
 from covey.model.text import escape_surrogates
 from covey.protocol import http
+from covey.suite import scalars
+from covey.suite.place import Place
 from covey.suite.suite import Suite
 
 _WANTED = {
@@ -29,6 +32,8 @@ class SubmitArguments(RunArguments, total=False):
 
     description: str | None
     priority: int | None
+    notify: Words
+    notify_on: http.Occasion | None
 
 
 def refuse_local_options(**options: object) -> None:
@@ -52,7 +57,15 @@ def submit(
     if unknown := given.keys() - SubmitArguments.__optional_keys__:
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     edit = edit_of(given.get("name"), given.get("description"), given.get("priority"))
-    return _submit_checked(client, check_run(suite, client, given), edit, listener)
+    notify = words(given.get("notify") or (), "--notify")
+    occasion = given.get("notify_on") or "end"
+    scalars.choice(occasion, Place("--notify-on"), get_args(http.Occasion))
+    if given.get("notify_on") and not notify:
+        raise InputError("--notify-on says when to notify; say whom with --notify NAME")
+    for name in notify:
+        if name not in client.about.destinations:  # which a server of an earlier release would pass over in silence
+            raise InputError(http.no_destination(name, client.about.destinations))
+    return _submit_checked(client, check_run(suite, client, given), edit, listener, notify, occasion)
 
 
 def run_checked_on_server(client: ServerClient, checked: CheckedRun, control: Control) -> ServerRun:
@@ -61,14 +74,19 @@ def run_checked_on_server(client: ServerClient, checked: CheckedRun, control: Co
 
 
 def _submit_checked(
-    client: ServerClient, checked: CheckedRun, edit: http.RunEdit, listener: Listener | None
+    client: ServerClient,
+    checked: CheckedRun,
+    edit: http.RunEdit,
+    listener: Listener | None,
+    notify: Sequence[str] = (),
+    occasion: http.Occasion = "end",
 ) -> ServerRun:
     options = checked.options
     checked.request.placement = placement_words(options.only, jobs=options.jobs, interface=options.interface)
     ids = None if checked.ids is None else sorted(checked.ids)
     bundle, plan = make_bundle(checked.suite, checked.request, ids, options)
     resumed = checked.resumed.number if checked.resumed else None
-    return submit_run(client, upload_of_suite(client, bundle, plan, listener), edit, resumed)
+    return submit_run(client, upload_of_suite(client, bundle, plan, listener), edit, resumed, notify, occasion)
 
 
 def run(

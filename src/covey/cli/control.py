@@ -94,6 +94,8 @@ def status_command(run: str | None, match: Sequence[str], state: Store, verbose:
         print(f"waiting: {printable(problem)}")
     elif status.unfinished > len(status.tasks):
         print(paint(f"and {status.unfinished - len(status.tasks):,} more; -v lists all", DIM))
+    for notification in getattr(stored, "notifications", ()):
+        print(printable(notification.in_words()))
     word = "is paused" if status.paused else {"running": "is running", "died": "died"}.get(stored.state, "is over")
     to_go = f"; {status.unfinished:,} to go" if stored.state == "running" and not match else ""
     counts = Counter(stored.counts) - Counter(parent_counts(stored))

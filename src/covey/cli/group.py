@@ -29,7 +29,7 @@ _SECTIONS = {
         "devices": ["devices", "lease"],
         "tvm": ["tvm"],
     },
-    "Using a server": {"server_client": ["login", "watch", "edit", "share", "unshare"]},
+    "Using a server": {"server_client": ["login", "logout", "watch", "edit", "share", "unshare"]},
     "Running a server": {"server": ["serve", "user", "backup"], "server_client": ["reserve", "unreserve"]},
 }
 """For each heading of --help, its modules and their commands. A module defines command NAME as `NAME_command`."""

@@ -54,6 +54,14 @@ if TYPE_CHECKING:
 @options.state
 @click.option("--detach", is_flag=True, help="On a server: print the run's number, and leave it to go on.")
 @options.naming
+@click.option(
+    "--notify",
+    multiple=True,
+    metavar="NAME",
+    callback=options.split_commas,
+    help="On a server: tell this destination of its end.",
+)
+@click.option("--notify-on", metavar="end|newly-red", help="When to tell it. [default: end]")
 @options.reports
 def run_command(
     suite: str | None,
@@ -85,11 +93,11 @@ def run_command(
     output.load_baseline(state, resumed)
     if resumed and not server and click.get_current_context().get_parameter_source("on") is ParameterSource.DEFAULT:
         _offer_workers_of(resumed, arguments)
-    naming = {key: arguments.pop(key) for key in ("description", "priority")}
+    naming = {key: arguments.pop(key) for key in ("description", "priority", "notify", "notify_on")}
     if server:
         return _run_on_server(server, loaded, output, detach, arguments | naming)
-    if given := [name for name, value in {**naming, "detach": detach or None}.items() if value is not None]:
-        raise InputError(f"--{given[0]} is for a run on a server; add --on URL")
+    if given := [name for name, value in {**naming, "detach": detach or None}.items() if value not in (None, [])]:
+        raise InputError(f"--{given[0].replace('_', '-')} is for a run on a server; add --on URL")
     return followed(lambda on_event: running.run(loaded, on_event=on_event, **arguments), output, state)
 
 

@@ -11,11 +11,13 @@ from covey.api.options import worker_config
 from covey.backends.spec import BACKENDS, backend_spec
 from covey.cli import options
 from covey.model.errors import InputError
-from covey.model.text import count
+from covey.model.text import count, size
 from covey.model.worker import WorkerConfig
 from covey.protocol.http import ServerLimits
-from covey.reports.text import printable
+from covey.reports.table import table
+from covey.reports.text import PLAIN, printable
 from covey.server.accounts import Accounts
+from covey.server.quotas import disk_use
 from covey.server.state import ServerState, back_up
 from covey.suite import scalars
 from covey.suite.place import Place
@@ -47,10 +49,12 @@ def _limit_option(name: str, default: int, help: str) -> Callable[[options.Funct
 @options.resources
 @click.option("--devices", metavar="FILE", help="A file with the [devices] of this host. [default: $COVEY_DEVICES]")
 @click.option("--trust-users", is_flag=True, help="Let all users run on local slots, where they can read the state.")
+@click.option("--destinations", metavar="FILE", help="A TOML file that names the Apprise URLs which runs may notify.")
 @click.option("--max-upload", default="2G", show_default=True, metavar="SIZE", help="Of one run's files.")
 @_limit_option("--max-tasks", _LIMITS.tasks, "Of one run.")
 @_limit_option("--max-runs", _LIMITS.runs, "Unfinished runs of one user.")
 @_limit_option("--max-rate", _LIMITS.rate, "Requests a second from one user.")
+@click.option("--quota", metavar="SIZE", help="The disk of each user who has no quota of their own. [default: none]")
 @_limit_option("--keep-runs", 1000, "Ended runs to keep for each user.")
 @click.option("--keep-for", default="90d", show_default=True, metavar="TIME", help="How long an ended run is kept.")
 def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int:
@@ -65,6 +69,7 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     require_extra("server", "jinja2", "litestar", "prometheus_client", "uvicorn")
     from covey.server.housekeeping import RetentionPolicy
     from covey.server.job_protocol import ServerWorkers
+    from covey.server.notifications import read_destinations
     from covey.server.operations import ServerConfig
     from covey.server.web.app import ListenConfig, serve
 
@@ -76,6 +81,11 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     )
     workers = ServerWorkers(_set_up_workers(on, workers_config, state, devices), workers_config)
     config = ServerConfig(workers, given["trust_users"], limits, retention)
+    if given["quota"] is not None:
+        config.quota = scalars.size(given["quota"], Place("--quota"))
+    if given["destinations"] is not None:
+        require_extra("server", "apprise")
+        config.destinations = read_destinations(given["destinations"])
     listen = ListenConfig(given["address"], given["port"], given["tls_cert"], given["tls_key"], given["behind_proxy"])
     return run_until_signalled(serve(state, listen, config, lambda text: print(printable(text), flush=True)))
 
@@ -143,14 +153,38 @@ def _show_token(name: str, token: str) -> None:
 @user_command.command("list")
 @_state_option
 def _list(state: str) -> None:
-    """List the users.
+    """List the users, with the disk that each takes.
 
     \b
     Example:
       covey user list --state /srv/covey
     """
-    for user in Accounts(ServerState(state).catalogue).users():
-        print(f"{user.name}  admin" if user.is_admin else user.name)
+    server = ServerState(state)
+    accounts = Accounts(server.catalogue)
+    rows = []
+    for user in accounts.users():
+        quota = accounts.quota(user.id)
+        limit = "" if quota is None else f" of {size(quota)}" if quota else ", without a quota"
+        rows.append([user.name, "admin" * user.is_admin, size(disk_use(server.store_folder(user.id))) + limit])
+    if rows:
+        print("\n".join(table(rows[0], rows[1:], 3, PLAIN)))
+
+
+@user_command.command("quota")
+@click.argument("name")
+@click.argument("quota", metavar="SIZE|none|default")
+@_state_option
+def _quota(name: str, quota: str, state: str) -> None:
+    """Give a user a quota of their own on the server's disk, in place of that of `covey serve --quota`.
+
+    \b
+    Example:
+      covey user quota ci 200G --state /srv/covey
+    """
+    words = {"none": 0, "default": None}
+    limit = words[quota] if quota in words else scalars.size(quota, Place("the quota")) or 1
+    Accounts(ServerState(state).catalogue).set_quota(name, limit)
+    print(f"The quota of {name} is {size(limit) if limit else quota}")
 
 
 @user_command.command("remove")

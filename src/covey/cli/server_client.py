@@ -1,4 +1,4 @@
-"""The commands for a server's users: `covey login`, `watch`, `edit`, `share`, `unshare`, `reserve`, `unreserve`."""
+"""The commands for a server's users: to log in and out, to watch, edit and share runs, and to reserve workers."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ from covey.api.server import Server
 from covey.cli import options
 from covey.cli.output import ReportOutput
 from covey.cli.run import followed
-from covey.client.connection import SavedLogin, latest_url, logins, plain_url, save_login
+from covey.client.connection import SavedLogin, latest_url, logins, plain_url, remove_login, save_login
 from covey.client.runs import ServerClient
 from covey.client.submit import watch_run
 from covey.model.errors import InputError
@@ -46,6 +46,22 @@ def login_command(url: str, token: str | None, ca: str | None) -> None:
     user = ServerClient(url, login.token, login.ca).about.user
     save_login(url, login)
     print(f"Logged in to {url} as {user}")
+
+
+@click.command("logout")
+@click.argument("url", required=False)
+def logout_command(url: str | None) -> None:
+    """Forget the token for a server, by default that of the last login. The token itself stays valid.
+
+    \b
+    Example:
+      covey logout
+    """
+    if not (url or logins()):
+        raise InputError("you are not logged in to any server")
+    url = plain_url(url) if url else latest_url()
+    remove_login(url)
+    print(f"Logged out of {url}" + (", but COVEY_TOKEN is still set" if os.environ.get("COVEY_TOKEN") else ""))
 
 
 def _read_token() -> str:

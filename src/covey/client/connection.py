@@ -184,6 +184,18 @@ def save_login(url: str, login: SavedLogin) -> None:
     saved = logins()
     saved.pop(url, None)  # so that it comes last
     saved[url] = login
+    _write_logins(saved)
+
+
+def remove_login(url: str) -> None:
+    saved = logins()
+    if not saved.pop(url, None):
+        others = f"; you are logged in to {', '.join(saved)}" if saved else ""
+        raise InputError(f"you are not logged in to {url}{others}")
+    _write_logins(saved)
+
+
+def _write_logins(saved: dict[str, SavedLogin]) -> None:
     _path().parent.mkdir(0o700, parents=True, exist_ok=True)
     write_atomically(os.fspath(_path()), json.format(json.encode(saved)), mode=0o600)
 

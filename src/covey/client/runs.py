@@ -42,6 +42,7 @@ class ServerRun(Run):
     """A few words on what it runs."""
     problem: str
     """What keeps it from going on, if anything."""
+    notifications: list[http.Notification]
 
     def __init__(self, client: ServerClient, info: http.RunInfo) -> None:
         self._client = client
@@ -53,6 +54,7 @@ class ServerRun(Run):
         self.name = info.name
         self.description = info.description
         self.priority = info.priority
+        self.notifications = info.notifications
         self.state = summary.state
         self.stop_reason = summary.stop_reason
         self.warnings = summary.warnings

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import signal
 import sys
+from collections.abc import Sequence
 
 from covey.client.bundle import SuiteBundle
 from covey.client.runs import ServerClient, ServerRun
@@ -21,11 +22,20 @@ from covey.suite.plan import Plan
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)  # not HUP: a closed terminal leaves the run to go on
 
 
-def submit_run(client: ServerClient, upload: Uploader, edit: http.RunEdit, resume: int | None) -> ServerRun:
+def submit_run(
+    client: ServerClient,
+    upload: Uploader,
+    edit: http.RunEdit,
+    resume: int | None,
+    notify: Sequence[str] = (),
+    notify_on: http.Occasion = "end",
+) -> ServerRun:
     """Makes an upload, and returns the run once the server has it on its disk."""
     submission = http.RunSubmission(secrets.token_hex(16), upload.parts, edit.name or "", edit.description or "")
     submission.priority = edit.priority or 0
     submission.resume = resume
+    submission.notify = list(notify)
+    submission.notify_on = notify_on
     info = upload.until_accepted(lambda: _post(client, submission))
     if resume and edit != http.RunEdit():
         info = client.send("PATCH", f"/runs/{info.number}", edit, http.RunInfo)

@@ -1,13 +1,14 @@
 """The JSON of the server's API. A later release may add fields, but keeps these."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from covey.model.device import DeviceStatus
-from covey.model.errors import InputError
-from covey.model.text import size
+from covey.model.errors import InputError, suggest
+from covey.model.text import count, size
 from covey.model.verdict import Verdict
 from covey.model.worker import Inspection
 
@@ -23,6 +24,7 @@ Priority = Annotated[
     int, Meta(ge=-1_000_000, le=1_000_000, description="Among its owner's runs, the highest goes first.")
 ]
 Right = Literal["read", "full"]
+Occasion = Literal["end", "newly-red"]
 
 
 class ErrorBody(Struct, omit_defaults=True):
@@ -49,6 +51,7 @@ class ServerInfo(Struct):
     is_admin: bool
     limits: ServerLimits
     refusal: str = ""  # why this user may run nothing here
+    destinations: list[str] = []  # those that a run may notify
 
 
 class UploadParts(Struct, frozen=True):
@@ -69,6 +72,8 @@ class RunSubmission(Struct):
     description: Description = ""
     priority: Priority = 0
     resume: int | None = None  # a run of the same user's to go on with
+    notify: Annotated[list[Name], Meta(max_length=20)] = []  # destinations that the admin has configured
+    notify_on: Occasion = "end"
 
 
 class RunEdit(Struct, forbid_unknown_fields=True):
@@ -101,6 +106,19 @@ class RunSummaryInfo(Struct):
     dirty: bool = False
 
 
+class Notification(Struct, frozen=True):
+    """The state of a run's message to one destination."""
+
+    destination: str
+    state: Literal["waiting", "retrying", "sent", "not needed", "failed"]
+    attempts: int = 0
+    problem: str = ""  # that of the last attempt
+
+    def in_words(self) -> str:
+        cause = f" after {count(self.attempts, 'attempt')}: {self.problem}" if self.problem else ""
+        return f"notifying {self.destination}: {self.state}{cause}"
+
+
 class RunInfo(Struct):
     """A run, as the server lists it."""
 
@@ -111,6 +129,7 @@ class RunInfo(Struct):
     priority: int
     right: Literal["read", "full", "owner", "admin"]  # what the caller may do
     summary: RunSummaryInfo
+    notifications: list[Notification] = []
 
 
 class ResultRow(Struct):
@@ -192,6 +211,11 @@ def too_many_tasks(tasks: int, limits: ServerLimits) -> str:
 
 def too_large(total: int, limits: ServerLimits) -> str:
     return f"the server takes up to {size(limits.upload_bytes)} of files for a run, not {size(total)}; narrow `inputs`"
+
+
+def no_destination(name: str, known: Collection[str]) -> str:
+    advice = suggest(name, known) if known else "its admin has configured none"
+    return f"--notify {name}: the server has no such destination; {advice}"
 
 
 def checked_name(user: str) -> str:

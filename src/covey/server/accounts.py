@@ -74,6 +74,13 @@ class Accounts:
         """Removes a user's token. The row stays, so that a later user of the same name inherits nothing."""
         self._catalogue.query("UPDATE users SET token = NULL WHERE id = ?", [self.named(name).id])
 
+    def quota(self, id: int) -> int | None:
+        """Returns a user's own limit in bytes, which is 0 if they have none, or None if the server's default holds."""
+        return next((quota for (quota,) in self._catalogue.query("SELECT quota FROM users WHERE id = ?", [id])), None)
+
+    def set_quota(self, name: str, quota: int | None) -> None:
+        self._catalogue.query("UPDATE users SET quota = ? WHERE id = ?", (quota, self.named(name).id))
+
     def sign_in(self, token: str) -> str:
         """Begins a browser's session, and returns its cookie."""
         cookie = _new_secret()

@@ -6,10 +6,12 @@ import os
 import time
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from covey.model.errors import CoveyError
 from covey.server.errors import log
 from covey.server.index import RunIndex
+from covey.server.quotas import Quotas
 from covey.server.runs import ActiveRun
 from covey.server.state import ServerState
 from covey.server.stored import ReportCache
@@ -18,6 +20,7 @@ from covey.store.run import run_numbers
 
 _FULL_SWEEP_INTERVAL = 3600
 _JOURNAL_LIFETIME = 300
+_PARTS_OF_QUOTA = 4  # of which the cache and the history may each take one
 
 
 class RetentionPolicy(Struct):
@@ -32,18 +35,27 @@ class RunPruner:
     """The remover of runs. It sweeps all stores at the start and hourly, and one whose owner has expired runs."""
 
     def __init__(
-        self, state: ServerState, retention: RetentionPolicy, active: dict[int, ActiveRun], reports: ReportCache
+        self,
+        state: ServerState,
+        retention: RetentionPolicy,
+        active: dict[int, ActiveRun],
+        reports: ReportCache,
+        quotas: Quotas,
     ) -> None:
         self._state = state
         self._retention = retention
         self._active = active
         self._reports = reports
+        self._quotas = quotas
         self._index = RunIndex(state.catalogue)
         self._owners_to_sweep = set(state.users_with_stores())
 
     def on_run_ended(self, owner: int) -> None:
         if self._expired(owner):
             self._owners_to_sweep.add(owner)
+
+    def sweep_soon(self, owner: int) -> None:
+        self._owners_to_sweep.add(owner)
 
     async def run_forever(self) -> None:
         next_full_sweep = time.monotonic() + _FULL_SWEEP_INTERVAL
@@ -67,19 +79,23 @@ class RunPruner:
             self._reports.evict_run(number)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._state.journal_path(number))
-        return await asyncio.to_thread(self._sweep, owner, forgets)
+        limits = self._retention.limits
+        if share := self._quotas.limit(owner) // _PARTS_OF_QUOTA:  # a user cannot remove these by hand
+            limits = StoreLimits(*(share if own is None else min(own, share) for own in astuple(limits)))
+        cleaned = await asyncio.to_thread(self._sweep, owner, limits, forgets)
+        self._quotas.forget(owner)
+        return cleaned
 
     def _expired(self, owner: int) -> list[int]:
         expired = self._index.expired(owner, self._retention.runs, self._retention.seconds)
         return [number for number in expired if number not in self._active]
 
-    def _sweep(self, owner: int, forgets: bool) -> Cleaned:
+    def _sweep(self, owner: int, limits: StoreLimits, forgets: bool) -> Cleaned:
         """Removes the stored runs that the index lacks, which also covers a crash amid a submission or a removal."""
         store = self._state.store(owner)
-        stored = set(
-            run_numbers(store, with_probes=True)
-        )  # first, or a run submitted between the two reads would be removed
-        return clean(store, sorted(stored - self._index.numbers(owner)), self._retention.limits, forgets=forgets)
+        # This is read first, or a run that is submitted between the two reads would be removed.
+        stored = set(run_numbers(store, with_probes=True))
+        return clean(store, sorted(stored - self._index.numbers(owner)), limits, forgets=forgets)
 
     def _remove_old_journals(self) -> None:
         for file in os.scandir(self._state.journals_folder):

@@ -88,10 +88,26 @@ class RunIndex:
         with self._catalogue.transaction() as connection:
             return connection.execute("INSERT INTO runs VALUES (NULL,?,?,?,?,?,?,?,NULL,NULL)", row).lastrowid or 0
 
-    def accept(self, number: int, submission: http.RunSubmission, summary: RunSummary) -> None:
-        """Makes a new or resumed run visible and active."""
+    def accept(self, number: int, submission: http.RunSubmission, summary: RunSummary, url: str) -> None:
+        """Makes a new or resumed run visible and active. `url` is the server's, for the links in its messages."""
         update = "UPDATE runs SET key = ?, parts = ?, questions = ?, tally = ?, ended = NULL WHERE number = ?"
-        self._query(update, (submission.key, *map(msgpack.encode, (submission.parts, [], summary)), number))
+        messages = [(number, destination, submission.notify_on, url) for destination in submission.notify]
+        with self._catalogue.transaction() as connection:
+            connection.execute(update, (submission.key, *map(msgpack.encode, (submission.parts, [], summary)), number))
+            connection.execute(
+                "UPDATE notifications SET state = 'waiting', attempts = 0, due = 0, problem = '' WHERE run = ?",
+                [number],
+            )
+            connection.executemany(
+                "INSERT OR REPLACE INTO notifications VALUES (?, ?, ?, ?, 'waiting', 0, 0, '')", messages
+            )
+
+    def notifications(self, number: int) -> list[http.Notification]:
+        query = "SELECT destination, state, attempts, problem FROM notifications WHERE run = ? ORDER BY destination"
+        return [http.Notification(*row) for row in self._query(query, [number])]
+
+    def count_undelivered(self) -> int:
+        return int(self._query("SELECT count(*) FROM notifications WHERE problem != ''")[0][0])
 
     def remove_unaccepted(self, number: int | None = None) -> None:
         self._query("DELETE FROM runs WHERE tally IS NULL AND number = ifnull(?, number)", [number])
@@ -109,6 +125,7 @@ class RunIndex:
         with self._catalogue.transaction() as connection:
             connection.execute("DELETE FROM runs WHERE number = ?", [number])
             connection.execute("DELETE FROM shares WHERE run = ?", [number])
+            connection.execute("DELETE FROM notifications WHERE run = ?", [number])
 
     def numbers(self, owner: int) -> set[int]:
         """Returns all of an owner's runs, also those not yet accepted."""

@@ -63,13 +63,31 @@ class WriteReport(Struct, tag=True):
     path: bytes
 
 
+class Notify(Struct, tag=True):
+    """The order to send the news of a run's end, if the occasion calls for that."""
+
+    store: bytes
+    number: int
+    name: str
+    owner: str
+    url: str
+    occasion: http.Occasion
+    address: str  # an Apprise URL
+
+
+class Notified(Struct, tag=True):
+    """The answer to Notify."""
+
+    was_needed: bool
+
+
 class PendingRequests(Struct, tag=True):
     """The answer to RunReady: the pauses and stops that still hold for the run."""
 
     requests: list[ControlRequest]
 
 
-JobOrder = CoordinateRun | InspectWorkers | HoldDevice | WriteReport
+JobOrder = CoordinateRun | InspectWorkers | HoldDevice | WriteReport | Notify
 ToJob = JobOrder | ResourcesGranted | ReservedGroups | PendingRequests
 
 
@@ -108,5 +126,13 @@ class JobDone(Struct, tag=True):
 
 
 FromJob = (
-    RunSummary | DemandUpdate | RunReady | ClusterUnreachable | JobFailed | InspectWorkersReply | LeaseUpdated | JobDone
+    RunSummary
+    | DemandUpdate
+    | RunReady
+    | ClusterUnreachable
+    | JobFailed
+    | InspectWorkersReply
+    | LeaseUpdated
+    | Notified
+    | JobDone
 )

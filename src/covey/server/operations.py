@@ -15,11 +15,13 @@ from covey.model.text import join_truncated
 from covey.model.worker import GROUP_LABEL
 from covey.protocol import http
 from covey.server.accounts import Accounts, User
-from covey.server.errors import Conflict, Forbidden, NotFound, log
+from covey.server.errors import Conflict, Forbidden, NotFound, TooLarge, log
 from covey.server.housekeeping import RetentionPolicy, RunPruner
 from covey.server.index import RunEntry, RunIndex
 from covey.server.job_protocol import ServerWorkers
-from covey.server.runs import RunSupervisor
+from covey.server.notifications import Notifier
+from covey.server.quotas import Quotas
+from covey.server.runs import ActiveRun, RunSupervisor
 from covey.server.state import ServerState
 from covey.server.stored import ReportCache, ServedRun
 from covey.server.uploads import UploadedSuite
@@ -27,6 +29,8 @@ from covey.server.workers import LeaseTable, WorkerInspector
 from covey.store.flakiness import flaky_table
 from covey.store.history import history_of
 from covey.store.run import Run
+
+_MAKE_ROOM = "remove runs with `covey rm --on URL`, or ask an admin for more"
 
 
 class ServerConfig(Struct):
@@ -36,6 +40,8 @@ class ServerConfig(Struct):
     trusts_users: bool
     limits: http.ServerLimits
     retention: RetentionPolicy
+    quota: int = 0  # of a user who has none of their own; 0 is no limit
+    destinations: dict[str, str] = {}
 
 
 class ServerOperations:
@@ -50,20 +56,24 @@ class ServerOperations:
         self.workers = WorkerInspector(config.pool, self.accounts)
         self.leases = LeaseTable(config.pool, self.accounts)
         self.reports = ReportCache(state)
-        self._housekeeper: RunPruner = RunPruner(state, config.retention, self.runs.active, self.reports)
+        self.quotas = Quotas(state, config.quota)
+        self._notifier = Notifier(state, config.destinations)
+        self._housekeeper: RunPruner = RunPruner(state, config.retention, self.runs.active, self.reports, self.quotas)
         self.is_closing = False
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Resumes unfinished runs and starts the periodic work. Leaving the block ends every run's and lease's job."""
         self.runs.resume_all()
-        loops = [asyncio.create_task(self._end_abandoned_work()), asyncio.create_task(self._housekeeper.run_forever())]
+        work = self._end_forbidden_work(), self._housekeeper.run_forever(), self._notifier.run_forever()
+        loops = [*map(asyncio.create_task, work)]
         try:
             yield
         finally:
             for loop in loops:
                 loop.cancel()
             await asyncio.gather(self.runs.close(), self.leases.expire(max_age=0))
+            await asyncio.gather(*loops, return_exceptions=True)
 
     def why_may_not_run(self, user: User) -> str:
         if user.is_admin or self.config.trusts_users or self.config.pool.on != "local":
@@ -77,9 +87,25 @@ class ServerOperations:
         if reason := self.why_may_not_run(user):
             raise Forbidden(reason)
 
-    async def submit(self, user: User, submission: http.RunSubmission) -> http.RunInfo:
+    async def check_quota(self, user: User) -> None:
+        """Refuses a user who is beyond their quota even after a sweep of their cache and of unused uploads."""
+        if await self.quotas.excess(user.id):
+            await self._housekeeper.remove(user.id, [])
+            if excess := await self.quotas.excess(user.id):
+                raise TooLarge(f"you have {excess}; {_MAKE_ROOM}")
+
+    async def check_room(self, user: User, incoming: int) -> None:
+        """Refuses a file that does not fit in a user's quota. The rest of its upload then goes too."""
+        if excess := await self.quotas.excess(user.id, incoming):
+            self._housekeeper.sweep_soon(user.id)
+            raise TooLarge(f"with this upload you would have {excess}; narrow `inputs`, {_MAKE_ROOM}")
+
+    async def submit(self, user: User, submission: http.RunSubmission, url: str) -> http.RunInfo:
         self.check_may_run(user)
-        number = await self.runs.submit(user, submission)
+        self._notifier.check(submission.notify)
+        if not self.index.find_by_key(user, submission.key):  # or it is the repetition of an accepted request
+            await self.check_quota(user)
+        number = await self.runs.submit(user, submission, url)
         return self.info(self.index.entry(user, number))
 
     async def rerun_red(self, user: User, number: int) -> http.RunInfo:
@@ -92,6 +118,7 @@ class ServerOperations:
         if not owner:
             raise Conflict(f"the owner of run {number} has been removed; submit its suite anew")
         self.check_may_run(owner)
+        await self.check_quota(owner)
         uploaded = UploadedSuite(self.state.store_folder(owner.id), entry.parts)
         parts = await asyncio.to_thread(lambda: uploaded.narrowed_to_red(self.stored(entry)))
         submission = http.RunSubmission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
@@ -113,7 +140,8 @@ class ServerOperations:
     def info(self, entry: RunEntry) -> http.RunInfo:
         """Returns a run as the API and the pages show it."""
         fields = entry.name, entry.description, entry.priority, entry.right
-        return http.RunInfo(entry.number, entry.owner_name, *fields, self.runs.current_summary(entry).summary)
+        summary = self.runs.current_summary(entry).summary
+        return http.RunInfo(entry.number, entry.owner_name, *fields, summary, self.index.notifications(entry.number))
 
     def stored(self, entry: RunEntry, url: str = "") -> ServedRun:
         return ServedRun(self.state.store(entry.owner), entry.number, entry.is_active, url)
@@ -174,16 +202,23 @@ class ServerOperations:
         self.accounts.reserve(group, names)
         self.runs.apply_reservations()
 
-    async def _end_abandoned_work(self) -> None:
-        """Ends, once a second, the leases that nobody renews and the runs of removed users."""
-        stopped: set[int] = set()
+    async def _end_forbidden_work(self) -> None:
+        """Ends, once a second, the leases that nobody renews, and the runs of users who are removed or over quota."""
+        stopped: dict[int, ActiveRun] = {}  # a resumed run has the same number, but is another object
         while True:
             await asyncio.sleep(1)
             try:
                 await self.leases.expire()
-                for run in list(self.runs.active.values()):
-                    if run.summary and run.number not in stopped and not self.accounts.with_id(run.owner):
-                        stopped.add(run.number)
-                        await self.runs.control(run.number, ControlRequest("stop", reason="its owner was removed"))
+                stopped = {number: run for number, run in stopped.items() if self.runs.active.get(number) is run}
+                for run in [each for each in self.runs.active.values() if each.summary and each.number not in stopped]:
+                    if reason := await self._why_must_stop(run.owner):
+                        stopped[run.number] = run
+                        await self.runs.control(run.number, ControlRequest("stop", reason=reason))
             except (CoveyError, OSError) as error:
                 log(error)
+
+    async def _why_must_stop(self, owner: int) -> str:
+        if not self.accounts.with_id(owner):
+            return "its owner was removed"
+        excess = await self.quotas.excess(owner)
+        return excess and f"its owner has {excess}"

@@ -55,6 +55,7 @@ class ActiveRun(Struct):
     task: "asyncio.Task[None] | None" = None
     cached_status: Status | None = None  # what its page shows
     status_stale_at: float = 0.0
+    url: str = ""  # the server's, as its submitter has reached it
 
 
 class RunSupervisor:
@@ -112,7 +113,7 @@ class RunSupervisor:
 
     # Submission
 
-    async def submit(self, user: User, submission: http.RunSubmission) -> int:
+    async def submit(self, user: User, submission: http.RunSubmission, url: str = "") -> int:
         """Starts a run, and returns its number once it is stored whole. A repeated key gets the same run."""
         key = user.id, submission.key
         if key not in self._acceptances and not self._index.find_by_key(user, submission.key):
@@ -127,7 +128,7 @@ class RunSupervisor:
             number = submission.resume or self._index.add_unaccepted(user.id, submission)
             priority = self._index.entry(user, number).priority if submission.resume else submission.priority
             self._acceptances[key] = asyncio.get_running_loop().create_future()
-            self._launch(ActiveRun(number, user.id, priority, submission.parts), submission)
+            self._launch(ActiveRun(number, user.id, priority, submission.parts, url=url), submission)
         return await asyncio.shield(self._acceptances[key])
 
     def _check_may_start(self, user: User, submission: http.RunSubmission) -> None:
@@ -213,7 +214,7 @@ class RunSupervisor:
             async with start_job(order) as run.job:
                 if submission:
                     summary = await run.job.expect(RunSummary)
-                    self._index.accept(run.number, submission, summary)
+                    self._index.accept(run.number, submission, summary, run.url)
                     run.summary = summary
                     self._acceptances.pop((run.owner, submission.key)).set_result(run.number)
                 return await self._serve_job(run, run.job)

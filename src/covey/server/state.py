@@ -56,7 +56,22 @@ CATALOGUE = Schema(
                 user INTEGER NOT NULL,
                 PRIMARY KEY (name, user)
             ) WITHOUT ROWID""",
-        ]
+        ],
+        [
+            "ALTER TABLE users ADD COLUMN quota INTEGER",  # in bytes; NULL is the server's default, and 0 no limit
+            """CREATE TABLE notifications (
+                run INTEGER NOT NULL,
+                destination TEXT NOT NULL,   -- its name in the admin's file
+                occasion TEXT NOT NULL,
+                url TEXT NOT NULL,           -- the server's, as the run's owner has reached it
+                state TEXT NOT NULL,
+                attempts INTEGER NOT NULL,
+                due REAL NOT NULL,           -- of the next attempt, once the run has ended
+                problem TEXT NOT NULL,
+                PRIMARY KEY (run, destination)
+            ) WITHOUT ROWID""",
+            "CREATE INDEX notifications_due ON notifications (due) WHERE state IN ('waiting', 'retrying')",
+        ],
     ],
 )
 """The tables of users, runs and rights. To change one, add a step; see store/database.py."""

@@ -200,6 +200,9 @@ class AttemptRunner:
         record.cpu_seconds = tree.cpu_seconds
         record.peak_memory = tree.peak_memory()
         record.notes = monitor.notes
+        if 0 < self.task.demand.memory < (record.peak_memory or 0):
+            declared = size(self.task.demand.memory)
+            record.notes.append(f"it took {size(record.peak_memory or 0)} of memory, but declares {declared}")
         code = None if tree.wait_status is None else os.waitstatus_to_exitcode(tree.wait_status)
         if code and code < 0:
             record.signal = -code

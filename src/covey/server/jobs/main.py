@@ -38,6 +38,10 @@ def _carry_out(order: j.ToJob, connection: ServerConnection) -> None:
         from covey.server.stored import write_report
 
         write_report(order)
+    elif isinstance(order, j.Notify):
+        from covey.server.jobs.notify import notify
+
+        connection.send(j.Notified(notify(order)))
     elif isinstance(order, j.InspectWorkers):
         from covey.server.jobs.workers import inspect
 

@@ -38,6 +38,7 @@ async def upload(request: ServerRequest, digest: Digest) -> None:
     too_large = TooLarge(f"the server takes up to {size(max_bytes)} of files for a run; narrow `inputs`")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
+    await request.operations.check_room(request.user, int(request.headers.get("content-length", 0)))
     with contextlib.ExitStack() as stack:
         await asyncio.to_thread(stack.enter_context, store_lock(store))
         file = stack.enter_context(contextlib.closing(BlobWriter(os.fsencode(store))))
@@ -48,12 +49,13 @@ async def upload(request: ServerRequest, digest: Digest) -> None:
         if file.digest() != digest:
             raise RequestError("it changed while it was being sent; try again")
         await asyncio.to_thread(file.commit)
+    request.operations.quotas.add(request.user.id, file.size)
 
 
 @post("/runs")
 async def submit(request: ServerRequest, data: JSONBody[http.RunSubmission]) -> http.RunInfo:
     """Starts a run. Status 409 may list the contents to upload first."""
-    return await request.operations.submit(request.user, data)
+    return await request.operations.submit(request.user, data, str(request.base_url).rstrip("/"))
 
 
 @get("/runs")
@@ -240,7 +242,8 @@ async def about(request: ServerRequest) -> http.ServerInfo:
     """Tells who the caller is, and the server's limits."""
     user = request.user
     refusal = request.operations.why_may_not_run(user)
-    return http.ServerInfo(__version__, user.name, user.is_admin, request.operations.config.limits, refusal)
+    config = request.operations.config
+    return http.ServerInfo(__version__, user.name, user.is_admin, config.limits, refusal, list(config.destinations))
 
 
 @get("/workers")

@@ -25,6 +25,7 @@ class ServerMetrics:
         self._tasks = gauge("tasks", "Tasks of the runs that go on, by verdict or as unfinished.", "verdict")
         self._cpus = gauge("cpus_held", "Cores that runs hold.", "user")
         self._stalled = gauge("runs_stalled", "Runs that cannot reach the cluster or the disk.")
+        self._undelivered = gauge("notifications_undelivered", "Messages whose last attempt has failed.")
         self._free = gauge("state_free_bytes", "Free space where the state is.")
 
     def record_request(self, status: int, seconds: float) -> None:
@@ -38,6 +39,7 @@ class ServerMetrics:
         self._runs.labels("running").set(len(runs))
         self._runs.labels("over").set(operations.index.count_ended())
         self._stalled.set(sum(bool(run.waits_for) for run in runs))
+        self._undelivered.set(operations.index.count_undelivered())
         self._free.set(shutil.disk_usage(operations.state.folder).free)
         for summary in [run.summary.summary for run in runs if run.summary]:
             tasks.update({str(verdict): count for verdict, count in summary.counts.items()})

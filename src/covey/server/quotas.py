@@ -1,0 +1,69 @@
+"""Measures how much disk each user's store takes, and holds that against their quota."""
+
+import asyncio
+import contextlib
+import os
+import time
+
+from msgspec import Struct
+
+from covey.model.text import size
+from covey.server.accounts import Accounts
+from covey.server.state import ServerState
+from covey.system.walk import ignore_error, walk
+
+_MIN_LIFETIME = 1.0  # a measurement holds for so many seconds,
+_LIFETIME_FACTOR = 20  # or for so many times as long as it took, if that is longer
+
+
+def disk_use(folder: str) -> int:
+    """Returns the bytes that the files below a folder take on the disk."""
+    total = 0
+    for each in walk([os.fsencode(folder)], on_error=ignore_error):
+        for entry in each.entries:
+            with contextlib.suppress(OSError):
+                total += os.lstat(each.path + entry.name).st_blocks * 512
+    return total
+
+
+class _Measurement(Struct):
+    """A store's size, with what has been uploaded since it was measured."""
+
+    bytes: int
+    stale_at: float
+
+
+class Quotas:
+    """The limits on users' disk. `default` is that of a user without one of their own, and 0 stands for none."""
+
+    def __init__(self, state: ServerState, default: int) -> None:
+        self._state = state
+        self._accounts = Accounts(state.catalogue)
+        self._default = default
+        self._measurements: dict[int, _Measurement] = {}
+
+    def limit(self, user: int) -> int:
+        own = self._accounts.quota(user)
+        return self._default if own is None else own
+
+    async def excess(self, user: int, incoming: int = 0) -> str:
+        """Says how far a user is beyond their quota, with so many further bytes. It is empty if they are not."""
+        if not (limit := self.limit(user)):
+            return ""
+        known = self._measurements.get(user)
+        if not known or time.monotonic() > known.stale_at:
+            began = time.monotonic()
+            used = await asyncio.to_thread(disk_use, self._state.store_folder(user))
+            now = time.monotonic()
+            known = self._measurements[user] = _Measurement(
+                used, now + max(_MIN_LIFETIME, _LIFETIME_FACTOR * (now - began))
+            )
+        total = known.bytes + incoming
+        return f"{size(total)} on the server, and a quota of {size(limit)}" if total > limit else ""
+
+    def add(self, user: int, uploaded: int) -> None:
+        if known := self._measurements.get(user):
+            known.bytes += uploaded
+
+    def forget(self, user: int) -> None:
+        self._measurements.pop(user, None)
