@@ -36,7 +36,7 @@ def notify(order: Notify) -> bool:
     name = f" {shortened(one_line(order.name), 80)}" if order.name else ""
     outcome = "passed" if run.ok else "failed" if run.state == "finished" else "ended early"
     title = _inert(f"covey: run {run.number}{name} of {order.owner} {outcome}")
-    body = "\n".join([*map(_inert, _lines(run, diff)), f"{order.url}/runs/{run.number}"])
+    body = "\n".join(map(_inert, [*_lines(run, diff), f"{order.url}/runs/{run.number}"]))
     sender = apprise.Apprise(order.address)
     kind = apprise.NotifyType.SUCCESS if run.ok else apprise.NotifyType.FAILURE
     log = io.StringIO()
