@@ -88,6 +88,23 @@ def test_a_run_tells_of_its_end_or_only_of_what_is_newly_red(project, notifying,
     ]
 
 
+def test_news_is_what_the_destination_has_not_heard(project, notifying):
+    def state(*options):
+        number = project.run("--notify", "team", "--notify-on", "newly-red", *options).tasks[0]["run"]
+        return notification(notifying, number, "sent", "not needed").state
+
+    project.suite("tasks.t.run = 'true'")
+    assert state() == "not needed"
+    project.suite("tasks.t.run = 'false'").run()
+    assert (state(), state("--failed")) == ("sent", "not needed")
+    project.suite("tasks.t.run = 'sleep 99'")
+    stopped = notifying.detach("--notify", "team", "--notify-on", "newly-red")
+    notifying.connect().stop(stopped)
+    assert notification(notifying, stopped, "sent")
+    project.suite("tasks.t.run = 'false'")
+    assert state() == "not needed"
+
+
 def test_a_failed_delivery_is_shown_and_tried_again_after_a_restart(project, notifying, webhook):
     webhook.status = 500
     project.run("--notify", "team", "--", "true")
@@ -115,13 +132,14 @@ def test_only_the_admins_destinations_can_be_notified(project, notifying):
 
 def test_a_quota_stops_its_users_runs_and_uploads_until_they_make_room(project, monkeypatch):
     with Served(project, monkeypatch, "--trust-users", "--quota", "5M") as server:
-        large = "head -c 6000000 /dev/urandom >{out}/f"
-        project.suite(f"tasks.large.run = '{large}'\ntasks.long = {{ run = 'sleep 99', needs = 'large' }}")
+        large = "head -c 6000000 /dev/urandom >{out}/f; head -c 1500000 /dev/urandom; head -c 1500000 /dev/urandom >&2"
+        project.suite(f"tasks.large.run = '{large}'\ntasks.long = {{ run = 'sleep 30', needs = 'large' }}")
         assert "on the server, and a quota of 5" in project.run().out
         assert "remove runs with `covey rm" in project.run("--", "true").err
         assert server.act_as("reader").run("--", "true").status == 0
-        assert re.search(r"owner +[56]\.\d+ M", project.covey("user", "list", "--state", server.state).out)
+        assert re.search(r"owner +[5-9]\.\d+ M", project.covey("user", "list", "--state", server.state).out)
         assert server.act_as("owner").covey("rm", "1").status == 0
+        assert sum(path.stat().st_size for path in server.files_of("owner").parent.glob("store.*")) < 500_000
         assert project.run("--", "true").status == 0
 
         project.write("input", os.urandom(6_000_000))

@@ -95,7 +95,10 @@ class RunPruner:
         store = self._state.store(owner)
         # This is read first, or a run that is submitted between the two reads would be removed.
         stored = set(run_numbers(store, with_probes=True))
-        return clean(store, sorted(stored - self._index.numbers(owner)), limits, forgets=forgets)
+        cleaned = clean(store, sorted(stored - self._index.numbers(owner)), limits, forgets=forgets)
+        if not cleaned.deferred:
+            store.query("PRAGMA wal_checkpoint(TRUNCATE)")  # only this shrinks the database's file, and its log
+        return cleaned
 
     def _remove_old_journals(self) -> None:
         for file in os.scandir(self._state.journals_folder):

@@ -73,6 +73,7 @@ class Notify(Struct, tag=True):
     url: str
     occasion: http.Occasion
     address: str  # an Apprise URL
+    known_runs: list[int]  # the owner's runs of which that destination has had the news, if there was any
 
 
 class Notified(Struct, tag=True):

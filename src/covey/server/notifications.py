@@ -19,6 +19,8 @@ _TIMEOUT = 300
 _AT_ONCE = 4
 _DUE = """SELECT run, destination, occasion, url, attempts FROM notifications JOIN runs ON number = run
     WHERE state IN ('waiting', 'retrying') AND due <= ? AND ended IS NOT NULL ORDER BY due LIMIT ?"""
+_KNOWN = """SELECT run FROM notifications JOIN runs ON number = run
+    WHERE destination = ? AND owner = ? AND state IN ('sent', 'not needed')"""
 
 
 def read_destinations(path: str) -> dict[str, str]:
@@ -74,6 +76,8 @@ class Notifier:
             raise InputError("the server no longer has this destination")
         entry = self._index.entry(SERVER_USER, number)
         store = os.fsencode(self._state.store_folder(entry.owner))
-        order = Notify(store, number, entry.name, entry.owner_name, url, occasion, self._destinations[destination])
+        known = [run for (run,) in self._query(_KNOWN, (destination, entry.owner))]
+        address = self._destinations[destination]
+        order = Notify(store, number, entry.name, entry.owner_name, url, occasion, address, known)
         async with start_job(order) as job:
             return (await asyncio.wait_for(job.expect(Notified), _TIMEOUT)).was_needed

@@ -17,10 +17,10 @@ _LIFETIME_FACTOR = 20  # or for so many times as long as it took, if that is lon
 
 
 def disk_use(folder: str) -> int:
-    """Returns the bytes that the files below a folder take on the disk."""
+    """Returns the bytes that a store takes on the disk, without SQLite's log, which mostly repeats its database."""
     total = 0
     for each in walk([os.fsencode(folder)], on_error=ignore_error):
-        for entry in each.entries:
+        for entry in (entry for entry in each.entries if not entry.name.endswith(b".sqlite-wal")):
             with contextlib.suppress(OSError):
                 total += os.lstat(each.path + entry.name).st_blocks * 512
     return total

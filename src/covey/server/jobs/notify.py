@@ -10,6 +10,7 @@ import apprise
 
 from covey.model.errors import RunError
 from covey.model.ids import readable_id, without_repeat
+from covey.model.request import are_comparable
 from covey.reports.detail import one_line
 from covey.reports.diff import Diff, compare
 from covey.reports.diff_sides import DiffSide
@@ -19,7 +20,7 @@ from covey.reports.text import PLAIN, commit_label, printable, shortened
 from covey.server.job_protocol import Notify
 from covey.server.stored import ServedRun
 from covey.store.database import Database
-from covey.store.run import Run, comparable_run
+from covey.store.run import Run, earlier_runs, request_of
 
 _NEWLY_RED = ("newly-red", "added-red", "newly-crashing", "lost")
 _MAX_LISTED = 10
@@ -29,7 +30,7 @@ _MENTION = re.compile(r"(?<=[@<])(?=\S)")
 def notify(order: Notify) -> bool:
     """Sends the news if the occasion calls for it, and says whether it did. Raises RunError if that fails."""
     run = ServedRun(Database(os.fsdecode(order.store)), order.number, False, order.url, compares=True)
-    previous = comparable_run(run, [])
+    previous = _baseline(run, set(order.known_runs))
     diff = compare(DiffSide(previous), DiffSide(run), _NEWLY_RED) if previous else None
     if order.occasion == "newly-red" and (diff or run).ok:
         return False
@@ -45,6 +46,17 @@ def notify(order: Notify) -> bool:
     if not sender.notify(body, title, kind, body_format=apprise.NotifyFormat.TEXT):
         raise RunError(shortened(log.getvalue().partition("\n")[0], 200) or "the service has refused it")
     return True
+
+
+def _baseline(run: Run, known: set[int]) -> Run | None:
+    """Returns the latest finished run of this kind that the destination knows of, since no other was news to it."""
+    request = request_of(run)
+    for other in earlier_runs(run):
+        if other.number in known and other.state == "finished":
+            is_alike = other.name == run.name and are_comparable(request, request_of(other))
+            if is_alike or other.number == request.failed_in:
+                return other
+    return None
 
 
 def _lines(run: Run, diff: Diff | None) -> list[str]:
