@@ -155,7 +155,8 @@ class SimulatedServer:
             empty_list.write(pack([]))
             empty_list.commit()
         parts = http.UploadParts(*[empty_list.digest()] * 3)
-        return self.clock.start(self.operations.submit(user, http.RunSubmission(key or uuid.uuid4().hex, parts)))
+        submission = http.RunSubmission(key or uuid.uuid4().hex, parts)
+        return self.clock.start(self.operations.submit(user, submission, "http://127.0.0.1"))
 
     def submit(self, user=None):
         """Returns the number of an accepted run, whose job has no mailbox yet."""
