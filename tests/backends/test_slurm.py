@@ -153,7 +153,8 @@ def test_a_lost_node_loses_no_result(project, queue):
     process = project.suite("tasks.t.run = 'test -e second || { touch second; sleep 999; }'").start_run()
     (sleep,) = project.wait_for("sleep")
     step = next(each for each in sleep.parents() if each.name() == "slurmstepd")
-    for each in reversed(step.children(recursive=True)):
+    # The worker dies before its task, or it could report the task's death as a failure.
+    for each in step.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             each.kill()
     outcome = project.finish(process)
