@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 BUILD_AND_TEST = """
     axes = { cc = ["gcc", "tcc"], n = [1, 2] }
     [tasks]

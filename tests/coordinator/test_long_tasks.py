@@ -10,6 +10,8 @@ from support.clusters import Cluster
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 COUNT = "echo x >>{checkpoint}/count; wc -l <{checkpoint}/count | tr -d ' '"
 
 
@@ -38,7 +40,6 @@ def test_tail_of_a_task_that_has_ended_gives_its_end(project):
     assert "there is no task" in project.refusal("tail", "other")
 
 
-@pytest.mark.slow
 def test_tail_follows_a_rank_of_a_gang(project):
     project.suite("tasks.t = { run = 'echo rank {gang.rank}; until test -e go; do sleep 0.02; done', gang.size = 2 }")
     run = project.start_run("-j2")
@@ -91,7 +92,6 @@ def test_a_run_with_a_checkpoint_is_not_removed_for_newer_ones(project, monkeypa
     assert [run.number for run in covey.list_runs()] == [1, 4]
 
 
-@pytest.mark.slow
 def test_a_checkpoint_moves_between_workers_that_see_the_store_and_those_that_do_not(project):
     script = f"{COUNT}; mkdir -p {{checkpoint}}/d; test -L {{checkpoint}}/latest || ln -s {{checkpoint}}/count {{checkpoint}}/latest; test -d {{checkpoint}}/d -a -e {{checkpoint}}/latest; sleep 9"
     project.suite(f'tasks.t = {{ run = "{script}", timeout = 0.5 }}').run("--ship")
@@ -101,7 +101,6 @@ def test_a_checkpoint_moves_between_workers_that_see_the_store_and_those_that_do
     assert not [name for _, _, names in os.walk(".covey/files") for name in names]
 
 
-@pytest.mark.slow
 def test_a_lost_worker_leaves_its_last_copy_even_of_a_folder_that_always_changes(project):
     project.suite(
         """
@@ -128,7 +127,6 @@ def test_a_lost_worker_leaves_its_last_copy_even_of_a_folder_that_always_changes
     assert (task["verdict"], task["worker"], task["lost_attempts"]) == ("pass", "b", 1)
 
 
-@pytest.mark.slow
 def test_a_gang_shares_the_checkpoint_of_its_first_rank(project):
     script = "cat {checkpoint}/* && exit; echo {gang.rank} >{checkpoint}/{gang.rank}; sleep 9"
     project.suite(f'tasks.t = {{ run = "{script}", gang.size = 2, timeout = 1, retries = 1 }}')
@@ -137,7 +135,6 @@ def test_a_gang_shares_the_checkpoint_of_its_first_rank(project):
     assert "only what rank 0 writes to {checkpoint} is kept" in " ".join(result.attempt(1).notes)
 
 
-@pytest.mark.slow
 def test_a_resume_offers_the_workers_of_its_run(project):
     with Cluster(project) as cluster:
         cluster.workers("a")

@@ -10,6 +10,8 @@ from support.judging import judged
 import covey
 from covey.model.command import Command
 
+pytestmark = pytest.mark.slow
+
 LINES = "results = { format = 'lines', pattern = '^(?P<name>\\w+): (?P<verdict>\\w+)$'%s }\n"
 KNOWN_B = "rules = { when.case = 'b', xfail = 'known' }\n"
 OVERFLOW = "==1==ERROR: AddressSanitizer: heap-buffer-overflow on address 0x1"

@@ -15,6 +15,8 @@ from support.repositories import Repository
 
 import covey
 
+pytestmark = pytest.mark.slow
+
 FAIL_IF_LISTED = """
     axes.n.lines = "tests"
     tasks.t.run = "if grep -qx {n} failing; then echo 'a.c:3: error: no {n}' >&2; false; fi"
@@ -214,7 +216,6 @@ def run_shards(project, number, *options):
     return [f"s{each}.jsonl" for each in range(1, number + 1)]
 
 
-@pytest.mark.slow
 def test_a_runners_tests_are_divided_by_time_and_merged(project):
     project.write("test_a.py", "import pytest\n@pytest.mark.parametrize('n', range(20))\ndef test(n): assert n != 7")
     project.suite(f'tasks.t.tests = {{ pytest = "test_a.py", program = ["{sys.executable}", "-m", "pytest"] }}')
@@ -245,7 +246,6 @@ def test_an_empty_shard_passes_and_writes_its_reports(project):
     assert covey.merge(*run_shards(project, 2)).ok
 
 
-@pytest.mark.slow
 def test_a_merged_run_reports_as_the_whole_run_does(project):
     shutil.copy(REPOSITORY / "tests/stores/covey.toml", ".")
     with open("covey.toml", "a") as file:
@@ -306,7 +306,6 @@ def test_files_that_are_not_one_runs_shards_are_refused(project):
     assert "not the shards of one run" in project.refusal("merge", "s1.jsonl", "later.jsonl")
 
 
-@pytest.mark.slow
 def test_shards_run_on_a_server_and_are_merged_there(project, server):
     project.suite('axes.n.range = [1, 5]\ntasks.t.run = "echo said {n}; test {n} != 2"')
     owner = server.connect()
@@ -348,7 +347,6 @@ def gitlab_jobs(is_request):
             yield {"CI_NODE_INDEX": str(shard), "CI_NODE_TOTAL": str(job.get("parallel"))}, job["script"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [github_jobs, gitlab_jobs])
 def test_the_commands_of_the_manuals_files_gate_a_change(project, jobs):
     def pipeline(tests, failing, is_request):

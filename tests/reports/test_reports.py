@@ -14,6 +14,8 @@ import covey
 from covey.reports import junit
 from covey.reports.live import ProgressDisplay
 
+pytestmark = pytest.mark.slow
+
 MIXED = """
     [axes]
     cc = ["gcc", "tcc"]
@@ -71,7 +73,6 @@ def test_a_failure_is_shown_while_the_run_goes_on(project):
     assert project.finish(process).status == 1
 
 
-@pytest.mark.slow
 def test_thousands_of_failures_with_one_cause_take_a_screen(project):
     script = "test {n} != 1999 || { echo rare >&2; exit 1; }; echo cannot open /data/{n}.txt, line {n} >&2; exit 1"
     out = project.run("-a", "n=1..2000", "--", script).out
@@ -80,7 +81,6 @@ def test_thousands_of_failures_with_one_cause_take_a_screen(project):
     assert "      rare\n" in out
 
 
-@pytest.mark.slow
 def test_thousands_of_causes_are_bounded_too(project):
     out = project.run("-a", "n=1..1500", "--", "echo {n} | tr 0-9 a-j >&2; false").out
     assert len(out.splitlines()) < 250
@@ -212,7 +212,6 @@ def test_junit_keeps_every_failure_when_details_run_out(project, monkeypatch):
     assert (project / "r.xml").stat().st_size < 10_000
 
 
-@pytest.mark.slow
 def test_report_repeats_a_stored_run(mixed):
     mixed.run("--junit", "first.xml")
     first = mixed.report.read_bytes()

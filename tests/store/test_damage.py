@@ -16,6 +16,8 @@ from support.namespaces import unshare
 import covey
 from covey.store.database import with_checksum, without_checksum
 
+pytestmark = pytest.mark.slow
+
 BUILD_AND_TEST = """
     [tasks.build]
     run = "echo built >>log; echo 'exit 1' >{out}/t.sh; echo said"
@@ -106,7 +108,6 @@ def damaged_server(server, project):
     return server
 
 
-@pytest.mark.slow
 def test_a_server_hands_out_no_damaged_file(damaged_server, project):
     answer = damaged_server.http().get("/api/v1/runs/1/contents/" + hashlib.sha256(b"made\n").hexdigest())
     assert answer.status_code == 503
@@ -114,12 +115,10 @@ def test_a_server_hands_out_no_damaged_file(damaged_server, project):
     assert is_refused_as_damaged(project.covey("show", "t", "--out", "got"))
 
 
-@pytest.mark.slow
 def test_a_backup_copies_no_damaged_file(damaged_server, project):
     assert is_refused_as_damaged(project.covey("backup", "copy", "--state", damaged_server.state))
 
 
-@pytest.mark.slow
 def test_a_server_takes_a_damaged_upload_anew(damaged_server, project):
     assert project.run().status == 0
     assert project.stdout("t") == b"uploaded\n"
@@ -192,7 +191,6 @@ def test_a_sparse_file_stays_sparse(project):
         assert path.read_bytes() == content
 
 
-@pytest.mark.slow
 def test_clean_makes_room_on_a_disk_that_is_full_to_the_last_byte(project):
     script = """
         mount -t tmpfs -o size=8m none disk || exit

@@ -16,6 +16,8 @@ from covey.model.history import wilson_interval
 from covey.store.database import Database
 from covey.store.history_writer import history_size
 
+pytestmark = pytest.mark.slow
+
 EVERY_OTHER = "if mkdir {shared}/odd; then false; else rmdir {shared}/odd; fi"
 
 
@@ -143,7 +145,6 @@ def test_history_stays_within_its_size_even_if_every_run_has_new_ids(project, mo
         covey.history("t[seed=0-5]")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", [1, 2])
 def test_a_store_that_may_not_be_written_is_read(project, format):
     require("unshare", "mount")
@@ -203,7 +204,6 @@ def test_a_fix_is_no_flake(project, repository, monkeypatch, change):
     assert flaky() == {}
 
 
-@pytest.mark.slow
 def test_an_edit_during_a_run_is_no_flake(project, repository):
     repository.commit({"covey.toml": 'tasks.t.run = "sleep 1.1; test ! -s a"', "a": ""})
     assert covey.run().ok
@@ -270,7 +270,6 @@ def test_the_interval_is_wilsons():
     assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # an example of Newcombe's, 1998
 
 
-@pytest.mark.slow
 def test_a_server_has_each_users_history_of_each_folder(project, repository, server):
     commit = repository.commit({"covey.toml": f'tasks.t.run = "{EVERY_OTHER}"'})
     owner = server.connect()

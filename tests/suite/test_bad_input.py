@@ -8,6 +8,8 @@ from hypothesis import given, settings, strategies as st
 import covey
 from covey.suite import axes, definition
 
+pytestmark = pytest.mark.slow
+
 START = '[axes]\ncc = ["gcc", { name = "tcc", flags = ["-b"] }]\n\n[tasks.t]\nrun = "touch ran; echo {cc}"\n'
 
 

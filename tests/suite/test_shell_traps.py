@@ -10,6 +10,8 @@ from covey.model.command import shell_argv
 from covey.suite.place import Place
 from covey.suite.template import PlaceholderScope
 
+pytestmark = pytest.mark.slow
+
 
 def parsed(script):
     return PlaceholderScope(["v"]).runnable(script, Place())
