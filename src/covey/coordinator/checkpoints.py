@@ -7,13 +7,13 @@ import contextlib
 import glob
 import hashlib
 import os
-import re
 import stat
 import time
 from collections.abc import Callable
 
 from msgspec import Struct, msgpack
 
+from covey.coordinator.work import folder_name
 from covey.files.blobs import blob_path, remove_blob
 from covey.files.checkpoints import pack, unpack
 from covey.model.attempt import Attempt, FileEntry
@@ -122,8 +122,7 @@ class CheckpointKeeper:
             os.rmdir(self._folder)
 
     def _folder_of(self, task: Task) -> bytes:
-        digest = hashlib.sha256(task.id.encode()).hexdigest()[:12].encode()
-        return os.path.join(self._folder, b"-".join([*re.findall(rb"[A-Za-z0-9_.]+", task.id[:60].encode()), digest]))
+        return os.path.join(self._folder, folder_name(task.id, task.id.encode()).encode())
 
     def _as_folder(self, place: bytes) -> bytes:
         folder = os.path.join(place, _FOLDER)

@@ -76,8 +76,12 @@ class WorkFolders:
 
     def name(self, id: str) -> str:
         """Returns a name that no build tool or shell takes amiss. Each turn of --repeat but the first has its own."""
-        import hashlib  # few runs need OpenSSL
-
         id = re.sub(r"\[repeat=1\]|,repeat=1(?=[,\]])|(?<=\[)repeat=1,", "", id)
-        digest = hashlib.sha256(self._root + b"\0" + to_bytes(id)).hexdigest()[:12]
-        return "-".join([*re.findall(r"[A-Za-z0-9_.]+", id[:60]), digest])
+        return folder_name(id, self._root + b"\0" + to_bytes(id))
+
+
+def folder_name(id: str, key: bytes) -> str:
+    """Returns a plain name that begins like a task's id, and differs for each key."""
+    import hashlib  # few runs need OpenSSL
+
+    return "-".join([*re.findall(r"[A-Za-z0-9_.]+", id[:60]), hashlib.sha256(key).hexdigest()[:12]])
