@@ -1,9 +1,11 @@
 """`covey tail`, {checkpoint} and --resume --run. `backends/test_conformance.py` has them on every backend."""
 
+import contextlib
 import os
 import pty
 import signal
 
+import psutil
 import pytest
 from support import read_until, wait_until
 from support.clusters import Cluster
@@ -109,6 +111,7 @@ def test_a_lost_worker_leaves_its_last_copy_even_of_a_folder_that_always_changes
         + '"""'
         + """
             test ! -e {checkpoint}/log || exit 0
+            touch {checkpoint}/log
             head -c 30000000 /dev/urandom >{checkpoint}/model
             (while :; do echo x >>{checkpoint}/log; done) & sleep 99
         """
@@ -119,10 +122,10 @@ def test_a_lost_worker_leaves_its_last_copy_even_of_a_folder_that_always_changes
         run = project.start_run("--ship")
         wait_until(lambda: list((project / ".covey").glob("checkpoints/1/*/*/packed-*")))
         cluster.workers("b")
-        for process in cluster.task_on("a").parents():
-            if process.pid == first.pid:
-                for each in (*process.children(recursive=True), process):
-                    each.send_signal(signal.SIGKILL)
+        worker = psutil.Process(first.pid)
+        for each in (worker, *worker.children(recursive=True)):  # the worker first, or it would start another agent
+            with contextlib.suppress(psutil.NoSuchProcess):  # its slot may have killed it already
+                each.send_signal(signal.SIGKILL)
         task = project.finish(run).only
     assert (task["verdict"], task["worker"], task["lost_attempts"]) == ("pass", "b", 1)
 
