@@ -84,7 +84,7 @@ def test_resume_reruns_a_child_whose_definition_changed(project):
     suite = "axes.cc = [{ name = 'g', flag = 'ok' }]\ntasks.t = { run = 'cp lines {children}', over = 'cc' }"
     assert project.suite(suite).run().status == 0
     verdicts = project.suite(suite.replace("'ok'", "'bad'")).run("--resume").verdicts
-    assert (list(verdicts.values()), project.log()) == (["fail", "fail", "pass"], ["b"])
+    assert (verdicts, project.log()) == ({"t[cc=g]": "fail", "t[cc=g]/a": "fail", "t[cc=g]/b": "pass"}, ["b"])
 
 
 def test_a_running_run_is_not_resumed(project):

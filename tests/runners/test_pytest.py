@@ -115,10 +115,12 @@ def test_one_slot_sets_each_fixture_up_once(project):
     assert project.log() == ["session", "test_x", "test_y"]
 
 
-def test_a_modules_quick_tests_stay_together(project):
-    write_files(project, {"conftest.py": LOGGING, **{f"test_{n}.py": THREE for n in range(6)}})
-    assert run(project, "-j2").status == 0
-    assert sorted(word for word in project.log() if word != "session") == [f"test_{n}" for n in range(6)]
+def test_a_module_stays_together_when_its_red_test_goes_first(project):
+    write_files(project, {"conftest.py": LOGGING, "test_x.py": THREE, "test_y.py": THREE + "\ndef test_red(): 1/0"})
+    run(project, "-j1")
+    project.log()
+    run(project, "-j1")
+    assert project.log() == ["session", "test_y", "test_x"]
 
 
 def test_a_slow_module_is_split(project):

@@ -124,3 +124,28 @@ def test_a_stop_ends_the_run_with_the_cleanups_that_are_due():
         assert all(simulation.results[id].attempts for id in due), seed
         cleaned += len(due)
     assert cleaned > 10
+
+
+class QuickGroups(Simulation):
+    """Has six groups of three tests under each parent."""
+
+    def children(self, parent):
+        tests = [FoundTest(str(n), batch="", group=f"{parent}/{n // 3}") for n in range(18)]
+        return [ChildTask(task(f"{parent}/{test.name}", test=test, is_resident=True)) for test in tests]
+
+
+def test_the_quick_tests_of_a_group_stay_in_one_slot():
+    for seed in range(30):
+        simulation = QuickGroups(random.Random(seed))
+        slots = defaultdict(set)
+        while not simulation.is_over:
+            queue = simulation.rng.choice(
+                [each for each in simulation.queues.values() if each and simulation.can_finish(each)]
+            )
+            start = queue.pop(0)
+            if start.task.test:
+                slots[start.task.test.group].add(start.slot)
+                simulation.feed(ended(start, seconds=0.001))
+            else:
+                simulation.feed(ended(start, children=simulation.children(start.task.id), seconds=0.2))
+        assert [*map(len, slots.values())] == [1] * 18, seed

@@ -269,8 +269,8 @@ def isolated_project(parent, monkeypatch):
     monkeypatch.setenv("TEST_MARK", uuid.uuid4().hex)
     project = Project(folder, os.environ["TEST_MARK"])
     yield project
-    assert not project.kill_leftovers()
-    assert not [*scratch.glob("covey-*")]
+    leftovers = [*project.kill_leftovers(), *scratch.glob("covey-*")]
+    assert not leftovers, leftovers
 
 
 class Terminal:

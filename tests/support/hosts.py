@@ -61,6 +61,9 @@ def this_machine(project, monkeypatch):
     monkeypatch.setenv("COVEY_SSH", f"ssh -F {folder}/config")
     with _sshd(folder, folder, f"ListenAddress 127.0.0.1:{port}\nAcceptEnv *\nSetEnv HOME={folder}\n"):
         yield
+    # A host that was still logging in when a run ended notices that a moment later.
+    with contextlib.suppress(AssertionError):  # the project's own check names what is left
+        wait_until(lambda: not project.processes(), 20)
 
 
 class Lab:
