@@ -1,6 +1,11 @@
 """Exit statuses and expected files."""
 
+import random
+import re
+
 import pytest
+
+from covey.judge.diff import unified_diff
 
 
 @pytest.mark.parametrize(
@@ -170,3 +175,23 @@ def test_a_rewrite_of_the_expected_file_that_restores_its_time_is_an_error(proje
 def test_a_chmod_of_the_expected_file_is_no_rewrite(project):
     project.write("f.out", "hi\n")
     assert project.task('run = "chmod 600 f.out; echo hi"\nexpect = "f.out"').only["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_cut_diff_accounts_for_every_line(seed):
+    rng = random.Random(seed)
+    old = [b"%d\n" % n for n in range(rng.choice([5, 450, 2500]))]
+    rate = rng.choice([0.002, 0.3, 1])
+    new = [b"first\n", *(b"x" + line if rng.random() < rate else line for line in old)][: rng.choice([1, 300, 9999])]
+    lines = unified_diff([b"".join(old)], [b"".join(new)], 0, b"f").decode().splitlines()
+    assert len(lines) <= 401
+    assert "+first" in lines
+    start = max(at for at, line in enumerate(lines) if line.startswith("@@"))
+    old_start, old_size, new_start, new_size = map(int, re.findall(r"\d+", lines[start]))
+    marks = [line[0] for line in lines[start + 1 :]]
+    assert (old_size, new_size) == (marks.count(" ") + marks.count("-"), marks.count(" ") + marks.count("+"))
+    rest = old[old_start + old_size - 1 :], new[new_start + new_size - 1 :]
+    if lines[-1].startswith("[covey"):
+        assert [*map(int, re.findall(r"\d+", lines[-1].replace(",", "")))] == [*map(len, rest)]
+    else:
+        assert rest[0] == rest[1]

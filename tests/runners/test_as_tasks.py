@@ -172,8 +172,8 @@ def test_the_list_of_runs_and_the_timing_are_of_tests_by_their_names(project):
 
 def test_the_page_has_the_tests_by_their_names(project):
     run(project, "--html", "page.html")
-    data = json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', (project / "page.html").read_text())[1])
-    assert sorted(task[0] for task in data["tasks"]) == sorted(f"scripts/{name}" for name in NAMES)
+    data = json.loads(re.search(r'id="part-tasks"[^>]*>(.*?)</script>', (project / "page.html").read_text())[1])
+    assert sorted(label or id for id, label, *_ in data["rows"]) == sorted(f"scripts/{name}" for name in NAMES)
 
 
 def test_diff_names_the_test_and_not_its_parent(project):

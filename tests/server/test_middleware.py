@@ -5,6 +5,8 @@ import pytest
 from support import require_modules
 from support.stand_in_jobs import DAY
 
+from covey.server.job_protocol import ClusterUnreachable
+
 RATE = 2
 BURST = 10 * RATE
 
@@ -73,3 +75,22 @@ def test_a_sign_in_ends_after_thirty_days_even_if_the_browser_keeps_its_cookie(s
     assert clock.run(client.get("/", headers=headers)).status_code == 200
     clock.skip(2)
     assert clock.run(client.get("/", headers=headers)).headers["location"] == "/login?next=/"
+
+
+def listed_runs(simulated, clock, client):
+    return clock.run(client.get("/view/runs", headers={"Authorization": f"Bearer {simulated.tokens['owner']}"})).json()
+
+
+def test_the_list_of_runs_offers_older_ones_only_if_there_are_any(simulated, clock, client):
+    for _ in range(30):
+        simulated.finished_run()
+    assert not listed_runs(simulated, clock, client)["has_older"]
+    simulated.finished_run()
+    assert listed_runs(simulated, clock, client)["has_older"]
+
+
+def test_the_list_of_runs_tells_of_a_lost_scheduler(simulated, clock, client):
+    simulated.submit()
+    simulated.job.send(ClusterUnreachable("the scheduler is gone"))
+    ((_, heading),) = listed_runs(simulated, clock, client)["runs"]
+    assert (heading["outcome"], heading["problem"]) == ("waiting", "the scheduler is gone")

@@ -6,11 +6,10 @@ import os
 import re
 import sqlite3
 import ssl
-import subprocess
 
 import pytest
-from support import require, wait_until
-from support.servers import Served, shared_server
+from support import wait_until
+from support.servers import Served, shared_server, write_certificate
 
 pytestmark = pytest.mark.slow
 
@@ -131,10 +130,7 @@ def test_it_takes_no_state_of_a_newer_covey(project):
 
 @pytest.fixture
 def certificate(project):
-    """Writes cert.pem and key.pem."""
-    require("openssl")
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
-    subprocess.run([*request.split(), "-subj", "/CN=covey", "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
+    write_certificate(project.folder)
 
 
 @pytest.fixture

@@ -76,6 +76,13 @@ ROUTES = {
     "POST /login": (ANYONE, 303, {"data": {}}),
     "GET /": (USERS, 200, {}),
     "GET /workers": (USERS, 200, {}),
+    "GET /view/runs": (USERS, 200, {}),
+    "GET /view/trends": (USERS, 200, {}),
+    "GET /view/workers": (USERS, 200, {}),
+    "GET /runs/{number}/view": (READ, 200, {}),
+    "GET /runs/{number}/view/parts/{name}": (READ, 200, {}),
+    "GET /runs/{number}/view/entry": (READ, 200, {"params": {"id": "long"}}),
+    "GET /runs/{number}/reports/{kind}": (READ, 200, {}),
     "GET /runs/{number}": (READ, 200, {}),
     "GET /runs/{number}/report": (READ, 200, {}),
     "GET /runs/{number}/tasks": (READ, 200, {}),
@@ -144,7 +151,8 @@ def test_a_route_admits_only_those_who_have_the_right(busy_server, route):
         values["id"] = server.http().post("/api/v1/leases", json={"keys": ["none"]}).json()["id"]
     if route == "DELETE /api/v1/reservations":
         server.accounts.reserve("lab", ["owner"])
-    path = path.format(name="live.js" if "static" in path else "guest", **values)
+    name = "covey.js" if "static" in path else "overview" if "view" in path else "guest"
+    path = path.format(name=name, **values)
     is_page = not path.startswith(("/api", "/metrics", "/healthz"))
     for role in ROLES:
         client, key = signed_in(server, role) if is_page else (server.http(role), None)
@@ -160,9 +168,12 @@ def test_a_route_admits_only_those_who_have_the_right(busy_server, route):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", ["/", "/workers", "/api/v1/runs", "/api/v1/runs?owner=owner"])
+@pytest.mark.parametrize(
+    "path",
+    ["/view/runs", "/view/runs?name=s", "/view/trends", "/view/workers", "/api/v1/runs", "/api/v1/runs?owner=owner"],
+)
 def test_no_list_shows_a_stranger_anothers_run(busy_server, path):
-    assert not re.search("secret|/runs/1", busy_server.http("stranger").get(path).text)
+    assert not re.search("secret|long", busy_server.http("stranger").get(path).text)
 
 
 @pytest.mark.slow
@@ -246,7 +257,11 @@ def test_a_bad_body_is_the_callers_fault(busy_server, route, body):
         f"/api/v1/runs/{HUGE}",
         "/api/v1/runs/1/results?id=%ff%00",
         "/api/v1/runs?owner=%ff",
-        f"/?before={HUGE}",
+        f"/view/runs?before={HUGE}",
+        "/view/runs?name=%ff%00",
+        "/runs/1/view/entry?id=%ff%00::[",
+        "/runs/1/view/entry?id=*",
+        "/runs/1/view/parts/..%2F%ff",
     ],
 )
 def test_a_bad_query_is_no_fault_of_the_servers(busy_server, path):
@@ -285,7 +300,20 @@ def test_a_shared_run_reveals_nothing_of_its_owners_other_runs(server, private_r
     shared = server.connect().run(covey.Suite().task("t", run="false"))
     server.connect().share(shared, "reader", "read")
     assert server.http("reader").get(f"/api/v1/runs/{shared.number}/contents/{PRIVATE}").status_code == 404
-    assert '"previous":null' in server.http("reader").get(f"/runs/{shared.number}/report").text
+    again = server.connect().run(covey.Suite().task("t", run="false"))
+    server.connect().share(again, "reader", "read")
+    for user, sees in (("owner", True), ("reader", False)):
+        get = server.http(user).get
+        overview = get(f"/runs/{again.number}/view/parts/overview").json()
+        entry = get(f"/runs/{again.number}/view/entry?id=t").json()
+        page = get(f"/runs/{again.number}/report").text
+        seen = [
+            overview["changes"],
+            overview["flaky"]["conclusion"],
+            entry.get("history"),
+            "has been red since" in page,
+        ]
+        assert [*map(bool, seen)] == [sees] * 4
 
 
 @pytest.mark.slow

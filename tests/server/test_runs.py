@@ -274,6 +274,16 @@ def test_pages_ask_a_run_for_its_status_the_less_often_the_slower_it_is(simulate
     assert len(simulated.mailbox) == 3
 
 
+def test_a_run_that_is_slow_to_start_is_then_asked_as_often_as_any(simulated, clock):
+    run = simulated.submit()
+    cached_status(simulated, run)
+    clock.advance(3)
+    simulated.job.send(j.RunReady())
+    clock.advance(1.5)
+    cached_status(simulated, run)
+    assert len(simulated.mailbox) == 2
+
+
 def test_a_pause_drops_the_cached_status(simulated, run):
     cached_status(simulated, run)
     simulated.control(run, PAUSE)

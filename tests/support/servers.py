@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import re
+import shutil
 import subprocess
 import time
 
@@ -14,7 +15,8 @@ import pytest
 import covey
 from covey.server.accounts import Accounts
 from covey.server.state import ServerState
-from support import COVEY, cmdline, isolated_project, require_modules, wait_until
+from support import COVEY, REPOSITORY, cmdline, isolated_project, missing, require, require_modules, wait_until
+from support.boards import free_port
 
 
 @contextlib.contextmanager
@@ -148,3 +150,37 @@ class Served:
         outcome = self.project.covey("run", "--on", self.url, "--detach", *arguments, env=environment)
         assert outcome.status == 0, outcome
         return int(outcome.out.splitlines()[-1])
+
+
+def write_certificate(folder):
+    """Writes cert.pem and key.pem for loopback, and returns their paths."""
+    require("openssl")
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+    subprocess.run(
+        [*request.split(), "-subj", "/CN=covey", "-addext", "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True
+    )
+    return folder / "cert.pem", folder / "key.pem"
+
+
+@contextlib.contextmanager
+def nginx_before(server):
+    """Yields the URL of an nginx with the example's settings, but for ports and paths."""
+    nginx = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or missing("the program nginx")
+    folder = server.project.folder.parent
+    write_certificate(folder)
+    port = free_port()
+    example = (REPOSITORY / "examples/server/nginx.conf").read_text()
+    own = (
+        example.replace("443", f"127.0.0.1:{port}")
+        .replace("1:8470", f"1:{server.port}")
+        .replace("/etc/covey", str(folder))
+    )
+    paths = "".join(f"{kind}_temp_path nginx-temp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    main = "daemon off; master_process off; pid nginx.pid; events {}"
+    (folder / "nginx.conf").write_text(f"{main}\nhttp {{ access_log off; {paths}\n{own}}}")
+    with subprocess.Popen([nginx, "-p", folder, "-e", "stderr", "-c", "nginx.conf"]) as process:
+        try:
+            wait_until(lambda: (folder / "nginx.pid").exists() or process.poll() is not None)
+            yield f"https://127.0.0.1:{port}"
+        finally:
+            process.terminate()

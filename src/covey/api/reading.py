@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from covey.api.arguments import Path, RunName, Store, Words, run_or_file, server_of, state_folder, stored_run, words
@@ -20,7 +19,7 @@ from covey.reports.workers import WorkerSide, means_workers
 from covey.store.database import Database
 from covey.store.flakiness import flaky_table
 from covey.store.history import history_of
-from covey.store.run import Run, comparable_run, earlier_runs, recorded_results, request_of
+from covey.store.run import Run, earlier_runs, first_whole, recorded_results, run_before
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.suite.template import NAME
@@ -102,9 +101,9 @@ def default_sides(before: Source | None, after: Source | None, state: Store) -> 
     if after is None:
         latest = stored_run(None, state)
         runs = itertools.chain([latest], earlier_runs(latest))
-        whole = _first_whole(runs, passed_over)
+        whole = first_whole(runs, passed_over)
         # With no whole run to compare it with, the latest run will do after all.
-        if whole is None or (before is None and _first_whole(earlier_runs(whole), []) is None):
+        if whole is None or (before is None and first_whole(earlier_runs(whole), []) is None):
             whole = latest
             passed_over.clear()
         after = whole
@@ -117,30 +116,12 @@ def default_sides(before: Source | None, after: Source | None, state: Store) -> 
 
 def _run_before(later: Run | str, state: Store, passed_over: list[int]) -> Run:
     """Returns the run to compare `later` with. For a file, that is the latest."""
-    if isinstance(later, Run):
-        if comparable := comparable_run(later, passed_over):
-            return comparable
-        runs = earlier_runs(later)
-    else:
+    if not isinstance(later, Run):
         latest = stored_run(None, state)
-        runs = itertools.chain([latest], earlier_runs(latest))
-    partial: list[int] = []
-    if whole := _first_whole(runs, partial):
-        passed_over += partial
-        return whole
-    if partial:
-        return stored_run(partial[0], state)
-    assert isinstance(later, Run)
+        return first_whole(itertools.chain([latest], earlier_runs(latest)), passed_over) or latest
+    if earlier := run_before(later, passed_over):
+        return earlier
     raise InputError(f"there is no run before run {later.number} to compare it with; name a --json file")
-
-
-def _first_whole(runs: Iterable[Run], passed_over: list[int]) -> Run | None:
-    """Returns the first that is no --failed run, since such a run has only what was red already."""
-    for run in runs:
-        if not request_of(run).failed_in:
-            return run
-        passed_over.append(run.number)
-    return None
 
 
 def _value(side: Source | None) -> tuple[str, str] | None:

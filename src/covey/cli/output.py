@@ -116,6 +116,10 @@ class ReportOutput:
                     from covey.reports.markdown import write_summary
 
                     write_summary(run, path, gate)
+                elif kind == "html":
+                    from covey.reports.html import write_page
+
+                    write_page(run, path, gate)
                 else:
                     getattr(covey, f"write_{kind}")(run, path)
             except RunError as error:

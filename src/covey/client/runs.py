@@ -30,6 +30,7 @@ from covey.suite.suite import SUITE_FILE
 from covey.system.fs import write_sparsely
 
 _RUNS_PER_PAGE = 200
+_MAX_HISTORIES = 100  # for one report, since each takes a request
 
 
 class ServerRun(Run):
@@ -106,6 +107,21 @@ class ServerRun(Run):
         with contextlib.suppress(InputError):  # an older server has no history
             return self._client.get(f"{self._path}/flaky", list[Flaky])
         return []
+
+    def _histories(self, ids: Sequence[str]) -> Mapping[str, History]:
+        found = {}
+        for id in ids[:_MAX_HISTORIES] if self._info.right == "owner" else ():
+            with contextlib.suppress(InputError):  # it has none yet
+                whole = self._client.get("/history", History, id=id, folder=self._info.summary.folder)
+                if entries := [entry for entry in whole.entries if entry.run <= self.number]:
+                    found[id] = History(id, entries)
+        return found
+
+    def _flaky_so_far(self) -> FlakyTable | None:
+        if self._info.right == "owner":
+            with contextlib.suppress(InputError):  # an older server has no history
+                return self._client.get("/flaky", FlakyTable, folder=self._info.summary.folder, until=self.number)
+        return None
 
     def _check_not_resumed(self) -> None:
         if self._client.run(self.number)._info.summary != self._info.summary:

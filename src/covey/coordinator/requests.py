@@ -71,7 +71,11 @@ class ControlHandler:
             if (index := pending.indexes.pop(peeked.request, None)) is not None:
                 tasks = pending.status.tasks
                 tasks[index] = replace(
-                    tasks[index], last_line=peeked.last_line, metrics=peeked.metrics, output=peeked.output
+                    tasks[index],
+                    last_line=peeked.last_line,
+                    metrics=peeked.metrics,
+                    output=peeked.output,
+                    series=peeked.series,
                 )
         self.send_replies()
 
@@ -90,7 +94,9 @@ class ControlHandler:
                 members = entry.members or [entry.allocation]
                 if not 0 <= request.rank < len(members):
                     raise InputError(f"{task.id} has no rank {request.rank}")
-                order = PeekTask(task.id, next(self._peek_numbers), request.action == "tail", request.since)
+                order = PeekTask(
+                    task.id, next(self._peek_numbers), request.action == "tail", request.since, request.wants_series
+                )
                 pending.indexes[order.request] = index
                 self._attempts.send(members[request.rank].slot, order)
 

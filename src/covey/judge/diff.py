@@ -3,7 +3,10 @@
 import difflib
 import io
 
+from msgspec import Struct
+
 from covey.judge.text import Blocks
+from covey.model.text import count
 
 CONTEXT_LINES = 3
 BYTES_BEFORE = 2000
@@ -13,46 +16,74 @@ MAX_LINES_KEPT = 400
 MAX_LINE_LENGTH = 2 * BYTES_BEFORE
 
 
+class _Window(Struct):
+    """The lines of a stream around its first difference."""
+
+    skipped: int
+    lines: list[bytes]
+    total: int
+    is_cut: bool
+
+
 def unified_diff(expected: Blocks, output: Blocks, offset: int, label: bytes) -> bytes:
     """Returns the diff from just before `offset`, that of the first byte that differs."""
-    skipped, old, more_old = _window(expected, offset)
-    _, new, more_new = _window(output, offset)
-    hunks = list(difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(CONTEXT_LINES))
-    partial = more_old or more_new
-    if partial and len(hunks) > 1 and hunks[-1][-1][0] != "equal":
+    old = _window(expected, offset)
+    new = _window(output, offset)
+    hunks = list(difflib.SequenceMatcher(None, old.lines, new.lines).get_grouped_opcodes(CONTEXT_LINES))
+    is_cut = old.is_cut or new.is_cut
+    if is_cut and len(hunks) > 1 and hunks[-1][-1][0] != "equal":
         hunks.pop()  # only the edge of the window
     lines = [b"--- " + label + b"\n", b"+++ output\n"]
+    old_end = new_end = 0
     for hunk in hunks:
         _, old_start, _, new_start, _ = hunk[0]
-        _, _, old_end, _, new_end = hunk[-1]
-        old_range = _hunk_range(skipped, old_start, old_end)
-        new_range = _hunk_range(skipped, new_start, new_end)
-        lines.append(b"@@ -%s +%s @@\n" % (old_range, new_range))
+        body: list[bytes] = []
+        is_full = False
         for tag, i, i_end, j, j_end in hunk:
-            lines += [_diff_line(b" " if tag == "equal" else b"-", line) for line in old[i:i_end]]
+            room = max(0, MAX_LINES_KEPT - len(lines) - len(body) - 1)
+            if tag == "equal":
+                removed = added = min(i_end - i, room)
+            else:
+                removed = min(i_end - i, max(room // 2, room - (j_end - j)))
+                added = min(j_end - j, room - removed)
+            old_end = i + removed
+            new_end = j + added
+            body += [_diff_line(b" " if tag == "equal" else b"-", line) for line in old.lines[i:old_end]]
             if tag != "equal":
-                lines += [_diff_line(b"+", line) for line in new[j:j_end]]
-    if partial or len(lines) > MAX_LINES_KEPT:
-        lines[MAX_LINES_KEPT:] = [b"[covey: later differences are left out]\n"]
+                body += [_diff_line(b"+", line) for line in new.lines[j:new_end]]
+            if is_full := (old_end, new_end) != (i_end, j_end):
+                break
+        if body:
+            ranges = _hunk_range(old.skipped, old_start, old_end), _hunk_range(new.skipped, new_start, new_end)
+            lines += [b"@@ -%s +%s @@\n" % ranges, *body]
+        if is_full:
+            is_cut = True
+            break
+    if is_cut:
+        old_rest = count(old.total - old.skipped - old_end, "line")
+        new_rest = new.total - new.skipped - new_end
+        lines.append(f"[covey: the last {old_rest} of the file and {new_rest:,} of the output are left out]\n".encode())
     return b"".join(lines)
 
 
-def _window(source: Blocks, offset: int) -> tuple[int, list[bytes], bool]:
-    """Returns how many lines come before those around `offset`, these lines, and whether more follow."""
+def _window(source: Blocks, offset: int) -> _Window:
     to_skip = max(0, offset - BYTES_BEFORE)
     skipped_lines = 0
+    newlines = 0
+    last_byte = b"\n"
     data = b""
     lead = offset - to_skip
     for block in source:
-        skipped_lines += block.count(b"\n", 0, to_skip)
-        data += block[to_skip : to_skip + BYTES_AFTER + 1]
-        to_skip = max(0, to_skip - len(block))
-        if len(data) > BYTES_AFTER:
-            break
+        newlines += block.count(b"\n")
+        last_byte = block[-1:] or last_byte
+        if len(data) <= BYTES_AFTER:
+            skipped_lines += block.count(b"\n", 0, to_skip)
+            data += block[to_skip : to_skip + BYTES_AFTER + 1]
+            to_skip = max(0, to_skip - len(block))
     first = max(0, data.count(b"\n", 0, lead) - CONTEXT_LINES)
     lines = io.BytesIO(data[:BYTES_AFTER]).readlines()[first:]
-    has_more = len(data) > BYTES_AFTER or len(lines) > MAX_LINES_COMPARED
-    return skipped_lines + first, lines[:MAX_LINES_COMPARED], has_more
+    is_cut = len(data) > BYTES_AFTER or len(lines) > MAX_LINES_COMPARED
+    return _Window(skipped_lines + first, lines[:MAX_LINES_COMPARED], newlines + (last_byte != b"\n"), is_cut)
 
 
 def _hunk_range(skipped: int, start: int, end: int) -> bytes:

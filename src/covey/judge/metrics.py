@@ -79,13 +79,15 @@ def judge_metrics(declared: Mapping[str, str], evidence: JudgeInput, result: Jud
     return CheckFinding(Verdict.PASS)
 
 
-def latest_metrics(declared: Mapping[str, str], outputs: Iterable[bytes], reported: bytes) -> dict[str, float]:
-    """Returns the metrics in whole lines from the end of a running task's outputs, and of its {metrics}."""
+def metrics_so_far(
+    declared: Mapping[str, str], outputs: Iterable[bytes], reported: bytes
+) -> tuple[dict[str, float], Series]:
+    """Returns the latest metrics and their series, from whole lines of a running task's outputs and its {metrics}."""
     result = Judgement(Verdict.PASS)
     recorder = _SeriesRecorder()
     _search_output(declared, map(io.BytesIO, outputs), result, recorder)
     _read_file(text.lines(io.BytesIO(reported)), result, recorder)
-    return {name: value for name, value in result.metrics.items() if not name.startswith(PHASE)}
+    return {name: value for name, value in result.metrics.items() if not name.startswith(PHASE)}, recorder.series()
 
 
 def _search_output(

@@ -7,6 +7,8 @@ from msgspec import Struct, field
 DEFAULT_STOP_REASON = "stopped by `covey stop`"
 FIRST_TAIL_BYTES = 1 << 14
 """How much `covey tail` shows of what each stream had before it began."""
+SERIES_BYTES = 1 << 19
+"""How much of the end of each stream, and of {metrics}, is searched for a running task's series."""
 
 
 class OutputPosition(Struct, frozen=True):
@@ -27,6 +29,14 @@ class LiveOutput(Struct, frozen=True):
     stderr: bytes
 
 
+class LiveSeries(Struct, frozen=True):
+    """The values that a running task has reported for each metric. One that is not finite is None."""
+
+    points: dict[str, list[tuple[int, float | None]]]
+    is_cut: bool
+    """Whether earlier values may be missing; see SERIES_BYTES."""
+
+
 class ControlRequest(Struct):
     """A request from `covey pause`, `unpause`, `stop`, `status` or `tail`."""
 
@@ -41,6 +51,7 @@ class ControlRequest(Struct):
     since: OutputPosition | None = None
     """For `tail`: what the sender has seen, if anything."""
     rank: int = 0
+    wants_series: bool = False
 
     @property
     def only_reads(self) -> bool:
@@ -66,6 +77,8 @@ class TaskStatus(Struct, frozen=True):
     """The latest values of a running task. One that is not finite is None."""
     output: LiveOutput | None = None
     """Only `covey tail` gets this."""
+    series: LiveSeries | None = None
+    """Only a task's page gets this."""
 
 
 class Status(Struct, frozen=True):

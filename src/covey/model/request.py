@@ -1,11 +1,13 @@
 """What a run was asked to do. It is stored, so that the run can be resumed, run again and compared."""
 
+import os
 import re
 from typing import Literal
 
 from msgspec import Struct, field
 
 from covey.model.task import Labels
+from covey.model.text import escape_surrogates, to_text
 
 CACHE_BY_DEFAULT = "cache_by_default"
 """The entry of a request's `forced` for --cache. Unlike the others, it yields to the suite's own `cache`."""
@@ -25,6 +27,9 @@ class SuiteSource(Struct, omit_defaults=True):
     """What tells it from other suites in one store; empty for a covey.toml."""
     is_uploaded: bool = False
     """Whether the path is on a server's client, and so is stored as it is."""
+
+    def folder(self) -> str:
+        return escape_surrogates(to_text(os.path.dirname(self.path) if self.kind == "file" else self.path))
 
 
 class Selection(Struct, omit_defaults=True):

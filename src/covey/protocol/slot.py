@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from covey.model.attempt import Attempt, Contents, FileEntry, KeyParts
-from covey.model.control import LiveOutput, OutputPosition
+from covey.model.control import LiveOutput, LiveSeries, OutputPosition
 from covey.model.reads import Observation, Observed
 from covey.model.task import HostDependencies, Task
 
@@ -134,6 +134,7 @@ class PeekTask(Struct, tag=24, array_like=True):
     request: int
     wants_output: bool = False
     since: OutputPosition | None = None
+    wants_series: bool = False
 
 
 class CopyCheckpoint(Struct, tag=25, array_like=True):
@@ -192,6 +193,7 @@ class TaskPeeked(Struct, tag=26, array_like=True):
     last_line: str = ""
     metrics: dict[str, float | None] = {}
     output: LiveOutput | None = None
+    series: LiveSeries | None = None
 
 
 class CheckpointCopied(Struct, tag=27, array_like=True):

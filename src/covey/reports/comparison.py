@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from covey.model.errors import InputError, suggest
 from covey.model.ids import parse_task_id, readable_id, root_id, task_id
@@ -169,9 +170,21 @@ def _cell(id: str, old: Samples, new: Samples, p_value: float | None, cells: int
     return ComparedCell(id, outcome, before, after, sizes, (old.failures, new.failures), ratio, interval, p_value)
 
 
+def for_highest(found: Comparison) -> Comparison:
+    """Returns a comparison as it is with --maximize."""
+    opposites: dict[Outcome, Outcome] = {"better": "worse", "worse": "better"}
+    cells = [replace(cell, outcome=opposites.get(cell.outcome, cell.outcome)) for cell in found.cells]
+    return replace(found, cells=cells)
+
+
+def cells_by_outcome(found: Comparison) -> dict[Outcome, list[ComparedCell]]:
+    """Returns the cells of each outcome, the most pressing first."""
+    return {outcome: [cell for cell in found.cells if cell.outcome == outcome] for outcome in _COLOURS}
+
+
 def comparison_lines(found: Comparison, paint: Palette, everything: bool) -> Iterator[str]:
     """Yields a row for each cell, and the totals. Of many cells, it yields by default those that have changed."""
-    by_outcome = {outcome: [cell for cell in found.cells if cell.outcome == outcome] for outcome in _COLOURS}
+    by_outcome = cells_by_outcome(found)
     shown = found.cells
     if not everything and len(shown) > _MAX_UNCHANGED_SHOWN:
         changed = [*by_outcome["failed"], *by_outcome["worse"], *by_outcome["better"]]
@@ -179,15 +192,17 @@ def comparison_lines(found: Comparison, paint: Palette, everything: bool) -> Ite
             changed
             + [*by_outcome["too few samples"], *by_outcome["same"]][: max(0, _MAX_UNCHANGED_SHOWN - len(changed))]
         )
-    lines = table(
-        [found.metric, found.before, found.after, "ratio", "95% interval", "samples"], [*map(_row, shown)], 1, paint
-    )
+    lines = table(heads_of(found), [*map(cell_texts, shown)], 1, paint)
     yield next(lines)
     for line, cell in zip(lines, shown, strict=True):
-        failures = f" ({cell.failures[0]} and {cell.failures[1]} did not pass)" if any(cell.failures) else ""
-        yield f"{line}  {paint(cell.outcome, _COLOURS[cell.outcome])}{failures}"
+        yield f"{line}  {paint(cell.outcome, _COLOURS[cell.outcome])}{failures_text(cell)}"
     if len(shown) < len(found.cells):
         yield paint(f"and {len(found.cells) - len(shown):,} more without a change; -v lists all", DIM)
+    yield from conclusion_lines(found, paint)
+
+
+def conclusion_lines(found: Comparison, paint: Palette) -> Iterator[str]:
+    by_outcome = cells_by_outcome(found)
     yield from (f"{paint('warning:', YELLOW)} {printable(text)}" for text in found.warnings)
     if unsure := by_outcome["too few samples"]:
         needed = turns_needed(len(found.cells))
@@ -202,7 +217,15 @@ def comparison_lines(found: Comparison, paint: Palette, everything: bool) -> Ite
     yield f"{title}: {counts}{mean}"
 
 
-def _row(cell: ComparedCell) -> list[str]:
+def heads_of(found: Comparison) -> list[str]:
+    return [found.metric, found.before, found.after, "ratio", "95% interval", "samples"]
+
+
+def failures_text(cell: ComparedCell) -> str:
+    return f" ({cell.failures[0]} and {cell.failures[1]} did not pass)" if any(cell.failures) else ""
+
+
+def cell_texts(cell: ComparedCell) -> list[str]:
     medians = ["-" if median is None else figure(median, 4) for median in (cell.before, cell.after)]
     interval = "{:.3f} to {:.3f}".format(*cell.interval) if cell.interval else "-"
     return [

@@ -30,7 +30,7 @@ class DetailLimits(Struct):
 
 
 BRIEF = DetailLimits(diff=40, output=15, cases=10, case_output=8, line=400, members=4)
-LONG = DetailLimits(diff=400, output=200, cases=50, case_output=0, line=2000)
+LONG = DetailLimits(diff=410, output=200, cases=50, case_output=0, line=2000)
 WHOLE = DetailLimits(*[sys.maxsize] * 6)
 
 _LEAD_LINES = 2
@@ -101,7 +101,7 @@ def _outputs(result: Result, limits: DetailLimits, paint: Palette) -> Iterator[s
             line = shortened(line, limits.line)
             yield paint(line, _DIFF_COLOURS[line[:1]]) if line[:1] in _DIFF_COLOURS else line
         if len(lines) > limits.diff:
-            yield paint(f"[{len(lines) - limits.diff:,} more lines of diff]", DIM)
+            yield paint(f"[{count(len(lines) - limits.diff, 'more line')} of diff]", DIM)
     if not diff or limits is not BRIEF:
         task = record_of(result).task
         yield from _stream("output" if task and task.command.merged else "stdout", result.stdout, limits, paint)
@@ -121,7 +121,9 @@ def _cases(result: Result, limits: DetailLimits, paint: Palette) -> Iterator[str
         word = paint(case.verdict, colour_of(case.verdict))
         yield f"  {word} {shortened(printable(case.name) + reason, limits.line)}"
         if case.output and limits.case_output and case.output != case.reason:
-            lines, _ = _excerpt(case.output, limits.case_output, limits.line, paint)
+            lines, part = excerpt(case.output, limits.case_output, limits.line, paint)
+            if part:
+                yield paint(f"    output, {part}:", DIM)
             yield from (f"    {line}" for line in lines)
     if len(shown) > limits.cases:
         yield paint(f"  [{len(shown) - limits.cases:,} more red cases]", DIM)
@@ -130,12 +132,12 @@ def _cases(result: Result, limits: DetailLimits, paint: Palette) -> Iterator[str
 def _stream(name: str, data: bytes, limits: DetailLimits, paint: Palette) -> Iterator[str]:
     if not data:
         return
-    lines, part = _excerpt(to_text(data), limits.output, limits.line, paint)
+    lines, part = excerpt(to_text(data), limits.output, limits.line, paint)
     yield paint(f"{name}, {part}:" if part else f"{name}:", DIM)
     yield from (f"  {line}" for line in lines)
 
 
-def _excerpt(output: str, max_lines: int, max_length: int, paint: Palette) -> tuple[list[str], str]:
+def excerpt(output: str, max_lines: int, max_length: int, paint: Palette) -> tuple[list[str], str]:
     """Returns about `max_lines` lines and, unless they are all, which part they are.
 
     They begin just before the line that says what went wrong, if there is one, and are else the end.
@@ -200,6 +202,7 @@ class FailureCause(Struct):
 
     verdict: Verdict
     text: str
+    pattern: str  # the text without what may differ
     examples: list[str] = []
     count: int = 0
     workers: Counter[str] = field(default_factory=Counter)
@@ -212,9 +215,9 @@ class FailureCauses:
     def __init__(self) -> None:
         self._causes: dict[tuple[Verdict, str], FailureCause] = {}
 
-    def add(self, result: Result) -> FailureCause:
-        line = _distinguishing_line(result)
-        text = one_line(result.reason) + (f": {line}" if line not in result.reason else "")
+    def add(self, result: Result, text: str | None = None) -> FailureCause:
+        """Adds a result. A caller that has its `failure_text` may give that."""
+        text = failure_text(result) if text is None else text
         general = text[:400]
         for value in result.axes.values():
             if len(value) > 1 and not value.isdigit():
@@ -223,7 +226,7 @@ class FailureCauses:
         if key not in self._causes and len(self._causes) >= _MAX_CAUSES:
             key = (result.verdict, "")
             text = "other causes"
-        cause = self._causes.setdefault(key, FailureCause(result.verdict, text))
+        cause = self._causes.setdefault(key, FailureCause(result.verdict, text, key[1]))
         cause.count += 1
         cause.shared.add(result)
         if worker := _remote_worker(result):
@@ -234,6 +237,11 @@ class FailureCauses:
 
     def commonest_first(self) -> list[FailureCause]:
         return sorted(self._causes.values(), key=lambda cause: -cause.count)
+
+
+def failure_text(result: Result) -> str:
+    line = _distinguishing_line(result)
+    return one_line(result.reason) + (f": {line}" if line not in result.reason else "")
 
 
 def _distinguishing_line(result: Result) -> str:

@@ -93,7 +93,7 @@ class Diff(Struct):
         return not self.problems
 
 
-def change_of(before: Verdict, after: Verdict) -> str:
+def _change_of(before: Verdict, after: Verdict) -> str:
     """Returns the title of the section that such a change belongs in; empty if it is no change."""
     if after is Verdict.CANCELLED or after is before:
         return ""
@@ -166,7 +166,7 @@ class _DiffBuilder:
         has_passed = old.verdict in (Verdict.PASS, Verdict.FLAKY)
         if after is Verdict.XFAIL and has_passed and task in self._still_xfail:
             diff.otherwise_xfail.append(replace(change, reason="its task's xfail covers it"))
-        elif title := change_of(old.verdict, after):
+        elif title := _change_of(old.verdict, after):
             self._sections[title].append(change)
             if after is Verdict.SKIP and has_passed:
                 self._passes_skipped += 1

@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
+from msgspec import Struct
+
 from covey.model.ids import task_name, without_repeat
 from covey.model.result import record_of
 from covey.model.verdict import NOT_RUN, Verdict
@@ -18,10 +20,17 @@ _MAX_VALUES = 8  # of one group that are tried
 _WORKER = "\0worker="  # no axis is called so
 
 
+class Explanation(Struct):
+    """A line that says what some failures have in common, and the axes that it names."""
+
+    text: str
+    axes: list[str]
+
+
 def explanations(
     run: Run, causes: Sequence[FailureCause], all_red: SharedValues, left_out: Container[str]
-) -> list[str]:
-    """Returns a line for all failures together if they can be explained, or else one for each such cause."""
+) -> list[Explanation]:
+    """Returns one for all failures together if they can be explained, or else one for each such cause."""
     groups = [(f"{all_red.count:,} red", all_red)]
     if len(own := [cause for cause in causes if cause.verdict not in NOT_RUN]) > 1:
         groups += [(f"{each.count:,} {each.verdict} ({shortened(each.text, 60)})", each.shared) for each in own]
@@ -35,8 +44,8 @@ def explanations(
         for tally in tallies:
             if name in tally.shared.names:
                 tally.add(pairs, has_passed)
-    lines = [tally.explanation() for tally in tallies]
-    return lines[:1] if tallies[0].shared is all_red and lines[0] else [*filter(None, lines)]
+    found = [tally.explanation() for tally in tallies]
+    return [found[0]] if tallies[0].shared is all_red and found[0] else [*filter(None, found)]
 
 
 def _results(run: Run, left_out: Container[str], with_workers: bool) -> Iterator[tuple[str, set[str], bool]]:
@@ -67,7 +76,7 @@ class _Tally:
         self._tasks[own] += 1
         self._passes[own] += has_passed
 
-    def explanation(self) -> str:
+    def explanation(self) -> Explanation | None:
         failures = self.shared.count
         chosen: tuple[str, ...] = ()
         having = self._tasks.total()
@@ -77,7 +86,7 @@ class _Tally:
                 chosen = values
                 having = self._having(values)
         if not chosen:
-            return ""
+            return None
         parts = [f"have {' and '.join(axes)}"] if (axes := [each for each in chosen if each[0] != "\0"]) else []
         parts += [f"ran on {each.removeprefix(_WORKER)}" for each in chosen if each[0] == "\0"]
         where = "with both" if len(chosen) == 2 else "with it" if axes else "there"
@@ -89,7 +98,8 @@ class _Tally:
             rest = f"the other {others:,} {where} {'passes' if others == 1 else 'pass'}"
         else:
             rest = f"of the other {others:,} {where}, {passes:,} {'passes' if passes == 1 else 'pass'}"
-        return printable(f"{self._label}: all {failures:,} {shortened(' and '.join(parts), 300)}; {rest}")
+        text = printable(f"{self._label}: all {failures:,} {shortened(' and '.join(parts), 300)}; {rest}")
+        return Explanation(text, [each.lstrip("\0").partition("=")[0] for each in chosen])
 
     def _having(self, values: tuple[str, ...]) -> int:
         return sum(number for own, number in self._tasks.items() if own.issuperset(values))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from covey.model.errors import InputError, suggest
-from covey.model.history import FlakyTable, History, HistoryEntry, MetricStep
+from covey.model.history import Flaky, FlakyTable, History, HistoryEntry, MetricStep
 from covey.model.ids import readable_id, split_id
 from covey.model.text import change, count, duration
 from covey.reports.detail import one_line
@@ -12,6 +12,7 @@ from covey.reports.known import list_entry
 from covey.reports.table import table
 from covey.reports.text import BOLD, DIM, GREEN, RED, Palette, colour_of, commit_label, printable, shortened
 
+FLAKY_HEADS = ("id", "failed", "of", "rate", "95% interval", "last run")
 _MAX_RUNS = 30
 _MAX_FLAKY = 50
 _MAX_STEPS = 10
@@ -52,13 +53,13 @@ def history_lines(history: History, metrics: list[str], paint: Palette, everythi
         reason = f"  {shortened(one_line(entry.reason), 80)}" if entry.reason else ""
         yield (paint(line, colour_of(entry.verdict)) if entry.verdict.red else line) + mark + paint(reason, DIM)
     for name, own in steps.items():
-        yield from map(printable, _step_lines(name, own, [value for _, value in history.measurements(name)]))
+        yield from map(printable, step_lines(name, own, [value for _, value in history.measurements(name)]))
     if history.other_suites:
         yield paint(f"[{count(history.other_suites, 'run')} of another suite with the same id left out]", DIM)
-    yield _conclusion(history, paint)
+    yield history_conclusion(history, paint)
 
 
-def _step_lines(metric: str, steps: list[MetricStep], values: list[float]) -> Iterator[str]:
+def step_lines(metric: str, steps: list[MetricStep], values: list[float]) -> Iterator[str]:
     if len(steps) > _MAX_STEPS:
         yield f"[{count(len(steps) - _MAX_STEPS, 'earlier step')} of {metric}]"
     for step in steps[-_MAX_STEPS:]:
@@ -88,7 +89,7 @@ def _place(entry: HistoryEntry) -> str:
     return f"run {entry.run} ({_date(entry)}{commit})"
 
 
-def _conclusion(history: History, paint: Palette) -> str:
+def history_conclusion(history: History, paint: Palette) -> str:
     id = printable(readable_id(history.id))
     last_pass = history.last_pass
     if since := history.red_since:
@@ -105,21 +106,25 @@ def _conclusion(history: History, paint: Palette) -> str:
 
 def flaky_lines(found: FlakyTable, paint: Palette, everything: bool) -> Iterator[str]:
     shown = found.rows if everything else found.rows[:_MAX_FLAKY]
-    rows = [
-        [
-            readable_id(flaky.id),
-            f"{flaky.failures:,}",
-            f"{flaky.attempts:,}",
-            _percent(flaky.failures / flaky.attempts),
-            f"{_percent(flaky.low)} to {_percent(flaky.high)}",
-            str(flaky.last_run),
-        ]
-        for flaky in shown
-    ]
-    if rows:
-        yield from table(["id", "failed", "of", "rate", "95% interval", "last run"], rows, 1, paint)
+    if shown:
+        yield from table(FLAKY_HEADS, [*map(flaky_texts, shown)], 1, paint)
     if len(shown) < len(found.rows):
         yield paint(f"and {len(found.rows) - len(shown):,} more; -v lists all", DIM)
+    yield from flaky_conclusion(found, paint)
+
+
+def flaky_texts(flaky: Flaky) -> list[str]:
+    return [
+        readable_id(flaky.id),
+        f"{flaky.failures:,}",
+        f"{flaky.attempts:,}",
+        _percent(flaky.failures / flaky.attempts),
+        f"{_percent(flaky.low)} to {_percent(flaky.high)}",
+        str(flaky.last_run),
+    ]
+
+
+def flaky_conclusion(found: FlakyTable, paint: Palette) -> Iterator[str]:
     if found.runs_of_unknown_code:
         runs = count(found.runs_of_unknown_code, "run")
         yield paint(f"Of {runs}, only retries and repeats count, since git could not tell which code was tested", DIM)

@@ -98,7 +98,8 @@ class _MarkdownSummary:
         if diff and self._is_gate:
             lines += [printable(f"Exit status 1 for: {', '.join(diff.problems)}")] if diff.problems else []
             lines += [f"Not counted, by --fail-on: {', '.join(diff.ignored)}"] if diff.ignored else []
-        yield _fenced([*lines, *self._summary.explanations(), *warnings], 2 * _BYTES_PER_SECTION)
+        lines += [each.text for each in self._summary.explanations()]
+        yield _fenced([*lines, *warnings], 2 * _BYTES_PER_SECTION)
 
     def _new_failures(self) -> Iterator[str]:
         results = list(failures(self._run, self._diff, are_new=True))

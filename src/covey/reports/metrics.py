@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -58,6 +59,80 @@ def has_failed(verdict: Verdict) -> bool:
     return verdict.red or verdict in (Verdict.XFAIL, Verdict.QUARANTINED)
 
 
+class Sample(Struct, gc=False):
+    """What the tables need of one result."""
+
+    id: str
+    task: str
+    axes: dict[str, str]  # without that of --repeat
+    values: dict[str, str]  # all that --by can name
+    measured: dict[str, float]
+    verdict: Verdict
+    is_parent: bool
+
+
+def samples_of(run: Run) -> Iterator[Sample]:
+    has_turns = bool(request_of(run).selection.repeat)
+    for result in run.results():
+        axes = result.axes
+        values = {WORKER: result.worker or "-", **axes, **result.fields}
+        if has_turns:
+            axes.pop("repeat", None)
+        measured = measurements_of(result)
+        yield Sample(result.id, result.task, axes, values, measured, result.verdict, stands_for_children(result))
+
+
+class MetricTally:
+    """One metric's values in a run, in groups by the axes `by`, or without those by all axes."""
+
+    def __init__(self, run: Run, metric: str, by: Sequence[str]) -> None:
+        self._run = run
+        self.metric = metric
+        self.by = by
+        self._groups: dict[_Key, list[tuple[float, str]]] = defaultdict(list)  # values, with their tasks' ids
+        self._failed = Counter[_Key]()
+        self._reporting = set[str]()
+        self._left_out = 0
+
+    def add(self, sample: Sample) -> None:
+        axes = ((axis, sample.values.get(axis, "-")) for axis in self.by) if self.by else sample.axes.items()
+        key = sample.task, tuple(axes)
+        value = sample.measured.get(self.metric)
+        if value is not None:
+            self._reporting.add(sample.task)
+        if has_failed(sample.verdict) or not math.isfinite(value or 0) or (value is None and self._lacks(sample)):
+            self._failed[key] += not sample.is_parent
+            self._left_out += value is not None
+        elif value is not None:
+            self._groups[key].append((value, sample.id))
+
+    def _lacks(self, sample: Sample) -> bool:
+        """Says whether a result without the metric should have had it."""
+        has_run = bool(sample.measured) and sample.verdict is not Verdict.SKIP
+        return has_run and self.metric not in _OF_EVERY_TASK and sample.id == root_id(sample.id)
+
+    @cached_property
+    def rows(self) -> list[MetricRow]:
+        return [_row(key, [value for value, _ in own], self._failed[key]) for key, own in self._groups.items()]
+
+    def best_id(self, row: MetricRow, maximize: bool) -> str:
+        choose = max if maximize else min
+        return choose(self._groups[_key_of(row)], key=lambda each: each[0])[1]
+
+    def table(self, maximize: bool, top: int | None = None) -> MetricTable:
+        sign = -1 if maximize else 1
+        ranked = sorted(self.rows, key=lambda row: (row.failed / (row.failed + row.tasks), sign * row.mean))
+        best_row = next(iter(ranked), None)
+        best = self._run.result(self.best_id(best_row, maximize)) if best_row else None
+        empty = [
+            _row(key, [], number)
+            for key, number in self._failed.items()
+            if number and key[0] in self._reporting and key not in self._groups
+        ]
+        rows = self.rows if top is None else ranked[:top]
+        return MetricTable(self.metric, rows, best, self._left_out, best_row, empty)
+
+
 def metric_table(
     run: Run, metric: str, *, by: Sequence[str] = (), maximize: bool = False, top: int | None = None
 ) -> MetricTable:
@@ -65,50 +140,20 @@ def metric_table(
 
     Without `by`, each combination of values is a row, with all its turns. `top` keeps the best rows.
     """
-    by = [by] if isinstance(by, str) else by
-    sign = -1 if maximize else 1
-    groups: dict[_Key, list[float]] = defaultdict(list)
-    best_tasks: dict[_Key, tuple[float, Result]] = {}
-    failed = Counter[_Key]()
-    reporting = set[str]()
+    tally = MetricTally(run, metric, [by] if isinstance(by, str) else by)
     metrics = {"seconds": None}
     known_axes = dict[str, None]()
-    left_out = 0
-    has_turns = bool(request_of(run).selection.repeat)
-    for result in run.results():
-        measured = measurements_of(result)
-        metrics |= dict.fromkeys(measured)
-        values = {WORKER: result.worker or "-", **result.axes, **result.fields} if by else result.axes
-        axes = by or [axis for axis in values if not (has_turns and axis == "repeat")]
-        key = result.task, tuple((axis, values.get(axis, "-")) for axis in axes)
-        value = measured.get(metric)
-        if value is not None:
-            reporting.add(result.task)
-            known_axes |= dict.fromkeys(values)
-        is_silent = value is None and measured and metric not in _OF_EVERY_TASK and result.id == root_id(result.id)
-        if (
-            has_failed(result.verdict)
-            or not math.isfinite(value or 0)
-            or (is_silent and result.verdict is not Verdict.SKIP)
-        ):
-            failed[key] += not stands_for_children(result)
-            left_out += value is not None
-        elif value is not None:
-            groups[key].append(value)
-            if key not in best_tasks or sign * value < best_tasks[key][0]:
-                best_tasks[key] = sign * value, result
+    for sample in samples_of(run):
+        tally.add(sample)
+        metrics |= dict.fromkeys(sample.measured)
+        if metric in sample.measured:
+            known_axes |= dict.fromkeys(sample.values)
     if metric not in metrics:
         raise InputError(f"--metric {metric}: no task of run {run.number} reported it; {suggest(metric, metrics)}")
-    for axis in by:
+    for axis in tally.by:
         if axis not in known_axes:
             raise InputError(f"--by {axis}: no task with {metric} has this axis; {suggest(axis, known_axes)}")
-    rows = [_row(key, values, failed[key]) for key, values in groups.items()]
-    ranked = sorted(rows, key=lambda row: (row.failed / (row.failed + row.tasks), sign * row.mean))
-    best = best_tasks[_key_of(ranked[0])][1] if ranked else None
-    empty = [
-        _row(key, [], number) for key, number in failed.items() if number and key[0] in reporting and key not in groups
-    ]
-    return MetricTable(metric, rows if top is None else ranked[:top], best, left_out, next(iter(ranked), None), empty)
+    return tally.table(maximize, top)
 
 
 def _row(key: _Key, values: list[float], failed: int) -> MetricRow:
@@ -142,7 +187,7 @@ def metric_lines(tables: Sequence[MetricTable], maximize: bool, is_cut: bool, pa
         if several:
             figures = {f"mean {found.metric}": "mean", "median": "median", "sd": "deviation"}
             figures |= {"min": "lowest", "max": "highest"} if len(tables) == 1 else {}
-        digits = _digits_needed({row.mean for row in found.rows})
+        digits = digits_needed({row.mean for row in found.rows})
         for head, field in figures.items():
             heads.append(head)
             own = 3 if field == "deviation" else digits
@@ -156,14 +201,16 @@ def metric_lines(tables: Sequence[MetricTable], maximize: bool, is_cut: bool, pa
     if first.left_out:
         yield paint(f"Left out as not passed or not finite: {first.left_out:,}", DIM)
     for found in tables:
-        if found.best and found.best_row:
-            yield from _best_lines(found, found.best, found.best_row, maximize, has_names, paint)
+        yield from best_lines(found, maximize, has_names, paint)
 
 
-def _best_lines(
-    found: MetricTable, best: Result, row: MetricRow, maximize: bool, has_names: bool, paint: Palette
-) -> Iterator[str]:
-    value = figure(row.mean, _digits_needed({each.mean for each in found.rows}))
+def best_lines(found: MetricTable, maximize: bool, has_names: bool, paint: Palette) -> Iterator[str]:
+    """Yields what there is to say of the best row. `has_names` says whether rows differ in their tasks' names."""
+    best = found.best
+    row = found.best_row
+    if not (best and row):
+        return
+    value = figure(row.mean, digits_needed({each.mean for each in found.rows}))
     sign = -1 if maximize else 1
     if passed_over := sum(sign * each.mean < sign * row.mean for each in found.rows):
         rows = count(passed_over, "row")
@@ -176,7 +223,7 @@ def _best_lines(
     yield f"Best ({'highest' if maximize else 'lowest'}): {printable(what)}"
 
 
-def _digits_needed(values: set[float]) -> int:
+def digits_needed(values: set[float]) -> int:
     """Returns the fewest digits that keep the values apart, but for the noise of arithmetic."""
     return max(range(6, 13), key=lambda digits: len({f"{value:.{digits}g}" for value in values}))
 

@@ -36,6 +36,19 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
     if len(turns := turns_of(run, result.id)) > 1:
         yield "turns", paint.counts(Counter(turn.verdict for turn in turns))
     yield "recent", _recent(run, result.id, paint)
+    yield from result_facts(result)
+    for name, points in result.series().items():
+        yield printable(name), _curve(points)
+    for file in record.attempts[-1].files if record.attempts else ():
+        if file.digest:
+            path = to_text(blob_path(to_bytes(folder_of(run)), file.digest))
+            where = "" if origin_of(result).download else f" as {path}"
+            yield "kept", printable(f"{to_text(file.path)} ({size(file.size)}){where}")
+
+
+def result_facts(result: Result) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each fact about a task's attempts."""
+    record = record_of(result)
     if not (record.task and record.attempts):
         return
     last = record.attempts[-1]
@@ -51,8 +64,6 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
         yield "gpus", printable(last.gpus)
     if result.metrics:
         yield "metrics", printable(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()))
-    for name, points in result.series().items():
-        yield printable(name), _curve(points)
     for attempt in record.attempts:
         parts: list[str] = [attempt.verdict]
         if attempt.signal or attempt.exit_status is not None:
@@ -66,11 +77,6 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
             parts.append(f"on {printable(attempt.worker)}")
         reason = "" if attempt is last else f": {one_line(attempt.reason)}"
         yield f"attempt {attempt.number}", ", ".join(parts) + reason
-    for file in last.files:
-        if file.digest:
-            path = to_text(blob_path(to_bytes(folder_of(run)), file.digest))
-            where = "" if origin_of(result).download else f" as {path}"
-            yield "kept", printable(f"{to_text(file.path)} ({size(file.size)}){where}")
 
 
 def _curve(points: list[tuple[int, float]]) -> str:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -19,6 +20,9 @@ from covey.reports.table import table
 from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
 from covey.reports.unsteady import QuarantineCounter, TurnCounter, known_flaky_lines
 from covey.store.run import Run, cached_count, known_flaky, matrix_of, notable_results, recorded_verdicts, request_of
+
+if TYPE_CHECKING:
+    from covey.reports.explanation import Explanation
 
 _MAX_CAUSES = 10
 _MAX_REMARKS = 10
@@ -102,8 +106,8 @@ class FinalSummary:
     def known_flaky(self) -> dict[str, Flaky]:
         return known_flaky(self._run) if self._red_ids else {}
 
-    def explanations(self) -> list[str]:
-        """Returns the lines that say which axis values or worker the failures have in common."""
+    def explanations(self) -> "list[Explanation]":
+        """Says which axis values or worker the failures have in common."""
         if not self._all_red.has_several_ids:
             return []
         from covey.reports.explanation import explanations
@@ -137,14 +141,17 @@ class FinalSummary:
     def paragraphs(self, show_command: str) -> Iterator[str]:
         """Yields all that comes before the totals. `show_command` is how to call `covey show` for this run."""
         parts = (
-            (self._paint(line, BOLD) for line in self.explanations()),
+            (self._paint(each.text, BOLD) for each in self.explanations()),
             self.remark_lines(),
-            self._cache.lines(self._hits),
+            self.cache_lines(),
             self._cause_lines(show_command),
             _axis_table(self._run, self._parents, self._paint),
             self.flakiness_lines(),
         )
         return filter(None, map("\n".join, parts))
+
+    def cache_lines(self) -> Iterator[str]:
+        return self._cache.lines(self._hits)
 
     def remark_lines(self) -> Iterator[str]:
         yield from map(self._remark_line, self._remarks.values())

@@ -12,9 +12,9 @@ from covey.model.errors import CoveyError
 from covey.server.errors import log
 from covey.server.index import RunIndex
 from covey.server.quotas import Quotas
+from covey.server.report_cache import ReportCache
 from covey.server.runs import ActiveRun
 from covey.server.state import ServerState
-from covey.server.stored import ReportCache
 from covey.store.maintenance import Cleaned, StoreLimits, clean
 from covey.store.run import run_numbers
 
@@ -84,6 +84,8 @@ class RunPruner:
             limits = StoreLimits(*(share if own is None else min(own, share) for own in astuple(limits)))
         cleaned = await asyncio.to_thread(self._sweep, owner, limits, forgets)
         self._quotas.forget(owner)
+        if forgets and numbers:
+            self._reports.on_run_changed(owner, min(numbers))
         return cleaned
 
     def _expired(self, owner: int) -> list[int]:

@@ -1,6 +1,7 @@
 """The catalogue's list of all runs, and who may do what with each. Their results are in their owners' stores."""
 
 import time
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct, msgpack
@@ -15,6 +16,7 @@ from covey.store.database import Database
 AccessLevel = Literal["read", "full", "owner", "admin"]
 _RANKS = {"read": 0, "full": 1, "owner": 2, "admin": 2}
 _MAX_NUMBER = 1 << 62
+_MAX_PAGE_SIZE = 500
 _ENTRIES = """SELECT parts, tally, ended IS NULL, number, owner,
     users.name || CASE WHEN token IS NULL THEN ' (removed)' ELSE '' END AS owner_name,
     runs.name, description, priority,
@@ -70,6 +72,16 @@ class RunIndex:
         if owner is not None:
             condition = ("AND owner = :id " if owner == user.name else "AND owner_name = :owner ") + condition
         return self._entries(user, condition, owner=owner, before=before, limit=limit)
+
+    def all_entries(self, user: User, before: int | None, page_size: int) -> Iterator[RunEntry]:
+        """Yields the runs that the user may see, the latest first. It reads them in pages that grow."""
+        while entries := self.entries(user, None, before, page_size):
+            yield from entries
+            before = entries[-1].number
+            page_size = min(2 * page_size, _MAX_PAGE_SIZE)
+
+    def named_entries(self, user: User, limit: int) -> list[RunEntry]:
+        return self._entries(user, "AND runs.name != '' ORDER BY number DESC LIMIT :limit", limit=limit)
 
     def active(self, user: User = SERVER_USER) -> list[RunEntry]:
         return self._entries(user, "AND ended IS NULL ORDER BY number")

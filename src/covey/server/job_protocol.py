@@ -57,9 +57,9 @@ class WriteReport(Struct, tag=True):
     store: bytes
     number: int
     is_running: bool
-    kind: str  # a key of stored.REPORT_FORMATS
+    kind: str  # a key of stored.REPORT_FORMATS, or "view"
     url: str
-    compares: bool  # whether it may compare the run with its owner's earlier ones
+    names: dict[int, str] | None  # those that its owner's runs have now; None if it may not compare the run with them
     path: bytes
 
 

@@ -17,13 +17,14 @@ from covey.protocol import http
 from covey.server.accounts import Accounts, User
 from covey.server.errors import Conflict, Forbidden, NotFound, TooLarge, log
 from covey.server.housekeeping import RetentionPolicy, RunPruner
-from covey.server.index import RunEntry, RunIndex
+from covey.server.index import SERVER_USER, RunEntry, RunIndex
 from covey.server.job_protocol import ServerWorkers
 from covey.server.notifications import Notifier
 from covey.server.quotas import Quotas
+from covey.server.report_cache import LARGE_RUN, ReportCache
 from covey.server.runs import ActiveRun, RunSupervisor
 from covey.server.state import ServerState
-from covey.server.stored import ReportCache, ServedRun
+from covey.server.stored import ServedRun
 from covey.server.uploads import UploadedSuite
 from covey.server.workers import LeaseTable, WorkerInspector
 from covey.store.flakiness import flaky_table
@@ -52,7 +53,7 @@ class ServerOperations:
         self.config = config
         self.accounts = Accounts(state.catalogue)
         self.index = RunIndex(state.catalogue)
-        self.runs = RunSupervisor(state, config.pool, config.limits, lambda user: self._housekeeper.on_run_ended(user))
+        self.runs = RunSupervisor(state, config.pool, config.limits, self._on_run_ended)
         self.workers = WorkerInspector(config.pool, self.accounts)
         self.leases = LeaseTable(config.pool, self.accounts)
         self.reports = ReportCache(state)
@@ -74,6 +75,13 @@ class ServerOperations:
                 loop.cancel()
             await asyncio.gather(self.runs.close(), self.leases.expire(max_age=0))
             await asyncio.gather(*loops, return_exceptions=True)
+
+    def _on_run_ended(self, owner: int, number: int) -> None:
+        self._housekeeper.on_run_ended(owner)
+        self.reports.on_run_changed(owner, number)
+        entry = self.index.entry(SERVER_USER, number)
+        if entry.summary.summary.tasks >= LARGE_RUN:  # so that its first reader need not wait
+            self.reports.view(entry)
 
     def why_may_not_run(self, user: User) -> str:
         if user.is_admin or self.config.trusts_users or self.config.pool.on != "local":
@@ -108,8 +116,8 @@ class ServerOperations:
         number = await self.runs.submit(user, submission, url)
         return self.info(self.index.entry(user, number))
 
-    async def rerun_red(self, user: User, number: int) -> http.RunInfo:
-        """Starts a new run of this run's red tasks, with the same files, owner and shares."""
+    async def rerun_red(self, user: User, number: int, key: str = "") -> http.RunInfo:
+        """Starts a run of this run's red tasks, with the same files, owner and shares. One key starts one run."""
         entry = self.index.entry(user, number, "full")
         self.check_may_run(user)
         if entry.is_active:
@@ -121,7 +129,8 @@ class ServerOperations:
         await self.check_quota(owner)
         uploaded = UploadedSuite(self.state.store_folder(owner.id), entry.parts)
         parts = await asyncio.to_thread(lambda: uploaded.narrowed_to_red(self.stored(entry)))
-        submission = http.RunSubmission(secrets.token_hex(16), parts, entry.name, entry.description, entry.priority)
+        key = f"rerun {number} {user.id} {key[:50] or secrets.token_hex(16)}"
+        submission = http.RunSubmission(key, parts, entry.name, entry.description, entry.priority)
         new_number = await self.runs.submit(owner, submission)
         self.index.copy_shares(new_number, number)
         return self.info(self.index.entry(user, new_number))
@@ -144,7 +153,8 @@ class ServerOperations:
         return http.RunInfo(entry.number, entry.owner_name, *fields, summary, self.index.notifications(entry.number))
 
     def stored(self, entry: RunEntry, url: str = "") -> ServedRun:
-        return ServedRun(self.state.store(entry.owner), entry.number, entry.is_active, url)
+        names = {entry.number: entry.name} if entry.allows("owner") else None
+        return ServedRun(self.state.store(entry.owner), entry.number, entry.is_active, url, names)
 
     async def history(self, user: User, id: str, folder: str | None) -> History:
         """Returns the history of a task in the user's own runs, with the names that those have now."""
@@ -152,8 +162,8 @@ class ServerOperations:
         names = self.index.names(user.id)
         return replace(found, entries=[replace(each, name=names.get(each.run, each.name)) for each in found.entries])
 
-    async def flaky(self, user: User, last: int | None, folder: str | None) -> FlakyTable:
-        return await asyncio.to_thread(lambda: flaky_table(self.state.store(user.id), last, folder))
+    async def flaky(self, user: User, last: int | None, folder: str | None, until: int) -> FlakyTable:
+        return await asyncio.to_thread(lambda: flaky_table(self.state.store(user.id), last, folder, until))
 
     async def known_flaky(self, entry: RunEntry) -> list[Flaky]:
         """Returns which of a run's failures are known to be flaky. That comes from runs that a reader may not see."""
@@ -170,6 +180,8 @@ class ServerOperations:
         self.index.edit(number, edit)
         entry = self.index.entry(user, number)
         self.runs.set_priority(number, entry.priority)
+        if edit.name is not None:
+            self.reports.on_run_changed(entry.owner, number)
         return self.info(entry)
 
     def share(self, user: User, number: int, name: str, right: http.Right | None) -> None:

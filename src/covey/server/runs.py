@@ -62,12 +62,12 @@ class RunSupervisor:
     """The owner of all active runs. It starts their jobs, divides the workers among them, and relays requests."""
 
     def __init__(
-        self, state: ServerState, pool: j.ServerWorkers, limits: http.ServerLimits, on_end: Callable[[int], object]
+        self, state: ServerState, pool: j.ServerWorkers, limits: http.ServerLimits, on_end: Callable[[int, int], object]
     ) -> None:
         self._state = state
         self._pool = pool
         self._limits = limits
-        self._on_end = on_end  # gets the owner of each run that ends
+        self._on_end = on_end  # gets the owner and the number of each run that ends
         self._index = RunIndex(state.catalogue)
         self._accounts = Accounts(state.catalogue)
         self.active: dict[int, ActiveRun] = {}
@@ -256,7 +256,7 @@ class RunSupervisor:
                 _set_waits_for(run, str(error))
                 await asyncio.sleep(_RETRY_INTERVAL)
         del self.active[run.number]
-        self._on_end(run.owner)
+        self._on_end(run.owner, run.number)
 
     async def _final_summary(self, run: ActiveRun, problem: str) -> RunSummary:
         """Returns an ended run's summary. If the store cannot tell how it ended, and never will, it counts as dead."""
@@ -357,6 +357,7 @@ class RunSupervisor:
         return run.cached_status or Status(entry.number)
 
     async def _refresh_status(self, run: ActiveRun) -> None:
+        await self._wait_for_mailbox(run.number)  # a slow start is no sign that answers will be slow
         began = time.monotonic()
         status = None
         with contextlib.suppress(CoveyError):

@@ -1,34 +1,28 @@
 """Reads a run's results for a user: as rows, as contents, or as a report that a job writes."""
 
-import asyncio
-import contextlib
-import math
+import gzip
 import os
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, Literal
 
-from msgspec import Struct
+from msgspec import json
 from msgspec.structs import replace
 
 from covey.files.blobs import open_blob, verify_content
-from covey.model.history import Flaky
+from covey.model.history import Flaky, FlakyTable, History
 from covey.reports.csv_table import write_csv
 from covey.reports.html import write_html
 from covey.reports.json_lines import write_json
 from covey.reports.junit import write_junit
 from covey.reports.markdown import write_summary
 from covey.reports.trace import write_trace
+from covey.reports.view.parts import RunView
 from covey.server.errors import NotFound
-from covey.server.index import RunEntry
-from covey.server.job_connection import start_job
-from covey.server.job_protocol import JobDone, WriteReport
-from covey.server.state import ServerState
+from covey.server.job_protocol import WriteReport
 from covey.store.cache import SUBSETS_OF
 from covey.store.database import Database
-from covey.store.run import RowKind, Run
-from covey.system.fs import remove_tree
+from covey.store.run import RowKind, Run, request_of
 
 ReportKind = Literal["json", "junit", "html", "trace", "markdown", "csv"]
 REPORT_FORMATS: dict[str, tuple[Callable[[Run, str], object], str]] = {  # each kind's writer and file extension
@@ -39,19 +33,22 @@ REPORT_FORMATS: dict[str, tuple[Callable[[Run, str], object], str]] = {  # each 
     "trace": (write_trace, "json"),
     "markdown": (write_summary, "md"),
 }
-_MAX_CACHED_REPORTS = 64
-_MAX_REPORT_JOBS = 2
-_MIN_REPORT_LIFETIME = 2.0  # a live run's report is served for so many seconds,
-_REPORT_LIFETIME_FACTOR = 10  # or for so many times as long as it took to write, if that is longer
 
 
 class ServedRun(Run):
-    """A stored run as a server shows it: still running between two jobs, and at the server's URL, not in a folder."""
+    """A stored run as a server shows it: still running between two jobs, and at the server's URL, not in a folder.
 
-    def __init__(self, database: Database, number: int, is_running: bool, url: str, compares: bool = False) -> None:
+    It knows of its owner's other runs only if it is given `names`, the names that those have now.
+    """
+
+    def __init__(
+        self, database: Database, number: int, is_running: bool, url: str, names: Mapping[int, str] | None = None
+    ) -> None:
         super().__init__(database, number)
-        self._compares = compares
+        self._names = names
         self._origin = replace(self._origin, folder=url, download=self._open)
+        if names and number in names:
+            self.name = names[number]
         if is_running:
             self.state = "running"
             self.stop_reason = ""
@@ -66,19 +63,26 @@ class ServedRun(Run):
     def packed(self, part: Literal["matrix", "request"]) -> bytes:
         return self._packed(part)
 
-    def children(self, id: str, limit: int) -> list[tuple[str, str]]:
-        """Returns the ids and verdicts of a task's descendants."""
-        query = "SELECT id, verdict FROM results WHERE run = ? AND id > ? AND id < ? LIMIT ?"
-        return self._database.query(query, (self.number, f"{id}/", f"{id}0", limit))
-
     def _open(self, digest: str) -> IO[bytes]:
         return open_blob(os.fsencode(self._database.folder), digest)
 
     def _known_flaky(self) -> list[Flaky]:
-        return super()._known_flaky() if self._compares else []
+        return [] if self._names is None else super()._known_flaky()
+
+    def _flaky_so_far(self) -> FlakyTable | None:
+        return None if self._names is None else super()._flaky_so_far()
+
+    def _histories(self, ids: Sequence[str]) -> Mapping[str, History]:
+        return {} if self._names is None else super()._histories(ids)
 
     def _earlier(self) -> Iterator[Run]:
-        return super()._earlier() if self._compares else iter(())
+        if self._names is None:
+            return
+        folder = request_of(self).source.folder()
+        for run in super()._earlier():
+            if request_of(run).source.folder() == folder:
+                run.name = self._names.get(run.number, run.name)
+                yield run
 
 
 _IS_AMONG_READ_SETS = f"""WITH RECURSIVE used (digest) AS (
@@ -100,61 +104,13 @@ def content_of(database: Database, number: int, digest: str) -> bytes | IO[bytes
 
 def write_report(order: WriteReport) -> None:
     """Writes a report. It runs in a job, since it takes as long as the run is large."""
-    run = ServedRun(Database(os.fsdecode(order.store)), order.number, order.is_running, order.url, order.compares)
-    write, _ = REPORT_FORMATS[order.kind]
+    run = ServedRun(Database(os.fsdecode(order.store)), order.number, order.is_running, order.url, order.names)
+    write = _write_view if order.kind == "view" else REPORT_FORMATS[order.kind][0]
     write(run, os.fsdecode(order.path))
 
 
-class _CachedReport(Struct):
-    """A report's file, and the task that last began to write it."""
-
-    path: str
-    task: "asyncio.Task[None] | None" = None
-    stale_at: float = math.inf
-
-
-class ReportCache:
-    """The reports that jobs have written, which all their readers share."""
-
-    def __init__(self, state: ServerState) -> None:
-        self._state = state
-        self._folder = os.path.join(state.folder, "reports")
-        self._reports: OrderedDict[tuple[object, ...], _CachedReport] = OrderedDict()
-        self._job_limit = asyncio.Semaphore(_MAX_REPORT_JOBS)
-        remove_tree(os.fsencode(self._folder))
-
-    async def path(self, entry: RunEntry, kind: ReportKind, url: str) -> str:
-        """Returns a report's file. It waits only for the first; a stale one is served while the next is written."""
-        compares = kind in ("html", "markdown") and entry.allows("owner")  # a reader may not see the run before
-        key = entry.number, entry.is_active, entry.summary.since, kind, url, compares
-        report = self._reports.setdefault(key, _CachedReport(os.path.join(self._folder, os.urandom(8).hex())))
-        self._reports.move_to_end(key)
-        if not report.task or time.monotonic() > report.stale_at:
-            store = os.fsencode(self._state.store_folder(entry.owner))
-            partial = os.fsencode(f"{report.path}.new")
-            order = WriteReport(store, entry.number, entry.is_active, kind, url, compares=compares, path=partial)
-            report.stale_at = math.inf
-            report.task = asyncio.create_task(self._write(order, report))
-        if not os.path.exists(report.path):
-            await asyncio.shield(report.task)
-        self._evict([*self._reports][:-_MAX_CACHED_REPORTS])
-        return report.path
-
-    def evict_run(self, number: int) -> None:
-        self._evict([key for key in self._reports if key[0] == number])
-
-    def _evict(self, keys: list[tuple[object, ...]]) -> None:
-        for key in keys:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._reports.pop(key).path)
-
-    async def _write(self, order: WriteReport, report: _CachedReport) -> None:
-        began = time.monotonic()
-        try:
-            async with self._job_limit, start_job(order) as job:
-                await job.expect(JobDone)
-            os.replace(order.path, report.path)
-        finally:
-            if order.is_running or not os.path.exists(report.path):
-                now = time.monotonic()
-                report.stale_at = now + max(_MIN_REPORT_LIFETIME, _REPORT_LIFETIME_FACTOR * (now - began))
+def _write_view(run: Run, path: str) -> None:
+    """Writes the parts of a run's view into a ZIP file, each already compressed as a browser takes it."""
+    with zipfile.ZipFile(path, "w") as file:
+        for name, part in RunView(run).parts():
+            file.writestr(name, gzip.compress(json.encode(part), compresslevel=1))

@@ -1,22 +1,16 @@
 """What lists and pages show of a run. It is updated as the run goes, so that no request has to count results."""
 
 import itertools
-import json
-import os
-import shlex
 import time
 
 from msgspec import Struct
 
 from covey.model.events import Event, RunPaused, RunUnpaused, TaskEnded, TasksAdded
-from covey.model.request import RunRequest
 from covey.model.result import Result, stands_for_children
-from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict
 from covey.protocol.http import RunSummaryInfo
-from covey.reports.text import shortened
-from covey.store.run import Run, cached_count, notable_results, parent_counts, request_of
-from covey.suite.ad_hoc import TASK_NAME
+from covey.reports.view.heading import summary_of
+from covey.store.run import Run, notable_results
 
 MAX_REDS = 50
 
@@ -55,35 +49,8 @@ class RunSummary(Struct, tag="Tally"):
 
 def summarize(run: Run) -> RunSummary:
     """Computes a run's summary from all of its rows."""
-    summary = RunSummaryInfo(
-        started=run.started,
-        tasks=run.tasks,
-        state=run.state,
-        seconds=run.seconds,
-        slots=run.slots,
-        counts=dict(run.counts),
-        cached=cached_count(run),
-        parents=dict(parent_counts(run)),
-    )
-    summary.stop_reason = run.stop_reason
-    summary.warnings = run.warnings
-    summary.commit = run.commit
-    summary.branch = run.branch
-    summary.dirty = run.dirty
-    summary.folder, summary.suite = _describe_suite(request_of(run))
     failures = itertools.islice(filter(_is_own_failure, notable_results(run)), MAX_REDS)
-    return RunSummary(summary, [*map(_red_task, failures)], since=time.time() - (run.seconds or 0))
-
-
-def _describe_suite(request: RunRequest) -> tuple[str, str]:
-    """Returns the suite's folder, and a few words on what the run runs."""
-    source = request.source
-    folder = escape_surrogates(to_text(os.path.dirname(source.path) if source.kind == "file" else source.path))
-    words = [f"{os.path.basename(folder)}:", request.scope()]
-    if source.kind == "command":
-        command = json.loads(source.document).get("tasks", {}).get(TASK_NAME, {}).get("run", "")
-        words.append(shlex.join(map(str, command)) if isinstance(command, list) else str(command))
-    return folder, shortened(escape_surrogates(" ".join(" ".join(words).split())).removesuffix(":"), 200)
+    return RunSummary(summary_of(run), [*map(_red_task, failures)], since=time.time() - (run.seconds or 0))
 
 
 def _is_own_failure(result: Result) -> bool:

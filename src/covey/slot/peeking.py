@@ -6,9 +6,9 @@ import os
 import re
 import stat
 
-from covey.judge.metrics import latest_metrics
+from covey.judge.metrics import metrics_so_far
 from covey.model.attempt import Attempt
-from covey.model.control import FIRST_TAIL_BYTES, LiveOutput, OutputPosition
+from covey.model.control import FIRST_TAIL_BYTES, SERIES_BYTES, LiveOutput, LiveSeries, OutputPosition
 from covey.model.task import Task
 from covey.model.text import escape_surrogates, to_text
 from covey.protocol.slot import PeekTask, TaskPeeked
@@ -25,13 +25,25 @@ def peek(
     reply = TaskPeeked(attempt.slot, order.request)
     if order.wants_output:
         reply.output = _output_since(order.since, attempt, *outputs)
-        return reply
+        if not order.wants_series:
+            return reply
     latest = max(outputs, key=lambda output: output.written_at).tail(_SEARCHED_BYTES)
     reply.last_line = escape_surrogates(to_text(re.split(rb"[\r\n]", latest.rstrip())[-1])[:_MAX_LINE])
-    ends = [_whole_lines(output.tail(_SEARCHED_BYTES)) for output in outputs]
-    metrics = latest_metrics(task.judging.metrics, ends, _whole_lines(_end_of_file(metrics_file)))
-    reply.metrics = {name: value if math.isfinite(value) else None for name, value in [*metrics.items()][:_MAX_METRICS]}
+    most = SERIES_BYTES if order.wants_series else _SEARCHED_BYTES
+    ends = [output.tail(most) for output in outputs if task.judging.metrics]
+    reported = _end_of_file(metrics_file, most)
+    whole = [_whole_lines(end, most) for end in ends]
+    metrics, series = metrics_so_far(task.judging.metrics, whole, _whole_lines(reported, most))
+    reply.metrics = {name: _finite(value) for name, value in [*metrics.items()][:_MAX_METRICS]}
+    if order.wants_series:
+        shown = [*series.items()][:_MAX_METRICS]
+        points = {name: [(number, _finite(value)) for number, value in own] for name, own in shown}
+        reply.series = LiveSeries(points, is_cut=most in map(len, [*ends, reported]))
     return reply
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _output_since(
@@ -45,16 +57,16 @@ def _output_since(
     return LiveOutput(position, attempt.number, *new)
 
 
-def _whole_lines(end: bytes) -> bytes:
+def _whole_lines(end: bytes, most: int) -> bytes:
     """Drops a last line that is still being written, and a first one that may have been cut."""
-    first = end.find(b"\n") + 1 if len(end) == _SEARCHED_BYTES else 0
+    first = end.find(b"\n") + 1 if len(end) == most else 0
     return end[first : max(end.rfind(b"\n"), end.rfind(b"\r")) + 1]
 
 
-def _end_of_file(path: bytes) -> bytes:
+def _end_of_file(path: bytes, most: int) -> bytes:
     with contextlib.suppress(OSError):
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode):
             with open(path, "rb") as file:
-                return os.pread(file.fileno(), _SEARCHED_BYTES, max(0, status.st_size - _SEARCHED_BYTES))
+                return os.pread(file.fileno(), most, max(0, status.st_size - most))
     return b""

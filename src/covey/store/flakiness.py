@@ -30,10 +30,12 @@ _MAX_RED_TASKS = 20_000  # that are looked up for a report
 _MAX_TASKS_WITH_CASES = 1000
 
 
-def flaky_table(database: Database, last: int | None = None, folder: str | None = None) -> FlakyTable:
-    """Ranks what is flaky in the `last` runs, by default all. On a server, `folder` chooses the project."""
-    update_history(database)
-    runs = [run for run in past_runs(database) if folder in (None, run.folder)]
+def flaky_table(
+    database: Database, last: int | None = None, folder: str | None = None, until: int = 1 << 62
+) -> FlakyTable:
+    """Ranks what is flaky in the `last` runs up to that numbered `until`. On a server, `folder` chooses the project."""
+    update_history(database, range(until + 1))
+    runs = [run for run in past_runs(database) if folder in (None, run.folder) and run.number <= until]
     runs = runs[-last:] if last else runs
     rows = _flaky_in(database, range(block_count(database)), runs)
     rows.sort(key=lambda flaky: (-flaky.low, flaky.id))

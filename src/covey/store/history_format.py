@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, msgpack
 
-from covey.model.request import Revision
+from covey.model.request import Revision, RunRequest
 from covey.model.verdict import Verdict
 from covey.store.database import UNDECODABLE, Database
 
@@ -36,6 +36,17 @@ class PastRun(Struct, omit_defaults=True):
     suite: str
     folder: str  # on a server, which has the runs of several projects in one store
     revision: Revision
+
+
+def suite_in_history(request: RunRequest) -> str:
+    source = request.source
+    if request.is_merged:
+        return ""
+    return source.label if source.kind == "file" else source.kind
+
+
+def folder_in_history(request: RunRequest) -> str:
+    return request.source.folder() if request.source.is_uploaded else ""
 
 
 class BlockDetails(Struct, array_like=True):

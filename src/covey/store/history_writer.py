@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import os
 import sqlite3
 import zlib
 from collections import defaultdict
@@ -15,10 +14,18 @@ from covey.model.failure import FAILING_CASES
 from covey.model.history import FAILURES, PASSES
 from covey.model.ids import without_repeat
 from covey.model.request import RunRequest
-from covey.model.text import escape_surrogates, to_text
 from covey.model.verdict import Verdict, worse
 from covey.store.database import UNDECODABLE, Database, read_content
-from covey.store.history_format import BLOCK_SIZE, CACHED, STORED_VERDICTS, PastRun, pack_counts, pack_details
+from covey.store.history_format import (
+    BLOCK_SIZE,
+    CACHED,
+    STORED_VERDICTS,
+    PastRun,
+    folder_in_history,
+    pack_counts,
+    pack_details,
+    suite_in_history,
+)
 from covey.store.last_results import MAX_IDS_PER_QUERY
 from covey.store.liveness import is_alive, store_lock
 
@@ -137,13 +144,8 @@ def _add_run(database: Database, number: int) -> None:
 
 
 def _facts(number: int, started: float, ended: float, request: RunRequest) -> PastRun:
-    source = request.source
-    suite = source.label if source.kind == "file" else source.kind
-    folder = os.path.dirname(source.path) if source.kind == "file" else source.path
-    folder_text = escape_surrogates(to_text(folder)) if source.is_uploaded else ""
-    return PastRun(
-        number, started, ended, request.name, "" if request.is_merged else suite, folder_text, request.revision
-    )
+    suite = suite_in_history(request)
+    return PastRun(number, started, ended, request.name, suite, folder_in_history(request), request.revision)
 
 
 def _pages_of_entries(database: Database, number: int) -> Iterator[list[_Entry]]:

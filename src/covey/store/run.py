@@ -8,7 +8,7 @@ import os
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -18,7 +18,7 @@ from covey.files.blobs import DamagedStore
 from covey.model.attempt import Attempt
 from covey.model.errors import InputError
 from covey.model.failure import FAILING_CASES
-from covey.model.history import Flaky
+from covey.model.history import Flaky, FlakyTable, History
 from covey.model.ids import split_id, task_id, with_turn, without_repeat
 from covey.model.matrix import Matrix
 from covey.model.request import RunRequest, are_comparable
@@ -240,6 +240,17 @@ class Run:
         red = (id for _, id, verdict in recorded_verdicts(self) if _VERDICTS[verdict].red)
         return flaky_before(self._database, self.number, red)
 
+    def _histories(self, ids: Sequence[str]) -> Mapping[str, History]:
+        from covey.store.history import histories_until
+
+        return histories_until(self._database, self.number, request_of(self), ids)
+
+    def _flaky_so_far(self) -> FlakyTable | None:
+        from covey.store.flakiness import flaky_table
+        from covey.store.history_format import folder_in_history
+
+        return flaky_table(self._database, folder=folder_in_history(request_of(self)), until=self.number)
+
     def _check_not_resumed(self) -> None:
         if Run(self._database, self.number)._ended != self._ended:
             raise InputError(f"run {self.number} was resumed while it was being read; try again when it has ended")
@@ -350,6 +361,32 @@ def comparable_run(run: Run, passed_over: list[int]) -> Run | None:
             return other
         between.append(other.number)
     return None
+
+
+def first_whole(runs: Iterable[Run], passed_over: list[int]) -> Run | None:
+    """Returns the first that is no --failed run, which has only what was red already, and lists those before it."""
+    between: list[int] = []
+    for run in runs:
+        if not request_of(run).failed_in:
+            passed_over += between
+            return run
+        between.append(run.number)
+    return None
+
+
+def run_before(run: Run, passed_over: list[int]) -> Run | None:
+    """Returns the run that `covey diff` compares this one with, and lists those in between."""
+    return comparable_run(run, passed_over) or first_whole(run._earlier(), passed_over) or next(run._earlier(), None)
+
+
+def histories(run: Run, ids: Sequence[str]) -> Mapping[str, History]:
+    """Returns by id the results up to this run of the first of these tasks and cases, as many as are quick to read."""
+    return run._histories(ids)
+
+
+def flaky_so_far(run: Run) -> FlakyTable | None:
+    """Returns what `covey flaky` said just after this run, or None if the reader may not see the other runs."""
+    return run._flaky_so_far()
 
 
 def known_flaky(run: Run) -> dict[str, Flaky]:

@@ -29,7 +29,7 @@ _MENTION = re.compile(r"(?<=[@<])(?=\S)")
 
 def notify(order: Notify) -> bool:
     """Sends the news if the occasion calls for it, and says whether it did. Raises RunError if that fails."""
-    run = ServedRun(Database(os.fsdecode(order.store)), order.number, False, order.url, compares=True)
+    run = ServedRun(Database(os.fsdecode(order.store)), order.number, False, order.url, names={})
     previous = _baseline(run, set(order.known_runs))
     diff = compare(DiffSide(previous), DiffSide(run), _NEWLY_RED) if previous else None
     if order.occasion == "newly-red" and (diff or run).ok:

@@ -16,9 +16,9 @@ from covey.model.history import Flaky, FlakyTable, History
 from covey.model.text import size
 from covey.protocol import http
 from covey.server.errors import RequestError, TooLarge
-from covey.server.stored import REPORT_FORMATS, ReportKind
+from covey.server.stored import ReportKind
 from covey.server.web.middleware import ServerRequest
-from covey.server.web.responses import OCTETS, attachment, content_attachment, journal_events
+from covey.server.web.responses import OCTETS, attachment, content_attachment, journal_events, report_attachment
 from covey.store.liveness import store_lock
 from covey.store.run import RowKind
 from covey.version import __version__
@@ -123,9 +123,7 @@ async def content(request: ServerRequest, number: FromPath[int], digest: Digest)
 @get("/runs/{number:int}/reports/{kind:str}", media_type=OCTETS)
 async def report(request: ServerRequest, number: FromPath[int], kind: FromPath[ReportKind]) -> Response[bytes]:
     """Returns what `covey report --KIND` writes. For a run that goes on, it may be some seconds old."""
-    path = await request.operations.reports.path(request.visible_run(number), kind, request.server_url)
-    _, extension = REPORT_FORMATS[kind]
-    return attachment(open(path, "rb"), f"run-{number}.{extension}")
+    return await report_attachment(request.operations, request.visible_run(number), kind, request.server_url)
 
 
 @get("/runs/{number:int}/flaky")
@@ -145,9 +143,10 @@ async def flaky(
     request: ServerRequest,
     last: Annotated[int | None, QueryParameter(ge=1, le=1 << 30)] = None,
     folder: FromQuery[str | None] = None,
+    until: Count = 1 << 62,
 ) -> FlakyTable:
-    """Ranks what has both passed and failed on the same code in the caller's runs."""
-    return await request.operations.flaky(request.user, last, folder)
+    """Ranks what has both passed and failed on the same code in the caller's runs, up to that numbered `until`."""
+    return await request.operations.flaky(request.user, last, folder, until)
 
 
 @get("/runs/{number:int}/events", media_type="text/event-stream")

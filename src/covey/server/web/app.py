@@ -26,7 +26,7 @@ from covey.protocol.http import API
 from covey.server.errors import Forbidden
 from covey.server.operations import ServerConfig, ServerOperations
 from covey.server.state import ServerState
-from covey.server.web import api, pages
+from covey.server.web import api, pages, views
 from covey.server.web.metrics import ServerMetrics
 from covey.server.web.middleware import MAX_BODY, AuthMiddleware, ServerRequest
 from covey.server.web.responses import error_response
@@ -58,7 +58,11 @@ def application(operations: ServerOperations) -> Litestar:
     return Litestar(
         [
             Router(API, route_handlers=_routes_in(api)),
-            Router("/", route_handlers=[health, read_metrics, *_routes_in(pages)], include_in_schema=False),
+            Router(
+                "/",
+                route_handlers=[health, read_metrics, *_routes_in(pages), *_routes_in(views)],
+                include_in_schema=False,
+            ),
         ],
         state=State({"operations": operations, "metrics": ServerMetrics(operations)}),
         request_class=ServerRequest,

@@ -20,11 +20,11 @@ from covey.server.operations import ServerOperations
 from covey.server.web.responses import COOKIE, error_response, is_page
 
 MAX_BODY = 1 << 20  # of any request but an upload
-PUBLIC_PATHS = ("/healthz", "/login", "/static/covey.css", "/static/live.js", f"{API}/openapi.json")
+PUBLIC_PATHS = ("/healthz", "/login", "/static/covey.css", "/static/covey.js", f"{API}/openapi.json")
 _BURST_SECONDS = 10  # a caller may make the requests of so many seconds at once
 _MAX_CALLERS = 10_000
 _POLICY = (
-    b"default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; frame-src 'self';"
+    b"default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:;"
     b" form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
 )
 _HEADERS = {

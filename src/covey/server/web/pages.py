@@ -1,8 +1,8 @@
-"""The routes of the pages and their forms. `app.py` finds each one here; the HTML is in templates/."""
+"""The routes of the pages, their forms and their downloads. `app.py` finds each one here."""
 
-import asyncio
 import hmac
 import re
+import zlib
 from importlib import resources
 from typing import Any, Literal
 from urllib.parse import parse_qsl
@@ -12,27 +12,24 @@ from litestar import Response, get, post
 from litestar.params import FromPath, FromQuery
 from litestar.response import Redirect
 
-from covey.model.attempt import Attempt
 from covey.model.control import ControlRequest
-from covey.model.errors import CoveyError
-from covey.model.ids import root_id
-from covey.model.result import record_of
-from covey.model.text import escape_surrogates, to_text
 from covey.protocol import http
-from covey.reports.detail import LONG, detail
-from covey.reports.reproduce import command_text
-from covey.reports.text import PLAIN
+from covey.reports.view.assets import script, style_sheet
 from covey.server.accounts import SIGN_IN_SECONDS
-from covey.server.errors import Forbidden, NotFound, RequestError
-from covey.server.index import RunEntry
-from covey.server.web.api import Digest, Position
+from covey.server.errors import Forbidden, RequestError
+from covey.server.stored import ReportKind
+from covey.server.web.api import Digest
 from covey.server.web.middleware import ServerRequest
-from covey.server.web.responses import COOKIE, content_attachment, file_response, form_key, page
+from covey.server.web.responses import (
+    COOKIE,
+    content_attachment,
+    file_response,
+    form_key,
+    page,
+    report_attachment,
+    wants_json,
+)
 
-_RUNS_SHOWN = 30
-_TASKS_SHOWN = 100
-_MAX_LINKS = 1000  # to a task's children, and to its files
-_MAX_TASKS_TO_EMBED_REPORT = 200_000
 _REPORT_POLICY = "sandbox allow-scripts; frame-ancestors 'self'"  # the report has a policy of its own within it
 
 
@@ -80,25 +77,19 @@ async def sign_out(request: ServerRequest) -> Redirect:
 
 
 @get("/")
-async def runs_page(request: ServerRequest, before: FromQuery[int | None] = None) -> Response[str]:
-    runs = [*map(request.operations.info, request.operations.index.entries(request.user, None, before, _RUNS_SHOWN))]
-    return page(request, "runs.html", runs=runs, has_more=len(runs) == _RUNS_SHOWN, url=request.server_url)
+async def runs_page(request: ServerRequest) -> Response[str]:
+    return page(request, "view.html", title="Runs", kind="runs", number=0)
 
 
-@get("/runs/{number:int}")
+@get("/workers")
+async def workers_page(request: ServerRequest) -> Response[str]:
+    return page(request, "view.html", title="Workers", kind="workers", number=0)
+
+
+@get(["/runs/{number:int}", "/runs/{number:int}/tasks", "/runs/{number:int}/task"])
 async def run_page(request: ServerRequest, number: FromPath[int]) -> Response[str]:
-    entry = request.visible_run(number)
-    run = request.operations.info(entry)
-    return page(
-        request,
-        "run.html",
-        run=run,
-        entry=entry,
-        reds=request.operations.runs.current_summary(entry).reds,
-        status=request.operations.runs.cached_status(entry),
-        shares=request.operations.index.shares(number),
-        is_embedded=run.summary.tasks <= _MAX_TASKS_TO_EMBED_REPORT,
-    )
+    request.visible_run(number)
+    return page(request, "view.html", title=f"Run {number}", kind="run", number=number)
 
 
 @post("/runs/{number:int}/{action:str}")
@@ -106,25 +97,41 @@ async def run_form(
     request: ServerRequest,
     number: FromPath[int],
     action: FromPath[Literal["pause", "unpause", "stop", "rerun", "share", "unshare", "edit"]],
-) -> Redirect:
+) -> Response[Any]:
+    """Carries out a form, and leads to the run's page. A script gets the number of that run instead."""
     user = request.user
+    operations = request.operations
     form = await _read_form(request)
-    request.operations.index.entry(user, number, "full")
-    form.pop("key")
+    operations.index.entry(user, number, "full")
+    if action == "rerun":
+        number = (await operations.rerun_red(user, number, key=form.get("once", ""))).number
+    elif action == "edit":
+        operations.edit(user, number, _edit_of(form))
+    elif action == "share" or action == "unshare":
+        right = _field(form, "right", http.Right, "read or full") if action == "share" else None
+        operations.share(user, number, form.get("user", "").strip(), right)
+    else:
+        await operations.control_run(user, number, ControlRequest(action, reason=f"stopped by {user.name}"))
+    return Response({"number": number}, status_code=200) if wants_json(request) else _redirect(f"/runs/{number}")
+
+
+def _edit_of(form: dict[str, str]) -> http.RunEdit:
+    """Returns the changes that a form asks for. A field that it does not have stays as it is."""
+    edit = http.RunEdit()
+    if "name" in form:
+        edit.name = _field(form, "name", http.Name, "a text of up to 200 characters")
+    if "description" in form:
+        edit.description = _field(form, "description", http.Description, "a text of up to 10,000 characters")
+    if "priority" in form:
+        edit.priority = _field(form, "priority", http.Priority, "a whole number from -1,000,000 to 1,000,000")
+    return edit
+
+
+def _field(form: dict[str, str], name: str, kind: Any, wanted: str) -> Any:
     try:
-        if action == "rerun":
-            number = (await request.operations.rerun_red(user, number)).number
-        elif action == "edit":
-            request.operations.edit(user, number, msgspec.convert(form, http.RunEdit, strict=False))
-        elif action == "share" or action == "unshare":
-            name = form.pop("user", "").strip()
-            right = msgspec.convert(form, http.ShareGrant).right if action == "share" else None
-            request.operations.share(user, number, name, right)
-        else:
-            await request.operations.control_run(user, number, ControlRequest(action, reason=f"stopped by {user.name}"))
-    except msgspec.ValidationError as error:
-        raise RequestError(str(error)) from None
-    return _redirect(f"/runs/{number}")
+        return msgspec.convert(form.get(name), kind, strict=False)
+    except msgspec.ValidationError:
+        raise RequestError(f"the {name} must be {wanted}") from None
 
 
 @get("/runs/{number:int}/report")
@@ -133,44 +140,9 @@ async def report_page(request: ServerRequest, number: FromPath[int]) -> Response
     return file_response(open(path, "rb"), "text/html", {"content-security-policy": _REPORT_POLICY})
 
 
-@get("/runs/{number:int}/tasks")
-async def tasks_page(request: ServerRequest, number: FromPath[int], after: Position = -1) -> Response[str]:
-    rows, next_after = request.operations.stored(request.visible_run(number)).rows("verdicts", after, _TASKS_SHOWN)
-    return page(request, "tasks.html", number=number, rows=rows, next_after=next_after)
-
-
-@get("/runs/{number:int}/task")
-async def task_page(request: ServerRequest, number: FromPath[int], id: FromQuery[str]) -> Response[str]:
-    return await asyncio.to_thread(_render_task_page, request, request.visible_run(number), id)
-
-
-def _render_task_page(request: ServerRequest, entry: RunEntry, id: str) -> Response[str]:
-    run = request.operations.stored(entry, request.server_url)
-    try:
-        result = run.result(id)
-    except KeyError:
-        raise NotFound(f"run {entry.number} has no result for {id}") from None
-    record = record_of(result)
-    last = record.attempts[-1] if record.attempts else None
-    return page(
-        request,
-        "task.html",
-        number=entry.number,
-        result=result,
-        command=command_text(record.task.command) if record.task and last else "",
-        lines=[*detail(result, LONG, PLAIN)],
-        parent=id.rpartition("/")[0] if id != root_id(id) else None,
-        needs=[*record.task.command.needs.values()] if record.task else [],
-        children=run.children(id, _MAX_LINKS) if last and last.children else [],
-        files=_downloads(last)[:_MAX_LINKS] if last else [],
-    )
-
-
-def _downloads(attempt: Attempt) -> list[tuple[str, str, int]]:
-    """Returns the name, digest and size of each output and kept file."""
-    outputs = [("stdout", attempt.stdout), ("stderr", attempt.stderr)]
-    files = [(escape_surrogates(to_text(file.path)), file.digest, file.size) for file in attempt.files if file.digest]
-    return [(name, output.digest, output.size) for name, output in outputs if output] + files
+@get("/runs/{number:int}/reports/{kind:str}")
+async def download_report(request: ServerRequest, number: FromPath[int], kind: FromPath[ReportKind]) -> Response[Any]:
+    return await report_attachment(request.operations, request.visible_run(number), kind, request.server_url)
 
 
 @get("/runs/{number:int}/download/{digest:str}")
@@ -180,35 +152,19 @@ async def download(
     return await content_attachment(request.operations, request.visible_run(number), digest, name.rpartition("/")[2])
 
 
-@get("/workers")
-async def workers_page(request: ServerRequest) -> Response[str]:
-    found = http.WorkerList([], [])
-    problem = ""
-    try:
-        found = await request.operations.workers.survey()
-    except CoveyError as error:
-        problem = str(error)
-    statuses = map(request.operations.runs.cached_status, request.operations.index.active(request.user))
-    return page(
-        request,
-        "workers.html",
-        found=found,
-        problem=problem,
-        held={name: cpus for name, cpus in request.operations.cpus_held().items() if cpus},
-        reservations=request.operations.accounts.reservations(),
-        waiting=[(status.run, [task for task in status.tasks if task.why][:3]) for status in statuses],
-    )
-
-
 _STATIC_FOLDER = resources.files("covey.server.web") / "static"
-_REPORT_FOLDER = resources.files("covey.reports") / "page"
+_SCRIPTS = ("requests.js", "lists.js", "controls.js", "start.js")
 _STATIC = {
-    "covey.css": ("text/css", (_REPORT_FOLDER / "page.css").read_bytes() + (_STATIC_FOLDER / "covey.css").read_bytes()),
-    "live.js": ("text/javascript", (_STATIC_FOLDER / "live.js").read_bytes()),
+    "covey.css": ("text/css", style_sheet() + (_STATIC_FOLDER / "server.css").read_bytes()),
+    "covey.js": ("text/javascript", script((_STATIC_FOLDER / name).read_bytes() for name in _SCRIPTS)),
 }
 
 
 @get("/static/{name:str}")
-async def static(name: FromPath[Literal["covey.css", "live.js"]]) -> Response[bytes]:
+async def static(request: ServerRequest, name: FromPath[Literal["covey.css", "covey.js"]]) -> Response[bytes]:
+    """Gives a file that a browser may keep, but must check, since the scripts have to match the server."""
     media_type, content = _STATIC[name]
-    return Response(content, media_type=media_type, headers={"cache-control": "max-age=600"})
+    headers = {"cache-control": "no-cache", "etag": f'"{zlib.crc32(content):08x}"'}
+    if request.headers.get("if-none-match") == headers["etag"]:
+        return Response(b"", status_code=304, headers=headers)
+    return Response(content, media_type=media_type, headers=headers)

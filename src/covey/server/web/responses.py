@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import IO, Any
+from urllib.parse import quote
 
 import jinja2
 from litestar import Request, Response
@@ -17,16 +18,14 @@ from litestar.exceptions import HTTPException
 from litestar.response import Stream
 
 from covey.model.errors import CoveyError, InputError
-from covey.model.ids import readable_id
-from covey.model.text import count, duration, escape_surrogates, size
-from covey.model.verdict import SEVERITY, Verdict
+from covey.model.text import escape_surrogates
 from covey.protocol import http, journal
 from covey.reports.text import printable
 from covey.server.accounts import User
 from covey.server.errors import INTERNAL_ERROR, NotFound, NotUploaded
 from covey.server.index import RunEntry
 from covey.server.operations import ServerOperations
-from covey.server.stored import content_of
+from covey.server.stored import REPORT_FORMATS, ReportKind, content_of
 
 COOKIE = "covey"
 OCTETS = "application/octet-stream"
@@ -51,22 +50,6 @@ def page(request: _AnyRequest, name: str, status: int = 200, /, **values: object
     return Response(text, status_code=status, media_type="text/html")
 
 
-def _verdict_style(verdict: str) -> str:
-    if Verdict(verdict).red:
-        return "is-red"
-    return "is-pass" if verdict == "pass" else "is-mild"
-
-
-def _outcome(summary: http.RunSummaryInfo) -> tuple[str, str]:
-    """Returns the word and the style of a run's badge."""
-    is_red = any(verdict.red and number for verdict, number in summary.counts.items())
-    if summary.state == "running":
-        return "paused" if summary.paused else "running", "is-red" if is_red else "is-mild"
-    if summary.state == "finished":
-        return ("failed", "is-red") if is_red else ("passed", "is-pass")
-    return summary.state, "is-red"
-
-
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("covey.server.web"),
     autoescape=True,
@@ -75,25 +58,17 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {
-    "duration": duration,
-    "size": size,
-    "counted": count,
-    "printable": printable,
-    "readable": lambda id: printable(readable_id(id)),
-    "style": _verdict_style,
-    "outcome": _outcome,
-    "thousands": "{:,}".format,
-    "local_time": lambda seconds: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds)),
-    "by_severity": lambda counts: sorted(counts.items(), key=lambda item: SEVERITY[item[0]]),
-}
+
+
+def wants_json(request: _AnyRequest) -> bool:
+    return not is_page(request.scope["path"]) or request.headers.get("accept") == "application/json"
 
 
 def error_response(request: _AnyRequest, error: Exception) -> Response[Any]:
-    """Turns what a route has raised into its answer: JSON for the API, and a page for a browser."""
+    """Turns what a route has raised into its answer: JSON for the API and for scripts, and a page for a browser."""
     status, text = _status_and_text(error)
     text = escape_surrogates(text)
-    if is_page(request.scope["path"]):
+    if not wants_json(request):
         response: Response[Any] = page(request, "problem.html", status, text=text)
     else:
         missing = error.digests if isinstance(error, NotUploaded) else []
@@ -137,12 +112,20 @@ def file_response(file: IO[bytes], media_type: str, headers: dict[str, str]) -> 
 
 def attachment(content: bytes | IO[bytes], name: str) -> Response[Any]:
     """Returns a response that a browser saves and never shows, since tasks have made its bytes."""
-    name = re.sub(r"[^\w.+=-]", "_", name, flags=re.ASCII)[-100:]
+    name = printable(name)[-100:]
+    plain = re.sub(r"[^\w.+=-]", "_", name, flags=re.ASCII)
     headers = {"content-security-policy": "default-src 'none'; sandbox"}
-    headers["content-disposition"] = f'attachment; filename="{name}"'
+    headers["content-disposition"] = f'attachment; filename="{plain}"'
+    if plain != name:
+        headers["content-disposition"] += f"; filename*=UTF-8''{quote(name, safe='')}"
     if isinstance(content, bytes):
         return Response(content, media_type=OCTETS, headers=headers)
     return file_response(content, OCTETS, headers)
+
+
+async def report_attachment(operations: ServerOperations, entry: RunEntry, kind: ReportKind, url: str) -> Response[Any]:
+    path = await operations.reports.path(entry, kind, url)
+    return attachment(open(path, "rb"), f"run-{entry.number}.{REPORT_FORMATS[kind][1]}")
 
 
 async def content_attachment(operations: ServerOperations, entry: RunEntry, digest: str, name: str) -> Response[Any]:
