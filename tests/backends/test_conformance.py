@@ -8,7 +8,7 @@ import time
 
 import psutil
 import pytest
-from support import mpiexec, require, require_modules, wait_until
+from support import mpiexec, require, require_isolation, require_modules, wait_until
 from support.clusters import Cluster
 from support.hosts import this_machine
 from support.runners import use_this_python, verdicts
@@ -99,6 +99,23 @@ def test_a_suite_of_every_kind_of_task_gives_the_same_results(anywhere):
     assert anywhere.stdout("bytes") == b"a\0\xff"
     assert anywhere.covey("accept", "-k", "new").status == 0
     assert (anywhere / "expected/none").read_text() == f"{anywhere.folder}\n"
+
+
+def test_an_isolated_task_has_its_own_folders_and_no_others(anywhere):
+    require_isolation()
+    anywhere.write("data", "in\n")
+    outcome = anywhere.suite("""
+        defaults.isolate = true
+        setup.env.run = "echo set >{setup.env}/up"
+        [tasks]
+        first = { run = "cat data {setup.env}/up >{out}/a; touch {checkpoint}/a {shared}/a /tmp/a; echo n 1 >$COVEY_METRICS", inputs = "data" }
+        second.run = "cat {needs.first}/a; test ! -e /tmp/a"
+        outside.run = "touch $LOG"
+        large = { run = "head -c 90000000 /dev/zero >/tmp/a; sleep 30", memory = "30M" }
+    """).run()
+    assert outcome.verdicts == {"first": "pass", "second": "pass", "outside": "fail", "large": "fail"}
+    assert outcome.entries["large"]["reason"] == "exceeded its `memory` of 30 MiB"
+    assert (anywhere.stdout("second"), outcome.entries["first"]["metrics"]) == (b"in\nset\n", {"n": 1})
 
 
 @slow

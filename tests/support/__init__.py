@@ -24,6 +24,7 @@ import psutil
 import pytest
 
 from covey.suite.schema import suite_schema
+from covey.system import sandbox
 from covey.system.seccomp import why_unavailable
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -321,6 +322,11 @@ class Terminal:
 def require_observation():
     if why := why_unavailable():
         missing(f"a system on which covey can observe: {why}")
+
+
+def require_isolation():
+    if why := sandbox.why_unavailable():
+        missing(f"a system on which covey can isolate: {why}")
 
 
 def cache_line(project, id):

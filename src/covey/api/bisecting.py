@@ -21,7 +21,7 @@ from covey.culprit.trials import Trials
 from covey.culprit.worktrees import Worktree, worktrees
 from covey.model.errors import InputError, RunError, suggest
 from covey.model.ids import ids_meant, readable_id, split_id, with_sorted_axes
-from covey.model.request import CACHE_BY_DEFAULT, Selection
+from covey.model.request import CACHE_BY_DEFAULT, ISOLATE, Selection
 from covey.model.text import count, escape_surrogates, join_truncated, to_text
 from covey.model.verdict import NOT_RUN, Verdict
 from covey.scheduler.messages import StopRequested
@@ -93,6 +93,7 @@ def bisect(
     forced = request_of(targets.run).forced if targets.run else {}
     given["timeout"] = timeout or forced.get("timeout")
     given["cache_all"] = CACHE_BY_DEFAULT in forced
+    given["isolate"] = ISOLATE in forced
 
     checkout = _checkout_of(loaded)
     bad = _commit(checkout, bad, "--bad")

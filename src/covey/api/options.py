@@ -23,7 +23,7 @@ from covey.backends.spec import BackendOptions
 from covey.coordinator.resume import request_for_failed, request_to_resume
 from covey.coordinator.revision import revision_of
 from covey.model.errors import InputError
-from covey.model.request import CACHE_BY_DEFAULT, RunOptions, RunRequest, SuiteSource
+from covey.model.request import CACHE_BY_DEFAULT, ISOLATE, RunOptions, RunRequest, SuiteSource
 from covey.model.task import Labels
 from covey.model.text import escape_surrogates, to_bytes
 from covey.model.worker import WorkerConfig, parse_labels, wanted_labels
@@ -53,6 +53,7 @@ class RunArguments(TypedDict, total=False):
     max_failures: int | None
     timeout: float | str | None
     retries: int | None
+    isolate: bool
     only: Words | Mapping[str, object]
     wait: float | str | None
     interface: str | None
@@ -129,6 +130,8 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
     forced = parse_fields(overrides, _FlagPlace(), PlaceholderScope(()))
     if given.get("cache_all") or options.verify_cache:
         forced[CACHE_BY_DEFAULT] = 1
+    if given.get("isolate"):
+        forced[ISOLATE] = 1
     if options.verify_cache and (not options.cache or given.get("repeat")):
         raise InputError("--verify-cache has no hits to verify with --no-cache or --repeat; leave one of them out")
     loaded = suite if isinstance(suite, Suite | None) else load(suite)

@@ -77,6 +77,7 @@ def run(
     sample: int | None = None,
     seed: int | None = None,
     run: RunName | None = None,
+    isolate: bool = False,
 ) -> Run:
     """Runs the selected tasks, and returns once all have ended and none of their processes is left.
 

@@ -69,6 +69,8 @@ def backend_factory(
     """Yields the factory for a plan, with its transport connected. Without a plan, it takes all that workers have."""
     if plan and plan.has_devices_or_gangs:
         config = replace(config, devices=plan.devices, device_keys=plan.device_keys())
+    if plan and plan.isolates:
+        config = replace(config, isolates=True)
     if plan and spec.is_local and not ship:
         with explain_thread_failure():
             yield _local_factory(config, plan)

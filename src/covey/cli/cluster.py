@@ -100,6 +100,7 @@ def worker_command(
     config = worker_config(**resources)
     seconds = scalars.seconds(wait, Place("--wait"))
     config.name = name
+    config.secrets = [os.fsencode(os.path.abspath(join_file))]
     config.labels = parse_labels(labels, "--label")
     config.slots = host.slots_of(config)
     config.folder = None if folder is None else os.fsencode(os.path.abspath(folder))

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 @click.option("--max-failures", type=int, metavar="N", help="Stop after N red tasks.")
 @click.option("--timeout", metavar="TIME", help="The limit for every task, such as 90s or 5m.")
 @click.option("--retries", type=int, metavar="N", help="Further attempts after fail or timeout.")
+@click.option("--isolate", is_flag=True, help="Give every task `isolate = true`.")
 @options.resources
 @options.cluster
 @options.batch

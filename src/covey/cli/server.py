@@ -49,6 +49,7 @@ def _limit_option(name: str, default: int, help: str) -> Callable[[options.Funct
 @options.resources
 @click.option("--devices", metavar="FILE", help="A file with the [devices] of this host. [default: $COVEY_DEVICES]")
 @click.option("--trust-users", is_flag=True, help="Let all users run on local slots, where they can read the state.")
+@click.option("--isolate", is_flag=True, help="Run every task in a sandbox that shows it nothing of other users.")
 @click.option("--destinations", metavar="FILE", help="A TOML file that names the Apprise URLs which runs may notify.")
 @click.option("--max-upload", default="2G", show_default=True, metavar="SIZE", help="Of one run's files.")
 @_limit_option("--max-tasks", _LIMITS.tasks, "Of one run.")
@@ -60,7 +61,7 @@ def _limit_option(name: str, default: int, help: str) -> Callable[[options.Funct
 def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int:
     """Keep a team's runs, divide the workers among them, and show both in a browser, until it is stopped.
 
-    Whoever may submit a run can do all that the workers' account can.
+    Without --isolate, whoever may submit a run can do all that the workers' account can.
 
     \b
     Example:
@@ -79,6 +80,9 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
     retention = RetentionPolicy(
         given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), store_limits()
     )
+    workers_config.is_confined = given["isolate"]
+    secrets = (state, on, given["tls_cert"], given["tls_key"], given["destinations"])
+    workers_config.secrets = [os.fsencode(os.path.abspath(path)) for path in secrets if path]
     workers = ServerWorkers(_set_up_workers(on, workers_config, state, devices), workers_config)
     config = ServerConfig(workers, given["trust_users"], limits, retention)
     if given["quota"] is not None:

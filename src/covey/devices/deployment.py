@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from covey.devices.lifecycle import DeviceLifecycle
 from covey.devices.shell import SHARED, DeviceShell
+from covey.files.inputs import is_within
 from covey.files.manifest import CannotShip, ManifestBuilder, add_folders, relocation
 from covey.model.attempt import WORKSPACE, FileEntry
 from covey.model.command import Quoting, Script, map_words
@@ -16,6 +17,7 @@ from covey.model.errors import RunError
 from covey.model.task import GATHER, NEEDS_PREFIX, Task
 from covey.model.text import to_bytes, to_text
 from covey.protocol.device import DeviceLaunch
+from covey.protocol.slot import SlotConfig
 from covey.system import processes
 from covey.system.host import command_argv
 
@@ -31,10 +33,24 @@ def text_env(env: dict[bytes, bytes]) -> dict[str, str]:
     return {to_text(name): to_text(value) for name, value in env.items()}
 
 
+def check_own_files(paths: list[bytes], folders: dict[str, bytes], config: SlotConfig) -> None:
+    """Raises RunError if a confined command would have a file go to or from its device that is not its own."""
+    if not config.is_confined:
+        return
+    names = (WORKSPACE, "scratch", "out", NEEDS_PREFIX, f"{GATHER}.")
+    own = [os.path.realpath(path) for name, path in folders.items() if name.startswith(names)]
+    # A service can give any value to a name that looks like one of those.
+    own = [path for path in own if path.startswith((config.scratch_prefix, config.work + b"/"))]
+    for path in paths:
+        if not any(is_within(path, folder) and is_within(os.path.realpath(path), folder) for folder in own):
+            raise RunError("it names a file for its device that is outside its sandbox")
+
+
 class DeviceDeployer:
     """The deployment of commands to one area of a device, in which one runs at a time."""
 
-    def __init__(self, lifecycle: DeviceLifecycle, area: str, manifests: ManifestBuilder) -> None:
+    def __init__(self, lifecycle: DeviceLifecycle, area: str, manifests: ManifestBuilder, config: SlotConfig) -> None:
+        self._config = config
         self._lifecycle = lifecycle
         self._area = area
         self._manifests = manifests
@@ -97,6 +113,9 @@ class DeviceDeployer:
             listed, roots = self._manifests.build(task, [folders.get(WORKSPACE, root), *empty], inputs)
         except CannotShip as error:
             raise RunError(str(error)) from None
+        moved = [file.path for file in listed if not stat.S_ISDIR(file.mode)] + ([results] if results else [])
+        moved += [shell.sources[file.digest] for file in listed if file.digest]
+        check_own_files(moved, folders, self._config)
         files = {file.path: file for file in listed if file.path != results or stat.S_ISDIR(file.mode)}
         for path in (*written, *([folders["shared"]] if "shared" in folders else [])):
             add_folders(path, files)

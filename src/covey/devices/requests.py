@@ -36,7 +36,7 @@ class RequestHandler:
         self._on_unhealthy = on_unhealthy
         manifests = ManifestBuilder(lifecycle.shell.sources if lifecycle and lifecycle.shell else {})
         self.services = ServiceManager(config, mark, lifecycle, manifests)
-        self._deployer = DeviceDeployer(lifecycle, "task", manifests) if lifecycle else None
+        self._deployer = DeviceDeployer(lifecycle, "task", manifests, config) if lifecycle else None
         self.device_lock = threading.Lock() if lifecycle else contextlib.nullcontext()  # for all that is done to it
         self.unavailable = ""  # why the device is not to be used just now
         self.health_problem = ""  # what its health check said, if that is why

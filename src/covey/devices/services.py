@@ -10,12 +10,12 @@ import threading
 import time
 import tty
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.devices.deployment import DeviceDeployer, host_launch, text_env
+from covey.devices.deployment import DeviceDeployer, check_own_files, host_launch, text_env
 from covey.devices.lifecycle import DeviceLifecycle
 from covey.devices.programs import record_process, sleep, uninterrupted
 from covey.files.copies import ShippedFiles
@@ -32,6 +32,7 @@ from covey.system.fs import make_folder, remove_tree
 from covey.system.host import command_argv
 from covey.system.limits import start_failure_cause, start_thread
 from covey.system.processes import end_marked, new_mark
+from covey.system.sandbox import Sandbox, system_alone
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]|\r+$")
 _MAX_LINE_BYTES = 8192
@@ -43,7 +44,9 @@ _QUIET_SECONDS = 0.3
 class ServiceProcess:
     """A running service, whose output a thread reads. That is a terminal, or the service would buffer it."""
 
-    def __init__(self, service: Service, argv: list[bytes], env: dict[bytes, bytes], cwd: bytes) -> None:
+    def __init__(
+        self, service: Service, argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, sandbox: Sandbox | None
+    ) -> None:
         self.service = service
         self.values = dict[str, bytes]()
         self.crash = ""
@@ -56,11 +59,25 @@ class ServiceProcess:
         self._mark = new_mark()
         self._lock = threading.Lock()
         ours, theirs = os.openpty()
+        passed = []
         try:
             tty.setraw(theirs, termios.TCSANOW)
             env = {**env, self._mark.encode(): b"1"}
+            if sandbox:
+                launch = sandbox.launch(argv, env, cwd)
+                passed.append(launch.options)
+                argv = launch.argv
+                env = launch.environment
+                cwd = b"/"
             self._process = subprocess.Popen(
-                argv, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, env=env, cwd=cwd, start_new_session=True
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=theirs,
+                stderr=theirs,
+                env=env,
+                cwd=cwd,
+                pass_fds=passed,
+                start_new_session=True,
             )
         except OSError as error:
             os.close(ours)
@@ -70,7 +87,8 @@ class ServiceProcess:
                 )
             ) from None
         finally:
-            os.close(theirs)
+            for fd in (theirs, *passed):
+                os.close(fd)
         self.pid: int = self._process.pid
         try:
             self._reader = start_thread(self._read, ours)
@@ -255,10 +273,13 @@ class ServiceManager:
             raise RunError(f"it names {{{error.args[0]}}}, which the device does not have") from None
         except OSError as error:
             raise RunError(f"cannot make its folders: {error.strerror}") from None
+        sandbox = _sandbox_with(folders.values(), config) if config.is_confined else None
         if self._lifecycle and service.on_device:
             command = self._on_device(service, self._lifecycle, request.root, folders, stack)
+            if self._lifecycle.shell or service.bundle:  # the host runs only the driver's own command
+                sandbox = None
         environment = {**config.environment, **command.env, self._mark.encode(): b"1"}
-        process = ServiceProcess(service, command_argv(command, environment), environment, command.cwd)
+        process = ServiceProcess(service, command_argv(command, environment), environment, command.cwd, sandbox)
         stack.callback(process.stop)
         record_process(self._mark, process.pid)
         return process
@@ -275,13 +296,14 @@ class ServiceManager:
         command = service.command
         driver = lifecycle.driver
         if not service.bundle:
-            deployer = DeviceDeployer(lifecycle, f"s{next(self._areas)}x", self._manifests)
+            deployer = DeviceDeployer(lifecycle, f"s{next(self._areas)}x", self._manifests, self._config)
             stack.callback(deployer.collect, has_ended=False, wants_files=False)
             task = Task(
                 service.name, replace(command, merged=True), JudgeSpec(), grace=service.grace, inputs=service.inputs
             )
             launch = deployer.deploy(task, root, folders)
             return Command(b"/" if launch.prefix else command.cwd, launch.argv, env=launch.env)
+        check_own_files([service.bundle], folders, self._config)
         bundle = to_text(service.bundle)
         if not os.path.exists(bundle):
             raise RunError(f"there is no bundle {bundle}")
@@ -292,6 +314,13 @@ class ServiceManager:
         driver.install(bundle)
         launch = host_launch(*driver.launch_app(id, [*map(to_text, command.argv)], text_env(command.env)))
         return Command(command.cwd, launch.argv, env=launch.env)
+
+
+def _sandbox_with(folders: Iterable[bytes], config: SlotConfig) -> Sandbox:
+    sandbox = Sandbox(system_alone(config.hidden_paths()), has_network=True, is_confined=True)
+    for folder in folders:
+        sandbox.add_writable(folder)
+    return sandbox
 
 
 def _uninstall(lifecycle: DeviceLifecycle, id: str) -> None:

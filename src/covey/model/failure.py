@@ -17,6 +17,7 @@ UNREADABLE_RESULTS = "unreadable results"
 BAD_METRIC = "a bad metric"
 FAILED_TEST = "a failed test"
 SHARED_FAILURE = "a failure of tests together"
+EXCEEDED_MEMORY = "exceeded memory"  # a crash
 MATCHES_NO_CHILD = "matches no task, child or test"  # a part of a reason, and no kind
 
 _PLAIN = (

@@ -11,6 +11,8 @@ from covey.model.text import escape_surrogates, to_text
 
 CACHE_BY_DEFAULT = "cache_by_default"
 """The entry of a request's `forced` for --cache. Unlike the others, it yields to the suite's own `cache`."""
+ISOLATE = "isolate"
+"""The entry of `forced` for --isolate."""
 SHARD_IN_SCOPE = re.compile(r"(?:^| )--shard ([0-9]{1,9})/([0-9]{1,9})")
 REPEAT_IN_SCOPE = re.compile(r"(?:^| )--repeat ([0-9]{1,9})(?= --failed |$)")
 

@@ -137,11 +137,14 @@ class Task(Struct, omit_defaults=True):
     """Whether each word of its command that is a plain file counts among its `inputs`, as for a set-up."""
     quarantine: str = ""
     """The reason why its failure does not fail the run."""
+    isolate: bool = False
+    network: bool = False
+    """With `isolate`: whether it has the host's network."""
 
     def essence(self) -> "Task":
         """Returns a copy without its limits and its use of the cache, on which a pass does not depend."""
         timeout = self.timeout if self.judging.xfail else None  # a timeout may be the known failure
-        demand = replace(self.demand, memory=0) if self.demand.memory else self.demand
+        demand = replace(self.demand, memory=0) if self.demand.memory and not self.isolate else self.demand
         return replace(
             self,
             timeout=timeout,

@@ -195,6 +195,12 @@ class WorkerConfig(Struct, kw_only=True):
     reached_at: str = ""
     """Its own address in the connection that has started it, if it knows that."""
     is_batch_job: bool = False
+    isolates: bool = False
+    """Whether the run is known to have isolated tasks."""
+    is_confined: bool = False
+    """Whether all that the run starts is isolated, and sees only the system's files and its own."""
+    secrets: list[bytes] = []
+    """Paths that a confined run must not see, even within the system's folders."""
 
     def with_defaults(self, run: WorkerConfig) -> WorkerConfig:
         """Fills in this worker's settings from a run's. A run may lower the slots, but not raise them."""
@@ -212,6 +218,8 @@ class WorkerConfig(Struct, kw_only=True):
             devices=run.devices + self.devices,
             reached_at=self.reached_at,
             is_batch_job=self.is_batch_job,
+            is_confined=self.is_confined or run.is_confined,
+            secrets=run.secrets + self.secrets,
         )
 
 

@@ -19,6 +19,7 @@ _FOLLOW = 0x400
 _RENAME_EXCHANGE = 2
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SYSTEM_FOLDERS = (b"/usr", b"/lib", b"/etc/", b"/opt/", b"/bin/", b"/sbin/")  # which seldom change amid a task
+_EXECVE = code_of("execve")
 _MAX_INTERPRETERS = 5
 _MAX_ADDRESS = 128
 _MMSGHDR_BYTES = 64
@@ -42,6 +43,19 @@ class CallDecoder:
         self.sockets = SocketTracker(paths, lambda pid, path: self._absolute(pid, _CWD, path))
         self.uses_seccomp = False
         self._memory = MemoryReader()
+        self._programs_to_skip = -1  # negative once calls count
+
+    def skip_until_program(self, number: int) -> None:
+        """Ignores the calls of a new process until it runs its program with this number, counted from 0."""
+        self._programs_to_skip = number or -1
+
+    def handler(self) -> Callable[[Call], None]:
+        return self.on_call if self._programs_to_skip < 0 else self._on_early_call
+
+    def _on_early_call(self, call: Call) -> None:
+        self._programs_to_skip -= call[2] == _EXECVE
+        if self._programs_to_skip < 0:
+            self.on_call(call)
 
     def on_call(self, call: Call) -> None:
         """Notes a call that a process is about to make."""
@@ -145,9 +159,9 @@ class CallDecoder:
         real, status = self.paths.resolve(pid, path, follows=True)
         if not (status and stat.S_ISREG(status.st_mode)) or depth > _MAX_INTERPRETERS:
             return
-        if is_privileged(pid, real, status):
+        if not self.paths.sandbox and is_privileged(pid, real, status):  # a sandbox grants no rights anyway
             self._on_disturbed(pid, f"it calls {to_text(real)}, which changes its rights")
-        for interpreter in interpreters_of(real, stamp_of(status)):
+        for interpreter in interpreters_of(self.paths.on_host(real), stamp_of(status)):
             self.execute(pid, self._absolute(pid, _CWD, interpreter), depth + 1)
 
     def rename(self, pid: int, old: bytes, new: bytes, flags: int = 0) -> None:

@@ -7,7 +7,7 @@ import select
 import signal
 import time
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from covey.files.digests import DigestCache
 from covey.files.inputs import Uncacheable
@@ -23,6 +23,9 @@ from covey.observing.report import ReadReporter
 from covey.system.processes import send_signal
 from covey.system.seccomp import Listener
 from covey.system.signals import IGNORED_BY_PYTHON
+
+if TYPE_CHECKING:
+    from covey.system.sandbox import Sandbox
 
 _CALLS_PER_TURN = 1000  # after which the slot looks at its clock again
 _NOTABLE_SHARE = 0.05  # of a task's time
@@ -82,6 +85,9 @@ class Observer:
     def _reporter(self) -> ReadReporter:
         return ReadReporter(self._paths, self._places, self._digests, _sent_read_sets)
 
+    def use_sandbox(self, sandbox: "Sandbox") -> None:
+        self._paths.sandbox = sandbox
+
     def note_lookup(self, path: bytes) -> None:
         """Notes a path that the slot itself has looked for on the task's behalf."""
         self._paths.look(os.getpid(), path, Look.PRESENCE)
@@ -95,10 +101,19 @@ class Observer:
                 return
 
     def spawn(
-        self, program: bytes, argv: list[bytes], environment: Mapping[bytes, bytes], streams: Mapping[int, int]
+        self,
+        program: bytes,
+        argv: list[bytes],
+        environment: Mapping[bytes, bytes],
+        streams: Mapping[int, int],
+        programs_before: int,
     ) -> int:
-        """Starts a process in a new session, with these descriptors as its standard ones. Raises OSError."""
+        """Starts a process in a new session, with these descriptors as its standard ones. Raises OSError.
+
+        Its first `programs_before` programs only make a sandbox, so their calls do not count.
+        """
         self.close()
+        self._decoder.skip_until_program(programs_before)
         try:
             launcher = _launcher()
         except RuntimeError:
@@ -154,7 +169,7 @@ class Observer:
         assert self._listener
         started = time.thread_time()
         self._decoder.begin_turn()
-        self._listener.serve(self._decoder.on_call, poller, _CALLS_PER_TURN)
+        self._listener.serve(self._decoder.handler(), poller, _CALLS_PER_TURN)
         self._decoder.end_turn()
         self._serving_seconds += time.thread_time() - started
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import stat
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -13,6 +14,9 @@ from covey.files.states import IGNORED_PATH, UNREADABLE, content_state, presence
 from covey.model.text import to_text
 from covey.observing.places import Places
 from covey.system.walk import LOCAL_FILES, NOT_THERE, FolderEntry
+
+if TYPE_CHECKING:
+    from covey.system.sandbox import Sandbox
 
 _MAX_LINKS = 40
 _CLOCK_TICK_NS = 10_000_000
@@ -86,6 +90,18 @@ class PathTracker:
         self._seen: set[tuple[bytes, Look, bool]] = set()
         self._unreadable: set[bytes] = set()
         self._pid = 0  # of the current call
+        self.sandbox: Sandbox | None = None
+
+    def on_host(self, path: bytes) -> bytes:
+        """Returns the path by which covey reaches a file that the current call means by one without links."""
+        process = b"/proc/%d" % self._pid
+        if not self._is_sandboxes(path) or path == b"/" or (path + b"/").startswith(process + b"/"):
+            return path
+        return process + b"/root" + path
+
+    def _is_sandboxes(self, path: bytes) -> bool:
+        """Says whether a path is not the host's. What is there then is the task's own, or the same in every run."""
+        return self.sandbox is not None and not self.sandbox.shows(path)
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -122,6 +138,8 @@ class PathTracker:
                 self.refuse_as_changed(folder)
 
     def list_folder(self, path: bytes) -> None:
+        if self._is_sandboxes(path):
+            return
         if path in (b"/proc", b"/sys", b"/dev"):
             self.refuse(f"it listed {to_text(path)}")
             return
@@ -195,7 +213,7 @@ class PathTracker:
         self, source: bytes, status: os.stat_result | None, target: bytes, replaced: os.stat_result | None
     ) -> None:
         self._note_look(source, status, Look.CONTENT)
-        if not status:
+        if not status or self._is_sandboxes(source):
             return
         if stat.S_ISDIR(status.st_mode):
             self.list_folder(source)
@@ -226,7 +244,7 @@ class PathTracker:
             if not (follows and status and stat.S_ISLNK(status.st_mode)):
                 return path, status
             self._note_look(path, status, Look.PRESENCE)
-            path = os.path.join(real_folder + b"/", os.readlink(path))
+            path = os.path.join(real_folder + b"/", os.readlink(self.on_host(path)))
         return path, None
 
     def content_of(self, use: FileUse) -> bytes:
@@ -256,7 +274,7 @@ class PathTracker:
 
     def status_of(self, path: bytes) -> os.stat_result | None:
         try:
-            return os.lstat(path)
+            return os.lstat(self.on_host(path) if self.sandbox else path)
         except OSError as error:
             if error.errno not in NOT_THERE:
                 self._unreadable.add(path)
@@ -268,7 +286,7 @@ class PathTracker:
             if not use.write:
                 self.check_unchanged(use, status)
             return use
-        if self._is_private(path) or IGNORED_PATH.search(path):
+        if self._is_private(path) or IGNORED_PATH.search(path) or self._is_sandboxes(path):
             return None
         if path.startswith(_SYSTEM) and (path.startswith(b"/proc/") or _HARMLESS.fullmatch(path)):
             return None
@@ -314,6 +332,9 @@ class PathTracker:
                 self.content_of(use)
 
     def _note_write(self, path: bytes, status: os.stat_result | None, write: Write) -> FileUse | None:
+        if self.sandbox and not self.sandbox.may_write(path):  # it will fail, so the file stays the host's
+            self._note_look(path, status, Look.PRESENCE)
+            return None
         use = self._use_of(path, status)
         if not use:
             return None

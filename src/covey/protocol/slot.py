@@ -33,6 +33,13 @@ class SlotConfig(Struct, kw_only=True):
     slot: int = 0
     mirror: bytes = b""  # the folder whose `mirrored` subfolders are mounted at their original paths
     mirrored: list[bytes] = []
+    root: bytes = b""  # the suite's folder
+    is_confined: bool = False  # see WorkerConfig, as for the next
+    secrets: list[bytes] = []
+
+    def hidden_paths(self) -> tuple[bytes, ...]:
+        """Returns what a confined process must not see, but for its own folders in there."""
+        return *self.secrets, self.store, self.spool, self.scratch_prefix.rpartition(b"/")[0]
 
 
 class DaemonAddresses(Struct, array_like=True):

@@ -8,7 +8,7 @@ import shlex
 from covey.model.command import SHELL, Command, Script, late_mark, quote, readable_script, shell_variable
 from covey.model.device import NO_DEVICE
 from covey.model.ids import root_id, without_repeat
-from covey.model.request import CACHE_BY_DEFAULT, RunRequest
+from covey.model.request import CACHE_BY_DEFAULT, ISOLATE, RunRequest
 from covey.model.result import Result, ResultOrigin, TaskRecord, origin_of, record_of
 from covey.model.task import CHECKPOINT, NEEDS_PREFIX, Task
 from covey.model.text import to_bytes, to_text
@@ -38,7 +38,8 @@ def reproduce_line(result: Result) -> str:
         return printable(record.attempts[-1].reproduce)
     is_listing = record.task.runner and not (record.task.test and record.task.test.outcome is None)
     task = record.task
-    if task.demand.device or task.services or task.gang or task.command.gathers or is_listing:  # it takes covey
+    takes_covey = task.demand.device or task.services or task.gang or task.command.gathers or task.isolate
+    if takes_covey or is_listing:
         steps = _through_covey(without_repeat(record.id if record.task.test else root_id(record.id)), origin)
     else:
         steps = _by_hand(record, record.task, origin)
@@ -75,7 +76,9 @@ def _selection_options(request: RunRequest) -> list[str]:
     for axis, values in request.selection.values.items():
         words += ["-s", f"{axis}=" + ",".join(value.replace(",", "\\,") for value in values)]
     for name, value in request.forced.items():
-        if value is not None and name != CACHE_BY_DEFAULT:
+        if name == ISOLATE:
+            words.append("--isolate")
+        elif value is not None and name != CACHE_BY_DEFAULT:
             words += [f"--{name}", str(value)]
     return words
 

@@ -60,12 +60,13 @@ class CargoRunner(BatchRunner):
         targets = {} if b"--doc" in self._cargo_args else self._build()
         log = self.host.folder() + b"/started.jsonl"
         programs = self.host.folder() + b"/programs.json"
-        with open(log, "w"), open(programs, "w", encoding="utf-8") as file:
+        opener = self.host.opener
+        with open(log, "w", opener=opener), open(programs, "w", encoding="utf-8", opener=opener) as file:
             json.dump([*targets], file)
         recorder = json.dumps([sys.executable, "-ISc", _RECORDER, to_text(programs), to_text(log)])
         listing = [*self._cargo, b"--config", to_bytes(f"target.'cfg(all())'.runner={recorder}"), *self._cargo_args]
         doctests = self._names([*listing, b"--", *self._test_args], self._folder)
-        with open(log, encoding="utf-8") as file:
+        with open(log, encoding="utf-8", opener=opener) as file:
             started = [json.loads(line) for line in file]
         if len(started) != len(targets):
             raise RunnerError("covey cannot honour the `runner` that cargo is configured with; leave it out")
@@ -94,7 +95,7 @@ class CargoRunner(BatchRunner):
         scope = package if kind == "lib" else f"{package}/{kind}/{target}"
         chosen = ["--lib"] if kind == "lib" else [f"--{kind}", target]
         reproduce = [*self._cargo, self._manifest, *self._build_options(), *map(to_bytes, chosen)]
-        if not _has_harness(message["manifest_path"], kind, target):
+        if not _has_harness(self.host, message["manifest_path"], kind, target):
             process.argv += self._test_args
             yield FoundTest(target, reproduce, process, {"whole": True}, scope=f"{package}/{kind}")
             return
@@ -191,9 +192,9 @@ def _outcome(verdict: Verdict, output: bytes) -> Outcome:
     return Outcome(verdict, " ".join(to_text(panic[panic.lastindex or 0]).split()) if panic else "failed", output)
 
 
-def _has_harness(manifest: str, kind: str, name: str) -> bool:
+def _has_harness(host: Host, manifest: str, kind: str, name: str) -> bool:
     """Says whether a target uses Rust's own test harness, which cargo's messages do not tell."""
-    with open(manifest, "rb") as file:
+    with open(manifest, "rb", opener=host.opener) as file:
         declared = tomllib.load(file).get(kind, [])
     tables = [declared] if isinstance(declared, dict) else [each for each in declared if each.get("name") == name]
     return all(table.get("harness", True) for table in tables)

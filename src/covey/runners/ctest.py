@@ -108,7 +108,8 @@ class CTestRunner(Runner):
                 raise RunnerError(f"covey cannot honour {found[1]} in {label}/{file}; use a fixture or RESOURCE_LOCK")
 
     def _read(self, file: str) -> str:
-        with contextlib.suppress(FileNotFoundError), open(self._build + b"/" + file.encode(), "rb") as opened:
+        path = self._build + b"/" + file.encode()
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", opener=self.host.opener) as opened:
             return to_text(opened.read())
         return ""
 

@@ -110,7 +110,7 @@ class GoogleTestRunner(BatchRunner):
     def _read_report(self) -> dict[str, dict[str, Any]] | None:
         """Returns the report's tests by name, or None if there is no whole report."""
         try:
-            with open(self._report, encoding="utf-8", errors="replace") as file:
+            with open(self._report, encoding="utf-8", errors="replace", opener=self.host.opener) as file:
                 suites = json.load(file, strict=False)["testsuites"]
         except (OSError, ValueError):
             return None

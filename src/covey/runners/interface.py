@@ -101,6 +101,9 @@ class Host(Protocol):
     def exists(self, path: bytes) -> bool:
         """Says whether a path leads somewhere, and has the cache know that the result depends on that."""
 
+    def opener(self, path: str | bytes, flags: int) -> int:
+        """Serves as the `opener` of `open`, for any file that a suite names or can change. It stays in the sandbox."""
+
     def note(self, text: str) -> None:
         """Adds a note to the current listing or test."""
 

@@ -52,7 +52,8 @@ class LitRunner(ResidentRunner):
         suite = self.host.folder() + b"/covey"
         os.makedirs(suite, exist_ok=True)
         prefix = re.search(rb"--config-prefix[= ](\w+)", b" ".join([*spec.args, env.get(b"LIT_OPTS", b"")]))
-        with open(b"%s/%s.cfg" % (suite, prefix[1] if prefix else b"lit"), "w", encoding="utf-8") as file:
+        config = b"%s/%s.cfg" % (suite, prefix[1] if prefix else b"lit")
+        with open(config, "w", encoding="utf-8", opener=self.host.opener) as file:
             file.write(_CONFIG.format(guests=os.fsdecode(GUESTS)))
         return self.host.start([*self._program(), *spec.args, *spec.paths, suite], env=env)
 

@@ -68,7 +68,10 @@ class PytestRunner(ResidentRunner):
     def held_output(self) -> bytes:
         held = b""
         for name in (b"out", b"err"):
-            with contextlib.suppress(OSError), open(self.host.folder() + b"/" + name, "rb") as file:
+            with (
+                contextlib.suppress(OSError),
+                open(self.host.folder() + b"/" + name, "rb", opener=self.host.opener) as file,
+            ):
                 file.seek(max(0, os.fstat(file.fileno()).st_size - _MAX_HELD_BYTES))
                 held += file.read()
         return held

@@ -123,7 +123,7 @@ class ResidentRunner(Runner):
         for path in (folder + b"/orders", folder + b"/replies"):
             if not os.path.exists(path):
                 os.mkfifo(path, 0o600)
-            self._fds.append(os.open(path, os.O_RDWR))
+            self._fds.append(self.host.opener(path, os.O_RDWR))
         self._process = self.launch({**self.host.environment, b"COVEY_GUEST_FOLDER": folder}, only)
         self._process.watch(self._fds[1], self._on_data)
         self._is_loading = True

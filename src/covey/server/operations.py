@@ -84,11 +84,12 @@ class ServerOperations:
             self.reports.view(entry)
 
     def why_may_not_run(self, user: User) -> str:
-        if user.is_admin or self.config.trusts_users or self.config.pool.on != "local":
+        pool = self.config.pool
+        if user.is_admin or self.config.trusts_users or pool.on != "local" or pool.config.is_confined:
             return ""
         return (
             "this server runs tasks on its own host, where they could read every user's runs, so only admins may"
-            " start any; ask an admin to serve with --on a cluster, or with --trust-users"
+            " start any; ask an admin to serve with --isolate, with --on a cluster, or with --trust-users"
         )
 
     def check_may_run(self, user: User) -> None:

@@ -39,8 +39,10 @@ from covey.system.fs import remove_tree
 
 if TYPE_CHECKING:
     from covey.observing.observer import Observer
+    from covey.system.sandbox import Sandbox
 
 _MAX_CHILDREN_BYTES = 32 << 20
+_HINT_BYTES = 1 << 14
 _JUDGING_SECONDS = 60
 _JUDGING_SECONDS_PER_MIB = 1
 
@@ -68,6 +70,7 @@ class AttemptRunner:
         self.contents: Contents = {}
         self.proxy: ProxyControl | None = None
         self.observer: Observer | None = None
+        self.sandbox: Sandbox | None = None  # once its folders are made
         self.monitor: TaskMonitor | None = None  # once its process has started
         self.copy_checkpoint: Callable[[], CheckpointCopied] | None = None
         spec = start.task.judging
@@ -93,7 +96,7 @@ class AttemptRunner:
             from covey.slot.peeking import peek
 
             metrics_file = self.config.environment[b"COVEY_METRICS"]
-            return peek(question, self.record, self.task, self.live_outputs(), metrics_file)
+            return peek(question, self.record, self.task, self.live_outputs(), metrics_file, self._open_plain_file)
         return self.copy_checkpoint() if self.copy_checkpoint else CheckpointCopied(self.config.slot, question.id)
 
     def live_outputs(self) -> tuple[OutputCapture, OutputCapture]:
@@ -116,6 +119,10 @@ class AttemptRunner:
             record.failure = finding.kind
             if self._has_ended_normally(ending.interrupted) and finding.verdict is not Verdict.CANCELLED:
                 record.exit_status = record.signal = None  # covey's signal is no part of its failure
+            if self.sandbox and record.verdict.red:
+                from covey.slot.isolation import hints
+
+                record.notes += hints(self.stdout.tail(_HINT_BYTES) + self.stderr.tail(_HINT_BYTES))
             if "out" in values:
                 self._store_files(values["out"])
             if "children" in values:
@@ -151,6 +158,12 @@ class AttemptRunner:
             self.task = self.workspace.prepare(start, self.config)
         if start.gpu_env:
             self.task.command.env |= start.gpu_env
+        if self.task.isolate or self.config.is_confined:
+            from covey.slot.isolation import sandbox_of
+
+            self.sandbox = sandbox_of(self.task, start, self.config, self.workspace)
+            if self.observer:
+                self.observer.use_sandbox(self.sandbox)
         spec = self.task.judging
         if spec.results and (place := spec.results.file):
             is_private = self.workspace.is_private(place)
@@ -187,12 +200,20 @@ class AttemptRunner:
             err_reader, err_writer = os.pipe()
             pipes[err_reader] = self.stderr
         started = self.inbox.clock()
+        sandboxed = None
         try:
-            pid = spawn(command, self.config, out_writer, err_writer, self.observer)
+            if self.sandbox:
+                from covey.slot.sandboxed import SandboxedProcess
+
+                sandboxed = SandboxedProcess(self.sandbox, self.task.demand.memory)
+            pid = spawn(command, self.config, out_writer, err_writer, self.observer, sandboxed)
             self.inbox.cancel = self.inbox.cancel or self.start.cancel
-            monitor = self.monitor = TaskMonitor(self.task, pid, pipes, self.inbox, self.proxy)
+            monitor = self.monitor = TaskMonitor(self.task, pid, pipes, self.inbox, self.proxy, sandboxed)
             record.seconds = monitor.run(started, self.start.min_seconds)
+            record.exit_status, record.signal = monitor.ending()
         finally:
+            if sandboxed:
+                sandboxed.close()
             # The writing ends stay open until now, or each pipe's end would wake the slot once more.
             for fd in {*pipes, out_writer, err_writer}:
                 os.close(fd)
@@ -200,14 +221,9 @@ class AttemptRunner:
         record.cpu_seconds = tree.cpu_seconds
         record.peak_memory = tree.peak_memory()
         record.notes = monitor.notes
-        if 0 < self.task.demand.memory < (record.peak_memory or 0):
+        if 0 < self.task.demand.memory < (record.peak_memory or 0) and not sandboxed:
             declared = size(self.task.demand.memory)
             record.notes.append(f"it took {size(record.peak_memory or 0)} of memory, but declares {declared}")
-        code = None if tree.wait_status is None else os.waitstatus_to_exitcode(tree.wait_status)
-        if code and code < 0:
-            record.signal = -code
-        else:
-            record.exit_status = code
         return ProcessExit(record.exit_status, record.signal, command.is_shell, monitor.interrupted)
 
     def _judge(self, ending: ProcessExit) -> CheckFinding:
@@ -239,7 +255,7 @@ class AttemptRunner:
         output = self.stdout.whole()
         evidence = JudgeInput(
             output=output,
-            open_file=_open_plain_file,
+            open_file=self._open_plain_file,
             label=self._label,
             folders=varying_paths(self.workspace.values),
             errors=output if command.merged else self.stderr.whole(),
@@ -253,6 +269,9 @@ class AttemptRunner:
             with self.inbox.interruptible(limit, outlasts_cancel=self.task.is_member):
                 if self._results_files:
                     evidence.results, evidence.stale_results = self._results_files.fresh_and_stale()
+                    if self.sandbox:  # even their names would tell something
+                        for path in (*evidence.results, *evidence.stale_results):
+                            self.sandbox.check(path)
                 judgement = judge(self.task.id, spec, ending, evidence)
                 if ending.interrupted:
                     self._judge_as_if_ended(judgement, evidence)
@@ -329,7 +348,7 @@ class AttemptRunner:
         if record.verdict in (Verdict.TIMEOUT, Verdict.ERROR, Verdict.CANCELLED):
             return  # the list may be half written
         try:
-            file = _open_plain_file(path)
+            file = self._open_plain_file(path)
             if not file:
                 raise OSError(0, "the task removed it")
             with file:
@@ -355,15 +374,16 @@ class AttemptRunner:
                 raise RunError(f"{self.task.id}: {reason}") from None
             self.record.set_error(reason)
 
-
-def _open_plain_file(path: bytes) -> IO[bytes] | None:
-    """Opens a file, or returns None if there is none. It refuses a FIFO or a device, which might never end."""
-    try:
-        mode = os.stat(path).st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        if os.path.islink(path):
-            raise OSError(0, "it is a link that leads nowhere", path) from None
-        return None
-    if not stat.S_ISREG(mode) and path != os.devnull.encode():
-        raise OSError(0, "it is no plain file", path)
-    return open(path, "rb")
+    def _open_plain_file(self, path: bytes) -> IO[bytes] | None:
+        """Opens a file, or returns None if there is none. It refuses a FIFO or a device, which might never end."""
+        try:
+            mode = os.stat(self.sandbox.check(path) if self.sandbox else path).st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            if os.path.islink(path):
+                raise OSError(0, "it is a link that leads nowhere", path) from None
+            return None
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        if not stat.S_ISREG(mode) and path != os.devnull.encode():
+            raise OSError(0, "it is no plain file", path)
+        return open(path, "rb", opener=self.sandbox.opener if self.sandbox else None)

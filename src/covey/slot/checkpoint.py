@@ -67,7 +67,7 @@ class CheckpointWrapper:
             runner.record.is_continued = bool(os.listdir(self._folder))
         except OSError as error:
             return f"cannot make {{checkpoint}}: {error.strerror}"
-        runner.workspace.values[CHECKPOINT] = self._folder
+        runner.workspace.values[CHECKPOINT] = runner.workspace.own(self._folder)
         return ""
 
     def _copy_while_running(self) -> CheckpointCopied:

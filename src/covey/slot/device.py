@@ -72,7 +72,14 @@ class DeviceWrapper:
             raise SlotInterrupted
         runner.proxy = ProxyControl(self._is_done, self._close_keepalive if self._keepalive else None)
         paused_before = runner.inbox.paused_seconds
-        ending = inner(command)
+        sandbox = runner.sandbox
+        if sandbox and self._launch and self._launch.prefix:
+            runner.sandbox = None  # the host runs only the driver's own command, which needs its connection
+            self._notes.append("it ran on its device, where covey isolates nothing")
+        try:
+            ending = inner(command)
+        finally:
+            runner.sandbox = sandbox
         paused = runner.inbox.paused_seconds - paused_before
         if runner.proxy.ask_to_end and paused:
             self._notes.append(

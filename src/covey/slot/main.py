@@ -1,6 +1,7 @@
 """The main loop of a slot process, and the table of the wrappers that it can put around a task."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Callable
 from importlib import import_module
@@ -35,6 +36,8 @@ def serve(connection: socket.socket) -> None:
     config = first.config
     config.environment.update(marks)
     config.environment[b"COVEY_METRICS"] = slot_file(config, "metrics")
+    with contextlib.suppress(OSError):  # a task that needs the folder will say so
+        os.mkdir(os.path.dirname(config.environment[b"COVEY_METRICS"]))
     with contextlib.ExitStack() as stack:
         needed = stack.enter_context(contextlib.closing(NeededFolders(config)))
         shipped = stack.enter_context(contextlib.closing(ShippedFiles(config)))

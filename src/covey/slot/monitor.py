@@ -5,18 +5,23 @@ import math
 import os
 import select
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
 from covey.judge.evidence import CheckFinding
+from covey.model.failure import EXCEEDED_MEMORY
 from covey.model.task import Task
-from covey.model.text import count, duration
+from covey.model.text import count, duration, size
 from covey.model.verdict import Verdict
 from covey.slot.inbox import SlotInbox
+from covey.slot.spawn import CannotStart
 from covey.system.host import native
 from covey.system.processes import ProcessTree, kill_until_gone
 from covey.system.signals import STOP_SIGNALS
+
+if TYPE_CHECKING:
+    from covey.slot.sandboxed import SandboxedProcess
 
 _LINGER = 0.1
 """How long a process that outlives the task's first may take to end by itself, as a filter does."""
@@ -24,6 +29,7 @@ _AFTER_DONE_SECONDS = 0.3
 _STOP_FOLLOWS_WITHIN = 0.5
 _ROUND_TRIP = 1.0
 _POLL_INTERVAL = 0.02
+_MEMORY_INTERVAL = 0.05
 _MAX_POLL_SECONDS = 3600.0
 _CHUNK = 65536
 _MAX_PIPE_BYTES = 1 << 20
@@ -49,13 +55,24 @@ class ProxyControl(Struct):
 class TaskMonitor:
     """The event loop of one attempt, which applies its timeout, pauses and cancels."""
 
-    __slots__ = ("_frozen", "_inbox", "_pipes", "_proxy", "_recording", "_task", "interrupted", "notes", "tree")
+    __slots__ = (
+        *("_frozen", "_inbox", "_last_chunk", "_pipes", "_proxy", "_recording", "_sandboxed", "_task"),
+        *("interrupted", "notes", "tree"),
+    )
 
     def __init__(
-        self, task: Task, pid: int, pipes: dict[int, OutputSink], inbox: SlotInbox, proxy: ProxyControl | None
+        self,
+        task: Task,
+        pid: int,
+        pipes: dict[int, OutputSink],
+        inbox: SlotInbox,
+        proxy: ProxyControl | None,
+        sandboxed: "SandboxedProcess | None",
     ) -> None:
         self._proxy = proxy
-        self.tree = ProcessTree(pid)
+        self._sandboxed = sandboxed
+        self._last_chunk = b""
+        self.tree = ProcessTree(pid, sandboxed.helpers if sandboxed else None)
         self.interrupted: CheckFinding | None = None
         self.notes: list[str] = []
         self._task = task
@@ -96,12 +113,41 @@ class TaskMonitor:
         seconds = inbox.clock() - started
         if tree.wait_status and not self.interrupted:
             self._wait_for_stop(tree.wait_status)
-        if not self.interrupted and not tree.is_gone():
+        if not self.interrupted and not self._is_gone():
             self._stop_leftovers()
         self._drain_pipes()  # and no more: an unrelated process may hold a pipe and write for ever
         for fd in self._pipes:
             inbox.poller.unregister(fd)
         return seconds
+
+    def ending(self) -> tuple[int | None, int | None]:
+        """Returns the exit status or the signal, once all has ended. Raises CannotStart if a sandbox ran nothing."""
+        status = self.tree.wait_status
+        code = None if status is None else os.waitstatus_to_exitcode(status)
+        if sandboxed := self._sandboxed:
+            self._check_memory(has_ended=True)
+            if code and code > 0 and not self.interrupted:
+                if failure := sandboxed.start_failure(self._last_chunk):
+                    raise CannotStart(*failure)
+                is_script = self._task.command.is_shell and not self._task.runner  # the judge knows a shell's ways
+                if not is_script and (number := sandboxed.signal_in(code)):
+                    return None, number
+        return (None, -code) if code and code < 0 else (code, None)
+
+    def _is_gone(self) -> bool:
+        """Says whether all processes have ended. A sandbox's process 1 takes a moment longer than its last child."""
+        deadline = self._inbox.clock() + _LINGER if self._sandboxed else 0
+        while not self.tree.is_gone():
+            if self._inbox.clock() >= deadline:
+                return False
+            self._poll(deadline)
+        return True
+
+    def _check_memory(self, has_ended: bool = False) -> None:
+        if self._sandboxed and self._sandboxed.is_over_limit(self.tree, has_ended):
+            reason = f"exceeded its `memory` of {size(self._sandboxed.memory)}"
+            self.interrupted = self.interrupted or CheckFinding(Verdict.FAIL, reason, kind=EXCEEDED_MEMORY)
+            kill_until_gone(self.tree)
 
     @contextlib.contextmanager
     def holding_still(self) -> Iterator[None]:
@@ -149,6 +195,9 @@ class TaskMonitor:
         inbox = self._inbox
         self._follow_pause()
         wait = None
+        is_limited = self._sandboxed and self._sandboxed.memory
+        if is_limited:
+            deadline = min(deadline, inbox.clock() + _MEMORY_INTERVAL)
         if deadline != math.inf and not self._frozen:
             wait = min(max(deadline - inbox.clock(), 0), _MAX_POLL_SECONDS) * 1000
         for fd, _ in inbox.poller.poll(wait):
@@ -157,9 +206,11 @@ class TaskMonitor:
             else:
                 inbox.handle_ready(fd)
                 self.tree.reap()
+        if is_limited:
+            self._check_memory()
 
     def _read(self, fd: int) -> None:
-        chunk = os.read(fd, _CHUNK)
+        chunk = self._last_chunk = os.read(fd, _CHUNK)
         capture = self._pipes[fd]
         if self._recording:
             capture.add(chunk)
@@ -203,7 +254,7 @@ class TaskMonitor:
     def _stop_leftovers(self) -> None:
         if self._wait_until_gone(_LINGER):
             return
-        if leftovers := self.tree.members():
+        if leftovers := self.tree.own_members():
             self.notes.append(f"killed {_describe(leftovers)} that it left running")
         self._drain_pipes()
         self._recording = False  # what they say about being killed is not the task's output

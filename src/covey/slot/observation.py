@@ -46,7 +46,7 @@ class ObservingWrapper:
             if runner.start.work or runner.start.is_mirrored:
                 observed.lost_write = ""
             elif observed.is_complete and not (runner.task.runner or observed.written_folders or observed.obstacle):
-                runner.workspace.shipped.is_untouched = True
+                runner.workspace.shipped.is_untouched = not runner.config.is_confined  # a task can fool its observer
         return finished
 
     def execute(self, inner: Callable[[Command], ProcessExit], command: Command) -> ProcessExit:

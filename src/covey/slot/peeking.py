@@ -4,7 +4,8 @@ import contextlib
 import math
 import os
 import re
-import stat
+from collections.abc import Callable
+from typing import IO
 
 from covey.judge.metrics import metrics_so_far
 from covey.model.attempt import Attempt
@@ -17,10 +18,16 @@ from covey.slot.capture import KEPT_AT_EACH_END, OutputCapture
 _SEARCHED_BYTES = 1 << 16
 _MAX_LINE = 300
 _MAX_METRICS = 50
+_Opener = Callable[[bytes], IO[bytes] | None]
 
 
 def peek(
-    order: PeekTask, attempt: Attempt, task: Task, outputs: tuple[OutputCapture, OutputCapture], metrics_file: bytes
+    order: PeekTask,
+    attempt: Attempt,
+    task: Task,
+    outputs: tuple[OutputCapture, OutputCapture],
+    metrics_file: bytes,
+    open_file: _Opener,
 ) -> TaskPeeked:
     reply = TaskPeeked(attempt.slot, order.request)
     if order.wants_output:
@@ -31,7 +38,7 @@ def peek(
     reply.last_line = escape_surrogates(to_text(re.split(rb"[\r\n]", latest.rstrip())[-1])[:_MAX_LINE])
     most = SERIES_BYTES if order.wants_series else _SEARCHED_BYTES
     ends = [output.tail(most) for output in outputs if task.judging.metrics]
-    reported = _end_of_file(metrics_file, most)
+    reported = _end_of_file(metrics_file, most, open_file)
     whole = [_whole_lines(end, most) for end in ends]
     metrics, series = metrics_so_far(task.judging.metrics, whole, _whole_lines(reported, most))
     reply.metrics = {name: _finite(value) for name, value in [*metrics.items()][:_MAX_METRICS]}
@@ -63,10 +70,9 @@ def _whole_lines(end: bytes, most: int) -> bytes:
     return end[first : max(end.rfind(b"\n"), end.rfind(b"\r")) + 1]
 
 
-def _end_of_file(path: bytes, most: int) -> bytes:
+def _end_of_file(path: bytes, most: int, open_file: _Opener) -> bytes:
     with contextlib.suppress(OSError):
-        status = os.stat(path)
-        if stat.S_ISREG(status.st_mode):
-            with open(path, "rb") as file:
-                return os.pread(file.fileno(), most, max(0, status.st_size - most))
+        if file := open_file(path):
+            with file:
+                return os.pread(file.fileno(), most, max(0, os.fstat(file.fileno()).st_size - most))
     return b""

@@ -20,12 +20,13 @@ from covey.protocol.slot import SlotConfig
 from covey.slot.capture import OutputCapture
 from covey.slot.inbox import SlotInbox
 from covey.slot.monitor import OutputSink, TaskMonitor
-from covey.slot.spawn import spawn
+from covey.slot.spawn import CannotStart, spawn
 from covey.system.fs import try_lock
 from covey.system.processes import new_mark, send_signal, spare
 
 if TYPE_CHECKING:
     from covey.observing.observer import Observer
+    from covey.slot.sandboxed import SandboxedProcess
 
 _DETACH_SECONDS = 0.1  # for a daemon to fork for the last time
 _MIN_CLEANUP_SECONDS = 5.0
@@ -86,8 +87,10 @@ class RunnerProcess(TaskMonitor):
         timeout_signal: tuple[int, float] | None,
         is_interrupted_first: bool,
         observer: "Observer | None",
+        sandboxed: "SandboxedProcess | None",
     ) -> None:
         """Starts the command with only its own `env`, or raises CannotStart."""
+        self._sandboxed = sandboxed
         self.has_ended = False
         self.exit_status: int | None = None
         self.signal: int | None = None
@@ -107,11 +110,11 @@ class RunnerProcess(TaskMonitor):
         if on_stdout:
             pipes[out_reader] = _CallbackSink(on_stdout)
         try:
-            pid = spawn(command, config, out_writer, err_writer, observer)
+            pid = spawn(command, config, out_writer, err_writer, observer, sandboxed)
         except BaseException:
-            self._close_pipes()
+            self._close()
             raise
-        super().__init__(task, pid, pipes, inbox, proxy=None)
+        super().__init__(task, pid, pipes, inbox, proxy=None, sandboxed=sandboxed)
         for fd in pipes:
             inbox.poller.register(fd, select.POLLIN)
 
@@ -139,7 +142,7 @@ class RunnerProcess(TaskMonitor):
             elif inbox.clock() >= self._limit.deadline:
                 if self._timeout_signal:
                     number, grace = self._timeout_signal
-                    send_signal([self.tree.pid], number)
+                    self.tree.signal_command(number)
                     self._wait_until_gone(grace)
                 self._interrupt(Verdict.TIMEOUT, f"still running after {duration(self._limit.seconds)}")
             else:
@@ -162,7 +165,7 @@ class RunnerProcess(TaskMonitor):
         tree = self.tree
         if tree.wait_status and not self.interrupted:
             self._wait_for_stop(tree.wait_status)
-        if not self.interrupted and not tree.is_gone():
+        if not self.interrupted and not self._is_gone():
             if not self._mark:
                 self._wait_until_gone(self._linger)
                 self._stop_leftovers()
@@ -172,16 +175,19 @@ class RunnerProcess(TaskMonitor):
         self._drain_pipes()
         for fd in self._pipes:
             self._inbox.poller.unregister(fd)
-        self._close_pipes()
         self.has_ended = True
-        code = None if tree.wait_status is None else os.waitstatus_to_exitcode(tree.wait_status)
+        try:
+            ending = self.ending()
+        except CannotStart as error:
+            self.interrupted = CheckFinding(Verdict.ERROR, str(error))
+        self._close()
         if self.interrupted:
             self.stopped = Outcome(self.interrupted.verdict, self.interrupted.reason)
-        elif code and code < 0:
-            self.signal = -code
         else:
-            self.exit_status = code
+            self.exit_status, self.signal = ending
 
-    def _close_pipes(self) -> None:
+    def _close(self) -> None:
         for fd in self._fds:
             os.close(fd)
+        if self._sandboxed:
+            self._sandboxed.close()

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from covey.model.command import Command
@@ -15,6 +16,7 @@ from covey.system.signals import IGNORED_BY_PYTHON
 
 if TYPE_CHECKING:
     from covey.observing.observer import Observer
+    from covey.slot.sandboxed import SandboxedProcess
 
 _ADVICE = {errno.ENOEXEC: " (a script needs a #! line)", errno.E2BIG: " (put long values in a file)"}
 
@@ -27,7 +29,14 @@ class CannotStart(Exception):
         self.lacked = lacked
 
 
-def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int, observer: "Observer | None" = None) -> int:
+def spawn(
+    command: Command,
+    config: SlotConfig,
+    stdout: int,
+    stderr: int,
+    observer: "Observer | None" = None,
+    sandboxed: "SandboxedProcess | None" = None,
+) -> int:
     """Starts the command and returns its id. It leads a new session, so it has no terminal to disturb or wait for."""
     environment = config.environment
     if command.cwd != config.start_folder and b"PWD" in environment:
@@ -36,19 +45,24 @@ def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int, observ
         environment = {**environment, **command.env}
     argv = command_argv(command, environment)
     try:
-        os.chdir(command.cwd)  # a slot has one thread and one task
+        os.chdir(b"/" if sandboxed else command.cwd)  # a slot has one thread and one task
     except OSError as error:
         raise CannotStart(f"cannot enter {to_text(command.cwd)}: {error.strerror}", "folder") from None
 
-    stdin = _open_stdin(command.stdin) if command.stdin else None
+    stdin = _open_stdin(command.stdin, sandboxed.sandbox.opener if sandboxed else os.open) if command.stdin else None
+    launch = None
     try:
+        if sandboxed:
+            launch = sandboxed.launch(argv, environment, command.cwd)
+            argv = launch.argv
+            environment = launch.environment
         program = argv[0] if b"/" in argv[0] else find_program(argv[0], environment)
         if observer:
             observer.note_lookup(command.cwd)
             if program is not argv[0]:
                 observer.note_search(argv[0], environment, command.cwd)
             streams = {1: stdout, 2: stderr} if stdin is None else {1: stdout, 2: stderr, 0: stdin}
-            return observer.spawn(program, argv, environment, streams)
+            return observer.spawn(program, argv, environment, streams, sandboxed.programs_before if sandboxed else 0)
         start = _with_posix_spawn if _posix_spawn_has_setsid() else _with_subprocess
         return start(program, argv, environment, stdin, stdout, stderr)
     except OSError as error:
@@ -62,6 +76,8 @@ def spawn(command: Command, config: SlotConfig, stdout: int, stderr: int, observ
     finally:
         if stdin is not None:
             os.close(stdin)
+        if sandboxed and launch:
+            sandboxed.on_started(launch)
 
 
 def prepare_to_spawn() -> None:
@@ -104,18 +120,18 @@ def _with_subprocess(
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
-        close_fds=False,  # a slot has none that a child inherits
+        close_fds=False,  # a slot has none that a child inherits, but for a sandbox's
         start_new_session=True,
     )
     process.returncode = 0  # the slot reaps it, so Popen must not
     return process.pid
 
 
-def _open_stdin(candidates: list[bytes]) -> int:
+def _open_stdin(candidates: list[bytes], opener: Callable[[bytes, int], int]) -> int:
     for path in candidates:
         try:
             # Opening a FIFO would otherwise wait for a writer, deaf to timeouts and Ctrl-C.
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            fd = opener(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:

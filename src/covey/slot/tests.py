@@ -6,6 +6,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -28,6 +29,9 @@ from covey.slot.spawn import CannotStart
 from covey.slot.workspace import Workspace
 from covey.system.fs import make_folder, remove_tree
 
+if TYPE_CHECKING:
+    from covey.slot.sandboxed import SandboxedProcess
+
 _MIN_LOAD_SECONDS = 30
 _LOAD_TIMEOUTS = 10  # loading may take so many times a test's `timeout`
 _CLOSE_SECONDS = 10
@@ -47,6 +51,7 @@ class RunnerHost:
         self.environment = attempt.config.environment | task.command.env
         self.workspace = attempt.workspace
         self.observer = attempt.observer
+        self._sandbox = attempt.sandbox
         self.first = attempt.start
         self.batch = attempt.start.batch
         self.is_batched = bool(self.batch)
@@ -115,10 +120,18 @@ class RunnerHost:
                     timeout_signal=timeout_signal,
                     is_interrupted_first=is_interrupted_first,
                     observer=self.observer,
+                    sandboxed=self._sandboxed(),
                 )
         except CannotStart as error:
             raise RunnerError(str(error)) from None
         return self.process
+
+    def _sandboxed(self) -> "SandboxedProcess | None":
+        if not self._sandbox:
+            return None
+        from covey.slot.sandboxed import SandboxedProcess
+
+        return SandboxedProcess(self._sandbox, self.task.demand.memory)
 
     def limit(self, test: FoundTest | None, seconds: float | None = None) -> None:
         own = self._timeouts.get(test.name, self.task.timeout) if test else None
@@ -149,13 +162,20 @@ class RunnerHost:
         self._inbox.kept = min(max(self._inbox.kept, number), len(self._inbox.prefetched))
 
     def folder(self) -> bytes:
-        self._folder = self._folder or make_folder(self._config.scratch_prefix, "runner")
+        if not self._folder:
+            self._folder = make_folder(self._config.scratch_prefix, "runner")
+            if self._sandbox:
+                self._sandbox.add_writable(self._folder)
         return self._folder
 
     def exists(self, path: bytes) -> bool:
+        path = os.path.join(self.cwd, path)
         if self.observer:
-            self.observer.note_lookup(os.path.join(self.cwd, path))
-        return os.path.exists(os.path.join(self.cwd, path))
+            self.observer.note_lookup(path)
+        return os.path.exists(path) and (not self._sandbox or self._sandbox.shows(os.path.realpath(path)))
+
+    def opener(self, path: str | bytes, flags: int) -> int:
+        return self._sandbox.opener(path, flags) if self._sandbox else os.open(path, flags, 0o666)
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -224,7 +244,8 @@ def _setting(start: StartTask) -> tuple[object, ...]:
     env = {name: value for name, value in task.command.env.items() if name not in start.gpu_env}
     places = task.command.cwd, task.command.late, task.command.needs, start.work, start.files
     observing = start.observation and start.observation.is_for_cache
-    return task.runner, env, places, start.cpus, start.gpus, observing
+    isolation = task.isolate and (task.network, task.demand.memory)
+    return task.runner, env, places, start.cpus, start.gpus, observing, isolation
 
 
 class RunnerSlot:

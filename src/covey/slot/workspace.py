@@ -24,6 +24,8 @@ class Workspace:
         self._needed = needed
         self.shipped = shipped
         self.values: dict[str, bytes] = {}
+        self.folders: dict[bytes, bool] = {}
+        """Whether an isolated task may write to each of its folders. A service may set a value, but adds none here."""
 
     def prepare(self, start: StartTask, config: SlotConfig) -> Task:
         """Makes what the task's late placeholders stand for, and returns the task with them filled in."""
@@ -32,21 +34,7 @@ class Workspace:
             for name in start.task.command.late:
                 if name in self.values:  # from a wrapper, or from an earlier test of the batch
                     continue
-                if name in start.work:
-                    self.values[name] = _work_folder(start, name, config)
-                elif name in start.setups:
-                    self.values[name] = os.path.join(config.work, start.setups[name])
-                elif name.startswith(NEEDS_PREFIX):
-                    files = start.needed[name.removeprefix(NEEDS_PREFIX)]
-                    self.values[name] = self._needed.folder(files, self.values.values())
-                elif f"{{{name}}}" in start.needed:
-                    self.values[name] = self._needed.folder(start.needed[f"{{{name}}}"], self.values.values())
-                elif "." in name:
-                    self.values[name] = _value_without_device(name, self.values)
-                elif name == WORKSPACE:
-                    self.values[name] = self._shipped_folder(start, config)
-                else:
-                    self.values[name] = b"%d" % start.cpus if name == "cpus" else _make_value(name, config)
+                self.values[name] = self._value_of(name, start, config)
         except OSError as error:
             place = to_text(os.path.dirname(config.shared if name == "shared" else config.scratch_prefix))
             raise CannotStart(f"cannot make {{{name}}} in {place}: {error.strerror}") from None
@@ -57,6 +45,31 @@ class Workspace:
         if task.judging.results and task.judging.results.file:
             task.judging.results.file = os.path.join(task.command.cwd, task.judging.results.file)
         return task
+
+    def _value_of(self, name: str, start: StartTask, config: SlotConfig) -> bytes:
+        if name in start.work:
+            return self.own(_work_folder(start, name, config))
+        if name in start.setups:
+            return self.own(os.path.join(config.work, start.setups[name]), is_writable=name == start.task.id)
+        if name.startswith(NEEDS_PREFIX) or f"{{{name}}}" in start.needed:
+            files = start.needed[name.removeprefix(NEEDS_PREFIX) if name.startswith(NEEDS_PREFIX) else f"{{{name}}}"]
+            return self.own(self._needed.folder(files, self.values.values()), is_writable=False)
+        if "." in name:
+            return _value_without_device(name, self.values)
+        if name == WORKSPACE:
+            folder = self._shipped_folder(start, config)
+            # Another slot may update a lasting copy at any time, and must meet no link of a task's there.
+            return folder and self.own(folder, is_writable=not start.work)
+        if name in (*_PRIVATE, "shared"):
+            return self.own(_make_folder(name, config))
+        if name in ("children", "metrics"):
+            return _make_file(name, config)
+        return b"%d" % (start.cpus if name == "cpus" else config.slot)
+
+    def own(self, folder: bytes, is_writable: bool = True) -> bytes:
+        """Notes a folder as the attempt's, and returns it."""
+        self.folders[folder] = is_writable
+        return folder
 
     def _shipped_folder(self, start: StartTask, config: SlotConfig) -> bytes:
         """Lays a task's shipped files out, and returns what is put before their original paths."""
@@ -114,19 +127,20 @@ def _work_folder(start: StartTask, name: str, config: SlotConfig) -> bytes:
     return folder
 
 
-def _make_value(name: str, config: SlotConfig) -> bytes:
-    if name == "slot":
-        return b"%d" % config.slot
+def _make_folder(name: str, config: SlotConfig) -> bytes:
     if name == "shared":
         os.makedirs(config.shared, exist_ok=True)
         return config.shared
-    if name in ("children", "metrics"):
-        path = slot_file(config, name)
-        remove_tree(path)  # whatever the last task made of it
-        with open(path, "xb"):
-            return path
     return make_folder(config.scratch_prefix, name)
 
 
+def _make_file(name: str, config: SlotConfig) -> bytes:
+    path = slot_file(config, name)
+    remove_tree(path)  # whatever the last task made of it
+    with open(path, "xb"):
+        return path
+
+
 def slot_file(config: SlotConfig, name: str) -> bytes:
-    return b"%s/%s-%d" % (config.run_folder, name.encode(), os.getpid())
+    """Returns the path of a file that a task writes for its slot. An isolated task gets the folder of those."""
+    return b"%s/slot-%d/%s" % (config.run_folder, os.getpid(), name.encode())

@@ -74,9 +74,19 @@ def build_task(
         task.inputs += [pattern for service in task.services for pattern in service.inputs]
     if fields.gang:
         fields.gang.add_to(task, lookup)
+    if fields.isolate:
+        _set_isolation(task, fields, place)
     if fields.cache or (fields.cache is None and fields.cache_by_default):
         _set_cache(task, fields, place)
     return task
+
+
+def _set_isolation(task: Task, fields: Fields, place: Place) -> None:
+    has_peers = bool(task.gang or task.services)
+    if has_peers and fields.network is False:
+        raise place.error("gangs and services need the host's network; remove `network = false`")
+    task.isolate = True
+    task.network = (has_peers or task.on_host) if fields.network is None else fields.network
 
 
 def _set_cache(task: Task, fields: Fields, place: Place) -> None:

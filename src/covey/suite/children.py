@@ -39,6 +39,9 @@ def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fie
     inherited = {key: value for key, value in vars(defaults.fields).items() if key == "env" or _fits(value, scope)}
     inherited.pop("tests", None)
     inherited["env"] = {name: value for name, value in (defaults.fields.env or {}).items() if _fits(value, scope)}
+    if parent.isolate:  # or a task could have anything run outside its sandbox
+        forced = Fields(vars(forced) | {"isolate": True})
+        inherited |= {"network": True} if parent.network else {}
     candidates = defaults.rule_index.candidates(point)
     rules = [rule for rule in candidates if rule.concerns(point) and _fits(vars(rule.fields), scope)]
     indexes = {name: index for index, name in enumerate(lines)}

@@ -360,6 +360,8 @@ class Fields:
     gang = Field(_gang, "GangFields | Unchecked | Off", "Makes it ranked members that start together.")
     labels = Field(_labels, "Labels", "Which workers may take it.")
     rerun = Field(_boolean, "bool", "Whether it may run again after its worker is lost; by default it may.")
+    isolate = Field(_boolean, "bool", "Whether it runs in a sandbox, and is killed if it exceeds its `memory`.")
+    network = Field(_boolean, "bool", "Whether it has the host's network although it is isolated.")
     cache_by_default: int | None = None  # --cache
 
     def __init__(self, parsed: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from covey.model.device import NO_DEVICE, Device
 from covey.model.errors import InputError
 from covey.model.ids import task_name, without_repeat
 from covey.model.matrix import Point, points
-from covey.model.request import CACHE_BY_DEFAULT, RunRequest, Selection
+from covey.model.request import CACHE_BY_DEFAULT, ISOLATE, RunRequest, Selection
 from covey.model.result import TaskRecord
 from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, join_truncated, to_text
@@ -100,6 +100,7 @@ class Plan:
             "device" in self.used_fields or self.has_gangs or self.devices or axes.scope.services
         )
         """Whether its tasks may have devices, services or gangs."""
+        self.isolates = ISOLATE in forced or any(each.isolate for each in _variants(selected))
         self.may_cache = "cache" in self.used_fields or CACHE_BY_DEFAULT in forced or self.adds_children
         self.needed = {name for definition in self._definitions.values() for name in definition.needs}
         """The names of the tasks that another of the suite needs, selected or not."""

@@ -135,6 +135,8 @@ class _GeneratedTaskKeys(TypedDict, total=False):
     gang: GangFields | Unchecked | Off
     labels: Labels
     rerun: bool
+    isolate: bool
+    network: bool
 
 
 class AxisFields(_GeneratedSourceKeys, total=False):

@@ -31,10 +31,12 @@ class ProcessSet(Protocol):
 class ProcessTree:
     """A process and all that descend from it. The caller runs one at a time, so all its descendants count."""
 
-    __slots__ = ("_childless", "_frozen", "_max_rss", "cpu_seconds", "pid", "wait_status")
+    __slots__ = ("_childless", "_frozen", "_helpers", "_max_rss", "cpu_seconds", "pid", "wait_status")
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, helpers: Callable[[int], Collection[int]] | None = None) -> None:
+        """Given the first process, `helpers` returns those that only wait for the command, as a sandbox's do."""
         native.note_session(pid)
+        self._helpers = helpers
         self.pid = pid
         self.wait_status: int | None = None
         self.cpu_seconds = 0.0
@@ -66,6 +68,16 @@ class ProcessTree:
         spared = _find_spared()  # second, so that it has whatever they have started meanwhile
         return [pid for pid in found if pid not in _unkillable and pid not in spared]
 
+    def own_members(self) -> list[int]:
+        """Returns the members other than the helpers, parents first."""
+        members = self.members()
+        helpers = self._helpers(self.pid) if self._helpers else ()
+        return [pid for pid in members if pid not in helpers]
+
+    def signal_command(self, number: int) -> None:
+        """Signals the command's first process."""
+        send_signal(self.own_members()[:1] if self._helpers else [self.pid], number)
+
     def is_gone(self) -> bool:
         self.reap()
         # A scan can miss a process that forks and leaves meanwhile; having no child at all is proof.
@@ -75,7 +87,7 @@ class ProcessTree:
 
     def terminate(self) -> None:
         members = self.members()
-        send_signal(members, signal.SIGTERM)
+        send_signal(self.own_members() if self._helpers else members, signal.SIGTERM)
         send_signal(members[::-1], signal.SIGCONT)
         self._frozen = []
 

@@ -315,6 +315,8 @@ class Agent:
             reached_at=config.reached_at,
             seconds_left=host.seconds_left_in_job() if config.is_batch_job else None,
         )
+        if config.is_confined and ready.identity:  # a task's look for what it cannot see is among no reads
+            ready.identity.platform += b" confined " + os.environb.get(b"COVEY_VISIBLE", b"")
         if message.mirrored and not ready.sees_suite:
             from covey.worker.mirror import enter_namespace
 

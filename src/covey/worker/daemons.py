@@ -15,12 +15,9 @@ _HOST = ""  # in place of a device's name, for the daemon of the host's services
 class DaemonPool:
     """The daemons of one worker. It adds their descriptors to `poller`, so that a status ends the worker's wait."""
 
-    def __init__(
-        self, devices: list[Device], config: SlotConfig, root: bytes, purpose: str, poller: "select.poll"
-    ) -> None:
+    def __init__(self, devices: list[Device], config: SlotConfig, purpose: str, poller: "select.poll") -> None:
         self._devices = {device.name: device for device in devices}
         self._config = config
-        self._root = root
         self._purpose = purpose
         self._own_poller = select.poll()
         self._pollers = (poller, self._own_poller)
@@ -43,7 +40,7 @@ class DaemonPool:
 
     def addresses_for(self, slot: int, start: StartTask) -> DaemonAddresses:
         """Returns where a task finds its daemons, after starting the host's if that is needed."""
-        addresses = DaemonAddresses(device=b"", host=b"", root=self._root)
+        addresses = DaemonAddresses(device=b"", host=b"", root=self._config.root)
         if not all(service.per_device for service in start.task.services):
             addresses.host = (self._current.get(_HOST) or self.start(slot, _HOST)).address
         if start.device:

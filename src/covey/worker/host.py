@@ -111,6 +111,14 @@ def restore_devices(thoroughly: bool = False) -> list[str]:
     return restore_after_crashes(thoroughly)
 
 
+def check_isolation() -> None:
+    """Raises InputError unless this host can isolate a task."""
+    from covey.system.sandbox import why_unavailable
+
+    if why := why_unavailable():
+        raise InputError(f"cannot isolate tasks on {host_name()}: {why}")
+
+
 def slots_of(config: WorkerConfig) -> int:
     return config.slots or max(1, native.usable_cpus() // config.core_sharers)
 

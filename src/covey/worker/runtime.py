@@ -31,6 +31,8 @@ class WorkerRuntime:
         self._config = config
         slots = host.slots_of(config)
         check_open_file_limit(slots)
+        if config.isolates or config.is_confined:
+            host.check_isolation()
         self._gpus = host.gpus_of(config, wants_gpus)
         self.capacity = Resources(slots, host.memory_of(config), len(self._gpus.entries) if self._gpus else 0)
         self.scratch_root = host.scratch_of(config)
@@ -49,8 +51,10 @@ class WorkerRuntime:
 
     def open(self, slot_config: SlotConfig, root: bytes) -> None:
         """Gets ready for orders. `root` is the suite's folder."""
+        slot_config.root = root
+        slot_config.is_confined = self._config.is_confined
+        slot_config.secrets = self._config.secrets
         self._slot_config = slot_config
-        self._root = root
         self.slots = SlotPool(slot_config, self._gpus)
 
     def send(self, slot: int, order: p.WorkerOrder) -> None:
@@ -109,5 +113,5 @@ class WorkerRuntime:
             from covey.worker.daemons import DaemonPool
 
             purpose = self._config.purpose
-            self._daemons = DaemonPool(self._devices, self._slot_config, self._root, purpose, self.slots.poller)
+            self._daemons = DaemonPool(self._devices, self._slot_config, purpose, self.slots.poller)
         return self._daemons

@@ -20,9 +20,11 @@ from covey.backends.spec import backend_spec
 from covey.client.bundle import SuiteBundle
 from covey.client.snapshot import UploadedFileSystem
 from covey.model.errors import CoveyError, InputError
+from covey.model.request import ISOLATE
 from covey.model.worker import SPARE_SLOTS, WorkerConfig
 from covey.protocol.fair_share import ReservedGroups, ResourcesGranted
 from covey.server import job_protocol as j
+from covey.server.confinement import check_devices
 from covey.suite.plan import Plan
 from covey.system.ipc import Channel
 from covey.system.signals import STOP_SIGNALS
@@ -108,11 +110,16 @@ class ServerConnection:
                 self._early.append(message)
 
 
-def plan_of(bundle: SuiteBundle) -> Plan:
+def plan_of(bundle: SuiteBundle, workers: j.ServerWorkers) -> Plan:
     """Returns the plan of an upload, which may be damaged in any way. Raises a CoveyError."""
+    if workers.config.is_confined:
+        bundle.request.forced[ISOLATE] = 1
     try:
-        return bundle.plan()
+        plan = bundle.plan()
     except CoveyError:
         raise
     except Exception as error:
         raise InputError(f"the server cannot read the suite ({error!r}); use the server's version of covey") from None
+    if workers.config.is_confined:
+        check_devices(plan.devices)
+    return plan

@@ -51,7 +51,7 @@ def coordinate(order: j.CoordinateRun, connection: ServerConnection) -> None:
                 _merge(order.number, database, uploaded, bundle.request, digests, order.limits)
                 connection.send(summarize(Run(database, order.number)))
             return
-        plan = plan_of(bundle)
+        plan = plan_of(bundle, order.workers)
         files = uploaded.snapshot()
         if order.limits:
             tasks = len(plan.matrix.positions())

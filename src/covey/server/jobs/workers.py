@@ -18,6 +18,7 @@ from covey.model.worker import WorkerConfig
 from covey.protocol import http
 from covey.protocol.worker import AcquireDevice, DeviceUpdate, ReleaseDevice
 from covey.server import job_protocol as j
+from covey.server.confinement import check_devices
 from covey.server.jobs.connection import ServerConnection, plan_of
 from covey.server.uploads import UploadedSuite
 from covey.suite.plan import Plan
@@ -91,8 +92,10 @@ def _workers(
     uploaded: UploadedSuite | None,
 ) -> Iterator[WorkerRegistry]:
     config = replace(config, devices=order.devices, lists_devices=True, reserved_groups=order.reserved_groups)
+    if order.workers.config.is_confined:
+        check_devices(order.devices)
     bundle = uploaded.bundle() if uploaded else None
-    plan = plan_of(bundle) if bundle else Plan(Suite("/").task("none", run="true"), Selection(), {})
+    plan = plan_of(bundle, order.workers) if bundle else Plan(Suite("/").task("none", run="true"), Selection(), {})
     files = uploaded.snapshot() if uploaded else UploadedFileSystem(b"", [])
     with (
         connection.backend_factory(order.workers, config, plan, files, bundle) as factory,

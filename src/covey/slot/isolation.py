@@ -1,0 +1,56 @@
+"""Gives an isolated attempt its sandbox."""
+
+import glob
+import os
+import re
+
+from covey.files.inputs import THIS_HOST, checkout_of
+from covey.model.task import Task
+from covey.protocol.slot import SlotConfig, StartTask
+from covey.slot.workspace import Workspace
+from covey.system.sandbox import Mount, Sandbox, system_alone, whole_host
+
+_GPU_NODES = (b"/dev/nvidia*", b"/dev/kfd", b"/dev/dri")
+_HINTS = {
+    rb"Read-only file system": "it is isolated, so it can write only to /tmp and its own folders, such as {scratch}",
+    rb"Network is unreachable|Temporary failure in name resolution|Could not resolve": (
+        "it is isolated; `network = true` gives it the host's network"
+    ),
+}
+
+
+def sandbox_of(task: Task, start: StartTask, config: SlotConfig, workspace: Workspace) -> Sandbox:
+    """Returns the sandbox of a task whose folders have been made."""
+    is_check_or_setup = not task.isolate  # which only a server isolates, and which have no field for the network
+    has_network = task.network or is_check_or_setup
+    if config.is_confined:
+        mounts = system_alone(config.hidden_paths())
+    else:
+        mounts = whole_host((checkout_of(config.root, THIS_HOST), *config.mirrored), has_network)
+    sandbox = Sandbox(mounts, has_network, config.is_confined)
+    sandbox.add(os.path.dirname(config.environment[b"COVEY_METRICS"]), Mount.WRITE)
+    for folder, is_writable in workspace.folders.items():
+        sandbox.add(folder, Mount.WRITE if is_writable else Mount.READ)
+    for folder in glob.glob(glob.escape(config.scratch_prefix) + b"service-*") if task.services else ():
+        sandbox.add(folder, Mount.READ)  # for its sockets
+    for node in (node for pattern in _GPU_NODES if start.gpus for node in glob.glob(pattern)):
+        sandbox.add(node, Mount.DEVICE)
+    if not config.is_confined:
+        _add_what_is_the_users(sandbox, task, start)
+    return sandbox
+
+
+def _add_what_is_the_users(sandbox: Sandbox, task: Task, start: StartTask) -> None:
+    """Adds what only a user's own host gives a task: the nodes of its device, and the build tree of its tests."""
+    if start.device:
+        sandbox.add(b"/dev", Mount.DEVICE)
+        sandbox.add(b"/dev/shm", Mount.EMPTY)
+    if task.runner and task.runner.has_build_tree:
+        for path in (os.path.join(task.command.cwd, path) for path in task.runner.paths):
+            if os.path.isdir(path):
+                sandbox.add(path, Mount.WRITE)
+
+
+def hints(output: bytes) -> list[str]:
+    """Returns notes on the errors in a failed task's output that isolation is likely to have caused."""
+    return [hint for pattern, hint in _HINTS.items() if re.search(pattern, output)]
