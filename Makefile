@@ -47,6 +47,7 @@ bench: frameworks
 	$(BIN)/python benchmarks/devices.py
 	$(BIN)/python benchmarks/gangs.py
 	$(BIN)/python benchmarks/server.py
+	$(BIN)/python benchmarks/isolation.py
 	$(BIN)/python benchmarks/growth.py
 
 $(VENV)/.covey: pyproject.toml constraints.txt

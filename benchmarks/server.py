@@ -1,9 +1,11 @@
 """A run through a server, a second upload, and reads while the server is full and busy."""
 
 import contextlib
+import functools
 import http.client
 import itertools
 import os
+import shutil
 import socket
 import statistics
 import subprocess
@@ -12,7 +14,7 @@ import threading
 import time
 from urllib.parse import quote
 
-from measure import COVEY, TRUE, in_turns, main, measure, print_ratios, xargs
+from measure import COVEY, TRUE, Usage, in_turns, main, measure, print_ratios, xargs
 
 import covey
 from covey.server.accounts import Accounts
@@ -96,7 +98,7 @@ def get(connection, token, path):
 
 
 def watch(port, number, *tokens):
-    """Each user follows the run's events, and has its page open, which loads itself once a second."""
+    """Each user follows the run's events, and has its page open, which asks for news once a second."""
 
     def follow(token):
         get(http.client.HTTPConnection("127.0.0.1", port), token, f"/api/v1/runs/{number}/events").read()
@@ -106,7 +108,7 @@ def watch(port, number, *tokens):
         follower.start()
     browser = http.client.HTTPConnection("127.0.0.1", port)
     for token in itertools.cycle(tokens):
-        get(browser, token, f"/runs/{number}").read()
+        get(browser, token, f"/runs/{number}/view").read()
         time.sleep(1 / len(tokens))
         if not any(follower.is_alive() for follower in followers):
             return
@@ -116,7 +118,7 @@ def read_times(port, token, numbers, should_go_on):
     """Makes 50 reads a second, and returns the milliseconds that each kind took."""
     connection = http.client.HTTPConnection("127.0.0.1", port)
     task = quote("t[n=1]")
-    paths = ["/", "/runs/{}", "/runs/{}/tasks", f"/runs/{{}}/task?id={task}", "/api/v1/runs", "/api/v1/runs/{}"]
+    paths = ["/", "/view/runs", "/runs/{}/view", f"/runs/{{}}/view/entry?id={task}", "/api/v1/runs", "/api/v1/runs/{}"]
     times = {path: [] for path in (*paths, "/api/v1/runs/{}/results")}
     for number in itertools.cycle(numbers):
         for path, seen in times.items():
@@ -161,6 +163,35 @@ def reads(folder):
         print(f"  {statistics.median(ratios):.2f} × idle ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
+def page(folder):
+    from playwright.sync_api import sync_playwright
+
+    print("a run's page in Chromium, until its first tasks are shown; all but 100 tasks of each run are skipped")
+    os.chdir(folder)
+    with serving(folder / "state") as (port, tokens), sync_playwright() as playwright:
+        url = f"http://127.0.0.1:{port}"
+        server = covey.connect(url)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+        def show(run):
+            with browser.new_context(extra_http_headers={"Authorization": f"Bearer {tokens[0]}"}) as visitor:
+                tab = visitor.new_page()
+                started = time.perf_counter()
+                tab.goto(f"{url}/runs/{run.number}")
+                tab.get_by_role("link", name="real[m=0]").first.wait_for(timeout=600_000)
+                return Usage(time.perf_counter() - started)
+
+        contenders = {}
+        for count in (1000, 1_000_000):
+            suite = covey.Suite().axis("m", range(100)).task("real", run="test {m} -gt 0")
+            suite = suite.axis("n", range(count - 100)).task("t", run=[TRUE, "{n}"], skip="it only fills the run")
+            run = server.run(suite, name=str(count))
+            print(f"  {count:,} tasks, at the moment that the run ends: {show(run).seconds:.1f} s")
+            contenders[f"{count:,} tasks"] = functools.partial(show, run)
+        print_ratios(in_turns(contenders, 7), "1,000 tasks")
+        browser.close()
+
+
 def percentile(times):
     """Returns the 95th percentile."""
     return statistics.quantiles(times, n=20)[-1]
@@ -170,4 +201,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--watch"]:
         watch(int(sys.argv[2]), *sys.argv[3:])
     else:
-        main(throughput, upload, reads)
+        main(throughput, upload, reads, page)

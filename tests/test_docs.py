@@ -9,7 +9,7 @@ import sys
 from collections import deque
 
 import pytest
-from support import REPOSITORY, mpiexec, require, require_modules, schema_errors, wait_until
+from support import REPOSITORY, mpiexec, require, require_isolation, require_modules, schema_errors, wait_until
 from support.boards import declaration, free_port, sshd
 from support.hosts import this_machine
 from support.repositories import Repository
@@ -337,11 +337,20 @@ def of_services(page):
     assert page.python() == "5432\n"
 
 
+def of_isolation(page):
+    require_isolation()
+    page.suite()
+    assert page.project.run().status == 0
+    assert not (page.project / "beside-the-suite").exists()
+    page.shell(None)
+
+
 def of_serving(page):
     require("curl")
     require_modules("litestar")
+    require_isolation()
     port = free_port()
-    page.spellings = {"/srv/covey -j": f"state --port {port} -j", "/srv/covey  ": "state >token"}
+    page.spellings = {"/srv/covey --isolate": f"state --port {port} --isolate", "/srv/covey  ": "state >token"}
     page.shell(None, 0, ..., None)
     page.fixture("monkeypatch").setenv("COVEY_TOKEN", (page.project / "token").read_text().strip())
     covey.run(covey.Suite().task("t", run="true"), on=f"http://127.0.0.1:{port}")

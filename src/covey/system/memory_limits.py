@@ -10,7 +10,6 @@ from typing import Protocol
 
 from covey.model.command import SHELL
 
-PARENT_VARIABLE = "COVEY_CGROUP"
 _MOUNT = "/sys/fs/cgroup"
 _NAME = re.compile(r"covey-(\d+)-\d+")
 _numbers = itertools.count()
@@ -72,7 +71,7 @@ class ControlGroup:
 @functools.cache
 def _parent_group() -> str:
     """Returns the folder in which this process may make groups, if any, and removes those of dead processes there."""
-    parent = os.environ.get(PARENT_VARIABLE) or _own_parent_group()
+    parent = os.environ.get("COVEY_CGROUP") or _own_parent_group()
     if parent == "none" or not os.access(f"{parent}/cgroup.procs", os.W_OK):
         return ""
     for name in os.listdir(parent):

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-VISIBLE_VARIABLE = "COVEY_VISIBLE"
 _SYSTEM = (
     *(b"/usr", b"/bin", b"/sbin", b"/lib", b"/lib32", b"/lib64", b"/libx32", b"/etc", b"/opt", b"/sys"),
     *(b"/nix/store", b"/gnu/store", b"/run/current-system", b"/var/cache/fontconfig"),
@@ -148,7 +147,7 @@ def _bubblewrap() -> bytes:
 
 def visible_paths() -> list[bytes]:
     """Returns what this host's account shows to every sandbox, besides the system's folders."""
-    return [path for path in os.fsencode(os.environ.get(VISIBLE_VARIABLE, "")).split(b":") if path.startswith(b"/")]
+    return [path for path in os.fsencode(os.environ.get("COVEY_VISIBLE", "")).split(b":") if path.startswith(b"/")]
 
 
 def _python_folders() -> list[bytes]:
