@@ -1,15 +1,26 @@
 """The manual: every example runs, every link leads somewhere, and the reference is that of the code."""
 
+import itertools
 import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from collections import deque
 
 import pytest
-from support import REPOSITORY, mpiexec, require, require_isolation, require_modules, schema_errors, wait_until
+from support import (
+    REPOSITORY,
+    mpiexec,
+    require,
+    require_isolation,
+    require_modules,
+    require_observation,
+    schema_errors,
+    wait_until,
+)
 from support.boards import declaration, free_port, sshd
 from support.hosts import this_machine
 from support.repositories import Repository
@@ -99,6 +110,8 @@ class Page:
         self.fixture = request.getfixturevalue
         self.spellings = {}
         self.servers = []
+        self.text = PAGES[name].read_text()
+        self.printed = ""
 
     def take(self, language):
         assert self.left[0][0] == language
@@ -126,8 +139,17 @@ class Page:
             elif status is not None:
                 done = subprocess.run(["bash", "-c", line], stdin=subprocess.DEVNULL, capture_output=True, text=True)
                 assert done.returncode == status, f"{line}\n{done.stdout}{done.stderr}"
+                self.printed += done.stdout + done.stderr
             elif "covey " in line and "--on mpi" not in line:
                 parse(line[line.index("covey ") :])
+
+    def check_output_shown(self):
+        """Checks that what the page shows as output has been printed, apart from times and commits."""
+        varying = re.compile(r"\b(\d+m)?[\d.]+m?s\b|\b(?=\w*[a-f])[0-9a-f]{10}\b|^\d{10}\b", re.MULTILINE)
+        shown = "".join(re.findall(r"^```text\n(.*?)^```", self.text, re.MULTILINE | re.DOTALL))
+        assert shown
+        for line in varying.sub("", shown).splitlines():
+            assert line.startswith(("$ ", "...")) or line in varying.sub("", self.printed), self.printed
 
     def python(self, before="", after=""):
         script = f"import os, subprocess, covey\n{before}\n{self.take('python')}\n{after}"
@@ -140,13 +162,74 @@ class Page:
             server.communicate()
 
 
+def tutorial_project(page):
+    require("cmake", "make", "gcc")
+    shutil.copytree(REPOSITORY / "examples/tutorial", page.project.folder, dirs_exist_ok=True)
+
+
 def of_readme(page):
-    require("gcc", "tcc")
-    page.shell(None, 0, 0, None)
-    page.files(MAIN, "tests/sort.c")
-    page.files("_Complex double z;" + MAIN, "tests/complex.c")
+    tutorial_project(page)
+    page.files("unsigned average(unsigned a, unsigned b) { return (a + b) / 2; }", "average.c")
+    subprocess.run("cmake -S . -B build && cmake --build build", shell=True, check=True)
+    page.printed += page.project.covey("run", "--tests", "ctest=build").out
+    page.shell(None, 0, None)
+    page.suite(text="tasks.t.run = 'test ! -e broken'").run()
+    page.files("", "broken")
+    page.shell(0, 1, 1, 1, None, None, None, 1)
+    page.check_output_shown()
+
+
+def of_tutorial(page):
+    require("git", "clang")
+    require_observation()
+    tutorial_project(page)
+    for who, what in itertools.product(("AUTHOR", "COMMITTER"), ("NAME", "EMAIL")):
+        page.fixture("monkeypatch").setenv(f"GIT_{who}_{what}", "test")
+    page.shell(None, 0, 0, 0)
     page.suite()
-    page.shell(1, 1, 0, 0, 0, 0, None, 0, None, None)
+    page.shell(0, 0)
+    page.shell(0)
+    page.shell(0, 0, 1)
+    page.shell(1, 0, 0)
+    page.shell(1, 0, 0)
+    page.check_output_shown()
+
+
+def of_cmake(page):
+    tutorial_project(page)
+    subprocess.run("cmake -S . -B build && cmake --build build", shell=True, check=True)
+    page.shell(0, 0, 0)
+    page.suite()
+    page.shell(0, 0, 0)
+    assert "4 pass" in page.printed.splitlines()[-1]
+
+
+def of_pytest(page):
+    page.files(
+        "import os\ndef test_read(): pass\ndef test_new_syntax(): assert 'OLD' not in os.environ", "tests/test_a.py"
+    )
+    page.shell(0, 0, 0)
+    page.files(f'#!/bin/sh\nOLD=1 exec {sys.executable} "$@"', "bin/python3.11")
+    page.files(f'#!/bin/sh\nexec {sys.executable} "$@"', "bin/python3.12")
+    page.suite()
+    page.shell(0, 0)
+    assert "xfail -> pass" in page.printed
+
+
+def of_compiler(page):
+    require("gcc", "tcc", "lit")
+    page.files(
+        "import lit.formats\nconfig.name = 'x'\nconfig.test_format = lit.formats.ShTest()\nconfig.suffixes = ['.t']",
+        "test/lit.cfg",
+    )
+    for name, script in {"good": "RUN: true", "bad": "RUN: false", "known": "RUN: false\nXFAIL: *"}.items():
+        page.files(script + "\n", f"test/{name}.t")
+    found = verdicts(page.suite().run("-s", "opt=-O2"))
+    assert found == {"x :: good.t": "pass", "x :: bad.t": "fail", "x :: known.t": "xfail"}
+    page.files(MAIN, "tests/sort.c")
+    page.files("_Complex double z;\n" + MAIN, "tests/complex.c")
+    page.suite()
+    page.shell(1, 0, 0, 0, 0)
 
 
 def of_existing_suites(page):
@@ -277,6 +360,9 @@ def of_gangs(page):
     page.files("import json, os; assert json.loads(os.environ['TF_CONFIG'])['task']['index'] < 2", "train.py")
     page.spellings = {"7001": free_port()}
     assert page.suite().run("-j7").status == 0
+    require_modules("zmq")
+    page.files(page.take("python"), "member.py")
+    assert page.project.task("run = 'python3 member.py'\ngang.roles = { server = 1, worker = 1 }", "-j2").status == 0
 
 
 def of_judging(page):
@@ -295,25 +381,11 @@ def of_judging(page):
         assert page.suite(f"[tasks.t]\nrun = '''{writer}'''", line).run().cases == {"a": "pass"}
 
 
-def of_moving(page):
-    require("gzip", "lit")
+def of_comparison(page):
+    require("gzip")
     page.files("text", "logs/a b.txt")
     page.shell(0)
     assert (page.project / "a b-9.gz").exists()
-    page.files(
-        "import lit.formats\nconfig.name = 'x'\nconfig.test_format = lit.formats.ShTest()\nconfig.suffixes = ['.t']",
-        "test/lit.cfg",
-    )
-    for name, script in {"good": "RUN: true", "bad": "RUN: false", "known": "RUN: false\nXFAIL: *"}.items():
-        page.files(script + "\n", f"test/{name}.t")
-    found = verdicts(page.suite().run("-s", "opt=-O2"))
-    assert found == {"x :: good.t": "pass", "x :: bad.t": "fail", "x :: known.t": "xfail"}
-
-
-def of_node(page):
-    require_modules("zmq")
-    page.files(page.take("python"), "member.py")
-    assert page.project.task("run = 'python3 member.py'\ngang.roles = { server = 1, worker = 1 }", "-j2").status == 0
 
 
 def of_python(page):
@@ -335,6 +407,9 @@ def of_services(page):
     assert page.suite().run().status == 0
     page.files("#!/bin/sh\necho port 5432; exec sleep 99", "db")
     assert page.python() == "5432\n"
+    page.spellings = {"9190": free_port(), "9090": free_port()}
+    page.shell(..., ..., 0)
+    assert "ios_server" in compile(page.take("python"), "services.md", "exec").co_names  # see test_services.py
 
 
 def of_isolation(page):
@@ -404,12 +479,6 @@ def of_trees(page):
     page.files("#!/bin/sh\n", "unit")
     page.files('#!/bin/sh\ntest -e "$1"', "check")
     assert [*page.project.task("run = 'touch {out}/lib.a; cat lines >{children}'").verdicts.values()] == ["pass"] * 3
-
-
-def of_tvm(page):
-    page.spellings = {"9190": free_port(), "9090": free_port()}
-    page.shell(..., ..., 0)
-    assert "ios_server" in compile(page.take("python"), "tvm.md", "exec").co_names  # see test_services.py
 
 
 def of_workers(page):
