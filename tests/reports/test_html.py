@@ -115,6 +115,15 @@ def test_changes_of_cases_and_marks_are_those_of_diff(project, page):
     assert check_changes_as_in_diff(page, project) == {"newly xfail": ["t::a"]}
 
 
+def test_a_parent_that_fails_itself_is_not_both_newly_red_and_red_for_long(project, page):
+    project.write("lines", '{"name": "c", "run": "false"}')
+    project.suite('tasks.t.run = "cat lines >{children}"').run()
+    (project / "lines").unlink()
+    project.run()
+    report(page, project)
+    expect(page.locator("#list .row").first).to_contain_text("was pass; it or a child has been red since run 1")
+
+
 def test_other_changes_are_those_of_diff(project, page):
     project.suite("""
         tasks.hangs = { run = "sleep 99", timeout = 0.1 }

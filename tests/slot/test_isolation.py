@@ -138,18 +138,42 @@ def test_a_test_that_exceeds_its_memory_takes_no_other_along(project, monkeypatc
 def test_ctest_writes_to_its_build_and_a_crash_is_no_expected_failure(project):
     require("cmake", "make", "perl")
     tests = {"writes": "touch here", "fails": "false", "crashes": 'perl -e "kill SEGV, \\$\\$"'}
+    tests["signalled"] = 'perl -e "kill 40, \\$\\$"'
     lines = [f"add_test(NAME {name} COMMAND {command})" for name, command in tests.items()]
-    lines.append("set_tests_properties(fails crashes PROPERTIES WILL_FAIL TRUE)")
+    lines.append("set_tests_properties(fails crashes signalled PROPERTIES WILL_FAIL TRUE)")
     project.write(
         "CMakeLists.txt", "\n".join(["cmake_minimum_required(VERSION 3.22)\nproject(p NONE)\nenable_testing()", *lines])
     )
     subprocess.run(["cmake", "-B", "build"], check=True, capture_output=True)
     found = verdicts(project.run("--isolate", "--tests", "ctest=build"))
-    assert (
-        found
-        == verdicts(project.run("--tests", "ctest=build"))
-        == {"writes": "pass", "fails": "pass", "crashes": "fail"}
+    assert found == verdicts(project.run("--tests", "ctest=build"))
+    assert found == {"writes": "pass", "fails": "pass", "crashes": "fail", "signalled": "fail"}
+
+
+@pytest.mark.parametrize("has_target_folder", [False, True])
+def test_cargo_builds_in_its_workspace(project, monkeypatch, tmp_path, has_target_folder):
+    require("cargo")
+    if has_target_folder:
+        monkeypatch.setenv("CARGO_TARGET_DIR", str(tmp_path / "elsewhere"))
+    project.write("crate/Cargo.toml", '[package]\nname = "c"\nversion = "0.1.0"')
+    project.write(
+        "crate/src/main.rs",
+        'fn main() {}\n#[test] fn good() {}\n#[test] fn bad() { std::fs::write("../x", "").unwrap() }',
     )
+    assert verdicts(project.run("--isolate", "--tests", "cargo=crate")) == {"good": "pass", "bad": "fail"}
+
+
+@pytest.mark.parametrize(
+    ("command", "note"),
+    [
+        ("['awk', 'BEGIN {{ exit 139 }}']", "an exit with the status 139 would look like this signal"),
+        (f"'kill -0 {os.getpid()}'", "can neither see nor signal"),
+        ("['/var/tmp/tool']", "COVEY_VISIBLE"),
+    ],
+    ids=["signal", "process", "program"],
+)
+def test_a_failure_that_isolation_may_have_caused_says_so(project, command, note):
+    assert note in project.task(f"isolate = true\nrun = {command}").out
 
 
 def test_children_stay_isolated_and_gangs_and_services_reach_each_other(project):

@@ -17,12 +17,12 @@ from covey.protocol.http import ServerLimits
 from covey.reports.table import table
 from covey.reports.text import PLAIN, printable
 from covey.server.accounts import Accounts
-from covey.server.quotas import disk_use
 from covey.server.state import ServerState, back_up
 from covey.suite import scalars
 from covey.suite.place import Place
 from covey.system.extras import require_extra
 from covey.system.signals import run_until_signalled
+from covey.system.walk import disk_use
 from covey.worker.host import declared_devices
 from covey.worker.runtime import WorkerRuntime
 

@@ -6,6 +6,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from covey.model.command import Command
@@ -48,7 +49,17 @@ class CargoRunner(BatchRunner):
         self._cargo_args = [word for word in spec.args[:split] if word not in (b"-q", b"--quiet")]
         host.environment[b"CARGO_TERM_QUIET"] = b"false"  # or a doctest's outcome is a dot without a name
         self._test_args = spec.args[split + 1 :]
+        self._allow_building()
         self._kept_args = [word for word in self._test_args if word in _KEPT_TEST_OPTIONS]
+
+    def _allow_building(self) -> None:
+        """Lets cargo write its lock file and its build, which lie at the top of the workspace unless it is told."""
+        folders = [self._folder, *map(os.fsencode, Path(os.fsdecode(self._folder)).parents)]
+        top = next((each for each in folders if self.host.exists(each + b"/Cargo.lock")), self._folder)
+        if self.host.exists(top + b"/Cargo.toml"):
+            self.host.allow_writes(top)
+        if target := self.host.environment.get(b"CARGO_TARGET_DIR"):
+            self.host.allow_writes(os.path.join(self._folder, target))
 
     @classmethod
     def detect(cls, folder: str) -> str | None:

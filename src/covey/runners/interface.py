@@ -104,6 +104,9 @@ class Host(Protocol):
     def opener(self, path: str | bytes, flags: int) -> int:
         """Serves as the `opener` of `open`, for any file that a suite names or can change. It stays in the sandbox."""
 
+    def allow_writes(self, folder: bytes) -> None:
+        """Makes a folder of the user's, and lets an isolated task build in it. On a server it does nothing."""
+
     def note(self, text: str) -> None:
         """Adds a note to the current listing or test."""
 

@@ -1,8 +1,6 @@
 """Measures how much disk each user's store takes, and holds that against their quota."""
 
 import asyncio
-import contextlib
-import os
 import time
 
 from msgspec import Struct
@@ -10,20 +8,10 @@ from msgspec import Struct
 from covey.model.text import size
 from covey.server.accounts import Accounts
 from covey.server.state import ServerState
-from covey.system.walk import ignore_error, walk
+from covey.system.walk import disk_use
 
 _MIN_LIFETIME = 1.0  # a measurement holds for so many seconds,
 _LIFETIME_FACTOR = 20  # or for so many times as long as it took, if that is longer
-
-
-def disk_use(folder: str) -> int:
-    """Returns the bytes that a store takes on the disk, without SQLite's log, which mostly repeats its database."""
-    total = 0
-    for each in walk([os.fsencode(folder)], on_error=ignore_error):
-        for entry in (entry for entry in each.entries if not entry.name.endswith(b".sqlite-wal")):
-            with contextlib.suppress(OSError):
-                total += os.lstat(each.path + entry.name).st_blocks * 512
-    return total
 
 
 class _Measurement(Struct):

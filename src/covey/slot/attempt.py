@@ -119,10 +119,6 @@ class AttemptRunner:
             record.failure = finding.kind
             if self._has_ended_normally(ending.interrupted) and finding.verdict is not Verdict.CANCELLED:
                 record.exit_status = record.signal = None  # covey's signal is no part of its failure
-            if self.sandbox and record.verdict.red:
-                from covey.slot.isolation import hints
-
-                record.notes += hints(self.stdout.tail(_HINT_BYTES) + self.stderr.tail(_HINT_BYTES))
             if "out" in values:
                 self._store_files(values["out"])
             if "children" in values:
@@ -133,6 +129,10 @@ class AttemptRunner:
             if lacked == "process":
                 record.interference = record.reason
         finally:
+            if self.sandbox and (record.verdict.red or record.signal):
+                from covey.slot.isolation import hints
+
+                record.notes += hints(record, self.stdout.tail(_HINT_BYTES) + self.stderr.tail(_HINT_BYTES))
             self.stdout.close()
             self.stderr.close()
             if self._results_files:

@@ -5,7 +5,9 @@ import os
 import re
 
 from covey.files.inputs import THIS_HOST, checkout_of
+from covey.model.attempt import Attempt
 from covey.model.task import Task
+from covey.model.text import to_bytes
 from covey.protocol.slot import SlotConfig, StartTask
 from covey.slot.workspace import Workspace
 from covey.system.sandbox import Mount, Sandbox, system_alone, whole_host
@@ -15,6 +17,13 @@ _HINTS = {
     rb"Read-only file system": "it is isolated, so it can write only to /tmp and its own folders, such as {scratch}",
     rb"Network is unreachable|Temporary failure in name resolution|Could not resolve": (
         "it is isolated; `network = true` gives it the host's network"
+    ),
+    rb"Read-only file system \(os error 30\)": (
+        'if that was cargo, commit Cargo.lock, and give the task `env.CARGO_TARGET_DIR = "{work}"`'
+    ),
+    rb"No such process|/proc/\d+": "it is isolated, so it can neither see nor signal a process that another task started",
+    rb"cannot find its program|No such file or directory in its sandbox": (
+        "it is isolated, which hides a part of the host, such as /tmp; COVEY_VISIBLE names further paths to show"
     ),
 }
 
@@ -51,6 +60,12 @@ def _add_what_is_the_users(sandbox: Sandbox, task: Task, start: StartTask) -> No
                 sandbox.add(path, Mount.WRITE)
 
 
-def hints(output: bytes) -> list[str]:
-    """Returns notes on the errors in a failed task's output that isolation is likely to have caused."""
-    return [hint for pattern, hint in _HINTS.items() if re.search(pattern, output)]
+def hints(record: Attempt, output: bytes) -> list[str]:
+    """Returns notes on what isolation is likely to have caused or blurred, given the end of an attempt's output."""
+    notes = []
+    if record.signal:
+        notes.append(f"it is isolated, so an exit with the status {128 + record.signal} would look like this signal")
+    if record.verdict.red:
+        said = to_bytes(record.reason) + output
+        notes += [hint for pattern, hint in _HINTS.items() if re.search(pattern, said)]
+    return notes

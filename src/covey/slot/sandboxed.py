@@ -14,7 +14,7 @@ from covey.system.sandbox import Launch, Sandbox
 
 _MIN_WATCH_INTERVAL = 0.025
 _WATCH_COST = 0.05  # the share of a core that watching may take
-_SIGNALS = range(1, signal.SIGRTMIN)
+_SIGNALS = range(1, signal.NSIG)
 
 
 class SandboxedProcess:

@@ -177,6 +177,12 @@ class RunnerHost:
     def opener(self, path: str | bytes, flags: int) -> int:
         return self._sandbox.opener(path, flags) if self._sandbox else os.open(path, flags, 0o666)
 
+    def allow_writes(self, folder: bytes) -> None:
+        if self._sandbox and not self._config.is_confined:
+            with contextlib.suppress(OSError):  # the runner will say that it cannot write there
+                os.makedirs(folder, exist_ok=True)
+                self._sandbox.add_writable(folder)
+
     def note(self, text: str) -> None:
         self.notes.append(text)
 

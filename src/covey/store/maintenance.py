@@ -16,7 +16,7 @@ from covey.store.database import CHECKPOINTS_FOLDER, LOGS_FOLDER, Database
 from covey.store.liveness import clean_dead_runs, is_in_use, store_lock
 from covey.store.run import Run, run_numbers
 from covey.system.fs import remove_tree
-from covey.system.walk import describe_error
+from covey.system.walk import describe_error, disk_use
 
 _RUNS_PER_SWEEP = 10  # old runs are removed in groups, since a sweep reads the whole index
 _MIN_TASKS_TO_ADD_AT_ONCE = 200
@@ -144,7 +144,7 @@ def clean(
         failures: list[OSError] = []
         for name in [*lasting, *(f"{CHECKPOINTS_FOLDER}/{number}" for number in runs)]:
             try:
-                freed += _size_of_tree(os.path.join(folder, name))
+                freed += disk_use(os.path.join(folder, name))
                 remove_tree(os.fsencode(os.path.join(folder, name)))
             except OSError as error:
                 failures.append(error)
@@ -153,14 +153,6 @@ def clean(
         return Cleaned(
             runs, evicted, scratch_folders, freed, deferred=not exclusive, left=[*map(describe_error, failures)]
         )
-
-
-def _size_of_tree(folder: str) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        with contextlib.suppress(OSError):
-            total += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
-    return total
 
 
 def _cache_size(database: Database) -> int:

@@ -67,7 +67,7 @@ def marked(variable: str, known: dict[int, str], session: int | None = None) -> 
             continue
         started = fields[_START_TIME].decode()
         is_known = known.get(pid) == started or int(fields[_SESSION]) == session
-        if is_known or entry in b"\0" + _read(f"/proc/{pid}/environ"):
+        if is_known or entry in b"\0" + read_kernel_file(f"/proc/{pid}/environ"):
             found[pid] = started
         else:
             others.append((int(started), pid, int(fields[1])))
@@ -99,12 +99,12 @@ def is_stopped(pid: int) -> bool:
 
 
 def name_of(pid: int) -> str:
-    return _read(f"/proc/{pid}/comm").strip().decode(errors="replace")
+    return read_kernel_file(f"/proc/{pid}/comm").strip().decode(errors="replace")
 
 
 def starting_environment() -> dict[bytes, bytes]:
     """Returns the variables that this process had before Python ran."""
-    return dict(entry.partition(b"=")[::2] for entry in _read("/proc/self/environ").split(b"\0"))
+    return dict(entry.partition(b"=")[::2] for entry in read_kernel_file("/proc/self/environ").split(b"\0"))
 
 
 def usable_cpus() -> int:
@@ -128,7 +128,7 @@ def memory_limits(membership: str = _MEMBERSHIP, mount: str = _MOUNT) -> Iterato
 
 def _limits(controller: str, files_of_v1: list[str], membership: str, mount: str) -> Iterator[list[bytes]]:
     """Yields the words of a controller's limit, for each control group above this process that has one."""
-    for line in os.fsdecode(_read(membership)).splitlines():
+    for line in os.fsdecode(read_kernel_file(membership)).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
@@ -137,7 +137,7 @@ def _limits(controller: str, files_of_v1: list[str], membership: str, mount: str
         for depth in range(len(parts) + 1):
             folder = os.path.join(mount, controllers and controller, *parts[:depth])
             files = files_of_v1 if controllers else [f"{controller}.max"]
-            limit = [word for file in files for word in _read(f"{folder}/{file}").split()]
+            limit = [word for file in files for word in read_kernel_file(f"{folder}/{file}").split()]
             if limit and limit[0].isdigit():
                 yield limit
 
@@ -149,11 +149,11 @@ def _all_processes() -> Iterator[tuple[int, bytes, int]]:
 
 
 def _stat(pid: int) -> list[bytes]:
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 2)
+    return read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 2)
 
 
 def _all_of_stat(pid: int) -> list[bytes]:
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def _has_other_threads(pid: int) -> bool:
@@ -163,7 +163,8 @@ def _has_other_threads(pid: int) -> bool:
     return False
 
 
-def _read(path: str) -> bytes:
+def read_kernel_file(path: str) -> bytes:
+    """Returns a file of /proc or /sys, or nothing if it has gone or may not be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()

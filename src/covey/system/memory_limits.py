@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from covey.model.command import SHELL
+from covey.system.linux import read_kernel_file
 
 _MOUNT = "/sys/fs/cgroup"
 _NAME = re.compile(r"covey-(\d+)-\d+")
@@ -57,7 +58,7 @@ class ControlGroup:
         return [SHELL, b"-c", b'echo 0 >"$0" && exec "$@"', os.fsencode(f"{self._folder}/cgroup.procs"), *argv]
 
     def is_exceeded(self, pids: Sequence[int]) -> bool:
-        return bool(re.search(rb"^oom_kill [1-9]", _read(f"{self._folder}/{self._events}"), re.MULTILINE))
+        return bool(re.search(rb"^oom_kill [1-9]", read_kernel_file(f"{self._folder}/{self._events}"), re.MULTILINE))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # a fixture's daemon is still in it, so a later run removes it
@@ -87,7 +88,7 @@ def _own_parent_group() -> str:
     Under version 2 a group with processes cannot limit its children, so it returns the one above, if systemd has
     delegated that. A group elsewhere would escape the limits of this process's own service or job.
     """
-    groups = dict(line.split(":", 2)[1:] for line in os.fsdecode(_read("/proc/self/cgroup")).splitlines())
+    groups = dict(line.split(":", 2)[1:] for line in os.fsdecode(read_kernel_file("/proc/self/cgroup")).splitlines())
     if "memory" in groups:
         return f"{_MOUNT}/memory{groups['memory']}"
     parent = _MOUNT + os.path.dirname(groups.get("", "/"))
@@ -135,12 +136,4 @@ class WatchedMemory:
 def _total(pids: Sequence[int], file: str, fields: bytes) -> int:
     """Returns the sum of some fields in a file that /proc has for each process."""
     line = re.compile(rb"^(?:%s):\s*(\d+) kB" % fields, re.MULTILINE)
-    return 1024 * sum(int(size) for pid in pids for size in line.findall(_read(f"/proc/{pid}/{file}")))
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
+    return 1024 * sum(int(size) for pid in pids for size in line.findall(read_kernel_file(f"/proc/{pid}/{file}")))

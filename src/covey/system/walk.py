@@ -1,5 +1,6 @@
 """The one way to traverse a tree of folders, and the globs that are built on it."""
 
+import contextlib
 import errno
 import fnmatch
 import os
@@ -143,6 +144,16 @@ def walk(
                 plain.append((path + entry.name + b"/", real + entry.name + b"/", depth + 1))
             elif follow_links and entry.is_link and is_folder(path + entry.name, on_error, files):
                 linked.append((path + entry.name + b"/", depth + 1))
+
+
+def disk_use(folder: str) -> int:
+    """Returns the bytes that a tree takes on the disk, without SQLite's logs, which mostly repeat their databases."""
+    total = 0
+    for each in walk([os.fsencode(folder)], on_error=ignore_error):
+        for entry in (entry for entry in each.entries if not entry.name.endswith(b".sqlite-wal")):
+            with contextlib.suppress(OSError):
+                total += os.lstat(each.path + entry.name).st_blocks * 512
+    return total
 
 
 def read_folder(path: bytes, on_error: OnError, files: FileSystem) -> list[FolderEntry]:

@@ -57,7 +57,8 @@ class RunView:
         self._fields: dict[str, set[str]] = {}
         self._held = self._read_results()
         self._histories = self._read_histories()
-        self._rows.mark(self._diff, self._summary.known_flaky, self._histories)
+        previous = self._previous.number if self._previous else 0
+        self._rows.mark(self._diff, previous, self._summary.known_flaky, self._histories)
 
     def _read_results(self) -> list[_Held]:
         """Fills the rows, and returns the first results of each urgency in the order of their rows."""
@@ -171,7 +172,7 @@ class RunView:
                 for cause in causes[:_MAX_CAUSES]
             ],
             "with_other_causes": sum(cause.count for cause in causes[_MAX_CAUSES:]),
-            "notes": [*summary.remark_lines()],
+            "notes": [line.removeprefix("note    ") for line in summary.remark_lines()],
             "cache": [*summary.cache_lines()],
             "changes": self._diff and self._changes(self._diff),
             "flaky": self._flaky(),

@@ -162,9 +162,16 @@ class RunRows:
         self.tasks.rows.sort(key=place)
         self.cases.rows.sort(key=place)
 
-    def mark(self, diff: Diff | None, flaky: Mapping[str, Flaky], histories: Mapping[str, History]) -> None:
+    def mark(
+        self, diff: Diff | None, previous: int, flaky: Mapping[str, Flaky], histories: Mapping[str, History]
+    ) -> None:
         """Makes the rows of the changes, and says on each row how it has changed and since when it is red."""
         pasts = {id: _past(history) for id, history in histories.items()}
+        for change in diff.newly_red if diff else ():
+            # A diff goes by a parent's own verdict, and the history by that of its children too.
+            since = histories[change.id].red_since if change.id in histories else None
+            if since and since.run <= previous:
+                pasts[change.id] = f"it or a child has been {pasts[change.id]}"
         for id, known in flaky.items():
             pasts[id] = _joined(pasts.get(id, ""), f"known flaky: {known.in_words()}")
         marks = dict(pasts)

@@ -224,6 +224,7 @@ function GridTable({ tasks, names, width }) {
         </td>`)}
       </tr>`)}</tbody>
     </table>
+    ${perCell > 1 && html`<p class="faint">A cell has the sign of its worst verdict. If that is red, it counts the red tasks among all.</p>`}
     ${layouts.map(({ start }, at) => start && html`<p class="faint">Each ${names[at]} begins with <code>${start}</code></p>`)}
     <div class="controls"><${Pager} page=${pages[0]} noun="rows" /><${Pager} page=${pages[1]} noun="columns" /></div>
     ${pages.some((page) => page.last) && overview().heading.red > 0 && html`<p class="faint">Where not all fit, those with red come first.</p>`}`;
