@@ -1,5 +1,6 @@
 """The cases that one task reports, whatever their format."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -149,7 +150,7 @@ class CaseReport:
     def finish(self) -> None:
         """Names each case by its suite or file if it has a namesake elsewhere, and failing that by its order."""
         names = [case.name for case in self.cases]
-        repeated = {name for name, uses in Counter(names).items() if uses > 1}
+        repeated = {name for name, following in itertools.pairwise(sorted(names)) if name == following}
         if not repeated and not self._renamed:
             return
         former = _distinct(self._renamed.get(index, name) for index, name in enumerate(names))

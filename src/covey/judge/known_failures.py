@@ -1,6 +1,8 @@
 """Applies `xfail`, `skip` and `quarantine` marks to cases and tasks, and finds what such a mark would hide."""
 
+import bisect
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 from covey.judge.cases import CaseReport
@@ -138,14 +140,25 @@ def _crash_note(subject: str, crash: str) -> str:
     return f"{subject} is a crash ({crash}); if that is what is known, say {keyword!r} in the xfail's reason"
 
 
+def _name(case: Case) -> str:
+    return case.name
+
+
 class _CaseFinder:
     """Finds the cases that rules mean, by their names or by those that they had in covey 0.1."""
 
     def __init__(self, task_id: str, report: CaseReport) -> None:
         self._prefix = f"{task_id}::"
         self._report = report
-        self._by_name = {case.name: case for case in report.cases}
-        self._all_names = [*self._by_name.items(), *report.former_names.items()]
+        self._sorted = sorted(report.cases, key=_name)  # a fifth of the size of a dict
+
+    def _all_names(self) -> Iterator[tuple[str, Case]]:
+        yield from ((case.name, case) for case in self._report.cases)
+        yield from self._report.former_names.items()
+
+    def _by_name(self, name: str) -> Case | None:
+        index = bisect.bisect_left(self._sorted, name, key=_name)
+        return next((case for case in self._sorted[index : index + 1] if case.name == name), None)
 
     def cases_of(self, rules: list[CaseRule]) -> list[list[Case]]:
         """Returns, for each rule, the cases that it matches."""
@@ -172,7 +185,7 @@ class _CaseFinder:
                 cases.append(case)
         if patterns:
             index = PatternIndex([pattern for pattern, _ in patterns])
-            for name, case in self._all_names:
+            for name, case in self._all_names():
                 for number in index.matching(self._prefix + name):
                     patterns[number][1].append(case)
         return found
@@ -180,16 +193,16 @@ class _CaseFinder:
     def _by_names(self, patterns: list[str], origin: str) -> list[Case]:
         matches = value_matcher(patterns)
         exact = (self._by_exact_name(pattern, origin) for pattern in patterns if not is_pattern(pattern))
-        return [*(case for name, case in self._all_names if matches(name)), *filter(None, exact)]
+        return [*(case for name, case in self._all_names() if matches(name)), *filter(None, exact)]
 
     def _by_exact_name(self, name: str, origin: str) -> Case | None:
         report = self._report
-        if name in self._by_name:
-            return self._by_name[name]
+        if case := self._by_name(name):
+            return case
         case = report.former_names.get(name)
         if case and case.name.endswith("/" + name.partition("#")[0]):
             report.notes.append(f"{origin} tells {name} from its namesakes only by their order; write {case.name}")
-        return case or self._by_name.get(report.stable_name(name)) or self._by_qualified_name.get(name)
+        return case or self._by_name(report.stable_name(name)) or self._by_qualified_name.get(name)
 
     @cached_property
     def _by_qualified_name(self) -> dict[str, Case]:

@@ -72,7 +72,9 @@ class _TapReader:
         self.all_have_bats_times = True
         self.planned: int | None = None
         self.points_before_plan = 0
-        self.numbers: set[int] = set()
+        self.numbers_in_order = 0
+        """The number up to which all points have come."""
+        self.other_numbers: set[int] = set()
         self.after_point = False
         self.yaml_indent = 0
         self.subtests: list[_Subtest] = []
@@ -120,9 +122,12 @@ class _TapReader:
         if self.in_braces:
             self.close_braces()
         number = int(written_number) if written_number else self.count + 1
-        if number in self.numbers:
+        if 1 <= number <= self.numbers_in_order or number in self.other_numbers:
             self.set_incomplete(f"TAP point {number} comes twice")
-        self.numbers.add(number)
+        if number == self.numbers_in_order + 1:
+            self.numbers_in_order = number
+        else:
+            self.other_numbers.add(number)
         if self.all_have_bats_times:
             self.all_have_bats_times = bool(_BATS_TIME.search(description) or _BATS_HOOK.match(description))
         raw_description = description if raw_point is None else raw_point[3]
@@ -332,7 +337,7 @@ class _TapReader:
                 self.set_incomplete("the TAP has no plan (1..N)")
         elif count != self.planned:
             self.set_incomplete(f"the TAP plan has {self.planned:,} points, but {count:,} came")
-        elif stray := [number for number in self.numbers if not 1 <= number <= count]:
+        elif stray := [number for number in self.other_numbers if not 1 <= number <= count]:
             self.set_incomplete(f"TAP point {min(stray)} is outside the plan 1..{count}")
         elif self.points_before_plan not in (0, count):
             self.set_incomplete("the TAP plan stands between points")

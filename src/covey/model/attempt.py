@@ -5,8 +5,9 @@ import stat
 import time
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 
-from msgspec import Struct, msgpack
+from msgspec import Raw, Struct, msgpack
 
 from covey.model.verdict import Verdict
 
@@ -222,8 +223,9 @@ def set_cases(attempt: Attempt, cases: list[Case], contents: Contents) -> None:
     attempt.case_counts = dict(Counter(case.verdict for case in cases))
 
 
-def unpack_cases(data: bytes) -> list[Case]:
-    return msgpack.decode(zlib.decompress(data), type=list[Case])
+def unpack_cases(data: bytes) -> Iterator[Case]:
+    """Decodes one case at a time, since a million of them take three times the memory of their encodings."""
+    return map(msgpack.Decoder(Case).decode, msgpack.decode(zlib.decompress(data), type=list[Raw]))
 
 
 def pack_series(series: Series) -> bytes:

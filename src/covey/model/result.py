@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
 from msgspec import Struct
@@ -194,32 +194,12 @@ class Result:
 
     def cases(self) -> list[CaseResult]:
         """Returns the last attempt's cases. One that passed only after a retry is flaky."""
-        if not self._last.cases:
-            return []
-        red_before = {
-            case.name
-            for attempt in self._record.attempts[:-1]
-            if attempt.cases and not attempt.lost
-            for case in unpack_cases(self._read(attempt.cases))
-            if case.verdict.red
-        }
-        prefix = f"{self.id}::"
-        results = []
-        for case in unpack_cases(self._read(self._last.cases)):
-            verdict = Verdict.FLAKY if case.verdict is Verdict.PASS and case.name in red_before else case.verdict
-            if verdict.red and self.verdict is Verdict.QUARANTINED:
-                verdict = Verdict.QUARANTINED
-            results.append(
-                CaseResult(
-                    prefix + case.name, case.name, verdict, case.reason, seconds=case.seconds, output=case.output
-                )
-            )
-        return results
+        return list(cases_of(self))
 
     def case_counts(self) -> Mapping[Verdict, int]:
         if self.attempts < 2 and self.verdict is not Verdict.QUARANTINED:
             return self._last.case_counts
-        return Counter(case.verdict for case in self.cases())
+        return Counter(case.verdict for case in cases_of(self))
 
     def attempt(self, number: int) -> Result:
         """Returns the result as it stood after one attempt, counted from 1."""
@@ -280,6 +260,25 @@ def failure_of(result: Result) -> str:
 
 def is_diagnosed(result: Result) -> bool:
     return result._last.is_diagnosed
+
+
+def cases_of(result: Result) -> Iterator[CaseResult]:
+    """Yields what `Result.cases` returns, without holding all of it."""
+    if not result._last.cases:
+        return
+    red_before = {
+        case.name
+        for attempt in result._record.attempts[:-1]
+        if attempt.cases and not attempt.lost
+        for case in unpack_cases(result._read(attempt.cases))
+        if case.verdict.red
+    }
+    prefix = f"{result.id}::"
+    for case in unpack_cases(result._read(result._last.cases)):
+        verdict = Verdict.FLAKY if case.verdict is Verdict.PASS and case.name in red_before else case.verdict
+        if verdict.red and result.verdict is Verdict.QUARANTINED:
+            verdict = Verdict.QUARANTINED
+        yield CaseResult(prefix + case.name, case.name, verdict, case.reason, seconds=case.seconds, output=case.output)
 
 
 def case_failures(result: Result) -> dict[str, str]:

@@ -11,7 +11,7 @@ from covey.judge.diagnosis import diagnose
 from covey.judge.text import without_colours
 from covey.model.gang import member_name
 from covey.model.ids import readable_id, root_id, without_repeat
-from covey.model.result import CaseResult, MemberResult, Result, is_diagnosed, record_of
+from covey.model.result import CaseResult, MemberResult, Result, cases_of, is_diagnosed, record_of
 from covey.model.text import count, duration, to_text
 from covey.model.verdict import Verdict
 from covey.reports.reproduce import reproduce_line
@@ -115,7 +115,7 @@ def _cases(result: Result, limits: DetailLimits, paint: Palette) -> Iterator[str
     yield paint("cases: ", DIM) + paint.counts(counts)
     if limits is not WHOLE and not any(verdict.red for verdict in counts):
         return
-    shown = [c for c in result.cases() if c.verdict.red or (limits is WHOLE and c.verdict is not Verdict.PASS)]
+    shown = [c for c in cases_of(result) if c.verdict.red or (limits is WHOLE and c.verdict is not Verdict.PASS)]
     for case in shown[: limits.cases]:
         reason = f": {one_line(case.reason)}" if case.reason else ""
         word = paint(case.verdict, colour_of(case.verdict))

@@ -9,7 +9,7 @@ from covey.model.errors import InputError, suggest
 from covey.model.history import Flaky
 from covey.model.ids import escape, parse_task_id, root_id, task_id, without_repeat
 from covey.model.request import scope_without_repeat
-from covey.model.result import case_failures, failure_of, measurements_of, record_of, stands_for_children
+from covey.model.result import case_failures, cases_of, failure_of, measurements_of, record_of, stands_for_children
 from covey.model.text import count, signal_name
 from covey.model.verdict import NOT_RUN, SEVERITY, Verdict, worse
 from covey.reports.json_reading import JsonRow, ShardTally, is_empty_file, read_rows
@@ -133,7 +133,7 @@ def _rows_of(run: Run) -> Iterator[JsonRow]:
         row.signal = signal_name(result.signal) if result.signal else None
         yield row
         failures = case_failures(result)
-        for case in result.cases():
+        for case in cases_of(result):
             failure = failures.get(case.name, "")
             yield JsonRow(case.id, case.verdict, case.reason, case.seconds, result.cached, failure=failure)
 

@@ -10,6 +10,7 @@ from covey.model.result import (
     MemberResult,
     Result,
     case_failures,
+    cases_of,
     failure_of,
     origin_of,
     record_of,
@@ -130,7 +131,7 @@ def _entries(
         task["listing"] = _listing_digest(result)
     yield task
     failures = case_failures(result)
-    for case in result.cases():
+    for case in cases_of(result):
         yield common | {
             "id": case.id,
             "kind": "case",

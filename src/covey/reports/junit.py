@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xml.sax.saxutils import escape, quoteattr
 
 from covey.model.ids import readable_id
-from covey.model.result import CaseResult, Result, record_of, stands_for_tests
+from covey.model.result import CaseResult, Result, cases_of, record_of, stands_for_tests
 from covey.model.verdict import Verdict
 from covey.reports.detail import LONG, detail
 from covey.reports.target import Path, writing
@@ -36,7 +36,8 @@ def write_junit(run: Run, path: Path) -> None:
     # The totals stand first, and are known last.
     with writing(path) as file, tempfile.SpooledTemporaryFile(8 << 20) as body:
         for result in run.results():
-            body.write(_without_workflow_commands("".join(formatter.testcases(result))).encode())
+            for testcase in formatter.testcases(result):
+                body.write(_without_workflow_commands(testcase).encode())
         counts = formatter.counts
         totals = (
             f'tests="{counts.total()}" failures="{counts["failure"]}" errors="{counts["error"]}" '
@@ -76,7 +77,7 @@ class _TestcaseFormatter:
             for flake in flakes
         )
         yield self._testcase(group, result, text, extra)
-        for case in result.cases():
+        for case in cases_of(result):
             yield self._testcase(group, case, self._within_budget("\n".join(output_lines(case.output))))
 
     def _testcase(self, group: str, result: Result | CaseResult, text: str, extra: str = "") -> str:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from covey.model.history import Flaky
 from covey.model.ids import readable_id, task_name, without_repeat
 from covey.model.matrix import samples
-from covey.model.result import Result, record_of, stands_for_children
+from covey.model.result import Result, cases_of, record_of, stands_for_children
 from covey.model.text import count, duration, join_truncated
 from covey.model.verdict import GREEN as GREEN_VERDICTS, NOT_RUN, Verdict
 from covey.reports.detail import FailureCauses, SharedValues, axis_pairs, headline
@@ -99,7 +99,7 @@ class FinalSummary:
             self._all_red.add(result)
             if len(self._red_ids) < _MAX_RED_VALUES:
                 has_red_case = any(verdict.red for verdict in result.case_counts())
-                cases = [case.id for case in result.cases() if case.verdict.red] if has_red_case else []
+                cases = [case.id for case in cases_of(result) if case.verdict.red] if has_red_case else []
                 self._red_ids |= dict.fromkeys(map(without_repeat, [result.id, *cases]))
 
     @cached_property

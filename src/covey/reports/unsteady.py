@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from covey.model.failure import FAILING_CASES
 from covey.model.history import Flaky
 from covey.model.ids import readable_id, split_id, without_repeat
-from covey.model.result import Result, failure_of, record_of
+from covey.model.result import Result, cases_of, failure_of, record_of
 from covey.model.text import count, join_truncated
 from covey.model.verdict import NOT_RUN, Verdict
 from covey.reports.text import BOLD, DIM, RED, YELLOW, Palette, printable
@@ -31,7 +31,7 @@ class TurnCounter:
             self._untried[id] += 1
         verdicts = {} if failure_of(result) == FAILING_CASES else {id: result.verdict}
         if set(result.case_counts()) - {Verdict.PASS, Verdict.SKIP}:
-            verdicts |= {f"{id}::{case.name}": case.verdict for case in result.cases()}
+            verdicts |= {f"{id}::{case.name}": case.verdict for case in cases_of(result)}
         for each, verdict in verdicts.items():
             if verdict is Verdict.FLAKY:
                 self._retried[each] += 1
@@ -77,7 +77,7 @@ class QuarantineCounter:
     def add(self, result: Result) -> None:
         task = record_of(result).task
         if Verdict.QUARANTINED in result.case_counts():
-            cases = (case for case in result.cases() if case.verdict is Verdict.QUARANTINED)
+            cases = (case for case in cases_of(result) if case.verdict is Verdict.QUARANTINED)
             self._failed |= dict.fromkeys(without_repeat(case.id) for case in cases)
         elif result.verdict is Verdict.QUARANTINED:
             self._failed[without_repeat(result.id)] = None

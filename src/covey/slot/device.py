@@ -251,7 +251,7 @@ def _withdraw_known_failures(finished: AttemptFinished) -> None:
     record = finished.attempt
     if Verdict.XFAIL not in record.case_counts:
         return
-    cases = unpack_cases(finished.contents.pop(record.cases))
+    cases = list(unpack_cases(finished.contents.pop(record.cases)))
     for case in cases:
         if case.verdict is Verdict.XFAIL:
             case.verdict = Verdict.ERROR

@@ -21,7 +21,7 @@ _HINTS = {
     rb"Read-only file system \(os error 30\)": (
         'if that was cargo, commit Cargo.lock, and give the task `env.CARGO_TARGET_DIR = "{work}"`'
     ),
-    rb"No such process|/proc/\d+": "it is isolated, so it can neither see nor signal a process that another task started",
+    rb"No such process|/proc/\d+": "it is isolated, so it can neither see nor signal the processes of others",
     rb"cannot find its program|No such file or directory in its sandbox": (
         "it is isolated, which hides a part of the host, such as /tmp; COVEY_VISIBLE names further paths to show"
     ),

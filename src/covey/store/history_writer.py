@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import itertools
 import sqlite3
 import zlib
 from collections import defaultdict
@@ -160,12 +161,12 @@ def _pages_of_entries(database: Database, number: int) -> Iterator[list[_Entry]]
         for _, id, verdict, reason, encoded in rows:
             attempts = _decode_attempts(encoded)
             entry = _task_entry(without_repeat(id), verdict, reason, attempts)
-            entries.append(entry)
-            if attempts and attempts[-1].cases:
-                entries += _case_entries(database, entry, attempts)
-            if len(entries) > 10 * _RESULTS_PER_PAGE:
-                yield entries
-                entries = []
+            cases = _case_entries(database, entry, attempts) if attempts and attempts[-1].cases else ()
+            for each in itertools.chain([entry], cases):
+                entries.append(each)
+                if len(entries) > 10 * _RESULTS_PER_PAGE:
+                    yield entries
+                    entries = []
         yield entries
 
 
@@ -182,14 +183,13 @@ def _task_entry(id: str, verdict: Verdict, reason: str, attempts: list[_Attempt]
     return entry
 
 
-def _case_entries(database: Database, task: _Entry, attempts: list[_Attempt]) -> list[_Entry]:
+def _case_entries(database: Database, task: _Entry, attempts: list[_Attempt]) -> Iterator[_Entry]:
     entries: dict[str, _Entry] = {}
     for attempt in attempts:
         if attempt.cases and not attempt.lost:
             counts = not (attempt.cached or attempt.interference)
             for case in unpack_cases(read_content(database, attempt.cases)):
                 entry = entries.get(case.name) or _Entry(f"{task.id}::{case.name}", case.verdict, cached=task.cached)
-                entries[case.name] = entry
                 is_retried = entry.verdict.red and case.verdict is Verdict.PASS
                 is_covered = task.verdict is Verdict.QUARANTINED and case.verdict.red
                 entry.verdict = Verdict.FLAKY if is_retried else task.verdict if is_covered else case.verdict
@@ -197,7 +197,11 @@ def _case_entries(database: Database, task: _Entry, attempts: list[_Attempt]) ->
                 entry.seconds = case.seconds or 0.0
                 entry.passes += counts and case.verdict in PASSES
                 entry.failures += counts and case.verdict in FAILURES
-    return list(entries.values())
+                if len(attempts) == 1:  # then it is complete, and need not be held
+                    yield entry
+                else:
+                    entries[case.name] = entry
+    yield from entries.values()
 
 
 def known_numbers(database: Database, ids: Sequence[str]) -> dict[str, int]:

@@ -22,7 +22,7 @@ from covey.model.history import Flaky, FlakyTable, History
 from covey.model.ids import split_id, task_id, with_turn, without_repeat
 from covey.model.matrix import Matrix
 from covey.model.request import RunRequest, are_comparable
-from covey.model.result import Result, ResultOrigin, TaskRecord, failure_of, stands_for_children
+from covey.model.result import Result, ResultOrigin, TaskRecord, cases_of, failure_of, stands_for_children
 from covey.model.task import Task
 from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
@@ -398,7 +398,7 @@ def known_flaky(run: Run) -> dict[str, Flaky]:
     for task in {split_id(id)[0] for id in known}:
         for result in turns_of(run, task):
             if failure_of(result) == FAILING_CASES:
-                of_cases = [known.get(without_repeat(case.id)) for case in result.cases() if case.verdict.red]
+                of_cases = [known.get(without_repeat(case.id)) for case in cases_of(result) if case.verdict.red]
                 known.pop(task, None)
                 if of_cases and all(of_cases) and of_cases[0]:
                     known[task] = of_cases[0]

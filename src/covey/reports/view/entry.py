@@ -11,7 +11,7 @@ from covey.model.control import SERIES_BYTES, TaskStatus
 from covey.model.gang import member_name
 from covey.model.history import History, HistoryEntry
 from covey.model.ids import root_id, split_id, without_repeat
-from covey.model.result import CaseResult, Result, record_of
+from covey.model.result import CaseResult, Result, cases_of, record_of
 from covey.model.text import count, duration, size, to_text
 from covey.model.verdict import Verdict, worse
 from covey.reports.detail import excerpt, one_line
@@ -234,7 +234,7 @@ def _first(entry: Entry, items: list[T], most: int, noun: str) -> list[T]:
 def _add_cases(entry: Entry, result: Result, limits: EntryLimits) -> None:
     if set(result.case_counts()) <= {Verdict.PASS, Verdict.SKIP}:
         return
-    notable = [case for case in result.cases() if case.verdict not in (Verdict.PASS, Verdict.SKIP)]
+    notable = [case for case in cases_of(result) if case.verdict not in (Verdict.PASS, Verdict.SKIP)]
     notable.sort(key=lambda case: urgency(case.verdict))
     for case in notable[: limits.cases]:
         outputs = [_output("output", case.output, limits)] if case.output and case.output != case.reason else []

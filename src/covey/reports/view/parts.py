@@ -8,7 +8,7 @@ from msgspec import json
 
 from covey.model.history import History
 from covey.model.ids import without_repeat
-from covey.model.result import CaseResult, Result, stands_for_children
+from covey.model.result import CaseResult, Result, cases_of, stands_for_children
 from covey.model.text import join_truncated
 from covey.model.verdict import Verdict, worse
 from covey.reports.diff import Diff, compare, sections_of
@@ -79,7 +79,7 @@ class RunView:
                 self._fields.setdefault(name, set()).add(value)
             hold(result, result)
             if result.case_counts() and (len(held) < _MAX_PASSES or result.verdict is not Verdict.PASS):
-                for case in result.cases():
+                for case in cases_of(result):
                     hold(result, case)
         self._rows.sort(self._diff)
         first = {row.id: at for at, row in enumerate(self._rows.tasks.rows[:_MAX_NOTABLE])}

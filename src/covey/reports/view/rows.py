@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from covey.model.history import Flaky, History
 from covey.model.ids import parse_task_id, root_id, split_id, unescape, without_repeat
-from covey.model.result import Result, processes_of, stands_for_children
+from covey.model.result import Result, cases_of, processes_of, stands_for_children
 from covey.model.text import duration
 from covey.model.verdict import NOT_RUN, SEVERITY, Verdict
 from covey.reports.detail import FailureCause, FailureCauses, failure_text, one_line
@@ -141,7 +141,7 @@ class RunRows:
         table.rows.append(row)
 
     def _add_cases(self, result: Result) -> None:
-        for case in result.cases():
+        for case in cases_of(result):
             has_passed = case.verdict in (Verdict.PASS, Verdict.SKIP)
             if self._kept_cases[has_passed] == _MAX_CASES:
                 self.cases.left_out += 1
