@@ -272,7 +272,7 @@ def test_a_callback_may_wait_for_a_further_request(nodes):
         ("with n: n.send('got', bytes(20 << 20), to=1); sys.exit(0)", "n.close() if got.wait(20) else 1/0", "pass"),
         ("n.send('got', bytes(20 << 20), to=1)", "assert got.wait(20)", "pass"),
         ("n.send('raise', to=1)", "time.sleep(99)", "fail"),
-        ("n.send('typo', to=0)", "time.sleep(99)", "fail"),
+        ("n.send('typo', bytes(50 << 20), to=0)", "time.sleep(99)", "fail"),
     ],
 )
 def test_no_way_of_ending_loses_a_send_or_its_failure(project, lead, other, verdict):

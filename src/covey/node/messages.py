@@ -67,6 +67,10 @@ class MessageHandlers:
                 return
         self._inboxes[sender][0].put(message)
 
+    def is_thread_of(self, sender: int) -> bool:
+        """Says whether the calling thread is the one that handles this sender's messages."""
+        return sender in self._inboxes and self._inboxes[sender][1] is threading.current_thread()
+
     def finish(self, timeout: float) -> None:
         """Waits until the messages that have come are handled, and ends the threads."""
         inboxes = list(self._inboxes.values())

@@ -220,7 +220,9 @@ class Node:
 
     def _collect_receipts(self) -> HandlerError | None:
         """Returns the first exception that this member's sends have caused. A helper never closes, so cannot raise."""
-        receipts = {rank: self._request(RECEIPT, b"", to=rank) for rank in sorted(self._sent_to - {self.rank})}
+        # A handler of this member's own message would wait for itself.
+        ranks = self._sent_to - {self.rank} if self._handlers.is_thread_of(self.rank) else self._sent_to
+        receipts = {rank: self._request(RECEIPT, b"", to=rank) for rank in sorted(ranks)}
         for rank, receipt in receipts.items():
             while not (receipt.done() or self._members.entries[rank].has_left):
                 wait([receipt], timeout=0.01)

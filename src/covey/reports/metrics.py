@@ -16,7 +16,7 @@ from covey.model.verdict import Verdict
 from covey.reports.table import table
 from covey.reports.text import DIM, Palette, printable
 from covey.reports.workers import WORKER
-from covey.store.run import Run, request_of
+from covey.store.run import Run, request_of, result_again
 
 _Key = tuple[str, tuple[tuple[str, str], ...]]  # a task's name, and values by their axes
 _OF_EVERY_TASK = ("seconds", "cpu_seconds", "peak_memory")
@@ -123,7 +123,7 @@ class MetricTally:
         sign = -1 if maximize else 1
         ranked = sorted(self.rows, key=lambda row: (row.failed / (row.failed + row.tasks), sign * row.mean))
         best_row = next(iter(ranked), None)
-        best = self._run.result(self.best_id(best_row, maximize)) if best_row else None
+        best = result_again(self._run, self.best_id(best_row, maximize)) if best_row else None
         empty = [
             _row(key, [], number)
             for key, number in self._failed.items()

@@ -25,12 +25,15 @@ class CheckpointWrapper:
         self._runner = runner
         self._given = runner.start.checkpoint
         self._folder = self._given.folder
+        self._is_unpacked = False
         self._copied: object = None  # the stamps of the state that the coordinator has
 
     def run(self, inner: Callable[[], AttemptFinished | TasksReturned]) -> AttemptFinished | TasksReturned:
         runner = self._runner
         try:
             if problem := self._prepare():
+                if self._has_lost_its_copy():
+                    return TasksReturned(runner.config.slot, [runner.task.id])
                 runner.record.set_error(escape_surrogates(problem))
                 return AttemptFinished(runner.task.id, runner.record)
             finished = inner()
@@ -61,6 +64,7 @@ class CheckpointWrapper:
                 self._folder = make_folder(runner.config.scratch_prefix, CHECKPOINT)
                 if packed := self._given.packed:
                     unpack(blob_path(runner.config.store, packed.digest), self._folder)
+                    self._is_unpacked = True
                     if not runner.task.is_member:  # or another rank may need it too
                         remove_blob(runner.config.store, packed.digest)
                 self._copied = stamps_of(self._folder)
@@ -69,6 +73,13 @@ class CheckpointWrapper:
             return f"cannot make {{checkpoint}}: {error.strerror}"
         runner.workspace.values[CHECKPOINT] = runner.workspace.own(self._folder)
         return ""
+
+    def _has_lost_its_copy(self) -> bool:
+        """Says whether the copy must be fetched again, since a worker with the same folder has sent and dropped it."""
+        runner = self._runner
+        if not (packed := self._given.packed) or not self._folder or runner.task.is_member or self._is_unpacked:
+            return False
+        return not os.path.exists(blob_path(runner.config.store, packed.digest))
 
     def _copy_while_running(self) -> CheckpointCopied:
         runner = self._runner

@@ -31,6 +31,7 @@ _ROUND_TRIP = 1.0
 _POLL_INTERVAL = 0.02
 _MEMORY_INTERVAL = 0.05
 _MAX_POLL_SECONDS = 3600.0
+_COMPLAINT_BYTES = 8192
 _CHUNK = 65536
 _MAX_PIPE_BYTES = 1 << 20
 
@@ -56,7 +57,7 @@ class TaskMonitor:
     """The event loop of one attempt, which applies its timeout, pauses and cancels."""
 
     __slots__ = (
-        *("_frozen", "_inbox", "_last_chunk", "_pipes", "_proxy", "_recording", "_sandboxed", "_task"),
+        *("_frozen", "_inbox", "_output_end", "_pipes", "_proxy", "_recording", "_sandboxed", "_task"),
         *("interrupted", "notes", "tree"),
     )
 
@@ -71,7 +72,7 @@ class TaskMonitor:
     ) -> None:
         self._proxy = proxy
         self._sandboxed = sandboxed
-        self._last_chunk = b""
+        self._output_end = b""
         self.tree = ProcessTree(pid, sandboxed.helpers if sandboxed else None)
         self.interrupted: CheckFinding | None = None
         self.notes: list[str] = []
@@ -127,7 +128,7 @@ class TaskMonitor:
         if sandboxed := self._sandboxed:
             self._check_memory(has_ended=True)
             if code and code > 0 and not self.interrupted:
-                if failure := sandboxed.start_failure(self._last_chunk):
+                if failure := sandboxed.start_failure(self._output_end):
                     raise CannotStart(*failure)
                 is_script = self._task.command.is_shell and not self._task.runner  # the judge knows a shell's ways
                 if not is_script and (number := sandboxed.signal_in(code)):
@@ -210,7 +211,9 @@ class TaskMonitor:
             self._check_memory()
 
     def _read(self, fd: int) -> None:
-        chunk = self._last_chunk = os.read(fd, _CHUNK)
+        chunk = os.read(fd, _CHUNK)
+        if self._sandboxed:  # bubblewrap writes its one line of complaint in pieces
+            self._output_end = (self._output_end + chunk[-_COMPLAINT_BYTES:])[-_COMPLAINT_BYTES:]
         capture = self._pipes[fd]
         if self._recording:
             capture.add(chunk)

@@ -403,3 +403,12 @@ def known_flaky(run: Run) -> dict[str, Flaky]:
                 if of_cases and all(of_cases) and of_cases[0]:
                     known[task] = of_cases[0]
     return known
+
+
+def result_again(run: Run, id: str) -> Result:
+    """Returns a result that `results` has given. If its id does not lead to it, an index is damaged."""
+    try:
+        return run.result(id)
+    except KeyError:
+        run._check_not_resumed()
+        raise run._damaged() from None
