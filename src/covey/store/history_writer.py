@@ -210,7 +210,10 @@ def known_numbers(database: Database, ids: Sequence[str]) -> dict[str, int]:
     for first in range(0, len(ids), MAX_IDS_PER_QUERY):
         some = ids[first : first + MAX_IDS_PER_QUERY]
         query = f"SELECT id, number FROM past_ids WHERE id IN ({','.join('?' * len(some))})"
-        numbers.update(database.rows(list[tuple[str, int]], query, some))
+        found = dict(database.rows(list[tuple[str, int]], query, some))
+        if not found.keys() <= set(some):  # the index and the table disagree
+            raise database.damaged()
+        numbers |= found
     return numbers
 
 
