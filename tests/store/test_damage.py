@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import random
 import sqlite3
@@ -178,6 +179,36 @@ def test_random_damage_is_either_harmless_or_an_error_of_coveys(project):
         except covey.CoveyError:
             refusals += 1
     assert 0 < refusals < 150
+
+
+def test_no_flipped_bit_in_an_index_gives_one_task_the_row_of_another(project):
+    project.suite('axes.n.range = [0, 2]\ntasks.t.run = "cat run; exit {n}"')
+    for text in ("first", "second"):
+        project.write("run", text)
+        project.run()
+    path = project / ".covey/store.sqlite"
+    good = path.read_bytes()
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        ((size,),) = connection.execute("PRAGMA page_size")
+        pages = [
+            *connection.execute("SELECT rootpage FROM sqlite_master WHERE type = 'index' AND tbl_name = 'results'")
+        ]
+    readings = [
+        lambda run: dict(run.counts),
+        lambda run: [(result.id, result.stdout) for result in run.results()],
+        lambda run: run.result("t[n=0]").stdout,
+    ]
+    truths = [read(covey.open_run(2)) for read in readings]
+    used = [index for (page,) in pages for index in range((page - 1) * size, page * size) if good[index]]
+    refusals = 0
+    for index, bit in itertools.product(used, range(3)):
+        path.write_bytes(good[:index] + bytes([good[index] ^ 1 << bit]) + good[index + 1 :])
+        for read, truth in zip(readings, truths, strict=True):
+            try:
+                assert read(covey.open_run(2)) == truth, (index, bit)
+            except (covey.CoveyError, KeyError):
+                refusals += 1
+    assert refusals
 
 
 def test_a_sparse_file_stays_sparse(project):

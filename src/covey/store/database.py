@@ -12,7 +12,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec import MsgspecError, convert
 
@@ -355,3 +355,16 @@ def without_checksum(stored: bytes, rest_of_row: bytes = b"") -> bytes:
 def rest_of_result(id: str, verdict: str, reason: str, attempts: bytes) -> bytes:
     """Returns what the checksum in a result's task also covers. That omits the position, which a resume moves."""
     return f"{id}\0{verdict}\0{reason}\0".encode() + attempts
+
+
+def results_by(key: Literal["position", "id"]) -> str:
+    """Returns the table `results` as a subquery that is searched by the run and this column.
+
+    A damaged index can lead to another task's row, whose checksum holds. That row is left out here, and so is missed.
+    """
+    other = "id" if key == "position" else "position"
+    return f"""(SELECT entry.run AS run, entry.{key} AS {key},
+        found.{other} AS {other}, found.verdict AS verdict, found.reason AS reason,
+        found.task AS task, found.attempts AS attempts
+        FROM results AS entry CROSS JOIN results AS found
+        ON found.rowid = entry.rowid AND +found.run = +entry.run AND +found.{key} = +entry.{key})"""

@@ -16,7 +16,7 @@ from covey.model.history import FAILURES, PASSES
 from covey.model.ids import without_repeat
 from covey.model.request import RunRequest
 from covey.model.verdict import Verdict, worse
-from covey.store.database import UNDECODABLE, Database, read_content
+from covey.store.database import UNDECODABLE, Database, read_content, results_by
 from covey.store.history_format import (
     BLOCK_SIZE,
     CACHED,
@@ -150,7 +150,7 @@ def _facts(number: int, started: float, ended: float, request: RunRequest) -> Pa
 
 
 def _pages_of_entries(database: Database, number: int) -> Iterator[list[_Entry]]:
-    query = """SELECT position, id, verdict, reason, attempts FROM results
+    query = f"""SELECT position, id, verdict, reason, attempts FROM {results_by("position")}
         WHERE run = ? AND position > ? AND verdict != 'cancelled' ORDER BY position LIMIT ?"""
     after = -1
     while rows := database.rows(list[tuple[int, str, Verdict, str, bytes]], query, (number, after, _RESULTS_PER_PAGE)):

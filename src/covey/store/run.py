@@ -26,11 +26,20 @@ from covey.model.result import Result, ResultOrigin, TaskRecord, cases_of, failu
 from covey.model.task import Task
 from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
-from covey.store.database import UNDECODABLE, Database, damaged, read_content, rest_of_result, without_checksum
+from covey.store.database import (
+    UNDECODABLE,
+    Database,
+    damaged,
+    read_content,
+    rest_of_result,
+    results_by,
+    without_checksum,
+)
 from covey.store.liveness import is_alive
 
 _PAGE_ROWS = 1000
 _COLUMNS = "position, id, verdict, reason, task, attempts"
+_BY_POSITION = results_by("position")
 RowKind = Literal["all", "notable", "verdicts"]
 _FullRows = list[tuple[int, str, str, str, bytes, bytes]]
 _HAS_DETAILS = (
@@ -119,8 +128,8 @@ class Run:
     def counts(self) -> Mapping[Verdict, int]:
         """The number of tasks with each verdict; 0 for a verdict that none has."""
         counts = Counter[Verdict]()
-        query = """SELECT verdict, count(*), max(position) FROM (
-            SELECT verdict, position FROM results WHERE run = ? AND position > ? ORDER BY position LIMIT 50000
+        query = f"""SELECT verdict, count(*), max(position) FROM (
+            SELECT verdict, position FROM {_BY_POSITION} WHERE run = ? AND position > ? ORDER BY position LIMIT 50000
         ) GROUP BY verdict"""
         after = -1
         while rows := self._database.rows(list[tuple[Verdict, int, int]], query, (self.number, after)):
@@ -205,14 +214,14 @@ class Run:
         return rows[0][0]
 
     def _row(self, id: str) -> Sequence[Any] | None:
-        query = f"SELECT {_COLUMNS} FROM results WHERE run = ? AND id = ?"
+        query = f"SELECT {_COLUMNS} FROM {results_by('id')} WHERE run = ? AND id = ?"
         return next(iter(self._database.rows(_FullRows, query, (self.number, id))), None)
 
     def _page(self, kind: RowKind, after: int, most: int = _PAGE_ROWS) -> tuple[Sequence[Any], int | None]:
         """Returns the rows after a position, and the position to ask with next if there may be more."""
         columns, condition, row_type = _ROW_QUERIES[kind]
-        query = f"SELECT {columns} FROM results WHERE run = ? AND position > ? AND {condition} ORDER BY position"
-        rows = self._database.rows(row_type, f"{query} LIMIT {most}", (self.number, after))
+        query = f"SELECT {columns} FROM {_BY_POSITION} WHERE run = ? AND position > ? AND {condition}"
+        rows = self._database.rows(row_type, f"{query} ORDER BY position LIMIT {most}", (self.number, after))
         if kind == "verdicts" and any(row[2] not in _VERDICTS for row in rows):
             raise self._damaged()
         if len(rows) == most:
