@@ -459,7 +459,7 @@ def of_sweeps(page):
     assert len(covey.open_run().result("plot").read_file("loss.png").splitlines()) == 21
 
 
-def of_comparing(page):
+def of_metrics(page):
     page.suite(text="axes.opt = ['O2', 'O3']\ntasks.time.run = 'true {opt}; echo ms 5 >>{metrics}'")
     page.shell(0, 0, 0, 0)
 
