@@ -1,4 +1,4 @@
-"""A suite with all that expanding it has read, so that a server makes the same tasks and reads or runs nothing."""
+"""Packs a suite with the answers of its sources, so that a server makes the same tasks without reading any."""
 
 import json
 import os

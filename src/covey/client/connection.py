@@ -166,18 +166,18 @@ def plain_url(url: str) -> str:
     return f"{parts.scheme}://{host}{port}"
 
 
-def _path() -> Path:
+def _logins_path() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "covey", "logins.json")
 
 
 def logins() -> dict[str, SavedLogin]:
     """Returns the logins by URL, the latest last."""
     try:
-        return json.decode(_path().read_text("utf-8-sig"), type=dict[str, SavedLogin])
+        return json.decode(_logins_path().read_text("utf-8-sig"), type=dict[str, SavedLogin])
     except FileNotFoundError:
         return {}
     except (DecodeError, UnicodeError) as error:
-        raise InputError(f"{_path()} is damaged ({error}); remove it, and log in again") from None
+        raise InputError(f"{_logins_path()} is damaged ({error}); remove it, and log in again") from None
 
 
 def save_login(url: str, login: SavedLogin) -> None:
@@ -196,8 +196,8 @@ def remove_login(url: str) -> None:
 
 
 def _write_logins(saved: dict[str, SavedLogin]) -> None:
-    _path().parent.mkdir(0o700, parents=True, exist_ok=True)
-    write_atomically(os.fspath(_path()), json.format(json.encode(saved)), mode=0o600)
+    _logins_path().parent.mkdir(0o700, parents=True, exist_ok=True)
+    write_atomically(os.fspath(_logins_path()), json.format(json.encode(saved)), mode=0o600)
 
 
 def latest_url() -> str:

@@ -35,7 +35,7 @@ def _wanted(declared: list[Device], keys: list[str]) -> http.DeviceQuery:
 
 
 class ServerLeaseProvider:
-    """A server, as a LeaseProvider. A guard process ends the device's users if this one dies, even by KILL."""
+    """A LeaseProvider for a server's device. If this process dies, a guard process kills those that use the device."""
 
     address = b""
 
@@ -63,7 +63,7 @@ class ServerLeaseProvider:
         return DaemonStatus(state, info.device, {name: to_bytes(text) for name, text in info.fields.items()}, info.note)
 
     def wait_until_lost(self) -> None:
-        """Renews the lease until it is lost, and then ends its users well before the server would pass it on."""
+        """Renews the lease until it is lost. Then it ends the processes that use the device, before another gets it."""
         self._keep_renewing()
         if not self._is_released.is_set():
             threading.Thread(target=end_marked, args=(self.marks[0], DEFAULT_GRACE), daemon=True).start()
@@ -80,6 +80,7 @@ class ServerLeaseProvider:
     close = release
 
     def _keep_renewing(self) -> None:
+        """Returns once the lease is released or lost, or no renewal has succeeded for a third of its timeout."""
         renewed = time.monotonic()
         while not self._is_released.wait(_RENEW_INTERVAL) and time.monotonic() < renewed + http.LEASE_TIMEOUT / 3:
             try:

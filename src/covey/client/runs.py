@@ -70,12 +70,12 @@ class ServerRun(Run):
         self.slots = summary.slots
         self.counts = Counter(summary.counts)
         self._origin = ResultOrigin(
-            client.url,
-            info.number,
-            functools.lru_cache(8)(self._read),
-            lazy_request(self),
-            self._download,
-            lambda: self._matrix,
+            folder=client.url,
+            run=info.number,
+            read=functools.lru_cache(8)(self._read),
+            request=lazy_request(self),
+            download=self._download,
+            matrix=lambda: self._matrix,
         )
 
     def _packed(self, column: str) -> bytes:
@@ -109,8 +109,10 @@ class ServerRun(Run):
         return []
 
     def _histories(self, ids: Sequence[str]) -> Mapping[str, History]:
+        if self._info.right != "owner":
+            return {}
         found = {}
-        for id in ids[:_MAX_HISTORIES] if self._info.right == "owner" else ():
+        for id in ids[:_MAX_HISTORIES]:
             with contextlib.suppress(InputError):  # it has none yet
                 whole = self._client.get("/history", History, id=id, folder=self._info.summary.folder)
                 if entries := [entry for entry in whole.entries if entry.run <= self.number]:
@@ -199,14 +201,9 @@ class ServerClient(HttpConnection):
 
     def _default_folder(self) -> str | None:
         """Returns the folder of `default_runs`, or None if they are those of all folders."""
-        here = next(self.own_runs("."), None)
-        return (
-            here._info.summary.folder
-            if here
-            else escape_surrogates(os.getcwd())
-            if os.path.exists(SUITE_FILE)
-            else None
-        )
+        if latest := next(self.own_runs("."), None):
+            return latest._info.summary.folder
+        return escape_surrogates(os.getcwd()) if os.path.exists(SUITE_FILE) else None
 
     def control(self, number: int, request: ControlRequest, retry_for: float = RETRY_FOR) -> Status:
         """Pauses, unpauses or stops a run, or only asks about it. Returns its status."""

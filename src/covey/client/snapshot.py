@@ -1,4 +1,4 @@
-"""A client's files: those that it uploads, and how a server's run looks them up in place of its own disk."""
+"""Lists the files that a client uploads, and gives a server's run a file system that consists of them."""
 
 import contextlib
 import errno
@@ -45,7 +45,10 @@ def needed_files(plan: Plan, sources: dict[str, bytes], with_tasks: bool) -> lis
 
 
 def other_names(root: bytes, files: Iterable[FileEntry]) -> list[FileEntry]:
-    """Lists the suite's other files without contents, the shallowest first, so that a task that misses one is told."""
+    """Lists the suite's other files without their contents, the shallowest first.
+
+    With these, the server can name a file that a task has missed because it was not uploaded.
+    """
     known = {file.path for file in files}
     others = (file for file in _names_below(root) if file.path not in known)
     return list(itertools.islice(others, _MAX_NAMES))

@@ -30,12 +30,17 @@ def submit_run(
     notify: Sequence[str] = (),
     notify_on: http.Occasion = "end",
 ) -> ServerRun:
-    """Makes an upload, and returns the run once the server has it on its disk."""
-    submission = http.RunSubmission(secrets.token_hex(16), upload.parts, edit.name or "", edit.description or "")
-    submission.priority = edit.priority or 0
-    submission.resume = resume
-    submission.notify = list(notify)
-    submission.notify_on = notify_on
+    """Uploads and submits a run, and returns it once the server has stored it. `edit` has its name and priority."""
+    submission = http.RunSubmission(
+        key=secrets.token_hex(16),
+        parts=upload.parts,
+        name=edit.name or "",
+        description=edit.description or "",
+        priority=edit.priority or 0,
+        resume=resume,
+        notify=list(notify),
+        notify_on=notify_on,
+    )
     info = upload.until_accepted(lambda: _post(client, submission))
     if resume and edit != http.RunEdit():
         info = client.send("PATCH", f"/runs/{info.number}", edit, http.RunInfo)
@@ -62,7 +67,7 @@ def watch_own_run(client: ServerClient, run: ServerRun, listener: Listener | Non
 
 
 def check_workers(client: ServerClient, bundle: SuiteBundle, plan: Plan) -> list[Inspection]:
-    upload = upload_of_suite(client, bundle, plan, None, with_tasks=False)
+    upload = upload_of_suite(client, bundle, plan, listener=None, with_tasks=False)
     workers = upload.until_accepted(lambda: client.send("POST", "/checks", upload.parts, http.WorkerList)).workers
     if not workers:
         narrowed = " and that matches --only" if bundle.options.only else ""
@@ -71,6 +76,7 @@ def check_workers(client: ServerClient, bundle: SuiteBundle, plan: Plan) -> list
 
 
 def _post(client: ServerClient, submission: http.RunSubmission) -> http.RunInfo:
+    """Submits a run. If the caller is interrupted meanwhile, it stops the run that the server may have accepted."""
     try:
         return client.send("POST", "/runs", submission, http.RunInfo)
     except CoveyError:

@@ -40,7 +40,7 @@ def upload_of_suite(
         raise InputError(http.too_many_tasks(tasks, about.limits))
     paths: dict[str, bytes] = {}
     files = needed_files(plan, paths, with_tasks)
-    return Uploader(client, bundle, files, other_names(plan.root, files), paths, listener)
+    return Uploader(client, bundle, files, names=other_names(plan.root, files), paths=paths, listener=listener)
 
 
 def upload_of_shards(client: ServerClient, request: RunRequest, shards: Iterable[str]) -> "Uploader":
@@ -54,12 +54,14 @@ def upload_of_shards(client: ServerClient, request: RunRequest, shards: Iterable
         paths[digest] = path
         files.append(plain_file_entry(path, os.stat(path), digest))
     source = replace(request.source, path=os.getcwdb(), is_uploaded=True)
-    bundle = SuiteBundle(replace(request, source=source), None, RunOptions(), users_folder=source.path, suite=b"")
-    return Uploader(client, bundle, files, [], paths, None)
+    bundle = SuiteBundle(
+        replace(request, source=source), ids=None, options=RunOptions(), users_folder=source.path, suite=b""
+    )
+    return Uploader(client, bundle, files, names=[], paths=paths, listener=None)
 
 
 class Uploader:
-    """A suite and its files, of which only the contents that the server lacks are sent."""
+    """Uploads a suite and its files. It sends only the contents that the server lacks."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Uploader:
         paths: dict[str, bytes],
         listener: Listener | None,
     ) -> None:
-        """`names` are the files that go without contents, and `paths` has the others by digest."""
+        """`names` are the files that are listed without contents. `paths` has the path of each digest in `files`."""
         about = client.about
         self._client = client
         self._on_progress = listener or (lambda _: None)

@@ -110,9 +110,8 @@ class RunWatcher:
             try:
                 match pending.popleft():
                     case StopRequested(at_once=at_once, reason=reason):
-                        self._client.control(
-                            number, ControlRequest("stop", at_once=at_once, reason=reason), retry_for=2
-                        )
+                        request = ControlRequest("stop", at_once=at_once, reason=reason)
+                        self._client.control(number, request, retry_for=2)
                     case PauseRequested(paused=paused):
                         self._client.control(number, ControlRequest("pause" if paused else "unpause"))
             except InputError:  # the run is over

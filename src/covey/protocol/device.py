@@ -1,6 +1,6 @@
 """The protocols of a device daemon, which holds a device or a host's services for longer than a task.
 
-Its owner sends it a DaemonConfig and hears of its DaemonStatus. Slots connect to its socket, and send requests.
+The process that starts it sends a DaemonConfig and receives DaemonStatus messages. Slots send requests to its socket.
 """
 
 import select
@@ -20,7 +20,7 @@ DURING_TASK = " during the task"  # in a HealthReport, which `covey.service` sho
 
 
 class DaemonConfig(Struct):
-    """What a daemon is to hold, and for whom."""
+    """A daemon's first message, which says which devices it may lease, and for whom."""
 
     devices: list[Device]  # it leases the first that is free and works; without any, it holds a host's services
     slot_config: SlotConfig
@@ -70,7 +70,7 @@ class DeployTask(Struct, tag=3, array_like=True):
 class CollectTask(Struct, tag=4, array_like=True):
     """The request to end what is left of a task on the device, and to bring its files back."""
 
-    has_ended: bool  # whether the device has said so
+    has_ended: bool  # whether the device has reported the task's end
     has_metrics: bool
 
 
@@ -94,7 +94,7 @@ class DeviceLaunch(Struct, tag=1, array_like=True):
     argv: list[bytes]
     env: dict[bytes, bytes] = {}
     done: bytes = b""  # a regex for the marker that the output must end with; its group `status` is the exit status
-    lingers: bool = False  # whether it may not end by itself after the marker
+    lingers: bool = False  # whether the process might keep running after the marker
     prefix: bytes = b""  # what stands before the host's paths there; with one, the task lives while its stdin is open
     files: list[FileEntry] = []  # all that the task has there
     launcher: bytes = b""  # the name of the host's program, if that is not the task's own
@@ -104,7 +104,7 @@ class HealthReport(Struct, tag=2, array_like=True):
     """The reply to CheckHealth."""
 
     crash: str = ""  # names a service that printed one of its `failed` lines
-    death: str = ""  # names one that did so, or ended
+    death: str = ""  # names a service that printed such a line, or that exited
     notes: list[str] = []
 
 

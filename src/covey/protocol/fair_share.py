@@ -32,7 +32,7 @@ class ResourceShare(Struct, array_like=True):
 
 
 class ResourceRequest(Struct, array_like=True):
-    """A request for the resources of `count` like tasks. See `Requirements` for the other fields."""
+    """A request for the resources of `count` identical tasks. See `Requirements` for the other fields."""
 
     count: int
     demand: Resources
@@ -46,9 +46,9 @@ class DemandUpdate(Struct, tag=True):
 
     joined: list[Worker]
     returned: dict[str, ResourceShare]
-    requests: list[ResourceRequest]  # all that it has, the most urgent first
+    requests: list[ResourceRequest]  # all of its open requests, the most urgent first
     paused: bool = False
-    max_cpus: int | None = None  # it wants no more of a worker on which it holds so many
+    max_cpus: int | None = None  # the most cores that the run wants on any one worker
 
 
 class ResourcesGranted(Struct, tag=True):

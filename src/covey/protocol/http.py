@@ -51,7 +51,7 @@ class ServerInfo(Struct):
     is_admin: bool
     limits: ServerLimits
     refusal: str = ""  # why this user may run nothing here
-    destinations: list[str] = []  # those that a run may notify
+    destinations: list[str] = []  # the names that --notify accepts
 
 
 class UploadParts(Struct, frozen=True):
@@ -71,7 +71,7 @@ class RunSubmission(Struct):
     name: Name = ""
     description: Description = ""
     priority: Priority = 0
-    resume: int | None = None  # a run of the same user's to go on with
+    resume: int | None = None  # the number of the user's own run to resume
     notify: Annotated[list[Name], Meta(max_length=20)] = []  # destinations that the admin has configured
     notify_on: Occasion = "end"
 
@@ -96,7 +96,7 @@ class RunSummaryInfo(Struct):
     cached: int = 0
     paused: bool = False
     stop_reason: str = ""
-    problem: str = ""  # why covey could not go on; in a running one, what it waits for
+    problem: str = ""  # why covey could not go on; while the run is running, what it waits for
     warnings: list[str] = []
     folder: str = ""  # the suite's folder, on the host that submitted it
     suite: str = ""  # a few words on what it runs
@@ -148,7 +148,7 @@ class ResultPage(Struct):
     """A page of a run's results."""
 
     rows: list[ResultRow]
-    after: int | None  # for the next page, if there may be one
+    after: int | None  # the `after` parameter for the next page; None on the last page
 
 
 class ControlArguments(Struct, forbid_unknown_fields=True):

@@ -1,4 +1,7 @@
-"""A run's events as server-sent events. Each one's id is the offset at which it ends, so a reader can come back."""
+"""A run's journal, which is a file of its events in the format of server-sent events.
+
+An entry's id is the file offset at which it ends, so a client that reconnects can continue from its last id.
+"""
 
 import os
 import zlib

@@ -23,7 +23,7 @@ class SlotConfig(Struct, kw_only=True):
     environment: dict[bytes, bytes]
     start_folder: bytes = b""  # where the environment's PWD is true
     users_folder: bytes = b""  # what paths in messages are relative to
-    scratch_prefix: bytes  # how the path of each folder that this run makes for its tasks begins
+    scratch_prefix: bytes  # the common prefix of the paths of this run's scratch folders
     store: bytes  # the folder whose blob store has the files of {out}, and shipped ones
     spool: bytes  # the folder for output that is too large to judge in memory
     shared: bytes
@@ -34,11 +34,11 @@ class SlotConfig(Struct, kw_only=True):
     mirror: bytes = b""  # the folder whose `mirrored` subfolders are mounted at their original paths
     mirrored: list[bytes] = []
     root: bytes = b""  # the suite's folder
-    is_confined: bool = False  # see WorkerConfig, as for the next
-    secrets: list[bytes] = []
+    is_confined: bool = False  # as in WorkerConfig
+    secrets: list[bytes] = []  # as in WorkerConfig
 
     def hidden_paths(self) -> tuple[bytes, ...]:
-        """Returns what a confined process must not see, but for its own folders in there."""
+        """Returns the paths to hide from a confined process, which still sees its own folders within them."""
         return *self.secrets, self.store, self.spool, self.scratch_prefix.rpartition(b"/")[0]
 
 
@@ -51,7 +51,7 @@ class DaemonAddresses(Struct, array_like=True):
 
 
 class CancelTask(Struct, tag=1, array_like=True):
-    """The order to stop a task: after its grace, unless `at_once`."""
+    """The order to stop a task, with its grace period unless `at_once` is set."""
 
     id: str
     reason: str
@@ -60,10 +60,10 @@ class CancelTask(Struct, tag=1, array_like=True):
 
 
 class Checkpoint(Struct, array_like=True):
-    """Where an attempt gets its {checkpoint}."""
+    """The location and initial contents of an attempt's {checkpoint} folder."""
 
-    folder: bytes = b""  # in the store; empty for a worker that does not see that, and so makes a folder of its own
-    packed: FileEntry | None = None  # what such a folder begins with
+    folder: bytes = b""  # in the store; empty if the worker cannot see the store, and makes its own folder
+    packed: FileEntry | None = None  # the initial contents of a folder that the worker makes
     is_copied_back: bool = False
 
 
@@ -86,14 +86,14 @@ class StartTask(Struct, tag=0, array_like=True):
     cancel: CancelTask | None = None  # takes effect as if it came just after the task's process had started
     work: dict[str, bytes] = {}  # the folders of {work} and {work.NAME}; a relative one is below SlotConfig.work
     batch: int = 0  # the number of the batch of tests that it is in, if any
-    joins_batch: bool = False  # whether it is not that batch's first, and so uses the first one's folders and files
+    joins_batch: bool = False  # whether it follows another test of the batch, and reuses its folders and files
     observation: Observation | None = None
     tree: FileEntry | None = None  # a blob that lists further shipped files, which many tasks have in common
     is_mirrored: bool = False  # whether its shipped files are at their original paths
-    setups: dict[str, bytes] = {}  # the folders of {setup.NAME}, given as those of `work` are
-    is_setup: bool = False  # whether it is to fill the one that its id names
+    setups: dict[str, bytes] = {}  # the folders of {setup.NAME}, in the same form as `work`
+    is_setup: bool = False  # whether the task is a set-up, which fills the folder of `setups` that its id names
     fingerprint: bytes = b""  # of its definition and files; set if it may linger
-    adopts: bool = False  # whether an earlier agent's attempt is to stand for it
+    adopts: bool = False  # whether to take over an earlier agent's lingering attempt, and not start a new one
     empties_work: bool = False
     checkpoint: Checkpoint | None = None
 
@@ -116,7 +116,7 @@ class ConfigureSlot(Struct, tag=4, array_like=True):
 
 
 class EndBatch(Struct, tag=20, array_like=True):
-    """The news that no further test of a batch follows."""
+    """The notice that no further test of a batch follows."""
 
     batch: int
 
@@ -135,7 +135,7 @@ class CheckReads(Struct, tag=22, array_like=True):
 
 
 class PeekTask(Struct, tag=24, array_like=True):
-    """The order to tell what a running task has written. It leaves the slot's queue alone."""
+    """The order to report a running task's output so far. It leaves the slot's queue alone."""
 
     id: str
     request: int
@@ -165,7 +165,7 @@ class AttemptFinished(Struct, tag=0, array_like=True):
     attempt: Attempt
     contents: Contents = {}
     host_parts: KeyParts | None = None  # for the order's `dependencies`, if they were the same before and after
-    lacked: Prerequisite | None = None  # what it could not start without, or lost while it ran
+    lacked: Prerequisite | None = None  # what was missing at its start, or was lost while it ran
     observed: Observed | None = None
     sent_later: list[str] = []  # the files that it has missed, and that the backend will send with its next start
     is_adopted: bool = False
@@ -173,13 +173,13 @@ class AttemptFinished(Struct, tag=0, array_like=True):
 
 
 class SlotFailed(Struct, tag=1, array_like=True):
-    """The slot cannot start, or cannot store a result, so the run cannot go on."""
+    """The report that a slot cannot start or cannot store a result, so the run cannot go on."""
 
     reason: str
 
 
 class TasksReturned(Struct, tag=2, array_like=True):
-    """These tasks were queued in the slot, and will not start there."""
+    """The report that these tasks, which were queued in the slot, will not start there."""
 
     slot: int
     ids: list[str]

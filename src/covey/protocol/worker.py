@@ -37,7 +37,7 @@ class ReleaseDevice(Struct, tag=121, array_like=True):
 class DeviceUpdate(Struct, tag=122, array_like=True):
     """The new state of a device that was asked for."""
 
-    slot: int  # any of the worker's
+    slot: int  # any slot of the worker, which identifies it
     device: str
     state: DeviceState
     note: str = ""
@@ -81,13 +81,13 @@ class HostProbed(Struct, tag=110, array_like=True):
 
 
 class WorkerWarning(Struct, tag=126, array_like=True):
-    """Something that the run's summary is to warn of."""
+    """A worker's warning for the run's summary."""
 
     text: str
 
 
 class GpusAwaited(Struct, tag=128, array_like=True):
-    """A task waits for GPUs that another run on the worker's host has."""
+    """The notice that a task waits for GPUs that another run on the worker's host holds."""
 
     worker: str
 
@@ -127,7 +127,7 @@ class FolderToken(Struct, array_like=True):
 
 
 class ConfigureWorker(Struct, tag=101, array_like=True):
-    """The coordinator's reply to a Version that is its own."""
+    """The coordinator's reply to a Version that matches its own."""
 
     defaults: WorkerConfig
     wants_gpus: bool
@@ -138,7 +138,7 @@ class ConfigureWorker(Struct, tag=101, array_like=True):
     checkout: bytes = b""
     mirrored: list[bytes] = []  # the folders that it must show at their own paths, if it does not see the suite's
     linger: float = 0.0
-    run_key: bytes = b""  # which is the same after a resume
+    run_key: bytes = b""  # identifies the run, and stays the same after a resume
 
 
 class WorkerReady(Struct, tag=102, array_like=True):
@@ -183,7 +183,7 @@ class Ping(Struct, tag=105, array_like=True):
 
 
 class CoordinatorSuspended(Struct, tag=106, array_like=True):
-    """The coordinator is about to be suspended, with its tasks frozen, or is back. The agent echoes it."""
+    """The notice that the coordinator is being suspended with its tasks frozen, or is back. The agent echoes it."""
 
     suspended: bool
 
@@ -213,7 +213,7 @@ class DropBlob(Struct, tag=115, array_like=True):
 
 
 class CleanUp(Struct, tag=111, array_like=True):
-    """The order of `covey clean`, which stands in place of OpenRun."""
+    """The order to clean the worker, which `covey clean` sends instead of OpenRun."""
 
     shared: bool
     work: bool = False
@@ -229,7 +229,7 @@ class CleanupResult(Struct, tag=112, array_like=True):
 
 
 class WorkerUnavailable(Struct, tag=113, array_like=True):
-    """The worker takes no further task."""
+    """The notice that a worker takes no further task."""
 
     name: str
     reason: str

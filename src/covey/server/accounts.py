@@ -75,7 +75,7 @@ class Accounts:
         self._catalogue.query("UPDATE users SET token = NULL WHERE id = ?", [self.named(name).id])
 
     def quota(self, id: int) -> int | None:
-        """Returns a user's own limit in bytes, which is 0 if they have none, or None if the server's default holds."""
+        """Returns a user's own quota in bytes. 0 means unlimited, and None means that the server's default applies."""
         return next((quota for (quota,) in self._catalogue.query("SELECT quota FROM users WHERE id = ?", [id])), None)
 
     def set_quota(self, name: str, quota: int | None) -> None:
@@ -111,6 +111,7 @@ class Accounts:
             connection.executemany("INSERT INTO reservations VALUES (?, ?)", rows)
 
     def forbidden_groups(self, user: User) -> list[str]:
+        """Returns the groups of workers that are reserved for others."""
         reserved = self.reservations()
         return [] if user.is_admin else [group for group, names in reserved.items() if user.name not in names]
 

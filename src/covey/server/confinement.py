@@ -1,4 +1,4 @@
-"""What a server with --isolate refuses, since no sandbox could hold it."""
+"""Refuses, on a server with --isolate, the devices whose commands would run outside a task's sandbox."""
 
 from collections.abc import Iterable
 

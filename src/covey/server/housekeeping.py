@@ -20,7 +20,7 @@ from covey.store.run import run_numbers
 
 _FULL_SWEEP_INTERVAL = 3600
 _JOURNAL_LIFETIME = 300
-_PARTS_OF_QUOTA = 4  # of which the cache and the history may each take one
+_QUOTA_DIVISOR = 4  # the cache and the history may each take a quarter of a user's quota
 
 
 class RetentionPolicy(Struct):
@@ -32,7 +32,7 @@ class RetentionPolicy(Struct):
 
 
 class RunPruner:
-    """The remover of runs. It sweeps all stores at the start and hourly, and one whose owner has expired runs."""
+    """Removes runs and frees their space. It sweeps every store at the start and hourly, and one whose runs expire."""
 
     def __init__(
         self,
@@ -73,14 +73,14 @@ class RunPruner:
             await asyncio.sleep(1)
 
     async def remove(self, owner: int, numbers: list[int], forgets: bool = False) -> Cleaned:
-        """Removes runs. They stay in their owner's history, unless it `forgets` them."""
+        """Removes runs and sweeps their owner's store. With `forgets`, they are removed from the history too."""
         for number in numbers:
             self._index.remove(number)
             self._reports.evict_run(number)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._state.journal_path(number))
         limits = self._retention.limits
-        if share := self._quotas.limit(owner) // _PARTS_OF_QUOTA:  # a user cannot remove these by hand
+        if share := self._quotas.limit(owner) // _QUOTA_DIVISOR:  # a user cannot remove these by hand
             limits = StoreLimits(*(share if own is None else min(own, share) for own in astuple(limits)))
         cleaned = await asyncio.to_thread(self._sweep, owner, limits, forgets)
         self._quotas.forget(owner)

@@ -54,7 +54,7 @@ class RunIndex:
         self._query = catalogue.query
 
     def entry(self, user: User, number: int, needed: AccessLevel = "read") -> RunEntry:
-        """Returns a run if the user has the needed right. One that they may not see seems not to exist."""
+        """Returns a run if the user has the needed right. Raises Forbidden, or NotFound if they may not even see it."""
         found = self._entries(user, "AND number = :number", number=max(0, min(number, _MAX_NUMBER)))
         if not found:
             raise NotFound(f"there is no run {number} that you may see; check the number, or ask its owner")
@@ -90,6 +90,7 @@ class RunIndex:
         return int(self._query("SELECT count(ended) FROM runs")[0][0])
 
     def find_by_key(self, user: User, key: str) -> int | None:
+        """Returns the number of the user's accepted run with this submission key, if there is one."""
         rows = self._query("SELECT number FROM runs WHERE owner = ? AND key = ? AND tally IS NOT NULL", (user.id, key))
         return rows[0][0] if rows else None
 
@@ -122,6 +123,7 @@ class RunIndex:
         return int(self._query("SELECT count(*) FROM notifications WHERE problem != ''")[0][0])
 
     def remove_unaccepted(self, number: int | None = None) -> None:
+        """Removes this run if it has not been accepted, or without a number all such runs."""
         self._query("DELETE FROM runs WHERE tally IS NULL AND number = ifnull(?, number)", [number])
 
     def end(self, number: int, summary: RunSummary) -> None:
@@ -147,6 +149,7 @@ class RunIndex:
         return dict(self._query("SELECT number, name FROM runs WHERE owner = ?", [owner]))
 
     def expired(self, owner: int, keep: int, seconds: float) -> list[int]:
+        """Returns an owner's ended runs that are not among the latest `keep`, or ended more than `seconds` ago."""
         query = "SELECT number, ended FROM runs WHERE owner = ? AND ended IS NOT NULL ORDER BY ended DESC"
         rows = self._query(query, [owner])
         oldest = time.time() - seconds

@@ -1,4 +1,4 @@
-"""The server's end of a job: starts its process, talks to it, and sees it end."""
+"""The server's end of a job: starts its process, exchanges messages with it, and waits for its exit."""
 
 import asyncio
 import contextlib

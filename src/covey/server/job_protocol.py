@@ -59,12 +59,12 @@ class WriteReport(Struct, tag=True):
     is_running: bool
     kind: str  # a key of stored.REPORT_FORMATS, or "view"
     url: str
-    names: dict[int, str] | None  # those that its owner's runs have now; None if it may not compare the run with them
+    names: dict[int, str] | None  # the current names of the owner's runs; None if the report may not use those runs
     path: bytes
 
 
 class Notify(Struct, tag=True):
-    """The order to send the news of a run's end, if the occasion calls for that."""
+    """The order to send a notification of a run's end, if `occasion` applies to the run."""
 
     store: bytes
     number: int
@@ -73,7 +73,7 @@ class Notify(Struct, tag=True):
     url: str
     occasion: http.Occasion
     address: str  # an Apprise URL
-    known_runs: list[int]  # the owner's runs of which that destination has had the news, if there was any
+    known_runs: list[int]  # the owner's runs whose notification to that destination was sent or not needed
 
 
 class Notified(Struct, tag=True):

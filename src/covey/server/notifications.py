@@ -1,4 +1,4 @@
-"""Tells the destinations that an admin has configured when runs end. What is yet to be sent is in the catalogue."""
+"""Tells the destinations that an admin has configured when runs end. The catalogue queues the notifications."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from covey.suite.files import read_toml
 _RETRY_DELAYS = (2, 30, 300, 1800, 7200, 21600)  # seconds; after the last, a message has failed for good
 _POLL_INTERVAL = 0.5
 _TIMEOUT = 300
-_AT_ONCE = 4
+_MAX_CONCURRENT = 4
 _DUE = """SELECT run, destination, occasion, url, attempts FROM notifications JOIN runs ON number = run
     WHERE state IN ('waiting', 'retrying') AND due <= ? AND ended IS NOT NULL ORDER BY due LIMIT ?"""
 _KNOWN = """SELECT run FROM notifications JOIN runs ON number = run
@@ -36,7 +36,7 @@ def read_destinations(path: str) -> dict[str, str]:
 
 
 class Notifier:
-    """The sender of a server's messages. A message may come twice if the server is killed while it sends one."""
+    """Sends a server's notifications. One may arrive twice if the server is killed while it is being sent."""
 
     def __init__(self, state: ServerState, destinations: dict[str, str]) -> None:
         self._state = state
@@ -52,32 +52,42 @@ class Notifier:
     async def run_forever(self) -> None:
         while True:
             try:
-                await asyncio.gather(*(self._send(*row) for row in self._query(_DUE, (time.time(), _AT_ONCE))))
+                await asyncio.gather(*(self._send(*row) for row in self._query(_DUE, (time.time(), _MAX_CONCURRENT))))
             except (CoveyError, OSError) as error:
                 log(error)
             await asyncio.sleep(_POLL_INTERVAL)
 
     async def _send(self, number: int, destination: str, occasion: http.Occasion, url: str, attempts: int) -> None:
+        """Makes one attempt at a notification, and stores its outcome and when the next attempt is due."""
         problem = ""
         try:
-            state = "sent" if await self._try(number, destination, occasion, url) else "not needed"
+            state = "sent" if await self._send_in_job(number, destination, occasion, url) else "not needed"
         except (CoveyError, OSError) as error:
             problem = str(error) or "it took too long"
             state = "retrying" if attempts < len(_RETRY_DELAYS) else "failed"
             log(f"run {number}: cannot notify {destination} ({state}): {problem}")
         due = time.time() + _RETRY_DELAYS[min(attempts, len(_RETRY_DELAYS) - 1)]
-        # A run that was resumed meanwhile has its news still to come.
+        # If the run was resumed meanwhile, its notification stays waiting for the new end.
         update = """UPDATE notifications SET state = ?, attempts = ?, due = ?, problem = ?
             WHERE run = ? AND destination = ? AND (SELECT ended FROM runs WHERE number = run) IS NOT NULL"""
         self._query(update, (state, attempts + 1, due, problem, number, destination))
 
-    async def _try(self, number: int, destination: str, occasion: http.Occasion, url: str) -> bool:
+    async def _send_in_job(self, number: int, destination: str, occasion: http.Occasion, url: str) -> bool:
+        """Has a job send the notification, and returns whether it was needed."""
         if destination not in self._destinations:
             raise InputError("the server no longer has this destination")
         entry = self._index.entry(SERVER_USER, number)
         store = os.fsencode(self._state.store_folder(entry.owner))
         known = [run for (run,) in self._query(_KNOWN, (destination, entry.owner))]
-        address = self._destinations[destination]
-        order = Notify(store, number, entry.name, entry.owner_name, url, occasion, address, known)
+        order = Notify(
+            store=store,
+            number=number,
+            name=entry.name,
+            owner=entry.owner_name,
+            url=url,
+            occasion=occasion,
+            address=self._destinations[destination],
+            known_runs=known,
+        )
         async with start_job(order) as job:
             return (await asyncio.wait_for(job.expect(Notified), _TIMEOUT)).was_needed

@@ -41,7 +41,7 @@ class ServerConfig(Struct):
     trusts_users: bool
     limits: http.ServerLimits
     retention: RetentionPolicy
-    quota: int = 0  # of a user who has none of their own; 0 is no limit
+    quota: int = 0  # the default for users without a quota of their own; 0 is no limit
     destinations: dict[str, str] = {}
 
 
@@ -59,14 +59,14 @@ class ServerOperations:
         self.reports = ReportCache(state)
         self.quotas = Quotas(state, config.quota)
         self._notifier = Notifier(state, config.destinations)
-        self._housekeeper: RunPruner = RunPruner(state, config.retention, self.runs.active, self.reports, self.quotas)
+        self._pruner: RunPruner = RunPruner(state, config.retention, self.runs.active, self.reports, self.quotas)
         self.is_closing = False
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Resumes unfinished runs and starts the periodic work. Leaving the block ends every run's and lease's job."""
         self.runs.resume_all()
-        work = self._end_forbidden_work(), self._housekeeper.run_forever(), self._notifier.run_forever()
+        work = self._end_forbidden_work(), self._pruner.run_forever(), self._notifier.run_forever()
         loops = [*map(asyncio.create_task, work)]
         try:
             yield
@@ -77,13 +77,14 @@ class ServerOperations:
             await asyncio.gather(*loops, return_exceptions=True)
 
     def _on_run_ended(self, owner: int, number: int) -> None:
-        self._housekeeper.on_run_ended(owner)
+        self._pruner.on_run_ended(owner)
         self.reports.on_run_changed(owner, number)
         entry = self.index.entry(SERVER_USER, number)
         if entry.summary.summary.tasks >= LARGE_RUN:  # so that its first reader need not wait
             self.reports.view(entry)
 
     def why_may_not_run(self, user: User) -> str:
+        """Returns why the user may not start runs here; empty if they may."""
         pool = self.config.pool
         if user.is_admin or self.config.trusts_users or pool.on != "local" or pool.config.is_confined:
             return ""
@@ -99,20 +100,20 @@ class ServerOperations:
     async def check_quota(self, user: User) -> None:
         """Refuses a user who is beyond their quota even after a sweep of their cache and of unused uploads."""
         if await self.quotas.excess(user.id):
-            await self._housekeeper.remove(user.id, [])
+            await self._pruner.remove(user.id, [])
             if excess := await self.quotas.excess(user.id):
                 raise TooLarge(f"you have {excess}; {_MAKE_ROOM}")
 
     async def check_room(self, user: User, incoming: int) -> None:
-        """Refuses a file that does not fit in a user's quota. The rest of its upload then goes too."""
+        """Refuses a file that does not fit in a user's quota, and schedules a sweep for the rest of its upload."""
         if excess := await self.quotas.excess(user.id, incoming):
-            self._housekeeper.sweep_soon(user.id)
+            self._pruner.sweep_soon(user.id)
             raise TooLarge(f"with this upload you would have {excess}; narrow `inputs`, {_MAKE_ROOM}")
 
     async def submit(self, user: User, submission: http.RunSubmission, url: str) -> http.RunInfo:
         self.check_may_run(user)
         self._notifier.check(submission.notify)
-        if not self.index.find_by_key(user, submission.key):  # or it is the repetition of an accepted request
+        if not self.index.find_by_key(user, submission.key):  # a repeated request only gets its accepted run
             await self.check_quota(user)
         number = await self.runs.submit(user, submission, url)
         return self.info(self.index.entry(user, number))
@@ -149,11 +150,19 @@ class ServerOperations:
 
     def info(self, entry: RunEntry) -> http.RunInfo:
         """Returns a run as the API and the pages show it."""
-        fields = entry.name, entry.description, entry.priority, entry.right
-        summary = self.runs.current_summary(entry).summary
-        return http.RunInfo(entry.number, entry.owner_name, *fields, summary, self.index.notifications(entry.number))
+        return http.RunInfo(
+            number=entry.number,
+            owner=entry.owner_name,
+            name=entry.name,
+            description=entry.description,
+            priority=entry.priority,
+            right=entry.right,
+            summary=self.runs.current_summary(entry).summary,
+            notifications=self.index.notifications(entry.number),
+        )
 
     def stored(self, entry: RunEntry, url: str = "") -> ServedRun:
+        """Opens a run in its owner's store. Only its owner or an admin gets what the other runs there show."""
         names = {entry.number: entry.name} if entry.allows("owner") else None
         return ServedRun(self.state.store(entry.owner), entry.number, entry.is_active, url, names)
 
@@ -167,7 +176,7 @@ class ServerOperations:
         return await asyncio.to_thread(lambda: flaky_table(self.state.store(user.id), last, folder, until))
 
     async def known_flaky(self, entry: RunEntry) -> list[Flaky]:
-        """Returns which of a run's failures are known to be flaky. That comes from runs that a reader may not see."""
+        """Returns a run's failures that are known to be flaky, but only to those who may see its owner's other runs."""
         if not entry.allows("owner"):
             return []
         return await asyncio.to_thread(lambda: Run(self.state.store(entry.owner), entry.number)._known_flaky())
@@ -196,7 +205,7 @@ class ServerOperations:
         entry = self.index.entry(user, number, "full")
         if number in self.runs.active:
             raise Conflict(f"run {number} is still running; end it with `covey stop {number}` first")
-        cleaned = await self._housekeeper.remove(entry.owner, [number], forgets=True)
+        cleaned = await self._pruner.remove(entry.owner, [number], forgets=True)
         return http.RemovalInfo(cleaned.freed_bytes, cleaned.deferred)
 
     async def reserve(self, user: User, group: str, names: list[str]) -> None:

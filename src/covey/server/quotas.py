@@ -1,4 +1,4 @@
-"""Measures how much disk each user's store takes, and holds that against their quota."""
+"""Measures how much disk each user's store takes, and compares that with their quota."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ class _Measurement(Struct):
 
 
 class Quotas:
-    """The limits on users' disk. `default` is that of a user without one of their own, and 0 stands for none."""
+    """The limits on users' disk space. `default` applies to users without their own quota; 0 is no limit."""
 
     def __init__(self, state: ServerState, default: int) -> None:
         self._state = state
@@ -35,7 +35,7 @@ class Quotas:
         return self._default if own is None else own
 
     async def excess(self, user: int, incoming: int = 0) -> str:
-        """Says how far a user is beyond their quota, with so many further bytes. It is empty if they are not."""
+        """Returns a text with the user's use and quota if `incoming` more bytes would exceed it; otherwise empty."""
         if not (limit := self.limit(user)):
             return ""
         known = self._measurements.get(user)
@@ -43,9 +43,8 @@ class Quotas:
             began = time.monotonic()
             used = await asyncio.to_thread(disk_use, self._state.store_folder(user))
             now = time.monotonic()
-            known = self._measurements[user] = _Measurement(
-                used, now + max(_MIN_LIFETIME, _LIFETIME_FACTOR * (now - began))
-            )
+            lifetime = max(_MIN_LIFETIME, _LIFETIME_FACTOR * (now - began))
+            known = self._measurements[user] = _Measurement(used, stale_at=now + lifetime)
         total = known.bytes + incoming
         return f"{size(total)} on the server, and a quota of {size(limit)}" if total > limit else ""
 

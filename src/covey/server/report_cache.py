@@ -19,9 +19,9 @@ from covey.server.stored import ReportKind
 from covey.system.fs import remove_tree
 
 LARGE_RUN = 20_000
-"""The tasks from which on a report takes seconds."""
+"""The number of tasks from which a run's report takes seconds to write."""
 _MAX_CACHED_REPORTS = 64
-_MAX_JOBS = 2  # for small runs, and as many for large ones
+_MAX_JOBS = 2  # at once for small runs, and as many again for large ones
 _MIN_LIFETIME = 2.0  # a live run's report is served for so many seconds,
 _LIFETIME_FACTOR = 10  # or for so many times as long as it took to write, if that is longer
 _COMPARING_KINDS = ("html", "markdown", "view")
@@ -83,8 +83,17 @@ class ReportCache:
         self._evict([key for key in self._reports if key.number == number])
 
     def _refreshed(self, entry: RunEntry, kind: str, url: str) -> CachedReport:
+        """Returns a report's cache entry, and starts a job to write the report if it is missing or stale."""
         compares = kind in _COMPARING_KINDS and entry.allows("owner")  # a reader may not see the runs before
-        key = _Key(entry.owner, entry.number, entry.is_active, entry.summary.since, kind, url, compares)
+        key = _Key(
+            owner=entry.owner,
+            number=entry.number,
+            is_active=entry.is_active,
+            since=entry.summary.since,
+            kind=kind,
+            url=url,
+            compares=compares,
+        )
         report = self._reports.setdefault(key, CachedReport(os.path.join(self._folder, os.urandom(8).hex())))
         self._reports.move_to_end(key)
         if time.monotonic() > report.stale_at and (not report.task or report.task.done()):

@@ -1,4 +1,4 @@
-"""Sees each accepted run to its end: through its job's crashes, a lost cluster, and the server's own restarts."""
+"""Supervises each accepted run until it ends, despite crashes of its job, a lost cluster or a server restart."""
 
 import asyncio
 import contextlib
@@ -90,6 +90,7 @@ class RunSupervisor:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def current_summary(self, entry: RunEntry) -> RunSummary:
+        """Returns an active run's live summary, or an ended run's stored one."""
         run = self.active.get(entry.number)
         if not (entry.is_active and run and run.summary):
             return entry.summary
@@ -291,7 +292,7 @@ class RunSupervisor:
     # Pauses, stops and the status
 
     async def control(self, number: int, request: ControlRequest) -> Status:
-        """Brings a request to the run's job. A pause or stop is stored first, so that it holds after a restart."""
+        """Forwards a request to the run's job. A pause or stop is stored first, so that it holds after a restart."""
         if request.only_reads or request.patterns:  # only the run can answer these
             await self._wait_for_mailbox(number)
         run = self.active.get(number)
@@ -334,6 +335,7 @@ class RunSupervisor:
             self._index.set_control_requests(number, latest_first[::-1])
 
     def _answer_without_job(self, run: ActiveRun, request: ControlRequest) -> Status:
+        """Answers a request while no job reads the run's mailbox. A stop of the whole run ends its supervision."""
         assert run.summary
         if request.action == "stop" and not request.patterns:
             run.stop_reason = request.reason

@@ -150,7 +150,7 @@ def back_up(state: ServerState, target: str) -> int:
 
 
 def _copy_store(store: Database, folder: str) -> None:
-    with store_lock(store.folder):  # no sweep takes a file away
+    with store_lock(store.folder):  # so that no sweep removes a blob meanwhile
         _copy_database(store, folder)
         for (digest,) in Database(folder).query("SELECT DISTINCT digest FROM uses"):  # one may be an output and a file
             source = blob_path(os.fsencode(store.folder), digest)

@@ -38,7 +38,7 @@ REPORT_FORMATS: dict[str, tuple[Callable[[Run, str], object], str]] = {  # each 
 class ServedRun(Run):
     """A stored run as a server shows it: still running between two jobs, and at the server's URL, not in a folder.
 
-    It knows of its owner's other runs only if it is given `names`, the names that those have now.
+    It reads its owner's other runs only if it is given `names`, which has their current names by number.
     """
 
     def __init__(
@@ -104,7 +104,8 @@ def content_of(database: Database, number: int, digest: str) -> bytes | IO[bytes
 
 def write_report(order: WriteReport) -> None:
     """Writes a report. It runs in a job, since it takes as long as the run is large."""
-    run = ServedRun(Database(os.fsdecode(order.store)), order.number, order.is_running, order.url, order.names)
+    database = Database(os.fsdecode(order.store))
+    run = ServedRun(database, order.number, is_running=order.is_running, url=order.url, names=order.names)
     write = _write_view if order.kind == "view" else REPORT_FORMATS[order.kind][0]
     write(run, os.fsdecode(order.path))
 

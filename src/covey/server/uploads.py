@@ -1,4 +1,4 @@
-"""Reads what a user has uploaded. It lies in their own store, so a digest tells nobody of another's file."""
+"""Reads what a user has uploaded. Each user has their own store, so no digest can reveal another user's file."""
 
 import contextlib
 import os

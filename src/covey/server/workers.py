@@ -22,7 +22,7 @@ _MAX_LEASES = 20
 
 
 class WorkerInspector:
-    """The source of what the server tells about its workers and their devices."""
+    """Starts the jobs that list and check the server's workers and their devices, and caches the latest list."""
 
     def __init__(self, pool: j.ServerWorkers, accounts: Accounts) -> None:
         self._pool = pool

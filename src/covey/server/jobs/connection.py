@@ -1,4 +1,4 @@
-"""A job's end of its connection to the server, and its way to the server's workers."""
+"""A job's end of its connection to the server, and the backend by which it reaches the server's workers."""
 
 import contextlib
 import os
@@ -39,7 +39,7 @@ class ServerConnection:
         self._send_lock = threading.Lock()
         self._backend_lock = threading.Lock()
         self._backend: ClusterBackend | None = None
-        self._early: list[ResourcesGranted | ReservedGroups] = []
+        self._early: list[ResourcesGranted | ReservedGroups] = []  # received before there was a backend
         self.received: queue.SimpleQueue[j.JobOrder | j.PendingRequests] = queue.SimpleQueue()
         for number in STOP_SIGNALS:  # a service manager signals every process
             signal.signal(number, lambda *_: self._channel.connection.shutdown(socket.SHUT_RD))
@@ -78,7 +78,7 @@ class ServerConnection:
                 raise ClusterLost(str(error)) from None
 
             def attach(backend: ClusterBackend) -> None:
-                """Makes the server's messages about workers the backend's events, and its end the cluster's."""
+                """Forwards the server's grants and reservations to the backend, also those that came before it."""
                 with self._backend_lock:
                     self._backend = backend
                     for message in (ReservedGroups(config.reserved_groups), *self._early):

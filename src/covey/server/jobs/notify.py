@@ -1,4 +1,4 @@
-"""Writes the news of a run's end, and sends it through Apprise."""
+"""Writes the notification of a run's end, and sends it through Apprise."""
 
 import io
 import itertools
@@ -28,16 +28,16 @@ _MENTION = re.compile(r"(?<=[@<])(?=\S)")
 
 
 def notify(order: Notify) -> bool:
-    """Sends the news if the occasion calls for it, and says whether it did. Raises RunError if that fails."""
-    run = ServedRun(Database(os.fsdecode(order.store)), order.number, False, order.url, names={})
+    """Sends the notification if the order's occasion applies, and returns whether it did. Raises RunError."""
+    run = ServedRun(Database(os.fsdecode(order.store)), order.number, is_running=False, url=order.url, names={})
     previous = _baseline(run, set(order.known_runs))
     diff = compare(DiffSide(previous), DiffSide(run), _NEWLY_RED) if previous else None
     if order.occasion == "newly-red" and (diff or run).ok:
         return False
     name = f" {shortened(one_line(order.name), 80)}" if order.name else ""
     outcome = "passed" if run.ok else "failed" if run.state == "finished" else "ended early"
-    title = _inert(f"covey: run {run.number}{name} of {order.owner} {outcome}")
-    body = "\n".join(map(_inert, [*_lines(run, diff), f"{order.url}/runs/{run.number}"]))
+    title = _without_mentions(f"covey: run {run.number}{name} of {order.owner} {outcome}")
+    body = "\n".join(map(_without_mentions, [*_lines(run, diff), f"{order.url}/runs/{run.number}"]))
     sender = apprise.Apprise(order.address)
     kind = apprise.NotifyType.SUCCESS if run.ok else apprise.NotifyType.FAILURE
     log = io.StringIO()
@@ -49,7 +49,7 @@ def notify(order: Notify) -> bool:
 
 
 def _baseline(run: Run, known: set[int]) -> Run | None:
-    """Returns the latest finished run of this kind that the destination knows of, since no other was news to it."""
+    """Returns the latest comparable, finished run among `known`, the runs that the destination was notified of."""
     request = request_of(run)
     for other in earlier_runs(run):
         if other.number in known and other.state == "finished":
@@ -76,6 +76,6 @@ def _lines(run: Run, diff: Diff | None) -> list[str]:
     return lines
 
 
-def _inert(text: str) -> str:
-    """Puts a space of no width into what a chat service would take for a mention, such as @everyone or <!channel>."""
+def _without_mentions(text: str) -> str:
+    """Puts a zero-width space into what a chat service would take for a mention, such as @everyone or <!channel>."""
     return _MENTION.sub("\u200b", printable(text))

@@ -169,8 +169,8 @@ async def status(
     most: Annotated[int, QueryParameter(ge=0, le=100_000)] = 100,
 ) -> Status:
     """Tells what runs, with its last line and latest metrics, and why each waiting task waits."""
-    question = ControlRequest("status", match or [], most=most, wants_progress=True)
-    return await request.operations.control_run(request.user, number, question)
+    control_request = ControlRequest("status", match or [], most=most, wants_progress=True)
+    return await request.operations.control_run(request.user, number, control_request)
 
 
 @get("/runs/{number:int}/tail")
@@ -185,8 +185,8 @@ async def tail(
 ) -> Status:
     """Gives an unfinished task's output since the `position` of the last reply. For a finished one it has no task."""
     since = OutputPosition(started_ms, stdout, stderr) if started_ms else None
-    question = ControlRequest("tail", [id], since=since, rank=rank)
-    return await request.operations.control_run(request.user, number, question)
+    control_request = ControlRequest("tail", [id], since=since, rank=rank)
+    return await request.operations.control_run(request.user, number, control_request)
 
 
 @post("/runs/{number:int}/pause", status_code=200)

@@ -23,12 +23,12 @@ MAX_BODY = 1 << 20  # of any request but an upload
 PUBLIC_PATHS = ("/healthz", "/login", "/static/covey.css", "/static/covey.js", f"{API}/openapi.json")
 _BURST_SECONDS = 10  # a caller may make the requests of so many seconds at once
 _MAX_CALLERS = 10_000
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     b"default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:;"
     b" form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
 )
 _HEADERS = {
-    b"content-security-policy": _POLICY,
+    b"content-security-policy": _CONTENT_SECURITY_POLICY,
     b"x-content-type-options": b"nosniff",
     b"referrer-policy": b"same-origin",
     b"cache-control": b"no-store",
@@ -36,7 +36,7 @@ _HEADERS = {
 
 
 class ServerRequest(Request[User, None, Any]):
-    """A request as every route gets it, with the ways to the rest of the server."""
+    """The request class of every route, which adds access to the server's operations and the caller's runs."""
 
     @property
     def operations(self) -> ServerOperations:
@@ -64,7 +64,8 @@ class AuthMiddleware:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._paid_until: dict[object, float] = {}  # by caller; each request moves it on by 1 / rate
+        # For each caller, when their requests so far would be done at the allowed rate. Each request adds 1 / rate.
+        self._backlog_ends: dict[object, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = ServerRequest(scope, receive)
@@ -114,10 +115,10 @@ class AuthMiddleware:
 
     def _limit_rate(self, caller: object, rate: int) -> None:
         now = time.monotonic()
-        paid_until = max(self._paid_until.get(caller, now), now) + 1 / rate
-        if paid_until > now + _BURST_SECONDS:
+        backlog_end = max(self._backlog_ends.get(caller, now), now) + 1 / rate
+        if backlog_end > now + _BURST_SECONDS:
             message = f"the server takes {rate:,} requests a second from each user; slow down"
             raise TooManyRequestsException(message, headers={"Retry-After": "1"})
-        if len(self._paid_until) > _MAX_CALLERS:
-            self._paid_until = {other: until for other, until in self._paid_until.items() if until > now + 1}
-        self._paid_until[caller] = paid_until
+        if len(self._backlog_ends) > _MAX_CALLERS:
+            self._backlog_ends = {other: until for other, until in self._backlog_ends.items() if until > now + 1}
+        self._backlog_ends[caller] = backlog_end

@@ -98,7 +98,7 @@ async def run_form(
     number: FromPath[int],
     action: FromPath[Literal["pause", "unpause", "stop", "rerun", "share", "unshare", "edit"]],
 ) -> Response[Any]:
-    """Carries out a form, and leads to the run's page. A script gets the number of that run instead."""
+    """Carries out a form's action, and redirects to the run's page. A script gets the number of that run instead."""
     user = request.user
     operations = request.operations
     form = await _read_form(request)

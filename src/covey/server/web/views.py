@@ -116,7 +116,7 @@ async def workers(request: ServerRequest) -> Json:
     waiting = []
     for status in map(operations.runs.cached_status, operations.index.active(request.user)):
         tasks = [task for task in status.tasks if task.why][:_MAX_WAITING_PER_RUN]
-        waiting += [(status.run, *_unfinished(task)) for task in tasks]
+        waiting += [(status.run, *_unfinished_row(task)) for task in tasks]
     return {
         "problem": printable(problem),
         "workers": [[*map(printable, row)] for row in worker_rows],
@@ -126,7 +126,7 @@ async def workers(request: ServerRequest) -> Json:
     }
 
 
-def _unfinished(task: TaskStatus) -> tuple[str, str, str, str]:
+def _unfinished_row(task: TaskStatus) -> tuple[str, str, str, str]:
     where = "" if task.seconds is None else f"{duration(task.seconds)} on {task.worker}"
     return task.id, label_of(task.id), task.state, printable("; ".join(filter(None, (task.why, where))))
 
@@ -137,16 +137,16 @@ async def run_state(request: ServerRequest, number: FromPath[int]) -> Json:
     operations = request.operations
     entry = request.visible_run(number)
     summary = operations.runs.current_summary(entry)
-    top = heading(number, entry.name, summary.summary)
+    run_heading = heading(number, entry.name, summary.summary)
     view = operations.reports.view(entry)
     requests = operations.index.control_requests(number) if entry.is_active else []
-    actions = ["rerun"] if top.tone == "red" else []
+    actions = ["rerun"] if run_heading.tone == "red" else []
     if entry.is_active:
         actions = [] if summary.summary.paused else ["pause"]
         actions += ["unpause"] if any(each.action == "pause" for each in requests) else []
         actions += ["stop"]
     return {
-        "heading": top,
+        "heading": run_heading,
         "owner": entry.owner_name,
         "is_active": entry.is_active,
         "labels": {"name": entry.name, "description": entry.description, "priority": str(entry.priority)},
@@ -158,7 +158,7 @@ async def run_state(request: ServerRequest, number: FromPath[int]) -> Json:
         ],
         "reports": [*REPORT_FORMATS],
         "reds": [(red.id, label_of(red.id), red.verdict, one_line(red.reason)) for red in summary.reds],
-        "unfinished": [*map(_unfinished, operations.runs.cached_status(entry).tasks)],
+        "unfinished": [*map(_unfinished_row, operations.runs.cached_status(entry).tasks)],
         "version": view.version,
         "view_problem": printable(str(view.error or "")),
     }
