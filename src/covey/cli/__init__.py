@@ -12,7 +12,7 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from covey.cli.older_reports import StaleReportGuard
+from covey.cli.stale_reports import StaleReportGuard
 from covey.system.helpers import discard_prefork, prefork
 
 
@@ -35,12 +35,12 @@ def main() -> NoReturn:
     if mpi := sys.modules.get("covey.backends.mpi"):
         mpi.leave_job()
         sys.exit(status)  # MPICH finishes in an exit handler, without which mpiexec may report 0 for any status
-    os._exit(status)  # nothing is left to tidy, and taking the interpreter down is another tenth
+    os._exit(status)  # nothing is left to clean up, and finalizing the interpreter costs a tenth of the start-up
 
 
 def _execute(arguments: list[str]) -> int:
     """Loads and runs the command, and returns the exit status."""
-    older_reports = StaleReportGuard(arguments)
+    stale_reports = StaleReportGuard(arguments)
     status = None
     try:
         from covey.cli.group import execute
@@ -54,7 +54,7 @@ def _execute(arguments: list[str]) -> int:
         status = 3
     finally:
         if status not in (0, 1):
-            older_reports.empty()
+            stale_reports.empty()
     return status
 
 

@@ -63,7 +63,7 @@ def scheduler_command(folder: str, host: str, port: int | None) -> int:
     Example:
       covey scheduler --dir cluster --host 0.0.0.0
     """
-    nodes = _nodes()
+    nodes = _import_nodes()
     return run_until_signalled(nodes.serve_scheduler(folder, host, port, _log))
 
 
@@ -110,7 +110,7 @@ def worker_command(
     host.declared_devices(config)
     WorkerRuntime(config, wants_gpus=False)  # raises now what an agent would raise later
     own = home.home_of(config)
-    nodes = _nodes()
+    nodes = _import_nodes()
     deadline = time.monotonic() + _JOIN_FILE_TIMEOUT
     from covey.backends.dask.nodes import JoinInfo, read_join
 
@@ -127,7 +127,8 @@ def worker_command(
     )
 
 
-def _nodes() -> Any:
+def _import_nodes() -> Any:
+    """Imports the module of Dask's nodes, or raises if the `dask` extra is not installed."""
     require_extra("dask", "distributed", "cryptography")
     silence_libraries()
     load_dask()

@@ -185,9 +185,9 @@ def _run_numbers(context: click.Context, _typed: str) -> Iterable[str]:
 
 def _diff_sides(context: click.Context, typed: str) -> Iterable[str]:
     axis, equals, _ = typed.partition("=")
-    return (
-        [f"{axis}={value}" for value in _values_in_last_run(context, axis)] if equals else _run_numbers(context, typed)
-    )
+    if not equals:
+        return _run_numbers(context, typed)
+    return [f"{axis}={value}" for value in _values_in_last_run(context, axis)]
 
 
 def _backends_and_servers(context: click.Context, _typed: str) -> Iterable[str]:

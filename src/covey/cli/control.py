@@ -13,7 +13,7 @@ from covey.cli import options
 from covey.model.control import Status
 from covey.model.ids import readable_id
 from covey.model.text import count, duration
-from covey.reports.text import DIM, Palette, output_lines, printable, shortened, wants_colour
+from covey.reports.text import DIM, Palette, metrics_text, output_lines, printable, shortened, wants_colour
 from covey.store.run import parent_counts
 from covey.worker.host import host_name
 
@@ -86,8 +86,7 @@ def status_command(run: str | None, match: Sequence[str], state: Store, verbose:
         since = "" if task.seconds is None else paint(f" ({duration(task.seconds)}{where})", DIM)
         why = f": {printable(task.why)}" if task.why else ""
         print(f"{task.state:<8} {printable(readable_id(task.id))}{since}{why}")
-        values = (f"{name} {'not finite' if value is None else f'{value:.6g}'}" for name, value in task.metrics.items())
-        for line in filter(None, (", ".join(values), *output_lines(task.last_line))):
+        for line in filter(None, (metrics_text(task.metrics), *output_lines(task.last_line))):
             print(f"{'':11}{paint(shortened(printable(line), _MAX_LINE), DIM)}")
     problem = getattr(stored, "problem", "")  # only a server's run has one
     if stored.state == "running" and problem:

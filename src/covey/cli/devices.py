@@ -71,9 +71,8 @@ def lease_command(
         if not revoked and on != "local":
             print(f"Nobody has a lease of {printable(key)}; to take it from a run, stop the run")
             return 0
-        print(
-            "\n".join(printable(f"Took {d.name} from {d.holder}") for d in revoked) or f"Nobody holds {printable(key)}"
-        )
+        lines = [f"Took {device.name} from {device.holder}" for device in revoked] or [f"Nobody holds {key}"]
+        print(printable("\n".join(lines)))
         return 0
 
     def notice(text: str) -> None:
@@ -109,9 +108,6 @@ def _argv(command: list[str], lease: Lease) -> list[bytes]:
             raise InputError(f"{lease.name} has no {ref}; it has {', '.join(lease.fields)}")
         return [os.fsencode(lease.fields[ref.path[0]])]
 
-    argv, script = (
-        PlaceholderScope((), ("device",))
-        .runnable(command if command[1:] else command[0], Place("the command"))
-        .fill(lookup)
-    )
+    template = PlaceholderScope((), ("device",)).runnable(command if command[1:] else command[0], Place("the command"))
+    argv, script = template.fill(lookup)
     return Command(b"", argv, script).to_argv()

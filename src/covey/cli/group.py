@@ -34,6 +34,7 @@ _SECTIONS = {
 }
 """For each heading of --help, its modules and their commands. A module defines command NAME as `NAME_command`."""
 _MODULES = {name: module for section in _SECTIONS.values() for module, names in section.items() for name in names}
+_MAX_DEFERRED_SIGNALS = 2
 
 
 class _LazyGroup(click.Group):
@@ -86,7 +87,7 @@ def covey() -> None:
 def execute(arguments: list[str]) -> int:
     """Runs the command, prints the message of any error, and returns the exit status."""
     try:
-        stop_on_signals()
+        _stop_on_signals()
         _check_working_folder()
         if "_COVEY_COMPLETE" in os.environ:
             import_module("covey.cli.completion")  # it replaces click's scripts
@@ -134,8 +135,8 @@ class StoppedBySignal(BaseException):
         self.number = number
 
 
-def stop_on_signals() -> None:
-    """Makes stop signals raise Stopped. The stack unwinds, so that a command that lists an axis is not left behind."""
+def _stop_on_signals() -> None:
+    """Makes stop signals raise StoppedBySignal, so that unwinding the stack ends any child process."""
 
     def stop(number: int, _frame: object) -> None:
         raise StoppedBySignal(number)
@@ -153,7 +154,7 @@ class DeferredSignals:
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self.received.append(number)
-        if not self.armed or len(self.received) > _MAX_DEFERRED:
+        if not self.armed or len(self.received) > _MAX_DEFERRED_SIGNALS:
             raise StoppedBySignal(self.received[0])
 
 
@@ -161,6 +162,3 @@ def _set_handler(handler: Callable[[int, object], None]) -> None:
     for number in STOP_SIGNALS:
         if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, handler)
-
-
-_MAX_DEFERRED = 2

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import covey
 from covey.api.arguments import Store, from_here, run_or_file, state_folder
+from covey.cli.stale_reports import REPORT_KINDS
 from covey.model.errors import InputError, RunError
 from covey.reports.summary import FinalSummary
 from covey.reports.target import STANDARD_OUTPUT, check_target, is_appended_to, writing
@@ -21,20 +22,18 @@ if TYPE_CHECKING:
     from covey.reports.diff import Diff
     from covey.reports.diff_sides import DiffSide
 
-_KINDS = ("junit", "json", "html", "trace", "markdown", "csv")
-
 
 class ReportOutput:
     """Where a command's reports go: the summary to a stream, and the others to files."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        """Takes those of `options.reports` out of a command's options."""
+        """Pops and checks the report options (those that `options.reports` declares) from a command's options."""
         quiet = options.pop("quiet")
         verbose = options.pop("verbose")
         if quiet and verbose:
             raise InputError("-q and -v contradict each other; give one")
         self.verbosity: int = -1 if quiet else verbose
-        self._files = [(kind, path) for kind in _KINDS for path in dict.fromkeys(options.pop(kind))]
+        self._files = [(kind, path) for kind in REPORT_KINDS for path in dict.fromkeys(options.pop(kind))]
         self._baseline_name: str | None = options.pop("baseline")
         self._fail_on: Sequence[str] = options.pop("fail_on")
         self._baseline: DiffSide | None = None

@@ -82,12 +82,12 @@ def run_command(
       covey run -a n=1..100 -a mode=fast,safe -- ./check --seed {n} --{mode}
     """
     output = ReportOutput(arguments)
-    is_last_runs = (
-        (arguments["resume"] or arguments["failed"]) and (suite, command) == (None, None) and not (axes or tests)
-    )
+    names_suite = suite is not None or command is not None or axes or tests
+    uses_earlier_suite = (arguments["resume"] or arguments["failed"]) and not names_suite
     if inputs and command is None and not tests:
         raise InputError("--input is for a command after --; in a suite, give the task `inputs`")
-    loaded = None if is_last_runs else _suite(suite, axes, tests, command, _needs_fixed_order(arguments), inputs)
+    sort = _needs_fixed_order(arguments)
+    loaded = None if uses_earlier_suite else _suite(suite, axes, tests, command, sort, inputs)
     server = server_at(arguments["on"])
     state = server or state_folder(arguments["state"], loaded.root if loaded else ".")
     resumed = earlier_run(loaded, state, arguments["run"]) if arguments["resume"] else None
@@ -99,7 +99,7 @@ def run_command(
         return _run_on_server(server, loaded, output, detach, arguments | naming)
     if given := [name for name, value in {**naming, "detach": detach or None}.items() if value not in (None, [])]:
         raise InputError(f"--{given[0].replace('_', '-')} is for a run on a server; add --on URL")
-    return followed(lambda on_event: running.run(loaded, on_event=on_event, **arguments), output, state)
+    return run_and_report(lambda on_event: running.run(loaded, on_event=on_event, **arguments), output, state)
 
 
 def _offer_workers_of(resumed: Run, arguments: dict[str, Any]) -> None:
@@ -128,7 +128,7 @@ def _run_on_server(
     submitting.refuse_local_options(**{name: arguments.pop(name) for name in local})
     del arguments["on"], arguments["ship"]
     if not detach:
-        return followed(lambda on_event: submitting.run(client, suite, on_event, None, arguments), output, client)
+        return run_and_report(lambda on_event: submitting.run(client, suite, on_event, None, arguments), output, client)
     if option := output.first_option():
         raise InputError(f"--detach returns before there is a report; give {option} to `covey watch`")
     with contextlib.closing(ProgressDisplay(sys.stderr, output.verbosity)) as live:
@@ -140,8 +140,10 @@ def _run_on_server(
     return 0
 
 
-def followed(work: Callable[[Listener], Run], output: ReportOutput, state: Store, defers_signals: bool = True) -> int:
-    """Shows a run as it goes, and reports on it. Returns the exit status."""
+def run_and_report(
+    work: Callable[[Listener], Run], output: ReportOutput, state: Store, defers_signals: bool = True
+) -> int:
+    """Calls `work` with a listener that shows the run's progress, and then reports on it. Returns the exit status."""
     signals = DeferredSignals()
     live = ProgressDisplay(output.stream, output.verbosity)
     number = None
@@ -214,6 +216,7 @@ def _suite(
     sort: bool,
     inputs: Sequence[str] = (),
 ) -> Suite:
+    """Returns the suite that a command line means: that of --tests, of a command after --, or of a file."""
     if tests:
         from covey.suite.ad_hoc import tests_suite
 

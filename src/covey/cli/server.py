@@ -76,10 +76,9 @@ def serve_command(state: str, on: str, devices: str | None, **given: Any) -> int
 
     workers_config = worker_config(given["jobs"], given["memory"], given["gpus"], given["scratch"])
     upload_bytes = scalars.size(given["max_upload"], Place("--max-upload"))
-    limits = ServerLimits(upload_bytes, given["max_tasks"], given["max_runs"], given["max_rate"])
-    retention = RetentionPolicy(
-        given["keep_runs"], scalars.seconds(given["keep_for"], Place("--keep-for")), store_limits()
-    )
+    limits = ServerLimits(upload_bytes, tasks=given["max_tasks"], runs=given["max_runs"], rate=given["max_rate"])
+    keep_seconds = scalars.seconds(given["keep_for"], Place("--keep-for"))
+    retention = RetentionPolicy(runs=given["keep_runs"], seconds=keep_seconds, limits=store_limits())
     workers_config.is_confined = given["isolate"]
     secrets = (state, on, given["tls_cert"], given["tls_key"], given["destinations"])
     workers_config.secrets = [os.fsencode(os.path.abspath(path)) for path in secrets if path]
@@ -169,7 +168,7 @@ def _list(state: str) -> None:
     for user in accounts.users():
         quota = accounts.quota(user.id)
         limit = "" if quota is None else f" of {size(quota)}" if quota else ", without a quota"
-        rows.append([user.name, "admin" * user.is_admin, size(disk_use(server.store_folder(user.id))) + limit])
+        rows.append([user.name, "admin" if user.is_admin else "", size(disk_use(server.store_folder(user.id))) + limit])
     if rows:
         print("\n".join(table(rows[0], rows[1:], 3, PLAIN)))
 

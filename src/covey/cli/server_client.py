@@ -11,7 +11,7 @@ import click
 from covey.api.server import Server
 from covey.cli import options
 from covey.cli.output import ReportOutput
-from covey.cli.run import followed
+from covey.cli.run import run_and_report
 from covey.client.connection import SavedLogin, latest_url, logins, plain_url, remove_login, save_login
 from covey.client.runs import ServerClient
 from covey.client.submit import watch_run
@@ -90,7 +90,7 @@ def watch_command(run: str | None, on: str | None, **reports: Any) -> int:
     watched = Server(client).open_run(run)
     output.load_baseline(client, watched)
     watch = functools.partial(watch_run, client, watched, control=None)
-    return followed(watch, output, client, defers_signals=False)
+    return run_and_report(watch, output, client, defers_signals=False)
 
 
 @click.command("edit")

@@ -96,9 +96,8 @@ def bisect_command(**arguments: Any) -> int:
         first, *rest = (shortened(one_line(line), 400) for line in explanations[key].splitlines())
         print(f"\n{paint(first, BOLD)}", *(f"  {line}" for line in rest), sep="\n")
         if len(found.findings) > 1:
-            print(
-                printable(f"  That is for {ids[0]}" + (f"; likewise {join_truncated(ids[1:], 20)}" if ids[1:] else ""))
-            )
+            others = f"; likewise {join_truncated(ids[1:], 20)}" if ids[1:] else ""
+            print(printable(f"  That is for {ids[0]}{others}"))
     if found.culprit:
         print(found.culprit)
     return 0 if found.culprit else 1

@@ -62,7 +62,7 @@ class Comparison(Struct, frozen=True):
 
 
 class Samples(Struct):
-    """What one side has of one cell."""
+    """The measured values and the failures of one cell on one side."""
 
     values: list[float] = []
     failures: int = 0
@@ -91,11 +91,8 @@ def compare_sides(one: DiffSide, other: DiffSide, metric: str, over: Collection[
     for side, own, rest in ((one, before, after), (other, after, before)):
         if alone := [readable_id(id) for id in own if id not in rest and own[id].values]:
             warnings.append(f"only {side.label} has {metric} for {join_truncated(alone, 3)}")
-    if apart := [
-        readable_id(id)
-        for id in ids
-        if before[id].workers != after[id].workers and before[id].values and after[id].values
-    ]:
+    measured_on_both = [id for id in ids if before[id].values and after[id].values]
+    if apart := [readable_id(id) for id in measured_on_both if before[id].workers != after[id].workers]:
         warnings.append(f"the sides of {join_truncated(apart, 3)} ran on different workers, which may differ in speed")
     varying = (id for id in ids for side in (before[id], after[id]) if len(set(side.values)) > 1)
     if rules.is_exact and (id := next(varying, None)):
@@ -146,6 +143,7 @@ def compared_cells(sides: Mapping[str, tuple[Samples, Samples]], rules: Rules) -
 
 
 def _cell(id: str, old: Samples, new: Samples, p_value: float | None, cells: int, rules: Rules) -> ComparedCell:
+    """Judges one cell. `cells` is the number of tested cells, for which `p_value` has been corrected."""
     sizes = len(old.values), len(new.values)
     before, after = (statistics.median(side.values) if side.values else None for side in (old, new))
     ratio = interval = None
@@ -167,7 +165,17 @@ def _cell(id: str, old: Samples, new: Samples, p_value: float | None, cells: int
             outcome = "too few samples" if is_suspect else "same"
     if new.failures and not (old.failures and new.values):
         outcome = "failed"
-    return ComparedCell(id, outcome, before, after, sizes, (old.failures, new.failures), ratio, interval, p_value)
+    return ComparedCell(
+        id=id,
+        outcome=outcome,
+        before=before,
+        after=after,
+        samples=sizes,
+        failures=(old.failures, new.failures),
+        ratio=ratio,
+        interval=interval,
+        p_value=p_value,
+    )
 
 
 def for_highest(found: Comparison) -> Comparison:
@@ -188,10 +196,8 @@ def comparison_lines(found: Comparison, paint: Palette, everything: bool) -> Ite
     shown = found.cells
     if not everything and len(shown) > _MAX_UNCHANGED_SHOWN:
         changed = [*by_outcome["failed"], *by_outcome["worse"], *by_outcome["better"]]
-        shown = (
-            changed
-            + [*by_outcome["too few samples"], *by_outcome["same"]][: max(0, _MAX_UNCHANGED_SHOWN - len(changed))]
-        )
+        unchanged = [*by_outcome["too few samples"], *by_outcome["same"]]
+        shown = changed + unchanged[: max(0, _MAX_UNCHANGED_SHOWN - len(changed))]
     lines = table(heads_of(found), [*map(cell_texts, shown)], 1, paint)
     yield next(lines)
     for line, cell in zip(lines, shown, strict=True):

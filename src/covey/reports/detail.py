@@ -60,7 +60,7 @@ def headline(result: Result | CaseResult, paint: Palette) -> str:
 
 
 def _remote_worker(result: Result) -> str:
-    """Returns where a red result ran, unless that was in a local run. A gang's members name their own."""
+    """Returns the worker that a result ran on; empty in a local run. A gang's members name their own."""
     attempts = record_of(result).attempts
     return attempts[-1].worker if attempts and attempts[-1].is_remote and not attempts[-1].members else ""
 
@@ -176,11 +176,11 @@ class SharedValues(Struct):
     """What all the results of a group have in common."""
 
     count: int = 0
-    pairs: set[str] = set()
+    pairs: set[str] = set()  # each as "axis=value"
     worker: str = ""  # only a remote one
     names: set[str] = set()  # those of all its tasks
     first_id: str = ""
-    has_several_ids: bool = False  # and not only the turns of one
+    has_several_ids: bool = False  # false if all are turns of one task
 
     def add(self, result: Result) -> None:
         id = without_repeat(result.id)
@@ -240,6 +240,7 @@ class FailureCauses:
 
 
 def failure_text(result: Result) -> str:
+    """Returns a red result's reason on one line, with the line of output that best tells it from other failures."""
     line = _distinguishing_line(result)
     return one_line(result.reason) + (f": {line}" if line not in result.reason else "")
 

@@ -1,4 +1,4 @@
-"""Finds what has changed between two sides, and which of that makes the later one worse."""
+"""Finds the changes between the two sides of a diff, and decides which of them make the later side worse."""
 
 from collections.abc import Collection
 
@@ -97,7 +97,7 @@ def _change_of(before: Verdict, after: Verdict) -> str:
     """Returns the title of the section that such a change belongs in; empty if it is no change."""
     if after is Verdict.CANCELLED or after is before:
         return ""
-    if after.red:  # that it never ran before does not show that it was red
+    if after.red:  # blocked or cancelled before does not count as red before
         return "newly red" if not before.red or before in NOT_RUN else ""
     if after in (Verdict.SKIP, Verdict.XFAIL, Verdict.QUARANTINED):
         return "newly skipped" if after is Verdict.SKIP else f"newly {after}"
@@ -134,11 +134,11 @@ class _DiffBuilder:
         self._added: set[str] = set()
         self._untried: set[str] = set()
         self._failed: set[str] = set()
-        self._quarantined: set[str] = set()  # what is gone with their failure is no change
+        self._quarantined: set[str] = set()  # their cases and children may be missing without being gone
         self._still_xfail: set[str] = set()
         self._new_crashes = 0
         self._passes_skipped = 0
-        self._skipped_themselves = 0
+        self._skipped_themselves = 0  # of `_passes_skipped`, those that ran and were not skipped by the suite
         self._has_pass = False
 
     def add(self, entry: JsonRow) -> None:
@@ -227,7 +227,7 @@ class _DiffBuilder:
             "changed-xfail": len(diff.otherwise_xfail),
             "lost": len(diff.lost),
             "gone": len(diff.gone) - len(diff.lost) if diff.same_selection else 0,
-            # A skip that the suite asks for is meant, unless it leaves nothing.
+            # A skip that the suite asks for is no problem, unless nothing passes any more.
             "newly-skipped": self._skipped_themselves if self._has_pass else self._passes_skipped,
             "slower": len(diff.slower),
         }

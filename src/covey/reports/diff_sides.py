@@ -9,7 +9,7 @@ from covey.model.errors import InputError, suggest
 from covey.model.history import Flaky
 from covey.model.ids import escape, parse_task_id, root_id, task_id, without_repeat
 from covey.model.request import scope_without_repeat
-from covey.model.result import case_failures, cases_of, failure_of, measurements_of, record_of, stands_for_children
+from covey.model.result import case_failures, cases_of, failure_of, record_of, stands_for_children
 from covey.model.text import count, signal_name
 from covey.model.verdict import NOT_RUN, SEVERITY, Verdict, worse
 from covey.reports.json_reading import JsonRow, ShardTally, is_empty_file, read_rows
@@ -58,11 +58,13 @@ class DiffSide:
             row.own_verdict = result.verdict if stands_for_children(result) else None
             row.worker = result.worker
             row.continued = any(each.is_continued for each in record_of(result).attempts[-1:])
-            row.metrics = dict(measurements_of(result))
+            row.cpu_seconds = result.cpu_seconds
+            row.peak_memory = result.peak_memory
+            row.metrics = dict(result.metrics)
             yield row
 
     def own_id(self, id: str) -> str:
-        """Returns what an entry is called on this side alone."""
+        """Returns an entry's real id, where `entries` has changed it to match the other side."""
         return id
 
     def known_flaky(self) -> dict[str, Flaky]:
@@ -106,7 +108,7 @@ class DiffSide:
         turns = Counter[str]()
         failed_turns = Counter[str]()
         for row in rows:
-            if row.verdict is Verdict.CANCELLED:  # a turn that has run would hide it
+            if row.verdict is Verdict.CANCELLED:  # noted here, since the joined row may be that of a turn that ran
                 self.unfinished = self.unfinished or ("has cancelled turns" if "repeat=" in row.id else "")
             id = without_repeat(row.id)
             earlier = worst.setdefault(id, row)
@@ -139,7 +141,7 @@ def _rows_of(run: Run) -> Iterator[JsonRow]:
 
 
 class AxisValueSide(DiffSide):
-    """The tasks of a run that have one value of an axis. Their ids get the value `alias`, to meet the other side's."""
+    """The tasks of a run that have one value of an axis. Their ids get the value `alias`, so both sides' match."""
 
     def __init__(self, run: Run, axis: str, value: str, alias: str) -> None:
         super().__init__(run)

@@ -16,7 +16,7 @@ from covey.store.run import Run, recorded_results, recorded_verdicts
 
 _MAX_CHANCE = 0.02
 _MAX_CAUSES = 5
-_MAX_VALUES = 8  # of one group that are tried
+_MAX_VALUES = 8  # how many of a group's shared values are tried
 _WORKER = "\0worker="  # no axis is called so
 
 
@@ -60,14 +60,13 @@ def _results(run: Run, left_out: Container[str], with_workers: bool) -> Iterator
 
 
 class _Tally:
-    """For one group of failures, the tasks of the same names by which of the group's shared values they have."""
+    """Counts the tasks with the same names as a group of failures, by which of the group's shared values they have."""
 
     def __init__(self, label: str, shared: SharedValues) -> None:
         self._label = label
         self.shared = shared
-        self.values = frozenset(
-            [*sorted(shared.pairs)[:_MAX_VALUES], *([_WORKER + shared.worker] * bool(shared.worker))]
-        )
+        worker = [_WORKER + shared.worker] if shared.worker else []
+        self.values = frozenset([*sorted(shared.pairs)[:_MAX_VALUES], *worker])
         self._tasks = Counter[frozenset[str]]()
         self._passes = Counter[frozenset[str]]()
 
@@ -81,10 +80,10 @@ class _Tally:
         chosen: tuple[str, ...] = ()
         having = self._tasks.total()
         for size in (1, 2):
-            values = min(itertools.combinations(sorted(self.values), size), key=self._having, default=())
-            if self._is_telling(self._having(values), among=having):  # a second value must add to the first
+            values = min(itertools.combinations(sorted(self.values), size), key=self._tasks_having, default=())
+            if self._is_significant(self._tasks_having(values), among=having):  # a second value must add to the first
                 chosen = values
-                having = self._having(values)
+                having = self._tasks_having(values)
         if not chosen:
             return None
         parts = [f"have {' and '.join(axes)}"] if (axes := [each for each in chosen if each[0] != "\0"]) else []
@@ -101,10 +100,10 @@ class _Tally:
         text = printable(f"{self._label}: all {failures:,} {shortened(' and '.join(parts), 300)}; {rest}")
         return Explanation(text, [each.lstrip("\0").partition("=")[0] for each in chosen])
 
-    def _having(self, values: tuple[str, ...]) -> int:
+    def _tasks_having(self, values: tuple[str, ...]) -> int:
         return sum(number for own, number in self._tasks.items() if own.issuperset(values))
 
-    def _is_telling(self, having: int, among: int) -> bool:
+    def _is_significant(self, having: int, among: int) -> bool:
         """Says whether it is no chance that the failures are all within `having` of `among` tasks."""
         failures = self.shared.count
         if not failures <= having < among:

@@ -64,7 +64,7 @@ def step_lines(metric: str, steps: list[MetricStep], values: list[float]) -> Ite
         yield f"[{count(len(steps) - _MAX_STEPS, 'earlier step')} of {metric}]"
     for step in steps[-_MAX_STEPS:]:
         levels = f"from {step.before:.4g} to {step.after:.4g} ({change(step.before, step.after)})"
-        yield f"{metric} went {levels} between {_place(step.last_before)} and {_place(step.first_after)}"
+        yield f"{metric} went {levels} between {_run_label(step.last_before)} and {_run_label(step.first_after)}"
     if not steps:
         from statistics import median
 
@@ -84,7 +84,7 @@ def _date(entry: HistoryEntry) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.started))
 
 
-def _place(entry: HistoryEntry) -> str:
+def _run_label(entry: HistoryEntry) -> str:
     commit = f", {commit_label(entry.commit, entry.branch, entry.dirty)}" if entry.commit else ""
     return f"run {entry.run} ({_date(entry)}{commit})"
 
@@ -92,14 +92,13 @@ def _place(entry: HistoryEntry) -> str:
 def history_conclusion(history: History, paint: Palette) -> str:
     id = printable(readable_id(history.id))
     last_pass = history.last_pass
+    passed = f"it last passed in {_run_label(last_pass)}" if last_pass else "the history has no pass of it"
     if since := history.red_since:
-        before = f"it last passed in {_place(last_pass)}" if last_pass else "the history has no pass of it"
-        return f"{paint(f'{id} has been red since {_place(since)}', f'{BOLD};{RED}')}; {before}"
+        return f"{paint(f'{id} has been red since {_run_label(since)}', f'{BOLD};{RED}')}; {passed}"
     latest = history.entries[-1]
     red = [entry for entry in history.entries if entry.verdict.red]
-    before = f"it was last red in {_place(red[-1])}" if red else "it has never been red"
-    if latest.verdict.red:
-        before = f"it last passed in {_place(last_pass)}" if last_pass else "the history has no pass of it"
+    was_red = f"it was last red in {_run_label(red[-1])}" if red else "it has never been red"
+    before = passed if latest.verdict.red else was_red
     colour = RED if latest.verdict.red else GREEN
     return f"{paint(f'{id} is {latest.verdict} in run {latest.run}', f'{BOLD};{colour}')}; {before}"
 

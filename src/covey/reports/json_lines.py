@@ -52,7 +52,7 @@ def json_line(value: object) -> bytes:
 
 
 class _FailureOutputs:
-    """Gives the output of failures as text, of which a file has only so much."""
+    """Turns the output of failures into text, within a budget for the whole file."""
 
     def __init__(self) -> None:
         self._budget = OUTPUT_BUDGET
@@ -74,6 +74,7 @@ class _FailureOutputs:
 
 
 def _listing_digest(result: Result) -> str:
+    """Returns a checksum of the tests that a task has listed, by which a merge sees that shards agree on them."""
     tests = unpack_tests(origin_of(result).read(record_of(result).attempts[-1].children))
     return f"{len(tests)}-{zlib.crc32(_encode(sorted((test.scope, test.name, test.group) for test in tests))):08x}"
 
@@ -132,7 +133,7 @@ def _entries(
     yield task
     failures = case_failures(result)
     for case in cases_of(result):
-        yield common | {
+        entry = common | {
             "id": case.id,
             "kind": "case",
             "verdict": case.verdict,
@@ -141,10 +142,10 @@ def _entries(
             "name": case.name,
             "parent": result.id,
             "failure": failures.get(case.name, ""),
-            **(
-                {"output": outputs.text(case.output)} if case.verdict.red or case.verdict is Verdict.QUARANTINED else {}
-            ),
         }
+        if case.verdict.red or case.verdict is Verdict.QUARANTINED:
+            entry["output"] = outputs.text(case.output)
+        yield entry
 
 
 def _member(member: MemberResult) -> dict[str, object]:

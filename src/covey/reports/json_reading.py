@@ -26,7 +26,7 @@ def is_empty_file(source: object) -> bool:
 
 
 class JsonRow(Struct, gc=False):
-    """A task or a case. The only line of an empty shard has the kind `run`, and no id."""
+    """One line of a --json file, for a task or a case. An empty shard's only line has the kind `run`, and no id."""
 
     id: str = ""
     verdict: Verdict = Verdict.CANCELLED
@@ -97,7 +97,7 @@ class ShardTally:
         self._declared: dict[str | None, int | None] = {}
         self._bases: set[str] = set()
         self._listings: dict[str, set[str]] = {}  # by a task's id
-        self._unlisted: set[str] = set()  # the green tasks of a shard that have listed no tests
+        self._unlisted: set[str] = set()  # the tasks that a shard has skipped, and so has no listing of
 
     def add(self, row: JsonRow) -> None:
         if row.kind != "run" and not row.is_task:
@@ -131,7 +131,7 @@ class ShardTally:
         return [number for number in range(1, min(whole[1], 100_000) + 1) if number not in present] if whole else []
 
     def gaps(self) -> Iterator[str]:
-        """Yields each reason, other than a missing shard, why tasks may be missing. Each goes on from "the run"."""
+        """Yields each reason, other than a missing shard, why tasks may be missing. Each completes "the run ..."."""
         for selection, whole in self._declared.items():
             if whole and self._found[selection] < whole:
                 shard = SHARD_IN_SCOPE.search(selection or "")

@@ -132,8 +132,10 @@ class _MarkdownSummary:
 
     def _other_changes(self) -> Iterator[tuple[str, list[str]]]:
         diff = self._diff
-        for title, (changes, _) in sections_of(diff).items() if diff else ():
-            if diff and title not in ("newly red", "red in another way"):
+        if not diff:
+            return
+        for title, (changes, _) in sections_of(diff).items():
+            if title not in ("newly red", "red in another way"):
                 others = [change for change in changes if not (change.after and change.after.red)]
                 lines = [change_line(change, PLAIN, by_time=title == "much slower") for change in others]
                 yield "Only in the baseline" if section_title(diff, title) != title else title.capitalize(), lines

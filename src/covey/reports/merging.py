@@ -72,8 +72,8 @@ class MergedRun:
         self._tasks: dict[str, _Row] = {}
         self._cases: dict[str, list[_Row]] = defaultdict(list)  # by their task's id
         self._of_shards: dict[str | None, _Row] = {}  # a row of each, by its selection
-        self._starts: dict[str | None, float] = {}  # as are these
-        self._slots: dict[tuple[str | None, int | None], int] = {}
+        self._starts: dict[str | None, float] = {}  # each shard's first start, by its selection
+        self._slots: dict[tuple[str | None, int | None], int] = {}  # the merged number of each shard's slot
         self.warnings = [
             f"{label} is empty, as a killed run leaves it"
             for label, path in files.items()
@@ -121,7 +121,7 @@ class MergedRun:
                 self._slots.setdefault((row.selection, row.slot), len(self._slots))
             earlier = self._tasks.get(row.id)
             chosen = ""
-            if row.id and (not earlier or _gravity(row) > _gravity(earlier)):
+            if row.id and (not earlier or _severity(row) > _severity(earlier)):
                 chosen = row.id
                 self._tasks[row.id] = row
                 self._cases.pop(row.id, None)
@@ -167,7 +167,7 @@ class MergedRun:
 
     def store(self, database: Database, number: int, started: float) -> None:
         """Writes the results into a run that has just been opened with this one's request and matrix, and ends it."""
-        writer = RunWriter(database, number, {}, lambda _: None)
+        writer = RunWriter(database, number, known_ids={}, on_stored=lambda _: None)
         children = itertools.count(self.matrix.extent)
         with_tests = {root_id(id) for id, row in self._tasks.items() if row.test is not None}
         try:
@@ -178,38 +178,52 @@ class MergedRun:
                 task = Task(id, Command(b""), JudgeSpec(), test=None if row.test is None else FoundTest(row.test))
                 task.runner = RunnerSpec("", []) if root_id(id) in with_tests else None
                 attempts = self._attempts(row, started, contents) if row.attempts else []
-                writer.add(
-                    TaskRecord(position, id, row.verdict, row.reason, task if attempts else None, attempts),
-                    contents,
-                    (),
-                )
+                record = TaskRecord(position, id, row.verdict, row.reason, task if attempts else None, attempts)
+                writer.add(record, contents, ())
         finally:
             writer.close(self.stop_reason, self.warnings, self.slots, self.seconds)
 
     def _attempts(self, row: _Row, run_started: float, contents: Contents) -> list[Attempt]:
         slot = self._slots.get((row.selection, row.slot), 0)
         started = run_started + self._offset(row)
+        worker = row.worker or ""
         attempts = [
-            Attempt(number, each.verdict, each.reason, row.worker or "", slot, started, each.seconds, lost=each.lost)
+            Attempt(
+                number=number,
+                verdict=each.verdict,
+                reason=each.reason,
+                worker=worker,
+                slot=slot,
+                started=started,
+                seconds=each.seconds,
+                lost=each.lost,
+                failure=each.failure,
+            )
             for number, each in enumerate(row.earlier_attempts, 1)
         ]
-        for attempt, each in zip(attempts, row.earlier_attempts, strict=True):
-            attempt.failure = each.failure
         verdict = row.own_verdict or row.attempt_verdict or row.verdict
         if verdict is Verdict.FLAKY and attempts:
             verdict = Verdict.PASS
-        last = Attempt(len(attempts) + 1, verdict, row.reason, row.worker or "", slot, started, row.seconds or 0.0)
-        last.cpu_seconds = row.cpu_seconds
-        last.peak_memory = row.peak_memory
-        last.exit_status = row.exit_status
-        last.signal = signal.Signals.__members__.get(row.signal or "")
-        last.device = row.device or ""
-        last.cached = row.cached
-        last.is_continued = row.continued
-        last.notes = row.notes
-        last.failure = row.failure or ""
-        last.reproduce = row.reproduce
-        last.metrics = {name: _or_nan(value) for name, value in (row.metrics or {}).items()}
+        last = Attempt(
+            number=len(attempts) + 1,
+            verdict=verdict,
+            reason=row.reason,
+            worker=worker,
+            slot=slot,
+            started=started,
+            seconds=row.seconds or 0.0,
+            cpu_seconds=row.cpu_seconds,
+            peak_memory=row.peak_memory,
+            exit_status=row.exit_status,
+            signal=signal.Signals.__members__.get(row.signal or ""),
+            device=row.device or "",
+            cached=row.cached,
+            is_continued=row.continued,
+            notes=row.notes,
+            failure=row.failure or "",
+            reproduce=row.reproduce,
+            metrics={name: _or_nan(value) for name, value in (row.metrics or {}).items()},
+        )
         if row.series:
             series = {name: [(at, _or_nan(value)) for at, value in own] for name, own in row.series.items()}
             last.series = add_content(contents, pack_series(series))
@@ -222,11 +236,11 @@ class MergedRun:
         return [*attempts, last]
 
     def start_time(self) -> float:
-        """Returns when it would have started to end now."""
+        """Returns the start time that makes the merged run end now."""
         return time.time() - self.seconds
 
 
-def _gravity(row: _Row) -> tuple[bool, int]:
+def _severity(row: _Row) -> tuple[bool, int]:
     """Orders the results of one task in several shards. Its own failure says more than its children's."""
     return (row.own_verdict or row.verdict).red, SEVERITY[row.verdict]
 

@@ -78,8 +78,15 @@ def samples_of(run: Run) -> Iterator[Sample]:
         values = {WORKER: result.worker or "-", **axes, **result.fields}
         if has_turns:
             axes.pop("repeat", None)
-        measured = measurements_of(result)
-        yield Sample(result.id, result.task, axes, values, measured, result.verdict, stands_for_children(result))
+        yield Sample(
+            id=result.id,
+            task=result.task,
+            axes=axes,
+            values=values,
+            measured=measurements_of(result),
+            verdict=result.verdict,
+            is_parent=stands_for_children(result),
+        )
 
 
 class MetricTally:
@@ -130,7 +137,7 @@ class MetricTally:
             if number and key[0] in self._reporting and key not in self._groups
         ]
         rows = self.rows if top is None else ranked[:top]
-        return MetricTable(self.metric, rows, best, self._left_out, best_row, empty)
+        return MetricTable(self.metric, rows, best, left_out=self._left_out, best_row=best_row, failed_rows=empty)
 
 
 def metric_table(
@@ -159,11 +166,22 @@ def metric_table(
 def _row(key: _Key, values: list[float], failed: int) -> MetricRow:
     task, axes = key
     if not values:
-        return MetricRow(dict(axes), math.nan, math.nan, math.nan, 0, failed=failed, task=task)
+        return MetricRow(
+            dict(axes), mean=math.nan, lowest=math.nan, highest=math.nan, tasks=0, failed=failed, task=task
+        )
     mean = statistics.mean(values) if values[1:] else values[0]
     deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1) if values[1:] else math.nan
-    median = statistics.median(values)
-    return MetricRow(dict(axes), mean, min(values), max(values), len(values), median, deviation, failed, task)
+    return MetricRow(
+        axes=dict(axes),
+        mean=mean,
+        lowest=min(values),
+        highest=max(values),
+        tasks=len(values),
+        median=statistics.median(values),
+        deviation=deviation,
+        failed=failed,
+        task=task,
+    )
 
 
 def _key_of(row: MetricRow) -> _Key:

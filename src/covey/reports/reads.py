@@ -46,7 +46,7 @@ def _word(read: Read) -> str:
 
 
 class CacheCauses:
-    """Why the cache has not served or kept a run's tasks."""
+    """Counts the reasons why a run's tasks missed the cache, or were not kept in it."""
 
     def __init__(self) -> None:
         self._ran = 0

@@ -12,7 +12,7 @@ from covey.model.text import duration, signal_name, size, to_bytes, to_text
 from covey.model.verdict import worse
 from covey.reports.detail import WHOLE, detail, headline, one_line
 from covey.reports.reproduce import command_text, reproduce_line
-from covey.reports.text import DIM, Palette, colour_of, commit_label, output_lines, printable
+from covey.reports.text import DIM, Palette, colour_of, commit_label, metrics_text, output_lines, printable
 from covey.store.run import Run, earlier_runs, folder_of, turns_of
 
 _MAX_RECENT = 10
@@ -39,7 +39,8 @@ def _facts(run: Run, result: Result, paint: Palette) -> Iterator[tuple[str, str]
     yield from result_facts(result)
     for name, points in result.series().items():
         yield printable(name), _curve(points)
-    for file in record.attempts[-1].files if record.attempts else ():
+    files = record.attempts[-1].files if record.attempts else []
+    for file in files:
         if file.digest:
             path = to_text(blob_path(to_bytes(folder_of(run)), file.digest))
             where = "" if origin_of(result).download else f" as {path}"
@@ -63,7 +64,7 @@ def result_facts(result: Result) -> Iterator[tuple[str, str]]:
     if last.gpus:
         yield "gpus", printable(last.gpus)
     if result.metrics:
-        yield "metrics", printable(", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()))
+        yield "metrics", metrics_text(result.metrics)
     for attempt in record.attempts:
         parts: list[str] = [attempt.verdict]
         if attempt.signal or attempt.exit_status is not None:

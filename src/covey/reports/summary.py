@@ -15,10 +15,10 @@ from covey.model.result import Result, cases_of, record_of, stands_for_children
 from covey.model.text import count, duration, join_truncated
 from covey.model.verdict import GREEN as GREEN_VERDICTS, NOT_RUN, Verdict
 from covey.reports.detail import FailureCauses, SharedValues, axis_pairs, headline
+from covey.reports.flakiness import QuarantineCounter, TurnCounter, known_flaky_lines
 from covey.reports.reads import CacheCauses
-from covey.reports.table import table
-from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, colour_of, printable, shortened
-from covey.reports.unsteady import QuarantineCounter, TurnCounter, known_flaky_lines
+from covey.reports.table import verdict_table
+from covey.reports.text import BOLD, DIM, GREEN, RED, YELLOW, Palette, printable, shortened
 from covey.store.run import Run, cached_count, known_flaky, matrix_of, notable_results, recorded_verdicts, request_of
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ _MAX_VALUES_OF_SMALL_AXIS = 12
 _MAX_ROWS_OF_LARGE_AXIS = 5
 _MAX_RED_VALUES = 20_000
 _MAX_LABEL_LENGTH = 60
-_PARTICULARS = re.compile(r"(?<=known failure of ).*?(?= is a crash|, but it also|$)|(?<=failing case)s? \(.*\)|\d+")
-"""What differs between the judge's notes of one kind."""
+_VARYING_PARTS = re.compile(r"(?<=known failure of ).*?(?= is a crash|, but it also|$)|(?<=failing case)s? \(.*\)|\d+")
+"""The parts that differ between the judge's notes of one kind."""
 
 
 class _Remark(Struct):
@@ -88,7 +88,7 @@ class FinalSummary:
             self._skipped_example = self._skipped_example or f"{result.id}: {result.reason}"
         for note in result.notes:
             # Notes of one kind take one line, so that hundreds of them hide no other.
-            self._add_remark(_PARTICULARS.sub("", note), result.id, note)
+            self._add_remark(_VARYING_PARTS.sub("", note), result.id, note)
         if result.verdict in (Verdict.FLAKY, Verdict.QUARANTINED):
             self._add_remark(result.id, "", headline(result, self._paint))
 
@@ -215,11 +215,10 @@ class FinalSummary:
 def _axis_table(run: Run, left_out: Container[str], paint: Palette) -> Iterator[str]:
     """Yields a table of verdicts by axis value, in which "only tcc fails" is plain to see."""
     rows = list(_axis_rows(run, left_out))
-    columns = [verdict for verdict in Verdict if any(counts[verdict] for _, counts in rows)]
-    if not columns:
+    counted = [(label, counts) for label, counts in rows if counts]
+    if not counted:
         return
-    cells = [[label, *(f"{counts[v]:,}" if counts[v] else "." for v in columns)] for label, counts in rows if counts]
-    lines = table(["", *columns], cells, 1, paint, lambda head, cell: DIM if cell == "." else colour_of(Verdict(head)))
+    lines = verdict_table("", counted, paint)
     yield next(lines)
     for label, counts in rows:
         yield next(lines) if counts else paint(label, DIM)

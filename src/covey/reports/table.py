@@ -1,9 +1,10 @@
 """Lays out text in columns."""
 
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from covey.reports.text import BOLD, Palette, printable
+from covey.model.verdict import Verdict
+from covey.reports.text import BOLD, DIM, Palette, colour_of, printable
 
 
 def width(text: str) -> int:
@@ -37,3 +38,16 @@ def table(
             cells[labels:] = (paint(cells[n], figure_colour(heads[n], line[n])) for n in range(labels, len(line)))
         text = "  ".join(cells).rstrip()
         yield text if number else paint(text, BOLD)
+
+
+def verdict_table(head: str, rows: Sequence[tuple[str, Mapping[str, int]]], paint: Palette) -> Iterator[str]:
+    """Yields a table of counts, with a line for each labelled row and a column for each verdict that occurs."""
+    verdicts = [verdict for verdict in Verdict if any(counts.get(verdict) for _, counts in rows)]
+    cells = [
+        [label, *(f"{counts[each]:,}" if counts.get(each) else "." for each in verdicts)] for label, counts in rows
+    ]
+
+    def colour(verdict: str, cell: str) -> str:
+        return DIM if cell == "." else colour_of(Verdict(verdict))
+
+    return table([head, *verdicts], cells, 1, paint, colour)

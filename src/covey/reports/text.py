@@ -50,6 +50,12 @@ def commit_label(commit: str, branch: str = "", dirty: bool = False) -> str:
     return printable(commit[:10] + ("+" if dirty else "") + (f" on {branch}" if branch else ""))
 
 
+def metrics_text(metrics: Mapping[str, float | None]) -> str:
+    """Returns a text such as "loss 0.25, steps 100". None stands for a value that is not finite."""
+    values = {name: "not finite" if value is None else f"{value:.6g}" for name, value in metrics.items()}
+    return printable(", ".join(f"{name} {value}" for name, value in values.items()))
+
+
 def colour_of(verdict: Verdict) -> str:
     if verdict.red:
         return RED

@@ -9,8 +9,8 @@ from covey.model.result import record_of
 from covey.model.verdict import SEVERITY, Verdict
 from covey.reports.diff_sides import DiffSide
 from covey.reports.json_reading import JsonRow
-from covey.reports.table import table
-from covey.reports.text import DIM, Palette, colour_of, printable
+from covey.reports.table import verdict_table
+from covey.reports.text import Palette
 from covey.store.run import Run, matrix_of, recorded_results
 
 WORKER = "worker"
@@ -22,30 +22,21 @@ def means_workers(run: Run, name: str) -> bool:
 
 
 def _attempts(run: Run) -> Iterator[tuple[str, JsonRow]]:
-    """Yields each attempt that has a verdict of its own with its worker, also one that was put down to that."""
+    """Yields the worker and the row of each attempt that ran to a verdict, also if its worker was then blamed."""
     for result in recorded_results(run):
         for attempt in record_of(result).attempts:
             has_ended = not attempt.lost or attempt.reason.startswith(f"on {attempt.worker}: ")
             if has_ended and not (attempt.cached or attempt.verdict is Verdict.CANCELLED):
                 reason = attempt.reason.removeprefix(f"on {attempt.worker}: ")
-                yield (
-                    attempt.worker,
-                    JsonRow(without_repeat(result.id), attempt.verdict, reason, attempt.seconds),
-                )
+                yield attempt.worker, JsonRow(without_repeat(result.id), attempt.verdict, reason, attempt.seconds)
 
 
 def worker_lines(run: Run, paint: Palette) -> Iterator[str]:
     """Yields a table of the attempts' verdicts by worker."""
-    counts: dict[str, Counter[Verdict]] = defaultdict(Counter)
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for worker, attempt in _attempts(run):
         counts[worker][attempt.verdict] += 1
-    columns = [verdict for verdict in Verdict if any(row[verdict] for row in counts.values())]
-    rows = [
-        [printable(name), *(f"{row[v]:,}" if row[v] else "." for v in columns)] for name, row in sorted(counts.items())
-    ]
-    return table(
-        [WORKER, *columns], rows, 1, paint, lambda head, cell: DIM if cell == "." else colour_of(Verdict(head))
-    )
+    return verdict_table(WORKER, sorted(counts.items()), paint)
 
 
 class WorkerSide(DiffSide):

@@ -18,7 +18,7 @@ from covey.reports.detail import excerpt, one_line
 from covey.reports.history import history_conclusion, step_lines
 from covey.reports.reproduce import reproduce_line
 from covey.reports.show import result_facts
-from covey.reports.text import PLAIN, commit_label, output_lines, printable, shortened
+from covey.reports.text import PLAIN, commit_label, metrics_text, output_lines, printable, shortened
 from covey.reports.view.rows import label_of, urgency
 from covey.store.run import Run, histories, turns_of
 
@@ -126,7 +126,7 @@ def find_entry(run: Run, id: str, limits: EntryLimits) -> Entry | None:
 
 
 def with_result(history: History | None, run: Run, result: Result | CaseResult) -> History | None:
-    """Returns a history that ends with this result. The store adds a run to its own only once that is over."""
+    """Returns a history that ends with this result. The stored history lacks a run until it has ended."""
     if not history or run.state != "running" or history.entries[-1].run == run.number:
         return history
     latest = HistoryEntry(
@@ -156,9 +156,8 @@ def task_entry(result: Result, limits: EntryLimits, history: History | None) -> 
     entry.history = _history_view(history)
     if result.id != root_id(result.id) and record.task:
         entry.related.append(_related("A child of", _parent_id(result)))
-    entry.related += [
-        _related("Uses the files of", id) for id in (record.task.command.needs.values() if record.task else ())
-    ]
+    if record.task:
+        entry.related += [_related("Uses the files of", id) for id in record.task.command.needs.values()]
     if not record.attempts:
         return entry
     last = record.attempts[-1]
@@ -197,10 +196,8 @@ def live_entry(status: TaskStatus, history: History | None) -> Entry:
     entry.history = _history_view(history)
     if status.seconds is not None:
         entry.facts = [("worker", printable(status.worker or "")), ("time", duration(status.seconds))]
-    if metrics := [
-        f"{name} {'not finite' if value is None else f'{value:.6g}'}" for name, value in status.metrics.items()
-    ]:
-        entry.facts.append(("metrics", printable(", ".join(metrics))))
+    if status.metrics:
+        entry.facts.append(("metrics", metrics_text(status.metrics)))
     if output := status.output:
         entry.facts.append(("attempt", str(output.attempt)))
         streams = ("stdout", output.stdout, output.position.stdout), ("stderr", output.stderr, output.position.stderr)

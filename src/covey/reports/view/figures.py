@@ -1,6 +1,6 @@
 """The view's plots and comparisons. Each is what `covey report --metric` or `covey compare` prints.
 
-A page cannot ask for more once it is written, so it gets the likeliest ones, as many as are quick to work out.
+A page cannot ask for more once it is written, so it gets those most likely to be wanted, up to fixed limits.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class Point(Struct, array_like=True, gc=False):
 
 
 class Best(Struct):
-    """The best point in one sense, by its index, and what the terminal says of it."""
+    """The lowest or the highest point of a plot, by its index, and what the terminal says of it."""
 
     point: int | None
     id: str
@@ -89,7 +89,9 @@ def plots(run: Run, sizes: Mapping[str, Mapping[str, int]]) -> list[Plot]:
         if len(tallies) == _MAX_PLOTS or len(tallies) * run.tasks > _MAX_SAMPLES:
             break
     tallies = tallies[: _MAX_SAMPLES // (run.tasks or 1)]
-    for sample in samples_of(run) if tallies else ():
+    if not tallies:
+        return []
+    for sample in samples_of(run):
         for tally in tallies:
             tally.add(sample)
     return [*map(_plot, tallies)]
@@ -122,11 +124,11 @@ def _plot(tally: MetricTally) -> Plot:
         for row in shown
     ]
     best = {}
-    for sense in ("lowest", "highest"):
-        table = tally.table(maximize=sense == "highest")
+    for direction in ("lowest", "highest"):
+        table = tally.table(maximize=direction == "highest")
         index = next((at for at, row in enumerate(shown) if row is table.best_row), None)
-        lines = [*best_lines(table, sense == "highest", has_names, PLAIN)]
-        best[sense] = Best(index, table.best.id if table.best else "", lines)
+        lines = [*best_lines(table, direction == "highest", has_names, PLAIN)]
+        best[direction] = Best(index, table.best.id if table.best else "", lines)
     return Plot(printable(tally.metric), tally.by, points, best, table.left_out, len(table.failed_rows))
 
 
@@ -163,10 +165,11 @@ def _pairs(values: Sequence[str]) -> list[tuple[str, str]]:
 def _compared(found: comparison.Comparison, command: str) -> Compared:
     title = printable(f"{found.metric}: {found.before} to {found.after}")
     heads = [*map(printable, comparison.heads_of(found))]
-    compared = Compared(title, printable(command), heads, {}, {}, max(0, len(found.cells) - _MAX_CELLS))
-    for sense, own in (("lowest", found), ("highest", comparison.for_highest(found))):
+    left_out = max(0, len(found.cells) - _MAX_CELLS)
+    compared = Compared(title, printable(command), heads, rows={}, lines={}, left_out=left_out)
+    for direction, own in (("lowest", found), ("highest", comparison.for_highest(found))):
         cells = itertools.chain(*comparison.cells_by_outcome(own).values())
-        compared.rows[sense] = [
+        compared.rows[direction] = [
             (
                 cell.outcome,
                 [*map(printable, comparison.cell_texts(cell))],
@@ -176,5 +179,5 @@ def _compared(found: comparison.Comparison, command: str) -> Compared:
             )
             for cell in itertools.islice(cells, _MAX_CELLS)
         ]
-        compared.lines[sense] = [*comparison.conclusion_lines(own, PLAIN)]
+        compared.lines[direction] = [*comparison.conclusion_lines(own, PLAIN)]
     return compared

@@ -26,10 +26,10 @@ from covey.store.run import Run, flaky_so_far, histories, matrix_of, request_of,
 
 _FIRST_ROWS = 50  # a page of the list
 _ENTRY_BYTES = 20 << 20
-_PASS_BYTES = 3 << 20  # the part of those that passes may take
+_PASS_BYTES = 3 << 20  # how much of that passing results may take
 _MAX_CAUSES = 50
 _MAX_FLAKY = 500
-_MAX_NOTABLE = 10_000  # of the results of each urgency that are held for their entries and histories
+_MAX_NOTABLE = 10_000  # how many results of each urgency are kept in memory for their entries and histories
 _MAX_PASSES = 1000
 _PASS = urgency(Verdict.PASS)
 

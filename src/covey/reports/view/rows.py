@@ -50,6 +50,7 @@ class RowTable(Struct):
     left_out: int = 0
 
     def text(self, text: str) -> int:
+        """Returns the index of a text, which it adds if it is new."""
         return self.texts.setdefault(text, len(self.texts))
 
     def part(self, most: int | None = None) -> dict[str, object]:
@@ -106,7 +107,7 @@ def _row(table: RowTable, id: str, verdict: Verdict | None, reason: str, seconds
 
 
 class RunRows:
-    """The tables of one run. `add` takes each result, and `finish` marks and sorts the rows."""
+    """The tables of one run. Call `add` with each result, then `sort`, then `mark`."""
 
     def __init__(self, run: Run) -> None:
         self._started = run.started
@@ -133,7 +134,8 @@ class RunRows:
             row.group = table.text(cause_key(self.causes.add(result, reason)))
         values = {TASK_AXIS: result.task, WORKER: result.worker or ""} | parse_task_id(root_id(result.id))[1]
         row.values = tuple([known.setdefault(values.get(axis, ""), len(known)) for axis, known in table.axes.items()])
-        for each in processes_of(result) if self.has_timeline else ():
+        processes = processes_of(result) if self.has_timeline else []
+        for each in processes:
             if each.started:
                 table.lanes[each.slot] = each.worker
                 start = round(each.started - self._started, 4)
@@ -167,7 +169,8 @@ class RunRows:
     ) -> None:
         """Makes the rows of the changes, and says on each row how it has changed and since when it is red."""
         pasts = {id: _past(history) for id, history in histories.items()}
-        for change in diff.newly_red if diff else ():
+        newly_red = diff.newly_red if diff else []
+        for change in newly_red:
             # A diff goes by a parent's own verdict, and the history by that of its children too.
             since = histories[change.id].red_since if change.id in histories else None
             if since and since.run <= previous:
@@ -175,13 +178,16 @@ class RunRows:
         for id, known in flaky.items():
             pasts[id] = _joined(pasts.get(id, ""), f"known flaky: {known.in_words()}")
         marks = dict(pasts)
-        for title, (changes, _) in sections_of(diff).items() if diff else ():
-            for change in changes:
-                row = _row(self.changes, change.id, change.after, change.reason, change.seconds_after)
-                marks[change.id] = _joined(_change_in_words(title, change), pasts.get(change.id, ""))
-                row.group = self.changes.text(section_title(diff, title) if diff else title)
-                self.changes.rows.append(row)
-        for table in (self.tasks, self.cases, self.changes) if marks else ():
+        if diff:
+            for title, (changes, _) in sections_of(diff).items():
+                for change in changes:
+                    row = _row(self.changes, change.id, change.after, change.reason, change.seconds_after)
+                    marks[change.id] = _joined(_change_in_words(title, change), pasts.get(change.id, ""))
+                    row.group = self.changes.text(section_title(diff, title))
+                    self.changes.rows.append(row)
+        if not marks:
+            return
+        for table in (self.tasks, self.cases, self.changes):
             for row in table.rows:
                 if text := marks.get(without_repeat(row.id)):
                     row.marks = table.text(text)

@@ -1,4 +1,4 @@
-"""Keeps an earlier report from passing for that of a command that has failed.
+"""Empties the old report files of a command that fails, so that CI cannot take them for the new ones.
 
 It reads the arguments itself, since the failure may be that click cannot.
 """
@@ -10,8 +10,9 @@ import stat
 
 from covey.files.report_files import holds_a_report
 
+REPORT_KINDS = ("junit", "json", "html", "trace", "markdown", "csv")
+_OPTIONS = [f"--{kind}" for kind in REPORT_KINDS]
 _COMMANDS = ("run", "report", "watch", "merge", "diff")
-_OPTIONS = ("--junit", "--json", "--html", "--trace", "--markdown", "--csv")
 
 
 class StaleReportGuard:
