@@ -8,7 +8,7 @@ from importlib import import_module
 from covey.version import __version__ as __version__
 
 # Loaded on first use, since every process of covey's imports this file, as do tasks that report metrics.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "acceptance": ["Accepted"],
     "api.accepting": ["accept"],
     "api.devices": ["lease", "list_devices", "revoke", "service"],
@@ -139,14 +139,14 @@ if TYPE_CHECKING:
     from covey.store.run import Run as Run
     from covey.suite.suite import Suite as Suite, load as load
 else:
-    __all__ = sorted(name for names in _HOMES.values() for name in names)
+    __all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)
 
     def __getattr__(name: str) -> object:
         if name == "tvm":
             return import_module("covey.tvm")
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                globals()[name] = getattr(import_module(f"covey.{home}"), name)
+                globals()[name] = getattr(import_module(f"covey.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'covey' has no attribute {name!r}")
 

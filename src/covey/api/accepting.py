@@ -15,7 +15,7 @@ from covey.store.run import Run, recorded_results, request_of
 from covey.suite.plan import Plan
 from covey.suite.suite import SUITE_FILE, Suite, document_of, load
 
-_ABOUT_OUTPUT = (Verdict.NEW, Verdict.FAIL, Verdict.NEAR, Verdict.TIMEOUT)
+_ACCEPTABLE_VERDICTS = (Verdict.NEW, Verdict.FAIL, Verdict.NEAR, Verdict.TIMEOUT)
 
 
 def accept(
@@ -39,7 +39,7 @@ def accept(
                 f"-k {pattern} matches no task of run {run.number} that has `expect`; it must match a whole id"
             )
     matches = id_matcher(patterns or ["*"])
-    wanted = [result for result in results if result.verdict in _ABOUT_OUTPUT and matches(result.id)]
+    wanted = [result for result in results if result.verdict in _ACCEPTABLE_VERDICTS and matches(result.id)]
     if not wanted:
         return []
     suite = suite or suite_of(run)

@@ -52,6 +52,7 @@ def server_of(state: object) -> ServerClient | None:
 
 
 def state_folder(state: Store, root: str = ".") -> str:
+    """Returns the store's folder: `state` if it is given, else $COVEY_STATE, else .covey in `root`."""
     if state:
         return scalars.string(state, Place("--state"), "a path")
     beside_suite = os.path.abspath(os.path.join(root, STATE_FOLDER))
@@ -81,6 +82,7 @@ def stored_run(run: RunName | None, state: Store) -> Run:
 
 
 def _named_run(text: str, state: Store, is_baseline: bool = False, judged: Run | None = None) -> Run:
+    """Returns the latest run that `text` names: by its name, else its commit, else its branch, else its number."""
     is_number = bool(re.fullmatch("-?[0-9]{1,30}", text))
     if is_number and len(text) < _MIN_DIGITS_OF_COMMIT:
         return stored_run(int(text), state)
@@ -90,22 +92,23 @@ def _named_run(text: str, state: Store, is_baseline: bool = False, judged: Run |
     else:
         database = Database(state_folder(state))
         runs = [Run(database, number) for number in reversed(run_numbers(database))]
-    commit = ""
     runs = [run for run in runs if not (judged and run.number == judged.number)]
     if named := next((run for run in runs if text and run.name == text), None):
         return named
+    commit = ""
     with contextlib.suppress(GitError, ValueError):
         commit = commit_of(".", text)
     prefix = commit or (text.lower() if re.fullmatch("[0-9a-fA-F]{4,}", text) else "-")
-    found = [run for run in runs if run.commit.startswith(prefix)] or [
-        run for run in runs if text and run.branch == text
-    ]
+    found = [run for run in runs if run.commit.startswith(prefix)]
+    found = found or [run for run in runs if text and run.branch == text]
     clean = [run for run in found if not run.dirty]
     if found and is_baseline and not clean:
         advice = f"run it without changes, or name run {found[0].number} by its number"
         raise InputError(f"each run of {text} had changes that were not committed; {advice}")
-    if found or is_number:
-        return (clean or found)[0] if found else stored_run(int(text), state)
+    if found:
+        return (clean or found)[0]
+    if is_number:
+        return stored_run(int(text), state)
     names = {name: None for run in runs for name in (run.name, run.branch) if name}
     advice = suggest(text, names) if names and not commit else "`covey runs` lists them"
     which = f"of the commit {commit[:10]}" if commit else f"called {text!r}"
@@ -166,6 +169,7 @@ def run_or_file(
 
 
 def words(given: object, option: str) -> list[str]:
+    """Returns one value, or an iterable of them, as a list of strings. `option` names it in errors."""
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [escape_surrogates(scalars.text(item, Place(option))) for item in items]
 

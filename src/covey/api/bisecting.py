@@ -38,7 +38,7 @@ _MAX_COMMITS_WITHOUT_GOOD = 20_000
 _MAX_COMMITS = 200_000
 _MAX_PASSES_TRIED = 50
 _POLL_INTERVAL = 0.05
-_Teller = Callable[[str, str], object]  # takes a commit, and what a probe of it has shown
+_ProbeListener = Callable[[str, str], object]  # takes a commit, and what a probe of it has shown
 
 
 class _Targets(Struct):
@@ -87,7 +87,7 @@ def bisect(
     loaded = suite if isinstance(suite, Suite | None) else load(suite)
     server = server_at(on)
     store = server or os.path.abspath(state_folder(state, loaded.root if loaded else "."))
-    targets = _newly_red(store) if id is None else _named(id, store, metric)
+    targets = _newly_red(store) if id is None else _named_target(id, store, metric)
     loaded = loaded or (suite_of(targets.run) if targets.run else load())
     targets.ids = _in_suite(loaded, targets)
     forced = request_of(targets.run).forced if targets.run else {}
@@ -101,20 +101,21 @@ def bisect(
     if metric and not good:
         raise InputError(f"the history has no step of {metric} to search for; give an earlier commit as --good")
     graph = _graph(checkout, good, bad)
-    runner = ProbeRunner(loaded, checkout, bad, _within(checkout, with_files), server or on, store, given)
+    extra_files = _paths_in_checkout(checkout, with_files)
+    runner = ProbeRunner(loaded, checkout, bad, with_files=extra_files, on=server or on, store=store, given=given)
     lanes = lanes_for(loaded, targets.ids, server or on, given, 1 if metric else parallel)
-    search = CulpritSearch(graph, bool(good), targets.ids, len(lanes))
-    say = on_progress or (lambda _: None)
+    search = CulpritSearch(graph, has_good=bool(good), ids=targets.ids, width=len(lanes))
+    progress = on_progress or (lambda _: None)
     title = functools.cache(functools.partial(_title, checkout))
-    say(_opening(targets.ids, graph, good, len(lanes)))
-    known = KnownFacts(targets.clean_passes, [])
+    progress(_first_progress_line(targets.ids, graph, good, len(lanes)))
+    known = KnownFacts(passed_at=targets.clean_passes, other_causes=[])
     if not runner.prefers_own_file:
         known.other_causes.append("Every probe had your suite as it is now, so a change of the suite cannot be blamed.")
     if not good and git(checkout, "rev-parse", "--is-shallow-repository").strip() == b"true":
         known.other_causes.append("The clone is shallow; `git fetch --unshallow` gets the earlier commits.")
     if git(checkout, "status", "--porcelain", "--untracked-files=no"):
         but = "" if runner.prefers_own_file else ", but for the suite's"
-        say(f"Your checkout has changes that are not committed, and no probe has those{but}")
+        progress(f"Your checkout has changes that are not committed, and no probe has those{but}")
     control = control or Control()
     with (
         controlled_by_signals(control, STOP_SIGNALS),
@@ -123,38 +124,38 @@ def bisect(
     ):
         rounds = _RoundRunner(runner, trees, lanes, control, bad, targets.verdict)
 
-        def tell(commit: str, news: str) -> None:
-            say(f"{title(commit)}: {news}")
+        def on_probe(commit: str, outcome: str) -> None:
+            progress(f"{title(commit)}: {outcome}")
 
         judge = MetricJudge(metric, least_change, good, bad) if metric else None
-        differ = _measure_ends(judge, targets.ids, rounds, tell) if judge else True
+        differ = _measure_ends(judge, targets.ids, rounds, on_probe) if judge else True
         if judge and differ is False:
-            return Bisection([judge.unchanged(targets.ids[0])], 2, rounds.probes)
-        is_finished = differ and _search(search, rounds, tell, judge)
+            return Bisection([judge.unchanged(targets.ids[0])], commits=2, probes=rounds.probes)
+        is_finished = differ and _search(search, rounds, on_probe, judge)
         if not is_finished:
-            say("; ".join(filter(None, ["Stopped", search.remaining()])))
+            progress("; ".join(filter(None, ["Stopped", search.remaining()])))
     if not is_finished:
         raise RunError("the bisection was stopped")
     findings = [judge.explained(each, graph, title) if judge else each for each in search.findings(title, known)]
     return Bisection(findings, len(rounds.commits), rounds.probes)
 
 
-def _measure_ends(judge: MetricJudge, ids: list[str], rounds: "_RoundRunner", tell: _Teller) -> bool | None:
+def _measure_ends(judge: MetricJudge, ids: list[str], rounds: "_RoundRunner", on_probe: _ProbeListener) -> bool | None:
     """Measures both ends until they are seen to differ. Returns whether they do, or None after a stop."""
     rounds.runner.metric = judge.metric
-    if not rounds.run([Probe(judge.ends[1], ids, 1)]):  # the first probe is observed, which may slow it down
+    if not rounds.run([Probe(judge.ends[1], ids, turns=1)]):  # discarded: the first probe is observed, and slower
         return None
     for turns in TURNS_AT_ENDS:
         for commit in judge.ends[::-1]:
             if not (results := rounds.run([Probe(commit, ids, turns, empties_work=True)])):
                 return None
-            tell(commit, judge.add(commit, results[0][ids[0]]))
+            on_probe(commit, judge.add(commit, results[0][ids[0]]))
         if not judge.has_both_ends or judge.settle_levels():
             return judge.has_both_ends
     return False
 
 
-def _search(search: CulpritSearch, rounds: "_RoundRunner", tell: _Teller, judge: MetricJudge | None) -> bool:
+def _search(search: CulpritSearch, rounds: "_RoundRunner", on_probe: _ProbeListener, judge: MetricJudge | None) -> bool:
     """Runs probes until the search has its answers. Returns False after a stop."""
 
     def judged(trials: dict[str, Trials]) -> dict[str, Trials]:
@@ -164,19 +165,21 @@ def _search(search: CulpritSearch, rounds: "_RoundRunner", tell: _Teller, judge:
         if not (results := rounds.run(probes)):
             return False
         for probe, trials in zip(probes, results, strict=True):
-            news = search.add(probe, judged(trials))
-            tell(probe.commit, judge.add(probe.commit, trials[probe.ids[0]]) if judge else news)
-    # A build folder may hold on to something of another commit, as CMake's cache does.
-    for recheck in search.rechecks() if rounds.runner.uses_work else ():
+            outcome = search.add(probe, judged(trials))
+            on_probe(probe.commit, judge.add(probe.commit, trials[probe.ids[0]]) if judge else outcome)
+    if not rounds.runner.uses_work:
+        return True
+    # A build folder may keep something from another commit, as CMake's cache does.
+    for recheck in search.rechecks():
         if not (results := rounds.run([recheck])):
             return False
         if search.contradicts(recheck, judged(results[0])):
-            tell(recheck.commit, "another result with an empty {work}, so the search begins anew with empty ones")
+            on_probe(recheck.commit, "another result with an empty {work}, so the search begins anew with empty ones")
             search.restart_with_empty_work()
             if judge:
                 judge.forget_between_ends()
-            return _search(search, rounds, tell, judge)
-        tell(recheck.commit, "the same with an empty {work}")
+            return _search(search, rounds, on_probe, judge)
+        on_probe(recheck.commit, "the same with an empty {work}")
     return True
 
 
@@ -231,30 +234,31 @@ class _RoundRunner:
             return None
         results = [future.result() for future in futures]
         if self._bad in wanted:
-            _excuse_new_errors(results[wanted.index(self._bad)], self._verdict)
+            _drop_worktree_errors(results[wanted.index(self._bad)], self._verdict)
         return results
 
 
-def _named(text: str, store: Store, metric: str | None) -> _Targets:
+def _named_target(text: str, store: Store, metric: str | None) -> _Targets:
+    """Returns the task or case that the user has named, with the commits at which its history has it good."""
     try:
         found = reading.history(text, state=store)
     except InputError as error:
         if AMBIGUOUS in str(error):
             raise
-        return _Targets([with_sorted_axes(escape_surrogates(text))], _stored(None, store))
+        return _Targets([with_sorted_axes(escape_surrogates(text))], _stored_run_or_none(None, store))
     passes = [entry for entry in found.entries[::-1] if entry.verdict in (Verdict.PASS, Verdict.FLAKY)]
     passes.sort(key=lambda entry: entry.dirty)
     latest = found.entries[-1]
-    run = _stored(latest.run, store) or _stored(None, store)
+    run = _stored_run_or_none(latest.run, store) or _stored_run_or_none(None, store)
     if metric:
-        return _Targets(
-            [found.id], run, [step.last_before.commit for step in found.steps(metric)[::-1]], latest.verdict
-        )
+        before_steps = [step.last_before.commit for step in found.steps(metric)[::-1]]
+        return _Targets([found.id], run, good_commits=before_steps, verdict=latest.verdict)
     clean = [entry.commit for entry in passes if not entry.dirty and entry.verdict is Verdict.PASS]
-    return _Targets([found.id], run, [entry.commit for entry in passes], latest.verdict, clean)
+    good = [entry.commit for entry in passes]
+    return _Targets([found.id], run, good_commits=good, verdict=latest.verdict, clean_passes=clean)
 
 
-def _stored(number: int | None, store: Store) -> Run | None:
+def _stored_run_or_none(number: int | None, store: Store) -> Run | None:
     with contextlib.suppress(InputError):
         return stored_run(number, store)
     return None
@@ -320,7 +324,7 @@ def _graph(checkout: str, good: str, bad: str) -> CommitGraph:
     return CommitGraph(bad, parents)
 
 
-def _within(checkout: str, paths: Words) -> list[str]:
+def _paths_in_checkout(checkout: str, paths: Words) -> list[str]:
     """Returns the paths of --with, from the top of the checkout."""
     names = []
     for path in [paths] if isinstance(paths, str) else paths:
@@ -336,7 +340,7 @@ def _title(checkout: str, commit: str) -> str:
     return escape_surrogates(f"{commit[:10]} {subject[:72]}")
 
 
-def _opening(ids: Sequence[str], graph: CommitGraph, good: str, lanes: int) -> str:
+def _first_progress_line(ids: Sequence[str], graph: CommitGraph, good: str, lanes: int) -> str:
     what = readable_id(ids[0]) if len(ids) == 1 else f"{len(ids):,} tasks"
     commits = count(sum(map(bool, graph.parents)), "commit")
     bad = graph.commits[graph.bad][:10]
@@ -344,8 +348,8 @@ def _opening(ids: Sequence[str], graph: CommitGraph, good: str, lanes: int) -> s
     return f"Bisecting {what} {where}" + (f", up to {lanes} commits at once" if lanes > 1 else "")
 
 
-def _excuse_new_errors(trials: Mapping[str, Trials], verdict: Verdict | None) -> None:
-    """Takes an error at the bad commit for a lack of the worktree's, unless the task is known to have that verdict."""
+def _drop_worktree_errors(trials: Mapping[str, Trials], verdict: Verdict | None) -> None:
+    """Drops the errors at the bad commit if the task's last verdict was another: the worktree then lacks something."""
     for own in trials.values():
         for kind in [each for each in own.failures if each.startswith(Verdict.ERROR)]:
             if verdict and verdict is not Verdict.ERROR:

@@ -74,19 +74,19 @@ def leased(
     on_waiting: Callable[[str], object],
     on_lost: Callable[[], object],
 ) -> Iterator[Lease]:
-    """Does what `lease` does, for the command line."""
+    """Holds a device as `lease` does, and calls `on_waiting` while it is busy and `on_lost` if it is taken away."""
     timeout = None if wait is None else scalars.seconds(wait, Place("--wait"), zero=True)
     if key == NO_DEVICE:
         raise InputError(f"the key {NO_DEVICE!r} means no device, so there is nothing to lease")
     key = _checked_key(key)
-    lender: LeaseProvider
+    provider: LeaseProvider
     if server := server_at(on):
         from covey.client.lease import ServerLeaseProvider
 
-        lender = ServerLeaseProvider(server, suite_devices(suite), key)
+        provider = ServerLeaseProvider(server, suite_devices(suite), key)
     else:
-        lender = LocalLeaseProvider(_local_devices(suite, on), key, purpose)
-    with contextlib.closing(lender), holding(lender, key, timeout, on_waiting, on_lost) as held:
+        provider = LocalLeaseProvider(_local_devices(suite, on), key, purpose)
+    with contextlib.closing(provider), holding(provider, key, timeout, on_waiting, on_lost) as held:
         yield held
 
 

@@ -19,8 +19,8 @@ from covey.suite.place import Place
 
 Stream = Literal["stdout", "stderr", "note"]
 _INTERVAL = 0.2
-_TIME_TO_STORE = 3.0  # within which a task that has ended is in the store
-_TIME_TO_ANSWER = 5.0
+_STORE_TIMEOUT = 3.0  # seconds within which an ended task's result is in the store
+_OUTPUT_TIMEOUT = 5.0
 
 
 def tail(
@@ -50,11 +50,11 @@ def tail(
                 relay.pass_on(tasks[0].output)
             elif tasks[0].seconds is None:
                 relay.note(f"{readable_id(text)} is {tasks[0].state}" + (f": {tasks[0].why}" if tasks[0].why else ""))
-            elif tasks[0].seconds > _TIME_TO_ANSWER:
+            elif tasks[0].seconds > _OUTPUT_TIMEOUT:
                 relay.note(f"{tasks[0].worker} does not send its output now")
         else:
             stored = open_run(stored.number, state=state)
-            is_last_try = stored.state != "running" or time.monotonic() > last_seen + _TIME_TO_STORE
+            is_last_try = stored.state != "running" or time.monotonic() > last_seen + _STORE_TIMEOUT
             if result := _result(stored, text, is_last_try):
                 relay.finish(result, rank)
                 return result
@@ -62,6 +62,7 @@ def tail(
 
 
 def _result(run: Run, text: str, is_last_try: bool) -> Result | None:
+    """Returns the result with this exact id. Only on the last try does it match patterns, or raise InputError."""
     with contextlib.suppress(KeyError):
         return run.result(with_sorted_axes(text))
     if not is_last_try:
@@ -104,7 +105,9 @@ class _OutputRelay:
 
     def finish(self, result: Result, rank: int) -> None:
         """Passes on what has come since the last look, from the stored attempts."""
-        for number in range(self._attempt or result.attempts, result.attempts + 1) if result.attempts else ():
+        if not result.attempts:
+            return
+        for number in range(self._attempt or result.attempts, result.attempts + 1):
             own = result.attempt(number)
             members = {member.rank: member.result for member in own.members()}
             if rank and rank not in members:
@@ -123,6 +126,7 @@ class _OutputRelay:
                 self._write(stream, data[-most:] if most > 0 else b"", unseen)
 
     def _write(self, stream: Stream, data: bytes, unseen: int) -> None:
+        """Passes on `data`, which is the end of `unseen` new bytes, with a note if it is not all of them."""
         if unseen > len(data):
             data = data[data.find(b"\n") + 1 :]
             self._on_output("note", f"{unseen - len(data):,} bytes of {stream} are left out".encode())

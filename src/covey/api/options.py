@@ -65,7 +65,7 @@ class RunArguments(TypedDict, total=False):
 
 
 class CheckedRun(Struct):
-    """What the arguments of a run come to."""
+    """The checked arguments of a run, with its loaded suite and its store."""
 
     suite: Suite
     request: RunRequest
@@ -138,9 +138,16 @@ def check_run(suite: Suite | Path | None, state: Store, given: RunArguments) -> 
     root = loaded.root if loaded else "."
     server = server_of(state)
     store = server or state_folder(state, root)
-    chosen = (given.get("select"), given.get("tasks", ()), given.get("match", ()), given.get("shard"))
     selection = selection_of(
-        *chosen, given.get("repeat"), given.get("timings"), store, sample=given.get("sample"), seed=given.get("seed")
+        select=given.get("select"),
+        tasks=given.get("tasks", ()),
+        match=given.get("match", ()),
+        shard=given.get("shard"),
+        repeat=given.get("repeat"),
+        timings=given.get("timings"),
+        state=store,
+        sample=given.get("sample"),
+        seed=given.get("seed"),
     )
     if given.get("run") is not None and not (resume or failed):
         raise InputError("--run names the run that --resume or --failed is about; add one of those")
@@ -207,5 +214,6 @@ def earlier_run(suite: Suite | None, state: Store, named: RunName | None) -> Run
 
 
 def _identity(source: SuiteSource) -> tuple[str, bytes]:
+    """Returns what is equal for two sources of the same suite."""
     kind = source.label if source.label.startswith("--tests ") else source.kind
     return kind, b"" if source.kind == "python" else os.path.realpath(source.path)

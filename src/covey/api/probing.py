@@ -24,7 +24,6 @@ from covey.model.ids import parse_task_id, root_id, split_id, task_name
 from covey.model.request import Selection
 from covey.model.result import record_of
 from covey.model.text import escape_surrogates, join_truncated, to_bytes, to_text
-from covey.model.worker import WorkerConfig
 from covey.reports.reads import reads_of
 from covey.store import maintenance
 from covey.store.database import Database
@@ -45,14 +44,14 @@ class Lane(Struct):
     host: str = ""
 
 
-def _name(id: str) -> str:
+def _task_name_of(id: str) -> str:
     return task_name(split_id(id)[0])
 
 
 def plan_for(suite: Suite, ids: Sequence[str]) -> tuple[Plan, list[str]] | None:
     """Returns the plan of the suite's tasks that these ids belong to, and the ids that it has such a task for."""
     document, place = document_of(suite)
-    names = (place / "tasks").table(document.get("tasks", {})).keys() & {_name(id) for id in ids}
+    names = (place / "tasks").table(document.get("tasks", {})).keys() & {_task_name_of(id) for id in ids}
     if not names:
         return None
     axes = (place / "axes").table(document.get("axes", {}))
@@ -61,7 +60,7 @@ def plan_for(suite: Suite, ids: Sequence[str]) -> tuple[Plan, list[str]] | None:
     try:
         plan = Plan(suite, Selection({axis: ["*"] for axis in beyond_default}, sorted(names)), {})
     except NoTasks:
-        of_each = ([id for id in ids if _name(id) == name] for name in sorted(names) if len(names) > 1)
+        of_each = ([id for id in ids if _task_name_of(id) == name] for name in sorted(names) if len(names) > 1)
         return plan_for(suite, [id for own in of_each if plan_for(suite, own) for id in own])
     present = [id for id in ids if plan.matrix.position_of(root_id(split_id(id)[0])) is not None]
     return (plan, present) if present else None
@@ -96,7 +95,7 @@ def _slots_by_host(suite: Suite, plan: Plan, on: On, given: RunArguments, may_ch
     """Returns the slots of each host that a probe is to be sent to, or of all under the name ""."""
     jobs = given.get("jobs")
     if on == "local":
-        return {"": slots_of(replace(WorkerConfig(), slots=worker_config(jobs).slots))}
+        return {"": slots_of(worker_config(jobs))}
     if on in ("dask", "slurm"):  # each probe starts a cluster of its own
         return {"": 1}
     selection = plan.selection
@@ -133,9 +132,9 @@ class ProbeRunner:
         self._folder = os.path.relpath(os.path.realpath(suite.root), checkout)
         source = source_of(suite)
         self._file = os.path.join(self._folder, to_text(os.path.basename(source.path))) if source.kind == "file" else ""
-        self.prefers_own_file = bool(self._file) and not git(
-            checkout, "status", "--porcelain", "--ignored", "--", f":(literal){self._file}"
-        )
+        status = ("status", "--porcelain", "--ignored", "--", f":(literal){self._file}")
+        self.prefers_own_file = bool(self._file) and not git(checkout, *status)
+        """Whether a probe uses its commit's suite file, which it does if the user's has no uncommitted change."""
         self._numbers: list[int] = []
         self._has_checked_reads = on != "local"
         self.metric = ""
@@ -183,17 +182,13 @@ class ProbeRunner:
             suite = load(own_file)
             if found := plan_for(suite, ids):
                 return suite, *found
-            if {_name(id) for id in ids} & set(document_of(suite)[0].get("tasks", ())):
+            if {_task_name_of(id) for id in ids} & set(document_of(suite)[0].get("tasks", ())):
                 return None  # it lacks only their axis values
         root = os.path.normpath(os.path.join(worktree.path, self._folder))
         source = source_of(self._suite)
         path = own_file if self._file else root
-        suite = make_suite(
-            root,
-            dict(document_of(self._suite)[0]),
-            document_of(self._suite)[1],
-            replace(source, path=to_bytes(os.path.normpath(path))),
-        )
+        document, place = document_of(self._suite)
+        suite = make_suite(root, dict(document), place, replace(source, path=to_bytes(os.path.normpath(path))))
         found = plan_for(suite, ids)
         return found and (suite, *found)
 
@@ -201,7 +196,7 @@ class ProbeRunner:
         given = self._given.copy()
         given["jobs"] = lane.jobs
         given["select"] = plan.selection.values
-        given["tasks"] = sorted({_name(id) for id in ids})
+        given["tasks"] = sorted({_task_name_of(id) for id in ids})
         given["match"] = sorted({split_id(id)[0] for id in ids})
         given["repeat"] = probe.turns if probe.turns > 1 or self.metric else None  # a turn is never a cache hit
         given["cache_all"] = given.get("cache_all", False) or not self._has_checked_reads
@@ -212,10 +207,8 @@ class ProbeRunner:
         checked.request.is_probe = True
         checked.request.name = f"bisect {probe.commit[:10]}"
         if lane.host:
-            checked.options.only = (
-                *(each for each in checked.options.only if each[0] != "host"),
-                ("host", (lane.host,)),
-            )
+            other_labels = [each for each in checked.options.only if each[0] != "host"]
+            checked.options.only = (*other_labels, ("host", (lane.host,)))
         if server := server_of(self._store):
             from covey.api.submitting import run_checked_on_server
 
@@ -225,7 +218,7 @@ class ProbeRunner:
         return run
 
     def _check_reads(self, run: Run) -> None:
-        """Raises InputError if the first probe, which is observed, has used the user's files for the commit's."""
+        """Raises InputError if the first probe, which is observed, has read the user's checkout, not its worktree."""
         tracked = set(git(self._checkout, "ls-files", "-z").split(b"\0"))
         inside = to_bytes(self._checkout).rstrip(b"/") + b"/"
         names = set()

@@ -80,8 +80,8 @@ def _sides(
     before: Source | None, after: Source | None, run: RunName | None, state: Store
 ) -> tuple[DiffSide, DiffSide, list[int]]:
     """Returns what a user means to compare, with the runs that were passed over in choosing it."""
-    one = _value(before)
-    other = _value(after)
+    one = _axis_value(before)
+    other = _axis_value(after)
     if not (one or other or run is not None):
         earlier, later, passed_over = default_sides(before, after, state)
         return DiffSide(earlier), DiffSide(later), passed_over
@@ -124,7 +124,7 @@ def _run_before(later: Run | str, state: Store, passed_over: list[int]) -> Run:
     raise InputError(f"there is no run before run {later.number} to compare it with; name a --json file")
 
 
-def _value(side: Source | None) -> tuple[str, str] | None:
+def _axis_value(side: Source | None) -> tuple[str, str] | None:
     """Returns the axis and the value of a side such as cc=gcc, unless that is a file's name."""
     parts = re.fullmatch(rf"({NAME})=(.*)", side, re.DOTALL) if isinstance(side, str) else None
     return (parts[1], parts[2]) if parts and not os.path.exists(parts[0]) else None

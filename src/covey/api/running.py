@@ -38,7 +38,7 @@ from covey.suite.plan import Plan
 from covey.suite.suite import Suite, load
 from covey.system.walk import WalkStopped
 
-_TIME_FOR_AN_EDIT = 1.0  # seconds; a shorter run is spared a second `git status`
+_TIME_FOR_AN_EDIT = 1.0  # seconds; after a shorter run, no second `git status` looks for edits made during it
 
 
 def run(
@@ -110,7 +110,7 @@ def run(
         request.linger = spec.options.linger
         request.linger_hosts = list(dict.fromkeys([*before.linger_hosts, *spec.hosts]))
 
-    def tidy(database: Database, finished: Run, cache_grew: bool) -> None:
+    def on_finished(database: Database, finished: Run, cache_grew: bool) -> None:
         if request.revision.code and (finished.seconds or 0) > _TIME_FOR_AN_EDIT:
             now = revision_of(checked.suite, request.forced.get("timeout"), database.folder)
             if now.code != request.revision.code:
@@ -118,7 +118,7 @@ def run(
                     forget_code(database, finished.number)
         after_run(database, finished, cache_grew, keep=max_runs, limits=limits)
 
-    return run_checked(checked, spec, config, ship=ship, on_event=on_event, control=control, tidy=tidy)
+    return run_checked(checked, spec, config, ship=ship, on_event=on_event, control=control, on_finished=on_finished)
 
 
 def run_checked(
@@ -129,9 +129,9 @@ def run_checked(
     ship: bool = False,
     on_event: Listener | None = None,
     control: Control | None = None,
-    tidy: Callable[[Database, Run, bool], None] | None = None,
+    on_finished: Callable[[Database, Run, bool], None] | None = None,
 ) -> Run:
-    """Executes a run with a store here. `tidy` then gets the store, the run, and whether the cache may have grown."""
+    """Executes a run in a local store. `on_finished` gets the store, the run, and whether the cache may have grown."""
     request = checked.request
     folder = state_folder(checked.store)
     with spec.environment():
@@ -145,11 +145,11 @@ def run_checked(
                     finished = execute(plan, request, database, setup, checked.resumed)
                 except ClusterLost as error:
                     raise RunError(f"{error}; the same command with --resume goes on") from None
-                except WalkStopped:  # amid the files of the results to keep, so the run is as it was
+                except WalkStopped:  # stopped while a resume was checking its old results, so the run is unchanged
                     assert checked.resumed
                     finished = checked.resumed
-    if tidy:
-        tidy(database, finished, plan.may_cache)
+    if on_finished:
+        on_finished(database, finished, plan.may_cache)
     return finished
 
 
@@ -167,9 +167,8 @@ def list_tasks(
     """Returns the ids of the tasks that `run` would run, with the tests that their runners list."""
     suite = suite if isinstance(suite, Suite) else load(suite)
     store = state_folder(None, suite.root)
-    plan = Plan(
-        suite, selection_of(select, tasks, match, shard, timings=timings, state=store, sample=sample, seed=seed), {}
-    )
+    selection = selection_of(select, tasks, match, shard, timings=timings, state=store, sample=sample, seed=seed)
+    plan = Plan(suite, selection, {})
     return ids_of(plan, store, warnings.warn)
 
 

@@ -34,8 +34,9 @@ from covey.suite.suite import Suite
 
 
 def connect(url: str, *, token: str | None = None, ca: Path | None = None) -> Server:
-    """Connects to a server. The token is by default COVEY_TOKEN, or that of `covey login`. `ca` is a certificate to
-    trust.
+    """Connects to a server.
+
+    The token is by default COVEY_TOKEN, or that of `covey login`. `ca` is a certificate to trust.
     """
     return Server(ServerClient(scalars.string(url, Place("the URL")), token, os.fspath(ca) if ca else None))
 
@@ -153,10 +154,8 @@ class Server:
         return accepting.accept(self.open_run(run), match=match, suite=suite, state=self._client)
 
     def share(self, run: RunName, user: str, right: Literal["read", "full"]) -> None:
-        share = http.ShareGrant(
-            "read" if scalars.choice(right, Place("the right"), ("read", "full")) == "read" else "full"
-        )
-        self._client.send("PUT", self._share_path(run, user), share, object)
+        scalars.choice(right, Place("the right"), ("read", "full"))
+        self._client.send("PUT", self._share_path(run, user), http.ShareGrant(right), object)
 
     def unshare(self, run: RunName, user: str) -> None:
         self._client.send("DELETE", self._share_path(run, user), None, object)
@@ -167,12 +166,8 @@ class Server:
 
     def reserve(self, group: str, *users: str) -> None:
         """Keeps a group of workers for these users, and admins. It takes an admin."""
-        self._client.send(
-            "PUT",
-            "/reservations",
-            http.GroupReservation(escape_surrogates(group), [*map(escape_surrogates, users)]),
-            object,
-        )
+        reservation = http.GroupReservation(escape_surrogates(group), [*map(escape_surrogates, users)])
+        self._client.send("PUT", "/reservations", reservation, object)
 
     def unreserve(self, group: str) -> None:
         self._client.send("DELETE", "/reservations", None, object, group=escape_surrogates(group))

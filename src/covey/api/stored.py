@@ -1,6 +1,5 @@
 """Opens, merges and removes stored runs."""
 
-import contextlib
 import os
 
 from msgspec.structs import replace
@@ -65,7 +64,8 @@ def merge(*files: Path, name: str | None = None, state: Store = None) -> Run:
         from covey.client.upload import upload_of_shards
         from covey.protocol.http import RunEdit
 
-        run = submit_run(server, upload_of_shards(server, merged.request, paths), RunEdit(merged.request.name), None)
+        upload = upload_of_shards(server, merged.request, paths)
+        run = submit_run(server, upload, RunEdit(name=merged.request.name), resume=None)
         server.await_end(run.number)
         return server.run(run.number)
     keep = limit_of_runs()
@@ -74,9 +74,10 @@ def merge(*files: Path, name: str | None = None, state: Store = None) -> Run:
     with database.explained(), store_lock(database.folder):
         started = merged.start_time()
         number, lock = open_new(database, merged.request, merged.matrix, merged.slots, "", started)
-        with contextlib.ExitStack() as stack:
-            stack.callback(lock.release)
+        try:
             merged.store(database, number, started)
+        finally:
+            lock.release()
         stored = Run(database, number)
     maintenance.after_run(database, stored, cache_grew=False, keep=keep, limits=limits)
     return stored

@@ -63,14 +63,14 @@ def submit(
     if given.get("notify_on") and not notify:
         raise InputError("--notify-on says when to notify; say whom with --notify NAME")
     for name in notify:
-        if name not in client.about.destinations:  # which a server of an earlier release would pass over in silence
+        if name not in client.about.destinations:  # checked here, since an older server would ignore it
             raise InputError(http.no_destination(name, client.about.destinations))
     return _submit_checked(client, check_run(suite, client, given), edit, listener, notify, occasion)
 
 
 def run_checked_on_server(client: ServerClient, checked: CheckedRun, control: Control) -> ServerRun:
-    run = _submit_checked(client, checked, http.RunEdit(checked.request.name), None)
-    return watch_own_run(client, run, None, control)
+    run = _submit_checked(client, checked, http.RunEdit(name=checked.request.name), listener=None)
+    return watch_own_run(client, run, listener=None, control=control)
 
 
 def _submit_checked(

@@ -31,14 +31,14 @@ def check(
         if suite is None and not os.path.exists(SUITE_FILE):
             suite = Suite().task("none", run="true")
         loaded = suite if isinstance(suite, Suite) else load(suite or SUITE_FILE)
-        selection = selection_of(select, tasks, (), None)
+        selection = selection_of(select, tasks, match=(), shard=None)
         options = run_options({"only": only, "wait": wait})
         config = worker_config(jobs)
         if server:
             from covey.client.bundle import make_bundle
             from covey.client.submit import check_workers
 
-            bundle, plan = make_bundle(loaded, RunRequest(source_of(loaded), selection), None, options)
+            bundle, plan = make_bundle(loaded, RunRequest(source_of(loaded), selection), ids=None, options=options)
         else:
             plan = Plan(loaded, selection, {})
         plan.used_fields |= {"cpus", "memory", "gpus"}  # so that all are counted

@@ -1,7 +1,7 @@
 """What a bisection has found, and how that is put in words."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -50,6 +50,11 @@ class KnownFacts(Struct):
     """Sentences on what the search could not see."""
 
 
+def inconclusive(id: str, explanation: str, suspects: Sequence[str] = ()) -> Finding:
+    """Returns the finding of a search that has come to no answer."""
+    return Finding(id, culprit=None, confidence=0.0, suspects=list(suspects), explanation=explanation)
+
+
 def evidence_in_words(evidence: Evidence) -> str:
     if evidence.is_absent:
         return "does not exist"
@@ -69,9 +74,9 @@ def finding_of(
     title: Callable[[str], str],
     known: KnownFacts,
 ) -> Finding:
-    """Puts a search's last decision in words. `title` gives a commit's short hash and subject."""
+    """Explains a search's last decision. `title` gives a commit's short hash and subject."""
 
-    def at(index: int) -> str:
+    def evidence_at(index: int) -> str:
         return f"{evidence_in_words(evidence[index])} at {graph.commits[index][:10]}"
 
     def name(index: int) -> str:
@@ -90,10 +95,13 @@ def finding_of(
             lines = [f"No commit can be blamed, since in a worktree it fails from {name(culprit)} on"]
             lines.append(f"But a stored run has a pass of it at {graph.commits[index][:10]}. {_MAY_LACK_FILES}")
             lines.append("Or it was broken twice; then give that commit as --good.")
-            return Finding(id, None, 0.0, [], "\n".join(lines))
+            return inconclusive(id, "\n".join(lines))
         parents = graph.parents[culprit]
-        before = " and ".join(map(at, parents)) + (", its parents" if parents[1:] else ", its parent")
-        lines = [f"{title(graph.commits[culprit])} is to blame ({confidence})", f"It {at(culprit)}, and {before}."]
+        before = " and ".join(map(evidence_at, parents)) + (", its parents" if parents[1:] else ", its parent")
+        lines = [
+            f"{title(graph.commits[culprit])} is to blame ({confidence})",
+            f"It {evidence_at(culprit)}, and {before}.",
+        ]
         lines += [f"There: {reasons[culprit]}"] if reasons[culprit] else []
         if evidence[culprit].passes:
             lines.append(
@@ -105,7 +113,10 @@ def finding_of(
             lines.append(f"It was flaky before, with {count(flakes, 'failure')} at commits where it passed too.")
         return Finding(id, graph.commits[culprit], decision.confidence, [], "\n".join(lines))
     if conclusion is Conclusion.NO_CULPRIT:
-        lines = [f"No commit is to blame ({confidence})", f"It {at(graph.bad)}, and {at(0)}, where the search ends."]
+        lines = [
+            f"No commit is to blame ({confidence})",
+            f"It {evidence_at(graph.bad)}, and {evidence_at(0)}, where the search ends.",
+        ]
         if any(each.passes for each in evidence.values()):
             lines.append("So it is flaky, and was so already; an earlier --good may find since when.")
         elif passed:
@@ -116,13 +127,13 @@ def finding_of(
         return Finding(id, None, decision.confidence, [], "\n".join(lines + known.other_causes))
     if conclusion is Conclusion.NOT_REPRODUCED:
         advice = "Its failure is rare, or needs changes that are not committed, or other tasks beside it."
-        return Finding(id, None, 0.0, [], f"No commit is to blame\nIt {at(graph.bad)}.\n{advice}")
+        return inconclusive(id, f"No commit is to blame\nIt {evidence_at(graph.bad)}.\n{advice}")
     if conclusion is Conclusion.BAD_UNTESTABLE:
         cause = "it does not exist there" if evidence[graph.bad].is_absent else reasons[graph.bad]
         advice = "A worktree has only committed files; a task must build the rest, or --with must add it."
-        return Finding(id, None, 0.0, [], f"It cannot be tried at {graph.commits[graph.bad][:10]}: {cause}\n{advice}")
+        return inconclusive(id, f"It cannot be tried at {graph.commits[graph.bad][:10]}: {cause}\n{advice}")
     why = "skipped commits hide it" if conclusion is Conclusion.AMONG_SKIPPED else "its results are too erratic"
     lines = [f"No single commit can be blamed, since {why}; it may be any of {len(decision.suspects):,}:"]
     lines += map(name, decision.suspects[:_MAX_NAMED])
     lines += [f"and {len(decision.suspects) - _MAX_NAMED:,} earlier ones"] if decision.suspects[_MAX_NAMED:] else []
-    return Finding(id, None, 0.0, [graph.commits[index] for index in decision.suspects], "\n".join(lines))
+    return inconclusive(id, "\n".join(lines), suspects=[graph.commits[index] for index in decision.suspects])

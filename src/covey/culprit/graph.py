@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 
 class CommitGraph:
-    """The commits from a bad one back to the ends of the search. Each has an index, which is above its parents'.
+    """The commits from a bad one back to the ends of the search. Each has a higher index than its parents.
 
     An end is a commit without parents here. It may be probed, but is never to blame. Index 0 is the end that first
     parents lead to, and the last index is the bad commit.
@@ -14,7 +14,7 @@ class CommitGraph:
         self.commits: list[str] = []
         self.parents: list[list[int]] = []
         self.first_merged: list[int] = []
-        """For each commit, where the range of indexes begins that it has beyond its first parent's ancestors."""
+        """For each commit, the lowest index of the commits that it merges in; its own index if it merges none."""
         self.indexes: dict[str, int] = {}
         stack = [(bad, 0, 0)]  # each with the number of its parents that are done, and its `first_merged`
         while stack:

@@ -1,4 +1,4 @@
-"""Makes the search for a failure serve for a metric: a sample "fails" if it is nearer to the bad commit's level."""
+"""Adapts the search for a failure to a metric: a sample "fails" if it is nearer to the bad commit's level."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from covey.culprit.findings import Finding
+from covey.culprit.findings import Finding, inconclusive
 from covey.culprit.graph import CommitGraph
 from covey.culprit.trials import Trials
 from covey.model.statistics import rank_test, relative_change
@@ -20,14 +20,14 @@ _LIKE_BAD = "like the bad commit"
 
 
 class MetricJudge:
-    """The samples of one task's metric at each commit."""
+    """Collects one task's samples of a metric at each commit, and turns them into passes and failures."""
 
     def __init__(self, metric: str, threshold: float, good: str, bad: str) -> None:
         self.metric = metric
         self._threshold = threshold
         self.ends = good, bad
         self._samples: dict[str, list[float]] = defaultdict(list)
-        self._levels = 0.0, 0.0  # at the ends, as they were when those were seen to differ
+        self._levels = 0.0, 0.0  # the medians at the good and the bad end, as `settle_levels` has set them
 
     def add(self, commit: str, trials: Trials) -> str:
         """Takes a probe's samples, and returns them in a few words."""
@@ -44,12 +44,13 @@ class MetricJudge:
         return all(self._samples[commit] for commit in self.ends)
 
     def settle_levels(self) -> bool:
-        """Says whether the ends differ beyond doubt, and beyond the threshold."""
+        """Takes the ends' medians as the levels, and says whether they differ significantly and by the threshold."""
         good, bad = (self._samples[commit] for commit in self.ends)
         self._levels = statistics.median(good), statistics.median(bad)
         return abs(relative_change(*self._levels)) > self._threshold and rank_test(good, bad) <= _ALPHA
 
     def as_failures(self, trials: Trials) -> Trials:
+        """Returns trials in which each sample that is nearer to the bad commit's level is a failure."""
         if not trials.values:
             return Trials(is_absent=trials.is_absent, reason=self._why_none(trials))
         good, bad = self._levels
@@ -59,15 +60,10 @@ class MetricJudge:
     def unchanged(self, id: str) -> Finding:
         """Returns the answer if the ends do not differ, or one of them has no sample."""
         if missing := [commit for commit in self.ends if not self._samples[commit]]:
-            return Finding(id, None, 0.0, [], f"It has no {self.metric} at {missing[0][:10]}; give another end")
+            return inconclusive(id, f"It has no {self.metric} at {missing[0][:10]}; give another end")
         why = f"by more than {self._threshold:.1%}, and more than its noise"
-        return Finding(
-            id,
-            None,
-            0.0,
-            [],
-            f"No commit is to blame, since {self.metric} has not changed {why}\n{self._between(*self.ends)}",
-        )
+        conclusion = f"No commit is to blame, since {self.metric} has not changed {why}"
+        return inconclusive(id, f"{conclusion}\n{self._between(*self.ends)}")
 
     def explained(self, finding: Finding, graph: CommitGraph, title: Callable[[str], str]) -> Finding:
         """Returns a finding in terms of the metric."""

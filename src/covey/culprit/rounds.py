@@ -11,7 +11,7 @@ from covey.culprit.search import Conclusion, Decision, Evidence, decide, prior_o
 from covey.culprit.trials import Trials
 from covey.model.text import count
 
-_WORTH_A_TRY = 0.02  # for a task that would rather have another commit, the least chance of either result
+_WORTH_A_TRY = 0.02  # a task joins another's probe only if a pass and a failure are each more likely than this
 _TURNS_OF_RECHECK = 3
 _CONTRADICTION = 0.75  # the difference between two rates of failure at one commit that chance hardly explains
 
@@ -26,7 +26,7 @@ class Probe(Struct):
 
 
 class CulpritSearch:
-    """The evidence on each task, and the probes that come next. The caller runs those."""
+    """Keeps the evidence on each task, and chooses up to `width` probes at a time. The caller runs them."""
 
     def __init__(self, graph: CommitGraph, has_good: bool, ids: Sequence[str], width: int) -> None:
         self._empties_work = False
@@ -39,16 +39,16 @@ class CulpritSearch:
     def next_probes(self) -> list[Probe]:
         """Returns the probes that most tasks want, or none when all have their answer."""
         known: dict[object, Decision] = {}  # tasks with the same culprit mostly have the same evidence
-        wishes = Counter[int]()
+        votes = Counter[int]()
         for id in self._unfinished():
             evidence = self._evidence(id)
             key = frozenset(evidence.items())
             if key not in known:
                 known[key] = decide(self._graph, self._prior, evidence, self._width)
             self._decisions[id] = known[key]
-            wishes.update(known[key].probes.keys())
+            votes.update(known[key].probes.keys())
         probes = []
-        for index, _ in wishes.most_common(self._width):
+        for index, _ in votes.most_common(self._width):
             decisions = {id: self._decisions[id] for id in self._unfinished()}
             ids = [id for id, decision in decisions.items() if self._gains_from(id, decision, index)]
             turns = max(decision.probes.get(index, 0) for decision in decisions.values())
@@ -56,7 +56,7 @@ class CulpritSearch:
         return probes
 
     def rechecks(self) -> list[Probe]:
-        """Returns probes with empty {work} folders of the commits on which the answers rest, unless all were such."""
+        """Returns probes that repeat the decisive commits with empty {work} folders; none if all probes had those."""
         if self._empties_work:
             return []
         ids_by_commit: dict[int, list[str]] = {}
@@ -66,13 +66,19 @@ class CulpritSearch:
             for index in self._trials[id].keys() & {*suspects, *parents}:
                 ids_by_commit.setdefault(index, []).append(id)
         commits = self._graph.commits
-        return [Probe(commits[index], ids, _TURNS_OF_RECHECK, True) for index, ids in ids_by_commit.items()]
+        return [
+            Probe(commits[index], ids, _TURNS_OF_RECHECK, empties_work=True) for index, ids in ids_by_commit.items()
+        ]
 
     def contradicts(self, probe: Probe, trials: Mapping[str, Trials]) -> bool:
         """Says whether one of the `rechecks` has come out otherwise than the commit's earlier probes."""
         index = self._graph.indexes[probe.commit]
-        pairs = [(self._weighed(id, self._trials[id][index]), self._weighed(id, own)) for id, own in trials.items()]
-        return any(old.is_skipped != new.is_skipped or abs(old.rate - new.rate) > _CONTRADICTION for old, new in pairs)
+        for id, own in trials.items():
+            old = self._evidence_from(id, self._trials[id][index])
+            new = self._evidence_from(id, own)
+            if old.is_skipped != new.is_skipped or abs(old.rate - new.rate) > _CONTRADICTION:
+                return True
+        return False
 
     def restart_with_empty_work(self) -> None:
         self._empties_work = True
@@ -85,7 +91,7 @@ class CulpritSearch:
         outcomes = Counter[str]()
         for id, own in trials.items():
             self._trials[id].setdefault(index, Trials()).add(own)
-            evidence = self._weighed(id, own)
+            evidence = self._evidence_from(id, own)
             outcomes[f"skipped: {self._reason(id, own)}" if evidence.is_skipped else evidence_in_words(evidence)] += 1
         if len(trials) == 1:
             return next(iter(outcomes))
@@ -113,20 +119,22 @@ class CulpritSearch:
         return [id for id in self._trials if not (id in self._decisions and self._decisions[id].conclusion)]
 
     def _gains_from(self, id: str, decision: Decision, index: int) -> bool:
-        is_open = bool(decision.shares) and _WORTH_A_TRY < decision.shares[index] < 1 - _WORTH_A_TRY
+        """Says whether a task's search would learn something from a probe of this commit."""
+        is_open = bool(decision.fault_chances) and _WORTH_A_TRY < decision.fault_chances[index] < 1 - _WORTH_A_TRY
         return index in decision.probes or (is_open and index not in self._trials[id])
 
     def _evidence(self, id: str) -> dict[int, Evidence]:
-        return {index: self._weighed(id, trials) for index, trials in self._trials[id].items()}
+        return {index: self._evidence_from(id, trials) for index, trials in self._trials[id].items()}
 
-    def _weighed(self, id: str, trials: Trials) -> Evidence:
+    def _evidence_from(self, id: str, trials: Trials) -> Evidence:
+        """Sorts the trials' failures into those of a kind that the bad commit has too, and the others."""
         kinds = self._trials[id][self._graph.bad].failures
         same = sum(number for kind, number in trials.failures.items() if kind in kinds)
         is_absent = trials.is_absent and not (trials.passes or trials.failures)
         return Evidence(trials.passes, same, trials.failures.total() - same, is_absent)
 
     def _reason(self, id: str, trials: Trials) -> str:
-        evidence = self._weighed(id, trials)
+        evidence = self._evidence_from(id, trials)
         if evidence.is_skipped and evidence.other_failures:
             return f"another kind of failure, {next(iter(trials.failures))}: {trials.reason}"
         return trials.reason

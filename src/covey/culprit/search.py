@@ -35,12 +35,12 @@ _TURNS_TO_REPRODUCE = 20
 _MIN_CONFIRMING_TURNS = 5
 _TURNS_TO_COMPARE_RATES = 15
 _MAX_TURNS = 30
-_CONFIRM_FROM = 0.45  # the favourite's probability from which it is probed itself
-_MORE_TURNS_FROM = 0.2  # and from which a probe has enough turns to confirm it, which may save a second one
+_CONFIRM_FROM = 0.45  # from this probability on, the likeliest culprit itself is probed
+_MORE_TURNS_FROM = 0.2  # from this one on, a probe has enough turns to confirm it, which may save a second probe
 _MAX_ATTEMPTS = 3000
 _MAX_SKIPS = 30
-_MIN_USE = 0.1  # of a further probe in one round, as a part of an ideal one's
-_EXACTLY_WEIGHED = 3
+_MIN_USEFULNESS = 0.1  # of each further probe in a round, where an ideal probe has 1
+_EXACT_CANDIDATES = 3  # how many of the roughly best commits get their exact chance computed
 
 
 class Evidence(Struct, frozen=True):
@@ -86,7 +86,7 @@ class Decision(Struct):
     suspects: list[int] = []
     """The commits that may be to blame, the latest first."""
     confidence: float = 0.0
-    shares: list[float] = []
+    fault_chances: list[float] = []
     """For each commit, about the probability that it has the fault."""
 
 
@@ -178,13 +178,13 @@ class _Posterior:
         ]
         total = sum(weights)
         self._weights = [weight / total for weight in weights]
-        self._shares = self._rough_shares()
+        self._fault_chances = self._rough_fault_chances()
 
     def decision(self, width: int) -> Decision:
         weights = self._weights
         suspects = self._suspects_with(max(range(len(weights)), key=weights.__getitem__))
         confidence = sum(weights[member] for member in suspects.members)
-        decision = Decision(suspects=self._likely(), confidence=confidence, shares=self._shares)
+        decision = Decision(suspects=self._likely(), confidence=confidence, fault_chances=self._fault_chances)
         untried = [each for each in (suspects.members[0], *suspects.parents) if each not in self._evidence]
         if confidence >= CONFIDENCE and not untried and self._is_confirmed(suspects):
             decision.probes = dict.fromkeys(self._worth_retrying(suspects)[:width], _FIRST_TURNS)
@@ -195,8 +195,8 @@ class _Posterior:
         elif sum(each.attempts for each in self._evidence.values()) >= _MAX_ATTEMPTS:
             decision.conclusion = Conclusion.UNDECIDED
         else:
-            sides = untried if confidence >= CONFIDENCE and untried else self._telling_sides(suspects)
-            splitting = self._splitting(width) if confidence < _CONFIRM_FROM else []
+            sides = untried if confidence >= CONFIDENCE and untried else self._most_informative(suspects)
+            splitting = self._splitting_commits(width) if confidence < _CONFIRM_FROM else []
             turns = self._turns()
             if confidence >= _MORE_TURNS_FROM:
                 turns = min(max(2 * turns, _MIN_CONFIRMING_TURNS), _MAX_TURNS)
@@ -212,6 +212,7 @@ class _Posterior:
         return Conclusion.CULPRIT if len(suspects.members) == 1 else Conclusion.AMONG_SKIPPED
 
     def _suspects_with(self, index: int) -> _Suspects:
+        """Returns the group of commits that no probe can tell from this one."""
         graph = self._graph
         while index in self._skipped:
             index = graph.children[index][0]
@@ -243,8 +244,8 @@ class _Posterior:
         """Returns the suspects that are skipped for a single failure of another kind, which may have been a flake."""
         return [each for each in suspects.members[1:] if self._evidence[each].other_failures == 1]
 
-    def _telling_sides(self, suspects: _Suspects) -> list[int]:
-        """Returns the suspect and its parents, first that where it and its rivals expect the most different results."""
+    def _most_informative(self, suspects: _Suspects) -> list[int]:
+        """Returns the suspect and its parents, first the one that best tells its hypothesis from the others."""
         sides = [suspects.members[0], *suspects.parents, *([self._graph.bad] if 0 in suspects.members else [])]
         sides = [side for side in dict.fromkeys(sides) if not self._evidence.get(side, Evidence()).is_absent]
         own = self._evidence.get(suspects.members[0])
@@ -270,40 +271,44 @@ class _Posterior:
         gap = sum(weight * (fit.new_rate - fit.old_rate) for weight, fit in pairs) / (sum(self._weights[1:]) or 1)
         return min(_MAX_TURNS, math.ceil(1.6 / max(gap, 0.01) - 0.9))
 
-    def _rough_shares(self) -> list[float]:
+    def _rough_fault_chances(self) -> list[float]:
         """Returns for each commit the probability that it has the fault. It may be too low on a side branch."""
         graph = self._graph
         sums = [0.0, *itertools.accumulate(self._weights)]
-        shares: list[float] = []
+        chances: list[float] = []
         for index, parents in enumerate(graph.parents):
             merged = sums[index + 1] - sums[graph.first_merged[index]]
-            shares.append(shares[parents[0]] + merged if parents else self._weights[0])
-        return shares
+            chances.append(chances[parents[0]] + merged if parents else self._weights[0])
+        return chances
 
-    def _splitting(self, width: int) -> list[int]:
+    def _splitting_commits(self, width: int) -> list[int]:
         """Returns up to `width` commits that divide the probability evenly, and are likely to be testable."""
         chosen: list[int] = []
-        chances = self._chances_to_be_testable()
+        testable = self._chances_to_be_testable()
         for target in sorted((part / (width + 1) for part in range(1, width + 1)), key=lambda each: abs(each - 0.5)):
 
-            def use(index: int, share: float, target: float = target) -> float:
-                return min(share / target, (1 - share) / (1 - target)) * chances[index]
+            def usefulness(index: int, chance: float, target: float = target) -> float:
+                return min(chance / target, (1 - chance) / (1 - target)) * testable[index]
 
-            rough = [*map(use, itertools.count(), self._shares)]
-            best = heapq.nlargest(_EXACTLY_WEIGHED, range(len(rough)), key=rough.__getitem__)
-            exact = {index: use(index, self._share(index)) for index in best}
+            rough = [*map(usefulness, itertools.count(), self._fault_chances)]
+            best = heapq.nlargest(_EXACT_CANDIDATES, range(len(rough)), key=rough.__getitem__)
+            exact = {index: usefulness(index, self._fault_chance(index)) for index in best}
             index = max(exact, key=exact.__getitem__)
-            if exact[index] > (_MIN_USE if chosen else 1e-4):
+            if exact[index] > (_MIN_USEFULNESS if chosen else 1e-4):
                 chosen.append(index)
-                chances[index] = 0.0
+                testable[index] = 0.0
         return chosen
 
-    def _share(self, index: int) -> float:
+    def _fault_chance(self, index: int) -> float:
+        """Returns the exact probability that a commit has the fault."""
         marks = self._graph.ancestors(index)
         return self._weights[0] * (not marks[0]) + sum(itertools.compress(self._weights, marks))
 
     def _chances_to_be_testable(self) -> list[float]:
-        """Commits that cannot be built come in stretches, so the more were skipped, the wider they are avoided."""
+        """Returns for each commit the chance that it can be tested, which falls near a skipped one.
+
+        Commits that cannot be built come in stretches, so the more were skipped, the wider they are avoided.
+        """
         size = len(self._weights)
         if not self._skipped:
             return [1.0] * size

@@ -92,7 +92,7 @@ def _why_not_run(run: Run, result: Result) -> str:
 
 
 def _of_missing_child(run: Run, id: str, tasks: Collection[str]) -> Trials:
-    """A child is absent only if all that could have added it has gone well."""
+    """Returns the trials of a child without a result. It is absent only if all that could have added it succeeded."""
     for result in notable_results(run):
         own = without_repeat(result.id)
         if root_id(own) == root_id(id) and own not in tasks and not stands_for_children(result):
