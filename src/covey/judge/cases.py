@@ -84,16 +84,16 @@ class CaseReport:
         self.skip_reason: str | None = None
         """Why the task has no cases, if its report says that it skips them all."""
         self.notes: list[str] = []
-        self.sanitized: list[Case] = []
+        self.with_sanitizer_report: list[Case] = []
         """The red cases whose own output has a sanitizer's report."""
         self.covered: list[Case] = []
-        """The cases that were red, and are green by a rule."""
+        """The cases that were red, and that an `xfail`, `skip` or `quarantine` rule has made green."""
         self.scope = CaseScope()
         """The scope of the cases that are added next."""
         self.former_names: dict[str, Case] = {}
         """What covey 0.1 called the cases that it named otherwise. Lists of known failures may hold these."""
         self.stable_name: Callable[[str], str] = str
-        """Takes out of a former name what differs between runs."""
+        """Removes from a former name what differs between runs, such as a time. By default it removes nothing."""
         self._folders = [(to_text(path), to_text(name)) for path, name in folders]
         self._scopes: list[CaseScope] = []
         self._renamed: dict[int, str] = {}
@@ -133,7 +133,7 @@ class CaseReport:
         if not crash and re.fullmatch(r"Timeout|timeout after \d+s|TIMEOUT.*", case.reason):  # CTest, bats, KTAP
             case.crash = TIMEOUT
         if crash and is_from_sanitizer(crash):
-            self.sanitized.append(case)
+            self.with_sanitizer_report.append(case)
         if found and (case.reason in NO_REASON or is_from_sanitizer(found)):
             case.reason = first_line(found.text)
         if reason := fork_failure(output):
@@ -148,7 +148,7 @@ class CaseReport:
         self._output_left -= len(case.output)
 
     def finish(self) -> None:
-        """Names each case by its suite or file if it has a namesake elsewhere, and failing that by its order."""
+        """Makes the names distinct: by putting the suite or file before a repeated one, or else by numbering it."""
         names = [case.name for case in self.cases]
         repeated = {name for name, following in itertools.pairwise(sorted(names)) if name == following}
         if not repeated and not self._renamed:
@@ -172,7 +172,7 @@ class CaseReport:
                 self.former_names[former_name] = case
 
     def qualified_names(self) -> Iterator[tuple[str, Case]]:
-        """Yields what each case would be called beside a namesake, which may be absent from this run."""
+        """Yields the names that each case would get if another had its name, since a rule may use those."""
         for case, scope in zip(self.cases, self._scopes, strict=True):
             if scope.suite:
                 yield self._qualified(case.name, scope.suite), case

@@ -225,7 +225,7 @@ def mentions(reason: str, crash: str) -> bool:
 
 
 def crash_keyword(crash: str) -> str:
-    """Returns the part of a kind of crash that a reason must have, such as "heap-use-after-free"."""
+    """Returns the part of a kind of crash that an xfail's reason must have, such as "heap-use-after-free"."""
     return crash.rpartition(": ")[2]
 
 

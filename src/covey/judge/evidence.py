@@ -33,7 +33,7 @@ class ProcessExit(Struct):
 
 
 class JudgeInput(Struct):
-    """What a task has left to be judged by."""
+    """The output and the files by which an attempt is judged."""
 
     output: IO[bytes]
     """The whole of the stream that is judged."""
@@ -76,8 +76,10 @@ class CheckFinding(Struct):
     kind: str = ""
     """The kind of failure, from `model/failure.py`."""
     is_of_status: bool = False
+    """Whether it is about a bad exit status, to which a diagnosis from the output may be added."""
     diagnosis: Diagnosis | None = None
     missing_expected: str = ""
+    """The expected file that does not exist, if the task passes because it printed nothing."""
 
 
 class Judgement(CheckFinding):

@@ -26,7 +26,10 @@ _STOP_OPTIONS = (
     ("", r"--?(?:dt-)?(?:aa|abort-after)=([1-9]\d{0,9})"),  # doctest
     (r" (?:-r|--reporter)[ =:]+(?:junit|tap)\b", r"-[beis]*a[beis]*|--abort|(?:-x|--abortx)[ =:]+(\d{1,10})"),  # Catch2
 )
-"""Regexes for a driver's command, and for its options that stop it at a failure, or at the one that a group counts."""
+"""Pairs of regexes: for a driver's command, and for its options that stop it early.
+
+A group in the second captures the number of failures after which it stops. Without one, it stops at the first.
+"""
 
 
 def apply_rules(task_id: str, report: CaseReport, rules: list[CaseRule]) -> list[str]:
@@ -46,17 +49,22 @@ def apply_rules(task_id: str, report: CaseReport, rules: list[CaseRule]) -> list
             quarantines.update((case.name, rule.quarantine) for case in cases)
     if skips or xfails:
         _mark_cases(report, skips, xfails)
-    for case in report.cases if quarantines else ():
-        if case.verdict.red and quarantines.get(case.name):
-            case.reason = quarantined_reason(case.verdict, case.reason, quarantines[case.name])
-            case.verdict = Verdict.QUARANTINED
-            report.covered.append(case)
+    if quarantines:
+        _quarantine_cases(report, quarantines)
     return matched
 
 
+def _quarantine_cases(report: CaseReport, reasons: dict[str, str]) -> None:
+    for case in report.cases:
+        if case.verdict.red and reasons.get(case.name):
+            case.reason = quarantined_reason(case.verdict, case.reason, reasons[case.name])
+            case.verdict = Verdict.QUARANTINED
+            report.covered.append(case)
+
+
 def _mark_cases(report: CaseReport, skips: dict[str, str], xfails: dict[str, str]) -> None:
-    """Applies the marks, whose reasons are given by the cases' names, and says what they may hide."""
-    sanitized = {case.name for case in report.sanitized}
+    """Applies the marks, and adds notes on what they may hide. Each dict has a mark's reason by the case's name."""
+    with_sanitizer_report = {case.name for case in report.with_sanitizer_report}
     crashed = []
     for case in report.cases:
         was_red = case.verdict.red
@@ -65,7 +73,7 @@ def _mark_cases(report: CaseReport, skips: dict[str, str], xfails: dict[str, str
             case.reason = skips[case.name]
         elif reason := xfails.get(case.name):
             is_new_crash = case.crash and not mentions(reason, case.crash)
-            if is_new_crash and case.name in sanitized:
+            if is_new_crash and case.name in with_sanitizer_report:
                 case.reason += f"; its xfail covers that only if the reason says {crash_keyword(case.crash)!r}"
                 continue
             _mark_xfail(case, reason)

@@ -16,13 +16,13 @@ from covey.model.verdict import Verdict
 PHASE = "phase."
 MAX_METRICS = 10_000
 MAX_PHASES = 1000
-_THINNED_AT = 496  # which leaves room for the last value and the extremes among 500
+_THINNED_AT = 496  # with the last value and the three extremes, a series has at most 500 points
 MAX_SERIES = 200
 _MAX_PHASE_SECONDS = 1e12
 
 
 class _SeriesRecorder:
-    """The values of each metric in bounded memory. Whenever one has too many, every other one goes."""
+    """Records each metric's values in bounded memory. When a series is full, every second value is dropped."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[int, float]] = {}
@@ -33,14 +33,9 @@ class _SeriesRecorder:
 
     def add(self, name: str, value: float) -> None:
         before = self._last.get(name)
-        point = self._last[name] = before[0] + 1 if before else 1, value
-        extremes = self._extremes.setdefault(name, [point] * 3)
-        if not math.isfinite(value):
-            extremes[2] = point if math.isfinite(extremes[2][1]) else extremes[2]
-        elif value < extremes[0][1] or not math.isfinite(extremes[0][1]):
-            extremes[0] = point
-        if math.isfinite(value) and (value > extremes[1][1] or not math.isfinite(extremes[1][1])):
-            extremes[1] = point
+        step = before[0] + 1 if before else 1
+        self._last[name] = step, value
+        self._update_extremes(name, step, value)
         if not before or (before[0] - 1) % self._strides.get(name, 1):
             return
         if name not in self._points and len(self._points) == MAX_SERIES:
@@ -51,6 +46,18 @@ class _SeriesRecorder:
         if len(points) == _THINNED_AT:
             del points[1::2]
             self._strides[name] = 2 * self._strides.get(name, 1)
+
+    def _update_extremes(self, name: str, step: int, value: float) -> None:
+        point = step, value
+        lowest, highest, not_finite = self._extremes.get(name, [point] * 3)
+        if math.isfinite(value):
+            if value < lowest[1] or not math.isfinite(lowest[1]):
+                lowest = point
+            if value > highest[1] or not math.isfinite(highest[1]):
+                highest = point
+        elif math.isfinite(not_finite[1]):
+            not_finite = point
+        self._extremes[name] = [lowest, highest, not_finite]
 
     def series(self) -> Series:
         return {
@@ -125,7 +132,8 @@ def _read_file(lines: Iterable[str], result: Judgement, recorder: _SeriesRecorde
         name = escape_surrogates(words[0])
         numbers = [value for value in map(_number, words[1:]) if value is not None]
         is_phase = name.startswith(PHASE)
-        if not 0 < len(numbers) == len(words) - 1 <= (2 if is_phase else 1):
+        most_numbers = 2 if is_phase else 1
+        if len(numbers) != len(words) - 1 or not 1 <= len(numbers) <= most_numbers:
             return f"line {number} of {{metrics}} is not `name value`: {line[:100]}"
         if is_phase and not 0 <= numbers[0] < _MAX_PHASE_SECONDS:
             return f"line {number} of {{metrics}} gives a phase no possible length: {line[:100]}"

@@ -17,7 +17,9 @@ _POINT = re.compile(r"(not )?ok(?:[ \t]+([0-9]{1,18}))?(?=[ \t#]|$)[ \t]*(?:-(?:
 _PLAN = re.compile(r"1\.\.([0-9]{1,18})[ \t]*(?:#[ \t]*(?:(?i:skip)\S*)?(.*))?")
 _HASH_OR_ESCAPE = re.compile(r"\\[\\#]|(?<!\S)#")
 _DIRECTIVE = re.compile(r"#[ \t]*(skip|todo|(?-i:XFAIL\b))\S*(.*)", re.IGNORECASE | re.DOTALL)
-_EXCUSE = re.compile(r"#[ \t]*(skip|todo|(?-i:XFAIL))(?:\b\S*|(?<=\sskip)ped\b\S*)(.*)", re.IGNORECASE | re.DOTALL)
+_DIRECTIVE_OF_FAILURE = re.compile(
+    r"#[ \t]*(skip|todo|(?-i:XFAIL))(?:\b\S*|(?<=\sskip)ped\b\S*)(.*)", re.IGNORECASE | re.DOTALL
+)
 """The directive of a `not ok`. It is stricter, since "# todolist" must not turn a failure green."""
 _REMARK = re.compile(r"(?:^|\s)# (time=(\d+(?:\.\d+)?)(m?s)|exit=\d+|timeout after \d+s|(?:TIMEOUT|ERROR|XPASS)\b.*)$")
 """What node-tap, kselftest, bats and KTAP add to a point's name."""
@@ -43,13 +45,14 @@ class _Subtest(Struct):
     failure: str = ""
 
     def fault(self) -> str:
+        """Says what is wrong with the subtest. It is empty if nothing is."""
         if self.failure or self.planned in (None, self.points):
             return self.failure
         return f"the plan has {self.planned:,} points, but {self.points:,} came"
 
 
 class _RedPoint(Struct):
-    """A red case and the text around it. Which side explains it is known only once the driver is."""
+    """A red case with the text before and after it. Which of those explains it depends on the driver."""
 
     case: Case
     before: str
@@ -301,7 +304,7 @@ class _TapReader:
         self.collect_text_for(case)
 
     def drop_bats_times(self) -> None:
-        """Cuts off the times of `bats --timing`. If only some names have one, it is the author's."""
+        """Removes the times of `bats --timing` from the names. If only some have a time, it belongs to the name."""
         self.report.stable_name = self.stable_name
         if not self.all_have_bats_times or self.version > 12:
             return
@@ -349,7 +352,7 @@ class _TapReader:
 
 def _directive(description: str, negated: bool) -> re.Match[str] | None:
     """Finds a directive: at the first # between white space, or at an earlier one that SKIP or TODO follows."""
-    form = _EXCUSE if negated else _DIRECTIVE
+    form = _DIRECTIVE_OF_FAILURE if negated else _DIRECTIVE
     for found in _HASH_OR_ESCAPE.finditer(description):
         if found[0] == "#":
             directive = form.match(description, found.start())
@@ -361,7 +364,7 @@ def _directive(description: str, negated: bool) -> re.Match[str] | None:
 def _former_name(description: str, negated: bool, escapes: bool) -> str:
     """Returns a point's name in covey 0.1, which looked for SKIP and TODO at the first # alone."""
     first = next((found for found in _HASH_OR_ESCAPE.finditer(description) if found[0] == "#"), None)
-    directive = first and (_EXCUSE if negated else _DIRECTIVE).match(description, first.start())
+    directive = first and (_DIRECTIVE_OF_FAILURE if negated else _DIRECTIVE).match(description, first.start())
     if directive and directive[1] != "XFAIL":
         description = description[: directive.start()]
     return re.sub(r"\\([\\#])", r"\1", description) if escapes else description

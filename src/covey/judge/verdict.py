@@ -40,7 +40,7 @@ def judge(task_id: str, spec: JudgeSpec, ending: ProcessExit, evidence: JudgeInp
         from covey.judge.metrics import judge_metrics
 
         of_metrics = judge_metrics(spec.metrics, evidence, result)
-        if all(finding.verdict in (Verdict.PASS, Verdict.FLAKY) for finding in findings):  # else it is no surprise
+        if all(finding.verdict in (Verdict.PASS, Verdict.FLAKY) for finding in findings):  # a failed task may lack them
             findings.append(of_metrics)
 
     if ending.interrupted:
@@ -205,7 +205,7 @@ class _CaseJudge:
         return [of_cases, self._status_given_cases(status, stop)]
 
     def _read(self, status: CheckFinding) -> str:
-        """Fills the report with the cases, or those before a flaw. Returns why they cannot be trusted, if so."""
+        """Fills the report with the cases that can be read. Returns why they cannot be trusted, or an empty text."""
         source = self._source
         if source.format not in FORMATS:
             return f"this version of covey cannot read the results format {source.format!r}"
@@ -258,7 +258,7 @@ class _CaseJudge:
     def _status_given_cases(self, status: CheckFinding, stop: str) -> CheckFinding:
         """Returns the finding on the status in the light of the cases. `stop` is what `early_stop` has said.
 
-        A driver exits badly when a case fails, known or not. That alone makes such a status no finding.
+        A driver exits badly whenever a case fails, even a known failure. So a status that the cases explain passes.
         """
         ending = self._ending
         report = self._report
@@ -287,17 +287,18 @@ class _CaseJudge:
         return CheckFinding(Verdict.PASS)
 
     def _unexplained_fatal_report(self) -> Diagnosis | None:
-        """Returns a report in the task's output, unless a case has it too, or a mark's reason names it."""
+        """Returns a crash report in the task's output that no case has, and that no mark's reason names."""
         report = self._report
-        of_cases = {case.crash for case in report.cases}
-        of_cases -= {case.crash for case in report.sanitized if not mentions(case.reason, case.crash)}
-        of_cases |= {case.crash for case in report.sanitized if case.verdict.red}
+        explained = {case.crash for case in report.cases}
+        # A mark hides a sanitizer's report only if its reason names that.
+        explained -= {case.crash for case in report.with_sanitizer_report if not mentions(case.reason, case.crash)}
+        explained |= {case.crash for case in report.with_sanitizer_report if case.verdict.red}
         reasons = "\n".join({case.reason for case in report.covered})
         for stream in self._evidence.streams():
             for block in text.blocks(stream):
                 for found in fatal_reports(text.without_colours(to_text(block))):
                     is_named = not is_from_sanitizer(found) and mentions(reasons, found.crash)
-                    if escape_surrogates(found.crash) not in of_cases and not is_named:
+                    if escape_surrogates(found.crash) not in explained and not is_named:
                         return found
         return None
 

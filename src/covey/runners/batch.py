@@ -4,6 +4,8 @@ import abc
 import re
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from covey.model.found_test import FoundTest, Outcome
 from covey.model.verdict import Verdict
 from covey.runners.interface import Host, Process, Runner, outcome_of_ending
@@ -11,11 +13,19 @@ from covey.runners.interface import Host, Process, Runner, outcome_of_ending
 _MAX_NAMES_BYTES = 100_000  # Linux takes 128 KiB in one argument
 _MAX_MARKER_BYTES = 4096
 _KEPT_AT_EACH_END = 1 << 20
-_HOLD_SECONDS = 2.0
+_HOLD_SECONDS = 2.0  # once a test has run this long, the outcomes before it are no longer held back
+
+
+class FinalReport(Struct):
+    """What a test program reported at its end."""
+
+    outcomes: dict[str, Outcome]
+    explains_exit: bool
+    """Whether the outcomes account for the program's exit status."""
 
 
 class BatchOutput:
-    """The output of one process, cut where each of its tests begins."""
+    """The output of one process, split where each of its tests begins. The part named "" is before the first."""
 
     def __init__(self, host: Host, marker: re.Pattern[bytes], tests: Sequence[FoundTest]) -> None:
         self._host = host
@@ -64,8 +74,9 @@ class BatchRunner(Runner):
         self._reported: set[str] = set()
         self._process: Process | None = None
         self._output = BatchOutput(host, self.START_MARKER, [])
-        self._suspects: set[str] = set()  # each runs alone, since their process ended badly and none is to blame
-        self._unexplained: Outcome | None = None  # that end, until a suspect turns out red
+        # If a process ends badly and no test is to blame, each of its tests is a suspect, and runs again alone.
+        self._suspects: set[str] = set()
+        self._unexplained: Outcome | None = None  # that bad end, until a suspect repeats it
 
     @abc.abstractmethod
     def start_batch(self, tests: Sequence[FoundTest], output: BatchOutput) -> Process: ...
@@ -75,8 +86,8 @@ class BatchRunner(Runner):
         """Returns a test's outcome from its part of the output, or None if that does not show its end."""
 
     @abc.abstractmethod
-    def final_report(self, process: Process, output: BatchOutput) -> tuple[dict[str, Outcome], bool] | None:
-        """Returns the outcomes that the program reported at its end, and whether they explain how it exited."""
+    def final_report(self, process: Process, output: BatchOutput) -> FinalReport | None:
+        """Returns what the program reported at its end, or None if it did not get that far."""
 
     def run_test(self, test: FoundTest) -> Outcome:
         name = test.name
@@ -114,6 +125,7 @@ class BatchRunner(Runner):
         return None
 
     def _on_end(self, process: Process) -> None:
+        """Decides the outcomes of an ended process's tests, or which of them must run again."""
         output = self._output
         ending = outcome_of_ending(process)
         open_names = [name for name in output.tests if name not in self._reported]
@@ -121,32 +133,35 @@ class BatchRunner(Runner):
         if ending.verdict is Verdict.CANCELLED:
             self._outcomes |= dict.fromkeys(open_names[:1], ending)
             self._suspects.clear()
-        elif report and report[1]:
+        elif report and report.explains_exit:
             missing = Outcome(Verdict.ERROR, "the program listed it, but did not run it")
-            self._outcomes |= {name: report[0].get(name, missing) for name in open_names}
+            self._outcomes |= {name: report.outcomes.get(name, missing) for name in open_names}
         elif len(output.tests) == 1:
-            self._blame(open_names[0], process, has_finished=bool(report), own=report and report[0].get(open_names[0]))
+            reported = report.outcomes.get(open_names[0]) if report else None
+            self._blame(open_names[0], process, has_finished=bool(report), reported=reported)
         elif report or not output.running or self.outcome_in(output.running, bytes(output.parts[output.running])):
             begun = [name for name in open_names if name in output.parts]
             self._suspects.update(begun or open_names)
             ending.reason = f"its batch of {len(output.tests):,} ended badly ({ending.reason}), but no test does alone"
             ending.output = bytes(output.parts[output.running])
             ending.is_shared = True
-            self._unexplained = ending if output.running or not process.stopped else None  # the limit was one test's
+            # A timeout before any test began was only the first test's limit, so it needs no explanation.
+            self._unexplained = ending if output.running or not process.stopped else None
         else:
             for name in open_names:
                 if name in output.parts and (outcome := self.outcome_in(name, bytes(output.parts[name]))):
                     self._outcomes[name] = outcome
-            self._blame(output.running, process, has_finished=False, own=None)
+            self._blame(output.running, process, has_finished=False, reported=None)
 
-    def _blame(self, name: str, process: Process, has_finished: bool, own: Outcome | None) -> None:
+    def _blame(self, name: str, process: Process, has_finished: bool, reported: Outcome | None) -> None:
+        """Makes the bad end of a process the outcome of one test. `reported` is what the program said of it."""
         output = self._output
         remark = "" if process.signal else " before the test had ended"
         if has_finished:
             remark = " after the test had ended"
         outcome = outcome_of_ending(process, remark)
-        if own and own.verdict.red:
-            outcome.reason = f"{own.reason}; {outcome.reason}"
+        if reported and reported.verdict.red:
+            outcome.reason = f"{reported.reason}; {outcome.reason}"
         outcome.output = bytes((output.parts[""] if len(output.tests) == 1 else b"") + output.parts.get(name, b""))
         if name in output.started:
             outcome.seconds = output.seconds(name)

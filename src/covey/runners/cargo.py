@@ -13,7 +13,7 @@ from covey.model.command import Command
 from covey.model.found_test import FoundTest, Outcome
 from covey.model.text import to_bytes, to_text
 from covey.model.verdict import Verdict
-from covey.runners.batch import BatchOutput, BatchRunner
+from covey.runners.batch import BatchOutput, BatchRunner, FinalReport
 from covey.runners.interface import Host, Process, RunnerError, outcome_of_ending
 
 _RECORDER = """import json, os, sys
@@ -21,8 +21,12 @@ if os.path.abspath(sys.argv[3]) not in json.load(open(sys.argv[1])):
     os.execv(sys.argv[3], sys.argv[3:])
 with open(sys.argv[2], "a") as file:
     print(json.dumps([sys.argv[3], os.getcwd(), dict(os.environ)]), file=file)"""
-"""What cargo starts in place of each test program, to show its folder and variables. It runs any other."""
+"""A script that cargo starts in place of each test program, and that logs the program's folder and variables.
+
+Any other program is run as usual.
+"""
 _REFUSED = ("--format", "--list", "--logfile", "--message-format", "--no-run", "--shuffle", "--shuffle-seed")
+_TESTS_FAILED = 101  # libtest's exit status
 _KEPT_TEST_OPTIONS = (b"--ignored", b"--include-ignored")
 _LISTED = re.compile(r"^(.+): (?:test|benchmark|bench)$", re.MULTILINE)
 _SUMMARY = re.compile(rb"\n(?:(?:successes|failures):\n(?s:.*)\n)?test result: (?:ok|FAILED)\. .*\n")
@@ -72,11 +76,12 @@ class CargoRunner(BatchRunner):
         log = self.host.folder() + b"/started.jsonl"
         programs = self.host.folder() + b"/programs.json"
         opener = self.host.opener
-        with open(log, "w", opener=opener), open(programs, "w", encoding="utf-8", opener=opener) as file:
+        open(log, "w", opener=opener).close()
+        with open(programs, "w", encoding="utf-8", opener=opener) as file:
             json.dump([*targets], file)
         recorder = json.dumps([sys.executable, "-ISc", _RECORDER, to_text(programs), to_text(log)])
         listing = [*self._cargo, b"--config", to_bytes(f"target.'cfg(all())'.runner={recorder}"), *self._cargo_args]
-        doctests = self._names([*listing, b"--", *self._test_args], self._folder)
+        doctests = self._listed_names([*listing, b"--", *self._test_args], self._folder)
         with open(log, encoding="utf-8", opener=opener) as file:
             started = [json.loads(line) for line in file]
         if len(started) != len(targets):
@@ -90,7 +95,7 @@ class CargoRunner(BatchRunner):
         messages = [json.loads(line) for line in self.output_of(argv, self._folder).splitlines() if line[:1] == b"{"]
         return {each["executable"]: each for each in messages if each.get("executable") and each["profile"]["test"]}
 
-    def _names(self, argv: list[bytes], cwd: bytes, env: dict[bytes, bytes] | None = None) -> list[str]:
+    def _listed_names(self, argv: list[bytes], cwd: bytes, env: dict[bytes, bytes] | None = None) -> list[str]:
         return _LISTED.findall(self.output_of([*argv, b"--list"], cwd, env).decode(errors="replace"))
 
     def _list_program(
@@ -112,8 +117,8 @@ class CargoRunner(BatchRunner):
             return
         listing = [*process.argv, *self._test_args, *self._name_filters()]
         env = self.host.environment | added
-        ignored = () if self._kept_args else set(self._names([*listing, b"--ignored"], process.cwd, env))
-        for name in self._names(listing, process.cwd, env):
+        ignored = () if self._kept_args else set(self._listed_names([*listing, b"--ignored"], process.cwd, env))
+        for name in self._listed_names(listing, process.cwd, env):
             own = [*reproduce, b"--", *self._kept_args, b"--exact", to_bytes(name)]
             outcome = Outcome(Verdict.SKIP, "ignored") if name in ignored else None
             yield FoundTest(name, own, process, outcome=outcome, scope=scope, batch=scope)
@@ -146,6 +151,7 @@ class CargoRunner(BatchRunner):
     def run_test(self, test: FoundTest) -> Outcome:
         if not test.data:
             return super().run_test(test)
+        # A doctest, or a program without Rust's harness, has a process to itself.
         process = self.start_process_of(test, on_output=None)
         process.wait()
         outcome = outcome_of_ending(process)
@@ -157,7 +163,7 @@ class CargoRunner(BatchRunner):
         line = re.search(rb"^test %s(?: - [a-z ]+)? \.\.\. (ok|FAILED|ignored)" % name, outcome.output, re.MULTILINE)
         if not line:
             return Outcome(Verdict.ERROR, f"cargo did not run it ({outcome.reason})", outcome.output)
-        return _outcome(_VERDICTS[line[1]], _notes_on(test.name, outcome.output))
+        return _outcome(_VERDICTS[line[1]], _failure_text(test.name, outcome.output))
 
     def start_batch(self, tests: Sequence[FoundTest], output: BatchOutput) -> Process:
         options = [*self._kept_args, b"--test-threads=1", b"--nocapture", b"--color=never", b"--exact"]
@@ -169,26 +175,25 @@ class CargoRunner(BatchRunner):
         end = _END.search(part, max(0, len(part) - 1000))
         return _outcome(_VERDICTS[end[1]], part[: end.start()]) if end else None
 
-    def final_report(self, process: Process, output: BatchOutput) -> tuple[dict[str, Outcome], bool] | None:
+    def final_report(self, process: Process, output: BatchOutput) -> FinalReport | None:
         summary = _SUMMARY.search(output.parts[output.running])
         if not summary:
             return None
-        failed = set(
-            re.findall(r"^    (\S+)$", summary[0].rpartition(b"\nfailures:\n")[2].decode(errors="replace"), re.M)
-        )
+        failure_list = summary[0].rpartition(b"\nfailures:\n")[2].decode(errors="replace")
+        failed = set(re.findall(r"^    (\S+)$", failure_list, re.MULTILINE))
         outcomes = {}
         names = list(output.started)
         for name, following in zip(names, [*names[1:], None], strict=False):
             part = bytes(output.parts[name])
             outcome = self.outcome_in(name, part) or Outcome(Verdict.PASS, output=part)
             if name in failed:  # the summary decides, since a thread may have printed after the test's last word
-                outcome = _outcome(Verdict.FAIL, outcome.output + _notes_on(name, summary[0]))
+                outcome = _outcome(Verdict.FAIL, outcome.output + _failure_text(name, summary[0]))
             outcome.seconds = output.seconds(name) - (output.seconds(following) if following else 0)
             outcomes[name] = outcome
-        return outcomes, process.exit_status == (101 if failed else 0)
+        return FinalReport(outcomes, explains_exit=process.exit_status == (_TESTS_FAILED if failed else 0))
 
 
-def _notes_on(name: str, summary: bytes) -> bytes:
+def _failure_text(name: str, summary: bytes) -> bytes:
     """Returns what libtest says of a failed test at its end."""
     found = re.search(
         rb"---- %s stdout ----\n(.*?)\n(?:---- |\nfailures:\n)" % re.escape(to_bytes(name)), summary, re.S

@@ -17,12 +17,14 @@ from covey.model.verdict import Verdict
 from covey.runners.interface import Process, Runner, RunnerError, exact_regex, outcome_of_ending
 
 _REPEATS = ("--repeat", "--repeat-until-fail")
-_REFUSED = ("-D", "-M", "-N", "-S", "-T", "--build-and-test", "--dashboard", "--output-junit", "--resource-spec-file")
-_REFUSED_MORE = ("--script", "--show-only", "--stop-time", "--test-action", "--test-dir", "--test-model")
+_REFUSED = (
+    *("-D", "-M", "-N", "-S", "-T", "--build-and-test", "--dashboard", "--output-junit", "--resource-spec-file"),
+    *("--script", "--show-only", "--stop-time", "--test-action", "--test-dir", "--test-model"),
+)
 _PASS = "PASS_REGULAR_EXPRESSION"
 _FAIL = "FAIL_REGULAR_EXPRESSION"
 _SKIP = "SKIP_REGULAR_EXPRESSION"
-_AT_RUN_TIME = (
+_RUN_TIME_PROPERTIES = (
     _PASS,
     _FAIL,
     _SKIP,
@@ -38,6 +40,7 @@ _SEPARATORS = {"string": b"", "path_list": b":", "cmake_list": b";"}
 _LINGER_SECONDS = 5.0  # CTest also matches what a test's children print after its end
 _TIMEOUT_SIGNAL_GRACE = 1.0
 _MAX_MATCHED_BYTES = 512 << 20
+_MATCHES_NOTHING = re.compile(b"(?!)")
 _REGEX_TOKEN = re.compile(rb"\\.|\[\^?\]?[^\]]*\]|.", re.DOTALL)
 
 _SUITE = """[tasks.build]
@@ -67,9 +70,17 @@ class CTestRunner(Runner):
     def _build(self) -> bytes:
         return os.path.normpath(os.path.join(self.host.cwd, self.host.spec.paths[0]))
 
+    @property
+    def _ctest(self) -> list[bytes]:
+        return self.host.spec.program or [b"ctest"]
+
+    @property
+    def _configuration(self) -> bytes | None:
+        return self._option(b"-C", b"--build-config")
+
     def list_tests(self) -> list[FoundTest]:
         self.refuse_options(_REPEATS, "use covey's --repeat or --retries")
-        self.refuse_options([*_REFUSED, *_REFUSED_MORE])
+        self.refuse_options(_REFUSED)
         self._check_build()
         entries = self._entries(self.host.spec.args)
         properties = [{each["name"]: each["value"] for each in entry.get("properties", ())} for entry in entries]
@@ -88,10 +99,7 @@ class CTestRunner(Runner):
         """Returns the tests of another configuration, which fail under CTest, but which its JSON leaves out."""
         if "CMAKE_CONFIGURATION_TYPES:" not in self._read("CMakeCache.txt"):
             return []
-        spec = self.host.spec
-        printed = self.output_of([*(spec.program or [b"ctest"]), *spec.args, b"-N"], self._build).decode(
-            errors="replace"
-        )
+        printed = self.output_of([*self._ctest, *self.host.spec.args, b"-N"], self._build).decode(errors="replace")
         names = Counter(re.findall(r"^ +Test +#\d+: (.*?)(?: \(Disabled\))?$", printed, re.MULTILINE))
         names -= Counter(entry["name"] for entry in entries)
         outcome = Outcome(Verdict.ERROR, 'not run: name a configuration of the build, as in args = ["-C", "Debug"]')
@@ -114,7 +122,8 @@ class CTestRunner(Runner):
         return ""
 
     def _entries(self, args: Sequence[bytes]) -> list[dict[str, Any]]:
-        output = self.output_of([*(self.host.spec.program or [b"ctest"]), *args, b"--show-only=json-v1"], self._build)
+        """Returns the tests that CTest selects with these options, as its JSON describes them."""
+        output = self.output_of([*self._ctest, *args, b"--show-only=json-v1"], self._build)
         start = re.search(rb"^\{", output, re.MULTILINE)  # a test file may print messages
         try:
             listing, _ = json.JSONDecoder().raw_decode(output[start.start() if start else 0 :].decode(errors="replace"))
@@ -138,14 +147,15 @@ class CTestRunner(Runner):
         configured = re.search(r"^TimeOut: *([\d.]+)", self._read("DartConfiguration.tcl"), re.MULTILINE)
         return float(self._option(b"--timeout") or (configured[1] if configured else 0))
 
-    def _alone(self, name: str) -> list[bytes]:
+    def _options_for_only(self, name: str) -> list[bytes]:
         """Returns the options with which CTest runs only this test and its fixtures."""
-        config = self._option(b"-C", b"--build-config")
+        config = self._configuration
         return [*([b"-C", config] if config else []), b"-R", exact_regex(name)]
 
     def _test(
         self, entry: Mapping[str, Any], own: Mapping[str, Any], by_fixture: Mapping[tuple[str, str], list[str]]
     ) -> FoundTest:
+        """Makes a test of an entry and its `own` properties. `by_fixture` has test names by role and fixture."""
         name = entry["name"]
         if "GENERATED_RESOURCE_SPEC_FILE" in own:
             raise RunnerError(f"covey cannot honour GENERATED_RESOURCE_SPEC_FILE of the test {name}")
@@ -154,8 +164,9 @@ class CTestRunner(Runner):
             fixtures = own.get(f"FIXTURES_{own_role}", ())
             return [other for fixture in fixtures for other in by_fixture.get((role, fixture), ()) if other != name]
 
-        program = self.host.spec.program or [b"ctest"]
-        test = FoundTest(name, [*program, b"--test-dir", self._build, b"--output-on-failure", *self._alone(name)])
+        test = FoundTest(
+            name, [*self._ctest, b"--test-dir", self._build, b"--output-on-failure", *self._options_for_only(name)]
+        )
         cwd = os.path.join(self._build, to_bytes(own.get("WORKING_DIRECTORY", ".")))
         test.process = Command(cwd, [*map(to_bytes, entry.get("command", ()))])
         for assignment in own.get("ENVIRONMENT", ()):
@@ -163,7 +174,7 @@ class CTestRunner(Runner):
             if equals:
                 test.process.env[to_bytes(variable)] = to_bytes(value)
         unset = [f"{each}=unset:" for each in own.get("ENVIRONMENT", ()) if each and "=" not in each]
-        test.data = {key: own[key] for key in _AT_RUN_TIME if own.get(key) or own.get(key) == 0}
+        test.data = {key: own[key] for key in _RUN_TIME_PROPERTIES if own.get(key) or own.get(key) == 0}
         if changes := [*unset, *own.get("ENVIRONMENT_MODIFICATION", ())]:
             test.data["changes"] = changes
         if own.get("FIXTURES_SETUP"):
@@ -213,14 +224,15 @@ class CTestRunner(Runner):
 
     def _command_now(self, test: FoundTest) -> list[bytes]:
         """Looks for a test's program again, since a fixture may have built it."""
-        entries = self._entries(self._alone(test.name))
+        entries = self._entries(self._options_for_only(test.name))
         if command := next((entry.get("command") for entry in entries if entry["name"] == test.name), None):
             return [*map(to_bytes, command)]
         raise RunnerError("not run: CTest cannot find its program; build it")
 
     def _environment(self, added: Mapping[bytes, bytes], changes: Sequence[str]) -> dict[bytes, bytes]:
+        """Returns a test's variables: the host's, then ENVIRONMENT, then each ENVIRONMENT_MODIFICATION."""
         before = {**self.host.environment, b"CTEST_INTERACTIVE_DEBUG_MODE": b"1"}
-        if config := self._option(b"-C", b"--build-config"):
+        if config := self._configuration:
             before[b"CMAKE_CONFIG_TYPE"] = config
         before |= added
         env = before.copy()
@@ -297,7 +309,7 @@ def _is_bare_script(path: bytes) -> bool:
 
 
 def _as_matched(output: bytes | bytearray) -> bytes:
-    """Returns output as CTest holds it: in lines that each end with LF alone, and that a NUL ends too."""
+    """Returns output as CTest matches it: CRLF and NUL become LF, and the last line ends with LF."""
     text = re.sub(rb"\r*[\n\0]", b"\n", output)
     return text if not text or text.endswith(b"\n") else text + b"\n"
 
@@ -312,7 +324,7 @@ def cmake_regex(pattern: str) -> re.Pattern[bytes]:
     parts: list[bytes] = []
     for token in _REGEX_TOKEN.findall(to_bytes(pattern)):
         if (token in b"*+?" and parts[-1:] in ([b"*"], [b"+"], [b"?"], [b"("])) or token in (b"[", b"\\"):
-            return re.compile(b"(?!)")
+            return _MATCHES_NOTHING
         if token in b"^.|?*+()":
             parts.append(token)
         elif token == b"$":
@@ -326,4 +338,4 @@ def cmake_regex(pattern: str) -> re.Pattern[bytes]:
     try:
         return re.compile(b"".join(parts), re.DOTALL)
     except re.error:
-        return re.compile(b"(?!)")
+        return _MATCHES_NOTHING

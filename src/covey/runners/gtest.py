@@ -11,7 +11,7 @@ from covey.model.command import Command
 from covey.model.found_test import FoundTest, Outcome
 from covey.model.text import to_bytes, to_text
 from covey.model.verdict import Verdict
-from covey.runners.batch import BatchOutput, BatchRunner
+from covey.runners.batch import BatchOutput, BatchRunner, FinalReport
 from covey.runners.interface import Host, Process, RunnerError
 
 _REFUSED = ("brief", "fail_fast", "flagfile", "list_tests", "output", "repeat")
@@ -74,12 +74,12 @@ class GoogleTestRunner(BatchRunner):
             return None
         return _outcome(_VERDICTS[end[1]], part[: end.start()], int(end[3] or 0) / 1000)
 
-    def final_report(self, process: Process, output: BatchOutput) -> tuple[dict[str, Outcome], bool] | None:
+    def final_report(self, process: Process, output: BatchOutput) -> FinalReport | None:
         entries = self._read_report()
         if entries is None:
             return None
         outcomes = {}
-        outside = [bytes(output.parts[""]) if output.running else b""]
+        outside = [bytes(output.parts[""]) if output.running else b""]  # the output between tests
         for name, entry in entries.items():
             if entry.get("status") != "RUN":
                 continue
@@ -90,16 +90,15 @@ class GoogleTestRunner(BatchRunner):
             verdict = Verdict.SKIP if entry.get("result") == "SKIPPED" else Verdict.PASS
             if failures := entry.get("failures"):
                 verdict = Verdict.FAIL
-                if b": Failure\n" not in part:  # it has its own printer
-                    part += to_bytes(
-                        "".join(each["failure"].replace("\n", ": Failure\n", 1) + "\n" for each in failures)
-                    )
+                if b": Failure\n" not in part:  # the program has replaced the default printer
+                    for failure in failures:
+                        part += to_bytes(failure["failure"].replace("\n", ": Failure\n", 1) + "\n")
             outcomes[name] = _outcome(verdict, part, float(entry["time"].rstrip("s")))
         has_failed = any(outcome.verdict.red for outcome in outcomes.values())
         is_explained = process.exit_status == 0 or (
             process.exit_status == 1 and has_failed and not any(map(_FAILURE_OUTSIDE_TESTS.search, outside))
         )
-        return outcomes, is_explained
+        return FinalReport(outcomes, explains_exit=is_explained)
 
     def _new_report(self) -> bytes:
         """Removes the last report, and returns the option that asks for one."""
@@ -118,6 +117,7 @@ class GoogleTestRunner(BatchRunner):
 
 
 def _end_of(name: str, part: bytes) -> re.Match[bytes] | None:
+    """Finds the line, such as `[  FAILED  ] NAME`, that ends a test in its part of the output."""
     wanted = to_bytes(name)
     return next((found for found in _END.finditer(part) if found[2] == wanted), None)
 

@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from covey.model.command import Command
 from covey.model.found_test import FoundTest, Outcome, RunnerSpec
 from covey.model.text import signal_name, to_bytes, to_text
 from covey.model.verdict import Verdict
@@ -102,7 +101,7 @@ class Host(Protocol):
         """Says whether a path leads somewhere, and has the cache know that the result depends on that."""
 
     def opener(self, path: str | bytes, flags: int) -> int:
-        """Serves as the `opener` of `open`, for any file that a suite names or can change. It stays in the sandbox."""
+        """Is the `opener` to give `open` for a file that a suite names or can change. It keeps to the sandbox."""
 
     def allow_writes(self, folder: bytes) -> None:
         """Makes a folder of the user's, and lets an isolated task build in it. On a server it does nothing."""
@@ -171,7 +170,7 @@ class Runner(abc.ABC):
 
     def start_process_of(self, test: FoundTest, *args: bytes, on_output: Callable[[bytes], None] | None) -> Process:
         """Starts a test's `process`, with further arguments."""
-        command: Command | None = test.process
+        command = test.process
         assert command
         env = self.host.environment | command.env
         return self.host.start([*command.argv, *args], cwd=command.cwd, env=env, on_output=on_output)
@@ -188,8 +187,8 @@ def outcome_of_ending(process: Process, remark: str = "") -> Outcome:
 
 
 def command_name(argv: Sequence[bytes]) -> str:
-    """Returns the start of a command, for a message. An option that takes a value is no help without that."""
-    words = [word for word in argv[1:3] if word != b"--config"]
+    """Returns the first words of a command, for a message."""
+    words = [word for word in argv[1:3] if word != b"--config"]  # which says nothing without its value
     return "`" + shlex.join(map(to_text, [os.path.basename(argv[0]), *words]))[:100] + "`"
 
 

@@ -11,7 +11,15 @@ from covey.runners.resident import GUESTS, Message, ResidentRunner
 
 _MAX_HELD_BYTES = 1 << 20
 _CONFIG_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
-_SIGNS = ("pytest.ini", "conftest.py", "test_*.py", "*/conftest.py", "*/test_*.py", "*/*_test.py", "*/*/test_*.py")
+_PROJECT_GLOBS = (
+    "pytest.ini",
+    "conftest.py",
+    "test_*.py",
+    "*/conftest.py",
+    "*/test_*.py",
+    "*/*_test.py",
+    "*/*/test_*.py",
+)
 
 
 class PytestRunner(ResidentRunner):
@@ -26,7 +34,7 @@ class PytestRunner(ResidentRunner):
 
     @classmethod
     def detect(cls, folder: str) -> str | None:
-        if not any(glob.glob(sign, root_dir=folder) for sign in _SIGNS):
+        if not any(glob.glob(pattern, root_dir=folder) for pattern in _PROJECT_GLOBS):
             return None
         pythons = (f"{name}/bin/python" for name in (".venv", "venv") if os.path.exists(f"{folder}/{name}/bin/pytest"))
         program = next((f', program = ["{python}", "-m", "pytest"]' for python in pythons), "")
@@ -44,7 +52,8 @@ class PytestRunner(ResidentRunner):
         spec = self.host.spec
         env[b"PYTHONPATH"] = b":".join(filter(None, [GUESTS, env.get(b"PYTHONPATH")]))
         if not env.get(b"PYTHONHASHSEED", b"").isdigit():  # or an id such as test[obj0] could mean another test in each
-            env[b"PYTHONHASHSEED"] = env[b"COVEY_GUEST_SEED"] = b"1"
+            env[b"PYTHONHASHSEED"] = b"1"
+            env[b"COVEY_GUEST_SEED"] = b"1"  # has the guest hide the seed from the tests' own processes
         if only and only.data["file"]:
             env[b"COVEY_GUEST_FILE"] = to_bytes(only.data["file"])
         env[b"COVEY_GUEST_SLOT"] = b"%d" % self.host.slot

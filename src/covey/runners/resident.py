@@ -23,21 +23,21 @@ Message = dict[str, Any]
 
 
 class ResidentRunner(Runner):
-    """An adapter that starts its runner again whenever a test has ended it."""
+    """An adapter that sends tests to one long-lived runner process, and restarts that if a test ends it."""
 
     RESIDENT = True
     CACHEABLE = True
-    _has_found_a_test = False
     SEVERAL_PATHS = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._process: Process | None = None
-        self._fds: list[int] = []  # of the orders and of the replies
+        self._fds: list[int] = []  # the FIFO for orders, and then that for replies
         self._replies: deque[Message] = deque()
         self._partial = bytearray()
         self._is_loading = False
-        self._after_interrupt: Outcome | None = None  # of ending what its tests have shared
+        self._has_found_a_test = False
+        self._after_interrupt: Outcome | None = None  # of the teardown of shared fixtures after a SIGINT
         self._load_failure: RunnerError | None = None
 
     @abc.abstractmethod
@@ -64,7 +64,8 @@ class ResidentRunner(Runner):
             self.host.note(note)
         tests = [*map(self.found_test, listing["tests"])]
         decided = [FoundTest(each["name"], outcome=_outcome(each)) for each in listing["decided"]]
-        return tests + decided if tests or any(Verdict(each["verdict"]).red for each in listing["decided"]) else []
+        has_red = any(Verdict(each["verdict"]).red for each in listing["decided"])
+        return tests + decided if tests or has_red else []  # skipped modules alone must count as no tests
 
     def run_test(self, test: FoundTest) -> Outcome:
         host = self.host
@@ -99,7 +100,7 @@ class ResidentRunner(Runner):
             host.limit_for_loading()
             self.close()
             has_failed = self._process.stopped or self._process.exit_status != 0
-            if has_failed and self._has_found_a_test:  # or that only says again that it could collect none
+            if has_failed and self._has_found_a_test:  # otherwise the status only repeats that it collected none
                 _merge(outcome, outcome_of_ending(self._process, " at the end of the runner's session"))
         return outcome
 

@@ -26,7 +26,7 @@ def key_of(name: str) -> str:
 
 
 def index(tests: Iterable[T], name_of: Callable[[T], str]) -> dict[tuple[str, int], T]:
-    """Returns the tests by their name's key, and their number among those of that name."""
+    """Returns the tests by a pair: the key of a test's name, and its number among the tests of that name."""
     seen: Counter[str] = Counter()
     found = {}
     for test in tests:

@@ -27,7 +27,7 @@ _CAUSE = re.compile(r"^(?:# \| )?(.*\berror: .*)", re.MULTILINE)
 
 
 def install(config: Any) -> None:
-    """Is called by the configuration of covey's empty suite."""
+    """Replaces lit's main loop. The configuration of covey's empty suite calls this."""
     config.name = "covey"
     lit.run.Run.execute = _serve
 

@@ -25,13 +25,7 @@ _REFUSED = {
     "trace": "--trace",
     "usepdb": "--pdb",
 }
-_ORDER_MARKS = {
-    "dependency",
-    "depends",
-    "incremental",
-    "order",
-    "run",
-}  # of plugins, and of a well-known recipe
+_ORDER_MARKS = {"dependency", "depends", "incremental", "order", "run"}  # of plugins, and of a well-known recipe
 _PARTIAL_REPORTS = {"xmlpath": "--junitxml", "cov_source": "--cov", "htmlpath": "--html"}
 
 
@@ -127,7 +121,7 @@ def pytest_runtestloop(session: Any) -> bool:
             del unrun[item]
             if has_missed_some and outcome["verdict"] == "skip" and " depends on " in outcome["reason"]:
                 return covey_guest.outcome("error", f"{outcome['reason']}, which has not run in this process")
-        if not following or following.parent is not item.parent:  # then fixtures that others used have ended too
+        if not following or following.parent is not item.parent:  # the teardown has ended shared fixtures too
             outcome["is_shared"] = any(report.failed and report.when == "teardown" for report in _reports)
         return outcome
 
