@@ -176,10 +176,10 @@ def test_a_servers_snapshot_has_the_links_of_the_clients_disk(project):
     link_all_to_all(project, 12)
     (project / "t/dangling").symlink_to("nowhere")
     root = os.fsencode(project.folder)
-    files, _ = ManifestBuilder({}).build(task_with("t"), [root])
+    files, _ = ManifestBuilder({}).build_for_device(task_with("t"), [root])
     assert sum(stat.S_ISREG(file.mode) for file in files) == 12
     snapshot = UploadedFileSystem(b"/state", files)
-    assert ManifestBuilder({}, snapshot).build(task_with("t"), [root])[0] == files
+    assert ManifestBuilder({}, snapshot).build_for_device(task_with("t"), [root])[0] == files
     on_disk = DigestCache(lambda: False, InputFileSystem()).digest(root + b"/t", {})
     assert DigestCache(lambda: False, snapshot).digest(root + b"/t", {}) == on_disk
     for pattern in (b"/t/**/*.c", b"/t/3/*/to4/a.c", b"/t/d*"):

@@ -16,7 +16,7 @@ class ClusterLost(RunError):
     """Raised when the workers can no longer be reached, as after the death of Dask's scheduler."""
 
     def __init__(self, message: str, stop_reason: str = "") -> None:
-        """`stop_reason` is given if the cause is no accident, but that the workers are of no use."""
+        """`stop_reason` is given if no worker could be used in the first place, and nothing was lost."""
         super().__init__(message)
         self.stop_reason = stop_reason
 
@@ -61,7 +61,7 @@ class Backend(Protocol):
 
 @runtime_checkable
 class JobQueue(Protocol):
-    """What a transport also is that asks a batch system for its workers."""
+    """The further methods of a transport that gets its workers by submitting jobs to a batch system."""
 
     def set_backlog(self, cpus: int) -> None:
         """Says for how many cores there is work that the present workers cannot start."""

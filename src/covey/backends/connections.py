@@ -58,7 +58,7 @@ class ClusterRunConfig(Struct, kw_only=True):
 
 
 class FolderTokens:
-    """Empty files with names that no copy can have, by which a worker tells whether it sees our own folders."""
+    """Empty files with random names, by which a worker tells whether it sees the coordinator's own folders."""
 
     def __init__(self, root: bytes, store: bytes, run_folder: bytes) -> None:
         self._root = root
@@ -104,7 +104,7 @@ class AgentConnection:
         self.clock_offset = 0.0
         self.deadline: float | None = None  # when it is to be given up, for `cause`
         self.cause = ""
-        self.transfers = FileTransfers(store, self.send, sources.get, self._on_download_end)
+        self.transfers = FileTransfers(store, send=self.send, source=sources.get, on_end=self._on_download_end)
         self._held: list[tuple[_ReplyWithFiles, set[str]]] = []  # each with the digests that it lacks
 
     def send(self, message: p.ToAgent) -> None:
@@ -152,7 +152,7 @@ class AgentConnection:
                 self._release(finished)
 
     def _drop_files(self, reply: _ReplyWithFiles, verdict: Verdict, reason: str) -> None:
-        """Emits a held reply without its files, and so a result with another verdict."""
+        """Emits a held reply without its files. A result then gets this verdict and reason in place of its own."""
         if isinstance(reply, AttemptFinished):
             attempt = reply.attempt
             attempt.verdict = verdict
@@ -274,12 +274,12 @@ class ConnectionManager:
             self._transport.connect(number, address)
         timeout = self._config.heartbeat_timeout
         for connection in list(self.connections.values()):
-            fate = "is lost" if connection.worker else "is left out"
+            prefix = "is lost" if connection.worker else "is left out"
             if connection.deadline and now >= connection.deadline:
-                self._drop(connection, f"{fate}: {connection.cause}")
+                self._drop(connection, f"{prefix}: {connection.cause}")
             elif now - connection.last_heard > timeout and not self._is_suspended:
                 advice = "" if connection.worker else "; is its port open?"
-                self._drop(connection, f"{fate}: nothing was heard of it for {duration(timeout)}{advice}")
+                self._drop(connection, f"{prefix}: nothing was heard of it for {duration(timeout)}{advice}")
         if self._tokens and all(connection.worker for connection in self.connections.values()):
             self._tokens.remove()
         transfers = [connection.transfers for connection in self.connections.values()]
@@ -333,7 +333,6 @@ class ConnectionManager:
         self.flush(connection)
 
     def _on_message(self, connection: AgentConnection, message: p.FromAgent) -> None:
-        config = self._config
         match message:
             case p.Ping():
                 connection.send(message)
@@ -348,14 +347,7 @@ class ConnectionManager:
             case p.Version() if message.version != self._version:
                 self._refuse(connection, f"it has covey {message.version}, and this is {self._version}")
             case p.Version():
-                tokens = self._tokens.place() if self._tokens else (p.FolderToken(), p.FolderToken())
-                configure = p.ConfigureWorker(config.defaults, config.wants_gpus, config.heartbeat_timeout, *tokens)
-                configure.store_path = config.store
-                configure.checkout = checkout_of(config.root, config.files)
-                configure.mirrored = config.mirrored
-                configure.linger = config.linger
-                configure.run_key = os.fsencode(os.uname().nodename) + b":" + config.run_folder
-                connection.send(configure)
+                self._configure_worker(connection)
             case p.WorkerReady():
                 self._on_worker_ready(connection, message)
             case p.CleanupResult():
@@ -367,6 +359,23 @@ class ConnectionManager:
                 self.pending.discard(connection.address)
             case _:
                 self.events.append(message)
+
+    def _configure_worker(self, connection: AgentConnection) -> None:
+        config = self._config
+        suite_token, store_token = self._tokens.place() if self._tokens else (p.FolderToken(), p.FolderToken())
+        message = p.ConfigureWorker(
+            defaults=config.defaults,
+            wants_gpus=config.wants_gpus,
+            heartbeat_timeout=config.heartbeat_timeout,
+            suite=suite_token,
+            store=store_token,
+            store_path=config.store,
+            checkout=checkout_of(config.root, config.files),
+            mirrored=config.mirrored,
+            linger=config.linger,
+            run_key=os.fsencode(os.uname().nodename) + b":" + config.run_folder,
+        )
+        connection.send(message)
 
     def _on_worker_ready(self, connection: AgentConnection, ready: p.WorkerReady) -> None:
         config = self._config
@@ -392,10 +401,15 @@ class ConnectionManager:
         offset = time.time() - ready.time
         if abs(offset) > _MAX_CLOCK_SKEW:
             connection.clock_offset = offset
-        shares_store = worker.shares_store = ready.sees_store and not config.ship
-        connection.send(
-            config.clean or p.OpenRun(worker.name, config.store, shares_store, config.users_folder, config.root)
+        worker.shares_store = ready.sees_store and not config.ship
+        open_run = p.OpenRun(
+            name=worker.name,
+            store=config.store,
+            shares_store=worker.shares_store,
+            users_folder=config.users_folder,
+            root=config.root,
         )
+        connection.send(config.clean or open_run)
         self.events.append(WorkerConnected(worker, ready.info))
         self.pending.discard(connection.address)
 

@@ -41,11 +41,11 @@ from covey.worker.host import host_name
 _OPEN, _DATA, _CLOSE, _RELEASE = range(4)
 _MIN_SLEEP = 0.001
 _MAX_SLEEP = 0.02
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class _Communicator:
-    """This rank's messages. No method blocks, since a blocking call of MPI's spins on a core."""
+    """Sends and receives this rank's messages. No method blocks, since a blocking call of MPI's spins on a core."""
 
     def __init__(self) -> None:
         require_extra("mpi", "mpi4py")
@@ -59,7 +59,7 @@ class _Communicator:
         self.size = self.world.Get_size()
         self._sending: list[Any] = []
         self._sleep = _MIN_SLEEP
-        if self.size == 1 and any(os.environ.get(name, "1") != "1" for name in _SIZES):
+        if self.size == 1 and any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES):
             raise InputError("each rank is alone: mpi4py uses another MPI than the launcher does; use that MPI's own")
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         places = self.world.allgather((host_name(), cores))
@@ -124,7 +124,8 @@ class MpiSpec(BackendSpec):
             raise SystemExit(0)
         atexit.unregister(leave_job)
         atexit.register(leave_job)
-        self.is_local = self.is_on_this_host = communicator.size == 1
+        self.is_local = communicator.size == 1
+        self.is_on_this_host = self.is_local
         self.launcher = [] if self.is_local else ["mpiexec", "-n", str(communicator.size)]
 
     @contextlib.contextmanager
@@ -235,11 +236,10 @@ class MpiTransport:
             self._flush()
             for kind, connection, data in self._communicator.receive():
                 connection -= self._first
-                events.append(
-                    DataReceived(connection, data)
-                    if kind == _DATA
-                    else ConnectionClosed(connection, data.decode() or AGENT_ENDED)
-                )
+                if kind == _DATA:
+                    events.append(DataReceived(connection, data))
+                else:
+                    events.append(ConnectionClosed(connection, data.decode() or AGENT_ENDED))
             if events or time.monotonic() >= deadline:
                 return events
             self._has_unsent.wait(self._communicator.next_sleep())

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,10 +11,10 @@ from covey.backends.backend import BackendEvent, WorkerLost
 from covey.backends.connections import ClusterRunConfig
 from covey.files.build_trees import build_folders, needs_original_paths
 from covey.files.inputs import THIS_HOST, checkout_of, named_files
-from covey.files.manifest import CannotShip, Extras, ManifestBuilder, relocation
+from covey.files.manifest import CannotShip, ExtraFiles, ManifestBuilder, relocation
 from covey.files.missing import MissingFileDetector
 from covey.files.tracked import GitFiles
-from covey.files.unsent import Missed, UnsentFiles
+from covey.files.unsent import MissedFiles, UnsentFiles
 from covey.model.attempt import WORKSPACE, FileEntry
 from covey.model.command import late_mark, map_words
 from covey.model.ids import root_id
@@ -36,16 +36,16 @@ class Tree(Struct):
 
 
 class Shipment(Struct):
-    """What one task gets."""
+    """The files that are sent for one task."""
 
     tree: Tree | None
     files: list[FileEntry]
     roots: list[bytes]  # the paths to translate
-    extras: Extras
+    extras: ExtraFiles
 
 
 class FileShipper:
-    """One run's shipping. It adds the path of each content that a worker may fetch to `sources`."""
+    """Chooses the files to ship for a run's tasks. It adds the path of each that may be fetched to `sources`."""
 
     def __init__(
         self, config: ClusterRunConfig, sources: dict[str, bytes], post: Callable[[BackendEvent], None]
@@ -64,10 +64,10 @@ class FileShipper:
         self._missing_files = MissingFileDetector(config.root, "worker", config.files.glob)
         self._unsent = UnsentFiles(config.files, config.root, self._checkout, self._git)
         self._checkouts: dict[tuple[int, bool], Tree] = {}  # by a worker's first slot, and whether built afresh
-        self._of_tests: dict[tuple[str, int], Shipment] = {}  # by their parent's id, and a worker's first slot
+        self._of_tests: dict[tuple[str, int, bool], Shipment] = {}  # by their parent's id, and as `_checkouts`
         self._shipped: dict[tuple[int, str], tuple[StartTask, Shipment, str]] = {}  # by slot and id, with the worker
         self._of_batch: dict[int, Shipment] = {}  # by slot, as is the next
-        self._missed_by_batch: dict[int, Missed] = {}
+        self._missed_by_batch: dict[int, MissedFiles] = {}
 
     def with_files(self, slot: int, start: StartTask, worker: Worker) -> StartTask:
         """Returns the order with the task's files, and with its paths moved into the workspace. Raises CannotShip."""
@@ -108,22 +108,20 @@ class FileShipper:
         elif isinstance(event, WorkerLost) and event.is_gone:
             self._shipped = {key: found for key, found in self._shipped.items() if found[2] != event.name}
 
-    def _of_task(self, task: Task, extras: Extras, worker: Worker, more: list[bytes] | None = None) -> Shipment:
-        more = more or []
+    def _of_task(self, task: Task, extras: ExtraFiles, worker: Worker, more: Sequence[bytes] = ()) -> Shipment:
         tree = None
         if self._git:
-            more += named_files(task, THIS_HOST, self._checkout + b"/") if not task.runner else []
+            if not task.runner:
+                more = [*more, *named_files(task, THIS_HOST, self._checkout + b"/")]
             tree = self._checkout_tree(self._git, worker, self._unsent.builds_afresh(task))
-        files, roots = self._manifests.build_with(task, self._config.root, extras, more)
+        files, roots = self._manifests.build_for_worker(task, self._config.root, extras, more)
         return Shipment(tree, files, roots, extras)
 
-    def _of_runner(self, start: StartTask, extras: Extras, worker: Worker) -> Shipment:
+    def _of_runner(self, start: StartTask, extras: ExtraFiles, worker: Worker) -> Shipment:
         """Returns the files of a listing or a test, all in one tree."""
         task = start.task
         assert task.runner
-        key = root_id(task.id), worker.first_slot if self._git else 0
-        if self._unsent.builds_afresh(task):
-            key = key[0], -1 - key[1]
+        key = root_id(task.id), worker.first_slot if self._git else 0, self._unsent.builds_afresh(task)
         known = self._of_tests.get(key)
         if not (known and task.test and known.extras == extras):
             if self._git and task.runner.ships_suite:
@@ -136,7 +134,7 @@ class FileShipper:
         return known
 
     def _checkout_tree(self, git: GitFiles, worker: Worker, is_afresh: bool) -> Tree:
-        """Returns the tracked files as they were when this worker first got them, and so could fetch them all."""
+        """Returns the tree of tracked files. It is made once for each worker, which then fetches all of it."""
         key = worker.first_slot, is_afresh
         if key not in self._checkouts:
             others = [path for path in git.others if not (is_afresh and git.ignored_part(path))]
@@ -154,7 +152,7 @@ class FileShipper:
         if not os.path.exists(path):
             with open(path, "wb") as file:
                 file.write(data)
-        return Tree(files, FileEntry(b"the list of its files", 0, len(data), digest))
+        return Tree(files, FileEntry(b"the list of its files", mode=0, size=len(data), digest=digest))
 
     def _send_missed_files(self, finished: AttemptFinished, start: StartTask) -> None:
         """Has an observed task start again with what it has missed, or makes that an error."""

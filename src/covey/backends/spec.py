@@ -33,12 +33,14 @@ class BackendOptions(Struct):
     batch_option: Sequence[str] = ()
 
 
-_WHO_TAKES = {"linger": "ssh:HOSTS", "max_workers": "slurm", "batch_option": "slurm"}
+_BACKEND_OF_OPTION = {"linger": "ssh:HOSTS", "max_workers": "slurm", "batch_option": "slurm"}
 
 
 def backend_spec(on: object, options: BackendOptions | None = None) -> BackendSpec:
     """Checks a value of --on. On a rank of an MPI job other than the first, it serves and then raises SystemExit."""
-    kind = "" if not isinstance(on, str) else "ssh" if on.startswith("ssh:") else on
+    kind = on if isinstance(on, str) else ""
+    if kind.startswith("ssh:"):
+        kind = "ssh"
     module, _, name = BACKENDS.get(kind, _ANY_OTHER_VALUE).partition(":")
     spec: BackendSpec = getattr(import_module(module), name)(on, options or BackendOptions())
     return spec
@@ -61,7 +63,7 @@ class BackendSpec:
     def __init__(self, on: object, options: BackendOptions) -> None:
         self.on = on
         self.options = options
-        for name, backend in _WHO_TAKES.items():
+        for name, backend in _BACKEND_OF_OPTION.items():
             if getattr(options, name) and name not in self.takes:
                 raise InputError(f"--{name.replace('_', '-')} is for --on {backend}; leave it out")
 

@@ -122,7 +122,7 @@ def wake_agent(process: subprocess.Popen[bytes]) -> None:
 
 
 def is_rank_variable(name: str) -> bool:
-    """Says whether mpiexec or srun tells a rank by this variable. A task that inherits one hangs in MPI_Init."""
+    """Says whether mpiexec or srun sets this variable for its ranks. A task that inherits one hangs in MPI_Init."""
     return bool(_RANK_VARIABLE.fullmatch(name))
 
 

@@ -26,7 +26,7 @@ from covey.system.processes import end_marked
 from covey.system.signals import catch_stop_signals
 
 _POLL_INTERVAL = 0.05
-_MIN_HOLD_SECONDS = 1.0  # before it tells its owner that another process waits
+_MIN_HOLD_SECONDS = 1.0  # how long it holds a device before it tells its owner that another process waits
 _OWNER_GRACE = 5.0
 
 
@@ -87,7 +87,7 @@ class DeviceDaemon:
         return bool(self._lock and self._lock.is_revoked(self._mark))
 
     def _lease(self) -> bool:
-        """Holds the first device that comes free. Returns False if that has failed, so that another is tried."""
+        """Holds the first device that comes free. Returns False if the device has failed, so another is tried."""
         device, lock = self._wait_for_lock()
         self._lock = lock
         info = LockInfo(holder=self._config.holder, since=time.time(), state="booting", mark=self._mark)
@@ -145,12 +145,14 @@ class DeviceDaemon:
         is_contended = False
         ready = DaemonStatus(DeviceState.READY, name, lifecycle.values if lifecycle else {})
         booting = DaemonStatus(DeviceState.BOOTING, name)
-        handler = RequestHandler(self._config.slot_config, self._mark, lifecycle, lambda: self._send(booting))
+        handler = RequestHandler(
+            self._config.slot_config, self._mark, lifecycle, on_unhealthy=lambda: self._send(booting)
+        )
         self._send(ready)
         try:
             while not self._is_released():
                 readable, _, _ = select.select([self._listener.fileno(), self._channel.fd], [], [], _POLL_INTERVAL)
-                for warning in handler.services.late_deaths():
+                for warning in handler.services.warnings_on_late_exits():
                     self._send(DaemonStatus(DeviceState.READY, warning=warning))
                 if self._listener.fileno() in readable:
                     handler.accept(self._listener.accept()[0])

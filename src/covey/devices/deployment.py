@@ -47,7 +47,7 @@ def check_own_files(paths: list[bytes], folders: dict[str, bytes], config: SlotC
 
 
 class DeviceDeployer:
-    """The deployment of commands to one area of a device, in which one runs at a time."""
+    """Deploys commands to one area of a device, one at a time, and brings their files back."""
 
     def __init__(self, lifecycle: DeviceLifecycle, area: str, manifests: ManifestBuilder, config: SlotConfig) -> None:
         self._config = config
@@ -85,9 +85,8 @@ class DeviceDeployer:
         """Ends what is left of the last command, and brings its files back."""
         shell = self._lifecycle.shell
         if shell and not has_ended:
-            shell.wait_until_gone(
-                self._area, self._grace
-            )  # if this fails it stays busy, so no task starts beside what is left
+            # If this fails, the area stays busy, so that no task starts beside what is left.
+            shell.wait_until_gone(self._area, self._grace)
         self.is_busy = False
         if not shell:
             processes.end_marked(self._mark, 0 if has_ended else self._grace)  # it may be no child of the slot's
@@ -110,7 +109,7 @@ class DeviceDeployer:
             task, inputs=[] if WORKSPACE in folders else task.inputs, judging=replace(task.judging, expect=[])
         )
         try:
-            listed, roots = self._manifests.build(task, [folders.get(WORKSPACE, root), *empty], inputs)
+            listed, roots = self._manifests.build_for_device(task, [folders.get(WORKSPACE, root), *empty], inputs)
         except CannotShip as error:
             raise RunError(str(error)) from None
         moved = [file.path for file in listed if not stat.S_ISDIR(file.mode)] + ([results] if results else [])
@@ -146,7 +145,6 @@ def _plain_words(script: Script, device: str) -> list[bytes]:
         if (whole := _SUBSTITUTION.fullmatch(word)) and script.holes[int(whole[1])].quoting is Quoting.BARE:
             argv += script.holes[int(whole[1])].words
         else:
-            argv.append(
-                to_bytes(_SUBSTITUTION.sub(lambda hole: to_text(b" ".join(script.holes[int(hole[1])].words)), word))
-            )
+            filled = _SUBSTITUTION.sub(lambda hole: to_text(b" ".join(script.holes[int(hole[1])].words)), word)
+            argv.append(to_bytes(filled))
     return argv

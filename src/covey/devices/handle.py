@@ -55,7 +55,7 @@ class DeviceDaemonHandle:
             self.channel.connection.shutdown(socket.SHUT_WR)
 
     def was_killed(self) -> bool:
-        """Waits for its end, and says whether that was violent. Where SIGCHLD is ignored, its folder shows that."""
+        """Waits for its end, and says whether it died. If SIGCHLD is ignored, only a leftover folder shows that."""
         return bool(self._process.wait()) or os.path.exists(daemon_folder(self.mark))
 
     def close(self) -> None:

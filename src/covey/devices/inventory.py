@@ -35,15 +35,15 @@ def find_declared(declared: Iterable[Device]) -> tuple[list[Device], list[Device
     missing = []
     for device in declared:
         try:
-            for identity, each in _identified(_expanded(device)).items():
+            for identity, each in _by_identity(_expanded(device)).items():
                 found.setdefault((each.key, identity), replace(each, identity=identity))
         except CoveyError as error:
             missing.append(DeviceStatus(device.name, device.key, device.kind, "missing", note=str(error)))
     return list(found.values()), missing
 
 
-def _identified(members: list[Device]) -> dict[str, Device]:
-    """Returns those of one declaration by identity. Raises RunError if its `count` only repeats one device."""
+def _by_identity(members: list[Device]) -> dict[str, Device]:
+    """Returns one declaration's devices by identity. Raises RunError if its `count` only repeats one device."""
     identified: dict[str, Device] = {}
     for member in members:
         identity = driver_of(member.kind)(member.name, member.settings).identity()
@@ -59,17 +59,19 @@ def _expanded(device: Device) -> list[Device]:
     if (count := device.settings.get("count", 1)) > 1 and members == {device.name: {}}:
         members = {f"{device.name}-{index}": {} for index in range(count)}
     return [
-        replace(device, name=name, settings={**_numbered(device.settings, name, index), **added, "index": index})
+        replace(
+            device, name=name, settings={**_fill_placeholders(device.settings, name, index), **added, "index": index}
+        )
         for index, (name, added) in enumerate(itertools.islice(members.items(), device.settings.get("count")))
     ]
 
 
-def _numbered(value: Any, name: str, index: int) -> Any:
+def _fill_placeholders(value: Any, name: str, index: int) -> Any:
     """Fills {device.index} and {device.name} into a setting."""
     if isinstance(value, dict):
-        return {key: _numbered(item, name, index) for key, item in value.items()}
+        return {key: _fill_placeholders(item, name, index) for key, item in value.items()}
     if isinstance(value, list):
-        return [_numbered(item, name, index) for item in value]
+        return [_fill_placeholders(item, name, index) for item in value]
     if isinstance(value, str):
         return value.replace("\0device.index\0", str(index)).replace("\0device.name\0", name)
     return value

@@ -55,7 +55,7 @@ class LocalLeaseProvider(DeviceDaemonHandle):
     """A daemon on this host, as a LeaseProvider."""
 
     def __init__(self, declared: list[Device], key: str, purpose: str) -> None:
-        super().__init__(_candidates(declared, key), None, purpose)
+        super().__init__(_candidates(declared, key), config=None, purpose=purpose)
         self.marks = [self.mark, f"{self.mark}_user"]
         self._key = key
         self._received: deque[p.DaemonStatus] = deque()
@@ -76,22 +76,22 @@ class LocalLeaseProvider(DeviceDaemonHandle):
 
 @contextlib.contextmanager
 def holding(
-    lender: LeaseProvider,
+    provider: LeaseProvider,
     key: str,
     timeout: float | None,
     on_waiting: Callable[[str], object],
     on_lost: Callable[[], object],
 ) -> Iterator[Lease]:
     """Waits for a device, and holds it during the block. If it is lost, calls `on_lost` and raises RunError."""
-    status = _wait_for_device(lender, key, timeout, on_waiting)
+    status = _wait_for_device(provider, key, timeout, on_waiting)
     fields = {name.removeprefix(DEVICE_PREFIX): to_text(value) for name, value in status.values.items()}
-    env = {f"COVEY_DEVICE_{name.upper()}": value for name, value in fields.items()} | dict.fromkeys(lender.marks, "1")
+    env = {f"COVEY_DEVICE_{name.upper()}": value for name, value in fields.items()} | dict.fromkeys(provider.marks, "1")
     is_over = threading.Event()
     is_lost = threading.Event()
     lock = threading.Lock()
 
     def watch() -> None:
-        lender.wait_until_lost()
+        provider.wait_until_lost()
         with lock:
             if not is_over.is_set():
                 is_lost.set()
@@ -101,7 +101,7 @@ def holding(
     watcher.start()
     try:
         try:
-            yield Lease(status.device, fields, env, lender.address)
+            yield Lease(status.device, fields, env, provider.address)
         finally:
             with lock:
                 is_over.set()
@@ -109,10 +109,10 @@ def holding(
         if not is_lost.is_set():
             raise
     finally:
-        lender.release()
+        provider.release()
         watcher.join()
     # After a daemon's death, the next holder may have ended the block's programs before that was heard of.
-    if is_lost.is_set() or (isinstance(lender, LocalLeaseProvider) and lender.was_killed()):
+    if is_lost.is_set() or (isinstance(provider, LocalLeaseProvider) and provider.was_killed()):
         raise RunError(f"the lease of {status.device} was revoked, or lost")
 
 
@@ -137,14 +137,14 @@ def revoke_leases(declared: list[Device], key: str) -> list[DeviceStatus]:
 
 @contextlib.contextmanager
 def running_service(service: Service, lease: Lease | None) -> Iterator[Mapping[str, str]]:
-    """Runs a service whose name means nothing to the user, and yields the named groups of its `ready`."""
+    """Runs a service during the block, and yields the named groups of its `ready`. Errors leave its name out."""
     if lease and not lease._daemon_address:
         raise InputError("a service cannot start on a device that a server lends; have a task list it in `services`")
     with contextlib.ExitStack() as stack:
         if lease:
             address = lease._daemon_address
         else:
-            daemon = stack.enter_context(contextlib.closing(DeviceDaemonHandle([], None, "")))
+            daemon = stack.enter_context(contextlib.closing(DeviceDaemonHandle(devices=[], config=None, purpose="")))
             daemon.channel.receive()  # it listens once it has reported
             address = daemon.address
         client = stack.enter_context(contextlib.closing(p.DaemonClient(address)))
@@ -179,11 +179,11 @@ def _candidates(declared: list[Device], key: str) -> list[Device]:
 
 
 def _wait_for_device(
-    lender: LeaseProvider, key: str, timeout: float | None, on_waiting: Callable[[str], object]
+    provider: LeaseProvider, key: str, timeout: float | None, on_waiting: Callable[[str], object]
 ) -> p.DaemonStatus:
     """Returns the status of the ready device. The timeout counts only while another holder has it."""
     is_queued = False
-    while status := lender.next_status(timeout if is_queued else None):
+    while status := provider.next_status(timeout if is_queued else None):
         if status.state is DeviceState.READY:
             return status
         if status.state is DeviceState.FAILED:

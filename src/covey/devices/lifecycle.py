@@ -19,7 +19,7 @@ from covey.system.host import command_argv, device_undo_logs
 from covey.system.processes import new_mark
 
 GRACE = 2.0
-_HEALTH_WITHIN = 30.0
+_HEALTH_TIMEOUT = 30.0
 
 
 def _warn(text: str) -> None:
@@ -35,7 +35,8 @@ class DeviceLifecycle:
         self.device = device
         self.lock = lock
         self.mark = mark
-        self.driver = driver = driver_of(device.kind)(device.name, device.settings, daemon_folder(mark), mark)
+        driver = driver_of(device.kind)(device.name, device.settings, daemon_folder(mark), mark)
+        self.driver = driver
         self.shell = DeviceShell(driver, mark) if isinstance(driver, ShellDriver) else None
         self._boot_timeout: float = device.settings.get("boot_timeout", driver.BOOT_TIMEOUT)
         self.undo_log = lock.read_undo_log() or UndoLog(device)
@@ -72,7 +73,7 @@ class DeviceLifecycle:
         """Says what is wrong with the device. It is empty if nothing is."""
         try:
             self.driver.health()
-            self._run_hook("health", min(_HEALTH_WITHIN, self._boot_timeout))
+            self._run_hook("health", min(_HEALTH_TIMEOUT, self._boot_timeout))
         except RunError as error:
             return str(error)
         return ""
@@ -117,6 +118,7 @@ class DeviceLifecycle:
             remove_tree(os.fsencode(daemon_folder(mark)))
 
     def _undo(self) -> None:
+        """Removes the apps and the folder that the undo log lists. Raises RunError."""
         while self.undo_log.apps:
             self.driver.uninstall(self.undo_log.apps.pop())
         if self.undo_log.folder and self.shell:
@@ -130,7 +132,7 @@ class DeviceLifecycle:
 
     def _shutdown(self) -> None:
         self.driver.shutdown()
-        self._run_hook("shutdown", 120)
+        self._run_hook("shutdown", timeout=120)
 
     def _wait_until_healthy(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

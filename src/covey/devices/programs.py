@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 from covey.model.command import SHELL
@@ -17,6 +17,10 @@ from covey.model.text import duration, escape_surrogates, to_text
 from covey.system.host import native, task_environment
 from covey.system.limits import start_failure_cause
 from covey.system.processes import end_marked, send_signal
+
+TRANSFER_TIMEOUT = 3600
+"""The seconds that copying files to or from a device may take."""
+_MAX_OUTPUT_BYTES = 16 << 20
 
 _thread_state = threading.local()
 
@@ -53,7 +57,6 @@ def run_program(
     argv: Sequence[str | bytes],
     timeout: float,
     *,
-    env: Mapping[bytes, bytes] | None = None,
     stdin: IO[bytes] | None = None,
     stdout: IO[bytes] | None = None,
     cwd: bytes | None = None,
@@ -67,13 +70,12 @@ def run_program(
                 raise RunError(f"cannot start {name}: No such file or directory")
             argv = [SHELL, b"-c", b'"$@"; echo $? >"$0"', status_file.name, *argv]
         try:
-            environment = {**task_environment(), **(env or {})}
             process = subprocess.Popen(
                 argv,
                 stdin=stdin or subprocess.DEVNULL,
                 stdout=stdout or output,
                 stderr=errors,
-                env=environment,
+                env=task_environment(),
                 cwd=cwd,
                 start_new_session=True,
             )
@@ -90,14 +92,17 @@ def run_program(
             if process.poll() is None:
                 send_signal([-process.pid], signal.SIGKILL)
                 process.wait()
-        printed, errors_text = (
-            escape_surrogates(to_text(os.pread(file.fileno(), 16 << 20, 0))) for file in (output, errors)
-        )
+        printed = _text_of(output)
+        errors_text = _text_of(errors)
         status = int(status_file.read() or 128 + signal.SIGKILL) if status_file else process.returncode
     if status:
         words = " ".join((errors_text.strip() or printed.strip()).splitlines()[-3:])[-500:]
         raise RunError(f"{name} ended with exit status {status}" + (words and f": {words}"))
     return printed
+
+
+def _text_of(file: IO[bytes]) -> str:
+    return escape_surrogates(to_text(os.pread(file.fileno(), _MAX_OUTPUT_BYTES, 0)))
 
 
 def _status_file() -> contextlib.AbstractContextManager[IO[bytes] | None]:

@@ -26,7 +26,7 @@ _DECODER: msgpack.Decoder[p.DaemonRequest] = msgpack.Decoder(p.DaemonRequest)
 
 
 class RequestHandler:
-    """The requests' side of a daemon. It calls `on_unhealthy` when the device fails its health check."""
+    """Answers a daemon's requests. It calls `on_unhealthy` when the device fails its health check."""
 
     def __init__(
         self, config: SlotConfig, mark: str, lifecycle: DeviceLifecycle | None, on_unhealthy: Callable[[], object]
@@ -37,7 +37,7 @@ class RequestHandler:
         manifests = ManifestBuilder(lifecycle.shell.sources if lifecycle and lifecycle.shell else {})
         self.services = ServiceManager(config, mark, lifecycle, manifests)
         self._deployer = DeviceDeployer(lifecycle, "task", manifests, config) if lifecycle else None
-        self.device_lock = threading.Lock() if lifecycle else contextlib.nullcontext()  # for all that is done to it
+        self.device_lock = threading.Lock() if lifecycle else contextlib.nullcontext()  # held while the device is used
         self.unavailable = ""  # why the device is not to be used just now
         self.health_problem = ""  # what its health check said, if that is why
         self.is_closing = False
@@ -71,7 +71,7 @@ class RequestHandler:
             return p.RequestFailed(self.unavailable, blames_device=True)
         try:
             try:
-                return self._carry_out(request, used)
+                return self._execute(request, used)
             except p.DaemonError as error:
                 failure = error.reply
             except (RunError, OSError) as error:
@@ -80,7 +80,7 @@ class RequestHandler:
         except programs.WaitAborted:
             return p.RequestFailed("its device was taken away", blames_device=True)
 
-    def _carry_out(self, request: p.DaemonRequest, used: list[ServiceProcess]) -> p.DaemonReply:
+    def _execute(self, request: p.DaemonRequest, used: list[ServiceProcess]) -> p.DaemonReply:
         if isinstance(request, p.StartService):
             used.append(self.services.start(request))
             return p.PlaceholderValues(used[-1].values)

@@ -37,12 +37,14 @@ from covey.system.sandbox import Sandbox, system_alone
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]|\r+$")
 _MAX_LINE_BYTES = 8192
 _LINES_KEPT = 100
+_MAX_FAILURES = 2
+_LATE_EXIT_SECONDS = 10.0
 _QUIET_SECONDS = 0.3
 """After so long without output, a line without its end counts, as a prompt does."""
 
 
 class ServiceProcess:
-    """A running service, whose output a thread reads. That is a terminal, or the service would buffer it."""
+    """A running service. A thread reads its output through a terminal, since the service would buffer a pipe."""
 
     def __init__(
         self, service: Service, argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, sandbox: Sandbox | None
@@ -81,11 +83,8 @@ class ServiceProcess:
             )
         except OSError as error:
             os.close(ours)
-            raise RunError(
-                escape_surrogates(
-                    f"cannot start {os.fsdecode(error.filename or argv[0])}: {start_failure_cause(error)}"
-                )
-            ) from None
+            program = os.fsdecode(error.filename or argv[0])
+            raise RunError(escape_surrogates(f"cannot start {program}: {start_failure_cause(error)}")) from None
         finally:
             for fd in (theirs, *passed):
                 os.close(fd)
@@ -171,17 +170,13 @@ def _plain(line: bytes) -> str:
     return to_text(_COLOUR.sub(b"", line))
 
 
-_MAX_FAILURES = 2
-_SUSPICIOUS_SECONDS = 10.0
-
-
 class _ServiceEntry(Struct):
     """The state of one service, by which it is reused, restarted or given up."""
 
     lock: threading.Lock
     stack: contextlib.ExitStack
     process: ServiceProcess | None = None
-    made_from: object = None
+    made_from: object = None  # its declaration and its placeholders' values; it is restarted if they change
     failures: int = 0
     failure: RequestFailed | None = None
 
@@ -204,7 +199,7 @@ class ServiceManager:
         service = request.service
         entry = self._entries.setdefault(service.name, _ServiceEntry(threading.Lock(), contextlib.ExitStack()))
         made_from = service, [request.values.get(name) for name in service.command.late]
-        with _holding(entry.lock):
+        with _abortable_lock(entry.lock):
             if entry.process and (entry.process.problem() or entry.made_from != made_from):
                 self._stop(entry)
             if entry.failure and entry.failures >= _MAX_FAILURES:
@@ -228,13 +223,13 @@ class ServiceManager:
                 if not entry.process:
                     self._stop(entry)
 
-    def late_deaths(self) -> Iterator[str]:
+    def warnings_on_late_exits(self) -> Iterator[str]:
         """Yields a warning for each service that has ended just after a task's failure was taken for a known one."""
         for process in [entry.process for entry in list(self._entries.values()) if entry.process]:
             if excused := process.excused:
                 task, when = excused
                 problem = process.problem()
-                if problem or time.monotonic() - when > _SUSPICIOUS_SECONDS:
+                if problem or time.monotonic() - when > _LATE_EXIT_SECONDS:
                     process.excused = None
                 if problem:
                     yield f"the service {process.service.name} {problem} just after {task}, and may have failed it"
@@ -329,7 +324,7 @@ def _uninstall(lifecycle: DeviceLifecycle, id: str) -> None:
 
 
 @contextlib.contextmanager
-def _holding(lock: threading.Lock) -> Iterator[None]:
+def _abortable_lock(lock: threading.Lock) -> Iterator[None]:
     """Holds a lock, the wait for which can be aborted."""
     while not lock.acquire(timeout=0.05):
         sleep(0)

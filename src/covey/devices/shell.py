@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from covey.devices.driver import ShellDriver
+from covey.devices.programs import TRANSFER_TIMEOUT
 from covey.model.attempt import FileEntry
 from covey.model.command import Command
 from covey.model.errors import RunError
@@ -21,11 +22,13 @@ from covey.model.text import to_text
 
 SHARED = b"\0shared"
 """The link of the entry that stands for {shared}."""
-_LONGEST_INLINE = 3500
-_TRANSFER_TIMEOUT = 3600
+_MAX_INLINE_SCRIPT = 3500
 
-# $1 is a variable's name, and $2 a process group. Each process is hit once. Without /proc, the group alone is found.
-_SIGNAL = """
+# Shell functions for ending a command's processes. Without /proc, only those in the process group are found.
+#   marked MARK               prints the processes that have this variable
+#   hit MARK GROUP SIGNAL     sends the signal once to each process that has the variable or is in the group
+#   settle MARK GROUP TICKS   waits up to so many tenths of a second for them to end, and then kills them
+_KILL_FUNCTIONS = """
 marked() { for f in $(grep -ls "$1" /proc/[0-9]*/environ); do f=${f%/*}; echo ${f##*/}; done; }
 group_of() { read -r x </proc/$1/stat && x=${x##*) } && x=${x#* * } && echo ${x%% *}; }
 hit() { l=$(marked $1); p=; for i in $l; do [ "$(group_of $i 2>/dev/null)" = "${2:-x}" ] || p="$p $i"; done
@@ -113,8 +116,8 @@ class DeviceShell:
         )
         merge = "exec 2>&1\n" if command.merged else ""
         enter = f'[ $? = 0 ] && cd {_quoted(command.cwd)} || {{ echo "{self._token} setup" >&2; exit; }}'
-        script = f"{merge}{_SIGNAL}(set -e\n{setup})\n{enter}{run}"
-        if len(script) > _LONGEST_INLINE:
+        script = f"{merge}{_KILL_FUNCTIONS}(set -e\n{setup})\n{enter}{run}"
+        if len(script) > _MAX_INLINE_SCRIPT:
             with tempfile.NamedTemporaryFile(dir=self._driver.folder) as file:
                 file.write(os.fsencode(script))
                 file.flush()
@@ -133,7 +136,9 @@ class DeviceShell:
     def wait_until_gone(self, name: str, grace: float) -> None:
         """Returns once the area's processes are gone, whose stdin has been closed."""
         mark, own = self._latest(name)
-        self._run(f'{_SIGNAL}settle {mark} "$(cat {_quoted(own)}.pid 2>/dev/null)" {round(grace * 10)}', 30 + grace)
+        self._run(
+            f'{_KILL_FUNCTIONS}settle {mark} "$(cat {_quoted(own)}.pid 2>/dev/null)" {round(grace * 10)}', 30 + grace
+        )
 
     def fetch(self, name: str, paths: list[bytes]) -> None:
         """Copies back those of the host's paths that exist in the area."""
@@ -142,7 +147,7 @@ class DeviceShell:
         names = " ".join(_quoted(b"." + path) for path in paths)
         present = f'set --; for f in {names}; do [ ! -e "$f" ] || set -- "$@" "$f"; done'
         pack = f'[ $# = 0 ] || {{ tar -cf {_quoted(archive)} "$@"; echo some; }}'
-        if self._run(f"cd {_quoted(area)}; {present}; {pack}", _TRANSFER_TIMEOUT):
+        if self._run(f"cd {_quoted(area)}; {present}; {pack}", TRANSFER_TIMEOUT):
             with tempfile.NamedTemporaryFile() as file:
                 self._driver.pull(archive, file.name)
                 try:
@@ -155,7 +160,8 @@ class DeviceShell:
         mark = f"COVEY_MARK_{base.rpartition('-')[2]}_on_"
         folder = _quoted(base)
         self._run(
-            f'{_SIGNAL}hit {mark} "" KILL; chmod -R u+rwx {folder} 2>/dev/null || :; rm -rf {folder}', _TRANSFER_TIMEOUT
+            f'{_KILL_FUNCTIONS}hit {mark} "" KILL; chmod -R u+rwx {folder} 2>/dev/null || :; rm -rf {folder}',
+            TRANSFER_TIMEOUT,
         )
 
     def _push(self, files: list[FileEntry]) -> None:
@@ -172,7 +178,7 @@ class DeviceShell:
             self._run(f"mkdir -p -m 700 {_quoted(self.base)}; mkdir -p {folder}")
             self._driver.push(file.name, f"{self.base}/files/new.tar")
         # Without -o, the tar of Android 9 tries to give the files to their owner in the archive, and fails.
-        self._run(f"cd {folder}; tar -xof new.tar; rm new.tar", _TRANSFER_TIMEOUT)
+        self._run(f"cd {folder}; tar -xof new.tar; rm new.tar", TRANSFER_TIMEOUT)
         self._pushed |= new
 
     def _run(self, script: str, timeout: float = 60) -> str:

@@ -18,7 +18,6 @@ _MILLISECOND_NS = 1_000_000
 _STAND_IN_MARK_NS = 577_000  # how the time of a stand-in ends; other shipped files have whole milliseconds
 _COARSE_STAND_IN_TIME_NS = 400_000_002 * 10**9  # its time on a filesystem that drops that mark
 _CHUNK = 1 << 20
-_DIGEST = "[0-9a-f]{64}"
 
 
 class DamagedStore(RunError):
@@ -39,6 +38,10 @@ def verify_content(data: bytes, digest: str, place: str) -> bytes:
     if hashlib.sha256(data).hexdigest() != digest:
         raise damaged_content(place, digest, "does not match its hash")
     return data
+
+
+def is_digest(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", text))
 
 
 def blob_path(store: bytes, digest: str) -> bytes:
@@ -63,7 +66,8 @@ def store_folder(folder: bytes, store: bytes, notes: list[str]) -> list[FileEntr
                 kept.append(FileEntry(path, mode, link=os.readlink(source)))
             elif stat.S_ISREG(mode):
                 _make_readable(source, os.R_OK)
-                kept.append(FileEntry(path, mode, *_store_file(source, store)))
+                size, digest = _store_file(source, store)
+                kept.append(FileEntry(path, mode, size, digest))
             else:
                 notes.append(escape_surrogates(f"did not keep {{out}}/{to_text(path)}, which is no plain file"))
     return kept
@@ -130,8 +134,8 @@ def has_blob(store: bytes, digest: str, size: int) -> bool:
 
 
 def remove_blob(store: bytes, digest: str) -> None:
-    """Removes a blob that nothing else can have, such as a packed checkpoint."""
-    if re.fullmatch(_DIGEST, digest):
+    """Removes a blob. Use it only for one that has a single user, such as a packed checkpoint."""
+    if is_digest(digest):
         with contextlib.suppress(OSError):
             os.unlink(blob_path(store, digest))
 
@@ -176,7 +180,7 @@ def copy_blob(store: bytes, digest: str, path: bytes) -> None:
 
 
 def _open(store: bytes, digest: str) -> IO[bytes]:
-    if not re.fullmatch(_DIGEST, digest):
+    if not is_digest(digest):
         raise damaged_content(to_text(store), ascii(digest), "has a name that is no hash")
     try:
         return open(blob_path(store, digest), "rb")
@@ -207,7 +211,9 @@ def restore_entry(file: FileEntry, path: bytes, store: bytes) -> None:
         try:
             copy_blob(store, file.digest, path)
         except DamagedStore:
-            _discard_if_damaged(store, file.digest)
+            if is_digest(file.digest):
+                with contextlib.suppress(OSError):
+                    remove_if_damaged(store, file.digest)
             raise
         os.chmod(path, stat.S_IMODE(file.mode) & 0o777)
         _set_time(path, file)
@@ -235,15 +241,16 @@ def is_stand_in(status: os.stat_result) -> bool:
     return is_marked and stat.S_ISREG(status.st_mode)
 
 
-def _discard_if_damaged(store: bytes, digest: str) -> None:
-    """Removes a damaged blob, so that a worker fetches it anew and does not trust its size."""
+def remove_if_damaged(store: bytes, digest: str) -> bool:
+    """Removes a blob that does not match its hash, so that it is fetched anew. Says whether it did. Raises OSError."""
     import hashlib
 
-    if not re.fullmatch(_DIGEST, digest):
-        return
-    with contextlib.suppress(OSError), open(blob_path(store, digest), "rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-            os.unlink(blob_path(store, digest))
+    path = blob_path(store, digest)
+    with open(path, "rb") as file:
+        is_damaged = hashlib.file_digest(file, "sha256").hexdigest() != digest
+    if is_damaged:
+        os.unlink(path)
+    return is_damaged
 
 
 def list_blobs(store: str) -> dict[str, str]:

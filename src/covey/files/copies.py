@@ -17,7 +17,10 @@ from covey.protocol.slot import SlotConfig, StartTask
 from covey.system.fs import make_folder, remove_tree
 from covey.system.walk import walk
 
+_MAX_IDLE_FOLDERS = 4
+
 _Stamp = tuple[int, ...]
+_Fingerprint = list[tuple[bytes, int, int, int]]
 
 
 def read_tree(store: bytes, digest: str) -> list[FileEntry]:
@@ -46,7 +49,8 @@ class ShippedFiles:
         """Lays out a task's files, and returns the folder. Each of their folders comes before what is in it."""
         self._load_tree(tree, with_stand_ins)
         own = {file.path: file for file in files if self._tree.get(file.path) != file}
-        is_untouched, self.is_untouched = self.is_untouched, False
+        is_untouched = self.is_untouched
+        self.is_untouched = False
         try:
             wanted = self._keep_common(own) if is_untouched else self._keep_only(self._tree | own)
         except OSError:
@@ -70,7 +74,7 @@ class ShippedFiles:
             self.is_untouched = False
 
     def _keep_common(self, own: dict[bytes, FileEntry]) -> dict[bytes, FileEntry]:
-        """Does as `_keep_only` for an untouched folder, without a look at the tree's files."""
+        """Does what `_keep_only` does, for an untouched folder, in which the tree's files need no check."""
         gone = [path for path, file in self._own.items() if own.get(path) != file]
         for path in reversed([*gone, *(path for path in own if path not in self._own)]):
             if self._copies.pop(path, None):
@@ -78,9 +82,7 @@ class ShippedFiles:
         return {path: self._tree[path] for path in gone if path in self._tree} | own
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._folder:
-                remove_tree(self._folder)
+        _discard(self._folder)
 
     def _keep_only(self, wanted: dict[bytes, FileEntry]) -> dict[bytes, FileEntry]:
         """Removes all but the wanted files that are as they were made, and returns those that may have to be made."""
@@ -108,11 +110,6 @@ def _stamp(status: os.stat_result) -> _Stamp:
     return status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-_MAX_IDLE_FOLDERS = 4
-
-_Fingerprint = list[tuple[bytes, int, int, int]]
-
-
 class NeededFolders:
     """The folders behind {needs.NAME}. One is used again only if the last task left it as it was."""
 
@@ -127,10 +124,10 @@ class NeededFolders:
             key += b"+"  # two needs with the same files still get a folder each
         folder, fingerprint = self._folders.pop(key, (b"", []))
         if not fingerprint or _fingerprint(folder) != fingerprint:
-            self._discard(folder)
+            _discard(folder)
             idle = [other for other, (path, _) in self._folders.items() if path not in in_use]
             for other in idle[: max(0, len(idle) + 1 - _MAX_IDLE_FOLDERS)]:
-                self._discard(self._folders.pop(other)[0])
+                _discard(self._folders.pop(other)[0])
             folder = self._copy(files)
             fingerprint = _fingerprint(folder)
         self._folders[key] = folder, fingerprint
@@ -138,7 +135,7 @@ class NeededFolders:
 
     def close(self) -> None:
         for folder, _ in self._folders.values():
-            self._discard(folder)
+            _discard(folder)
 
     def _copy(self, files: list[FileEntry]) -> bytes:
         folder = make_folder(self._config.scratch_prefix, "needs")
@@ -146,14 +143,16 @@ class NeededFolders:
             for file in files:
                 restore_entry(file, folder + b"/" + file.path, self._config.store)
         except (OSError, DamagedStore):
-            self._discard(folder)
+            _discard(folder)
             raise
         return folder
 
-    def _discard(self, folder: bytes) -> None:
+
+def _discard(folder: bytes) -> None:
+    """Removes a folder as far as it can. An empty path stands for none."""
+    if folder:
         with contextlib.suppress(OSError):
-            if folder:
-                remove_tree(folder)
+            remove_tree(folder)
 
 
 def _fingerprint(folder: bytes) -> _Fingerprint:

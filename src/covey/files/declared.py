@@ -24,15 +24,15 @@ _MAX_QUICK_FILES = 200
 
 
 class FileMemo:
-    """What has been found out about many files at once, and is kept until a task may have changed them.
+    """A cache of what was found out about many files at once. It is cleared when a task may have changed them.
 
-    It is forgotten before a task with needs, if a needed task has run. Tasks that are in no order can rely on nothing
-    of each other's, so after those it is forgotten only as often as looking again takes a twentieth of the time.
+    It is always cleared before a task with needs, if a needed task has run. Unordered tasks cannot rely on each
+    other's files, so after those it is cleared only so often that refilling it takes a twentieth of the time.
     """
 
     def __init__(self) -> None:
         self.found: dict[Hashable, Any] = {}
-        self.seconds = 0.0  # that finding it has taken
+        self.seconds = 0.0  # how long filling it has taken
         self.generation = 0
         self.has_needed_task_run = False
         self.is_after_last_attempt = True  # whether all of it was found after the latest attempt had ended
@@ -60,7 +60,7 @@ class FileMemo:
 
 
 class QuickDigests(DigestCache):
-    """Digests that cost a run without the cache little: of a large file, or of very many, by size and time alone."""
+    """Cheap digests for a run without the cache. Large files, and all after the first few, go by size and time."""
 
     files_left = _MAX_QUICK_FILES
 
@@ -87,7 +87,7 @@ class Declared(Struct):
 
 
 class DeclaredFiles:
-    """The maker of `Declared`s. It adds the set of each glob's matches to `read_sets`, if it is given."""
+    """Computes the digests of tasks' declared files. It adds each glob's matches to `read_sets`, if given."""
 
     def __init__(self, digests: DigestCache, checkout: bytes, memo: FileMemo, read_sets: Contents | None) -> None:
         self._digests = digests

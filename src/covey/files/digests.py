@@ -34,7 +34,7 @@ def stamp_of(status: os.stat_result) -> FileStamp:
 
 
 def seconds_until_settled(status: os.stat_result) -> float:
-    """Returns for how long a write could still leave a file's times as they are, since those move in ticks."""
+    """Returns for how long a write could still leave a file's times unchanged, since they advance in ticks."""
     changed = status.st_ctime_ns
     tick = _TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS
     return max(0, min(tick, changed + tick - time.time_ns())) / 1e9
@@ -49,9 +49,9 @@ class DigestLog:
         self._offset = -1
         self._unwritten: list[bytes] = []
 
-    def get(self, key: bytes, looks_again: bool) -> bytes | None:
-        """Returns a digest. With `looks_again`, it also finds one that another process has just added."""
-        if self._offset < 0 or (looks_again and key not in self._records):
+    def get(self, key: bytes, reload_on_miss: bool) -> bytes | None:
+        """Returns a digest. With `reload_on_miss`, it also finds one that another process has just added."""
+        if self._offset < 0 or (reload_on_miss and key not in self._records):
             self._load()
         record = self._records.get(key)
         if record and zlib.crc32(record[:-4]).to_bytes(4) == record[-4:]:
@@ -115,7 +115,7 @@ class DigestCache:
             raise Uncacheable(f"cannot read {describe_error(error) if error.filename else to_text(path)}") from None
 
     def digest_with(self, path: bytes, status: os.stat_result) -> bytes:
-        """Returns the digest of what is no folder, and has this status."""
+        """Returns the digest of a path that is not a folder, given its status."""
         if stat.S_ISREG(status.st_mode):
             return (b"x" if status.st_mode & stat.S_IXUSR else b"-") + self.file_digest(path, status)
         if path == os.devnull.encode():
@@ -132,7 +132,7 @@ class DigestCache:
     def known_digest(self, path: bytes, status: os.stat_result) -> bytes | None:
         if self.files is not THIS_HOST:
             return self.files.known_digest(path)
-        return self.log.get(_key(path, status), looks_again=status.st_size > _LARGE_FILE)
+        return self.log.get(_key(path, status), reload_on_miss=status.st_size > _LARGE_FILE)
 
     def read_digest(self, path: bytes, status: os.stat_result) -> bytes:
         is_settled = not seconds_until_settled(status)
@@ -160,7 +160,7 @@ class DigestCache:
         """Says whether a file has a text in it. The answer is remembered as a digest is."""
         status = os.stat(path)
         key = _key(path + b"\0" + text, status)
-        if known := self.log.get(key, looks_again=False):
+        if known := self.log.get(key, reload_on_miss=False):
             return any(known)
         is_settled = not seconds_until_settled(status)
         with open(path, "rb") as file:

@@ -40,7 +40,7 @@ def host_identity(environment: dict[bytes, bytes], checkout: bytes) -> HostIdent
         name: hashlib.sha256(value.replace(checkout, b"\0").replace(real, b"\0")).digest()
         for name, value in sorted(environment.items())
     }
-    # The C library is among what a task is seen to read.
+    # The C library's version is left out, since an observed task is seen to read the library itself.
     platform = f"{sys.platform} {os.uname().machine} {'root' if os.geteuid() == 0 else 'user'}"
     variables |= {b"(ulimit %s)" % flag: b"%d" % resource.getrlimit(limit)[0] for flag, limit in _LIMITS.items()}
     return HostIdentity(platform.encode(), variables, why_unavailable())
@@ -74,7 +74,7 @@ def for_remote_host(dependencies: HostDependencies, root: bytes, digests: Digest
 
 
 class HostParts:
-    """The maker of this host's parts for what a task has declared."""
+    """Computes the parts of a task's cache key that depend on this host."""
 
     def __init__(self, environment: dict[bytes, bytes], digests: DigestCache) -> None:
         self._environment = environment
@@ -101,12 +101,9 @@ class HostParts:
         if b"\0" in name or (b"\0" in dependencies.cwd and b"/" in name and not name.startswith(b"/")):
             return b"late"  # it is in a folder of covey's, such as a needed {out}
         environment = self._environment if dependencies.path is None else {b"PATH": dependencies.path}
+        cwd = dependencies.cwd
         try:
-            path = (
-                os.path.join(dependencies.cwd, name)
-                if b"/" in name
-                else find_program(name, environment, dependencies.cwd)
-            )
+            path = os.path.join(cwd, name) if b"/" in name else find_program(name, environment, cwd)
         except (OSError, ValueError):
             path = b""
         digest = self._digests.digest(path, stamps)

@@ -28,7 +28,7 @@ class CannotShip(Exception):
     """Raised when a task's files cannot be sent to a worker or a device."""
 
 
-class Extras(Struct):
+class ExtraFiles(Struct):
     """The paths that a task gets besides its declared ones: whole, or as a stand-in without content."""
 
     whole: set[bytes] = set()
@@ -68,7 +68,7 @@ class Manifest:
 
 
 class ManifestBuilder:
-    """The maker of manifests. It adds the path of each content that it lists to `sources`, by digest."""
+    """Builds manifests. It adds the path of each file whose content it lists to `sources`, by digest."""
 
     def __init__(self, sources: dict[str, bytes], disk: InputFileSystem = THIS_HOST, store: bytes = b"") -> None:
         """With a `store`, the files' digests are remembered there."""
@@ -76,7 +76,9 @@ class ManifestBuilder:
         self._disk = disk
         self._digests = DigestCache(lambda: False, disk, store)
 
-    def build(self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()) -> tuple[list[FileEntry], list[bytes]]:
+    def build_for_device(
+        self, task: Task, roots: list[bytes], more: Sequence[bytes] = ()
+    ) -> tuple[list[FileEntry], list[bytes]]:
         """Returns a device's files with `more`, and the paths to translate. `roots` begins with the suite's folder."""
         manifest = Manifest()
         paths = self.add(task, roots, more, manifest)
@@ -84,7 +86,7 @@ class ManifestBuilder:
         return files, [*roots, *{path for path in paths if not is_within(path, roots[0])}]
 
     def build_checkout(self, tracked: Iterable[bytes], others: Iterable[bytes]) -> list[FileEntry]:
-        """Returns these files of this host's with links as they are, and stand-ins for the `others`."""
+        """Returns entries for the `tracked` files, with links kept as links, and stand-ins for the `others`."""
         files: dict[bytes, FileEntry] = {}
         for paths, is_tracked in ((tracked, True), (others, False)):
             for path in sorted(paths):
@@ -93,7 +95,7 @@ class ManifestBuilder:
                 except (FileNotFoundError, NotADirectoryError):  # it has been deleted
                     continue
                 except OSError as error:
-                    raise CannotShip(escape_surrogates(f"cannot ship {to_text(path)}: {error.strerror}")) from None
+                    raise _cannot_ship(path, error) from None
         self._digests.log.flush()
         return list(files.values())
 
@@ -109,10 +111,10 @@ class ManifestBuilder:
         elif stat.S_ISREG(status.st_mode):
             files[path] = plain_file_entry(path, status)
 
-    def build_with(
-        self, task: Task, root: bytes, extras: Extras, more: Sequence[bytes] = ()
+    def build_for_worker(
+        self, task: Task, root: bytes, extras: ExtraFiles, more: Sequence[bytes] = ()
     ) -> tuple[list[FileEntry], list[bytes]]:
-        """Does as `build` for a worker, with the files that the task has missed before."""
+        """Returns a worker's files for a task, with `extras` and `more`, and the paths to translate."""
         manifest = Manifest()
         paths = self.add(task, [root], more, manifest)
         declared = {file.path for file in manifest.with_links()} if extras.whole or extras.names else set()
@@ -129,16 +131,15 @@ class ManifestBuilder:
             elif stat.S_ISREG(mode):
                 manifest.files[path] = plain_file_entry(path, self._disk.stat(path))
             else:
-                manifest.files[path] = FileEntry(
-                    path, stat.S_IFREG | stat.S_IMODE(mode), size=1
-                )  # an empty one is whole
+                # A stand-in needs a size, since an empty one would pass for the whole file.
+                manifest.files[path] = FileEntry(path, stat.S_IFREG | stat.S_IMODE(mode), size=1)
         return manifest.with_links(), [root, *{path for path in paths if not is_within(path, root)}]
 
     def _add_readable(self, path: bytes, manifest: Manifest) -> bool:
         try:
             return self._add_file(path, manifest.files)
         except OSError as error:
-            raise CannotShip(escape_surrogates(f"cannot ship {to_text(path)}: {error.strerror}")) from None
+            raise _cannot_ship(path, error) from None
 
     def add(self, task: Task, roots: list[bytes], more: Sequence[bytes], manifest: Manifest) -> list[bytes]:
         """Adds its files and `more` to the manifest, and returns the paths that named them."""
@@ -186,7 +187,7 @@ class ManifestBuilder:
                     self._add_file(folder.path + entry.name, manifest.files)
 
     def _add_file(self, path: bytes, files: dict[bytes, FileEntry]) -> bool:
-        """Returns False if it is neither a plain file nor a link that leads nowhere."""
+        """Adds a plain file or a dangling link. Returns False, and adds nothing, for anything else."""
         check_not_stopped()
         _check_count(files)
         place = place_of(path)
@@ -202,12 +203,17 @@ class ManifestBuilder:
         return True
 
 
+def _cannot_ship(path: bytes, error: OSError) -> CannotShip:
+    return CannotShip(escape_surrogates(f"cannot ship {to_text(path)}: {error.strerror}"))
+
+
 def _check_count(files: dict[bytes, FileEntry]) -> None:
     if len(files) > MAX_FILES:
         raise CannotShip(f"it has more than {MAX_FILES:,} files to ship; narrow its `inputs`")
 
 
 def place_of(path: bytes) -> bytes:
+    """Returns the normalised absolute path under which a file is shipped."""
     return b"/" + os.path.normpath(path).lstrip(b"/")
 
 

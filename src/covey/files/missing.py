@@ -33,7 +33,7 @@ def _may_name_data(line: bytes) -> bool:
 
 
 class MissingFileDetector:
-    """A search of a task's command and output for files of the suite that its worker or device lacked."""
+    """Searches a task's command and output for files of the suite that its worker or device lacked."""
 
     def __init__(self, root: bytes, place: str, find: Callable[[bytes], list[bytes]] = glob.glob) -> None:
         """`place` is "worker" or "device", and `find` returns the suite's files that match a glob."""

@@ -37,8 +37,9 @@ def presence_state(path: bytes, status: os.stat_result | None, checkout: bytes) 
     mode = status.st_mode
     if stat.S_ISLNK(mode):
         return b"l" + os.readlink(path).replace(checkout + b"/", b"\0")
-    kind = b"f" if stat.S_ISREG(mode) else FOLDER if stat.S_ISDIR(mode) else b"o"
-    return kind + mode.to_bytes(2)
+    if stat.S_ISDIR(mode):
+        return FOLDER + mode.to_bytes(2)
+    return (b"f" if stat.S_ISREG(mode) else b"o") + mode.to_bytes(2)
 
 
 def content_state(path: bytes, status: os.stat_result, digests: DigestCache) -> bytes:
@@ -73,7 +74,7 @@ def as_shipped(folder: bytes, entries: Iterable[FolderEntry], digests: DigestCac
 
 
 class ReadChecker:
-    """A check of reads against files. With `is_shipped`, a task has read copies of the checkout's files."""
+    """Checks whether recorded reads still hold. With `is_shipped`, the task read copies of the checkout's files."""
 
     def __init__(self, digests: DigestCache, checkout: bytes, is_shipped: bool) -> None:
         self._digests = digests
@@ -91,14 +92,14 @@ class ReadChecker:
             if self._state(path, read, is_copy) != read.state:
                 changed.append(path)
             elif has_moved and not is_copy:
-                if self._names(path, read, read_set.checkout):  # as an rpath or a .pth file does, and so leads there
+                if self._mentions_checkout(path, read, read_set.checkout):  # as an rpath or a .pth file may
                     changed.append(b"the checkout that %s names" % read.path)
                 elif is_absolute:
                     changed += self._changes_beside(read, read_set.checkout)
         return changed[:MAX_CHANGES]
 
-    def _names(self, path: bytes, read: Read, old_checkout: bytes) -> bool:
-        """Says whether a file whose content counts has that path in it."""
+    def _mentions_checkout(self, path: bytes, read: Read, old_checkout: bytes) -> bool:
+        """Says whether the task read a file's content, and that contains the old checkout's path."""
         try:
             is_read = read.aspect is Aspect.CONTENT and read.state.startswith(b"f")
             return is_read and self._digests.contains(path, old_checkout)
@@ -106,7 +107,10 @@ class ReadChecker:
             return True
 
     def _changes_beside(self, read: Read, old_checkout: bytes) -> list[bytes]:
-        """Checks where a task in this checkout would look, if it came to that path by going up from the old one."""
+        """Checks a read outside a checkout that has moved, in case the task reached the path by going up from it.
+
+        It returns the path that the task would now reach that way, if that is in another state.
+        """
         common = os.path.commonpath([read.path, old_checkout])
         rest = os.path.relpath(read.path, common)
         is_file = read.state.startswith(b"f")

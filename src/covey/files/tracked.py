@@ -23,7 +23,7 @@ class GitFiles:
         return any(is_within(path, folder) for path in self.tracked)
 
     def is_withheld(self, path: bytes) -> bool:
-        """Says whether a file's content travels only if a task names it. The repository itself goes if it is missed."""
+        """Says whether a file's content is sent only if a task names it: it is untracked, and not within .git."""
         within = os.path.relpath(os.path.realpath(path), os.path.realpath(self.checkout))
         return os.path.join(self.checkout, within) not in self.tracked and b".git" not in path.split(b"/")
 

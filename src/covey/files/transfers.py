@@ -1,20 +1,18 @@
 """Copies blobs between a coordinator and an agent. The side that lacks a blob asks for it, a few chunks at a time."""
 
-import hashlib
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from covey.files.blobs import BlobWriter, blob_path, has_blob
+from covey.files.blobs import BlobWriter, has_blob, is_digest, remove_if_damaged
 from covey.model.attempt import FileEntry
 from covey.protocol.worker import FetchChunk, FileChunk
 
 CHUNK_BYTES = 1 << 19
 _MAX_TRIES = 3
-_MAX_READ_AGAIN = 64 << 20
+_MAX_VERIFIED_BYTES = 64 << 20
 _WINDOW_BYTES = 4 * CHUNK_BYTES
 _WINDOW_CHUNKS = 256
 
@@ -39,7 +37,7 @@ class FileTransfers:
         source: Callable[[str], bytes | None],
         on_end: Callable[[str, OSError | None], object],
     ) -> None:
-        """`source` gives the path of a blob that the other side may fetch. `on_end` hears of each download's end."""
+        """`source` gives the path of a blob that the other side may fetch. `on_end` is called as a download ends."""
         self._store = store
         self._send = send
         self._source = source
@@ -50,14 +48,16 @@ class FileTransfers:
         self._verified: set[str] = set()
         self._request_numbers = itertools.count()
         self._in_flight = 0
-        self.moved = self.due_here = self.due_there = 0
+        self.moved = 0  # the bytes sent and received so far
+        self.due_here = 0  # the bytes that this side has yet to request
+        self.due_there = 0  # and those that the other side has, as it last said
 
     def fetch(self, files: Iterable[FileEntry]) -> set[str]:
         """Starts to fetch these files, and returns the digests that are not here yet."""
         missing = set()
         for file in files:
             digest = file.digest
-            if not re.fullmatch("[0-9a-f]{64}", digest):
+            if not is_digest(digest):
                 continue
             if digest not in self._downloads:
                 if self._has_blob(digest, file.size):
@@ -71,12 +71,9 @@ class FileTransfers:
         """Says whether a blob is here. A large one is not read, which could outlast the heartbeat timeout."""
         if not has_blob(self._store, digest, size):
             return False
-        if digest not in self._verified and size <= _MAX_READ_AGAIN:
-            path = blob_path(self._store, digest)
-            with open(path, "rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                    os.unlink(path)
-                    return False
+        if digest not in self._verified and size <= _MAX_VERIFIED_BYTES:
+            if remove_if_damaged(self._store, digest):
+                return False
             self._verified.add(digest)
         return True
 

@@ -1,4 +1,4 @@
-"""Works out from what a shipped task looked for in vain which further files it needs."""
+"""Works out which further files a shipped task needs, from the paths that it looked for and did not find."""
 
 import itertools
 import os
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from covey.files.inputs import NEVER_INPUTS, THIS_HOST, InputFileSystem, is_in_store, is_within
-from covey.files.manifest import Extras
+from covey.files.manifest import ExtraFiles
 from covey.files.states import counted_entries
 from covey.files.tracked import GitFiles
 from covey.model.ids import root_id, task_name
@@ -25,10 +25,10 @@ _MAX_GUESSED_BYTES = 1 << 20
 _SHARED_AFTER_TASKS = 2
 
 
-class Missed(Struct):
-    """What one attempt has lacked: `names` for messages, and why it cannot be sent, if so."""
+class MissedFiles(Struct):
+    """The files that one attempt lacked. `names` is for messages, and `problem` says why they cannot be sent."""
 
-    paths: Extras
+    paths: ExtraFiles
     names: list[str] = []
     problem: str = ""
     note: str = ""
@@ -49,26 +49,26 @@ class UnsentFiles:
         self._disk = disk
         self._root = root
         self._checkout = checkout
-        self._own: dict[str, Extras] = defaultdict(Extras)  # by id; a runner's tests have their parent's
-        self._shared: dict[str, Extras] = defaultdict(Extras)  # by the task's name
+        self._own: dict[str, ExtraFiles] = defaultdict(ExtraFiles)  # by id; a runner's tests have their parent's
+        self._shared: dict[str, ExtraFiles] = defaultdict(ExtraFiles)  # by the task's name
         self._tasks_missing = Counter[tuple[str, bytes, bool]]()
         self._rounds = Counter[str]()
 
-    def extras_of(self, task: Task, is_observed: bool) -> Extras:
+    def extras_of(self, task: Task, is_observed: bool) -> ExtraFiles:
         """Returns a task's further files. One that is not observed gets no stand-ins, whose use nobody would see."""
-        own = self._own.get(_owner(task)) or Extras()
-        shared = self._shared.get(task_name(task.id)) or Extras()
+        own = self._own.get(_owner(task)) or ExtraFiles()
+        shared = self._shared.get(task_name(task.id)) or ExtraFiles()
         whole = own.whole | shared.whole
         names = own.names | shared.names
-        return Extras(whole, names) if is_observed else Extras(whole | set(filter(self._has_content, names)))
+        return ExtraFiles(whole, names) if is_observed else ExtraFiles(whole | set(filter(self._has_content, names)))
 
     def builds_afresh(self, task: Task) -> bool:
         """Says whether a task is to see no file that git ignores, in the hope that it makes those that it reads."""
         return task_name(task.id) in self._to_build
 
-    def find(self, task: Task, observed: Observed) -> Missed | None:
-        """Returns what the coordinator has of that for which a task has looked in vain."""
-        missed = Missed(Extras())
+    def find(self, task: Task, observed: Observed) -> MissedFiles | None:
+        """Returns the files that a task looked for and lacked, and that the coordinator has."""
+        missed = MissedFiles(ExtraFiles())
         git = self._git
         rebuilt = {git.ignored_part(folder) for folder in observed.written_folders} - {b""} if git else set()
         for read in observed.in_vain:
@@ -96,30 +96,33 @@ class UnsentFiles:
                 self._add_lookup(read, mode, missed)
         return missed if missed.names or missed.problem or missed.note else None
 
-    def add(self, task: Task, missed: Missed) -> str:
-        """Has the task get what it has missed from now on, or says why that would be of no use."""
+    def add(self, task: Task, missed: MissedFiles) -> str:
+        """Adds the missed files to what the task gets. Returns why another start would not help, or an empty text."""
         self._rounds[task.id] += 1
-        if missed.problem or self._rounds[task.id] > _MAX_ROUNDS:
-            return (
-                missed.problem or f"it still missed {missed.names[0]} after {_MAX_ROUNDS} starts; name it in `inputs`"
-            )
+        if missed.problem:
+            return missed.problem
+        if self._rounds[task.id] > _MAX_ROUNDS:
+            return f"it still missed {missed.names[0]} after {_MAX_ROUNDS} starts; name it in `inputs`"
         if missed.ignored:
             self._to_build.setdefault(task_name(task.id), set()).update(missed.ignored)
             return ""
         own = self._own[_owner(task)]
         shared = self._shared[task_name(task.id)]
         if self._rounds[task.id] > _GUESS_AFTER_ROUNDS:  # as for a chain of imports
-            missed.paths.whole |= set(itertools.islice(self._alike(missed.paths.whole), _MAX_GUESSED))
-        for is_whole, paths in ((True, missed.paths.whole), (False, missed.paths.names)):
-            for path in paths - (own.whole if is_whole else own.names):
-                (own.whole if is_whole else own.names).add(path)
+            missed.paths.whole |= set(itertools.islice(self._similar_files(missed.paths.whole), _MAX_GUESSED))
+        for is_whole, paths, own_paths, shared_paths in (
+            (True, missed.paths.whole, own.whole, shared.whole),
+            (False, missed.paths.names, own.names, shared.names),
+        ):
+            for path in paths - own_paths:
+                own_paths.add(path)
                 key = task_name(task.id), path, is_whole
                 self._tasks_missing[key] += 1
                 if self._tasks_missing[key] == _SHARED_AFTER_TASKS:
-                    (shared.whole if is_whole else shared.names).add(path)
+                    shared_paths.add(path)
         return ""
 
-    def _add_listing(self, task: Task, read: LookupInVain, missed: Missed) -> None:
+    def _add_listing(self, task: Task, read: LookupInVain, missed: MissedFiles) -> None:
         if not (is_within(read.path, self._checkout) or self._may_send(read.path)) or not self._is_folder(read.path):
             return
         entries = counted_entries(self._disk.entries(read.path), [*read.own_names, *NEVER_INPUTS])
@@ -130,7 +133,7 @@ class UnsentFiles:
             missed.paths.names.update(lacking)
             missed.names.append(f"what is in {self._label(read.path)}")
 
-    def _add_lookup(self, read: LookupInVain, mode: int, missed: Missed) -> None:
+    def _add_lookup(self, read: LookupInVain, mode: int, missed: MissedFiles) -> None:
         path = read.path
         if is_within(self._checkout, path):
             return
@@ -153,7 +156,7 @@ class UnsentFiles:
         return bool(self._disk.source(path)) and not (self._git and self._git.is_withheld(path))
 
     def _may_send(self, path: bytes) -> bool:
-        """Says whether a worker gets a path for the asking: one in the checkout or, without git, one beside that."""
+        """Says whether a missed path may be sent: one in the checkout or, without git, one beside the checkout."""
         if is_within(path, self._checkout):
             return True
         above = os.path.dirname(self._checkout)
@@ -168,12 +171,14 @@ class UnsentFiles:
             folder.entries = counted_entries(folder.entries, NEVER_INPUTS)
             yield from (folder.path + entry.name for entry in folder.entries)
 
-    def _alike(self, paths: set[bytes]) -> Iterator[bytes]:
+    def _similar_files(self, paths: set[bytes]) -> Iterator[bytes]:
         """Yields the small files with the same ending in and below the folders of these, but no hidden one."""
         for folder, ending in {(os.path.dirname(path), os.path.splitext(path)[1]) for path in paths}:
             for path in itertools.islice(self._below(folder), 10 * _MAX_GUESSED) if ending else ():
-                is_alike = path.endswith(ending) and b"/." not in path[len(folder) :] and self._disk.is_plain_file(path)
-                if is_alike and self._has_content(path) and self._disk.stat(path).st_size <= _MAX_GUESSED_BYTES:
+                is_similar = (
+                    path.endswith(ending) and b"/." not in path[len(folder) :] and self._disk.is_plain_file(path)
+                )
+                if is_similar and self._has_content(path) and self._disk.stat(path).st_size <= _MAX_GUESSED_BYTES:
                     yield path
 
     def _label(self, path: bytes) -> str:

@@ -29,12 +29,12 @@ Arguments = tuple[int, ...]
 
 
 class CallDecoder:
-    """The way from a system call's arguments to the trackers of paths and sockets."""
+    """Decodes each system call's arguments, and passes them to the trackers of paths and sockets."""
 
     def __init__(
         self, paths: PathTracker, own_folders: tuple[bytes, ...], on_disturbed: Callable[[int, str], object]
     ) -> None:
-        """`on_disturbed` gets a process that is about to do what would go otherwise unobserved, and what that is."""
+        """Calls `on_disturbed(pid, cause)` if a process is about to do something that observing would alter."""
         self._own_folders = own_folders  # which may be in one of the system's
         self._on_disturbed = on_disturbed
         self._deferred: set[tuple[bytes, int, int]] = set()  # each lookup's path, code and flags
@@ -62,10 +62,12 @@ class CallDecoder:
         pid = call[1]
         try:
             if lookup := _LOOKUPS.get(call[2]):  # by far the commonest, and most of them need no more than this
+                path_index, flags_index, flags_mask = lookup
                 fd = self._memory.fds.get(pid)
-                start = os.pread(fd, SHORT_PATH, call[lookup[0]] & ADDRESS_MASK) if fd and call[lookup[0]] else b""
+                address = call[path_index]
+                start = os.pread(fd, SHORT_PATH, address & ADDRESS_MASK) if fd and address else b""
                 path, end, _ = start.partition(b"\0")
-                flags = call[lookup[1]] & lookup[2]
+                flags = call[flags_index] & flags_mask
                 if (
                     end
                     and path.startswith(_SYSTEM_FOLDERS)
@@ -76,13 +78,13 @@ class CallDecoder:
                     return
             self._note(pid, call[2], call[FIRST_ARGUMENT:])
         except PermissionError as error:
-            self.paths.refuse(f"covey may not look into {to_text(error.filename or b'one of its processes')}")
+            self.paths.mark_uncacheable(f"covey may not look into {to_text(error.filename or b'one of its processes')}")
         except (OSError, ValueError):  # a bad address or descriptor, with which the call fails too
             return
         except RecursionError:
-            self.paths.refuse("it named a path that covey cannot follow")
+            self.paths.mark_uncacheable("it named a path that covey cannot follow")
         except Uncacheable as error:
-            self.paths.refuse(str(error))
+            self.paths.mark_uncacheable(str(error))
 
     def _note(self, pid: int, code: int, arguments: Arguments) -> None:
         if code not in _LOOKUPS or (code in _OPENS and arguments[_OPENS[code]] & _WRITES):
@@ -90,19 +92,19 @@ class CallDecoder:
         if handler := _HANDLERS_BY_CODE.get(code):
             handler(self, pid, arguments)
         elif code >> 32 != code_of("openat") >> 32:
-            self.paths.refuse("it ran a 32-bit program")
+            self.paths.mark_uncacheable("it ran a 32-bit program")
         else:
-            self.paths.refuse(f"it made the system call {code & 0xFFFFFFFF}, which covey does not know")
+            self.paths.mark_uncacheable(f"it made the system call {code & 0xFFFFFFFF}, which covey does not know")
 
-    def begin_turn(self) -> None:
+    def begin_serving(self) -> None:
         self._deferred_since = time.time_ns()
 
-    def end_turn(self) -> None:
+    def end_serving(self) -> None:
         self._memory.close()
         try:
             self._note_deferred()
         except (OSError, RecursionError, Uncacheable) as error:
-            self.paths.refuse(f"covey cannot follow one of its paths: {error}")
+            self.paths.mark_uncacheable(f"covey cannot follow one of its paths: {error}")
 
     def _note_deferred(self) -> None:
         """Notes the lookups in the system's folders. Many at once take a third of the time of each by itself."""
@@ -116,7 +118,7 @@ class CallDecoder:
             else:
                 lookups.append((path, look, not (flags or code in _NEVER_FOLLOW)))
         self._deferred.clear()
-        self.paths.look_late(lookups, self._deferred_since)
+        self.paths.look_deferred(lookups, self._deferred_since)
 
     def _absolute(self, pid: int, folder: int, path: bytes) -> bytes:
         if path.startswith(b"/"):
@@ -128,26 +130,25 @@ class CallDecoder:
         return start + b"/" + path if path else start
 
     def path(self, pid: int, folder: int, address: int) -> bytes:
+        """Reads the path at an address in a process, and makes it absolute. `folder` is a descriptor, or _CWD."""
         return self._absolute(pid, folder, self._memory.string(pid, address))
 
     def look(self, pid: int, folder: int, address: int, look: Look, flags: int = 0) -> None:
-        self.paths.look(
-            pid, self._absolute(pid, folder, self._memory.string(pid, address)), look, not flags & _NOFOLLOW
-        )
+        self.paths.look(pid, self.path(pid, folder, address), look, follows=not flags & _NOFOLLOW)
 
     def open(self, pid: int, folder: int, address: int, flags: int) -> None:
-        path = self._absolute(pid, folder, self._memory.string(pid, address))
+        path = self.path(pid, folder, address)
         if flags & os.O_PATH:
-            self.paths.look(pid, path, Look.STATUS, not flags & os.O_NOFOLLOW)
+            self.paths.look(pid, path, Look.STATUS, follows=not flags & os.O_NOFOLLOW)
         elif flags & _WRITES:
             self.paths.open_to_write(pid, path, flags)
         else:
-            self.paths.look(pid, path, Look.CONTENT, not flags & os.O_NOFOLLOW)
+            self.paths.look(pid, path, Look.CONTENT, follows=not flags & os.O_NOFOLLOW)
 
     def open_how(self, pid: int, a: Arguments) -> None:
         how = self._memory.read(pid, a[2], 24)
         if int.from_bytes(how[16:], "little") & 0x10:  # RESOLVE_IN_ROOT
-            self.paths.refuse("it opened a file below another root")
+            self.paths.mark_uncacheable("it opened a file below another root")
         self.open(pid, a[0], a[1], int.from_bytes(how[:8], "little"))
 
     def list_folder(self, pid: int, a: Arguments) -> None:
@@ -167,7 +168,7 @@ class CallDecoder:
     def rename(self, pid: int, old: bytes, new: bytes, flags: int = 0) -> None:
         if flags & _RENAME_EXCHANGE:
             self.paths.rename(pid, new, old)
-        elif flags:  # it fails if there is something
+        elif flags:  # RENAME_NOREPLACE, which fails if the target exists
             self.paths.look(pid, new, Look.PRESENCE, follows=False)
         self.paths.rename(pid, old, new)
 
@@ -191,17 +192,17 @@ class CallDecoder:
 
     def shared_object(self, _pid: int, a: Arguments) -> None:
         if a[0] & 0xFFFFFFFF:  # not IPC_PRIVATE
-            self.paths.refuse("it used System V or POSIX IPC, which other programs may share")
+            self.paths.mark_uncacheable("it used System V or POSIX IPC, which other programs may share")
 
 
 Handler = Callable[[CallDecoder, int, Arguments], object]
 
 
-def _refusing(obstacle: str) -> Handler:
-    return lambda d, pid, a: d.paths.refuse(obstacle)
+def _uncacheable_because(obstacle: str) -> Handler:
+    return lambda d, pid, a: d.paths.mark_uncacheable(obstacle)
 
 
-_CHANGES_VIEW = _refusing("it changed its mounts or its root")
+_CHANGES_VIEW = _uncacheable_because("it changed its mounts or its root")
 HANDLERS: dict[str, Handler] = {  # the most frequent first, since a filter tries them in turn
     "openat": lambda d, pid, a: d.open(pid, a[0], a[1], a[2]),
     "newfstatat": lambda d, pid, a: d.look(pid, a[0], a[1], Look.STATUS, a[3]),
@@ -245,8 +246,8 @@ HANDLERS: dict[str, Handler] = {  # the most frequent first, since a filter trie
     "sendto": lambda d, pid, a: d.sockets.on_connect(pid, a[0], d.address(pid, a[4], a[5])),
     "sendmsg": lambda d, pid, a: d.send_messages(pid, a, 1),
     "sendmmsg": lambda d, pid, a: d.send_messages(pid, a, a[2] & 0xFFFFFFFF),
-    "io_uring_setup": _refusing("it used io_uring, whose reads cannot be seen"),
-    "open_by_handle_at": _refusing("it opened a file by its handle"),
+    "io_uring_setup": _uncacheable_because("it used io_uring, whose reads cannot be seen"),
+    "open_by_handle_at": _uncacheable_because("it opened a file by its handle"),
     **dict.fromkeys(["mount", "chroot", "pivot_root", "setns", "open_tree", "move_mount"], _CHANGES_VIEW),
     **dict.fromkeys(["shmget", "msgget", "semget", "mq_open"], CallDecoder.shared_object),
     "seccomp": CallDecoder.seccomp,

@@ -27,9 +27,9 @@ from covey.system.signals import IGNORED_BY_PYTHON
 if TYPE_CHECKING:
     from covey.system.sandbox import Sandbox
 
-_CALLS_PER_TURN = 1000  # after which the slot looks at its clock again
-_NOTABLE_SHARE = 0.05  # of a task's time
-_NOT_DUE_TO_A_CALL = (Verdict.PASS, Verdict.TIMEOUT, Verdict.CANCELLED)
+_MAX_CALLS_AT_ONCE = 1000  # after which the slot looks at its clock again
+_NOTABLE_SHARE = 0.05  # if serving calls took more of a task's time, a timeout may be due to that
+_NOT_DUE_TO_A_CALL = (Verdict.PASS, Verdict.TIMEOUT, Verdict.CANCELLED)  # an interrupted call causes none of these
 
 _sent_read_sets: set[str] = set()
 """The sets that this slot has sent to its coordinator."""
@@ -124,7 +124,7 @@ class Observer:
             listener.restart()
             self._own_poller.register(listener.fd, select.POLLIN)
             self._loop.watch(listener.fd, self._serve)
-        return launcher.spawn(program, argv, environment, streams, self._serve_turn)
+        return launcher.spawn(program, argv, environment, streams, self._serve_calls)
 
     def close(self) -> None:
         """Stops serving. Its processes must be gone, since their calls would wait for ever."""
@@ -156,21 +156,21 @@ class Observer:
         try:
             attempt.reads = self._reporter.report(order, observed)
         except (Uncacheable, OSError) as error:
-            self._paths.refuse(str(error))
+            self._paths.mark_uncacheable(str(error))
         observed.obstacle = escape_surrogates(self._paths.obstacle or self._decoder.sockets.obstacle or doubt)
         return observed
 
     def _serve(self) -> None:
         """Serves calls for as long as the slot has nothing else to do."""
         if self._own_poller.poll(0):  # the caller's poll may be old, and receiving would then wait
-            self._serve_turn(self._loop.poller)
+            self._serve_calls(self._loop.poller)
 
-    def _serve_turn(self, poller: "select.poll") -> None:
+    def _serve_calls(self, poller: "select.poll") -> None:
         assert self._listener
         started = time.thread_time()
-        self._decoder.begin_turn()
-        self._listener.serve(self._decoder.handler(), poller, _CALLS_PER_TURN)
-        self._decoder.end_turn()
+        self._decoder.begin_serving()
+        self._listener.serve(self._decoder.handler(), poller, _MAX_CALLS_AT_ONCE)
+        self._decoder.end_serving()
         self._serving_seconds += time.thread_time() - started
 
     def _on_disturbed(self, pid: int, cause: str) -> None:

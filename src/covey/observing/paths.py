@@ -29,10 +29,10 @@ _HARMLESS = re.compile(
     rb"|/proc/(?:cpuinfo|meminfo|stat|filesystems|mounts|cgroups|version|loadavg|uptime|vmstat|swaps|cmdline)"
     rb"|/sys/(?:devices(?:/system(?:/.*)?)?|fs(?:/(?:cgroup|selinux)(?:/.*)?)?|kernel(?:/mm(?:/.*)?)?)"
 )
-"""What the kernel tells of the machine and of the task itself. Like the clock, it is in no key."""
+"""The kernel's files about the machine and the task itself. Like the clock, they do not count for the cache."""
 _COMPILED = re.compile(rb"(.*)/__pycache__/([^/.]+)\.[^/]*\.pyc")
 _DECIDING_PROGRAMS = re.compile(rb"(?:a|ba|da|k|mk|z)?sh|busybox|(?:python|pypy|perl|ruby|node|tclsh|lua)[\d.]*")
-"""The programs that look at a file before they write it only if a script says so, unlike a linker or cp."""
+"""Shells and interpreters. If one checks a file before it writes it, a script may branch on that, unlike in cp."""
 _BUILD_TOOLS = re.compile(rb"(?:.*-)?(?:g?make|ninja|cmake|cargo|rustc|rm|ar|ranlib|ld(?:\.\w+)?)(?:-[\d.]+)?")
 """The programs that come to the same result with or without their earlier products."""
 
@@ -56,34 +56,34 @@ class Write(enum.IntEnum):
 
 
 class FileUse(Struct, gc=False):
-    """One path without links, as the task has found it, and what the task has done to it."""
+    """The record of one resolved path: the state in which the task found it, and what the task has done to it."""
 
     path: bytes
-    status: os.stat_result | None
-    presence: bytes
-    found_as: os.stat_result | None  # its very first status; the other is that at its first read
+    status: os.stat_result | None  # at its first read, or else `first_status`
+    presence: bytes  # its state without its content
+    first_status: os.stat_result | None  # when the task first named it
     content: bytes | None = None  # its state with its content, once that is known
     look: Look = Look.NONE
     write: Write = Write.NONE
-    is_plain_output: bool = False  # whether its writer looks at what it replaces without deciding by that
+    is_plain_output: bool = False  # whether its writer would have done the same whatever was there before
     is_decisive: bool = False  # whether a script has looked at it, or a program other than a build tool has read it
     entries: list[FolderEntry] | None = None  # of a listed folder
-    listed_at: int = 0
+    listed_at: int = 0  # the folder's ctime at that listing, or 0 if it was too recent to rely on
 
 
 class PathTracker:
-    """The files that the processes of one observer have used. Each method is called before the system call is made."""
+    """Records the files that one observer's processes use. It hears of each system call before that is made."""
 
     def __init__(self, digests: DigestCache, places: Places, is_for_cache: bool) -> None:
         self._digests = digests
         self._checkout = places.workspace + places.checkout
         self._is_private = places.is_private
         self._is_copy = places.is_copy
-        self._is_record = places.is_record
+        self._is_store_file = places.is_store_file
         self.is_for_cache = is_for_cache
         self.obstacle = ""
         self.uses: dict[bytes, FileUse] = {}
-        self.fresh: dict[bytes, FileUse] = {}  # those with a look that has not been reported
+        self.unreported: dict[bytes, FileUse] = {}  # those whose latest look is in no read set yet
         self.written: dict[bytes, FileUse] = {}
         self.unstable: set[bytes] = set()  # those that somebody else has changed, and that have not been reported
         self._folders: dict[bytes, bytes] = {b"": b""}  # the real path of each that was on the way to a file
@@ -93,17 +93,18 @@ class PathTracker:
         self.sandbox: Sandbox | None = None
 
     def on_host(self, path: bytes) -> bytes:
-        """Returns the path by which covey reaches a file that the current call means by one without links."""
+        """Translates a resolved path of the calling process into one by which covey reaches the same file."""
         process = b"/proc/%d" % self._pid
-        if not self._is_sandboxes(path) or path == b"/" or (path + b"/").startswith(process + b"/"):
+        if not self._is_sandbox_only(path) or path == b"/" or (path + b"/").startswith(process + b"/"):
             return path
         return process + b"/root" + path
 
-    def _is_sandboxes(self, path: bytes) -> bool:
-        """Says whether a path is not the host's. What is there then is the task's own, or the same in every run."""
+    def _is_sandbox_only(self, path: bytes) -> bool:
+        """Says whether a path exists only in the sandbox. Such a file is the task's own, or the same in each run."""
         return self.sandbox is not None and not self.sandbox.shows(path)
 
-    def refuse(self, obstacle: str) -> None:
+    def mark_uncacheable(self, obstacle: str) -> None:
+        """Keeps the result out of the cache. The first reason is the one that is reported."""
         self.obstacle = self.obstacle or obstacle
 
     def forget_lookups(self) -> None:
@@ -119,8 +120,8 @@ class PathTracker:
             self._seen.add(key)
         self._note_look(*self.resolve(pid, path, follows), look)
 
-    def look_late(self, lookups: list[tuple[bytes, Look, bool]], since: int) -> None:
-        """Notes lookups that were made since that time. The times of their files tell whether that is too late."""
+    def look_deferred(self, lookups: list[tuple[bytes, Look, bool]], since: int) -> None:
+        """Notes lookups that were made after the time `since`. A file that is newer than that counts as changed."""
         known = len(self.uses)
         for path, look, follows in lookups:
             self.look(0, path, look, follows)
@@ -130,18 +131,18 @@ class PathTracker:
             if not use.status:
                 folders.add(use.path.rpartition(b"/")[0])
             elif use.status.st_ctime_ns >= since and not stat.S_ISDIR(use.status.st_mode):
-                self.refuse_as_changed(use.path)
+                self.mark_changed(use.path)
         for folder in folders:  # from which what is absent may just have been removed
             while not (status := self.status_of(folder or b"/")):
                 folder = folder.rpartition(b"/")[0]
             if status.st_ctime_ns >= since:
-                self.refuse_as_changed(folder)
+                self.mark_changed(folder)
 
     def list_folder(self, path: bytes) -> None:
-        if self._is_sandboxes(path):
+        if self._is_sandbox_only(path):
             return
         if path in (b"/proc", b"/sys", b"/dev"):
-            self.refuse(f"it listed {to_text(path)}")
+            self.mark_uncacheable(f"it listed {to_text(path)}")
             return
         status = self.status_of(path)
         use = self._note_look(path, status, Look.PRESENCE)
@@ -151,11 +152,11 @@ class PathTracker:
         entries = LOCAL_FILES.entries(path)
         if use.entries is None:
             use.entries = entries
-            self.fresh[path] = use
+            self.unreported[path] = use
             return
         for name in {each.name for each in entries} ^ {each.name for each in use.entries}:
             if path + b"/" + name not in self.written and not IGNORED_PATH.search(path + b"/" + name):
-                self.refuse_as_changed(path)
+                self.mark_changed(path)
 
     def open_to_write(self, pid: int, path: bytes, flags: int) -> None:
         is_exclusive = flags & os.O_EXCL and flags & os.O_CREAT
@@ -213,7 +214,7 @@ class PathTracker:
         self, source: bytes, status: os.stat_result | None, target: bytes, replaced: os.stat_result | None
     ) -> None:
         self._note_look(source, status, Look.CONTENT)
-        if not status or self._is_sandboxes(source):
+        if not status or self._is_sandbox_only(source):
             return
         if stat.S_ISDIR(status.st_mode):
             self.list_folder(source)
@@ -256,18 +257,18 @@ class PathTracker:
         return use.content
 
     def check_unchanged(self, use: FileUse, status: os.stat_result | None) -> None:
-        """Refuses if somebody else has changed a file since the task first found it. `status` is its present one."""
+        """Marks a file as changed if it is not as the task first found it. `status` is its present one."""
         before = use.status
         if before and status and stat.S_ISREG(before.st_mode) and use.look >= Look.STATUS:
             has_changed = stamp_of(before) != stamp_of(status)
         else:
             has_changed = (before and before.st_mode) != (status and status.st_mode)
         if has_changed:
-            self.refuse_as_changed(use.path)
+            self.mark_changed(use.path)
 
-    def refuse_as_changed(self, path: bytes) -> None:
+    def mark_changed(self, path: bytes) -> None:
         self.unstable.add(path)
-        self.refuse(f"{self.label(path)} changed while it ran")
+        self.mark_uncacheable(f"{self.label(path)} changed while it ran")
 
     def label(self, path: bytes) -> str:
         return to_text(path.removeprefix(self._checkout + b"/"))
@@ -286,24 +287,24 @@ class PathTracker:
             if not use.write:
                 self.check_unchanged(use, status)
             return use
-        if self._is_private(path) or IGNORED_PATH.search(path) or self._is_sandboxes(path):
+        if self._is_private(path) or IGNORED_PATH.search(path) or self._is_sandbox_only(path):
             return None
         if path.startswith(_SYSTEM) and (path.startswith(b"/proc/") or _HARMLESS.fullmatch(path)):
             return None
         if len(self.uses) >= _MAX_PATHS:
-            self.refuse(f"it used more than {_MAX_PATHS:,} paths")
+            self.mark_uncacheable(f"it used more than {_MAX_PATHS:,} paths")
             return None
         presence = presence_state(path, status, self._checkout) if path not in self._unreadable else UNREADABLE
-        use = self.uses[path] = FileUse(path, status, presence, status)
+        use = self.uses[path] = FileUse(path, status, presence, first_status=status)
         return use
 
     def _note_look(self, path: bytes, status: os.stat_result | None, look: Look) -> FileUse | None:
-        if self._is_record(path) and (look is not Look.CONTENT or (status and stat.S_ISDIR(status.st_mode))):
-            return None  # a search of the checkout has only come by
+        if self._is_store_file(path) and (look is not Look.CONTENT or (status and stat.S_ISDIR(status.st_mode))):
+            return None  # a search of the checkout has only passed through the store
         use = self._use_of(path, status)
         if status and path.startswith(_SYSTEM) and not path.startswith(b"/dev/shm"):
             if look is Look.CONTENT and not _HARMLESS.fullmatch(path) and not stat.S_ISDIR(status.st_mode):
-                self.refuse(f"it used {to_text(path)}")
+                self.mark_uncacheable(f"it used {to_text(path)}")
             look = Look.PRESENCE
         if not use:
             if compiled := path.endswith(b".pyc") and _COMPILED.fullmatch(path):  # Python then reads no source
@@ -312,7 +313,7 @@ class PathTracker:
             return None
         if look > use.look and use.write is not Write.REPLACE:
             use.look = look
-            self.fresh[path] = use
+            self.unreported[path] = use
             if self._pid and not use.is_decisive and (look is not Look.CONTENT or self._is_copy(path)):
                 program = _program_of(self._pid)
                 is_read = look is Look.CONTENT and not _BUILD_TOOLS.fullmatch(program)
@@ -323,9 +324,9 @@ class PathTracker:
 
     def _on_first_read(self, use: FileUse, status: os.stat_result, look: Look) -> None:
         if use.write is Write.APPEND and use.status:
-            self.refuse(f"it read {self.label(use.path)}, and added to it")
+            self.mark_uncacheable(f"it read {self.label(use.path)}, and added to it")
         elif stat.S_ISFIFO(status.st_mode) and look is Look.CONTENT:
-            self.refuse(f"it opened the pipe {self.label(use.path)}")
+            self.mark_uncacheable(f"it opened the pipe {self.label(use.path)}")
         elif not use.write:
             use.status = status
             if seconds_until_settled(status):  # its times would not show a write

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable
 
 _TEMPORARY = (b"/tmp", b"/var/tmp", b"/dev/shm")
-_RECORDS = (b"/store.sqlite", b"/files", b"/running", b"/logs", b"/digests", b"/lock", b"/.gitignore")  # in a store
+_STORE_FILES = (b"/store.sqlite", b"/files", b"/running", b"/logs", b"/digests", b"/lock", b"/.gitignore")
 
 
 class Places:
-    """What the paths on a task's host are to it."""
+    """Classifies the paths on a task's host: in the checkout, shipped copies, temporary, covey's own, and so on."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class Places:
     ) -> None:
         """A shipped task has its files in the folders `copies`, with `workspace` before their original paths.
 
-        Each of `private` is how paths of covey's own begin.
+        `private` has the prefixes of the paths in covey's own folders.
         """
         self.copies = copies
         self._copies = tuple(folder + b"/" for folder in copies)
@@ -31,7 +31,7 @@ class Places:
         self._temporary = tuple({os.path.realpath(folder) + b"/" for folder in (*_TEMPORARY, temporary)})
         self._inside = workspace + checkout.rstrip(b"/") + b"/"
         self._near = (*self._temporary, self._inside, *copies)
-        self._records = tuple(store + name for name in _RECORDS)
+        self._store_files = tuple(store + name for name in _STORE_FILES)
         of_pytest = (folder + b"pytest-of-" for folder in self._temporary)
         self._private += tuple(prefix for prefix in of_pytest if not self._inside.startswith(prefix))
 
@@ -39,9 +39,9 @@ class Places:
         """Says whether a path is in a folder that only this task, or each run of its runner, has."""
         return path.startswith(self._private) and not self.is_copy(path)
 
-    def is_record(self, path: bytes) -> bool:
+    def is_store_file(self, path: bytes) -> bool:
         """Says whether a path is one of the store's own, which change with every run."""
-        return path.startswith(self._records)
+        return path.startswith(self._store_files)
 
     def is_copy(self, path: bytes) -> bool:
         return bool(self.copies) and (path + b"/").startswith(self._copies)
@@ -56,8 +56,8 @@ class Places:
     def is_above_checkout(self, path: bytes) -> bool:
         return self._inside.startswith(path.rstrip(b"/") + b"/")
 
-    def stored(self, path: bytes) -> bytes:
-        """Returns a path as a Read has it."""
+    def as_stored(self, path: bytes) -> bytes:
+        """Returns a path as a Read stores it: relative to the checkout if it moves with that, and else absolute."""
         if path.startswith(self._inside):
             return path[len(self._inside) :]
         if self.is_copy(path) or self.is_above_checkout(path):

@@ -30,7 +30,7 @@ _MAX_INLINE = 16
 
 
 class ReadReporter:
-    """The maker of one observer's read sets. Each has those of the observer's earlier attempts as a subset."""
+    """Builds one observer's read sets. Each includes the set of the observer's previous attempt as a subset."""
 
     def __init__(self, paths: PathTracker, places: Places, digests: DigestCache, sent: set[str]) -> None:
         self._paths = paths
@@ -43,30 +43,34 @@ class ReadReporter:
         """Returns the digest of all reads so far, and adds to `observed` what the coordinator needs besides."""
         paths = self._paths
         places = self._places
-        uses = list(paths.fresh.values())
-        paths.fresh.clear()
+        uses = list(paths.unreported.values())
+        paths.unreported.clear()
         paths.forget_lookups()
         if places.copies:
-            observed.in_vain = [*self._in_vain(uses, order.is_for_cache)]
+            observed.in_vain = [*self._possibly_missed(uses, order.is_for_cache)]
             written = [path for path in paths.written if places.is_copy(path)]
             observed.written_folders = sorted({os.path.dirname(path)[len(places.workspace) :] for path in written})
             observed.lost_write = escape_surrogates(next(map(paths.label, filter(os.path.isfile, written)), ""))
         if not order.is_for_cache:
             return ""
         contents: Contents = {}
-        left = {path: self._state_now(path) for path, use in paths.written.items() if self._is_effect(use, order)}
+        final_states = {
+            path: self._state_now(path) for path, use in paths.written.items() if self._is_effect(use, order)
+        }
         reads = []
         for use in uses:
             if use.look is Look.PRESENCE and not use.write and use.entries is None and places.is_elsewhere(use.path):
-                reads.append(Read(use.path, Aspect.PRESENCE, use.presence))  # most are such steps of realpath's
+                reads.append(Read(use.path, Aspect.PRESENCE, use.presence))  # the usual case: a step of realpath
             else:
-                reads += self._reads_of(use, left)
-        reads += [Read(places.stored(path), Aspect.PRESENCE, UNSTABLE) for path in paths.unstable]
+                reads += self._reads_of(use, final_states)
+        reads += [Read(places.as_stored(path), Aspect.PRESENCE, UNSTABLE) for path in paths.unstable]
         paths.unstable.clear()
         if reads:
             self._earlier = self._pack(reads, contents)
         effects = [
-            Read(self._places.stored(path), Aspect.CONTENT, state) for path, state in left.items() if state is not None
+            Read(self._places.as_stored(path), Aspect.CONTENT, state)
+            for path, state in final_states.items()
+            if state is not None
         ]
         digest = self._pack(effects, contents) if effects or not self._earlier else self._earlier
         if order.effects < Effects.ALL_BUT_LOGS:
@@ -76,30 +80,33 @@ class ReadReporter:
         self._digests.log.flush()
         return digest
 
-    def _in_vain(self, uses: list[FileUse], is_for_cache: bool) -> Iterator[LookupInVain]:
-        """Yields what may be other on the coordinator: what was absent or a stand-in, and the listed folders."""
+    def _possibly_missed(self, uses: list[FileUse], is_for_cache: bool) -> Iterator[LookupInVain]:
+        """Yields the paths at which the coordinator may have more: absent files, stand-ins, and listed folders."""
         places = self._places
         for use in uses:
             status = use.status
             if not places.is_copy(use.path):
-                if not (status or use.write) and is_within(use.path, places.checkout) and self._was_found(use):
+                if (
+                    not (status or use.write)
+                    and is_within(use.path, places.checkout)
+                    and self._depends_on_prior_state(use)
+                ):
                     yield LookupInVain(use.path, "original")
                 continue
             path = use.path[len(places.workspace) :]
-            was_stand_in = use.found_as and use.found_as.st_size and is_stand_in(use.found_as)
+            was_stand_in = use.first_status and use.first_status.st_size and is_stand_in(use.first_status)
             if use.entries is not None:
-                yield LookupInVain(
-                    path,
-                    "listed",
-                    [*(entry.name for entry in use.entries), *self._own_names(use)],
-                    is_decisive=use.is_decisive,
-                )
+                names = [*(entry.name for entry in use.entries), *self._own_names(use)]
+                yield LookupInVain(path, "listed", own_names=names, is_decisive=use.is_decisive)
             elif use.look is Look.CONTENT and (was_stand_in or not status):
                 yield LookupInVain(
-                    path, "opened" if status else "absent and opened", [], bool(use.write), use.is_decisive
+                    path,
+                    "opened" if status else "absent and opened",
+                    is_written=bool(use.write),
+                    is_decisive=use.is_decisive,
                 )
-            elif not status and self._was_found(use):
-                yield LookupInVain(path, "absent", [], bool(use.write), use.is_decisive)
+            elif not status and self._depends_on_prior_state(use):
+                yield LookupInVain(path, "absent", is_written=bool(use.write), is_decisive=use.is_decisive)
             elif was_stand_in and use.write is not Write.REPLACE and not self._is_still_stand_in(use.path):
                 yield LookupInVain(path, "opened", is_decisive=True)  # it has touched it, so no later reader would know
             elif was_stand_in and is_for_cache and use.look is Look.STATUS:
@@ -118,7 +125,7 @@ class ReadReporter:
         if order.effects is Effects.ALL_BUT_LOGS:
             return use.write is not Write.APPEND
         if use.write is Write.APPEND and os.path.lexists(use.path):
-            self._paths.refuse(f"it added to {self._paths.label(use.path)}, which a later task may need")
+            self._paths.mark_uncacheable(f"it added to {self._paths.label(use.path)}, which a later task may need")
         return True
 
     def _state_now(self, path: bytes) -> bytes | None:
@@ -130,18 +137,18 @@ class ReadReporter:
             return presence_state(path, status, self._places.checkout)
         return None
 
-    def _was_found(self, use: FileUse) -> bool:
+    def _depends_on_prior_state(self, use: FileUse) -> bool:
         """Says whether the result may depend on what was there before the task wrote it."""
         if use.write is not Write.REPLACE or use.look is Look.CONTENT or not use.is_plain_output:
             return use.look is not Look.NONE
         status = self._paths.status_of(use.path)
-        return bool(status and stat.S_ISREG(status.st_mode) and not status.st_size)  # it is a mark, made to be found
+        return bool(status and stat.S_ISREG(status.st_mode) and not status.st_size)  # a marker file, made to be found
 
-    def _reads_of(self, use: FileUse, left: dict[bytes, bytes | None]) -> Iterator[Read]:
+    def _reads_of(self, use: FileUse, final_states: dict[bytes, bytes | None]) -> Iterator[Read]:
         paths = self._paths
         places = self._places
         path = use.path
-        stored = places.stored(path)
+        stored = places.as_stored(path)
         is_copy = places.is_copy(path)
         if not use.write:
             self._check_unchanged(use)
@@ -150,15 +157,15 @@ class ReadReporter:
             entries = as_shipped(path, use.entries, self._digests) if is_copy else use.entries
             yield Read(stored, Aspect.NAMES, names_state(entries, own), own)
         is_folder = use.presence.startswith(FOLDER)
-        if not self._was_found(use) or (is_folder and places.is_above_checkout(path)):
+        if not self._depends_on_prior_state(use) or (is_folder and places.is_above_checkout(path)):
             return
         if not use.status and self._is_in_own_temporary_folder(path):
             return
         is_read = use.look is Look.CONTENT or (use.look is Look.STATUS and use.write is not Write.REPLACE)
         state = paths.content_of(use) if is_read else use.presence
-        after = left.get(path)
+        after = final_states.get(path)
         if after is not None and not (after.startswith(state) and bool(after) == bool(state)):
-            paths.refuse(f"it changed {paths.label(path)}, on which it depends")
+            paths.mark_uncacheable(f"it changed {paths.label(path)}, on which it depends")
         elif is_copy and is_folder:
             yield Read(stored, Aspect.PRESENCE, FOLDER)
         else:
@@ -171,14 +178,11 @@ class ReadReporter:
             paths.content_of(use)  # first, so that the status is from after the reading
         status = paths.status_of(use.path)
         paths.check_unchanged(use, status)
-        was_fresh = before and status and use.status and stamp_of(status) == stamp_of(use.status)
-        if (
-            was_fresh
-            and status
-            and stat.S_ISREG(status.st_mode)
-            and content_state(use.path, status, self._digests) != before
-        ):
-            paths.refuse_as_changed(use.path)
+        if not (before and status and use.status and stat.S_ISREG(status.st_mode)):
+            return
+        # A write within the same tick of the clock leaves the stamp as it was, so only the content shows it.
+        if stamp_of(status) == stamp_of(use.status) and content_state(use.path, status, self._digests) != before:
+            paths.mark_changed(use.path)
 
     def _own_names(self, folder: FileUse) -> list[bytes]:
         """Returns the names in a listed folder that the task has written, and that were there then or are now."""
@@ -197,15 +201,15 @@ class ReadReporter:
     def _pack(self, reads: list[Read], contents: Contents) -> str:
         """Returns the digest of a set with these reads and the earlier ones."""
         reads.sort(key=lambda read: read.path)
-        own = [read for read in reads if not read.path.startswith(b"/")]
-        hosts = [read for read in reads if read.path.startswith(b"/")]
-        chunks = list(_chunks(hosts))
-        if len(own) > _MAX_INLINE:
-            chunks += _chunks(own)
-            own = []
+        relative = [read for read in reads if not read.path.startswith(b"/")]
+        absolute = [read for read in reads if read.path.startswith(b"/")]
+        chunks = list(_chunks(absolute))
+        if len(relative) > _MAX_INLINE:
+            chunks += _chunks(relative)
+            relative = []
         checkout = self._places.checkout
         digests = [add_read_set(contents, ReadSet(chunk, checkout=checkout)) for chunk in chunks]
-        return add_read_set(contents, ReadSet(own, [*filter(None, [self._earlier]), *digests], checkout))
+        return add_read_set(contents, ReadSet(relative, [*filter(None, [self._earlier]), *digests], checkout))
 
 
 def _chunks(reads: list[Read]) -> Iterator[list[Read]]:

@@ -27,13 +27,13 @@ class SocketTracker:
         self._absolute = absolute
         self._own_inodes: set[bytes] = set()
         self._own_addresses: set[bytes | int] = set()  # Unix sockets' names, and ports
-        self._known_addresses: dict[bytes, str] = {}  # by inode, of the sockets that others could find unaided
+        self._known_addresses: dict[bytes, str] = {}  # by inode, for sockets at an address that others can know
         self._listens_at = ""
         self._has_connected = False
 
     @property
     def obstacle(self) -> str:
-        """What keeps its result out of the cache, unless it goes on to reach its own socket."""
+        """Why the result cannot be cached: the task listens at a known address, and has not connected to itself."""
         return f"it listened for others at {self._listens_at}" if self._listens_at and not self._has_connected else ""
 
     def on_listen(self, pid: int, fd: int) -> None:
@@ -63,9 +63,11 @@ class SocketTracker:
             if is_local and self._is_own_port(pid, port):
                 self._has_connected = True
             elif port:  # getaddrinfo connects to port 0 only to learn the route
-                self._paths.refuse(f"it reached {'a daemon' if is_local else 'the network'} ({host} port {port})")
+                self._paths.mark_uncacheable(
+                    f"it reached {'a daemon' if is_local else 'the network'} ({host} port {port})"
+                )
         elif family not in (socket.AF_UNSPEC, socket.AF_NETLINK):
-            self._paths.refuse(f"it reached the network (address family {family})")
+            self._paths.mark_uncacheable(f"it reached the network (address family {family})")
 
     def _on_unix(self, pid: int, name: bytes) -> None:
         if name in self._own_addresses:
@@ -73,7 +75,7 @@ class SocketTracker:
         elif name.startswith(b"/") and not os.path.lexists(name):
             self._paths.look(pid, name, Look.PRESENCE)
         elif name and not _OF_THE_C_LIBRARY.fullmatch(name):
-            self._paths.refuse(f"it reached a daemon ({_unix_label(name)})")
+            self._paths.mark_uncacheable(f"it reached a daemon ({_unix_label(name)})")
 
     def _unix_name(self, pid: int, address: bytes) -> bytes:
         """Returns a socket's real path, or its abstract name, which begins with a NUL."""
@@ -89,14 +91,18 @@ class SocketTracker:
         return inode
 
     def _is_own_port(self, pid: int, port: int) -> bool:
+        if port in self._own_addresses:
+            return True
+        if not port:
+            return False
         ending = b":%04X" % port
-        for table in _TABLES if port and port not in self._own_addresses else ():
+        for table in _TABLES:
             with contextlib.suppress(FileNotFoundError), open(b"/proc/%d/net/%s" % (pid, table), "rb") as file:
                 rows = (line.split() for line in file)
                 if any(row[1].endswith(ending) and row[_INODE_COLUMN] in self._own_inodes for row in rows):
                     self._own_addresses.add(port)
-                    break
-        return port in self._own_addresses
+                    return True
+        return False
 
 
 def _family(address: bytes) -> int:

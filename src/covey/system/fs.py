@@ -12,6 +12,8 @@ from msgspec import Struct
 
 _FOLDER_ONLY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MOUNTED = "something is mounted there, so it is left as it is; unmount it"
+_BLOCK = 1 << 16
+_ZEROS = bytes(_BLOCK)
 
 
 def make_folder(prefix: bytes, kind: str) -> bytes:
@@ -160,10 +162,6 @@ def _is_another_mount(inner: int, outer: int) -> bool:
     except OSError as error:
         return error.errno == errno.EXDEV
     return False
-
-
-_BLOCK = 1 << 16
-_ZEROS = bytes(_BLOCK)
 
 
 def write_sparsely(file: IO[bytes], data: bytes) -> None:

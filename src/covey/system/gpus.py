@@ -19,7 +19,7 @@ _AMD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 class VisibleGpus:
-    """The GPUs of a worker, as the `entries` by which the vendor's variable names them."""
+    """The GPUs of a worker. Each of `entries` is an index or UUID, as CUDA_VISIBLE_DEVICES and its like take."""
 
     def __init__(self, declared: int | Sequence[str] | None) -> None:
         """Takes the `declared` count or entries, or else detects the GPUs."""

@@ -63,6 +63,11 @@ def libc_version() -> str:
         return os.uname().release
 
 
+def user_cache_folder() -> str:
+    """Returns covey's folder within this user's cache."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "covey")
+
+
 def devices_folder() -> str:
     """Returns the folder of device and port locks. It is not below $TMPDIR, since all users must agree on it."""
     return os.path.abspath(os.environ.get("COVEY_LOCK_DIR") or "/tmp/covey-devices")

@@ -156,7 +156,7 @@ def _python_folders() -> list[bytes]:
     return [*map(os.fsencode, (sys.prefix, sys.base_prefix, covey))]
 
 
-def _show(mounts: dict[bytes, Mount], paths: Iterable[bytes]) -> None:
+def _add_read_only(mounts: dict[bytes, Mount], paths: Iterable[bytes]) -> None:
     """Adds those of the paths that exist, and that the sandbox would lack."""
     for path in sorted(paths):
         real = os.path.realpath(path)
@@ -182,7 +182,7 @@ def whole_host(needed: tuple[bytes, ...], has_network: bool) -> Mapping[bytes, M
         mounts[b"/run"] = Mount.EMPTY
     programs = [folder for folder in os.environb.get(b"PATH", b"").split(b":") if folder.startswith(b"/")]
     prefixes = [os.path.dirname(folder) for folder in programs if folder.endswith(b"/bin")]
-    _show(mounts, [*needed, *_SYSTEM, *_python_folders(), *programs, *prefixes, *visible_paths()])
+    _add_read_only(mounts, [*needed, *_SYSTEM, *_python_folders(), *programs, *prefixes, *visible_paths()])
     return mounts
 
 
@@ -190,15 +190,15 @@ def whole_host(needed: tuple[bytes, ...], has_network: bool) -> Mapping[bytes, M
 def system_alone(secrets: tuple[bytes, ...]) -> Mapping[bytes, Mount]:
     """Returns mounts that show only the system's programs and settings, without the `secrets` among those."""
     mounts = _own_mounts()
-    _show(mounts, [*_SYSTEM, *_python_folders(), *visible_paths()])
-    _show(mounts, [b"/etc/resolv.conf"])
+    _add_read_only(mounts, [*_SYSTEM, *_python_folders(), *visible_paths()])
+    _add_read_only(mounts, [b"/etc/resolv.conf"])
     home = os.path.realpath(os.environb.get(b"HOME", b"/"))
     if home != b"/" and not home.startswith((b"/dev/", b"/proc/")) and home not in (*_SYSTEM, *visible_paths()):
         mounts[home] = Mount.EMPTY
     for path in sorted(map(os.path.realpath, secrets)):
         if _mount_at(mounts, path) in _OF_THE_HOST and os.path.exists(path):
             mounts[path] = Mount.EMPTY if os.path.isdir(path) else Mount.NO_FILE
-    _show(mounts, [*_python_folders(), *visible_paths()])  # they may be within what has just been hidden
+    _add_read_only(mounts, [*_python_folders(), *visible_paths()])  # they may be within what has just been hidden
     return mounts
 
 

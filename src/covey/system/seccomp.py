@@ -82,10 +82,10 @@ def why_unavailable() -> str:
             os.readlink(f"/proc/{os.getpid()}/cwd")
             found.append("")
         except OSError as error:
-            is_nested = error.errno == errno.EBUSY
-            found.append(
-                "another program observes this covey" if is_nested else f"the system forbids it ({error.strerror})"
-            )
+            if error.errno == errno.EBUSY:
+                found.append("another program observes this covey")
+            else:
+                found.append(f"the system forbids it ({error.strerror})")
 
     with contextlib.suppress(RuntimeError):
         thread = threading.Thread(target=probe)  # a filter stays for good, but on its thread alone
@@ -101,7 +101,10 @@ def code_of(name: str) -> int:
 
 
 class Filter:
-    """A filter that has the named calls wait for a listener, and with `with_unknown` those that covey cannot know."""
+    """A seccomp filter that makes the named calls wait for a listener.
+
+    With `with_unknown`, so do the calls of another architecture, and those that are newer than covey's table.
+    """
 
     def __init__(self, names: Iterable[str], with_unknown: bool = True) -> None:
         program: list[_Instruction] = []
@@ -163,9 +166,9 @@ class Listener:
         self._next_id = None
 
     def serve(self, on_call: Callable[[Call], object], poller: "select.poll", most: int) -> None:
-        """Passes each waiting call on and lets it go on, while the listener is all that the poller finds ready.
+        """Gives each waiting call to `on_call` and then lets it continue, until the poller finds anything else ready.
 
-        It must be ready at first. This loop is most of what observing costs, so it does without further functions.
+        A call must be waiting at first. This loop is most of what observing costs, so it calls no helper functions.
         """
         fd = self.fd
         only_a_call = [(fd, select.POLLIN)]

@@ -75,7 +75,10 @@ def ignore_error(error: OSError) -> None:
 
 
 class StoppableWalks:
-    """A context in which this thread's walks raise WalkStopped once `must_stop` holds, where signals raise nothing."""
+    """A context in which this thread's walks raise WalkStopped once `must_stop` returns true.
+
+    It is for code whose signal handlers only set a flag, and so would not interrupt a long walk.
+    """
 
     def __init__(self, must_stop: Callable[[], object]) -> None:
         self._must_stop = must_stop
@@ -137,7 +140,7 @@ def walk(
         if depth > MAX_DEPTH:
             on_error(OSError(errno.ENAMETOOLONG, f"it is more than {MAX_DEPTH} folders deep, which is the limit", path))
             continue
-        folder = VisitedFolder(path, read_folder(path, on_error, files))
+        folder = VisitedFolder(path, _read_folder(path, on_error, files))
         yield folder
         for entry in folder.entries:
             if entry.is_folder:
@@ -156,7 +159,7 @@ def disk_use(folder: str) -> int:
     return total
 
 
-def read_folder(path: bytes, on_error: OnError, files: FileSystem) -> list[FolderEntry]:
+def _read_folder(path: bytes, on_error: OnError, files: FileSystem) -> list[FolderEntry]:
     """Returns a folder's entries, which are none if it has gone."""
     try:
         return files.entries(path)
@@ -298,7 +301,7 @@ class _GlobSearch:
             check_not_stopped()
             entries = self._entries.get(folder)
             if entries is None:
-                entries = read_folder(folder, self._on_error, self._files)
+                entries = _read_folder(folder, self._on_error, self._files)
             for entry in entries:
                 if (takes_hidden or not entry.name.startswith(b".")) and matches(os.fsdecode(entry.name)):
                     yield folder + entry.name, entry

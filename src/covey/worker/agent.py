@@ -40,11 +40,11 @@ from covey.system.ipc import Channel
 from covey.system.limits import start_thread
 from covey.system.signals import catch_stop_signals
 from covey.worker import home, host
-from covey.worker.lingering import KEPT_SECONDS, POLL_INTERVAL, LingerRecords, of_other_runs, remove_expired
+from covey.worker.lingering import KEPT_SECONDS, POLL_INTERVAL, LingerRecords, remove_expired, tasks_of_other_runs
 from covey.worker.runtime import WorkerRuntime
 from covey.worker.staging import FileStager
 
-_MAX_REPLY_DELAY = 0.2  # results wait for each other, for up to half of the time for which their slot still has work
+_MAX_REPLY_DELAY = 0.2  # results are sent in groups: each waits for up to half of its slot's queued work
 _MIN_TASK_SECONDS = 0.0005
 _DELAY_AFTER_TERM = 0.3  # a TERM that has killed a task may be on its way to the agent too
 
@@ -66,10 +66,10 @@ def serve(fd: int, config: WorkerConfig) -> NoReturn:
 
 
 class Heartbeat(Struct):
-    """When an agent pings, and when it must stop.
+    """The times at which an agent must send its next ping, and must stop its tasks if no echo has come.
 
-    Its deadlines count from the sending of a ping that came back. So they pass before the coordinator gives the agent
-    up and runs its tasks elsewhere, whatever the delays.
+    The deadlines count from when an echoed ping was sent. So whatever the delays, they pass before the coordinator
+    gives the agent up and runs its tasks elsewhere.
     """
 
     timeout: float = p.HEARTBEAT_TIMEOUT
@@ -113,7 +113,7 @@ class Agent:
         self._is_open = False
         self._outbox: list[p.FromAgent] = []
         self._send_at = 0.0
-        self._not_before = 0.0
+        self._hold_replies_until = 0.0
         self._cancelled: set[tuple[int, str]] = set()  # the slots and tasks that the coordinator has cancelled
         self._probed: dict[int, tuple[p.HostProbed, dict[bytes, FileStamp]]] = {}  # by slot, from before its task
         self._stop_signal = 0
@@ -145,14 +145,17 @@ class Agent:
     def _serve_slots(self, seconds: float) -> None:
         for reply in self._runtime.wait(seconds):
             self._forward(reply)
-        for news in self._records.poll(self.name) if self._records else ():
-            if isinstance(news, AttemptFinished):
-                self._forward(news)
+        if not self._records:
+            return
+        for item in self._records.poll(self.name):
+            if isinstance(item, AttemptFinished):
+                self._forward(item)
             else:
-                self._on_order(*news)
+                slot, order = item
+                self._on_order(slot, order)
 
     def _linger(self, records: LingerRecords) -> None:
-        """Goes on with the tasks that may, until they have ended or their time is up."""
+        """Cancels the tasks that may not linger, and serves the others until they end or their time is up."""
         signal.alarm(0)
         slots = self._runtime.slots
         slots.poller.unregister(self.channel.fd)
@@ -162,12 +165,13 @@ class Agent:
             self._on_order(slot, CancelTask(records.running[slot].id, "covey is gone", at_once=True))
             records.forget(slot)
         for slot, queue in slots.queues.items():
-            for order in [] if slot in records.running else list(queue):
-                self._on_order(slot, CancelTask(order.task.id, "covey is gone", at_once=True))
+            if slot not in records.running:
+                for order in list(queue):
+                    self._on_order(slot, CancelTask(order.task.id, "covey is gone", at_once=True))
         while records.running and not (self._stop_signal or records.has_expired()):
             self._serve_slots(POLL_INTERVAL)
             self._outbox.clear()
-        time.sleep(max(0.0, self._not_before - time.monotonic()))
+        time.sleep(max(0.0, self._hold_replies_until - time.monotonic()))
         if self._stop_signal:
             records.forget_failures()
 
@@ -177,7 +181,7 @@ class Agent:
     def _idle_seconds(self, now: float) -> float:
         if self.channel.unsent:
             return 0.002
-        return max(0.0, self._send_at - now, self._not_before - now) if self._outbox else 0.1
+        return max(0.0, self._send_at - now, self._hold_replies_until - now) if self._outbox else 0.1
 
     def _reply(self, message: p.FromAgent, within: float = 0.0) -> None:
         """Queues a message, to be sent within so many seconds."""
@@ -193,7 +197,7 @@ class Agent:
             self._outbox.insert(0, p.WorkerUnavailable(self.name, f"is leaving: it got {signal_name(number)}"))
         if ping := self._heartbeat.ping(now):
             self.channel.put(ping)
-        if self._outbox and now >= max(self._send_at, self._not_before):
+        if self._outbox and now >= max(self._send_at, self._hold_replies_until):
             for message in self._outbox:
                 if number and isinstance(message, AttemptFinished) and message.attempt.verdict is not Verdict.PASS:
                     self._mark_lost(message, f"stopped by {signal_name(number)}")
@@ -211,7 +215,7 @@ class Agent:
         if attempt.verdict is Verdict.CANCELLED:
             self._mark_lost(reply, attempt.reason)
         elif signal.SIGTERM in (attempt.signal, (attempt.exit_status or 0) - 128):
-            self._not_before = time.monotonic() + _DELAY_AFTER_TERM
+            self._hold_replies_until = time.monotonic() + _DELAY_AFTER_TERM
         before = self._probed.pop(attempt.slot, None)
         if before and self._probe(attempt.slot, before[0].dependencies) == before:
             reply.host_parts = before[0].parts
@@ -221,7 +225,7 @@ class Agent:
         self._reply(reply, within=min(_MAX_REPLY_DELAY, prefetched * max(attempt.seconds, _MIN_TASK_SECONDS) / 2))
 
     def _mark_lost(self, finished: AttemptFinished, cause: str) -> None:
-        """Marks an attempt as lost that a signal to the worker has ended, and not the coordinator."""
+        """Marks an attempt that a signal has ended as lost, unless the coordinator has cancelled it."""
         attempt = finished.attempt
         if attempt.verdict is not Verdict.CANCELLED or (attempt.slot, finished.id) not in self._cancelled:
             attempt.set_error(f"{attempt.worker} was {cause}")
@@ -257,7 +261,8 @@ class Agent:
                 self._reply(result)
                 self._renew(time.monotonic())
             case p.CloseRun():
-                self.channel.closed = self._is_dismissed = True
+                self.channel.closed = True
+                self._is_dismissed = True
 
     def _on_order(self, slot: int, order: p.WorkerOrder) -> None:
         if isinstance(order, StartTask):
@@ -276,19 +281,22 @@ class Agent:
             self._runtime.send(slot, order)
 
     def _is_for_earlier_agent(self, records: LingerRecords, slot: int, order: p.WorkerOrder) -> bool:
+        """Gives an order to the linger records, and says whether it was for an earlier agent's task."""
         if isinstance(order, StartTask):
             return records.on_start(slot, order)
         if isinstance(order, p.DropLingering):
             records.drop(order.ids)
             return True
-        return isinstance(order, CancelTask | PauseTask) and records.pass_on(slot, order)
+        return isinstance(order, CancelTask | PauseTask) and records.forward_if_adopted(slot, order)
 
     def _renew(self, since: float) -> None:
+        """Extends the heartbeat's deadline, and sets the alarm that kills this process if it hangs."""
         self._heartbeat.renew(since)
         seconds = self._heartbeat.kill_at + self._heartbeat.linger - time.monotonic()
         signal.setitimer(signal.ITIMER_REAL, 0 if seconds == math.inf else max(0.01, seconds))
 
     def _probe(self, slot: int, dependencies: HostDependencies) -> tuple[p.HostProbed, dict[bytes, FileStamp]]:
+        """Returns this host's parts of a cache key, and the stamps of the files that went into them."""
         stamps: dict[bytes, FileStamp] = {}
         try:
             return p.HostProbed(slot, dependencies, self._host_parts.of(dependencies, stamps)), stamps
@@ -297,7 +305,7 @@ class Agent:
 
     def _configure(self, message: p.ConfigureWorker) -> None:
         config = self._config.with_defaults(message.defaults)
-        self._heartbeat = Heartbeat(message.heartbeat_timeout, message.linger)
+        self._heartbeat = Heartbeat(timeout=message.heartbeat_timeout, linger=message.linger)
         self._runtime = WorkerRuntime(config, message.wants_gpus)
         self._home = home.home_of(config)
         worker = self._runtime.describe()
@@ -305,8 +313,9 @@ class Agent:
             name=self.name,
             info=host.host_info(worker.capacity, self._runtime.scratch_root),
             labels=worker.labels,
-            sees_suite=_sees(message.suite),
-            sees_store=_sees(message.store) and os.stat(message.store.folder).st_uid == os.geteuid(),  # to write there
+            sees_suite=_sees_folder(message.suite),
+            sees_store=_sees_folder(message.store)
+            and os.stat(message.store.folder).st_uid == os.geteuid(),  # to write there
             time=time.time(),
             devices=worker.devices,
             interfaces=worker.interfaces,
@@ -315,7 +324,7 @@ class Agent:
             reached_at=config.reached_at,
             seconds_left=host.seconds_left_in_job() if config.is_batch_job else None,
         )
-        if config.is_confined and ready.identity:  # a task's look for what it cannot see is among no reads
+        if config.is_confined and ready.identity:  # hidden files are in no read set, so the key must differ
             ready.identity.platform += b" confined " + os.environb.get(b"COVEY_VISIBLE", b"")
         if message.mirrored and not ready.sees_suite:
             from covey.worker.mirror import enter_namespace
@@ -323,7 +332,7 @@ class Agent:
             self._mirrored = message.mirrored
             enter_namespace(message.mirrored, [self._home, self._runtime.scratch_root])
         remove_expired(self._home, KEPT_SECONDS)
-        if others := of_other_runs(self._home, message.run_key):
+        if others := tasks_of_other_runs(self._home, message.run_key):
             names = join_truncated([*map(readable_id, others)], 5)
             self._reply(p.WorkerWarning(f"{self.name} is still running {names} of an earlier run, with --linger"))
         if message.linger:
@@ -367,5 +376,5 @@ class Agent:
         self._is_open = True
 
 
-def _sees(token: p.FolderToken) -> bool:
+def _sees_folder(token: p.FolderToken) -> bool:
     return bool(token.identity and token.identity == host.folder_identity(token.folder)) or os.path.exists(token.token)

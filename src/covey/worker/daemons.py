@@ -13,7 +13,7 @@ _HOST = ""  # in place of a device's name, for the daemon of the host's services
 
 
 class DaemonPool:
-    """The daemons of one worker. It adds their descriptors to `poller`, so that a status ends the worker's wait."""
+    """The daemons of one worker. It adds their descriptors to `poller`, so that a report wakes the worker."""
 
     def __init__(self, devices: list[Device], config: SlotConfig, purpose: str, poller: "select.poll") -> None:
         self._devices = {device.name: device for device in devices}

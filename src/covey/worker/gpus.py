@@ -11,14 +11,14 @@ _NOTABLE_SECONDS = 1.0
 
 
 class GpuLocks:
-    """The stage before a worker's slots. A task gets any GPUs that are free, and not just those it was allocated."""
+    """Passes orders to the slots once their GPUs are locked. A task may get other GPUs than it was allocated."""
 
     def __init__(self, identities: list[str], purpose: str, send: Callable[[int, SlotOrder], None]) -> None:
         self._locks = [DeviceLock(identity) for identity in identities]
         self._purpose = purpose
         self._send = send
         self._held: dict[int, list[int]] = {}  # by slot, the indexes of its GPUs
-        self.waiting: dict[int, list[StartTask | EndBatch]] = {}  # by slot, the one that came first being first
+        self.waiting: dict[int, list[StartTask | EndBatch]] = {}  # by slot, in order of arrival
         self._queued_at = 0.0
         self._has_warned = False
         self._replies: list[p.WorkerReply] = []
@@ -61,7 +61,7 @@ class GpuLocks:
                 self._pass_on(slot, order)
 
     def _acquire(self, slot: int, allocated: list[int]) -> bool:
-        """Locks as many GPUs, or else none, and queues for all. One ticket keeps two runs from blocking each other."""
+        """Locks as many GPUs as were allocated, and says whether it could. If not, it queues for every GPU."""
         in_use = {index for indexes in self._held.values() for index in indexes}
         taken: list[int] = []
         for index in dict.fromkeys([*allocated, *range(len(self._locks))]):
@@ -75,7 +75,7 @@ class GpuLocks:
             self._locks[index].release()
         if not self._queued_at:
             self._queued_at = time.monotonic()
-            ticket = time.time_ns()
+            ticket = time.time_ns()  # the same in each queue, so that two runs cannot block each other
             for lock in self._locks:
                 lock.join_queue(self._purpose, ticket)
         return False

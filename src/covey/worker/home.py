@@ -13,6 +13,7 @@ from covey.model.worker import WorkerConfig
 from covey.protocol.worker import CleanupResult
 from covey.store.liveness import clean_dead_runs, store_lock
 from covey.system.fs import remove_tree
+from covey.system.host import user_cache_folder
 from covey.worker.host import host_name
 
 MAX_KEPT_BYTES = 10 << 30
@@ -20,8 +21,8 @@ MAX_KEPT_BYTES = 10 << 30
 
 def home_of(config: WorkerConfig) -> str:
     """Makes the folder and returns its path. By default each host has its own, since hosts may share a user's home."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.fsdecode(config.folder or os.environ.get("COVEY_WORKER_DIR") or f"{cache}/covey/{host_name()}")
+    default = f"{user_cache_folder()}/{host_name()}"
+    folder = os.fsdecode(config.folder or os.environ.get("COVEY_WORKER_DIR") or default)
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         with store_lock(folder):
@@ -31,14 +32,14 @@ def home_of(config: WorkerConfig) -> str:
         raise InputError(f"cannot use {folder} as the worker's folder: {error.strerror}; {fix}") from None
 
 
-def lasting_folder(home: str, kind: str, state: bytes) -> bytes:
+def lasting_folder(home: str, kind: str, store: bytes) -> bytes:
     """Returns {shared}, or the parent of each {work}. Each of the coordinators' stores has one, as in a local run."""
-    return os.fsencode(f"{home}/{kind}-{hashlib.sha256(state).hexdigest()[:16]}")
+    return os.fsencode(f"{home}/{kind}-{hashlib.sha256(store).hexdigest()[:16]}")
 
 
-def work_folders(home: str, state: bytes) -> frozenset[str]:
+def work_folders(home: str, store: bytes) -> frozenset[str]:
     with contextlib.suppress(FileNotFoundError):
-        return frozenset(filter(str.isascii, os.listdir(os.fsdecode(lasting_folder(home, "work", state)))))
+        return frozenset(filter(str.isascii, os.listdir(os.fsdecode(lasting_folder(home, "work", store)))))
     return frozenset()
 
 

@@ -47,7 +47,7 @@ def gpus_of(config: WorkerConfig, are_wanted: bool) -> VisibleGpus | None:
     from covey.system.gpus import VisibleGpus
 
     gpus = VisibleGpus(config.gpus)
-    (index, sharers) = config.share
+    index, sharers = config.share
     if config.gpus is None and not gpus.entries:
         return None
     gpus.entries = gpus.entries[index::sharers]
@@ -66,9 +66,9 @@ def declared_devices(config: WorkerConfig) -> list[Device]:
 
 def find_devices(config: WorkerConfig) -> tuple[list[Device], list[OfferedDevice]]:
     """Returns the devices that this host has for the run, and the offers of them and of the missing ones."""
-    if not (config.device_keys or config.lists_devices) or {*config.reserved_groups} & {
-        *labels_of(config).get(GROUP_LABEL, ())
-    }:
+    if not (config.device_keys or config.lists_devices):
+        return [], []
+    if any(group in config.reserved_groups for group in labels_of(config).get(GROUP_LABEL, ())):
         return [], []
     from covey.devices import inventory
 

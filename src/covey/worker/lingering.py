@@ -38,14 +38,14 @@ class _Record(Struct):
 
 
 class _Adopted(Struct):
-    """An earlier agent's attempt that stands for one of this agent's."""
+    """An earlier agent's attempt, whose result this agent reports as that of one of its own."""
 
     path: str
     attempt: int
 
 
 class LingerRecords:
-    """One agent's part in its run's folder."""
+    """One agent's records in the folder that all of its run's agents on this host share."""
 
     def __init__(self, home: str, run_key: bytes, seconds: float) -> None:
         self._folder = _folder_of(home, run_key)
@@ -87,14 +87,15 @@ class LingerRecords:
             _remove(self._others.pop(id, ""))
 
     def on_start(self, slot: int, order: StartTask) -> bool:
-        """Records an attempt, and says whether an earlier agent's stands for it."""
+        """Records an attempt. Returns True if it adopts an earlier agent's, and so must not be started."""
         id = order.task.id
         self.forget(slot)
         if order.adopts and id in self._others:
             self._paths[slot] = self._others.pop(id)
             self._adopted[slot] = _Adopted(self._paths[slot], order.attempt)
             self.running[slot] = _Record(id, order.attempt, order.fingerprint, time.time())
-            return self.pass_on(slot, PauseTask(id, paused=False))
+            self.forward_if_adopted(slot, PauseTask(id, paused=False))
+            return True
         self.drop([id])
         if order.fingerprint:
             self.running[slot] = _Record(id, order.attempt, order.fingerprint, time.time())
@@ -102,7 +103,7 @@ class LingerRecords:
             write_atomically(self._paths[slot], msgpack.encode(self.running[slot]))
         return False
 
-    def pass_on(self, slot: int, order: CancelTask | PauseTask) -> bool:
+    def forward_if_adopted(self, slot: int, order: CancelTask | PauseTask) -> bool:
         """Gives an order for an adopted task to the agent that runs it, and says whether it was one."""
         if adopted := self._adopted.get(slot):
             write_atomically(adopted.path + ".order", msgpack.encode(order))
@@ -181,7 +182,7 @@ class LingerRecords:
         yield finished
 
 
-def of_other_runs(home: str, run_key: bytes) -> list[str]:
+def tasks_of_other_runs(home: str, run_key: bytes) -> list[str]:
     """Returns the tasks that linger here without a coordinator, from other runs of the same store."""
     own = _folder_of(home, run_key)
     paths = glob.glob(glob.escape(own.rpartition("-")[0]) + "-*/*.task")

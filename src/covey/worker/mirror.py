@@ -74,7 +74,11 @@ def mount_mirror(folders: list[bytes], scratch_prefix: bytes) -> Iterator[bytes]
 
 
 def _make_mount_point(folder: bytes, stage: bytes, mounts: contextlib.ExitStack) -> None:
-    """Covers the nearest ancestor that exists with the stage, which gets all its entries and the rest of the path."""
+    """Makes a missing folder exist in this namespace alone.
+
+    The empty folder `stage` gets the entries of the nearest existing ancestor and the rest of the path. It is then
+    mounted over that ancestor.
+    """
     ancestor = folder
     while not os.path.isdir(ancestor):
         ancestor = os.path.dirname(ancestor)
@@ -86,7 +90,7 @@ def _make_mount_point(folder: bytes, stage: bytes, mounts: contextlib.ExitStack)
         _mount(b"none", stage, _MS_UNBINDABLE)  # or the entry that has the stage in it would bring a copy along
         with contextlib.suppress(PermissionError):  # it is another user's
             for entry in [entry for entry in os.scandir(ancestor) if entry.path != stage]:
-                _show(entry, os.path.join(stage, entry.name))
+                _bind_entry(entry, os.path.join(stage, entry.name))
         os.makedirs(os.path.join(stage, os.path.relpath(folder, ancestor)))
         _mount(b"none", stage, _MS_PRIVATE)
         os.chdir(stage)
@@ -101,7 +105,8 @@ def _make_mount_point(folder: bytes, stage: bytes, mounts: contextlib.ExitStack)
     os.chdir("/")
 
 
-def _show(entry: "os.DirEntry[bytes]", place: bytes) -> None:
+def _bind_entry(entry: "os.DirEntry[bytes]", place: bytes) -> None:
+    """Makes a file, folder or link appear at `place` too."""
     with contextlib.suppress(FileNotFoundError, PermissionError):  # it has gone, or is not this user's to see
         if entry.is_symlink():
             os.symlink(os.readlink(entry.path), place)

@@ -13,7 +13,7 @@ from covey.protocol.worker import PortsReserved, ReleasePorts, ReservePorts
 from covey.system.fs import try_lock
 
 _RANGE = range(20000, 32000)
-"""Below the ports that systems give to outgoing connections, one of which could take it before the gang does."""
+"""These lie below the ephemeral ports, which an outgoing connection could take before the gang binds them."""
 
 
 class PortReservations:

@@ -106,7 +106,7 @@ class SlotPool:
         return replies
 
     def wake(self) -> None:
-        """Continues the fork server if somebody has stopped it. That does the same for the slots."""
+        """Continues the fork server if somebody has stopped it. The fork server does the same for the slots."""
         self._forkserver.wake()
 
     def close(self) -> None:
@@ -153,7 +153,7 @@ class SlotPool:
         queue = self.queues[slot]
         self._close_slot(slot)
         if not queue:
-            return [p.ReadsChecked(slot, {})]  # in case that it was asked
+            return [p.ReadsChecked(slot, {})]  # in case it had a CheckReads to answer
         running = queue.popleft()
         reason = "the process that watched it was killed"
         seconds = max(0.0, time.time() - self._started[slot])

@@ -23,7 +23,7 @@ from covey.worker.runtime import WorkerRuntime
 
 
 class FileStager:
-    """The stage before a worker's slots at which tasks wait for their files. It `reply`s to the coordinator."""
+    """Fetches each task's files, and then passes it to the runtime. `reply` sends a message to the coordinator."""
 
     def __init__(self, runtime: WorkerRuntime, config: SlotConfig, reply: Callable[[FromAgent], object]) -> None:
         self._runtime = runtime
@@ -33,7 +33,9 @@ class FileStager:
         self._batch_ends: dict[int, EndBatch] = {}  # by slot; each must not overtake its batch
         self._complete_trees: set[str] = set()
         store = config.store
-        self.transfers = FileTransfers(store, reply, lambda digest: blob_path(store, digest), self._on_download_end)
+        self.transfers = FileTransfers(
+            store, send=reply, source=lambda digest: blob_path(store, digest), on_end=self._on_download_end
+        )
 
     def send(self, slot: int, order: SlotOrder) -> None:
         if isinstance(order, EndBatch):
@@ -93,4 +95,5 @@ class FileStager:
             yield start.checkpoint.packed
         if start.tree:
             yield start.tree
-            yield from read_tree(self._config.store, start.tree.digest) if with_tree else ()
+            if with_tree:
+                yield from read_tree(self._config.store, start.tree.digest)

@@ -10,6 +10,7 @@ import math
 import os
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 import time
@@ -30,9 +31,9 @@ class BatchSystem(Struct):
     """How covey uses one of dask-jobqueue's classes."""
 
     job_class: str
-    status: str  # the command that prints something about a job, whose id is added, for as long as it is queued or runs
+    status: str  # a command that takes a job's id, and prints something while the job is queued or runs
     log_options: list[str]
-    memory_option: str  # what marks the line with the memory, which is left out unless that is given
+    memory_option: str  # text that only the memory directive has, by which it is left out; a NUL matches no line
 
 
 SYSTEMS = {
@@ -53,7 +54,7 @@ _LOG_BYTES = 600
 
 
 class BatchConfig(Struct):
-    """What each job is to be."""
+    """The settings for a run's jobs."""
 
     system: str
     max_workers: int
@@ -64,7 +65,7 @@ class BatchConfig(Struct):
 
 
 class QueueOrder(Struct):
-    """A line to this process."""
+    """An order from the coordinator, which comes as a line on standard input."""
 
     backlog: int | None = None
     release: str = ""
@@ -72,7 +73,7 @@ class QueueOrder(Struct):
 
 
 class QueueStatus(Struct):
-    """A line from this process, after a first with the cluster's JoinInfo."""
+    """A report to the coordinator, as a line on standard output. The very first line is a JoinInfo instead."""
 
     waiting: str = ""
     problem: str = ""  # for which the run cannot go on
@@ -118,7 +119,7 @@ class JobPool:
             if number in present:
                 job.has_joined = True
             elif time.monotonic() > job.status_due:
-                await self._look_at(number, job)
+                await self._poll_status(number, job)
         waiting = [number for number, job in self._jobs.items() if not job.has_joined]
         wanted = math.ceil(self._backlog / self._config.cores)
         if len(waiting) > wanted:
@@ -169,14 +170,15 @@ class JobPool:
         with contextlib.suppress(OSError):
             os.unlink(job.log)
 
-    async def _look_at(self, number: int, job: _Job) -> None:
+    async def _poll_status(self, number: int, job: _Job) -> None:
         """Learns why a job without a worker waits, or that it has ended."""
         job.status_interval = min(job.status_interval * 1.5, _MAX_STATUS_SECONDS)
         job.status_due = time.monotonic() + job.status_interval
         command = [*self._system.status.split(), job.job.job_id]
-        process = await asyncio.create_subprocess_exec(*command, stdout=-1, stderr=-1)
+        process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         output, errors = (stream.decode(errors="replace").strip() for stream in await process.communicate())
-        if output not in ("", "DONE", "EXIT") or "contact" in errors or "timed out" in errors:  # the latter say nothing
+        is_unreachable = "contact" in errors or "timed out" in errors  # the batch system, so the job may still be there
+        if output not in ("", "DONE", "EXIT") or is_unreachable:
             job.reason = output if len(output.splitlines()) == 1 else ""
             if _NEVER_STARTS.fullmatch(job.reason):
                 wanted = " ".join([count(self._config.cores, "core"), *self._config.options])
@@ -190,6 +192,7 @@ class JobPool:
         self._count_start("" if job.has_joined else f"job {job.job.job_id} ended before its worker had joined: {said}")
 
     def _count_start(self, failure: str) -> None:
+        """Counts the jobs in a row that gave no worker. An empty `failure` resets the count. Raises RunError."""
         self._failed_starts = self._failed_starts + 1 if failure else 0
         if self._failed_starts >= _MAX_FAILED_STARTS and not any(job.has_joined for job in self._jobs.values()):
             raise RunError(f"{self._failed_starts} jobs in a row gave no worker; {failure}")
@@ -214,25 +217,25 @@ async def _serve(config: BatchConfig, folder: str) -> None:
     join = nodes.new_join()
     async with nodes.scheduler_for(join, folder, "0.0.0.0", 0) as scheduler:
         pool = JobPool(config, scheduler, json.encode(join))
-        _say(join)
-        told = QueueStatus()
+        _write_line(join)
+        last_status = QueueStatus()
         try:
             while not orders.at_eof():
                 with contextlib.suppress(TimeoutError):
                     if line := await asyncio.wait_for(orders.readline(), _TICK):
                         await pool.on_order(json.decode(line, type=QueueOrder))
-                if not orders.at_eof() and (status := await pool.adjust()) != told:
-                    told = status
-                    _say(status)
+                if not orders.at_eof() and (status := await pool.adjust()) != last_status:
+                    last_status = status
+                    _write_line(status)
         except CoveyError as error:
-            _say(QueueStatus(problem=str(error)))
+            _write_line(QueueStatus(problem=str(error)))
             await pool.close()
             await orders.read()
         finally:
             await pool.close()
 
 
-def _say(message: Struct) -> None:
+def _write_line(message: Struct) -> None:
     with contextlib.suppress(OSError):
         os.write(1, json.encode(message) + b"\n")
 

@@ -68,7 +68,12 @@ def batch_cluster(config: BatchConfig, heartbeat_timeout: float) -> Iterator[Bat
     command = python_command(_START, json.encode(config).decode())
     with explain_start_failure("the process that submits jobs"):
         process = subprocess.Popen(
-            command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=task_environment(), start_new_session=True
+            command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=task_environment(),
+            start_new_session=True,
         )
     assert process.stdin and process.stdout
     try:

@@ -52,10 +52,9 @@ def serve() -> None:
 
 async def _serve(folder: str) -> None:
     from covey.backends.dask import nodes
-    from covey.backends.dask.nodes import new_join
     from covey.model.worker import WorkerConfig
 
-    join = new_join()
+    join = nodes.new_join()
     is_over = asyncio.Event()
     asyncio.get_running_loop().add_reader(0, is_over.set)
 

@@ -19,7 +19,12 @@ from covey.model.worker import WorkerConfig
 from covey.system.fs import try_lock, write_atomically
 
 JOIN_FILE = "join.json"
-_LARGEST = 16 << 20
+LOOPBACK = "127.0.0.1"
+_EVERYWHERE = ("0.0.0.0", "::")
+_WORKER_TTL = "60s"
+_MAX_JOIN_FILE_SIZE = 16 << 20
+
+Log = Callable[[str], object]
 
 
 class JoinInfo(Struct):
@@ -40,7 +45,7 @@ class JoinInfo(Struct):
 def read_join(path: str, advice: str = "give the join.json of `covey scheduler`, or Dask's scheduler file") -> JoinInfo:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            join = json.decode(file.read(_LARGEST), type=JoinInfo)
+            join = json.decode(file.read(_MAX_JOIN_FILE_SIZE), type=JoinInfo)
         if not re.match(r"\w+://", join.address) or (join.certificate and "\n" not in join.key):
             raise ValueError("it has no address, or no key")
         if security := join.security():
@@ -68,18 +73,17 @@ def new_join() -> JoinInfo:
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"covey {os.urandom(8).hex()}")])
     since = now - datetime.timedelta(days=2)
     until = now + datetime.timedelta(days=3650)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), since, until)
-    certificate = builder.sign(key, hashes.SHA256()).public_bytes(s.Encoding.PEM)
-    return JoinInfo(
-        "", certificate.decode(), key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption()).decode()
+    builder = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=since,
+        not_valid_after=until,
     )
-
-
-LOOPBACK = "127.0.0.1"
-_EVERYWHERE = ("0.0.0.0", "::")
-_WORKER_TTL = "60s"
-
-Log = Callable[[str], object]
+    certificate = builder.sign(key, hashes.SHA256()).public_bytes(s.Encoding.PEM)
+    private_key = key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption())
+    return JoinInfo(address="", certificate=certificate.decode(), key=private_key.decode())
 
 
 class _WithoutHttp:
@@ -160,10 +164,19 @@ async def serve_worker(
     """Runs `covey worker` until it is dismissed. After a lost connection it tries to join for `wait` seconds."""
     while True:
         current = join()
-        options = {"local_directory": folder, "death_timeout": wait, "memory_limit": 0, "nthreads": 1, "port": port}
-        options["name"] = name
-        own = _bracketed(host or _address_towards(current.address))
-        worker = _DaskWorker(current.address, security=current.security(), host=own, protocol="tls", **options)
+        own_host = _bracketed(host or _address_towards(current.address))
+        worker = _DaskWorker(
+            current.address,
+            security=current.security(),
+            host=own_host,
+            port=port,
+            protocol="tls",
+            name=name,
+            local_directory=folder,
+            death_timeout=wait,
+            memory_limit=0,
+            nthreads=1,
+        )
         worker.covey_config = config
         try:
             try:

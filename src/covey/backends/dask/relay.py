@@ -41,7 +41,8 @@ async def exchange(client: str, number: int, sequence: int, data: bytes, is_last
     if is_last:
         relay.close()
     elif sequence > relay.sequence:
-        relay.sequence, relay.answer = sequence, relay.exchange(data)
+        relay.answer = relay.exchange(data)
+        relay.sequence = sequence
     return relay.answer
 
 
@@ -59,7 +60,8 @@ class _AgentRelay:
         self._received = bytearray()
         self._unsent = asyncio.Queue[bytes]()
         self._notified_at: float | None = None
-        self._has_ended = self._is_closed = False
+        self._has_ended = False
+        self._is_closed = False
         self._task = asyncio.create_task(self._run())
 
     def exchange(self, data: bytes) -> dict[str, object]:
@@ -109,7 +111,7 @@ class _AgentRelay:
             self._worker.log_event(self._client, self._number)
 
     async def _watch(self) -> None:
-        """Returns once the worker closes or the coordinator has gone. One that is only suspended has not."""
+        """Returns once the worker closes or the coordinator has gone. A suspended coordinator is waited for."""
         ask_at = 0.0
         ended_at = None
         while not self._is_closed and self._worker.status in (Status.running, Status.paused, Status.closing_gracefully):

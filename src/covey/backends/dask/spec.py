@@ -111,9 +111,9 @@ class BatchSystemSpec(BackendSpec):
         from covey.backends.dask.batch_transport import batch_cluster
 
         wanted = config.defaults
-        gpus = (
-            [f"--gres=gpu:{wanted.gpus}"] if self.on == "slurm" and isinstance(wanted.gpus, int) and wanted.gpus else []
-        )
+        gpus = []
+        if self.on == "slurm" and isinstance(wanted.gpus, int) and wanted.gpus:
+            gpus = [f"--gres=gpu:{wanted.gpus}"]
         jobs = BatchConfig(
             system=str(self.on),
             max_workers=self.options.max_workers or _DEFAULT_MAX_WORKERS,

@@ -165,7 +165,7 @@ class DaskTransport:
         with contextlib.suppress(Exception):
             if connection.address in (self._addresses or ()):
                 await asyncio.wait_for(
-                    self._exchange(number, connection, 0, b"", is_last=True), self._heartbeat_timeout
+                    self._exchange(number, connection, sequence=0, data=b"", is_last=True), self._heartbeat_timeout
                 )
 
     async def _exchange_until_closed(self, number: int, connection: _DaskConnection) -> None:
@@ -179,7 +179,7 @@ class DaskTransport:
                 if not answer["more"]:
                     await connection.has_work.wait()
                 connection.has_work.clear()
-                sequence = sequence + 1
+                sequence += 1
                 data = b"".join(connection.unsent)
                 connection.unsent = []
                 answer = await self._with_retries(functools.partial(self._exchange, number, connection, sequence, data))
@@ -195,7 +195,7 @@ class DaskTransport:
         self._events.put(ConnectionClosed(number, reason))
 
     async def _with_retries(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        """Repeats a call until it works or the connection is closed, as a silent one is."""
+        """Repeats a call until it works. The heartbeat timeout closes the connection, which cancels this."""
         while True:
             try:
                 return await call()

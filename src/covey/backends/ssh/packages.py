@@ -15,6 +15,7 @@ import msgspec
 from covey.backends.ssh.bootstrap import platform_tags
 from covey.model.errors import RunError
 from covey.system.fs import temporary_folder, write_atomically
+from covey.system.host import user_cache_folder
 from covey.version import __version__
 
 _COVEY = Path(__file__).parents[2]
@@ -86,8 +87,7 @@ def _wheel_platforms(tags: tuple[str, ...]) -> list[str]:
 def _downloaded(name: str, tags: tuple[str, ...]) -> bytes:
     """Returns a library's wheel, which pip fetches once, with the user's own index and settings."""
     requirement = _REQUIREMENTS[name]
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    kept = Path(cache, "covey", "wheels", "-".join([requirement, *tags]))
+    kept = Path(user_cache_folder(), "wheels", "-".join([requirement, *tags]))
     if kept.exists():
         return kept.read_bytes()
     abi = tags[0]

@@ -70,15 +70,13 @@ class SshTransport(t.StreamTransport):
     def send(self, connection: int, data: bytes) -> None:
         if connection in self.streams:
             super().send(connection, data)
-        elif session := self._sessions.get(connection):  # before its agent has spoken, the one message is the last
-            session.is_unwanted = True
-            session.stop()
+        elif session := self._sessions.get(connection):  # before the agent has started, only CloseRun is sent
+            session.abandon()
 
     def disconnect(self, connection: int) -> None:
         super().disconnect(connection)
         if session := self._sessions.pop(connection, None):
-            session.is_unwanted = True
-            session.stop()
+            session.abandon()
 
     def receive(self, seconds: float) -> list[t.TransportEvent]:
         if not self._has_worked and len(self._problems) == len(self._hosts):
@@ -100,21 +98,21 @@ class SshTransport(t.StreamTransport):
             except RunError as error:
                 problem = str(error)
             while not problem and (data := session.read()):
-                if connection not in self.streams and not session.is_unwanted:
+                if connection not in self.streams and not session.is_abandoned:
                     self._has_worked = True
                     self.add(connection, session.stream)
                 self.events.put(t.DataReceived(connection, data))
-        closed = session.finish(connection, has_spoken=connection in self.streams)
+        closed = session.finish(connection, agent_has_started=connection in self.streams)
         if problem:
             closed = t.ConnectionClosed(connection, problem)
-        if session.is_unwanted:
+        if session.is_abandoned:
             self.events.put(t.ConnectionClosed(connection, ""))
         else:
             self._on_closed(session.host, closed)
 
     def _on_closed(self, host: str, closed: t.ConnectionClosed) -> None:
         self._problems[host] = closed.reason
-        if self._has_worked or len(self._problems) < len(self._hosts):  # or `receive` tells of all
+        if self._has_worked or len(self._problems) < len(self._hosts):  # otherwise `receive` reports all hosts at once
             self.events.put(closed)
 
 
@@ -123,9 +121,9 @@ class _Session:
 
     def __init__(self, command: list[str], host: str) -> None:
         self.host = host
-        self.is_unwanted = False
+        self.is_abandoned = False
         self._marker = "covey-" + os.urandom(8).hex()
-        self._noise = b""  # what the login shell has printed
+        self._login_output = b""
         self._errors = b""
         self.stream, theirs = socket.socketpair()
         with theirs:
@@ -166,13 +164,13 @@ class _Session:
 
     def _line_after(self, marker: str) -> str:
         """Reads up to a marker, and returns the rest of its line. Raises OSError and RunError."""
-        while not (found := re.search(rb"%s(.*)\n" % marker.encode(), self._noise)):
+        while not (found := re.search(rb"%s(.*)\n" % marker.encode(), self._login_output)):
             data = self.read(_LOGIN_TIMEOUT)
             if not data:
                 raise ConnectionError
-            self._noise = self._noise[-_MAX_KEPT_OUTPUT:] + data
-        self._unread = self._noise[found.end() :]
-        self._noise = b""
+            self._login_output = self._login_output[-_MAX_KEPT_OUTPUT:] + data
+        self._unread = self._login_output[found.end() :]
+        self._login_output = b""
         return found[1].decode(errors="replace")
 
     def read(self, seconds: float | None = None) -> bytes:
@@ -189,15 +187,16 @@ class _Session:
                 return self.stream.recv(1 << 20)
         return data
 
-    def stop(self) -> None:
+    def abandon(self) -> None:
         """Ends ssh, with what it has started to reach the host, and wakes the thread that reads from it."""
+        self.is_abandoned = True
         if self.process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGTERM)
         with contextlib.suppress(OSError):
             self.stream.shutdown(socket.SHUT_RDWR)
 
-    def finish(self, connection: int, has_spoken: bool) -> t.ConnectionClosed:
+    def finish(self, connection: int, agent_has_started: bool) -> t.ConnectionClosed:
         """Waits for ssh to end, and says why it has."""
         try:
             status = self.process.wait(_EXIT_TIMEOUT)
@@ -209,14 +208,16 @@ class _Session:
             while self._read_errors():
                 pass
         errors = self._errors.decode(errors="replace").strip()
-        said = (errors or self._noise.decode(errors="replace")).strip().rpartition("\n")[2].strip()[:300]
+        said = (errors or self._login_output.decode(errors="replace")).strip().rpartition("\n")[2].strip()[:300]
         if status == _NO_PYTHON:
             fix = "install one there, or name it in COVEY_PYTHON there"
             return t.ConnectionClosed(connection, f"it has no Python 3.11 or later; {fix}")
         if status != _LINK_FAILED and status >= 0:
-            reason = t.AGENT_ENDED if has_spoken else f"covey did not start there: {said or f'exit status {status}'}"
+            reason = (
+                t.AGENT_ENDED if agent_has_started else f"covey did not start there: {said or f'exit status {status}'}"
+            )
             return t.ConnectionClosed(connection, reason)
-        if has_spoken:
+        if agent_has_started:
             return t.ConnectionClosed(connection, "its connection broke", is_link_down=True)
         for pattern, advice in _LASTING_PROBLEMS.items():
             if re.search(pattern, errors):

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterator
 
 from covey.devices.driver import Settings, ShellDriver, Words
+from covey.devices.programs import TRANSFER_TIMEOUT
 from covey.model.errors import RunError
 from covey.model.ids import id_matcher
 
-_TRANSFER_WITHIN = 3600
 # A serial may have spaces, so the state is known by what follows it: nothing, a USB port, or NAME:VALUE pairs.
 _ROW = re.compile(r"(?m)^(?!List of devices|\* )(\S.*?)[ \t]+(no permissions.*|[a-z]+(?: +\w+:.*| +\d+-.*)?)[ \r]*$")
 
@@ -57,7 +57,7 @@ class AdbDriver(ShellDriver):
 
     def health(self) -> None:
         """Checks what it prints, since adb exits with 0 when the connection drops."""
-        if self.call(self.shell("getprop sys.boot_completed"), 20).strip() != "1":
+        if self.call(self.shell("getprop sys.boot_completed"), timeout=20).strip() != "1":
             raise RunError("it has not finished booting, or does not answer")
 
     def restart(self) -> bool:
@@ -68,10 +68,10 @@ class AdbDriver(ShellDriver):
         return [*self._device(), "shell", "-T", f"exec sh -c {shlex.quote(script)}"]
 
     def push(self, local: str, remote: str) -> None:
-        self.call([*self._device(), "push", local, remote], _TRANSFER_WITHIN)
+        self.call([*self._device(), "push", local, remote], TRANSFER_TIMEOUT)
 
     def pull(self, remote: str, local: str) -> None:
-        self.call([*self._device(), "pull", remote, local], _TRANSFER_WITHIN)
+        self.call([*self._device(), "pull", remote, local], TRANSFER_TIMEOUT)
 
     def _adb(self) -> Words:
         return ["adb", *self.settings.get("options", ())]

@@ -1,4 +1,4 @@
-"""A device that is some words before each command, such as qemu-aarch64 or wasmtime."""
+"""A device that is reached by putting a prefix, such as qemu-aarch64 or wasmtime, before each command."""
 
 from covey.devices.driver import Driver, Settings, Words
 

@@ -56,10 +56,8 @@ class SimctlDriver(Driver):
             and fits_model(settings["model"].lower())
         ]
         if not fitting:
-            there = join_truncated(
-                sorted({f"{settings['model']} ({settings['os']} {settings['version']})" for settings, _ in everything}),
-                8,
-            )
+            labels = {f"{settings['model']} ({settings['os']} {settings['version']})" for settings, _ in everything}
+            there = join_truncated(sorted(labels), 8)
             raise RunError(f"no simulator matches; {f'there are {there}' if there else 'none is installed'}")
         fitting.sort(key=_newness, reverse=True)
         if (count := wanted.get("count", 1)) == 1:

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 
 from covey.devices.driver import ShellDriver, Words
-from covey.devices.programs import sleep
+from covey.devices.programs import TRANSFER_TIMEOUT, sleep
 from covey.model.errors import RunError
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3", "LogLevel=ERROR")
@@ -18,7 +18,6 @@ _FOR_COMMANDS = {
     "permitlocalcommand": "no",
 }
 """What must hold whatever the user has configured for logging in. Each is given only if this ssh lists it."""
-_TRANSFER_WITHIN = 3600
 _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 
 
@@ -44,7 +43,7 @@ class SshDriver(ShellDriver):
     def health(self) -> None:
         if not self._master or self._master.poll() is not None:
             self._connect()
-        self.call(self.shell("true"), 20)
+        self.call(self.shell("true"), timeout=20)
 
     def restart(self) -> bool:
         if self._master:
@@ -57,11 +56,11 @@ class SshDriver(ShellDriver):
 
     def push(self, local: str, remote: str) -> None:
         with open(local, "rb") as file:
-            self.call(self.shell(f"cat >{shlex.quote(remote)}"), _TRANSFER_WITHIN, stdin=file)
+            self.call(self.shell(f"cat >{shlex.quote(remote)}"), TRANSFER_TIMEOUT, stdin=file)
 
     def pull(self, remote: str, local: str) -> None:
         with open(local, "wb") as file:
-            self.call(self.shell(f"cat {shlex.quote(remote)}"), _TRANSFER_WITHIN, stdout=file)
+            self.call(self.shell(f"cat {shlex.quote(remote)}"), TRANSFER_TIMEOUT, stdout=file)
 
     def _configuration(self) -> dict[str, str]:
         return dict(line.partition(" ")[::2] for line in self.call(self._ssh("-G", "-N", command=[])).splitlines())
