@@ -1,4 +1,4 @@
-"""Sees each gang through one attempt. Its members start as plain tasks, so no backend knows of gangs."""
+"""Runs one attempt of each gang. Its members start as plain tasks, so no backend knows of gangs."""
 
 import enum
 import time
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from covey.backends.backend import BackendEvent
 from covey.gang.membership import GangMembership
-from covey.gang.verdict import fatal_signal, has_crashed, has_done_its_part, merge_attempts, name_of, skips_by_status
+from covey.gang.verdict import fatal_signal, has_crashed, has_ended_normally, merge_attempts, name_of, skips_by_status
 from covey.model.attempt import Attempt, Contents, MemberAttempt, error_attempt
 from covey.model.errors import RunError
 from covey.model.verdict import Verdict
@@ -36,7 +36,7 @@ class GangFinished(Struct):
 
 
 class GangTracker(Struct):
-    """The gangs that are running. It posts each one's end and lost members, and `post` must not call back at once."""
+    """Tracks the running gangs. It gives each one's end and lost members to `post`, which must only queue them."""
 
     send: Callable[[int, WorkerOrder], None]
     worker_of: Callable[[int], Worker]  # by slot
@@ -161,7 +161,7 @@ class GangAttempt:
         was_stopped = self._is_stopping and attempt.verdict is Verdict.CANCELLED
         member = MemberAttempt(rank, self._members.role_of(rank), attempt, was_stopped)
         self._ended.append(member)
-        if self._is_stopping or not attempt.verdict.red or has_done_its_part(attempt):
+        if self._is_stopping or not attempt.verdict.red or has_ended_normally(attempt):
             return
         is_dead = attempt.lost or fatal_signal(self._task, attempt)
         # Rank 0's address is what the others know, so it cannot move alone.

@@ -18,6 +18,7 @@ from covey.scheduler.messages import MemberPlacement, StartAttempt
 
 _VARIABLES = ("rank", "size", "role", "role_rank", "restart")
 _OF_ONE_MEMBER = tuple(GANG_PREFIX + name for name in ("rank", "role", "role_rank", "local_rank", "host_rank"))
+_LOOPBACK = NetworkInterface("lo" if sys.platform == "linux" else "lo0", "127.0.0.1", "127.0.0.0/8")
 _HELPER_SECONDS = 0.5
 """How long a helper runs at least, so that one that cannot start is seen although the others end at once."""
 
@@ -112,7 +113,7 @@ class GangMembership:
 
 
 def _judging_of_others(judging: JudgeSpec) -> JudgeSpec:
-    """Returns how the members other than the lead are judged: by all that is theirs alone."""
+    """Returns how the members other than the lead are judged: only by results and expected files of their own."""
     results = judging.results and replace(judging.results, optional=True)
     if results and results.file and not _names_any(results.file + results.glob, ("scratch", "out", *_OF_ONE_MEMBER)):
         results = None
@@ -124,18 +125,13 @@ def _names_any(path: bytes, placeholders: tuple[str, ...]) -> bool:
     return any(late_mark(name) in path for name in placeholders)
 
 
-_LOOPBACK = NetworkInterface("lo" if sys.platform == "linux" else "lo0", "127.0.0.1", "127.0.0.0/8")
-
-
-def _interface_of(
-    worker: Worker, all_workers: Sequence[Worker], wanted: str, may_move: bool = False
-) -> NetworkInterface:
+def _interface_of(worker: Worker, all_workers: Sequence[Worker], wanted: str, may_move: bool) -> NetworkInterface:
     """Chooses the address at which a worker's members are reached, or raises RunError.
 
     `wanted` is an interface's name, an address or a network. A gang that `may_move` can come to span hosts.
     """
     if wanted:
-        if found := next((each for each in worker.interfaces if _is_meant(each, wanted)), None):
+        if found := next((each for each in worker.interfaces if _matches(each, wanted)), None):
             return found
         there = join_truncated([f"{each.name} ({each.address})" for each in worker.interfaces])
         raise RunError(f"--interface {wanted}: {worker.name} has only {there}")
@@ -155,7 +151,7 @@ def _interface_of(
     return max(own, key=preference)
 
 
-def _is_meant(interface: NetworkInterface, wanted: str) -> bool:
+def _matches(interface: NetworkInterface, wanted: str) -> bool:
     try:
         return ipaddress.ip_address(interface.address) in ipaddress.ip_network(wanted, strict=False)
     except ValueError:

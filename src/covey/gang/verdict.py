@@ -33,12 +33,12 @@ def has_crashed(task: Task, attempt: Attempt) -> bool:
     return fatal_signal(task, attempt) not in (None, *_EXTERNAL_SIGNALS)
 
 
-def has_done_its_part(attempt: Attempt) -> bool:
+def has_ended_normally(attempt: Attempt) -> bool:
     """Says whether a red member ran to a normal end, so that the others may do so too."""
-    is_red_by_what_it_said = attempt.compared or attempt.cases
+    is_red_by_its_output = attempt.compared or attempt.cases
     is_stopped_helper = attempt.compared and attempt.exit_status is None and not attempt.signal
     has_ended_well = attempt.exit_status == 0 or attempt.verdict is Verdict.XPASS or is_stopped_helper
-    return bool(is_red_by_what_it_said and has_ended_well)
+    return bool(is_red_by_its_output and has_ended_well)
 
 
 def name_of(member: MemberAttempt) -> str:
@@ -100,7 +100,7 @@ def _red_members(task: Task, members: list[MemberAttempt], cases: list[Case]) ->
         is_covered = bool(task.judging.xfail) and attempt.verdict in (Verdict.FAIL, Verdict.NEAR)
         # The others may report their broken connections sooner than a death is reported.
         has_died = attempt.lost or fatal_signal(task, attempt) in _EXTERNAL_SIGNALS
-        return is_covered, has_done_its_part(attempt), not has_died
+        return is_covered, has_ended_normally(attempt), not has_died
 
     return sorted(red, key=order)
 
@@ -149,13 +149,13 @@ def _merged_cases(members: list[MemberAttempt], contents: Contents) -> list[Case
             if member is not members[0] and case.verdict.red:
                 case.reason = f"{name_of(member)}: {case.reason or case.verdict}"
             known = cases.setdefault(case.name, case)
-            if _weight(case.verdict) > _weight(known.verdict):
+            if _merge_priority(case.verdict) > _merge_priority(known.verdict):
                 cases[case.name] = case
     return list(cases.values())
 
 
-def _weight(verdict: Verdict) -> float:
-    """Ranks verdicts. A case that some rank has run is not skipped, and one that fails on any is no xpass."""
+def _merge_priority(verdict: Verdict) -> float:
+    """Orders verdicts by severity, but so that a case is no skip if any rank ran it, and no xpass if any failed it."""
     return {Verdict.SKIP: -1, Verdict.XFAIL: SEVERITY[Verdict.XPASS] + 0.5}.get(verdict, SEVERITY[verdict])
 
 

@@ -1,6 +1,7 @@
 """The two ends of a message between members: the receiver's handlers, and the sender's requests that await replies."""
 
 import contextlib
+import enum
 import itertools
 import queue
 import threading
@@ -19,8 +20,12 @@ Handler = Callable[[bytes, int], Any]
 RECEIPT = "\0receipt"
 """The topic of a request that follows a sender's messages. The reply has the first exception that they raised."""
 
-_HANDLER_ADDED = True
-_STOP = False
+
+class _Control(enum.Enum):
+    """What a sender's thread is told, besides messages."""
+
+    HANDLER_ADDED = enum.auto()
+    STOP = enum.auto()
 
 
 class IncomingMessage(Struct, gc=False):
@@ -32,7 +37,7 @@ class IncomingMessage(Struct, gc=False):
     incarnation: int  # the sender's
 
 
-_Inbox = queue.SimpleQueue[IncomingMessage | bool]
+_Inbox = queue.SimpleQueue[IncomingMessage | _Control]
 
 
 class MessageHandlers:
@@ -50,10 +55,10 @@ class MessageHandlers:
     def set(self, topic: str, handler: Handler) -> None:
         self._by_topic[topic] = handler
         for inbox, _ in list(self._inboxes.values()):
-            inbox.put(_HANDLER_ADDED)
+            inbox.put(_Control.HANDLER_ADDED)
 
     def deliver(self, sender: int, message: IncomingMessage) -> None:
-        """Queues the message for its sender's thread, which the first one starts."""
+        """Queues the message for its sender's thread, and starts that if it is the sender's first."""
         if sender not in self._inboxes:
             inbox = _Inbox()
             thread = threading.Thread(target=self._serve, args=(sender, inbox), daemon=True)
@@ -75,7 +80,7 @@ class MessageHandlers:
         """Waits until the messages that have come are handled, and ends the threads."""
         inboxes = list(self._inboxes.values())
         for inbox, _ in inboxes:
-            inbox.put(_STOP)
+            inbox.put(_Control.STOP)
         for _, thread in inboxes:
             if thread is not threading.current_thread():
                 thread.join(min(timeout, threading.TIMEOUT_MAX))
@@ -83,7 +88,7 @@ class MessageHandlers:
     def _serve(self, sender: int, inbox: _Inbox) -> None:
         """Handles one sender's messages. Those whose topic has no handler wait for one."""
         waiting: dict[str, list[IncomingMessage]] = {}
-        while (item := inbox.get()) is not _STOP:
+        while (item := inbox.get()) is not _Control.STOP:
             if isinstance(item, IncomingMessage):
                 waiting.setdefault(item.topic, []).append(item)
             for topic in [topic for topic in waiting if topic in self._by_topic]:

@@ -117,7 +117,7 @@ class Node:
             raise InputError("covey.Node works only in a member of a gang; give the task gang = { size = N }")
         from covey.node.mesh import MemberSockets
 
-        first, own_host, roles, secret = os.environ["COVEY_GANG"].split()
+        rank_0_address, own_host, roles, secret = os.environ["COVEY_GANG"].split()
         sizes = [pair.split("=") for pair in roles.split(",")]
         self._roles = [role for role, count in sizes for _ in range(int(count))]
         self.rank = int(os.environ["COVEY_RANK"])
@@ -125,8 +125,8 @@ class Node:
         self._timeout = _checked_timeout(timeout)
         self.role = self._roles[self.rank]
         self.id = f"{self.role}-{self.rank - self._roles.index(self.role)}"
-        self._first_endpoint = f"tcp://{first}"
-        self._mesh = MemberSockets(bytes.fromhex(secret), f"{own_host}:*" if self.rank else first, _LINGER)
+        self._rank_0_endpoint = f"tcp://{rank_0_address}"
+        self._mesh = MemberSockets(bytes.fromhex(secret), f"{own_host}:*" if self.rank else rank_0_address, _LINGER)
         self._own = _MemberInfo(_new_incarnation(int(os.environ["COVEY_RESTART"])), self._mesh.endpoint)
         self._members = _JoinedMembers(self.size)
         self._requests = RequestTable()
@@ -165,7 +165,7 @@ class Node:
 
     def barrier(self, timeout: float | None = None) -> None:
         """Returns once every member has called it as often."""
-        seconds = self._timeout if timeout is None else _checked_timeout(timeout)
+        seconds = self._seconds_or_default(timeout)
         with self._barrier_lock:
             barriers = self._own.barriers + 1
             self._own = replace(self._own, barriers=barriers)
@@ -194,7 +194,7 @@ class Node:
         return self._request(_checked_topic(topic), as_bytes(payload), to, timeout)
 
     def _request(self, topic: str, data: bytes, to: Ranks, timeout: float | None = None) -> Future[dict[int, bytes]]:
-        seconds = self._timeout if timeout is None else _checked_timeout(timeout)
+        seconds = self._seconds_or_default(timeout)
         with self._requests.lock:
             ranks = self._ranks(to)
             if not ranks:
@@ -219,7 +219,10 @@ class Node:
             raise error
 
     def _collect_receipts(self) -> HandlerError | None:
-        """Returns the first exception that this member's sends have caused. A helper never closes, so cannot raise."""
+        """Asks the receivers for the first exception that this member's sends have raised in their handlers.
+
+        The sender must report it, since a receiver that is a helper never closes, and so never raises.
+        """
         # A handler of this member's own message would wait for itself.
         ranks = self._sent_to - {self.rank} if self._handlers.is_thread_of(self.rank) else self._sent_to
         receipts = {rank: self._request(RECEIPT, b"", to=rank) for rank in sorted(ranks)}
@@ -254,6 +257,9 @@ class Node:
             self._requests.expire(RunError("the node was closed before the request ended"))
             self._mesh.close(awaited)
 
+    def _seconds_or_default(self, timeout: float | None) -> float:
+        return self._timeout if timeout is None else _checked_timeout(timeout)
+
     def _check_open(self) -> None:
         if self._is_closed:
             raise RunError("the node is closed")
@@ -270,20 +276,23 @@ class Node:
                 raise InputError(f"the gang has no rank {rank!r}; its ranks are 0 to {self.size - 1}")
         return [*map(int, ranks)]
 
-    def _send(self, rank: int, kind: int, payload: bytes, topic: str = "", number: int = 0, to: int = 0) -> None:
-        """Sends to the incarnation `to` of the rank, by default its latest."""
+    def _send(
+        self, rank: int, kind: int, payload: bytes, topic: str = "", number: int = 0, incarnation: int = 0
+    ) -> None:
+        """Sends to one incarnation of the rank, by default its latest."""
         entry = self._members.entries[rank]
-        header = _HEADER.pack(kind, self.rank, self._own.incarnation, to or entry.incarnation, number)
+        header = _HEADER.pack(kind, self.rank, self._own.incarnation, incarnation or entry.incarnation, number)
         self._mesh.send(rank, entry.endpoint, header + topic.encode(), payload)
 
     def _reply(self, sender: int, message: IncomingMessage, answer: bytes, is_error: bool) -> None:
-        self._send(sender, _ERROR_REPLY if is_error else _REPLY, answer, number=message.number, to=message.incarnation)
+        kind = _ERROR_REPLY if is_error else _REPLY
+        self._send(sender, kind, answer, number=message.number, incarnation=message.incarnation)
 
     def _send_hello(self) -> None:
         """Gives rank 0 this member's entry."""
         if self.rank:
             header = _HEADER.pack(_HELLO, self.rank, self._own.incarnation, _ANY_INCARNATION, 0)
-            self._mesh.send(0, self._first_endpoint, header, msgpack.encode({self.rank: self._own}))
+            self._mesh.send(0, self._rank_0_endpoint, header, msgpack.encode({self.rank: self._own}))
         else:
             self._update_members({0: self._own})
 
@@ -344,6 +353,7 @@ class Node:
 
 
 def _new_incarnation(restart: int) -> int:
+    """Returns a number that is higher for each later process of a rank: its restart count, and then the time."""
     return (restart + 1) << 44 | time.time_ns() // 1_000_000 % (1 << 44)
 
 

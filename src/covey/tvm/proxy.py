@@ -38,7 +38,7 @@ class TvmProxy:
         """Serves one connection: waits for its partner, and passes on all that it sends."""
         async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
             if await connection.read_integer() != wire.RPC_MAGIC:
-                return None
+                return
             peer = _ProxyPeer(connection, await connection.read_frame())
         role, _, key = peer.greeting.decode().partition(" ")[0].partition(":")
         tasks: list[asyncio.Future[Any]] = []
@@ -46,14 +46,16 @@ class TvmProxy:
             if role == "server" and self._tracker:
                 tasks.append(asyncio.create_task(self._advertise(peer, key, self._tracker)))
             elif refusal := self._pair(peer, role, key):
-                return connection.writer.write(wire.pack_integer(refusal))
+                connection.writer.write(wire.pack_integer(refusal))
+                return
             # Neither side sends before it is paired, so a read that ends earlier means that it has left.
             first_read = asyncio.create_task(_read(connection))
             tasks.append(first_read)
             timeout = _CLIENT_TIMEOUT if role == "client" else None
             await asyncio.wait([peer.partner, tasks[-1]], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if not peer.partner.done():
-                return connection.writer.write(wire.pack_integer(wire.MISMATCH))
+                connection.writer.write(wire.pack_integer(wire.MISMATCH))
+                return
             with contextlib.closing(peer.partner.result().connection.writer) as to_partner:
                 data = await first_read
                 while data:

@@ -134,9 +134,8 @@ class _OfferTable:
 
     def add_offer(self, offer: _ServerOffer) -> None:
         """Adds the offer and releases the server's last one, since the protocol has no message for a release."""
-        if earlier := next(
-            (held for held in self._held if held.server is offer.server and held.key == offer.key), None
-        ):
+        earlier = next((held for held in self._held if held.server is offer.server and held.key == offer.key), None)
+        if earlier:
             self._release(earlier)
         if offer.server.polled_at:
             offer.server.polled_at = time.monotonic()
