@@ -10,7 +10,7 @@ import subprocess
 import time
 
 import pytest
-from support import missing, require, require_modules, wait_until
+from support import missing, require, require_modules, require_observation, wait_until
 from support.hosts import UID, Lab
 from support.runners import verdicts
 from support.servers import Served
@@ -235,6 +235,24 @@ def test_a_build_tree_and_its_sources_appear_at_their_own_paths(project, lab, bu
     outcome = project.run("--tests", f"ctest={build}")
     assert verdicts(outcome) == {"t0": "pass", "t1": "pass", "t2": "pass", "t3": "pass", "red": "fail"}, outcome
     assert not [*(lab.folder / "a/tmp").iterdir()]
+    rows = [line.split() for line in project.covey("report", "--by", "worker").out.splitlines()]
+    assert sum(int(word) for row in rows if row[:1] in (["a"], ["b"]) for word in row[1:] if word.isdigit()) == 5
+
+
+def test_a_test_that_lists_what_it_wrote_in_a_build_tree_is_cached(project, lab):
+    require("git")
+    require_observation()
+    project.write(".gitignore", "build")
+    project.write(
+        "CMakeLists.txt", 'project(p NONE)\nenable_testing()\nadd_test(t sh -c "mkdir -p d; echo >d/f; ls d")'
+    )
+    subprocess.run(
+        "cmake -B build && mkdir build/d && git init && git add .", shell=True, check=True, capture_output=True
+    )
+    lab.start("a")
+    on(project, "a")
+    project.run("--cache", "--tests", "ctest=build")
+    assert project.run("--cache", "--tests", "ctest=build").entries["ctest/t"]["cached"]
 
 
 def test_a_host_without_namespaces_is_refused_for_a_build_tree(project, lab):

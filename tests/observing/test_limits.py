@@ -93,6 +93,48 @@ signal.setitimer(signal.ITIMER_REAL, 0)"""
     assert python(project, code).only["verdict"] == "pass"
 
 
+@pytest.mark.parametrize("shell", ["dash", "bash", "busybox sh"])
+def test_a_script_with_pipelines_is_kept_and_never_started_twice(project, shell):
+    require(shell.split()[0])
+    project.write(
+        "t.sh", "trap true EXIT\necho $1 >>log\nfor n in $(seq 60); do x=$(echo a | cat | cat); done; exit $1"
+    )
+    project.suite(f'axes = {{ n.range = [1, 4], status = [0, 1] }}\ntasks.t.run = "{shell} t.sh {{status}} {{n}}"')
+    assert not any(task.get("notes") for task in project.run("--cache", "-j8").tasks)
+    assert sorted(project.log()) == list("00001111")
+    project.run("--cache", "-j8")
+    assert project.log() == list("1111")
+
+
+def test_a_failure_that_names_no_interrupted_call_stays_red(project):
+    code = """import contextlib, os, signal
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+with contextlib.suppress(InterruptedError):
+    while True: os.stat("t.py")
+signal.setitimer(signal.ITIMER_REAL, 0)
+os.mkdir("made")
+raise SystemExit(1)"""
+    task = python(project, code, "--timeout", "60").only
+    assert (task["verdict"], task["reason"]) == ("fail", "exit status 1")
+    assert "a signal interrupted one of its calls" in task["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "attempt", ["os.system('mv -n new data/cfg')", "os.link('new', 'data/x'); os.rmdir('data/cfg')"]
+)
+def test_a_file_that_a_task_failed_to_replace_is_still_read(project, attempt):
+    project.write("data/cfg", "good")
+    code = f"""import contextlib, os
+open("new", "w").close()
+with contextlib.suppress(OSError): {attempt}
+os.system("rm -f new data/x")
+assert open("data/cfg").read() == "good" """
+    python(project, code)
+    project.write("data/cfg", "bad")
+    assert project.run().only["verdict"] == "fail"
+
+
 def test_sanitizers_and_debuggers_work(project):
     require("gcc", "gdb")
     project.write(

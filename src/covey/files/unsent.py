@@ -23,6 +23,7 @@ _GUESS_AFTER_ROUNDS = 2
 _MAX_GUESSED = 2000
 _MAX_GUESSED_BYTES = 1 << 20
 _SHARED_AFTER_TASKS = 2
+_USE_COPY = "write {root} for that folder, and do not use an editable install"
 
 
 class MissedFiles(Struct):
@@ -81,6 +82,8 @@ class UnsentFiles:
                 missed.note = "it looked for .git, which a server gets only if `inputs` names it"
             elif ignored and read.is_written and read.how != "opened":
                 continue  # it has built its own
+            elif ignored in rebuilt and read.how == "listed" and not self._unseen_entries(read):
+                continue
             elif ignored in rebuilt:
                 missed.note = f"it built in {self._label(ignored)} without what is there, which git ignores"
             elif ignored and read.how == "opened" and not self.builds_afresh(task):
@@ -88,10 +91,12 @@ class UnsentFiles:
                 missed.names.append(self._label(path))
             elif read.how == "listed":
                 self._add_listing(task, read, missed)
-            elif read.how == "original":
+            elif read.how == "other original":
                 missed.problem = (
-                    f"it looked for {_text(path)} by the coordinator's path; write {{root}} for that folder"
+                    f"it read {_text(path)} on its worker, not the other version that was sent; {_USE_COPY}"
                 )
+            elif read.how == "original":
+                missed.problem = f"it looked for {_text(path)} by the coordinator's path; {_USE_COPY}"
             elif read.how != "status" or self._has_content(path):  # its content is only for the cache to compare
                 self._add_lookup(read, mode, missed)
         return missed if missed.names or missed.problem or missed.note else None
@@ -123,15 +128,20 @@ class UnsentFiles:
         return ""
 
     def _add_listing(self, task: Task, read: LookupInVain, missed: MissedFiles) -> None:
-        if not (is_within(read.path, self._checkout) or self._may_send(read.path)) or not self._is_folder(read.path):
+        if not (is_within(read.path, self._checkout) or self._may_send(read.path)):
             return
-        entries = counted_entries(self._disk.entries(read.path), [*read.own_names, *NEVER_INPUTS])
-        lacking = [read.path + b"/" + entry.name for entry in entries]
+        lacking = self._unseen_entries(read)
         if self._git and (opened := self._to_build.get(task_name(task.id))):
             lacking = [path for path in lacking if path in opened or self._git.ignored_part(path) != path]
         if lacking:
             missed.paths.names.update(lacking)
             missed.names.append(f"what is in {self._label(read.path)}")
+
+    def _unseen_entries(self, listing: LookupInVain) -> list[bytes]:
+        """Returns the paths in a folder that a task has listed which the coordinator has, and the task did not see."""
+        entries = self._disk.entries(listing.path) if self._is_folder(listing.path) else []
+        unseen = counted_entries(entries, [*listing.own_names, *NEVER_INPUTS])
+        return [listing.path + b"/" + entry.name for entry in unseen]
 
     def _add_lookup(self, read: LookupInVain, mode: int, missed: MissedFiles) -> None:
         path = read.path

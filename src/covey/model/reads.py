@@ -70,8 +70,11 @@ class LookupInVain(Struct, array_like=True):
     """A path of the coordinator's that a shipped task may have missed."""
 
     path: bytes
-    how: Literal["absent", "absent and opened", "opened", "listed", "status", "original"]
-    """Only a stand-in is "opened", or gives its "status". An "original" path was named as on the coordinator."""
+    how: Literal["absent", "absent and opened", "opened", "listed", "status", "original", "other original"]
+    """Only a stand-in is "opened", or gives its "status".
+
+    An "original" path was named as on the coordinator, and is absent. An "other original" differs from what was sent.
+    """
     own_names: list[bytes] = []
     """Of a listed folder, the names that the task has seen or written."""
     is_written: bool = False

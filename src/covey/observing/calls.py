@@ -8,6 +8,7 @@ from collections.abc import Callable
 from covey.files.digests import stamp_of
 from covey.files.inputs import Uncacheable
 from covey.model.text import to_text
+from covey.observing.interruptions import ACTION, may_fail_calls
 from covey.observing.paths import Look, PathTracker
 from covey.observing.programs import interpreters_of, is_privileged
 from covey.observing.sockets import SocketTracker
@@ -42,6 +43,7 @@ class CallDecoder:
         self.paths = paths
         self.sockets = SocketTracker(paths, lambda pid, path: self._absolute(pid, _CWD, path))
         self.uses_seccomp = False
+        self.may_be_interrupted = False  # whether a signal can make a call of one of the processes fail
         self._memory = MemoryReader()
         self._programs_to_skip = -1  # negative once calls count
 
@@ -170,6 +172,9 @@ class CallDecoder:
             self.paths.rename(pid, new, old)
         elif flags:  # RENAME_NOREPLACE, which fails if the target exists
             self.paths.look(pid, new, Look.PRESENCE, follows=False)
+            if self.paths.resolve(pid, new.rstrip(b"/"), follows=False)[1]:
+                self.paths.look(pid, old, Look.PRESENCE, follows=False)
+                return
         self.paths.rename(pid, old, new)
 
     def link(self, pid: int, old: bytes, new: bytes, flags: int = 0) -> None:
@@ -189,6 +194,9 @@ class CallDecoder:
         if a[1] & NEW_LISTENER:
             self._on_disturbed(pid, "it observes processes itself")
         self.uses_seccomp = True
+
+    def signal_action(self, pid: int, a: Arguments) -> None:
+        self.may_be_interrupted |= may_fail_calls(pid, a[0], a[1], self._memory.read(pid, a[1], ACTION.size))
 
     def shared_object(self, _pid: int, a: Arguments) -> None:
         if a[0] & 0xFFFFFFFF:  # not IPC_PRIVATE
@@ -251,6 +259,7 @@ HANDLERS: dict[str, Handler] = {  # the most frequent first, since a filter trie
     **dict.fromkeys(["mount", "chroot", "pivot_root", "setns", "open_tree", "move_mount"], _CHANGES_VIEW),
     **dict.fromkeys(["shmget", "msgget", "semget", "mq_open"], CallDecoder.shared_object),
     "seccomp": CallDecoder.seccomp,
+    "rt_sigaction": CallDecoder.signal_action,
     **dict.fromkeys(["exit_group", "tgkill"], lambda d, pid, a: None),  # so that a missed call before it is noticed
 }
 """For each system call, what notes it. The parameters are the decoder, the calling thread and the call's arguments."""

@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import re
 import select
 import signal
 import time
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from covey.files.digests import DigestCache
 from covey.files.inputs import Uncacheable
-from covey.model.attempt import Attempt
+from covey.model.attempt import Attempt, Contents
 from covey.model.reads import Observation, Observed
 from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MAX_CALLS_AT_ONCE = 1000  # after which the slot looks at its clock again
 _NOTABLE_SHARE = 0.05  # if serving calls took more of a task's time, a timeout may be due to that
 _NOT_DUE_TO_A_CALL = (Verdict.PASS, Verdict.TIMEOUT, Verdict.CANCELLED)  # an interrupted call causes none of these
+_INTERRUPTION = re.compile(rb"[Ii]nterrupted system call|EINTR|InterruptedError|kind: Interrupted")
 
 _sent_read_sets: set[str] = set()
 """The sets that this slot has sent to its coordinator."""
@@ -133,7 +135,7 @@ class Observer:
             self._listener = None
             self._loop.unwatch(listener.fd)
 
-    def report(self, order: Observation, attempt: Attempt, is_whole: bool) -> Observed:
+    def report(self, order: Observation, attempt: Attempt, contents: Contents, is_whole: bool) -> Observed:
         """Gives an attempt its reads. `is_whole` says that no process has run ahead of it, for a later test."""
         observed = Observed(
             disturbance=escape_surrogates(self._disturbance), is_always_disturbed=bool(self._disturbance)
@@ -145,10 +147,16 @@ class Observer:
         if listener := self._listener:
             self._has_missed_a_call |= listener.has_missed_a_call
             listener.has_missed_a_call = False
-        doubt = "a signal interrupted one of its calls" if self._has_missed_a_call else ""
+        is_in_doubt = self._has_missed_a_call and self._decoder.may_be_interrupted
+        doubt = "a signal interrupted one of its calls" if is_in_doubt else ""
         if attempt.verdict not in _NOT_DUE_TO_A_CALL and not observed.disturbance:
-            is_filtered = self._decoder.uses_seccomp and attempt.verdict.red
-            observed.disturbance = doubt or ("it has a seccomp filter of its own" if is_filtered else "")
+            # Without a sign that this was the cause, a second start would be a retry that hides a real failure.
+            if doubt and _tells_of_interruption(attempt, contents):
+                observed.disturbance = doubt
+            elif self._decoder.uses_seccomp and attempt.verdict.red:
+                observed.disturbance = "it has a seccomp filter of its own"
+            elif doubt:
+                attempt.notes.append(f"{doubt} while covey observed it; if that is the cause, give it rerun = false")
         if attempt.verdict is Verdict.TIMEOUT and self._serving_seconds > attempt.seconds * _NOTABLE_SHARE:
             observed.disturbance = observed.disturbance or "observing has slowed it, and it timed out"
         self._serving_seconds = 0.0
@@ -177,3 +185,9 @@ class Observer:
         self._disturbance = cause
         send_signal([pid], signal.SIGKILL)
         self._loop.abort(cause)
+
+
+def _tells_of_interruption(attempt: Attempt, contents: Contents) -> bool:
+    """Says whether an attempt's reason or output names EINTR."""
+    outputs = [contents.get(output.digest, b"") for output in (attempt.stdout, attempt.stderr) if output]
+    return any(map(_INTERRUPTION.search, [attempt.reason.encode(), *outputs]))

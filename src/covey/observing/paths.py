@@ -13,6 +13,7 @@ from covey.files.digests import DigestCache, seconds_until_settled, stamp_of
 from covey.files.states import IGNORED_PATH, UNREADABLE, content_state, presence_state
 from covey.model.text import to_text
 from covey.observing.places import Places
+from covey.observing.programs import program_of
 from covey.system.walk import LOCAL_FILES, NOT_THERE, FolderEntry
 
 if TYPE_CHECKING:
@@ -311,11 +312,16 @@ class PathTracker:
                 source = b"%s/%s.py" % compiled.groups()
                 self._note_look(*self.resolve(self._pid, source, follows=True), Look.STATUS)
             return None
+        if use.write is Write.REPLACE and _is_same_file(use.first_status, status):  # the call must have failed
+            look = max(look, use.look)
+            use.look = Look.NONE
+            use.write = Write.NONE
+            self.written.pop(path, None)
         if look > use.look and use.write is not Write.REPLACE:
             use.look = look
             self.unreported[path] = use
             if self._pid and not use.is_decisive and (look is not Look.CONTENT or self._is_copy(path)):
-                program = _program_of(self._pid)
+                program = program_of(self._pid)
                 is_read = look is Look.CONTENT and not _BUILD_TOOLS.fullmatch(program)
                 use.is_decisive = bool(is_read or _DECIDING_PROGRAMS.fullmatch(program))
             if status and look >= Look.STATUS and use.content is None:
@@ -345,17 +351,15 @@ class PathTracker:
         if use.look is Look.CONTENT or (use.look is Look.STATUS and write is not Write.REPLACE):
             self.content_of(use)
         if write is Write.REPLACE and use.look:
-            use.is_plain_output = not (use.is_decisive or _DECIDING_PROGRAMS.fullmatch(_program_of(self._pid)))
+            use.is_plain_output = not (use.is_decisive or _DECIDING_PROGRAMS.fullmatch(program_of(self._pid)))
         use.write = max(use.write, write)
         self.written[path] = use
         return use
 
 
-def _program_of(pid: int) -> bytes:
-    try:
-        return os.path.basename(os.readlink(b"/proc/%d/exe" % pid))
-    except OSError:  # it has been killed
-        return b""
+def _is_same_file(before: os.stat_result | None, now: os.stat_result | None) -> bool:
+    """Says whether a plain file with some content is untouched."""
+    return bool(before and now and now.st_size and stat.S_ISREG(now.st_mode) and stamp_of(before) == stamp_of(now))
 
 
 def _is_plain_mkdir(pid: int) -> bool:

@@ -57,3 +57,11 @@ def _registered_interpreters() -> list[bytes]:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             found += re.findall(rb"(?m)^interpreter (.*)", file.read())
     return found
+
+
+def program_of(pid: int) -> bytes:
+    """Returns the file name of the program that a process runs, or nothing if the process has been killed."""
+    try:
+        return os.path.basename(os.readlink(b"/proc/%d/exe" % pid))
+    except OSError:
+        return b""

@@ -86,12 +86,11 @@ class ReadReporter:
         for use in uses:
             status = use.status
             if not places.is_copy(use.path):
-                if (
-                    not (status or use.write)
-                    and is_within(use.path, places.checkout)
-                    and self._depends_on_prior_state(use)
-                ):
-                    yield LookupInVain(use.path, "original")
+                if is_within(use.path, places.checkout) and not use.write and self._depends_on_prior_state(use):
+                    if not status:
+                        yield LookupInVain(use.path, "original")
+                    elif places.workspace and use.look >= Look.STATUS and self._differs_from_copy(use.path, status):
+                        yield LookupInVain(use.path, "other original")
                 continue
             path = use.path[len(places.workspace) :]
             was_stand_in = use.first_status and use.first_status.st_size and is_stand_in(use.first_status)
@@ -111,6 +110,16 @@ class ReadReporter:
                 yield LookupInVain(path, "opened", is_decisive=True)  # it has touched it, so no later reader would know
             elif was_stand_in and is_for_cache and use.look is Look.STATUS:
                 yield LookupInVain(path, "status")
+
+    def _differs_from_copy(self, path: bytes, status: os.stat_result) -> bool:
+        """Says whether a plain file at the coordinator's own path is another than the one that was shipped."""
+        copy = self._places.workspace + path
+        shipped = self._paths.status_of(copy)
+        if not (shipped and stat.S_ISREG(shipped.st_mode) and stat.S_ISREG(status.st_mode)):
+            return False
+        if is_stand_in(shipped) or copy in self._paths.written:
+            return False
+        return self._digests.file_digest(path, status) != self._digests.file_digest(copy, shipped)
 
     def _is_still_stand_in(self, path: bytes) -> bool:
         status = self._paths.status_of(path)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from covey.model.errors import InputError, suggest
 from covey.model.ids import without_repeat
-from covey.model.result import record_of
+from covey.model.result import record_of, stands_for_tests
 from covey.model.verdict import SEVERITY, Verdict
 from covey.reports.diff_sides import DiffSide
 from covey.reports.json_reading import JsonRow
@@ -26,7 +26,8 @@ def _attempts(run: Run) -> Iterator[tuple[str, JsonRow]]:
     for result in recorded_results(run):
         for attempt in record_of(result).attempts:
             has_ended = not attempt.lost or attempt.reason.startswith(f"on {attempt.worker}: ")
-            if has_ended and not (attempt.cached or attempt.verdict is Verdict.CANCELLED):
+            is_listing = attempt.children and attempt.verdict is Verdict.PASS and stands_for_tests(result)
+            if has_ended and not (attempt.cached or attempt.verdict is Verdict.CANCELLED or is_listing):
                 reason = attempt.reason.removeprefix(f"on {attempt.worker}: ")
                 yield attempt.worker, JsonRow(without_repeat(result.id), attempt.verdict, reason, attempt.seconds)
 

@@ -42,7 +42,7 @@ class ObservingWrapper:
                 observer.close()
         if isinstance(finished, AttemptFinished):
             is_whole = runner.task.is_resident or not runner.start.batch
-            observed = finished.observed = observer.report(order, finished.attempt, is_whole)
+            observed = finished.observed = observer.report(order, finished.attempt, finished.contents, is_whole)
             if runner.start.work or runner.start.is_mirrored:
                 observed.lost_write = ""
             elif observed.is_complete and not (runner.task.runner or observed.written_folders or observed.obstacle):

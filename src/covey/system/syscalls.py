@@ -53,6 +53,7 @@ NUMBERS: dict[str, tuple[int, int | None]] = {
     "renameat": (264, 38),
     "renameat2": (316, 276),
     "rmdir": (84, None),
+    "rt_sigaction": (13, 134),
     "seccomp": (317, 277),
     "semget": (64, 190),
     "sendmmsg": (307, 269),
