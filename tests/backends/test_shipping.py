@@ -104,6 +104,28 @@ def add_to_git(project):
     subprocess.run("git init -q . && git add a.c", shell=True, check=True)
 
 
+def test_a_deleted_file_is_gone_from_beside_a_work_folder_at_once(project):
+    add_to_git(project)
+    project.suite('tasks.build.run = "cp a.c {work}"\ntasks.test.run = "ls {work.build}"')
+    assert project.run("--ship").status == 0
+    subprocess.run(["git", "rm", "-qf", "a.c"], check=True)
+    project.write("b.c")
+    subprocess.run(["git", "add", "b.c"], check=True)
+    assert project.run("--ship").verdicts == {"build": "fail", "test": "blocked"}
+
+
+def test_a_task_that_reads_another_version_at_the_coordinators_path_is_an_error(project):
+    add_to_git(project)
+    project.suite(f"""
+        tasks.same.run = "cat {project.folder}/a.c"
+        tasks.other = {{ run = "echo edited >{project.folder}/a.c", needs = "same" }}
+        tasks.t = {{ run = "cat {project.folder}/a.c", needs = "other" }}
+    """)
+    outcome = project.run("--ship", "-j1")
+    assert outcome.verdicts == {"same": "pass", "other": "pass", "t": "error"}
+    assert "a.c on its worker, not the other version that was sent" in outcome.entries["t"]["reason"]
+
+
 def test_a_task_that_asks_git_gets_the_repository(project):
     add_to_git(project)
     assert project.suite(GIT_GREP).run("--ship").only["verdict"] == "fail"

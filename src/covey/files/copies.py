@@ -20,6 +20,8 @@ from covey.system.walk import walk
 _MAX_IDLE_FOLDERS = 4
 
 _Stamp = tuple[int, ...]
+_Index = dict[bytes, tuple[FileEntry, _Stamp, dict[str, bytes]]]
+"""The files of a lasting copy by path, each with the tasks that it was shipped for and their latest runs."""
 _Fingerprint = list[tuple[bytes, int, int, int]]
 
 
@@ -167,30 +169,33 @@ def _fingerprint(folder: bytes) -> _Fingerprint:
     return found
 
 
-def update_lasting_copy(folder: bytes, files: list[FileEntry], store: bytes, task_id: str) -> None:
+def update_lasting_copy(
+    folder: bytes, files: list[FileEntry], store: bytes, task_id: str, run: bytes, is_owner: bool
+) -> None:
     """Brings a task's files up to date in a folder that outlasts the run. An unchanged file keeps its time.
 
-    Of the other files there, it removes only those that were shipped for this task before, and now are for none.
+    `run` is any text that differs for each run. A file that was shipped there before is removed if no task of this run
+    has it, and either this task had it, or this task `is_owner` of the folder and so comes before all the others.
     """
     os.makedirs(folder, exist_ok=True)
     with open(folder + b".index", "a+b") as index:
         fcntl.flock(index, fcntl.LOCK_EX)
         index.seek(0)
-        shipped: dict[bytes, tuple[FileEntry, _Stamp, set[str]]] = {}
+        shipped: _Index = {}
         with contextlib.suppress(DecodeError):  # it is new, or its writer was killed
-            shipped = msgpack.decode(index.read(), type=dict[bytes, tuple[FileEntry, _Stamp, set[str]]])
+            shipped = msgpack.decode(index.read(), type=_Index)
         wanted = {file.path for file in files}
         for path, (_, _, tasks) in list(shipped.items()):
-            if path not in wanted and task_id in tasks:
-                tasks.remove(task_id)
-                if not tasks:
+            if path not in wanted and (is_owner or task_id in tasks):
+                tasks.pop(task_id, None)
+                if run not in tasks.values():
                     del shipped[path]
                     remove_tree(folder + path)
         for file in files:
             copy = folder + file.path
             if stat.S_ISDIR(file.mode) and os.path.isdir(copy):
                 continue
-            before, stamp, tasks = shipped.get(file.path, (None, (), set()))
+            before, stamp, tasks = shipped.get(file.path, (None, (), {}))
             is_same = before and (replace(before, modified_ms=file.modified_ms) if file.digest else before) == file
             if not (is_same and os.path.lexists(copy) and stamp == _stamp(os.lstat(copy))):
                 keeps_time = not before or is_same or (not before.digest and before.modified_ms == file.modified_ms)
@@ -198,6 +203,6 @@ def update_lasting_copy(folder: bytes, files: list[FileEntry], store: bytes, tas
                 remove_tree(copy)
                 restore_entry(file if keeps_time else replace(file, modified_ms=now), copy, store)
             if not stat.S_ISDIR(file.mode):
-                shipped[file.path] = file, _stamp(os.lstat(copy)), tasks | {task_id}
+                shipped[file.path] = file, _stamp(os.lstat(copy)), tasks | {task_id: run}
         index.truncate(0)
         index.write(msgpack.encode(shipped))

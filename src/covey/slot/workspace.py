@@ -73,10 +73,11 @@ class Workspace:
 
     def _shipped_folder(self, start: StartTask, config: SlotConfig) -> bytes:
         """Lays a task's shipped files out, and returns what is put before their original paths."""
-        owner = root_id(start.task.id) if start.task.runner else start.task.id
+        task_id = root_id(start.task.id) if start.task.runner else start.task.id
         if start.is_mirrored:
             if start.tree and not os.path.exists(mark := config.mirror + b"." + start.tree.digest.encode()):
-                update_lasting_copy(config.mirror, self.shipped.all_files(start), config.store, owner)
+                files = self.shipped.all_files(start)
+                update_lasting_copy(config.mirror, files, config.store, task_id, config.scratch_prefix, is_owner=False)
                 open(mark, "ab").close()
             return b""
         if not start.work:
@@ -84,7 +85,8 @@ class Workspace:
         build = min(start.work, key=lambda each: each == WORK)
         folder = os.path.join(config.work, start.work[build]) + b".files"  # a build tree holds its sources' paths
         if start.files is not None:
-            update_lasting_copy(folder, self.shipped.all_files(start), config.store, owner)
+            files = self.shipped.all_files(start)
+            update_lasting_copy(folder, files, config.store, task_id, config.scratch_prefix, is_owner=build == WORK)
         return folder
 
     def private_folders(self) -> list[bytes]:
