@@ -267,3 +267,8 @@ def test_a_cached_task_runs_again_once_its_work_is_gone(project):
     project.covey("clean", "--work")
     assert not project.run().entries["build"]["cached"]
     assert project.stdout("use") == b"built\n"
+
+
+def test_an_adapter_that_exits_as_it_is_loaded_is_no_success(project, tmp_path):
+    (tmp_path / "site/scripts.py").write_text("raise SystemExit(0)")
+    assert "cannot load the adapter for scripts" in project.suite(SUITE).refusal("run")

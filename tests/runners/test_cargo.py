@@ -6,6 +6,8 @@ import pytest
 from support import missing, require
 from support.runners import entry, verdicts, write_files
 
+from covey.runners.cargo import CargoRunner
+
 pytestmark = pytest.mark.slow
 
 CRATE = {
@@ -102,3 +104,11 @@ def test_merged_doctests_have_their_verdicts(project):
         "src/lib.rs - is_true (line 1)": "pass",
         "src/lib.rs - is_false (line 5)": "fail",
     }
+
+
+@pytest.mark.parametrize(
+    ("part", "verdict"),
+    [(b"ok, step 1 FAILED\n", "fail"), (b"ignored, it is not ok\n", "skip"), (b"a, b ok\n", "pass")],
+)
+def test_what_a_test_prints_is_not_taken_for_its_outcome(part, verdict):
+    assert CargoRunner.outcome_in(None, "name", part).verdict == verdict

@@ -68,3 +68,10 @@ def test_a_failed_listing_is_an_error(project, config):
 def test_a_path_without_tests_is_an_error_beside_one_with(project):
     project.write("t/a.t", "RUN: true")
     assert project.run("--tests", "lit=t/a.t", "--tests", "lit=absent").only["reason"] == "lit found no tests in absent"
+
+
+def test_two_configurations_in_one_tree_do_not_share_a_tests_files(project):
+    project.write("t/a.t", "RUN: echo %word >%t\nRUN: sleep 1\nRUN: grep good %t")
+    project.suite('axes.word = ["bad", "good"]\ntasks.t.tests = { lit = "t", args = ["-Dword={word}"] }')
+    found = project.run("-j4").verdicts
+    assert (found["t[word=bad]/demo %3A%3A a.t"], found["t[word=good]/demo %3A%3A a.t"]) == ("fail", "pass")

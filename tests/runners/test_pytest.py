@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import require_modules, wait_until
+from support import require_modules, require_observation, wait_until
 from support.runners import entry, old_runner, use_this_python, verdicts, write_files
 
 pytestmark = pytest.mark.slow
@@ -313,3 +313,28 @@ def test_each_python_of_a_matrix_gets_its_own_session(project):
         ("-u", "pass"),
     ]
     assert entry(project.run("--failed"), "test_x.py::test")["axes"] == {"flag": "-B"}
+
+
+def test_a_script_that_starts_pytest_keeps_the_folders_that_it_adds(project, monkeypatch):
+    write_files(
+        project, {"src/lib.py": "x = 1", "old/lib.py": "x = 0", "test_a.py": "import lib\ndef test(): assert lib.x"}
+    )
+    project.write("wrapper", '#!/bin/sh\nPYTHONPATH=$PWD/src:$PYTHONPATH exec pytest "$@"', executable=True)
+    monkeypatch.setenv("PYTHONPATH", str(project / "old"))
+    outcome = project.suite('tasks.t.tests = { pytest = ".", program = "./wrapper" }').run()
+    assert verdicts(outcome) == {"test_a.py::test": "pass"}
+
+
+def test_an_edit_beside_the_given_paths_spoils_no_hit(project):
+    require_observation()
+    test = "def test(): pass"
+    write_files(
+        project,
+        {"README.md": "", "pytest.ini": "", "t/a/test_a.py": test, "t/a/b/test_b.py": test, "t/test_c.py": test},
+    )
+    for _ in range(2):
+        project.run("--cache", "--tests", "pytest=t/a")
+    write_files(project, {"README.md": "edited", "t/test_c.py": "edited"})
+    outcome = project.run("--cache", "--tests", "pytest=t/a")
+    assert verdicts(outcome) == {"t/a/test_a.py::test": "pass", "t/a/b/test_b.py::test": "pass"}
+    assert all(entry(outcome, name)["cached"] for name in verdicts(outcome))

@@ -37,5 +37,5 @@ def runner_class(kind: str) -> type[Runner]:
         return cast(type[Runner], entry_points(group=_ENTRY_POINTS)[kind].load())
     except KeyError:
         raise RunnerError(f"no package that is installed here has an adapter for {kind}") from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise RunnerError(f"cannot load the adapter for {kind}: {error!r}") from None

@@ -30,7 +30,7 @@ _TESTS_FAILED = 101  # libtest's exit status
 _KEPT_TEST_OPTIONS = (b"--ignored", b"--include-ignored")
 _LISTED = re.compile(r"^(.+): (?:test|benchmark|bench)$", re.MULTILINE)
 _SUMMARY = re.compile(rb"\n(?:(?:successes|failures):\n(?s:.*)\n)?test result: (?:ok|FAILED)\. .*\n")
-_END = re.compile(rb"(ok|FAILED|ignored)(?:, (.*))?\n\Z")
+_END = re.compile(rb"(ok|FAILED|ignored)(?:(?<=ignored), .*)?\n\Z")
 _VERDICTS = {b"ok": Verdict.PASS, b"FAILED": Verdict.FAIL, b"ignored": Verdict.SKIP}
 _PANIC = re.compile(rb"panicked at (.*\n?.*)|^(Error: .*)|^(error\b.*)|(test did not panic.*)", re.MULTILINE)
 

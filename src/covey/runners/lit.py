@@ -25,7 +25,7 @@ class LitRunner(ResidentRunner):
 
     @classmethod
     def detect(cls, folder: str) -> str | None:
-        patterns = ("build*/*/lit.site.cfg*", "lit.cfg*", "*/lit.cfg*")
+        patterns = ("build*/*/lit.site.cfg*", "lit.cfg*", "*/lit.cfg*", "test*/*/lit.cfg*")
         found = (path for pattern in patterns for path in sorted(glob.glob(pattern, root_dir=folder)))
         path = next((path for path in found if path.endswith((".cfg", ".py"))), None)
         return path and f"[tasks.lit]\ntests = {{ lit = '{os.path.dirname(path) or '.'}' }}\n"

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from covey.model.command import late_mark
 from covey.model.device import DeviceState
 from covey.model.events import TasksWaiting
 from covey.model.ids import task_name, without_repeat
-from covey.model.task import ALL_CPUS, ONE_CPU, WORK
+from covey.model.task import ALL_CPUS, ONE_CPU, WORK, Task
 from covey.model.verdict import Verdict
 from covey.protocol.slot import ReturnPrefetched
 from covey.protocol.worker import AcquireDevice, ReleaseDevice
@@ -52,7 +53,7 @@ class TaskPlacer:
         self._instructions = instructions
         self._prefetchable: dict[int, Allocation] = {}  # by slot, those whose task others may be queued behind
         self._prefetching: dict[Requirements, dict[int, Allocation]] = {}  # by what the queued tasks require
-        self._turns: dict[str, list[int]] = {}  # the positions of each suite's turns, as they came up
+        self._turns: dict[object, list[int]] = {}  # the positions of the tasks that take turns, as they came up
         self._listing: TaskEntry | None = None  # a suite's that has just started, and for which preloading pays
         self.feeder: BatchFeeder | None = None
         self._affinity: WorkerAffinity | None = None
@@ -421,8 +422,8 @@ class TaskPlacer:
         return required
 
     def _turn_before(self, entry: TaskEntry) -> list[int]:
-        """Returns the turn of --repeat that a task waits for. No runner, for one, lets a test run beside itself."""
-        turns = self._turns.setdefault(without_repeat(entry.task.id), [])
+        """Returns the task that this one takes turns with, and waits for. No runner lets a test run beside itself."""
+        turns = self._turns.setdefault(_build_tree_of(entry.task) or without_repeat(entry.task.id), [])
         if entry.position not in turns:
             turns.append(entry.position)
         return turns[: turns.index(entry.position)][-1:]
@@ -495,6 +496,15 @@ class TaskPlacer:
 def _placement(entry: TaskEntry, allocation: Allocation) -> m.MemberPlacement:
     cpus = entry.task.demand.cpus or allocation.resources.capacity.cpus
     return m.MemberPlacement(allocation.slot, cpus, allocation.gpus)
+
+
+def _build_tree_of(task: Task) -> str:
+    """Returns a key for the build tree in which a suite's tests keep their files, as lit's %t; empty for none."""
+    if not task.runner:
+        return ""
+    folders = b"\n".join([task.command.cwd, *task.runner.paths])
+    builds = [id for name, id in task.command.work.items() if late_mark(name) in folders]
+    return repr((folders, builds, task.demand.labels)) if task.runner.has_build_tree or builds else ""
 
 
 def _may_be_preloaded(entry: TaskEntry) -> bool:

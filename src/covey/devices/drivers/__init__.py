@@ -24,7 +24,7 @@ def driver_of(kind: str) -> type[Driver]:
             raise InputError(f"there is no kind {kind!r}; {suggest(kind, kinds())}")
         try:
             driver = others[kind].load()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(f"the driver for {kind!r} cannot be loaded: {error!r}") from None
     if not (isinstance(driver, type) and issubclass(driver, Driver)):
         raise InputError(f"the driver for {kind!r} is no subclass of covey.Driver")

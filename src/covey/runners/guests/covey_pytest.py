@@ -27,13 +27,16 @@ _REFUSED = {
 }
 _ORDER_MARKS = {"dependency", "depends", "incremental", "order", "run"}  # of plugins, and of a well-known recipe
 _PARTIAL_REPORTS = {"xmlpath": "--junitxml", "cov_source": "--cov", "htmlpath": "--html"}
+_GOES_DOWN_FROM_ROOT = hasattr(pytest, "Directory")
 
 
 def _restore_environment() -> None:
     """Takes out what the adapter has added, so that a process that a test starts sees none of it."""
-    own, _, rest = os.environ.pop("PYTHONPATH").partition(os.pathsep)
+    own = os.path.dirname(__file__)
+    # A script that starts pytest may have put further folders before it.
+    rest = [path for path in os.environ.pop("PYTHONPATH", own).split(os.pathsep) if path != own]
     if rest:
-        os.environ["PYTHONPATH"] = rest
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
     sys.path[:] = [path for path in sys.path if path != own]
     if os.environ.pop("COVEY_GUEST_SEED", ""):
         del os.environ["PYTHONHASHSEED"]
@@ -46,6 +49,7 @@ _reports: list[Any] = []  # those of the current test
 _decided: list[dict[str, str]] = []  # the modules that failed or were skipped as they were collected
 _notes: list[str] = []
 _deselected: list[Any] = []
+_sessions: list[Any] = []
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -70,11 +74,24 @@ def pytest_cmdline_main(config: Any) -> Iterator[None]:
     yield
 
 
+def pytest_sessionstart(session: Any) -> None:
+    _sessions.append(session)
+
+
 def pytest_ignore_collect(collection_path: Path, config: Any) -> bool | None:
+    # From version 8, pytest goes down from its root folder, and asks the status of every file on the way. It drops
+    # what is beside the paths that it was given, but for the cache each test would then depend on those files.
+    if _sessions and _GOES_DOWN_FROM_ROOT and _is_beside_arguments(collection_path, _sessions[-1]):
+        return True
     if _ONLY_FILE and collection_path.name != "__init__.py":
         wanted = Path(os.path.normpath(config.rootpath / _ONLY_FILE))
         return None if collection_path == wanted or collection_path in wanted.parents else True
     return None
+
+
+def _is_beside_arguments(path: Path, session: Any) -> bool:
+    is_on_the_way = session.isinitpath(path, with_parents=True)
+    return not (is_on_the_way or any(session.isinitpath(folder) for folder in path.parents))
 
 
 def pytest_collectreport(report: Any) -> None:
