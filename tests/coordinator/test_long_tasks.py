@@ -42,6 +42,12 @@ def test_tail_of_a_task_that_has_ended_gives_its_end(project):
     assert "there is no task" in project.refusal("tail", "other")
 
 
+def test_tail_of_a_repeated_task_gives_its_worst_turn(project):
+    project.run("--repeat", "3", "--", "echo {repeat}; test {repeat} != 2")
+    outcome = project.covey("tail", "cmd")
+    assert (outcome.status, outcome.out) == (1, "2\n")
+
+
 def test_tail_follows_a_rank_of_a_gang(project):
     project.suite("tasks.t = { run = 'echo rank {gang.rank}; until test -e go; do sleep 0.02; done', gang.size = 2 }")
     run = project.start_run("-j2")

@@ -93,6 +93,7 @@ def test_tap_passes_only_if_plan_and_points_agree(lines):
         ('<testcase name="a"><error/></testcase>', "error: a=error"),
         ('<testcase name="a"><failure/><skipped/></testcase>', "fail: a=fail"),
         ('<testcase name="a" status="notrun"/><testcase name="b" result="skipped"/>', "skip: a=skip b=skip"),
+        ('<testcase name="a" status="errored"/><testcase name="b" status="timeout"/>', "error: a=error b=timeout"),
         ('<testcase name="a"><skipped type="pytest.xfail"/></testcase><testcase name="a"/>', "pass: a=xfail a#2=pass"),
         ('<testcase name="a"><flakyFailure/></testcase>', "flaky: a=flaky"),
         ('<testcase name="a"/><error message="setup"/>', "error: a=pass s=error"),

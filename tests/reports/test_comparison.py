@@ -115,6 +115,16 @@ def test_runs_and_files_are_compared_and_a_failure_is_never_a_speed_up(project, 
         assert [cell.outcome for cell in found.cells] == ["same", "worse", "failed", "same"]
 
 
+def test_no_failing_task_is_left_out_in_silence(project):
+    tasks = '[tasks]\nt.run = "echo size 1 >{metrics}"\nbroken.run = "false"\n'
+    project.suite(tasks).run()
+    project.suite(tasks + 'added.run = "false"').run()
+    found = covey.compare(1, 2, metric="size", exact=True)
+    assert {cell.id: cell.outcome for cell in found.cells} == {"t": "same", "added": "failed"}
+    assert found.warnings == ["there is nothing to compare for broken, which failed on both sides"]
+    assert project.covey("compare", "1", "2", "--metric", "size", "--exact").status == 1
+
+
 @pytest.mark.slow
 def test_the_sides_of_a_cell_alternate_on_one_worker(project, cluster):
     cluster.workers("a", "b")

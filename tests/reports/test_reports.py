@@ -212,6 +212,15 @@ def test_junit_keeps_every_failure_when_details_run_out(project, monkeypatch):
     assert (project / "r.xml").stat().st_size < 10_000
 
 
+def test_junit_of_a_running_run_is_red(project):
+    process = project.start("run", "--", "sleep", "99")
+    project.wait_for("sleep")
+    covey.write_junit(covey.open_run(), "r.xml")
+    process.terminate()
+    project.finish(process)
+    assert junitparser.JUnitXml.fromfile("r.xml").errors == 1
+
+
 def test_report_repeats_a_stored_run(mixed):
     mixed.run("--junit", "first.xml")
     first = mixed.report.read_bytes()

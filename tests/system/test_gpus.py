@@ -64,6 +64,13 @@ def test_the_variable_of_a_vendor_that_is_not_there_is_ignored(hardware, monkeyp
     assert VisibleGpus(None).variables([0]) == {CUDA.encode(): b"GPU-a"}
 
 
+def test_minus_one_hides_all_of_amds(hardware, monkeypatch):
+    hardware("amd")
+    assert VisibleGpus(None).entries
+    monkeypatch.setenv(HIP, "-1")
+    assert VisibleGpus(None).entries == []
+
+
 def test_the_two_layers_of_amd_do_not_hide_each_other(hardware, monkeypatch):
     hardware("amd")
     monkeypatch.setenv(ROCR, "3,5,6")

@@ -10,9 +10,9 @@ from covey.api.control import ask, live_run
 from covey.api.stored import open_run
 from covey.model.control import FIRST_TAIL_BYTES, ControlRequest, LiveOutput, OutputPosition
 from covey.model.errors import InputError, suggest
-from covey.model.ids import ids_meant, readable_id, with_sorted_axes, without_repeat
-from covey.model.result import Result, record_of
-from covey.model.text import escape_surrogates, join_truncated
+from covey.model.ids import readable_id, turns_meant, with_sorted_axes
+from covey.model.result import Result, record_of, worst_turn
+from covey.model.text import escape_surrogates
 from covey.store.run import Run, recorded_verdicts
 from covey.suite import scalars
 from covey.suite.place import Place
@@ -68,11 +68,8 @@ def _result(run: Run, text: str, is_last_try: bool) -> Result | None:
     if not is_last_try:
         return None
     ids = [id for _, id, _ in recorded_verdicts(run)]
-    meant = ids_meant(text, ids) or [id for id in ids if without_repeat(id) == with_sorted_axes(text)][-1:]
-    if len(meant) == 1:
-        return run.result(meant[0])
-    if meant:
-        raise InputError(f"{text} is not one task's id; it could mean {join_truncated([*map(readable_id, meant)], 5)}")
+    if turns := turns_meant(text, ids):
+        return worst_turn([*map(run.result, turns)])
     raise InputError(f"there is no task {text} in run {run.number}; {suggest(text, ids[:5000])}")
 
 

@@ -136,7 +136,7 @@ class ProbeRunner:
         self.prefers_own_file = bool(self._file) and not git(checkout, *status)
         """Whether a probe uses its commit's suite file, which it does if the user's has no uncommitted change."""
         self._numbers: list[int] = []
-        self._has_checked_reads = on != "local"
+        self._has_checked_reads = False
         self.metric = ""
         """The metric that probes measure, if any."""
         self.uses_work = False
@@ -230,5 +230,6 @@ class ProbeRunner:
             files = escape_surrogates(join_truncated([*map(to_text, read)], 3))
             raise InputError(
                 f"the task has read {files} from your checkout, and not from the commit's worktree, as with an editable"
-                " install or an absolute path; make its paths relative, as in PYTHONPATH=src, or allow it with --with"
+                " install or an absolute path; make its paths relative (PYTHONPATH=src, if its runner passes that on),"
+                " install the project in a task that it needs, or allow the files with --with"
             )

@@ -136,7 +136,12 @@ class AgentConnection:
             if isinstance(finished, AttemptFinished) and finished.id == cancel.id:
                 if finished.checkpoint and not cancel.at_once:  # it is worth the wait
                     return
-                self._drop_files(finished, Verdict.CANCELLED, cancel.reason)
+                attempt = finished.attempt
+                if attempt.verdict.red and not attempt.children:  # a failure counts without its files
+                    attempt.notes.append(f"its files were not fetched: {cancel.reason}")
+                    self._drop_files(finished, attempt.verdict, attempt.reason)
+                else:
+                    self._drop_files(finished, Verdict.CANCELLED, cancel.reason)
                 return
 
     def _on_download_end(self, digest: str, error: OSError | None) -> None:

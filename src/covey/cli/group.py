@@ -105,6 +105,8 @@ def execute(arguments: list[str]) -> int:
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "covey"
         return _fail(f"{error.format_message().rstrip('.')} (see `{command} --help`)", status=2)
+    except click.Abort:  # Ctrl-D at a question
+        return _fail("no answer was given, so nothing was done", status=2)
     except CoveyError as error:
         return _fail(str(error), status=2 if isinstance(error, InputError) else 3)
     except SystemExit as exit:  # an MPI rank that was a worker

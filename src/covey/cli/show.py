@@ -1,6 +1,5 @@
 """`covey show`, and how it finds the result that a user means."""
 
-import functools
 import itertools
 import os
 import sys
@@ -23,9 +22,8 @@ from covey.model.ids import (
     task_id,
     without_repeat,
 )
-from covey.model.result import CaseResult, Result
+from covey.model.result import CaseResult, Result, worst_turn
 from covey.model.text import join_truncated
-from covey.model.verdict import worse
 from covey.reports.show import show_case, show_task
 from covey.reports.text import Palette, wants_colour
 from covey.store.run import Run, matrix_of, recorded_verdicts, turns_of
@@ -113,7 +111,7 @@ def _find_task(id: str, runs: Sequence[Run]) -> tuple[Run, Result]:
             return run, run.result(spelling)
         except KeyError:
             if spelling == without_repeat(spelling) and (turns := turns_of(run, spelling)):
-                return run, _worst(turns)
+                return run, worst_turn(turns)
     latest = runs[0]
     matches = id_matcher([id if is_pattern(id) else f"*{id}*"])
     similar = list(itertools.islice(filter(matches, matrix_of(latest).ids()), _MAX_COMPARED))
@@ -140,13 +138,8 @@ def _find_child(text: str, runs: Sequence[Run]) -> tuple[Run, Result] | None:
             choices = join_truncated([*map(readable_id, found)], 5)
             raise InputError(f"{text} is not one task's id; in run {run.number} it could mean {choices}")
         if found:
-            return run, _worst([*map(run.result, found)])
+            return run, worst_turn([*map(run.result, found)])
     return None
-
-
-def _worst(turns: list[Result]) -> Result:
-    verdict = functools.reduce(worse, (turn.verdict for turn in turns))
-    return next(turn for turn in turns if turn.verdict is verdict)
 
 
 def _find_member(result: Result, rank: int) -> Result:

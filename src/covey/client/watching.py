@@ -74,6 +74,8 @@ class RunWatcher:
                     field, _, value = line.partition(": ")
                     if line == "event: end":
                         return True
+                    if self._failure:
+                        return False
                     if field == "id":
                         offset = value
                     elif field == "data":

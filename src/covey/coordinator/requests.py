@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from covey.coordinator.attempts import AttemptTracker
 from covey.model.control import ControlReply, ControlRequest, Status, TaskStatus
 from covey.model.errors import InputError
-from covey.model.ids import id_matcher, ids_meant, readable_id, spellings, with_sorted_axes, without_repeat
-from covey.model.text import join_truncated
+from covey.model.ids import id_matcher, spellings, turns_meant, with_sorted_axes
 from covey.protocol.slot import PeekTask, TaskPeeked
 from covey.scheduler import messages as m
 from covey.scheduler.scheduler import Scheduler
@@ -32,7 +31,7 @@ class _PendingReply(Struct):
 
 
 class ControlHandler:
-    """The answerer of one run's control requests. It gives the scheduler its events through `handle`."""
+    """A handler of one run's control requests. It gives the scheduler its events through `handle`."""
 
     def __init__(
         self,
@@ -107,12 +106,8 @@ class ControlHandler:
         running = {entry.task.id: position for position, entry in table.running.items()}
         position = running.get(text, self._plan.matrix.position_of(with_sorted_axes(text)))
         if position is None:
-            by_id = running if _meant(text, running) else {id: each for each, id in view.unfinished()}
-            meant = _meant(text, by_id)
-            if len({*map(without_repeat, meant)}) > 1:
-                raise InputError(
-                    f"{text} is not one task's id; it could mean {join_truncated([*map(readable_id, meant)], 5)}"
-                )
+            by_id = running if turns_meant(text, running) else {id: each for each, id in view.unfinished()}
+            meant = turns_meant(text, by_id)
             position = by_id[meant[0]] if meant else None
         if position is None or table.verdict(position):
             return Status(self._run)
@@ -150,7 +145,3 @@ class ControlHandler:
         elif request.action != "status":
             self._handle(m.PauseRequested(request.action == "pause", positions))
         return status
-
-
-def _meant(text: str, ids: Collection[str]) -> list[str]:
-    return ids_meant(text, ids) or [id for id in ids if without_repeat(id) == with_sorted_axes(text)]

@@ -38,7 +38,8 @@ _BY_ATTRIBUTE = {
     "fail": Verdict.FAIL,
     "failed": Verdict.FAIL,
     "failure": Verdict.FAIL,
-    "error": Verdict.ERROR,
+    **dict.fromkeys(("error", "errored", "broken", "crashed", "aborted"), Verdict.ERROR),
+    **dict.fromkeys(("timeout", "timedout"), Verdict.TIMEOUT),
 }
 _CTEST_CRASHES = {"SEGFAULT": "SIGSEGV", "Subprocess aborted": "SIGABRT", "Timeout": TIMEOUT}
 _CTEST_SKIPS = ("SKIP_", "Disabled")

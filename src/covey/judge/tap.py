@@ -195,12 +195,12 @@ class _TapReader:
             self.text_left -= len(self.last_red.before) + len(self.subtest_text.text())
 
     def on_plan(self, planned: int, comment: str) -> None:
+        self.report.has_begun |= planned > 0
         if planned > MAX_CASES:
             raise TooManyCases
         self.close_braces()
         if self.planned is not None:
             self.set_incomplete("the TAP has two plans")
-        self.report.has_begun |= planned > 0
         self.planned = planned
         self.points_before_plan = self.count
         self.last_red = None

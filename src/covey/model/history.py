@@ -1,4 +1,4 @@
-"""What `covey history` and `covey flaky` answer."""
+"""The records that `covey history` and `covey flaky` return."""
 
 import math
 

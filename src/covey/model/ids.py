@@ -4,9 +4,10 @@ import fnmatch
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from covey.model.text import percent_encode, to_bytes, to_text
+from covey.model.errors import InputError
+from covey.model.text import join_truncated, percent_encode, to_bytes, to_text
 
 _NEEDS_ESCAPE = re.compile("[%,\\]\x00-\x1f\x7f-\x9f\udc80-\udcff]")
 _ESCAPED = re.compile(rb"%([0-9A-F]{2})")
@@ -98,6 +99,14 @@ def parse_task_id(id: str) -> tuple[str, dict[str, str]]:
 def with_sorted_axes(text: str) -> str:
     """Returns the id that a text spells whose axes may be in any order."""
     return task_id(*parse_task_id(text)) + text.partition("]")[2] if "]" in text else text
+
+
+def turns_meant(text: str, ids: Collection[str]) -> list[str]:
+    """Returns the turns of the one task that a user means, if any. Raises InputError if the text could mean several."""
+    meant = ids_meant(text, ids) or [id for id in ids if without_repeat(id) == with_sorted_axes(text)]
+    if len({*map(without_repeat, meant)}) > 1:
+        raise InputError(f"{text} is not one task's id; it could mean {join_truncated([*map(readable_id, meant)], 5)}")
+    return meant
 
 
 def ids_meant(text: str, ids: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
@@ -16,7 +17,7 @@ from covey.model.matrix import Matrix
 from covey.model.request import RunRequest
 from covey.model.task import Task
 from covey.model.text import escape_surrogates
-from covey.model.verdict import Verdict
+from covey.model.verdict import Verdict, worse
 
 
 class TaskRecord(Struct):
@@ -248,9 +249,23 @@ def measurements_of(result: Result) -> dict[str, float]:
     """Returns the metrics of a result that has run, with those that covey takes of every task."""
     if not result.attempts:
         return {}
-    memory = {} if result.peak_memory is None else {"peak_memory": result.peak_memory}
-    times = {} if result._last.is_continued else {"seconds": result.seconds, "cpu_seconds": result.cpu_seconds}
-    return {**times, **memory, **result._last.metrics}
+    last = result._last
+    return measurements(result.seconds, result.cpu_seconds, result.peak_memory, last.metrics, last.is_continued)
+
+
+def measurements(
+    seconds: float, cpu_seconds: float, peak_memory: int | None, metrics: Mapping[str, float], is_continued: bool
+) -> dict[str, float]:
+    """Returns an attempt's figures by name. The times of one that went on from a checkpoint are only a part."""
+    times = {} if is_continued else {"seconds": seconds, "cpu_seconds": cpu_seconds}
+    memory = {} if peak_memory is None else {"peak_memory": peak_memory}
+    return {**times, **memory, **metrics}
+
+
+def worst_turn(turns: list[Result]) -> Result:
+    """Returns the result that stands for all turns of a repeated task."""
+    verdict = functools.reduce(worse, (turn.verdict for turn in turns))
+    return next(turn for turn in turns if turn.verdict is verdict)
 
 
 def failure_of(result: Result) -> str:

@@ -86,8 +86,13 @@ def compare_sides(one: DiffSide, other: DiffSide, metric: str, over: Collection[
     ids = [id for id in before if id in after and (before[id].values or after[id].values)]
     if not ids:
         raise InputError(f"{one.label} and {other.label} have no task in common that has passed with {metric}")
-    cells = compared_cells({id: (before[id], after[id]) for id in ids}, rules)
+    sides = {id: (before[id], after[id]) for id in ids}
+    failing = [id for id in after if after[id].failures and id not in sides]
+    sides |= {id: (Samples(), after[id]) for id in failing if id not in before or not before[id].failures}
+    cells = compared_cells(sides, rules)
     warnings = []
+    if broken := [readable_id(id) for id in failing if id not in sides]:
+        warnings.append(f"there is nothing to compare for {join_truncated(broken, 3)}, which failed on both sides")
     for side, own, rest in ((one, before, after), (other, after, before)):
         if alone := [readable_id(id) for id in own if id not in rest and own[id].values]:
             warnings.append(f"only {side.label} has {metric} for {join_truncated(alone, 3)}")
@@ -213,7 +218,7 @@ def conclusion_lines(found: Comparison, paint: Palette) -> Iterator[str]:
     if unsure := by_outcome["too few samples"]:
         needed = turns_needed(len(found.cells))
         advice = "run more turns, or on a quieter machine"
-        if min(min(cell.samples) for cell in unsure) < needed:
+        if all(min(cell.samples) < needed for cell in unsure):
             advice = f"it takes --repeat {needed} at least, or --exact if {found.metric} has no noise"
         yield paint(printable(f"Nothing is known of {count(len(unsure), 'cell')}; {advice}"), YELLOW)
     counts = ", ".join(f"{len(cells):,} {outcome}" for outcome, cells in by_outcome.items() if cells)

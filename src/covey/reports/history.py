@@ -92,7 +92,11 @@ def _run_label(entry: HistoryEntry) -> str:
 def history_conclusion(history: History, paint: Palette) -> str:
     id = printable(readable_id(history.id))
     last_pass = history.last_pass
-    passed = f"it last passed in {_run_label(last_pass)}" if last_pass else "the history has no pass of it"
+    passed = "the history has no pass of it"
+    if last_pass:
+        passed = f"it last passed in {_run_label(last_pass)}"
+    elif any(entry.passes for entry in history.entries):
+        passed = "it has passed only in runs in which it has also failed"
     if since := history.red_since:
         return f"{paint(f'{id} has been red since {_run_label(since)}', f'{BOLD};{RED}')}; {passed}"
     latest = history.entries[-1]

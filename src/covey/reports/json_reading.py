@@ -12,6 +12,7 @@ from msgspec import DecodeError, Struct, json
 from covey.model.errors import InputError
 from covey.model.ids import split_id
 from covey.model.request import SHARD_IN_SCOPE
+from covey.model.result import measurements
 from covey.model.text import size
 from covey.model.verdict import Verdict
 
@@ -55,10 +56,8 @@ class JsonRow(Struct, gc=False):
         """Returns what `measurements_of` does for a result. JSON has null for a metric that is not finite."""
         if self.attempts == 0 or self.seconds is None:
             return {}
-        memory = {} if self.peak_memory is None else {"peak_memory": self.peak_memory}
         own = {name: math.nan if value is None else value for name, value in (self.metrics or {}).items()}
-        times = {} if self.continued else {"seconds": self.seconds, "cpu_seconds": self.cpu_seconds}
-        return {**times, **memory, **own}
+        return measurements(self.seconds, self.cpu_seconds, self.peak_memory, own, self.continued)
 
     @property
     def is_task(self) -> bool:

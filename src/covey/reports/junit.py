@@ -38,6 +38,8 @@ def write_junit(run: Run, path: Path) -> None:
         for result in run.results():
             for testcase in formatter.testcases(result):
                 body.write(_without_workflow_commands(testcase).encode())
+        if run.state == "running":  # or the results so far would pass for all
+            body.write(formatter.unfinished(run.number).encode())
         counts = formatter.counts
         totals = (
             f'tests="{counts.total()}" failures="{counts["failure"]}" errors="{counts["error"]}" '
@@ -79,6 +81,11 @@ class _TestcaseFormatter:
         yield self._testcase(group, result, text, extra)
         for case in cases_of(result):
             yield self._testcase(group, case, self._within_budget("\n".join(output_lines(case.output))))
+
+    def unfinished(self, number: int) -> str:
+        """Returns the element that stands for the tasks of a running run that have no result yet."""
+        reason = f"run {number} has not ended, so further tasks may fail"
+        return self._testcase("covey", CaseResult("unfinished", "unfinished", Verdict.ERROR, reason, None, ""), "")
 
     def _testcase(self, group: str, result: Result | CaseResult, text: str, extra: str = "") -> str:
         element = _ELEMENTS.get(result.verdict, "failure")

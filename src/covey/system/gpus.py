@@ -47,6 +47,8 @@ class VisibleGpus:
             return _entries(CUDA)
         outer = _entries(ROCR)
         inner = _entries(HIP) or _entries(CUDA)
+        if (os.environ.get(HIP) or os.environ.get(CUDA, "")).startswith("-"):  # the usual way to hide them all
+            return []
         if not inner or outer is None or inner == outer:  # Slurm gives every layer the same list
             return inner or outer
         return [outer[int(index)] for index in inner if index.isdigit() and int(index) < len(outer)]
