@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import stat
+import sys
 import threading
 from pathlib import Path
 
@@ -210,6 +211,15 @@ def test_python_resumes_only_the_run_of_the_same_folder(two_folders, server):
     first = connection.run(green).number
     assert connection.run(covey.Suite().task("t", run="false"), resume=True).number != first
     assert connection.run(green, resume=True).number == first
+
+
+def test_a_resume_warns_of_an_edit_that_makes_nothing_run_again(project, server):
+    project.write("lib.py", "x = 1")
+    project.write("test_a.py", "import lib\ndef test(): assert lib.x")
+    project.suite(f'tasks.t.tests = {{ pytest = ".", program = ["{sys.executable}", "-m", "pytest"] }}').run()
+    assert "changed since" not in project.run("--resume").out
+    project.write("lib.py", "x = 0")
+    assert "lib.py changed since run" in project.run("--resume").out
 
 
 def test_accept_stays_in_the_checkout_that_submitted_the_run(project, server):

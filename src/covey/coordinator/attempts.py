@@ -70,7 +70,7 @@ def _nearest(target: float, *candidates: float) -> float:
 
 
 class AttemptTracker:
-    """The attempts that are under way. It gives the scheduler their ends through `handle`, and `emit`s their starts."""
+    """A tracker of the running attempts. It passes their starts to `emit`, and their ends to `handle`."""
 
     def __init__(
         self,

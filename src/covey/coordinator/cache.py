@@ -145,7 +145,7 @@ class ResultCache:
         if task.demand.device:
             return "covey cannot see what has changed on a device"
         if worker.gets_files and task.command.work and not task.test:
-            return "it brings its files up to date beside its worker's {work}"
+            return "it uses {work} on a worker that gets its files shipped, so it must run to update them there"
         if task.test and task.test.outcome:
             return "its listing has decided it"
         if task.test and task.test.is_stateful:

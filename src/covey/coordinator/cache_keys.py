@@ -60,7 +60,7 @@ class CacheKey(Struct):
 
 
 class CacheKeyBuilder:
-    """The maker of one run's cache keys."""
+    """A builder of cache keys, which remembers for one run what it has learnt about the hosts."""
 
     def __init__(self, files: TaskFiles, root: bytes) -> None:
         self._files = files

@@ -1,4 +1,4 @@
-"""How the tasks that a cached task needs, and those that wait for it, bear on its key."""
+"""Adds to a task's cache key the tasks that it needs, and whether other tasks wait for it."""
 
 import hashlib
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _EFFECTS_PART = "whether another task waits for it"
 
 
 class TaskDependencies:
-    """The maker of the parts of a key that come from other tasks, and from a task's place in the run."""
+    """A builder of the parts of a cache key that come from other tasks, and from a task's place in the run."""
 
     def __init__(self, table: TaskTable, outputs: NeededOutputs, children: ChildTasks, store: str) -> None:
         self._table = table

@@ -44,7 +44,7 @@ class _RemoteAttempt(Struct):
 
 
 class CheckpointKeeper:
-    """The checkpoints of one run, which are below `folder`. It `send`s orders to slots."""
+    """The owner of one run's checkpoints, which are below `folder`. It calls `send` with its orders for slots."""
 
     def __init__(
         self, store: bytes, folder: bytes, send: Callable[[int, WorkerOrder], None], warn: Callable[[str], object]

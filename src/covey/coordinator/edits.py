@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from covey.coordinator.resume import ResumeState
+from covey.model.attempt import FileEntry
 from covey.model.text import escape_surrogates, join_truncated, to_text
 from covey.store.run import Run, request_of
 from covey.system.git import GitError, git
@@ -15,17 +16,27 @@ _MAX_UNTRACKED_FILES = 50_000
 _WRITTEN_AFTER_A_RUN = (b".jsonl", b".xml", b".html", b".md", b".log", b".pyc")
 
 
-def warn_of_edits(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -> list[str]:
-    """Returns a warning if a file was edited that is not the suite's, and has not made a task run again."""
+def edited_files(run: Run, resume: ResumeState, checkout: bytes, root: bytes) -> list[bytes]:
+    """Returns the files on this host that have been edited since a run."""
     tracked = _tracked_files(checkout)
     edited = [path for path in tracked if _is_newer(path, run.started)]
     # Of the others, only their times tell the user's files from those that tasks have written.
     others = (path for path in itertools.islice(_files_below(root), _MAX_UNTRACKED_FILES) if path not in tracked)
     edited += [path for path in others if _is_newer(path, resume.last_end)]
     suite = os.path.realpath(request_of(run).source.path)
-    edited = [path for path in sorted(edited) if os.path.realpath(path) != suite]
-    here = os.getcwdb() + b"/"
-    names = [escape_surrogates(to_text(path.removeprefix(here))) for path in edited]
+    return [path for path in edited if os.path.realpath(path) != suite]
+
+
+def edited_uploads(before: Iterable[FileEntry], after: Iterable[FileEntry]) -> list[bytes]:
+    """Returns the files that differ between two uploads to a server."""
+    old, new = ({file.path: (file.digest, file.mode) for file in files if file.digest} for files in (before, after))
+    added = [path for path in new if path not in old and not path.endswith(_WRITTEN_AFTER_A_RUN)]
+    return added + [path for path in old if old[path] != new.get(path)]
+
+
+def warn_of_edits(run: Run, resume: ResumeState, edited: Iterable[bytes], here: bytes) -> list[str]:
+    """Returns a warning if an edited file has not made a task run again. It names files relative to `here`."""
+    names = [escape_surrogates(to_text(path.removeprefix(here + b"/"))) for path in sorted(edited)]
     if unexplained := [name for name in names if name not in resume.changed_files]:
         advice = "a result stands unless its task has declared such a file; --cache sees what tasks read"
         return [f"{join_truncated(unexplained, 3)} changed since run {run.number}, and {advice}"]

@@ -8,7 +8,7 @@ DEVICE_FAILED = "set aside"  # the `state` of such a DeviceChanged
 
 
 class EventPublisher:
-    """The one way to a run's listener. If the listener raises, it stops the run and keeps the `error`."""
+    """The only caller of a run's listener. If the listener raises, this stops the run and keeps the `error`."""
 
     def __init__(self, listener: Listener | None, control: Control) -> None:
         self._listener = listener

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.files.inputs import InputFileSystem, checkout_of, named_files
+from covey.files.inputs import InputFileSystem, checkout_of, named_files, possible_paths
 from covey.model.attempt import Attempt, KeyParts
 from covey.model.result import TaskRecord
 from covey.model.task import JudgeSpec, Task
@@ -19,6 +20,8 @@ from covey.system.walk import WalkStopped
 if TYPE_CHECKING:
     from covey.coordinator.cache_keys import CacheKeyBuilder
     from covey.coordinator.task_files import TaskFiles
+
+_ABSENCE_SECONDS = 1.0  # about as long as a prefetched task may wait between this look and its start
 
 
 class FileTracker:
@@ -33,6 +36,10 @@ class FileTracker:
         self.checkout = checkout_of(root, disk)
         self._inside = self.checkout.rstrip(b"/") + b"/"
         self.is_in_use = False
+        self.remembers_absence = False
+        """Whether a word that has just named no file is not looked up again. No task may then wait for another."""
+        self._absent: set[bytes] = set()  # such words, in the suite's folder
+        self._absent_until = 0.0
         self._started: dict[int, tuple[KeyParts, list[bytes]]] = {}  # by position, with the files that its argv names
 
     @cached_property
@@ -50,7 +57,7 @@ class FileTracker:
 
     def before_attempt(self, position: int, task: Task) -> KeyParts:
         """Records a task's declared files as they are now, and returns that."""
-        named = self._named(task)
+        named = self._named_lately(task) if self.remembers_absence else self._named(task)
         if not (named or task.command.stdin or task.judging.expect or (task.inputs and not task.runner)):
             return {}
         self._started[position] = self.files.state(task, named), named
@@ -86,3 +93,19 @@ class FileTracker:
 
     def _named(self, task: Task) -> list[bytes]:
         return [] if task.runner and not task.test else named_files(task, self._disk, self._inside)
+
+    def _named_lately(self, task: Task) -> list[bytes]:
+        """Does what `_named` does with fewer system calls, since the tasks of a matrix repeat the same words."""
+        command = task.command
+        if not command.argv or command.cwd != self._root:
+            return self._named(task)
+        if (now := time.monotonic()) > self._absent_until:
+            self._absent.clear()
+            self._absent_until = now + _ABSENCE_SECONDS
+        words = possible_paths(command.argv)
+        if self._absent.issuperset(words):
+            return []
+        named = self._named(task)
+        if not named:
+            self._absent.update(words)
+        return named

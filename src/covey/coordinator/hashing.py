@@ -18,7 +18,7 @@ _THREADS = 4
 
 
 class DeferringDigests(DigestCache):
-    """Digests that are made later if they take long. What was computed while there are `deferred` ones is void."""
+    """A table of file digests that puts off the slow ones. A key that was built while any is `deferred` is invalid."""
 
     def __init__(self, is_interrupted: Callable[[], object], files: InputFileSystem, folder: bytes) -> None:
         super().__init__(lambda: self._is_closed or is_interrupted(), files, folder)

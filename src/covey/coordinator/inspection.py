@@ -1,4 +1,4 @@
-"""Goes to the workers without a run: to check them, to list their devices, or to clean them."""
+"""Connects to workers outside a run: to check them, to list their devices, or to clean them."""
 
 import contextlib
 from collections.abc import Iterator

@@ -33,7 +33,10 @@ def ended_ids(run: Run) -> set[str]:
 
 
 class LingerTracker:
-    """One run's view of what lingers. The scheduler starts each such task again, and its worker then `adopts` it."""
+    """A tracker of the tasks that go on at disconnected hosts.
+
+    The scheduler starts each such task again, and its worker then takes over the running attempt: see `adopts`.
+    """
 
     def __init__(self, seconds: float, table: TaskTable, ended: set[str] | None, warn: Callable[[str], object]) -> None:
         """`ended` is from `ended_ids`, or None if nothing can linger from before."""

@@ -55,13 +55,14 @@ class ServerHooks(Protocol):
 
 
 class CoordinatorConfig(Struct):
-    """Where and how a run is executed, and who hears of it."""
+    """The backend, options and listener with which a run is executed."""
 
     backend: BackendFactory
     options: RunOptions
     control: Control
     listener: Listener | None = None
     server: ServerHooks | None = None
+    edited: list[bytes] = []  # for a resume on a server: the files that differ from the run's earlier upload
 
 
 class Coordinator:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class WorkerMembership:
-    """The way from a registry's changes to the scheduler, whose events it passes to `handle`."""
+    """A translator of a WorkerRegistry's joins and losses into the scheduler's events, which it passes to `handle`."""
 
     def __init__(
         self,

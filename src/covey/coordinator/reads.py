@@ -44,7 +44,7 @@ class ReadSets:
 
 
 class ReadValidator:
-    """The check of results' reads. `unasked` collects the sets that only a remote worker can check."""
+    """A checker of whether files are as a result read them. `unasked` has the sets that only a worker can check."""
 
     def __init__(self, sets: ReadSets, digests: DeferringDigests, checkout: bytes, memo: FileMemo) -> None:
         self._sets = sets

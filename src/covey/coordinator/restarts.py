@@ -1,4 +1,4 @@
-"""Discards an attempt that its observer has disturbed, that has missed a shipped file, or a doubtful listing."""
+"""Discards attempts that must not count: observing disturbed them, a file was not shipped, or a listing is in doubt."""
 
 import re
 
@@ -13,7 +13,7 @@ from covey.scheduler import messages as m
 
 
 class Restarts:
-    """The tasks that start again in place of such an attempt, by position."""
+    """The tasks that start again because an attempt was discarded, by position."""
 
     def __init__(self, checkout: bytes) -> None:
         self._checkout = checkout

@@ -47,7 +47,7 @@ _SIGNAL_SPREAD = 0.25
 
 
 class ResultRecorder:
-    """The way of attempts to the scheduler, and of results to the store, the cache and the listener."""
+    """A recorder that completes attempts for the scheduler, and gives results to the store, cache and listener."""
 
     def __init__(
         self,

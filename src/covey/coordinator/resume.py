@@ -31,7 +31,7 @@ _FROM_NEEDS = (Verdict.BLOCKED, Verdict.SKIP)
 
 
 class ResumeState(Struct):
-    """What a run takes over from its earlier self. It is empty for a new run."""
+    """The results and facts that a resumed run keeps from before. It is empty for a new run."""
 
     run: Run | None = None
     verdicts: dict[int, Verdict] = {}

@@ -60,6 +60,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
     publisher = EventPublisher(setup.listener, setup.control)
     is_stopping = functools.partial(is_stop_pending, setup.control)
     tracker = FileTracker(database, plan.root, factory.files or THIS_HOST, is_stopping)
+    tracker.remembers_absence = factory.is_cluster and not (plan.needed or plan.adds_children or plan.has_tests)
     work = WorkFolders(database.folder, plan.root, request.empties_work)
     if plan.setups:
         work.name_setups(plan.setups, tracker.files)
@@ -92,10 +93,13 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
                     plan,
                     lambda record: work.setup_changes(record) or tracker.changes_since(record, not factory.is_cluster),
                 )
-                if (resume.has_unobserved or ended is not None) and not setup.server:
-                    from covey.coordinator.edits import warn_of_edits
+                if resume.has_unobserved or ended is not None:
+                    from covey.coordinator.edits import edited_files, warn_of_edits
 
-                    publisher.warn(*warn_of_edits(resumed, resume, tracker.checkout, plan.root))
+                    edited = (
+                        setup.edited if setup.server else edited_files(resumed, resume, tracker.checkout, plan.root)
+                    )
+                    publisher.warn(*warn_of_edits(resumed, resume, edited, plan.root if setup.server else os.getcwdb()))
             publisher.warn(*resume.warnings())
             open_again(
                 database, number, request, plan.matrix, factory.slots, seconds=resume.seconds, moves=resume.moves

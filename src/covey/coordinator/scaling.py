@@ -16,7 +16,7 @@ _LOOKED_AT = [state for state in TaskState if state not in (TaskState.NEW, TaskS
 
 
 class JobScaler:
-    """The coordinator's part in asking for jobs. A worker may be idle for as long as one may be silent."""
+    """A scaler that asks for batch jobs, and releases a worker once it has been idle for the backend's `silence`."""
 
     def __init__(
         self,

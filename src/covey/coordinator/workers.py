@@ -104,7 +104,7 @@ def _version_task(id: str, tool: bytes) -> Task:
 
 
 class WorkerRegistry:
-    """A backend's workers that have the labels of --only. It sees each through its preflight."""
+    """A registry of the backend's workers that match --only. It runs each one's preflight."""
 
     def __init__(self, backend: Backend, checks: list[Task], tools: list[bytes], only: Labels) -> None:
         self.backend = backend
@@ -119,6 +119,7 @@ class WorkerRegistry:
         self.workers: dict[str, Worker] = {}
         self.excluded: set[str] = set()  # by --only or a reservation, which is worth no warning
         self._by_slot: list[Worker] = []
+        self._first_slots: list[int] = []  # of those
         self._preflights: dict[str, WorkerPreflight] = {}
         self._reserved_groups: list[str] = []
 
@@ -146,7 +147,7 @@ class WorkerRegistry:
         return problem.startswith("is left out") and problem != lost.reason
 
     def worker_of(self, slot: int) -> Worker:
-        return self._by_slot[bisect.bisect(self._by_slot, slot, key=lambda worker: worker.first_slot) - 1]
+        return self._by_slot[bisect.bisect(self._first_slots, slot) - 1]
 
     def handle(self, event: BackendEvent) -> None:
         match event:
@@ -190,6 +191,7 @@ class WorkerRegistry:
     def _on_connected(self, connected: WorkerConnected) -> None:
         worker = connected.worker
         self._by_slot.append(worker)
+        self._first_slots.append(worker.first_slot)
         if not worker.has(self._only):
             self.excluded.add(worker.name)
             found = labels_text(tuple((name, tuple(worker.labels.get(name, ["(none)"]))) for name, _ in self._only))

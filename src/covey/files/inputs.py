@@ -159,14 +159,18 @@ def checkout_of(root: bytes, files: InputFileSystem) -> bytes:
 def named_files(task: Task, files: InputFileSystem, within: bytes = b"") -> list[bytes]:
     """Returns the plain files below a folder that words of its argv name, also as in --option=FILE or FILE::TEST."""
     command = (task.test and task.test.process) or task.command
-    words = command.argv
-    if not words or b"\0" in command.cwd:
+    if not command.argv or b"\0" in command.cwd:
         return []
     found = []
-    for word in words if b"/" in words[0] else words[1:]:
+    for word in possible_paths(command.argv):
         name = word.rpartition(b"=")[2] if word.startswith(b"-") else word.partition(b"::")[0]
         path = name if name.startswith(b"/") else command.cwd + b"/" + name
         is_wanted = path.startswith(within) and b"\0" not in name and not path.startswith(_NO_FILES)
         if is_wanted and files.is_plain_file(path):
             found.append(path)
     return found
+
+
+def possible_paths(argv: list[bytes]) -> list[bytes]:
+    """Returns the words of an argv, less a program that is looked for on PATH."""
+    return argv if b"/" in argv[0] else argv[1:]

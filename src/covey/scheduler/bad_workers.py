@@ -31,7 +31,7 @@ FAILURES = (Verdict.FAIL, Verdict.TIMEOUT, Verdict.ERROR)
 
 
 class Trial(Struct):
-    """The suspicion of a worker, for one kind or for its errors."""
+    """A test of whether a worker is to blame for the failures of one kind of task, or for its errors."""
 
     kind: str
     example: str
@@ -40,7 +40,7 @@ class Trial(Struct):
 
 
 class WorkerRecord(Struct):
-    """How tasks have fared on one worker."""
+    """The passes, failures and held errors of one worker."""
 
     passed: set[str] = set()
     failures: Counter[str] = field(default_factory=Counter)  # by kind, until one passes; and its errors in a row

@@ -28,6 +28,7 @@ class CoordinateRun(Struct, tag=True):
     parts: http.UploadParts
     limits: http.ServerLimits | None  # None for a run that was accepted before
     owner: str
+    earlier_parts: http.UploadParts | None = None  # of a run that a user resumes
 
 
 class InspectWorkers(Struct, tag=True):

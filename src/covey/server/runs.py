@@ -209,6 +209,7 @@ class RunSupervisor:
             parts=run.parts,
             limits=self._limits if submission else None,
             owner=owner.name,
+            earlier_parts=self._index.entry(owner, run.number).parts if submission and submission.resume else None,
         )
         self.fair_share.enter(run.number, run.owner, run.priority)
         try:

@@ -35,7 +35,7 @@ class UploadedSuite:
         part_digests = list(astuple(self._parts))
         if missing := [digest for digest in part_digests if not is_blob_intact(self._store, digest)]:
             raise NotUploaded(missing)
-        sizes = {file.digest: file.size for file in self._read_file_list(self._parts.files) if file.digest}
+        sizes = {file.digest: file.size for file in self.files() if file.digest}
         if sum(sizes.values()) > limits.upload_bytes:
             raise TooLarge(http.too_large(sum(sizes.values()), limits))
         missing = [digest for digest, size in sizes.items() if not has_blob(self._store, digest, size)]
@@ -50,12 +50,14 @@ class UploadedSuite:
 
     def snapshot(self) -> UploadedFileSystem:
         names = [replace(file, digest="") for file in self._read_file_list(self._parts.names)]
-        return UploadedFileSystem(self._store, [*names, *self._read_file_list(self._parts.files)])
+        return UploadedFileSystem(self._store, [*names, *self.files()])
+
+    def files(self) -> list[FileEntry]:
+        return self._read_file_list(self._parts.files)
 
     def file_paths(self) -> dict[str, bytes]:
         """Returns where the content of each uploaded file is, by the file's path on the client."""
-        files = self._read_file_list(self._parts.files)
-        return {to_text(file.path): blob_path(self._store, file.digest) for file in files if file.digest}
+        return {to_text(file.path): blob_path(self._store, file.digest) for file in self.files() if file.digest}
 
     def narrowed_to_red(self, run: Run) -> http.UploadParts:
         """Stores a copy of the suite that selects only the run's red tasks, and returns the parts with that copy."""

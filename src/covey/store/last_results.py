@@ -1,4 +1,4 @@
-"""Which tasks were slow or red when they last ran, by which a run is ordered. The table is called `history`."""
+"""Stores which tasks were slow or red when they last ran, to order the next run. The table is called `history`."""
 
 import sqlite3
 from collections.abc import Collection, Container

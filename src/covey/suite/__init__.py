@@ -1,1 +1,1 @@
-"""From a suite file, arguments or Python calls to a lazy stream of tasks."""
+"""Turns a suite file, arguments or Python calls into a lazy stream of tasks."""

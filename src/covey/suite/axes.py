@@ -180,17 +180,20 @@ class Axes:
         return path if path.startswith((b"/", b"\0")) else self._root_prefix + path.removeprefix(b"./")
 
     def lookup(self, point: Point) -> Lookup:
-        return lambda placeholder: self._words(placeholder, point)
+        """Returns the function that gives a placeholder's words at this point."""
 
-    def _words(self, placeholder: Placeholder, point: Point) -> list[bytes]:
-        if not placeholder.is_axis:
-            if placeholder.is_late:
-                return [late_mark(placeholder.dotted)]
-            return [to_bytes(self.root if placeholder.name == "root" else point.get("repeat", "1"))]
-        if not placeholder.path:
-            words = [to_bytes(unescape(point[placeholder.name]))]
-            return placeholder.check(words) if placeholder.quoting else words
-        return self._field_words(placeholder, point[placeholder.name], self.listing(placeholder.name, point))
+        def words(placeholder: Placeholder) -> list[bytes]:
+            if not placeholder.is_axis:
+                if placeholder.is_late:
+                    return [late_mark(placeholder.dotted)]
+                return [to_bytes(self.root if placeholder.name == "root" else point.get("repeat", "1"))]
+            value = point[placeholder.name]
+            if placeholder.path:
+                return self._field_words(placeholder, value, self.listing(placeholder.name, point))
+            found = [to_bytes(unescape(value) if "%" in value else value)]
+            return placeholder.check(found) if placeholder.quoting else found
+
+        return words
 
     def _field_words(self, placeholder: Placeholder, value: str, axis_values: AxisValues) -> list[bytes]:
         """Returns the words of a placeholder such as {cc.flags} or {file.stem}, for one value."""

@@ -1,5 +1,7 @@
 """One entry under [tasks] or [checks], and how it becomes a task for each combination of values."""
 
+import itertools
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
@@ -30,6 +32,10 @@ KEYS = (*FIELDS, "over", "rules", "needs")
 DEVICE_MISSING = 'it has no device, and would run on the host; add device = "KEY"'
 _GANG_ONLY_KEYS = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
 _NOT_FOR_TESTS = ("run", "stdin", "exit", "expect", "results", "metrics", "device", "gang")
+_INSTALLS_PROJECT = re.compile(
+    rb"""\binstall\b[^\n;&|]*(?<!-e)(?<!--editable)\s['"]?\./?(?:[\s'"\[;&|]|$)"""  # as in `pip install .`
+    rb"|\b(?:setup\.py|make|ninja)\b[^\n;&|]* install\b|\bcmake --install\b|\buv sync\b.* --no-editable"
+)
 _SETUP_DEFAULTS = Fields({"timeout": 3600.0, "output": "merged"})
 _CHECK_DEFAULTS = Fields({"timeout": 30.0, "output": "merged"})
 
@@ -267,3 +273,17 @@ def parse_setup(name: str, given: object, place: Place, axes: Axes, earlier: Col
     task = build_task(id, fields, late, case_rules=[], axes=axes, point={}, place=place)
     task.reads_its_words = True
     return task
+
+
+def setup_warning(setup: Task) -> str:
+    """Returns a warning if a set-up seems to install the project, whose edits it would not follow; else nothing."""
+    command = setup.command
+    text = b" ".join(command.argv)
+    if script := command.script:
+        values = [b" ".join(hole.words) for hole in script.holes]
+        text = b"".join(itertools.chain(*itertools.zip_longest(script.texts, values, fillvalue=b"")))
+    follows_sources = any(b"*" in each or os.path.isdir(each) for each in setup.inputs)
+    if follows_sources or not _INSTALLS_PROJECT.search(text.replace(command.cwd, b".")):
+        return ""
+    advice = "name its sources in `inputs`, or install it in a task that the others need"
+    return f"[{setup.id}] seems to install the project, and does not run again when that is edited; {advice}"

@@ -16,7 +16,7 @@ from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, join_truncated, to_text
 from covey.model.verdict import Verdict
 from covey.suite.axes import Axes
-from covey.suite.definition import TaskDefinition, TaskSection, parse_check, parse_setup
+from covey.suite.definition import TaskDefinition, TaskSection, parse_check, parse_setup, setup_warning
 from covey.suite.fields import Fields
 from covey.suite.graph import NeedsGraph, in_order_of_needs
 from covey.suite.place import Place
@@ -240,7 +240,7 @@ class Plan:
 
     def warnings(self) -> list[str]:
         """Returns what is allowed in the suite but is most likely a slip, and could leave something untested."""
-        found = [*self._axis_warnings(), *self._task_warnings()]
+        found = [*self._axis_warnings(), *self._task_warnings(), *filter(None, map(setup_warning, self.setups))]
         if self.selection.sample and not self._undrawn:
             found.append(
                 f"--sample {self.selection.sample} leaves nothing out, since the axes have no more combinations"

@@ -1,4 +1,4 @@
-"""The one way by which expanding a suite reads the world, so that a server can replay what its client has read."""
+"""Does all the I/O of expanding a suite, so that a server can replay what its client has read."""
 
 import os
 from collections.abc import Callable

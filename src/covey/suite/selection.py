@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Selected(Struct):
-    """What a selection comes to."""
+    """The tasks and children that a selection has chosen."""
 
     matrix: Matrix  # the selected tasks, with all that they need
     narrowing: Narrowing

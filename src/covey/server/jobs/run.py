@@ -12,6 +12,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from covey.coordinator.control import Control
+from covey.coordinator.edits import edited_uploads
 from covey.coordinator.loop import CoordinatorConfig
 from covey.coordinator.run import BROKEN, execute
 from covey.model.errors import CoveyError
@@ -74,6 +75,9 @@ def coordinate(order: j.CoordinateRun, connection: ServerConnection) -> None:
             contextlib.closing(reporter),
         ):
             setup = CoordinatorConfig(factory, bundle.options, Control(), listener=reporter.on_event, server=reporter)
+            if order.earlier_parts:
+                edited = edited_uploads(UploadedSuite(store, order.earlier_parts).files(), uploaded.files())
+                setup.edited = [path for path in edited if path != bundle.request.source.path]
             finished = execute(plan, bundle.request, database, setup, run)
         with contextlib.suppress(CoveyError):  # it is tried again when someone asks
             add_to_history_if_large(database, finished)
