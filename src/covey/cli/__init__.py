@@ -25,8 +25,6 @@ def main() -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C amid the imports
     gc.disable()  # importing makes no garbage, and collecting meanwhile is a tenth of the start-up
-    if sys.argv[1:2] == ["run"]:
-        prefork()
     status = _execute(sys.argv[1:])
     discard_prefork()
     for stream in (sys.stdout, sys.stderr):
@@ -43,6 +41,8 @@ def _execute(arguments: list[str]) -> int:
     stale_reports = StaleReportGuard(arguments)
     status = None
     try:
+        if arguments[:1] == ["run"]:
+            prefork()
         from covey.cli.group import execute
 
         status = execute(arguments)

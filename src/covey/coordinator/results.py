@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 _END_BYTES = 2000
 _NOT_FOUND_STATUS = 127
-_WORKERS_FAULT = re.compile(rb"No space left on device|Disk quota exceeded|^the runner found it at first, but not")
+_WORKERS_FAULT = rb"No space left on device|Disk quota exceeded|^the runner found it at first, but not"
 _SIGNAL_SPREAD = 0.25
 """The seconds that may pass between a signal to a whole job reaching a task, and reaching covey."""
 
@@ -194,7 +194,7 @@ def _blames_worker(finished: AttemptFinished) -> bool:
     ends = [finished.contents.get(each.digest, b"")[-_END_BYTES:] for each in (attempt.stderr, attempt.stdout) if each]
     text = b"\n".join([attempt.reason.encode(), *ends])
     is_unknown_command = attempt.exit_status == _NOT_FOUND_STATUS and re.search(rb"not found|No such file", text)
-    return bool(finished.lacked == "program" or is_unknown_command or _WORKERS_FAULT.search(text))
+    return bool(finished.lacked == "program" or is_unknown_command or re.search(_WORKERS_FAULT, text))
 
 
 def _may_have_been_signalled(record: TaskRecord) -> bool:

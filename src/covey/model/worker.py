@@ -35,7 +35,7 @@ class PrefetchLimits(Struct, frozen=True):
         return 2 * self.short
 
 
-LOCAL_PREFETCH = PrefetchLimits(short=0.01, seconds=0.32, tasks=32)
+LOCAL_PREFETCH = PrefetchLimits(short=0.01, seconds=0.32, tasks=128)
 CLUSTER_PREFETCH = PrefetchLimits(short=0.12, seconds=0.7, tasks=512)
 
 

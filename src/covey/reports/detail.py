@@ -42,7 +42,7 @@ _MAX_LINES = 100
 _MAX_LINES_PER_CAUSE = 10
 _MAX_CAUSES = 1000
 _MAX_EXAMPLES = 3
-_PATH_OR_NUMBER = re.compile(r"[^\s/]*/\S*|\S+\.\w{1,4}\b|0x[0-9a-f]+|(?<!status )\b[0-9]+|(?<=[^\W\d])[0-9]+")
+_PATH_OR_NUMBER = r"[^\s/]*/\S*|\S+\.\w{1,4}\b|0x[0-9a-f]+|(?<!status )\b[0-9]+|(?<=[^\W\d])[0-9]+"
 
 
 def headline(result: Result | CaseResult, paint: Palette) -> str:
@@ -222,7 +222,7 @@ class FailureCauses:
         for value in result.axes.values():
             if len(value) > 1 and not value.isdigit():
                 general = general.replace(value, "_")
-        key = result.verdict, _PATH_OR_NUMBER.sub("_", general)
+        key = result.verdict, re.sub(_PATH_OR_NUMBER, "_", general)
         if key not in self._causes and len(self._causes) >= _MAX_CAUSES:
             key = (result.verdict, "")
             text = "other causes"

@@ -1,7 +1,6 @@
 """A task's command as text to read, and as one line that runs it again by hand."""
 
 import itertools
-import json
 import os
 import shlex
 
@@ -63,6 +62,8 @@ def _through_covey(id: str, origin: ResultOrigin) -> list[str]:
         words += itertools.takewhile(lambda word: word != "--", shlex.split(suite.label))
     words += [*origin.option, *request.placement, *_selection_options(request), "--no-cache", "-vv", "-k", id]
     if suite.kind == "command":
+        import json  # which a green run does not need
+
         task, *_ = json.loads(suite.document)["tasks"].values()
         words += [word for pattern in task.get("inputs", ()) for word in ("--input", pattern)]
         command = task["tests"]["args"] if "tests" in task else task["run"]

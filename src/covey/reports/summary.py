@@ -31,7 +31,7 @@ _MAX_VALUES_OF_SMALL_AXIS = 12
 _MAX_ROWS_OF_LARGE_AXIS = 5
 _MAX_RED_VALUES = 20_000
 _MAX_LABEL_LENGTH = 60
-_VARYING_PARTS = re.compile(r"(?<=known failure of ).*?(?= is a crash|, but it also|$)|(?<=failing case)s? \(.*\)|\d+")
+_VARYING_PARTS = r"(?<=known failure of ).*?(?= is a crash|, but it also|$)|(?<=failing case)s? \(.*\)|\d+"
 """The parts that differ between the judge's notes of one kind."""
 
 
@@ -88,7 +88,7 @@ class FinalSummary:
             self._skipped_example = self._skipped_example or f"{result.id}: {result.reason}"
         for note in result.notes:
             # Notes of one kind take one line, so that hundreds of them hide no other.
-            self._add_remark(_VARYING_PARTS.sub("", note), result.id, note)
+            self._add_remark(re.sub(_VARYING_PARTS, "", note), result.id, note)
         if result.verdict in (Verdict.FLAKY, Verdict.QUARANTINED):
             self._add_remark(result.id, "", headline(result, self._paint))
 

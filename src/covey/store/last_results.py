@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from covey.model.ids import without_repeat
 from covey.model.result import TaskRecord
-from covey.model.verdict import Verdict
+from covey.model.verdict import GREEN, Verdict
 from covey.store.database import Database, for_each_row
 
 _MIN_SECONDS = 0.02  # below this, a task's place in the order makes no difference
@@ -41,8 +41,9 @@ def update_last_results(
         if not last or record.verdict is Verdict.CANCELLED:
             continue
         # A cached result keeps the time of the attempt that ran, which is what a miss will cost.
-        if record.verdict.red or last.seconds >= _MIN_SECONDS:
-            notable.append((without_repeat(record.id), run, record.verdict.red, last.seconds))
+        is_red = record.verdict not in GREEN
+        if is_red or last.seconds >= _MIN_SECONDS:
+            notable.append((without_repeat(record.id), run, int(is_red), last.seconds))  # sqlite3 binds a bool slowly
         elif known and (id := without_repeat(record.id)) in known:
             no_longer_notable.append((id,))
     for_each_row(connection, "DELETE FROM history WHERE id IN ({})", no_longer_notable)

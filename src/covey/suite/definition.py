@@ -32,7 +32,7 @@ KEYS = (*FIELDS, "over", "rules", "needs")
 DEVICE_MISSING = 'it has no device, and would run on the host; add device = "KEY"'
 _GANG_ONLY_KEYS = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
 _NOT_FOR_TESTS = ("run", "stdin", "exit", "expect", "results", "metrics", "device", "gang")
-_INSTALLS_PROJECT = re.compile(
+_INSTALLS_PROJECT = (
     rb"""\binstall\b[^\n;&|]*(?<!-e)(?<!--editable)\s['"]?\./?(?:[\s'"\[;&|]|$)"""  # as in `pip install .`
     rb"|\b(?:setup\.py|make|ninja)\b[^\n;&|]* install\b|\bcmake --install\b|\buv sync\b.* --no-editable"
 )
@@ -283,7 +283,7 @@ def setup_warning(setup: Task) -> str:
         values = [b" ".join(hole.words) for hole in script.holes]
         text = b"".join(itertools.chain(*itertools.zip_longest(script.texts, values, fillvalue=b"")))
     follows_sources = any(b"*" in each or os.path.isdir(each) for each in setup.inputs)
-    if follows_sources or not _INSTALLS_PROJECT.search(text.replace(command.cwd, b".")):
+    if follows_sources or not re.search(_INSTALLS_PROJECT, text.replace(command.cwd, b".")):
         return ""
     advice = "name its sources in `inputs`, or install it in a task that the others need"
     return f"[{setup.id}] seems to install the project, and does not run again when that is edited; {advice}"

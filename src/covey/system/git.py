@@ -1,7 +1,6 @@
 """Calls git."""
 
 import os
-import subprocess
 
 from covey.model.errors import RunError
 from covey.model.text import escape_surrogates, to_text
@@ -15,6 +14,8 @@ class GitError(RunError):
 
 def git(folder: str | bytes, *arguments: str | bytes) -> bytes:
     """Returns the output of a command on the checkout that the folder is in, even if a git hook has called covey."""
+    import subprocess  # which a run outside a checkout does not need
+
     environment = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_CHECKOUT}
     command = ["git", "--no-optional-locks", "-c", "core.hooksPath=/dev/null", *arguments]
     try:

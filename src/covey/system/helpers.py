@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _RUN_HELPER = "from covey.system.helpers import run_helper; run_helper(sys.argv[2], int(sys.argv[1]))"
 _FORKSERVER = "covey.slot.forkserver"
+_COMMON_MODULE = "covey.protocol.slot"  # with what it imports, half of what both processes would each load
 _preforked: list["HelperProcess"] = []
 
 
@@ -146,6 +147,7 @@ def _isolate(fd: int) -> socket.socket:
 
 def prefork() -> None:
     """Forks the next run's fork server while there is only one thread. It loads its code while the caller does."""
+    import_module(_COMMON_MODULE)
     with contextlib.suppress(OSError):  # `start_forkserver` tries again, where an error can be reported
         _preforked.append(HelperProcess(_FORKSERVER, may_fork=True))
 

@@ -79,7 +79,8 @@ class ProcessTree:
         send_signal(self.own_members()[:1] if self._helpers else [self.pid], number)
 
     def is_gone(self) -> bool:
-        self.reap()
+        if not self._childless:
+            self.reap()
         # A scan can miss a process that forks and leaves meanwhile; having no child at all is proof.
         if native.ADOPTS_ORPHANS and (self._childless or not (_unkillable or _spared)):
             return self._childless

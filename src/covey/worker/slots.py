@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _SPARE_FILES = 64
 _LONG_QUEUE = 20
-_BATCHING_SECONDS = 0.006
+_QUICKEST_TASK_SECONDS = 0.0003  # so that no queue runs empty while results gather
+_MAX_BATCHING_SECONDS = 0.04
 _DECODER: msgpack.Decoder[p.SlotReply] = msgpack.Decoder(p.SlotReply)
 
 Reply = p.AttemptFinished | p.TasksReturned | p.ReadsChecked | p.Answer
@@ -81,8 +82,9 @@ class SlotPool:
         self.flush()
         if self._unflushed:
             seconds = min(seconds, 0.001)
-        elif seconds and self.queues and all(len(queue) > _LONG_QUEUE for queue in self.queues.values()):
-            time.sleep(_BATCHING_SECONDS)  # waking for each result would cost more than dealing with it
+        elif seconds and (shortest := min(map(len, self.queues.values()), default=0)) > _LONG_QUEUE:
+            # Waking for each result would cost more than dealing with it.
+            time.sleep(min(shortest * _QUICKEST_TASK_SECONDS, _MAX_BATCHING_SECONDS))
         replies: list[Reply] = []
         for fd, _ in self.poller.poll(seconds * 1000):
             if fd not in self._slot_of_fd:
