@@ -15,6 +15,7 @@ _MIN_SECONDS = 0.02  # below this, a task's place in the order makes no differen
 MAX_IDS_PER_QUERY = 900  # so many ids fit one query in any SQLite
 _MAX_LOADED = 5000
 
+LastResult = tuple[str, bool, float]  # a task's id, whether it was red, and its seconds
 LastResults = dict[str, tuple[bool, float]]  # by id: whether the task was red, and its seconds
 
 
@@ -30,21 +31,19 @@ def load_last_results(database: Database, few_ids: Collection[str] | None) -> La
     return {id: (bool(red), seconds) for id, red, seconds in rows}
 
 
-def update_last_results(
-    connection: sqlite3.Connection, run: int, records: list[TaskRecord], known: Container[str]
-) -> None:
-    """Stores the tasks that were slow or red, and drops those of the `known` ones that no longer are."""
-    notable = []
-    no_longer_notable = []
-    for record in records:
-        last = record.attempts[-1] if record.attempts else None
-        if not last or record.verdict is Verdict.CANCELLED:
-            continue
-        # A cached result keeps the time of the attempt that ran, which is what a miss will cost.
-        is_red = record.verdict not in GREEN
-        if is_red or last.seconds >= _MIN_SECONDS:
-            notable.append((without_repeat(record.id), run, int(is_red), last.seconds))  # sqlite3 binds a bool slowly
-        elif known and (id := without_repeat(record.id)) in known:
-            no_longer_notable.append((id,))
+def last_result_of(record: TaskRecord, known: Container[str]) -> LastResult | None:
+    """Returns what the table is to learn of a result: that it was slow or red, or that a `known` task no longer is."""
+    if not record.attempts or record.verdict is Verdict.CANCELLED:
+        return None
+    # A cached result keeps the time of the attempt that ran, which is what a miss will cost.
+    last = without_repeat(record.id), record.verdict not in GREEN, record.attempts[-1].seconds
+    return last if last[1] or last[2] >= _MIN_SECONDS or last[0] in known else None
+
+
+def update_last_results(connection: sqlite3.Connection, run: int, results: list[LastResult]) -> None:
+    """Stores the tasks that were slow or red, and drops the others."""
+    # sqlite3 binds an int much more quickly than a bool.
+    notable = [(id, run, int(red), seconds) for id, red, seconds in results if red or seconds >= _MIN_SECONDS]
+    no_longer_notable = [(id,) for id, red, seconds in results if not (red or seconds >= _MIN_SECONDS)]
     for_each_row(connection, "DELETE FROM history WHERE id IN ({})", no_longer_notable)
     for_each_row(connection, "INSERT OR REPLACE INTO history {}", notable)

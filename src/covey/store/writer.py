@@ -16,7 +16,7 @@ from covey.model.request import RunRequest
 from covey.model.result import TaskRecord
 from covey.store.cache import CacheChange, link_read_sets, update_cache
 from covey.store.database import Database, for_each_row, rest_of_result, with_checksum
-from covey.store.last_results import update_last_results
+from covey.store.last_results import LastResult, last_result_of, update_last_results
 from covey.store.liveness import RunLock
 from covey.system.ipc import pack
 
@@ -29,7 +29,9 @@ _REPAIR_IF_DAMAGED = "ON CONFLICT (digest) DO UPDATE SET data = excluded.data WH
 class _PendingWrites(Struct):
     """What the next transaction will write, with an estimate of its size in bytes."""
 
-    records: list[TaskRecord] = []
+    rows: list[tuple[object, ...]] = []  # of `results`
+    digests: set[str] = set()  # of the contents that those refer to
+    last_results: list[LastResult] = []
     contents: Contents = {}
     read_sets: Contents = {}
     cache: list[CacheChange] = []
@@ -57,9 +59,18 @@ class RunWriter:
 
     def add(self, record: TaskRecord, contents: Contents | None, cache: Sequence[CacheChange]) -> None:
         """Queues a result, and waits only if the disk is far behind."""
+        # Encoded here, the record is still in the processor's cache, and its memory is free for the next task.
+        try:
+            row = _result_row(self.number, record)
+        except (UnicodeError, OverflowError) as error:
+            raise RunError(f"cannot store: {error!r}") from None
         with self._lock:
             batch = self._batch
-            batch.records.append(record)
+            batch.rows.append(row)
+            for attempt in record.attempts:
+                batch.digests.update(attempt.digests())
+            if self._known_ids is not None and (last := last_result_of(record, self._known_ids)):
+                batch.last_results.append(last)
             batch.size += _ROW_BYTES
             if cache:
                 batch.cache += cache
@@ -78,7 +89,7 @@ class RunWriter:
 
     def add_fallback(self, record: TaskRecord) -> None:
         """Stores at once the result that a task gets if covey dies while it runs, under the negated run number."""
-        row = (-self.number, *_result_row(record, msgpack.encode))
+        row = _result_row(-self.number, record)
         with self._database.transaction() as connection:
             for_each_row(connection, "INSERT OR REPLACE INTO results {}", [row])
 
@@ -102,7 +113,7 @@ class RunWriter:
                 self._batch = _PendingWrites()
                 self._changed.notify_all()
             try:
-                if batch.records or batch.cache or batch.read_sets:
+                if batch.rows or batch.cache or batch.read_sets:
                     self._write(batch)
             except Exception as error:
                 with self._lock:
@@ -112,19 +123,11 @@ class RunWriter:
 
     def _write(self, batch: _PendingWrites, ending: tuple[object, ...] = ()) -> None:
         number = self.number
-        encode = msgpack.Encoder().encode
-        rows = []
-        digests = set()
-        for record in batch.records:
-            rows.append((number, *_result_row(record, encode)))
-            for attempt in record.attempts:
-                digests.update(attempt.digests())
         with self._database.transaction() as connection:
             for_each_row(connection, "INSERT INTO contents {} " + _REPAIR_IF_DAMAGED, list(batch.contents.items()))
-            for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in digests])
-            for_each_row(connection, "INSERT OR REPLACE INTO results {}", rows)
-            if self._known_ids is not None:
-                update_last_results(connection, number, batch.records, self._known_ids)
+            for_each_row(connection, "INSERT OR IGNORE INTO uses {}", [(number, digest) for digest in batch.digests])
+            for_each_row(connection, "INSERT OR REPLACE INTO results {}", batch.rows)
+            update_last_results(connection, number, batch.last_results)
             link_read_sets(connection, batch.read_sets)
             update_cache(connection, batch.cache)
             if ending:
@@ -132,14 +135,14 @@ class RunWriter:
                     stop_reason = ?, warnings = ?, slots = ? WHERE number = ?"""
                 connection.execute(update, (*ending, number))
                 connection.execute("DELETE FROM results WHERE run = ?", [-number])  # its fallbacks
-        self._on_stored(len(rows))
+        self._on_stored(len(batch.rows))
 
 
-def _result_row(record: TaskRecord, encode: Callable[[object], bytes]) -> tuple[object, ...]:
+def _result_row(run: int, record: TaskRecord) -> tuple[object, ...]:
     verdict = str(record.verdict)
-    attempts = encode(record.attempts)
-    task = with_checksum(encode(record.task), rest_of_result(record.id, verdict, record.reason, attempts))
-    return record.position, record.id, verdict, record.reason, task, attempts
+    attempts = msgpack.encode(record.attempts)
+    task = with_checksum(msgpack.encode(record.task), rest_of_result(record.id, verdict, record.reason, attempts))
+    return run, record.position, record.id, verdict, record.reason, task, attempts
 
 
 def use_fallbacks(database: Database, number: int) -> None:
