@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
+import zlib
 
 import pytest
 from hypothesis import given, strategies as st
+from msgspec import msgpack
 from support import REPOSITORY, require
 from support.judging import judged
 
 from covey.judge.junit import CHUNK_SIZE
-from covey.model.attempt import Attempt, Case, set_cases
+from covey.model.attempt import Attempt, Case, pack_cases, set_cases
 from covey.model.result import Result, ResultOrigin, TaskRecord
 from covey.model.verdict import Verdict
 
@@ -373,3 +375,9 @@ def test_a_format_that_is_not_in_the_table_is_an_error():
 
 def test_too_many_cases_are_an_error_also_under_a_rule():
     assert summary(judged("tap", "ok a\n1..2000000", known="b")) == "error: "
+
+
+@pytest.mark.parametrize("size", [0, 10_000, 25_001])
+def test_any_number_of_cases_is_packed_as_one_list(size):
+    cases = [Case(f"c{n}", Verdict.FAIL if n % 7 else Verdict.PASS, "why" * (n % 2)) for n in range(size)]
+    assert msgpack.decode(zlib.decompress(pack_cases(cases)), type=list[Case]) == cases

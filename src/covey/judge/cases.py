@@ -149,10 +149,11 @@ class CaseReport:
 
     def finish(self) -> None:
         """Makes the names distinct: by putting the suite or file before a repeated one, or else by numbering it."""
-        names = [case.name for case in self.cases]
-        repeated = {name for name, following in itertools.pairwise(sorted(names)) if name == following}
+        in_order = itertools.pairwise(sorted(case.name for case in self.cases))
+        repeated = {name for name, following in in_order if name == following}
         if not repeated and not self._renamed:
             return
+        names = [case.name for case in self.cases]
         former = _distinct(self._renamed.get(index, name) for index, name in enumerate(names))
         scopes: dict[str, set[CaseScope]] = defaultdict(set)
         for name, scope in zip(names, self._scopes, strict=True):

@@ -26,6 +26,8 @@ WORKSPACE = "workspace"
 """The late value that is put before the coordinator's paths in a task whose files were shipped."""
 ON_DEVICE = "on device"
 """The late value that is put before the host's paths on a device."""
+_CASES_AT_ONCE = 10_000
+_ARRAY32 = b"\xdd"  # MessagePack's mark of an array whose length takes four bytes
 
 
 def add_content(contents: Contents, data: bytes) -> str:
@@ -214,7 +216,14 @@ def varying_paths(late: dict[str, bytes]) -> list[tuple[bytes, bytes]]:
 
 
 def pack_cases(cases: list[Case]) -> bytes:
-    return zlib.compress(msgpack.encode(cases), 1)
+    """Returns the compressed MessagePack of the list. It encodes a part at a time, since there may be a million."""
+    if len(cases) <= _CASES_AT_ONCE:
+        return zlib.compress(msgpack.encode(cases), 1)
+    compressor = zlib.compressobj(1)
+    parts = [compressor.compress(_ARRAY32 + len(cases).to_bytes(4))]
+    for first in range(0, len(cases), _CASES_AT_ONCE):
+        parts.append(compressor.compress(b"".join(map(msgpack.encode, cases[first : first + _CASES_AT_ONCE]))))
+    return b"".join([*parts, compressor.flush()])
 
 
 def set_cases(attempt: Attempt, cases: list[Case], contents: Contents) -> None:
