@@ -1,6 +1,7 @@
 """A device of each kind, for a test."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from support.stand_in_adb import Phone
 
 HERE = Path(__file__).parent
 KINDS = ("command", "qemu", "ssh", "adb", "simctl")
+_port_numbers = itertools.count(os.getpid())
 
 
 def declaration(name, **settings):
@@ -22,8 +24,12 @@ def declaration(name, **settings):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Returns a port that stays free: the kernel and covey choose higher ones, and each xdist worker has its own."""
+    first = 10_000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+    while True:
+        port = first + next(_port_numbers) % 500
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)) as server:
+            return server.getsockname()[1]
 
 
 def compiler(kind):
