@@ -49,6 +49,7 @@ bench: frameworks
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/isolation.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/kills.py
 
 $(VENV)/.covey: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "covey needs Python 3.11: make PYTHON=python3.11")'
