@@ -8,7 +8,7 @@ from collections.abc import Callable
 from covey.files.digests import stamp_of
 from covey.files.inputs import Uncacheable
 from covey.model.text import to_text
-from covey.observing.interruptions import ACTION, may_fail_calls
+from covey.observing.interruptions import ACTION, SignalHandlers
 from covey.observing.paths import Look, PathTracker
 from covey.observing.programs import interpreters_of, is_privileged
 from covey.observing.sockets import SocketTracker
@@ -43,7 +43,7 @@ class CallDecoder:
         self.paths = paths
         self.sockets = SocketTracker(paths, lambda pid, path: self._absolute(pid, _CWD, path))
         self.uses_seccomp = False
-        self.may_be_interrupted = False  # whether a signal can make a call of one of the processes fail
+        self.signal_handlers = SignalHandlers()
         self._memory = MemoryReader()
         self._programs_to_skip = -1  # negative once calls count
 
@@ -196,7 +196,7 @@ class CallDecoder:
         self.uses_seccomp = True
 
     def signal_action(self, pid: int, a: Arguments) -> None:
-        self.may_be_interrupted |= may_fail_calls(pid, a[0], a[1], self._memory.read(pid, a[1], ACTION.size))
+        self.signal_handlers.on_action(pid, a[0], a[1], self._memory.read(pid, a[1], ACTION.size))
 
     def shared_object(self, _pid: int, a: Arguments) -> None:
         if a[0] & 0xFFFFFFFF:  # not IPC_PRIVATE
@@ -212,6 +212,7 @@ def _uncacheable_because(obstacle: str) -> Handler:
 
 _CHANGES_VIEW = _uncacheable_because("it changed its mounts or its root")
 HANDLERS: dict[str, Handler] = {  # the most frequent first, since a filter tries them in turn
+    "rt_sigaction": CallDecoder.signal_action,
     "openat": lambda d, pid, a: d.open(pid, a[0], a[1], a[2]),
     "newfstatat": lambda d, pid, a: d.look(pid, a[0], a[1], Look.STATUS, a[3]),
     "statx": lambda d, pid, a: d.look(pid, a[0], a[1], Look.STATUS, a[2]),
@@ -259,7 +260,6 @@ HANDLERS: dict[str, Handler] = {  # the most frequent first, since a filter trie
     **dict.fromkeys(["mount", "chroot", "pivot_root", "setns", "open_tree", "move_mount"], _CHANGES_VIEW),
     **dict.fromkeys(["shmget", "msgget", "semget", "mq_open"], CallDecoder.shared_object),
     "seccomp": CallDecoder.seccomp,
-    "rt_sigaction": CallDecoder.signal_action,
     **dict.fromkeys(["exit_group", "tgkill"], lambda d, pid, a: None),  # so that a missed call before it is noticed
 }
 """For each system call, what notes it. The parameters are the decoder, the calling thread and the call's arguments."""

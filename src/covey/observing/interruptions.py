@@ -20,27 +20,52 @@ _SIG_IGN = 1
 _SHELL = re.compile(rb"(?:a|ba|da|k|mk|z)?sh")
 
 
-def may_fail_calls(pid: int, number: int, address: int, action: bytes) -> bool:
-    """Says whether the action that a process is about to set for a signal can make its calls fail.
+class SignalHandlers:
+    """The handlers that one observer's processes have set for SIGCHLD and SIGALRM, the two that routinely come."""
 
-    dash and BusyBox's ash catch SIGCHLD without SA_RESTART, so every pipeline would put a call at risk. They wait for
-    that signal with sigsuspend, which is never restarted, so this adds the flag to the C library's copy of the action.
+    def __init__(self) -> None:
+        self._restarts_after_child = False
+        self._fails_calls = False
+
+    @property
+    def are_harmless(self) -> bool:
+        """Whether an interrupted call is explained by a SIGCHLD after which the kernel has made it again."""
+        return self._restarts_after_child and not self._fails_calls
+
+    def on_action(self, pid: int, number: int, address: int, action: bytes) -> None:
+        """Notes the action that a process is about to set for a signal. `action` is the memory at `address`."""
+        if len(action) < ACTION.size:  # the call fails
+            return
+        handler, flags = ACTION.unpack(action)
+        if handler <= _SIG_IGN:
+            return
+        if number != signal.SIGCHLD:  # bash catches every signal, only to run its EXIT trap
+            self._fails_calls |= not (flags & _SA_RESTART or _SHELL.fullmatch(_command_of(pid)))
+        elif flags & _SA_RESTART or _add_restart(pid, address, handler, flags):
+            self._restarts_after_child = True
+        else:
+            self._fails_calls = True
+
+
+def _add_restart(pid: int, address: int, handler: int, flags: int) -> bool:
+    """Adds SA_RESTART to the C library's copy of a SIGCHLD action, if the process is dash or ash. Says whether it has.
+
+    Without the flag, every pipeline puts one of their calls at risk. They do not need the interruption, since they wait
+    for the signal with sigsuspend, which is never restarted.
     """
-    if len(action) < ACTION.size:  # the call fails
-        return False
-    handler, flags = ACTION.unpack(action)
-    if handler <= _SIG_IGN or flags & _SA_RESTART:
-        return False
-    name = program_of(pid)
-    if name == b"busybox":
-        with open(b"/proc/%d/cmdline" % pid, "rb") as file:
-            first, second, *_ = [*file.read(4096).split(b"\0"), b""]
-        applet = second if os.path.basename(first) == name else os.path.basename(first)
-        name = b"ash" if applet in (b"sh", b"ash") else name
-    if number != signal.SIGCHLD:
-        return not _SHELL.fullmatch(name)  # bash catches them all, only to run its EXIT trap
-    if name in (b"dash", b"ash"):
+    if _command_of(pid) in (b"dash", b"ash"):
         with contextlib.suppress(OSError), open(b"/proc/%d/mem" % pid, "r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), ACTION.pack(handler, flags | _SA_RESTART), address & ADDRESS_MASK)
-            return False
-    return True
+            return True
+    return False
+
+
+def _command_of(pid: int) -> bytes:
+    """Returns the name of a process's program, which for BusyBox's shell is `ash`."""
+    name = program_of(pid)
+    if name != b"busybox":
+        return name
+    with open(b"/proc/%d/cmdline" % pid, "rb") as file:
+        first, second, *_ = [*file.read(4096).split(b"\0"), b""]
+    applet = second if os.path.basename(first) == name else os.path.basename(first)
+    return b"ash" if applet in (b"sh", b"ash") else name

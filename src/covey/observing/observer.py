@@ -147,7 +147,7 @@ class Observer:
         if listener := self._listener:
             self._has_missed_a_call |= listener.has_missed_a_call
             listener.has_missed_a_call = False
-        is_in_doubt = self._has_missed_a_call and self._decoder.may_be_interrupted
+        is_in_doubt = self._has_missed_a_call and not self._decoder.signal_handlers.are_harmless
         doubt = "a signal interrupted one of its calls" if is_in_doubt else ""
         if attempt.verdict not in _NOT_DUE_TO_A_CALL and not observed.disturbance:
             # Without a sign that this was the cause, a second start would be a retry that hides a real failure.

@@ -51,10 +51,7 @@ _EXEMPT = {
     "seccomp": (3, _OWN_PROBE),
 }
 """For some calls, an argument and the value with which they are of no interest."""
-_ROUTINE_SIGNALS = tuple(
-    int(getattr(signal, f"SIG{name}")) for name in ("CHLD", "ALRM", "VTALRM", "PROF", "IO", "USR1", "USR2")
-)
-_LAST_SIGNAL_OF_LIBC = 33  # the real-time signals above it are for programs
+_WATCHED_SIGNALS = (int(signal.SIGCHLD), int(signal.SIGALRM))  # few, since posix_spawn sets the action of every signal
 
 Call = tuple[int, ...]
 """A waiting system call: its id, its thread, its `code_of`, and its six arguments."""
@@ -148,10 +145,10 @@ def _decision(name: str) -> list[_Instruction]:
         return [load(argument), (_JUMP_IF_EQUAL, 0, 1, value), _ALLOW, _NOTIFY]
     if name == "sendto":  # only with an address
         return [load(4), (_JUMP_IF_EQUAL, 0, 3, 0), load(4, 1), (_JUMP_IF_EQUAL, 0, 1, 0), _ALLOW, _NOTIFY]
-    if name == "rt_sigaction":  # only one that sets the action of a signal that a healthy program gets
-        wanted = [(_JUMP_IF_EQUAL, len(_ROUTINE_SIGNALS) - at, 0, each) for at, each in enumerate(_ROUTINE_SIGNALS)]
+    if name == "rt_sigaction":  # only one that sets an action, for a watched signal
+        first, second = _WATCHED_SIGNALS
         has_action = [load(1), (_JUMP_IF_EQUAL, 0, 3, 0), load(1, 1), (_JUMP_IF_EQUAL, 0, 1, 0), _ALLOW, _NOTIFY]
-        return [load(0), *wanted, (_JUMP_IF_GREATER, 0, 4, _LAST_SIGNAL_OF_LIBC), *has_action]
+        return [load(0), (_JUMP_IF_EQUAL, 1, 0, first), (_JUMP_IF_EQUAL, 0, 4, second), *has_action]
     if name == "tgkill":  # only abort's
         return [load(2), (_JUMP_IF_EQUAL, 1, 0, signal.SIGABRT), _ALLOW, _NOTIFY]
     return [_NOTIFY]
