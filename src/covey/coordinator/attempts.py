@@ -240,7 +240,7 @@ class AttemptTracker:
             return
         if self._is_cluster and task.test and not start.joins_batch:  # it gets its parent's files
             order.task = replace(task, inputs=self._inputs_of_tests[root_id(task.id)])
-        if order.observation or (self._is_cluster and self._worker_of(start.slot).gets_files):
+        if self._is_cluster or order.observation:
             self._restarts.settle_observation(start, order, self._worker_of(start.slot))
         lingering = self._lingering
         is_returning = lingering and lingering.is_returning(start)  # its files count as they were when it began

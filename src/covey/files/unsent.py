@@ -82,10 +82,9 @@ class UnsentFiles:
                 missed.note = "it looked for .git, which a server gets only if `inputs` names it"
             elif ignored and read.is_written and read.how != "opened":
                 continue  # it has built its own
-            elif ignored in rebuilt and read.how == "listed" and not self._unseen_entries(read):
-                continue
             elif ignored in rebuilt:
-                missed.note = f"it built in {self._label(ignored)} without what is there, which git ignores"
+                if read.how != "listed" or self._unseen_entries(read):
+                    missed.note = f"it built in {self._label(ignored)} without what is there, which git ignores"
             elif ignored and read.how == "opened" and not self.builds_afresh(task):
                 missed.ignored.add(path)
                 missed.names.append(self._label(path))

@@ -10,14 +10,14 @@ import re
 import signal
 import struct
 
-from covey.observing.programs import program_of
+from covey.observing.programs import SHELLS, argv_of, program_of
 from covey.system.seccomp import ADDRESS_MASK
 
 ACTION = struct.Struct("=QQ")
 """The start of the kernel's `struct sigaction`: the handler and the flags."""
 _SA_RESTART = 0x10000000
 _SIG_IGN = 1
-_SHELL = re.compile(rb"(?:a|ba|da|k|mk|z)?sh")
+_SHELL = re.compile(SHELLS)
 
 
 class SignalHandlers:
@@ -65,7 +65,6 @@ def _command_of(pid: int) -> bytes:
     name = program_of(pid)
     if name != b"busybox":
         return name
-    with open(b"/proc/%d/cmdline" % pid, "rb") as file:
-        first, second, *_ = [*file.read(4096).split(b"\0"), b""]
+    first, second, *_ = [*argv_of(pid), b""]
     applet = second if os.path.basename(first) == name else os.path.basename(first)
     return b"ash" if applet in (b"sh", b"ash") else name

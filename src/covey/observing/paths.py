@@ -13,7 +13,7 @@ from covey.files.digests import DigestCache, seconds_until_settled, stamp_of
 from covey.files.states import IGNORED_PATH, UNREADABLE, content_state, presence_state
 from covey.model.text import to_text
 from covey.observing.places import Places
-from covey.observing.programs import program_of
+from covey.observing.programs import SHELLS, argv_of, program_of
 from covey.system.walk import LOCAL_FILES, NOT_THERE, FolderEntry
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _HARMLESS = re.compile(
 )
 """The kernel's files about the machine and the task itself. Like the clock, they do not count for the cache."""
 _COMPILED = re.compile(rb"(.*)/__pycache__/([^/.]+)\.[^/]*\.pyc")
-_DECIDING_PROGRAMS = re.compile(rb"(?:a|ba|da|k|mk|z)?sh|busybox|(?:python|pypy|perl|ruby|node|tclsh|lua)[\d.]*")
+_DECIDING_PROGRAMS = re.compile(SHELLS + rb"|busybox|(?:python|pypy|perl|ruby|node|tclsh|lua)[\d.]*")
 """Shells and interpreters. If one checks a file before it writes it, a script may branch on that, unlike in cp."""
 _BUILD_TOOLS = re.compile(rb"(?:.*-)?(?:g?make|ninja|cmake|cargo|rustc|rm|ar|ranlib|ld(?:\.\w+)?)(?:-[\d.]+)?")
 """The programs that come to the same result with or without their earlier products."""
@@ -364,6 +364,5 @@ def _is_same_file(before: os.stat_result | None, now: os.stat_result | None) -> 
 
 def _is_plain_mkdir(pid: int) -> bool:
     """Says whether the process is mkdir without -p, which scripts use to learn whether a folder was there."""
-    with open(b"/proc/%d/cmdline" % pid, "rb", buffering=0) as file:
-        words = file.read(4096).split(b"\0")
+    words = argv_of(pid)
     return os.path.basename(words[0]) == b"mkdir" and not any(re.match(rb"-\w*p|--p", word) for word in words)

@@ -15,6 +15,9 @@ _ELF_HEADER = struct.Struct("<32xQ14xHH")  # where a 64-bit file's program heade
 _PROGRAM_HEADER = struct.Struct("<I4xQ16xQ")  # its type, and the offset and size of its content
 _NATIVE_ELF = {"x86_64": b"\x3e\0", "aarch64": b"\xb7\0"}.get(os.uname().machine)
 
+SHELLS = rb"(?:a|ba|da|k|mk|z)?sh"
+"""The pattern of the shells' file names."""
+
 
 def is_privileged(pid: int, path: bytes, status: os.stat_result) -> bool:
     """Says whether running a file would change the process's rights, which a seccomp filter forbids."""
@@ -65,3 +68,9 @@ def program_of(pid: int) -> bytes:
         return os.path.basename(os.readlink(b"/proc/%d/exe" % pid))
     except OSError:
         return b""
+
+
+def argv_of(pid: int) -> list[bytes]:
+    """Returns the first words of a process's command line. Raises OSError."""
+    with open(b"/proc/%d/cmdline" % pid, "rb", buffering=0) as file:
+        return file.read(4096).split(b"\0")

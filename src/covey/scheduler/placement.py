@@ -53,7 +53,7 @@ class TaskPlacer:
         self._instructions = instructions
         self._prefetchable: dict[int, Allocation] = {}  # by slot, those whose task others may be queued behind
         self._prefetching: dict[Requirements, dict[int, Allocation]] = {}  # by what the queued tasks require
-        self._turns: dict[object, list[int]] = {}  # the positions of the tasks that take turns, as they came up
+        self._turns: dict[str, list[int]] = {}  # the positions of the tasks that take turns, as they came up
         self._listing: TaskEntry | None = None  # a suite's that has just started, and for which preloading pays
         self.feeder: BatchFeeder | None = None
         self._affinity: WorkerAffinity | None = None

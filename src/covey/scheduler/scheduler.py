@@ -94,11 +94,9 @@ class Scheduler:
         if table.lost_members:
             self.placer.move_lost_members()
         if not (table.is_paused or table.is_suspended):
-            if self.placer.feeder:
-                self.placer.feed_batches()
+            self.placer.feed_batches()
             self.has_more = self.placer.start_tasks()
-            if self.placer.feeder:
-                self.placer.feed_batches()
+            self.placer.feed_batches()
             if prefetch_slot is not None and not table.config.max_failures:  # queued tasks would run on past the limit
                 self.placer.prefetch(prefetch_slot, last_seconds)
             if self._fair_share:

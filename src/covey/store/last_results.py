@@ -15,7 +15,7 @@ _MIN_SECONDS = 0.02  # below this, a task's place in the order makes no differen
 MAX_IDS_PER_QUERY = 900  # so many ids fit one query in any SQLite
 _MAX_LOADED = 5000
 
-LastResult = tuple[str, bool, float]  # a task's id, whether it was red, and its seconds
+LastResult = tuple[str, bool, float, bool]  # a task's id, whether it was red, its seconds, and whether to store it
 LastResults = dict[str, tuple[bool, float]]  # by id: whether the task was red, and its seconds
 
 
@@ -36,14 +36,17 @@ def last_result_of(record: TaskRecord, known: Container[str]) -> LastResult | No
     if not record.attempts or record.verdict is Verdict.CANCELLED:
         return None
     # A cached result keeps the time of the attempt that ran, which is what a miss will cost.
-    last = without_repeat(record.id), record.verdict not in GREEN, record.attempts[-1].seconds
-    return last if last[1] or last[2] >= _MIN_SECONDS or last[0] in known else None
+    seconds = record.attempts[-1].seconds
+    id = without_repeat(record.id)
+    is_red = record.verdict not in GREEN
+    is_notable = is_red or seconds >= _MIN_SECONDS
+    return (id, is_red, seconds, is_notable) if is_notable or id in known else None
 
 
 def update_last_results(connection: sqlite3.Connection, run: int, results: list[LastResult]) -> None:
     """Stores the tasks that were slow or red, and drops the others."""
     # sqlite3 binds an int much more quickly than a bool.
-    notable = [(id, run, int(red), seconds) for id, red, seconds in results if red or seconds >= _MIN_SECONDS]
-    no_longer_notable = [(id,) for id, red, seconds in results if not (red or seconds >= _MIN_SECONDS)]
+    notable = [(id, run, int(is_red), seconds) for id, is_red, seconds, is_notable in results if is_notable]
+    no_longer_notable = [(id,) for id, _, _, is_notable in results if not is_notable]
     for_each_row(connection, "DELETE FROM history WHERE id IN ({})", no_longer_notable)
     for_each_row(connection, "INSERT OR REPLACE INTO history {}", notable)

@@ -140,15 +140,24 @@ def _decision(name: str) -> list[_Instruction]:
     def load(argument: int, half: int = 0) -> _Instruction:
         return _LOAD, 0, 0, 16 + 8 * argument + 4 * half
 
+    def unless_null(argument: int) -> list[_Instruction]:
+        return [
+            load(argument),
+            (_JUMP_IF_EQUAL, 0, 3, 0),
+            load(argument, 1),
+            (_JUMP_IF_EQUAL, 0, 1, 0),
+            _ALLOW,
+            _NOTIFY,
+        ]
+
     if name in _EXEMPT:
         argument, value = _EXEMPT[name]
         return [load(argument), (_JUMP_IF_EQUAL, 0, 1, value), _ALLOW, _NOTIFY]
     if name == "sendto":  # only with an address
-        return [load(4), (_JUMP_IF_EQUAL, 0, 3, 0), load(4, 1), (_JUMP_IF_EQUAL, 0, 1, 0), _ALLOW, _NOTIFY]
+        return unless_null(4)
     if name == "rt_sigaction":  # only one that sets an action, for a watched signal
         first, second = _WATCHED_SIGNALS
-        has_action = [load(1), (_JUMP_IF_EQUAL, 0, 3, 0), load(1, 1), (_JUMP_IF_EQUAL, 0, 1, 0), _ALLOW, _NOTIFY]
-        return [load(0), (_JUMP_IF_EQUAL, 1, 0, first), (_JUMP_IF_EQUAL, 0, 4, second), *has_action]
+        return [load(0), (_JUMP_IF_EQUAL, 1, 0, first), (_JUMP_IF_EQUAL, 0, 4, second), *unless_null(1)]
     if name == "tgkill":  # only abort's
         return [load(2), (_JUMP_IF_EQUAL, 1, 0, signal.SIGABRT), _ALLOW, _NOTIFY]
     return [_NOTIFY]
