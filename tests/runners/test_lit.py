@@ -75,3 +75,9 @@ def test_two_configurations_in_one_tree_do_not_share_a_tests_files(project):
     project.suite('axes.word = ["bad", "good"]\ntasks.t.tests = { lit = "t", args = ["-Dword={word}"] }')
     found = project.run("-j4").verdicts
     assert (found["t[word=bad]/demo %3A%3A a.t"], found["t[word=good]/demo %3A%3A a.t"]) == ("fail", "pass")
+
+
+def test_turns_follow_each_other_although_each_has_its_own_build(project):
+    project.write("t/a.t", f"RUN: mkdir {project / 'lock'}\nRUN: sleep 1\nRUN: rmdir {project / 'lock'}")
+    project.suite('tasks.build.run = "cp -r t {work}"\ntasks.t.tests = { lit = "{work.build}/t" }')
+    assert set(project.run("-j4", "--repeat", "2").verdicts.values()) == {"pass"}

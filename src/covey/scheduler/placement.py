@@ -503,7 +503,7 @@ def _build_tree_of(task: Task) -> str:
     if not task.runner:
         return ""
     folders = b"\n".join([task.command.cwd, *task.runner.paths])
-    builds = [id for name, id in task.command.work.items() if late_mark(name) in folders]
+    builds = [without_repeat(id) for name, id in task.command.work.items() if late_mark(name) in folders]
     return repr((folders, builds, task.demand.labels)) if task.runner.has_build_tree or builds else ""
 
 
