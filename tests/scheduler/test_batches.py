@@ -79,6 +79,10 @@ class Simulation:
         able = [queue for queue in self.queues.values() if queue and self.can_finish(queue)]
         if self.scheduler.has_more:
             self.feed(m.WorkContinued())
+        elif len(self.replies) > 1 and rng.random() < 0.5:
+            packet, self.replies = self.replies, []
+            for event in (m.PacketBegan(), *packet, m.WorkContinued()):
+                self.feed(event)
         elif self.replies and (not able or rng.random() < 0.7):
             self.feed(self.replies.pop(0))
         elif not able:

@@ -27,6 +27,16 @@ def test_late_and_repeated_reports_are_ignored():
     assert scheduler.handle(ended(second)) == []
 
 
+def test_the_slots_that_a_packet_frees_are_filled_at_its_end():
+    scheduler, running = on_one_host(Tasks(5), Resources(2))
+    assert scheduler.handle(m.PacketBegan()) == []
+    for start in running:
+        (result,) = scheduler.handle(ended(start))
+        assert (result.record.position, result.record.verdict) == (start.position, Verdict.PASS)
+    assert scheduler.has_more
+    assert [(start.slot, start.position) for start in scheduler.handle(m.WorkContinued())] == [(0, 2), (1, 3)]
+
+
 def test_tasks_are_made_only_when_they_are_due():
     tasks = Tasks(10**7)
     assert len(on_one_host(tasks, Resources(2))[1]) == tasks.made == 2

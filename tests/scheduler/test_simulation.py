@@ -143,7 +143,9 @@ class Simulation:
         if attempts and not verdict.red:
             assert not attempts[-1].lost
             assert len(attempts) == self.attempts[key]
-            assert (verdict is Verdict.FLAKY) == (attempts[-1].verdict is Verdict.PASS and self.tries[key] > 0)
+            excused = sum(attempt.lost and attempt.verdict is Verdict.FAIL for attempt in attempts)
+            assert self.bad_workers or not excused or attempts[-1].verdict is not Verdict.PASS
+            assert (verdict is Verdict.FLAKY) == (attempts[-1].verdict is Verdict.PASS and self.tries[key] > excused)
         assert all(child in self.verdicts for child in self.children.get(key, ()))
         if verdict in (Verdict.PASS, Verdict.BLOCKED):
             assert any(self.verdicts[need].red for need in self.needs[key]) == verdict.red
@@ -225,6 +227,12 @@ class Simulation:
             self.lose(rng.choice(self.workers))
         elif draw < 0.25:
             self.feed(m.TimePassed(0.5))
+        elif self.slot_queues and draw < 0.4:
+            self.feed(m.PacketBegan())
+            for _ in range(rng.randint(1, 6)):
+                if self.slot_queues:
+                    self.end_one()
+            self.feed(m.WorkContinued())
         elif self.slot_queues:
             self.end_one()
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from covey.model.attempt import Attempt, error_attempt
 from covey.model.events import AttemptStarted, Event
 from covey.model.gang import GANG_PREFIX
 from covey.model.ids import root_id
-from covey.model.task import CHECKPOINT, WORK
+from covey.model.task import BLANK_TASK, CHECKPOINT, WORK
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
 from covey.protocol.slot import (
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     _LocalEvent = AttemptFinished | TasksReturned | m.MemberLost | m.AttemptEnded | GangFinished
 
 _MIN_CLOCK_STEP = 1.0
+_BLANK_ORDER = StartTask(BLANK_TASK, attempt=1)  # orders share its empty collections
 
 
 class RunClock:
@@ -102,7 +103,7 @@ class AttemptTracker:
         self.local_events: deque[_LocalEvent] = deque()
         """What comes of gangs, of cache hits, and of other orders that never reached a slot."""
         self._queues: dict[int, dict[str, m.StartAttempt]] = defaultdict(dict)  # by slot and id, the running one first
-        self._inputs_of_tests: dict[str, list[bytes]] = {}  # by their parent's id
+        self._inputs_of_tests: dict[str, Sequence[bytes]] = {}  # by their parent's id
         self._listed_on: dict[str, str] = {}  # likewise
         self._restarts = Restarts(recorder.tracker.checkout)
         self.look_ups: LookUps | None = None
@@ -219,10 +220,12 @@ class AttemptTracker:
     def _start(self, start: m.StartAttempt, waits: int) -> None:
         task = start.task
         recorder = self._recorder
-        order = StartTask(task, start.attempt, start.cpus, start.gpus, device=start.device)
+        order = replace(_BLANK_ORDER, task=task, attempt=start.attempt, cpus=start.cpus, gpus=start.gpus)
         queue = self._queues[start.slot]
         if not start.members:
             queue[task.id] = start
+        if start.device:
+            order.device = start.device
         if start.batch:
             order.batch = start.batch
             order.joins_batch = start.joins_batch
@@ -240,7 +243,7 @@ class AttemptTracker:
             return
         if self._is_cluster and task.test and not start.joins_batch:  # it gets its parent's files
             order.task = replace(task, inputs=self._inputs_of_tests[root_id(task.id)])
-        if self._is_cluster or order.observation:
+        if order.observation or (self._is_cluster and self._worker_of(start.slot).gets_files):
             self._restarts.settle_observation(start, order, self._worker_of(start.slot))
         lingering = self._lingering
         is_returning = lingering and lingering.is_returning(start)  # its files count as they were when it began

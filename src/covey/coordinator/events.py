@@ -23,7 +23,7 @@ class EventPublisher:
         """Delivers the first event, and then those that were emitted before it."""
         early, self._early = self._early or [], None
         for event in (started, *early):
-            self._deliver(event)
+            self.deliver(event)
 
     def warn(self, *warnings: str) -> None:
         self.warnings |= dict.fromkeys(warnings)
@@ -40,11 +40,12 @@ class EventPublisher:
         elif type(event) is DeviceChanged and event.state == DEVICE_FAILED:
             self.warn(f"the device {event.name} is set aside: {event.note}")
         if self._early is None:
-            self._deliver(event)
+            self.deliver(event)
         else:
             self._early.append(event)
 
-    def _deliver(self, event: Event) -> None:
+    def deliver(self, event: Event) -> None:
+        """Calls the listener. An event of a task needs no more, since it comes after `begin`."""
         if not self._listener:
             return
         try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.files.inputs import InputFileSystem, checkout_of, named_files, possible_paths
+from covey.files.inputs import InputFileSystem, checkout_of, named_file, named_files, possible_paths
 from covey.model.attempt import Attempt, KeyParts
 from covey.model.result import TaskRecord
 from covey.model.task import JudgeSpec, Task
@@ -102,10 +102,11 @@ class FileTracker:
         if (now := time.monotonic()) > self._absent_until:
             self._absent.clear()
             self._absent_until = now + _ABSENCE_SECONDS
-        words = possible_paths(command.argv)
-        if self._absent.issuperset(words):
-            return []
-        named = self._named(task)
-        if not named:
-            self._absent.update(words)
+        named = []
+        for word in possible_paths(command.argv):
+            if word not in self._absent:
+                if path := named_file(word, self._root, self._disk, self._inside):
+                    named.append(path)
+                else:
+                    self._absent.add(word)
         return named

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from covey.coordinator.requests import ControlHandler
 
 _LOOK_UP_INTERVAL = 0.005
+_PACKET_SIZE = BATCH // 2  # so that the scheduler can fill all the freed slots at once
 _PUBLIC_DEVICE_STATES = {
     DeviceState.QUEUED: "queued",
     DeviceState.BOOTING: "booting",
@@ -92,7 +93,7 @@ class Coordinator:
             functools.partial(is_stop_pending, setup.control),
             setup.options.interface,
             handle=self._handle,
-            emit=publisher.emit,
+            emit=publisher.deliver,
             warn=publisher.warn,
             has_needs=lambda position: position in scheduler.table.children or bool(scheduler.table.needs(position)),
             is_cluster=setup.backend.is_cluster,
@@ -150,9 +151,8 @@ class Coordinator:
                 self._on_cluster_lost(error.stop_reason or "the scheduler was lost")
                 raise
             self._apply_control_events()  # first, so that no retry or further task starts after Ctrl-C
-            for event in events:
-                if not attempts.handle(event):
-                    self._on_worker_event(event)
+            for first in range(0, len(events), _PACKET_SIZE):
+                self._on_packet(events[first : first + _PACKET_SIZE])
             if look_ups and look_ups.waiting:
                 look_ups.continue_ready()
             for _ in range(BATCH):
@@ -179,6 +179,16 @@ class Coordinator:
             self._requests.send_replies(is_over=True)
         wait_until_answers_are_read(run_folder)
         return self._end.stop_reason
+
+    def _on_packet(self, events: Sequence[BackendEvent]) -> None:
+        """Handles events that have come together, and then fills the slots that they have freed."""
+        if len(events) > 1:
+            self._handle(m.PacketBegan())
+        for event in events:
+            if not self._attempts.handle(event):
+                self._on_worker_event(event)
+        if len(events) > 1:
+            self._handle(m.WorkContinued())
 
     def _apply_control_events(self) -> None:
         while self._control_events:

@@ -132,7 +132,7 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
             plan,
             writer,
             origin,
-            publisher.emit,
+            publisher.deliver,
             tracker=tracker,
             resume=resume,
             is_on_server=bool(setup.server),

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import stat
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -29,7 +30,7 @@ def host_launch(argv: list[str], env: dict[str, str]) -> DeviceLaunch:
     return DeviceLaunch([*map(to_bytes, argv)], {to_bytes(name): to_bytes(value) for name, value in env.items()})
 
 
-def text_env(env: dict[bytes, bytes]) -> dict[str, str]:
+def text_env(env: Mapping[bytes, bytes]) -> dict[str, str]:
     return {to_text(name): to_text(value) for name, value in env.items()}
 
 

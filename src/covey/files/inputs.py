@@ -161,14 +161,14 @@ def named_files(task: Task, files: InputFileSystem, within: bytes = b"") -> list
     command = (task.test and task.test.process) or task.command
     if not command.argv or b"\0" in command.cwd:
         return []
-    found = []
-    for word in possible_paths(command.argv):
-        name = word.rpartition(b"=")[2] if word.startswith(b"-") else word.partition(b"::")[0]
-        path = name if name.startswith(b"/") else command.cwd + b"/" + name
-        is_wanted = path.startswith(within) and b"\0" not in name and not path.startswith(_NO_FILES)
-        if is_wanted and files.is_plain_file(path):
-            found.append(path)
-    return found
+    return [path for word in possible_paths(command.argv) if (path := named_file(word, command.cwd, files, within))]
+
+
+def named_file(word: bytes, cwd: bytes, files: InputFileSystem, within: bytes) -> bytes | None:
+    name = word.rpartition(b"=")[2] if word[:1] == b"-" else word.partition(b"::")[0]
+    path = name if name[:1] == b"/" else cwd + b"/" + name
+    is_wanted = path.startswith(within) and b"\0" not in name and not path.startswith(_NO_FILES)
+    return path if is_wanted and files.is_plain_file(path) else None
 
 
 def possible_paths(argv: list[bytes]) -> list[bytes]:

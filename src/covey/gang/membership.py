@@ -87,7 +87,7 @@ class GangMembership:
         roles = ",".join(f"{name}={count}" for name, count in sizes.items())
         env[b"COVEY_GANG"] = to_bytes(f"{self.host}:{self.ports[1]} {interface.address} {roles} {self._secret}")
         judging = replace(task.judging, xfail="") if rank == self.lead else self._judging_of_others
-        command = replace(task.command, env=task.command.env | env)
+        command = replace(task.command, env={**task.command.env, **env})
         preset_values = {**values, "cpus": b"%d" % placement.cpus}
         sharers = neighbours if self._gang.shares_gpus else [rank]
         return replace(

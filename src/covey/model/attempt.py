@@ -110,7 +110,7 @@ class MemberAttempt(Struct, omit_defaults=True):
     """False if it was lost, and another took its rank."""
 
 
-class Attempt(Struct, omit_defaults=True):
+class Attempt(Struct, omit_defaults=True, gc=False):
     """One execution of a task, with its verdict, figures and output."""
 
     number: int

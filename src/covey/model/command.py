@@ -41,26 +41,26 @@ class Script(Struct, array_like=True):
     holes: list[Substitution]
 
 
-class Command(Struct, omit_defaults=True):
-    """The program that a task starts, as an argv or a script, with its folder, variables and input."""
+class Command(Struct, omit_defaults=True, gc=False):
+    """The program that a task starts, with its folder, variables and input. Copies share its collections."""
 
     cwd: bytes
     argv: list[bytes] = []
     script: Script | None = None
-    env: dict[bytes, bytes] = {}
-    stdin: list[bytes] = []
+    env: Mapping[bytes, bytes] = {}
+    stdin: Sequence[bytes] = []
     """Paths, of which the first that exists is the standard input."""
     merged: bool = False
     """Whether stderr goes to stdout."""
     late: list[str] = []
     """The names of the late placeholders that the task uses."""
-    needs: dict[str, str] = {}
+    needs: Mapping[str, str] = {}
     """For each {needs.NAME}, the id of the task whose {out} it is."""
     written: list[bytes] = []
     """The script's texts as the suite has them, if covey has added to them."""
-    work: dict[str, str] = {}
+    work: Mapping[str, str] = {}
     """For {work} and each {work.NAME}, the id of the task whose folder it is."""
-    gathers: dict[str, bool] = {}
+    gathers: Mapping[str, bool] = {}
     """For each {gather.NAME}, whether all those tasks must have passed."""
 
     @property

@@ -20,7 +20,7 @@ from covey.model.text import escape_surrogates
 from covey.model.verdict import Verdict, worse
 
 
-class TaskRecord(Struct):
+class TaskRecord(Struct, gc=False):
     """All that is stored of a task that has ended."""
 
     position: int

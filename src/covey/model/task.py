@@ -1,6 +1,6 @@
 """A task as a worker gets it, with every axis filled in. Text that the system sees is bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -100,8 +100,8 @@ class Resources(Struct, frozen=True, array_like=True, gc=False):
 ONE_CPU = Resources()
 
 
-class Task(Struct, omit_defaults=True):
-    """One combination of a suite's task, or a child, ready to be sent to a slot."""
+class Task(Struct, omit_defaults=True, gc=False):
+    """One combination of a suite's task, or a child, ready to be sent to a slot. Copies share its collections."""
 
     id: str
     command: Command
@@ -112,13 +112,13 @@ class Task(Struct, omit_defaults=True):
     skip: str = ""
     demand: Resources = ONE_CPU
     cache: bool = False
-    inputs: list[bytes] = []
+    inputs: Sequence[bytes] = []
     """Globs of the files that it reads: its `inputs`, and its values from glob axes."""
-    tools: list[bytes] = []
+    tools: Sequence[bytes] = []
     rerun: bool = True
     on_host: bool = False
     """Whether it holds its device, but runs on the host."""
-    services: list[Service] = []
+    services: Sequence[Service] = []
     """Its services, each after those whose values it uses."""
     gang: Gang | None = None
     is_member: bool = False
@@ -132,7 +132,7 @@ class Task(Struct, omit_defaults=True):
     """With `cache`: whether its reads are observed where that is possible."""
     is_declared: bool = False
     """With `cache`: whether it has declared enough to be cached where they are not."""
-    volatile_env: list[str] = []
+    volatile_env: Sequence[str] = []
     reads_its_words: bool = False
     """Whether each word of its command that is a plain file counts among its `inputs`, as for a set-up."""
     quarantine: str = ""
@@ -185,6 +185,10 @@ class Task(Struct, omit_defaults=True):
     def is_group(self) -> bool:
         """Whether it has no command, and only stands for its needs."""
         return not (self.command.argv or self.command.script)
+
+
+BLANK_TASK = Task("", Command(b""), JudgeSpec())
+"""A suite's tasks are copies of this, and share its empty collections, which would be half of their objects."""
 
 
 class HostDependencies(Struct, frozen=True, array_like=True):

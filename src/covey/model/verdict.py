@@ -25,6 +25,8 @@ class Verdict(enum.StrEnum):
         return self not in GREEN
 
 
+PASS = Verdict.PASS
+"""For code that runs for every task, since Python 3.11 is slow to look up a member of an enum."""
 GREEN = frozenset({Verdict.PASS, Verdict.FLAKY, Verdict.XFAIL, Verdict.SKIP, Verdict.QUARANTINED})
 NOT_RUN = (Verdict.BLOCKED, Verdict.CANCELLED)
 SEVERITY = {verdict: rank for rank, verdict in enumerate(Verdict)}

@@ -1,6 +1,6 @@
 """The protocol between a worker and one of its slot processes. The coordinator's orders reach a slot in this form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -67,30 +67,30 @@ class Checkpoint(Struct, array_like=True):
     is_copied_back: bool = False
 
 
-class StartTask(Struct, tag=0, array_like=True):
-    """The order to run one attempt. A busy slot queues it."""
+class StartTask(Struct, tag=0, array_like=True, gc=False):
+    """The order to run one attempt. A busy slot queues it. Copies share its collections."""
 
     task: Task
     attempt: int
     cpus: int = 1
     gpus: Sequence[int] = ()
-    gpu_env: dict[bytes, bytes] = {}
-    needed: dict[str, list[FileEntry]] = {}  # the files of each {needs.NAME}
+    gpu_env: Mapping[bytes, bytes] = {}
+    needed: Mapping[str, list[FileEntry]] = {}  # the files of each {needs.NAME}
     files: list[FileEntry] | None = None  # its own files, if they are shipped
     dependencies: HostDependencies | None = None  # for a remote worker to watch, if the result may be cached
     device: str = ""
     daemons: DaemonAddresses | None = None
-    gang_values: dict[str, bytes] = {}
-    fallback_env: dict[bytes, bytes] = {}  # set unless the worker or the task has them
+    gang_values: Mapping[str, bytes] = {}
+    fallback_env: Mapping[bytes, bytes] = {}  # set unless the worker or the task has them
     min_seconds: float = 0.0  # how long it runs before a CancelTask that is not `at_once` takes effect
     cancel: CancelTask | None = None  # takes effect as if it came just after the task's process had started
-    work: dict[str, bytes] = {}  # the folders of {work} and {work.NAME}; a relative one is below SlotConfig.work
+    work: Mapping[str, bytes] = {}  # the folders of {work} and {work.NAME}; a relative one is below SlotConfig.work
     batch: int = 0  # the number of the batch of tests that it is in, if any
     joins_batch: bool = False  # whether it follows another test of the batch, and reuses its folders and files
     observation: Observation | None = None
     tree: FileEntry | None = None  # a blob that lists further shipped files, which many tasks have in common
     is_mirrored: bool = False  # whether its shipped files are at their original paths
-    setups: dict[str, bytes] = {}  # the folders of {setup.NAME}, in the same form as `work`
+    setups: Mapping[str, bytes] = {}  # the folders of {setup.NAME}, in the same form as `work`
     is_setup: bool = False  # whether the task is a set-up, which fills the folder of `setups` that its id names
     fingerprint: bytes = b""  # of its definition and files; set if it may linger
     adopts: bool = False  # whether to take over an earlier agent's lingering attempt, and not start a new one
@@ -158,7 +158,7 @@ SlotOrder = QueuedOrder | CancelTask | PauseTask | ReturnPrefetched | EndBatch |
 Prerequisite = Literal["folder", "program", "service", "process"]
 
 
-class AttemptFinished(Struct, tag=0, array_like=True):
+class AttemptFinished(Struct, tag=0, array_like=True, gc=False):
     """The result of one attempt, with the output that it refers to."""
 
     id: str

@@ -95,7 +95,7 @@ def _by_hand(record: TaskRecord, task: Task, origin: ResultOrigin) -> list[str]:
     last = record.attempts[-1]
     if task.judging.metrics or last.metrics or any(b"COVEY_METRICS" in word for word in argv):
         steps.append("export COVEY_METRICS=" + ('"$metrics"' if "metrics" in command.late else "$(mktemp)"))
-    env = command.env | ({b"CUDA_VISIBLE_DEVICES": to_bytes(last.gpus)} if last.gpus else {})
+    env = dict(command.env) | ({b"CUDA_VISIBLE_DEVICES": to_bytes(last.gpus)} if last.gpus else {})
     if b"=" in argv[0] or argv[0].startswith(b"-"):  # which env would not take for a program
         argv = [SHELL, b"-c", b'exec "$@"', b"sh", *argv]
     if env or argv[0] in _BUILT_INS:

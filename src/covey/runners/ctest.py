@@ -168,11 +168,9 @@ class CTestRunner(Runner):
             name, [*self._ctest, b"--test-dir", self._build, b"--output-on-failure", *self._options_for_only(name)]
         )
         cwd = os.path.join(self._build, to_bytes(own.get("WORKING_DIRECTORY", ".")))
-        test.process = Command(cwd, [*map(to_bytes, entry.get("command", ()))])
-        for assignment in own.get("ENVIRONMENT", ()):
-            variable, equals, value = assignment.partition("=")
-            if equals:
-                test.process.env[to_bytes(variable)] = to_bytes(value)
+        assignments = (each.partition("=") for each in own.get("ENVIRONMENT", ()))
+        env = {to_bytes(variable): to_bytes(value) for variable, equals, value in assignments if equals}
+        test.process = Command(cwd, [*map(to_bytes, entry.get("command", ()))], env=env)
         unset = [f"{each}=unset:" for each in own.get("ENVIRONMENT", ()) if each and "=" not in each]
         test.data = {key: own[key] for key in _RUN_TIME_PROPERTIES if own.get(key) or own.get(key) == 0}
         if changes := [*unset, *own.get("ENVIRONMENT_MODIFICATION", ())]:

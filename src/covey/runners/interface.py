@@ -172,7 +172,7 @@ class Runner(abc.ABC):
         """Starts a test's `process`, with further arguments."""
         command = test.process
         assert command
-        env = self.host.environment | command.env
+        env = {**self.host.environment, **command.env}
         return self.host.start([*command.argv, *args], cwd=command.cwd, env=env, on_output=on_output)
 
 

@@ -89,7 +89,7 @@ class TimePassed(Struct):
     awaits_workers: bool = False  # whether some are about to join
 
 
-class AttemptEnded(Struct):
+class AttemptEnded(Struct, gc=False):
     """An attempt has ended, and may have added children."""
 
     position: int
@@ -135,12 +135,16 @@ class WorkLocked(Struct):
     is_locked: bool
 
 
+class PacketBegan(Struct):
+    """Several attempts have ended together. Their slots are filled in one go, at the next event of another kind."""
+
+
 class WorkContinued(Struct):
     """Nothing has happened, but the scheduler has said that it has more to do."""
 
 
 _WorkerEvent = WorkerAdded | WorkerRemoved | DeviceStateChanged | ResourcesGranted
-_TaskEvent = AttemptEnded | TaskReturned | MemberLost
+_TaskEvent = PacketBegan | AttemptEnded | TaskReturned | MemberLost
 ControlEvent = StopRequested | PauseRequested | ProcessSuspended
 SchedulerEvent = RunOpened | TimePassed | WorkContinued | WorkLocked | _WorkerEvent | _TaskEvent | ControlEvent
 
@@ -153,7 +157,7 @@ class MemberPlacement(Struct):
     gpus: Sequence[int]
 
 
-class StartAttempt(Struct):
+class StartAttempt(Struct, gc=False):
     """The instruction to start an attempt. In a busy slot, it starts when those before it have ended."""
 
     slot: int
@@ -192,7 +196,7 @@ class SendOrder(Struct):
     order: WorkerOrder
 
 
-class RecordResult(Struct):
+class RecordResult(Struct, gc=False):
     """The instruction to store the one result of a task."""
 
     record: TaskRecord

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from covey.model.events import RunPaused, RunUnpaused, TasksWaiting, WorkerLeft
-from covey.model.verdict import Verdict
+from covey.model.verdict import PASS, Verdict
 from covey.model.worker import Worker
 from covey.protocol.fair_share import DemandUpdate, ResourcesGranted
 from covey.protocol.slot import PauseTask
@@ -11,9 +11,9 @@ from covey.scheduler import messages as m
 from covey.scheduler.bad_workers import FAILURES, BadWorkerDetector
 from covey.scheduler.cluster import ClusterResources
 from covey.scheduler.placement import START_SECONDS, TaskPlacer
-from covey.scheduler.resources import Allocation
+from covey.scheduler.resources import Allocation, WorkerResources
 from covey.scheduler.results import TaskFinalizer
-from covey.scheduler.tasks import TaskTable, position_of
+from covey.scheduler.tasks import TaskEntry, TaskTable, position_of
 
 
 class Scheduler:
@@ -23,6 +23,8 @@ class Scheduler:
         self.has_more = False  # whether it wants a WorkContinued event
         self._is_open = False
         self._has_ended = False
+        self._is_in_packet = False
+        self._short_slots: dict[int, float] = {}  # those in which a short task has just ended, with its seconds
         self._instructions: list[m.Instruction] = []  # for the current event; all parts append to it
         self.table = TaskTable(config)
         self.cluster = ClusterResources()
@@ -41,11 +43,13 @@ class Scheduler:
         if self._has_ended:
             return []
         if type(event) is m.AttemptEnded:
-            self._schedule(self._on_attempt_ended(event), event.attempt.seconds)
+            self._on_attempt_ended(event)
         else:
             self._on_other_event(event)
-            if self._is_open:
-                self._schedule(None, 0.0)
+        if self._is_in_packet:
+            self.has_more = True
+        elif self._is_open:
+            self._schedule()
         instructions = self._instructions.copy()
         self._instructions.clear()
         return instructions
@@ -86,7 +90,7 @@ class Scheduler:
                 capacity = resources.capacity
                 assert (cpus, memory, len(gpus)) == (capacity.cpus, capacity.memory, capacity.gpus), "resources leak"
 
-    def _schedule(self, prefetch_slot: int | None, last_seconds: float) -> None:
+    def _schedule(self) -> None:
         """Starts what can start after an event, and ends the run if nothing is left."""
         table = self.table
         self.has_more = False
@@ -97,10 +101,12 @@ class Scheduler:
             self.placer.feed_batches()
             self.has_more = self.placer.start_tasks()
             self.placer.feed_batches()
-            if prefetch_slot is not None and not table.config.max_failures:  # queued tasks would run on past the limit
-                self.placer.prefetch(prefetch_slot, last_seconds)
+            if not table.config.max_failures:  # queued tasks would run on past the limit
+                for slot, seconds in self._short_slots.items():
+                    self.placer.prefetch(slot, seconds)
             if self._fair_share:
                 self.has_more |= self.placer.queue_ahead()
+        self._short_slots.clear()
         if table.stop_reason and table.due_cleanups:
             self.placer.start_cleanups()
         if not table.running and (table.stop_reason or not table.unfinished):
@@ -119,6 +125,8 @@ class Scheduler:
 
     def _on_other_event(self, event: m.SchedulerEvent) -> None:
         table = self.table
+        if type(event) is not m.TaskReturned:
+            self._is_in_packet = type(event) is m.PacketBegan
         match event:
             case m.TaskReturned():
                 if event.avoids_worker and (entry := table.running.get(event.position)) and entry.allocation:
@@ -160,18 +168,18 @@ class Scheduler:
             case m.PauseRequested() | m.ProcessSuspended():
                 self._on_pause(event)
 
-    def _on_attempt_ended(self, event: m.AttemptEnded) -> int | None:
-        """Gives the task its next state. Returns its slot, if tasks may be prefetched there."""
-        table = self.table
+    def _on_attempt_ended(self, event: m.AttemptEnded) -> None:
+        """Frees the attempt's slot, and gives its task its next state."""
         attempt = event.attempt
-        entry = table.running.get(event.position)
+        entry = self.table.running.get(event.position)
         if not (entry and entry.allocation) or attempt.number != len(entry.attempts) + 1:
-            return None  # late or repeated
+            return  # late or repeated
+        task = entry.task
         allocation = entry.allocation
         resources = allocation.resources
         self.placer.release(entry, allocation)
         entry.attempts.append(attempt)
-        if entry.task.command.work:
+        if task.command.work:
             self.placer.note_place(entry, resources)
         may_keep_slot = True
         if self._fair_share:
@@ -179,33 +187,44 @@ class Scheduler:
             may_keep_slot = self._fair_share.may_keep(resources, cpu_seconds)
         if allocation.is_batch and self.placer.feeder:
             self.placer.feeder.on_attempt(entry, allocation.slot, attempt.seconds, may_keep_slot)
+        is_watched = resources.worker.is_remote and not (
+            task.gang or entry.requirements.places or (task.test and (task.test.is_group_whole or task.test.outcome))
+        )
+        verdict = attempt.verdict
+        if verdict is PASS and attempt.number == 1 and not (attempt.lost or event.children):
+            self._finalizer.finish(entry, verdict, attempt.reason)
+        elif not self._settle(entry, event, resources if is_watched else None):
+            return
+        if attempt.cached:
+            return
+        # This comes after the task's new state, or a stop would lose its children.
+        if is_watched and verdict not in FAILURES:
+            self._bad_workers.on_success(entry, resources, verdict)
+        if attempt.seconds < resources.prefetch.short and may_keep_slot and verdict is not Verdict.ERROR:
+            self._short_slots[allocation.slot] = attempt.seconds
+
+    def _settle(self, entry: TaskEntry, event: m.AttemptEnded, watched: WorkerResources | None) -> bool:
+        """Retries or ends a task that has not simply passed. Returns False if its last attempt does not count."""
+        table = self.table
+        attempt = event.attempt
         if attempt.lost:
             if entry.losses < entry.task.max_reruns and not (entry.stop_reason or table.stop_reason):
                 table.run_again(entry)
             else:
                 self._finalizer.finish_attempts(entry)
-            return None
+            return False
         if entry.losses:
             lost = [each for each in entry.attempts if each.lost]
             attempt.notes += [f"attempt {each.number} does not count: {each.reason}" for each in lost]
-        is_watched = resources.worker.is_remote and not (entry.task.gang or entry.requirements.places)
-        is_watched = is_watched and not (
-            entry.task.test and (entry.task.test.is_group_whole or entry.task.test.outcome)
-        )
-        if is_watched and self._bad_workers.takes(entry, resources, event):
-            return None
+        if watched and self._bad_workers.takes(entry, watched, event):
+            return False
         if table.verdict(entry.position):  # failures that the detector has released have stopped the run
-            return None
+            return False
         if entry.task.is_retried_after(attempt) and not (entry.stop_reason or table.stop_reason):
             table.make_ready(entry.key)
         else:
             self._finalizer.finish_attempts(entry, event)
-        # This comes last, or a stop would lose the task's children.
-        if is_watched and not (attempt.cached or attempt.verdict in FAILURES):
-            self._bad_workers.on_success(entry, resources, attempt.verdict)
-        is_telling = not (attempt.cached or attempt.verdict is Verdict.ERROR)
-        is_short = is_telling and attempt.seconds < resources.prefetch.short
-        return allocation.slot if is_short and may_keep_slot else None
+        return True
 
     def _on_task_returned(self, position: int, restart: str) -> None:
         entry = self.table.running.get(position)

@@ -59,7 +59,7 @@ def position_of(key: int) -> int:
     return key & _POSITION_MASK
 
 
-class TaskEntry(Struct):
+class TaskEntry(Struct, gc=False):
     """What the scheduler knows of a task that has been made and has no result yet."""
 
     position: int
@@ -321,8 +321,11 @@ class TaskTable:
         self._verdicts[position] = _VERDICT_CODES[verdict]
         self.unfinished -= 1
         self.entries.pop(position, None)
-        self.due_cleanups.discard(position)
-        for wait in self.waiting_on_needs.pop(position, ()):
+        if self.due_cleanups:
+            self.due_cleanups.discard(position)
+        if position not in self.waiting_on_needs:
+            return
+        for wait in self.waiting_on_needs.pop(position):
             if not self._index_wait(wait):
                 for key in wait.keys:
                     self.make_ready(key)

@@ -152,12 +152,13 @@ class AttemptRunner:
         start = self.start
         if start.gang_values:
             self.workspace.values.update(start.gang_values)
-        for name, value in start.fallback_env.items():
-            self.task.command.env.setdefault(name, self.config.environment.get(name, value))
+        if start.fallback_env:
+            fallbacks = {name: self.config.environment.get(name, value) for name, value in start.fallback_env.items()}
+            self.task.command.env = {**fallbacks, **self.task.command.env}
         if self.task.command.late:
             self.task = self.workspace.prepare(start, self.config)
         if start.gpu_env:
-            self.task.command.env |= start.gpu_env
+            self.task.command.env = {**self.task.command.env, **start.gpu_env}
         if self.task.isolate or self.config.is_confined:
             from covey.slot.isolation import sandbox_of
 

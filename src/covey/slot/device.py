@@ -121,7 +121,7 @@ class DeviceWrapper:
                 self._keepalive = os.pipe()
                 command.cwd = b"/"
                 command.stdin = [b"/dev/fd/%d" % self._keepalive[0]]
-        return replace(command, env=command.env | self._env)
+        return replace(command, env={**command.env, **self._env})
 
     def _is_done(self) -> bool:
         launch = self._launch

@@ -57,7 +57,7 @@ class ObservingWrapper:
         config = runner.config
         assert runner.start.observation
         workspace = runner.workspace.values.get(WORKSPACE, b"")
-        temporary = (config.environment | runner.task.command.env).get(b"TMPDIR") or b"/tmp"
+        temporary = {**config.environment, **runner.task.command.env}.get(b"TMPDIR") or b"/tmp"
         private = config.scratch_prefix, config.run_folder
         mirrored = tuple(config.mirrored if runner.start.is_mirrored else ())
         return _places(runner.start.observation.checkout, workspace, mirrored, private, temporary, config.store)

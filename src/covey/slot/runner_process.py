@@ -102,7 +102,7 @@ class RunnerProcess(TaskMonitor):
         self.capture = OutputCapture()
         self._mark = new_mark() if may_leave_processes else ""
         if self._mark:
-            command.env[self._mark.encode()] = b"1"
+            command.env = {**command.env, self._mark.encode(): b"1"}
         err_reader, err_writer = os.pipe()
         out_reader, out_writer = os.pipe() if on_stdout else (err_reader, err_writer)
         self._fds = {err_reader, err_writer, out_reader, out_writer}

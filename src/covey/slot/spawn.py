@@ -4,7 +4,7 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from covey.model.command import Command
@@ -127,7 +127,7 @@ def _with_subprocess(
     return process.pid
 
 
-def _open_stdin(candidates: list[bytes], opener: Callable[[bytes, int], int]) -> int:
+def _open_stdin(candidates: Sequence[bytes], opener: Callable[[bytes, int], int]) -> int:
     for path in candidates:
         try:
             # Opening a FIFO would otherwise wait for a writer, deaf to timeouts and Ctrl-C.

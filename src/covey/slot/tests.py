@@ -48,7 +48,7 @@ class RunnerHost:
         self.spec = task.runner
         self.slot = attempt.config.slot
         self.cwd = task.command.cwd
-        self.environment = attempt.config.environment | task.command.env
+        self.environment = {**attempt.config.environment, **task.command.env}
         self.workspace = attempt.workspace
         self.observer = attempt.observer
         self._sandbox = attempt.sandbox
@@ -104,7 +104,7 @@ class RunnerHost:
         self.end_process()
         command = Command(cwd or self.cwd, list(argv), env=dict(self.environment if env is None else env))
         if b"PWD" in command.env and command.cwd != self._config.start_folder:
-            command.env[b"PWD"] = command.cwd
+            command.env = {**command.env, b"PWD": command.cwd}
         try:
             with pinned(cores, self._config.run_folder, self._core_locks):
                 self.process = RunnerProcess(

@@ -8,6 +8,7 @@ import errno
 import itertools
 import os
 import sqlite3
+import struct
 import threading
 import weakref
 import zlib
@@ -325,7 +326,7 @@ def for_each_row(connection: sqlite3.Connection, sql: str, rows: Sequence[Sequen
 
 _MAP16 = b"\xde"  # MessagePack's mark of a map whose length takes two bytes
 _CHECKSUM_KEY = b"\xa3crc\xce"  # the key `crc`, and the mark of a 32-bit number
-_FIRST_ENTRY = 3 + len(_CHECKSUM_KEY) + 4
+_HEAD = struct.Struct(">cH5sI")  # the mark, the number of entries, that key and the checksum
 
 
 def with_checksum(encoded: bytes, rest_of_row: bytes = b"") -> bytes:
@@ -338,16 +339,15 @@ def with_checksum(encoded: bytes, rest_of_row: bytes = b"") -> bytes:
         entries = encoded[3:]
     else:
         return encoded
-    checksum = zlib.crc32(entries, zlib.crc32(rest_of_row))
-    return b"".join((_MAP16, (count + 1).to_bytes(2), _CHECKSUM_KEY, checksum.to_bytes(4), entries))
+    return _HEAD.pack(_MAP16, count + 1, _CHECKSUM_KEY, zlib.crc32(entries, zlib.crc32(rest_of_row))) + entries
 
 
 def without_checksum(stored: bytes, rest_of_row: bytes = b"") -> bytes:
     """Undoes `with_checksum`. Raises ValueError if the checksum does not match."""
     if not stored.startswith(_CHECKSUM_KEY, 3) or not stored.startswith(_MAP16):
         return stored
-    entries = stored[_FIRST_ENTRY:]
-    if zlib.crc32(entries, zlib.crc32(rest_of_row)).to_bytes(4) != stored[_FIRST_ENTRY - 4 : _FIRST_ENTRY]:
+    entries = stored[_HEAD.size :]
+    if zlib.crc32(entries, zlib.crc32(rest_of_row)).to_bytes(4) != stored[_HEAD.size - 4 : _HEAD.size]:
         raise ValueError("the checksum does not hold")
     return _MAP16 + (int.from_bytes(stored[1:3]) - 1).to_bytes(2) + entries
 

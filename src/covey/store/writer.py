@@ -23,6 +23,7 @@ from covey.system.ipc import pack
 _COMMIT_INTERVAL = 0.25
 _MAX_BATCH_BYTES = 32 << 20
 _ROW_BYTES = 2000
+_encode = msgpack.Encoder().encode
 _REPAIR_IF_DAMAGED = "ON CONFLICT (digest) DO UPDATE SET data = excluded.data WHERE data != excluded.data"
 
 
@@ -140,9 +141,10 @@ class RunWriter:
 
 def _result_row(run: int, record: TaskRecord) -> tuple[object, ...]:
     verdict = str(record.verdict)
-    attempts = msgpack.encode(record.attempts)
-    task = with_checksum(msgpack.encode(record.task), rest_of_result(record.id, verdict, record.reason, attempts))
-    return run, record.position, record.id, verdict, record.reason, task, attempts
+    attempts = _encode(record.attempts)
+    task = with_checksum(_encode(record.task), rest_of_result(record.id, verdict, record.reason, attempts))
+    # sqlite3 binds a bytearray at once, but looks for an adapter for each `bytes`.
+    return run, record.position, record.id, verdict, record.reason, bytearray(task), bytearray(attempts)
 
 
 def use_fallbacks(database: Database, number: int) -> None:

@@ -190,7 +190,7 @@ class Axes:
             value = point[placeholder.name]
             if placeholder.path:
                 return self._field_words(placeholder, value, self.listing(placeholder.name, point))
-            found = [to_bytes(unescape(value))]
+            found = [to_bytes(unescape(value) if "%" in value else value)]
             return placeholder.check(found) if placeholder.quoting else found
 
         return words

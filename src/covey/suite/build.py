@@ -10,6 +10,7 @@ from covey.model.found_test import RunnerSpec
 from covey.model.ids import root_id
 from covey.model.matrix import Point
 from covey.model.task import (
+    BLANK_TASK,
     DEFAULT_GRACE,
     NEEDS_PREFIX,
     ONE_CPU,
@@ -26,7 +27,6 @@ from covey.suite.fields import DECLARED, AmountTemplate, Fields
 from covey.suite.place import Place
 from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, glob_escape
 
-_STATUS_ALONE = JudgeSpec()
 _NEEDS_MARK = b"\0" + NEEDS_PREFIX.encode()
 
 
@@ -41,15 +41,16 @@ def build_task(
     if fields.skip or not run:
         return Task(id, Command(axes.root_path), JudgeSpec(), skip=reason_text(fields.skip, "skip", lookup))
     argv, script = run.fill(lookup, fields.pipefail or False)
-    command = Command(axes.root_path, argv, script, late=late)
+    command = replace(BLANK_TASK.command, cwd=axes.root_path, argv=argv, script=script, late=late)
     if script and script.texts is not run.templates[0].texts:
         command.written = run.templates[0].texts
     if run.may_have_traps:  # only here is it known which `pipefail` goes with which `run`
         owner = run if id == root_id(id) else "children"
         for trap in run.traps_despite(fields.pipefail, script):
             axes.scope.traps.setdefault((owner, trap.kind), (run, trap))
+    task = replace(BLANK_TASK, id=id, command=command)
     if len(fields.__dict__) == 2 and not (fields.env or axes.scope.services):  # only `run`, and the empty `env`
-        return Task(id, command, _STATUS_ALONE)
+        return task
     if fields.cwd:
         command.cwd = axes.in_root(fields.cwd.join(lookup)).removesuffix(b"/.") or b"/"
     if fields.env:
@@ -57,7 +58,8 @@ def build_task(
     if fields.stdin:
         command.stdin = [axes.in_root(path.join(lookup)) for path in fields.stdin]
     command.merged = fields.output == "merged"
-    task = Task(id, command, _judging(fields, case_rules, axes, lookup), fields.timeout)
+    task.judging = _judging(fields, case_rules, axes, lookup)
+    task.timeout = fields.timeout
     task.grace = DEFAULT_GRACE if fields.grace is None else fields.grace
     task.retries = fields.retries or 0
     task.quarantine = reason_text(fields.quarantine, "quarantine", lookup)
@@ -65,13 +67,14 @@ def build_task(
     if fields.cpus is not None or fields.memory or fields.gpus or fields.labels or fields.device:
         task.demand = _demand(fields, lookup)
         task.on_host = bool(task.demand.device) and fields.where == NO_DEVICE
-    for template in fields.inputs or ():
-        task.inputs.append(os.path.join(glob_escape(axes.root_path), template.glob(lookup)))
-    for template in fields.tools or ():
-        task.tools += [axes.in_root(tool) if b"/" in tool else tool for tool in template.words(lookup)[:1]]
+    if fields.inputs:
+        task.inputs = [os.path.join(glob_escape(axes.root_path), template.glob(lookup)) for template in fields.inputs]
+    if fields.tools:
+        tools = [tool for template in fields.tools for tool in template.words(lookup)[:1]]
+        task.tools = [axes.in_root(tool) if b"/" in tool else tool for tool in tools]
     if axes.scope.services:
         task.services = _services([*(fields.services or ()), *axes.scope.services_in(late)], axes.scope)
-        task.inputs += [pattern for service in task.services for pattern in service.inputs]
+        task.inputs = [*task.inputs, *(pattern for service in task.services for pattern in service.inputs)]
     if fields.gang:
         fields.gang.add_to(task, lookup)
     if fields.isolate:
@@ -119,14 +122,16 @@ def _task_with_runner(id: str, fields: Fields, late: list[str], axes: Axes, poin
     task.is_resident = tests.is_resident
     task.cache = task.is_observed = task.is_observed and tests.is_cacheable
     task.is_declared = False
+    inputs = list(task.inputs)
     if fields.inputs is None:  # they matter only where files are shipped
-        task.inputs.insert(0, glob_escape(axes.root_path) + b"/*")
-        task.inputs += [glob_escape(os.path.join(task.command.cwd, path)) for path in paths if b"\0" not in path]
-        task.inputs = [each for each in task.inputs if os.path.normpath(each) != glob_escape(axes.root_path)]
+        inputs.insert(0, glob_escape(axes.root_path) + b"/*")
+        inputs += [glob_escape(os.path.join(task.command.cwd, path)) for path in paths if b"\0" not in path]
+        inputs = [each for each in inputs if os.path.normpath(each) != glob_escape(axes.root_path)]
     folders = [task.command.cwd] if b"\0" not in task.command.cwd else []
     while folders and os.path.dirname(folders[-1]) not in (folders[-1], b""):
         folders.append(os.path.dirname(folders[-1]))
-    task.inputs += [glob_escape(os.path.join(each, name.encode())) for each in folders for name in tests.config_files]
+    inputs += [glob_escape(os.path.join(each, name.encode())) for each in folders for name in tests.config_files]
+    task.inputs = inputs
     return task
 
 

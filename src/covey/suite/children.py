@@ -71,9 +71,9 @@ def parse_children(data: bytes, parent: Task, defaults: TaskSection, forced: Fie
             for used in (each for each in task.command.late if each.partition(".")[0] == WORK):
                 if used != WORK and used not in work:
                     raise place.error(f"{{{used}}} is not its parent's {{work}}, nor one that its parent names")
-                task.command.work[used] = work.get(used, id)
+                task.command.work = {**task.command.work, used: work.get(used, id)}
                 task.is_declared = False
-        task.inputs += parent.inputs
+        task.inputs = [*task.inputs, *parent.inputs]
         task.quarantine = task.quarantine or parent.quarantine
         children.append(ChildTask(task, [indexes[need] for need in siblings[name]]))
     in_order_of_needs(siblings, whole)

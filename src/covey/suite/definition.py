@@ -225,21 +225,31 @@ class TaskDefinition:
             fields = Fields({key: value for key, value in vars(fields).items() if key not in _NOT_FOR_TESTS})
         late = self._late if fields is self._fields else late_in(vars(fields))
         task = build_task(id, fields, late, case_rules, self._axes, point, self.place)  # keywords are slower
+        if self._axes_of_needs or self._work:
+            self._name_folders(task, late, point)
+        if self.gathers:
+            task.command.gathers = self.gathers
+        if self._file_axes:
+            files = (self._axes.in_root(to_bytes(unescape(point[axis]))) for axis in self._file_axes)
+            task.inputs = [*task.inputs, *map(glob_escape, files)]
+        return task
+
+    def _name_folders(self, task: Task, late: list[str], point: Point) -> None:
+        """Tells a task whose folders its {needs.NAME}, {work.NAME} and {work} are."""
+        needs = {}
+        work = {}
         for name, axes in self._axes_of_needs.items():
             need = task_id(name, {axis: point[axis] for axis in axes if axis in point})
             if NEEDS_PREFIX + name in late:
-                task.command.needs[name] = need
+                needs[name] = need
             if f"{WORK}.{name}" in self._work and f"{WORK}.{name}" in late:
-                task.command.work[f"{WORK}.{name}"] = need
+                work[f"{WORK}.{name}"] = need
         if WORK in self._work and WORK in task.command.late:
-            task.command.work[WORK] = id
-        if self.gathers:
-            task.command.gathers = self.gathers
-        if task.command.work:
+            work[WORK] = task.id
+        task.command.needs = needs
+        task.command.work = work
+        if work:
             task.is_declared = False
-        for axis in self._file_axes:
-            task.inputs.append(glob_escape(self._axes.in_root(to_bytes(unescape(point[axis])))))
-        return task
 
 
 def parse_check(name: str, given: object, place: Place, axes: Axes) -> Task:

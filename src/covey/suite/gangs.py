@@ -83,7 +83,7 @@ class GangTemplate(Struct):
         for name in task.command.late:
             if name.startswith(f"{GANG_PREFIX}sizes.") and name.rpartition(".")[2] not in roles:
                 raise self.place.error(f"{{{name}}}: the gang has no such role")
-        task.command.env = {name: text.join(lookup) for name, text in self.env.items()} | task.command.env
+        task.command.env = {name: text.join(lookup) for name, text in self.env.items()} | dict(task.command.env)
         task.gang = Gang(
             roles=roles,
             shape=GangShape(size, self.spread, self.oversubscribe),
