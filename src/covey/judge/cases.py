@@ -95,7 +95,8 @@ class CaseReport:
         self.stable_name: Callable[[str], str] = str
         """Removes from a former name what differs between runs, such as a time. By default it removes nothing."""
         self._folders = [(to_text(path), to_text(name)) for path, name in folders]
-        self._scopes: list[CaseScope] = []
+        self._scope_changes: dict[int, CaseScope] = {}  # by the index of the first case in that scope
+        self._last_scope: CaseScope | None = None
         self._renamed: dict[int, str] = {}
         self._output_left = MAX_TOTAL_OUTPUT
 
@@ -108,13 +109,15 @@ class CaseReport:
         if former_name and former_name != name:
             self._renamed[len(self.cases)] = self._escaped(former_name)
         case = Case(self._escaped(name), verdict, reason and first_line(reason), seconds)
+        if self.scope is not self._last_scope:
+            self._last_scope = self._scope_changes[len(self.cases)] = self.scope
         self.cases.append(case)
-        self._scopes.append(self.scope)
         return case
 
     def clear(self) -> None:
         self.cases.clear()
-        self._scopes.clear()
+        self._scope_changes.clear()
+        self._last_scope = None
 
     def rename(self, index: int, name: str) -> None:
         """Renames a case, and keeps its first name as its former one."""
@@ -129,9 +132,9 @@ class CaseReport:
         crash = found if found and found.crash else None
         if not crash and case.reason not in NO_REASON:
             crash = diagnose(case.reason)
-        case.crash = escape_surrogates(crash.crash) if crash else ""
+        case.set_crash(escape_surrogates(crash.crash) if crash else "")
         if not crash and re.fullmatch(r"Timeout|timeout after \d+s|TIMEOUT.*", case.reason):  # CTest, bats, KTAP
-            case.crash = TIMEOUT
+            case.set_crash(TIMEOUT)
         if crash and is_from_sanitizer(crash):
             self.with_sanitizer_report.append(case)
         if found and (case.reason in NO_REASON or is_from_sanitizer(found)):
@@ -156,7 +159,7 @@ class CaseReport:
         names = [case.name for case in self.cases]
         former = _distinct(self._renamed.get(index, name) for index, name in enumerate(names))
         scopes: dict[str, set[CaseScope]] = defaultdict(set)
-        for name, scope in zip(names, self._scopes, strict=True):
+        for name, scope in zip(names, self._scopes(), strict=True):
             if name in repeated:
                 scopes[name].add(scope)
         suite_uses = Counter((name, scope.suite) for name, places in scopes.items() for scope in places)
@@ -166,7 +169,7 @@ class CaseReport:
                 return name
             return self._qualified(name, scope.file if suite_uses[name, scope.suite] > 1 else "", scope.suite)
 
-        final = _distinct(map(qualified, names, self._scopes))
+        final = _distinct(map(qualified, names, self._scopes()))
         for case, name, former_name in zip(self.cases, final, former, strict=True):
             case.name = name
             if former_name != name:
@@ -174,11 +177,18 @@ class CaseReport:
 
     def qualified_names(self) -> Iterator[tuple[str, Case]]:
         """Yields the names that each case would get if another had its name, since a rule may use those."""
-        for case, scope in zip(self.cases, self._scopes, strict=True):
+        for case, scope in zip(self.cases, self._scopes(), strict=True):
             if scope.suite:
                 yield self._qualified(case.name, scope.suite), case
             if scope.file:
                 yield self._qualified(case.name, scope.file, scope.suite), case
+
+    def _scopes(self) -> Iterator[CaseScope]:
+        """Yields the scope of each case."""
+        scope = CaseScope()
+        for index in range(len(self.cases)):
+            scope = self._scope_changes.get(index, scope)
+            yield scope
 
     def _qualified(self, name: str, *scopes: str) -> str:
         return "/".join([*(self._escaped(scope) for scope in scopes if scope), name])

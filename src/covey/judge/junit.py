@@ -85,7 +85,7 @@ def _read_ctest_summary(output: str, report: CaseReport) -> None:
     for case in report.cases:
         outcome = outcomes.get(case.name)
         if outcome and case.verdict.red and not case.crash:
-            case.crash = _CTEST_CRASHES.get(outcome, "fatal signal")
+            case.set_crash(_CTEST_CRASHES.get(outcome, "fatal signal"))
             case.reason = escape_surrogates(outcome) if case.reason in NO_REASON else case.reason
 
 

@@ -1,6 +1,5 @@
 """Applies `xfail`, `skip` and `quarantine` marks to cases and tasks, and finds what such a mark would hide."""
 
-import bisect
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -38,7 +37,7 @@ def apply_rules(task_id: str, report: CaseReport, rules: list[CaseRule]) -> list
     xfails: dict[str, str] = {}
     quarantines: dict[str, str] = {}
     matched = []
-    for rule, cases in zip(rules, _CaseFinder(task_id, report).cases_of(rules), strict=True):
+    for rule, cases in zip(rules, _CaseFinder(task_id, report, rules).cases(), strict=True):
         if cases:
             matched.append(rule.origin)
         if rule.skip is not None:
@@ -148,28 +147,28 @@ def _crash_note(subject: str, crash: str) -> str:
     return f"{subject} is a crash ({crash}); if that is what is known, say {keyword!r} in the xfail's reason"
 
 
-def _name(case: Case) -> str:
-    return case.name
-
-
 class _CaseFinder:
     """Finds the cases that rules mean, by their names or by those that they had in covey 0.1."""
 
-    def __init__(self, task_id: str, report: CaseReport) -> None:
+    def __init__(self, task_id: str, report: CaseReport, rules: list[CaseRule]) -> None:
         self._prefix = f"{task_id}::"
         self._report = report
-        self._sorted = sorted(report.cases, key=_name)  # a fifth of the size of a dict
+        self._rules = rules
+        wanted = {self._name_in(rule.id) for rule in rules if rule.id}
+        wanted.update(name for rule in rules for name in rule.names or ())
+        wanted.update([*map(report.stable_name, wanted)])
+        self._by_name = {case.name: case for case in report.cases if case.name in wanted}  # of up to a million
+
+    def _name_in(self, entry: str) -> str:
+        return id_of_entry(entry).removeprefix(self._prefix)
 
     def _all_names(self) -> Iterator[tuple[str, Case]]:
         yield from ((case.name, case) for case in self._report.cases)
         yield from self._report.former_names.items()
 
-    def _by_name(self, name: str) -> Case | None:
-        index = bisect.bisect_left(self._sorted, name, key=_name)
-        return next((case for case in self._sorted[index : index + 1] if case.name == name), None)
-
-    def cases_of(self, rules: list[CaseRule]) -> list[list[Case]]:
+    def cases(self) -> list[list[Case]]:
         """Returns, for each rule, the cases that it matches."""
+        rules = self._rules
         found = self._by_ids(rules)
         for number, rule in enumerate(rules):
             if rule.names is not None:
@@ -189,7 +188,7 @@ class _CaseFinder:
                 continue
             if is_pattern(rule.id):
                 patterns.append((rule.id, cases))
-            elif case := self._by_exact_name(id_of_entry(rule.id).removeprefix(self._prefix), rule.origin):
+            elif case := self._by_exact_name(self._name_in(rule.id), rule.origin):
                 cases.append(case)
         if patterns:
             index = PatternIndex([pattern for pattern, _ in patterns])
@@ -205,12 +204,12 @@ class _CaseFinder:
 
     def _by_exact_name(self, name: str, origin: str) -> Case | None:
         report = self._report
-        if case := self._by_name(name):
+        if case := self._by_name.get(name):
             return case
         case = report.former_names.get(name)
         if case and case.name.endswith("/" + name.partition("#")[0]):
             report.notes.append(f"{origin} tells {name} from its namesakes only by their order; write {case.name}")
-        return case or self._by_name(report.stable_name(name)) or self._by_qualified_name.get(name)
+        return case or self._by_name.get(report.stable_name(name)) or self._by_qualified_name.get(name)
 
     @cached_property
     def _by_qualified_name(self) -> dict[str, Case]:

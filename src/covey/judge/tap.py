@@ -9,6 +9,7 @@ from msgspec import Struct
 from covey.judge.cases import MAX_CASES, MAX_TOTAL_OUTPUT, CaseOutput, CaseReport, TooManyCases, first_line
 from covey.judge.text import lines, plain
 from covey.model.attempt import Case
+from covey.model.failure import of_case
 from covey.model.ids import escape, unescape
 from covey.model.task import CaseSource
 from covey.model.verdict import Verdict
@@ -282,7 +283,7 @@ class _TapReader:
 
     def close_subtests(self, case: Case) -> None:
         fault = self.pop_subtests(0)
-        case.failed_subtests = self.failed_subtests if fault else 0
+        case.failure = of_case(case.crash, self.failed_subtests if fault else 0)
         self.failed_subtests = 0
         if fault and case.verdict is Verdict.PASS:
             case.verdict = Verdict.FAIL

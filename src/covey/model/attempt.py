@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from msgspec import Raw, Struct, msgpack
 
+from covey.model.failure import FAILING_SUBTESTS, crash_in, of_case, subtests_in
 from covey.model.verdict import Verdict
 
 Contents = dict[str, bytes]
@@ -40,16 +41,26 @@ def add_content(contents: Contents, data: bytes) -> str:
 
 
 class Case(Struct, array_like=True, omit_defaults=True, gc=False):
-    """A sub-result that a task reports."""
+    """A sub-result that a task reports. Its six fields fill 64 bytes, and a task may have a million."""
 
     name: str
     verdict: Verdict
     reason: str = ""
     seconds: float | None = None
     output: str = ""
-    crash: str = ""
-    """The kind of crash that its output reports, if any."""
-    failed_subtests: int = 0
+    failure: str = ""
+    """The kind of crash that its output reports, and how many of its subtests failed; see `model/failure.py`."""
+
+    @property
+    def crash(self) -> str:
+        return crash_in(self.failure) if FAILING_SUBTESTS in self.failure else self.failure
+
+    @property
+    def failed_subtests(self) -> int:
+        return subtests_in(self.failure) if self.failure else 0
+
+    def set_crash(self, crash: str) -> None:
+        self.failure = of_case(crash, self.failed_subtests)
 
 
 class StoredOutput(Struct, omit_defaults=True):

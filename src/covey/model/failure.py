@@ -51,3 +51,9 @@ def crash_in(failure: str) -> str:
     """Returns the kind of crash among a failure's kinds; empty if there is none."""
     crashes = (kind for kind in failure.split(_SEPARATOR) if kind not in _PLAIN and not kind.startswith(_NUMBERED))
     return next(crashes, "")
+
+
+def subtests_in(failure: str) -> int:
+    """Returns the number of failing subtests that a case's failure names."""
+    number = failure.partition(FAILING_SUBTESTS)[2].partition(_SEPARATOR)[0]
+    return int(number) if number.isdecimal() and len(number) < 10 else 0

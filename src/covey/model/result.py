@@ -10,7 +10,6 @@ from typing import IO
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.model import failure
 from covey.model.attempt import Attempt, StoredOutput, unpack_cases, unpack_series
 from covey.model.ids import parse_task_id, task_name, unescape
 from covey.model.matrix import Matrix
@@ -301,7 +300,7 @@ def case_failures(result: Result) -> dict[str, str]:
     if all(verdict in (Verdict.PASS, Verdict.SKIP) for verdict in result._last.case_counts):
         return {}
     cases = unpack_cases(result._read(result._last.cases))
-    return {case.name: kinds for case in cases if (kinds := failure.of_case(case.crash, case.failed_subtests))}
+    return {case.name: case.failure for case in cases if case.failure}
 
 
 def origin_of(result: Result) -> ResultOrigin:

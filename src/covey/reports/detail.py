@@ -7,14 +7,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from covey.judge.diagnosis import diagnose
-from covey.judge.text import without_colours
 from covey.model.gang import member_name
 from covey.model.ids import readable_id, root_id, without_repeat
 from covey.model.result import CaseResult, MemberResult, Result, cases_of, is_diagnosed, record_of
 from covey.model.text import count, duration, to_text
 from covey.model.verdict import Verdict
-from covey.reports.reproduce import reproduce_line
 from covey.reports.text import BOLD, CYAN, DIM, GREEN, RED, Palette, colour_of, output_lines, printable, shortened
 
 
@@ -71,14 +68,15 @@ def one_line(text: str) -> str:
 
 def detail(result: Result, limits: DetailLimits, paint: Palette, reproduce: bool = True) -> Iterator[str]:
     """Yields the lines below a headline: notes, cases, diff, output, and how to reproduce it."""
+    from covey.reports.reproduce import reproduce_line
+
     yield from (f"note: {printable(note)}" for note in result.notes)
     yield from _cases(result, limits, paint)
     if members := result.members():
         yield from _members(members, limits, paint)
     else:
         yield from _outputs(result, limits, paint)
-    line = reproduce_line(result) if reproduce else ""
-    if line:
+    if reproduce and (line := reproduce_line(result)):
         too_long = len(line) > 10 * limits.line
         yield paint("reproduce: ", DIM) + ("the line is long; `covey show` has it" if too_long else line)
 
@@ -142,6 +140,9 @@ def excerpt(output: str, max_lines: int, max_length: int, paint: Palette) -> tup
 
     They begin just before the line that says what went wrong, if there is one, and are else the end.
     """
+    from covey.judge.diagnosis import diagnose
+    from covey.judge.text import without_colours
+
     max_size = max_lines * max_length
     end = output_lines(output[-max_size:])
     is_whole = len(output) <= max_size and len(end) <= max_lines

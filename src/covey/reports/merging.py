@@ -256,10 +256,8 @@ def _stored(text: str, contents: Contents) -> StoredOutput | None:
 
 def _case(row: _Row) -> Case:
     kinds = row.failure or ""
-    subtests = kinds.partition(failure.FAILING_SUBTESTS)[2].partition(",")[0]
-    name = split_id(row.id)[1] or ""
-    failed_subtests = int(subtests) if subtests.isdecimal() and len(subtests) < 10 else 0
-    return Case(name, row.verdict, row.reason, row.seconds, row.output, failure.crash_in(kinds), failed_subtests)
+    own = failure.of_case(failure.crash_in(kinds), failure.subtests_in(kinds))
+    return Case(split_id(row.id)[1] or "", row.verdict, row.reason, row.seconds, row.output, own)
 
 
 def _matrix_of(ids: Sequence[str]) -> Matrix:

@@ -32,6 +32,7 @@ from covey.system.processes import reap_spared
 from covey.system.signals import STOP_SIGNALS, wakeup_pipe
 
 _ALARM_INTERVAL = 0.05
+_DECODER: msgpack.Decoder[SlotOrder] = msgpack.Decoder(SlotOrder)  # made by the fork server, once for all slots
 
 
 class SlotInterrupted(BaseException):
@@ -42,7 +43,7 @@ class SlotInbox:
     """A slot's connection and queue, and what has been ordered for its current task."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.channel: Channel[SlotOrder] = Channel(connection, msgpack.Decoder(SlotOrder))
+        self.channel: Channel[SlotOrder] = Channel(connection, _DECODER)
         self.poller = select.poll()  # whoever adds descriptors passes the inbox's own to `handle_ready`
         self.cancel: CancelTask | None = None
         self.paused_at: float | None = None

@@ -35,9 +35,6 @@ class CacheEntry(Struct, omit_defaults=True):
     """Set if observing has disturbed the task, so that it is not tried again."""
 
 
-_decode_entry = msgpack.Decoder(CacheEntry).decode
-
-
 class CacheChange(Struct):
     """A change that stores `entry` under the key, or without one marks the key as just used or forgets it."""
 
@@ -64,7 +61,7 @@ class CacheReader:
         if key not in self._prefetched:
             return None
         try:
-            return _decode_entry(without_checksum(self._prefetched.pop(key), key.encode()))
+            return msgpack.decode(without_checksum(self._prefetched.pop(key), key.encode()), type=CacheEntry)
         except UNDECODABLE:
             raise self._database.damaged() from None
 

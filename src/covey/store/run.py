@@ -56,8 +56,6 @@ _Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 _RunRow = tuple[_Seconds, _Seconds, _Seconds | None, str, _Count, bytes | None, _Count, _Count, _Count]
 _VERDICTS = {str(verdict): verdict for verdict in Verdict}
 T = TypeVar("T")
-_decode_task = msgpack.Decoder(Task | None).decode
-_decode_attempts = msgpack.Decoder(list[Attempt]).decode
 
 
 class Run:
@@ -272,7 +270,8 @@ class Run:
     def _result(self, position: int, id: str, verdict: str, reason: str, task: bytes, attempts: bytes) -> Result:
         try:
             task = without_checksum(task, rest_of_result(id, verdict, reason, attempts))
-            record = TaskRecord(position, id, Verdict(verdict), reason, _decode_task(task), _decode_attempts(attempts))
+            decode_task, decode_attempts = _row_decoders()
+            record = TaskRecord(position, id, Verdict(verdict), reason, decode_task(task), decode_attempts(attempts))
         except UNDECODABLE:
             raise self._damaged() from None
         return Result(record, self._origin)
@@ -421,3 +420,9 @@ def result_again(run: Run, id: str) -> Result:
     except KeyError:
         run._check_not_resumed()
         raise run._damaged() from None
+
+
+@functools.cache
+def _row_decoders() -> tuple[Callable[[bytes], Task | None], Callable[[bytes], list[Attempt]]]:
+    """Returns the decoders of a task and of its attempts. They are slow to make, and a green run needs neither."""
+    return msgpack.Decoder(Task | None).decode, msgpack.Decoder(list[Attempt]).decode
