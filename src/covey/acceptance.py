@@ -18,6 +18,7 @@ from covey.judge.expect import digest_of, matches
 from covey.judge.verdict import judge_status
 from covey.model.attempt import varying_paths
 from covey.model.errors import RunError
+from covey.model.gang import GANG_PREFIX
 from covey.model.ids import root_id
 from covey.model.result import Result, record_of
 from covey.model.task import ExpectedFile, Task
@@ -127,6 +128,10 @@ class ExpectedFileUpdater:
         content = _expected_content(result)
         deciding = candidates[-1].path
         if _is_late(deciding):
+            if GANG_PREFIX.encode() in deciding:
+                raise _Refused(
+                    "each member has an expected file of its own; `covey show ID --rank N --stdout` prints it"
+                )
             raise _Refused("its expected file is made while the run goes on")
         now = (len(candidates) - 1, self._digest(deciding)) if self._exists(deciding) else (None, "")
         if now != (compared.entry, compared.digest):

@@ -477,3 +477,55 @@ def test_a_failing_setup_leaves_its_worker_out_and_shows_its_output(anywhere):
     assert (outcome.only["verdict"], anywhere.log()) == ("error", [])
     assert "is left out: [setup.env] failed: exit status 4" in outcome.only["reason"]
     assert re.search(r"ended with:\s+resolving\s+no wheel for you", outcome.out)
+
+
+def test_each_member_is_judged_by_its_own_expected_file(anywhere):
+    anywhere.write("expected/all.out", "hi\n")
+    anywhere.write("expected/1.out", "bye\n")
+    anywhere.write("aide.out", "hi\n")
+    anywhere.write("lead.out", "hi\n")
+    outcome = anywhere.suite("""
+        defaults.run = "echo hi"
+        tasks.ranks = { gang.size = 2, expect = ["expected/{gang.rank}.out", "expected/all.out"] }
+        tasks.roles = { gang.roles = { lead = 1, aide = 1 }, expect = "{gang.role}.out" }
+    """).run()
+    assert outcome.verdicts == {"ranks": "fail", "roles": "pass"}
+    assert outcome.entries["ranks"]["reason"].startswith("rank 1: output differs")
+
+
+@slow
+def test_a_shipped_task_that_cannot_be_observed_and_declares_no_file_gets_a_warning(anywhere):
+    anywhere.write("cfg", "1")
+    outcome = anywhere.suite("""
+        services.db = { run = "echo up; exec sleep 99", ready = "up" }
+        defaults.run = "true"
+        tasks.silent.gang.size = 2
+        tasks.declared = { gang.size = 2, inputs = "cfg" }
+        tasks.served.services = "db"
+    """).run()
+    warned = re.findall(r"warning: (.*) is not observed, so .* such as cfg; name what it reads", outcome.out)
+    assert sorted(warned) == (["silent", "the service db"] if "shipped" in anywhere.backend else [])
+
+
+@slow
+def test_a_gangs_work_is_used_whole_or_not_at_all(anywhere):
+    outcome = anywhere.suite("""
+        tasks.g = { gang.size = 2, run = "touch {work}/{gang.rank}" }
+        tasks.check.run = "test ! -e {work.g}/0 -o ! -e {work.g}/1"
+    """).run()
+    is_split = anywhere.backend in ("mpi-shipped", "ssh-shipped")
+    assert outcome.verdicts == {"g": "pass", "check": "error" if is_split else "fail"}
+    if is_split:
+        assert re.search("left on .* and on .*, and no worker has them", outcome.entries["check"]["reason"])
+        assert anywhere.run("--resume").verdicts["check"] == "error"
+
+
+@slow
+def test_a_service_may_name_a_setup(anywhere):
+    suite = """
+        setup.tools.run = "echo WORD >{setup.tools}/word"
+        services.db = { run = "cat {setup.tools}/word; exec sleep 99", ready = '(?P<word>[a-z]+)$' }
+        tasks.t.run = "test {db.word} = good"
+    """
+    assert anywhere.suite(suite.replace("WORD", "good")).run().only["verdict"] == "pass"
+    assert anywhere.suite(suite.replace("WORD", "bad")).run("--resume").only["verdict"] == "fail"

@@ -1,6 +1,7 @@
 """`covey bisect`, with real repositories."""
 
 import os
+import re
 import signal
 import sys
 
@@ -351,6 +352,14 @@ def test_on_a_server(project, repository, server):
     assert "up to 2 commits at once" in lines[0]
     assert [run.number for run in owner.list_runs()] == [1, 2]
     assert len(owner.history("t").entries) == 2
+
+
+def test_a_file_that_a_server_does_not_get_is_named(project, repository, server):
+    require_observation()
+    good, _ = history(repository, {"state": "false"}, suite='tasks.t.run = "sh state"')
+    outcome = project.covey("bisect", "t", "--good", good)
+    assert outcome.status == 1
+    assert re.search("It cannot be tried at .*: it looked for state, which was not uploaded", outcome.out), outcome
 
 
 def test_on_a_cluster(project, repository, cluster):

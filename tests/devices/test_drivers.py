@@ -428,3 +428,29 @@ def test_results_come_back_from_a_glob_or_a_folder(device):
         "here": "error",
     }
     assert "must be in {scratch} or {out}" in outcome.entries["here"]["reason"]
+
+
+@pytest.mark.parametrize("options", [[], ["--ship"], ["--state", "../state"]])
+@pytest.mark.parametrize("device", ["ssh", "adb"], indirect=True)
+def test_a_device_gets_what_a_command_names_in_lasting_folders_and_keeps_nothing_there(device, options):
+    outcome = device.suite("""
+        setup.data.run = "echo word >{setup.data}/word"
+        tasks.build.run = "echo 'test $(cat $1) = word' >{work}/check.sh"
+        tasks.reads = { device = "board", run = "sh {work.build}/check.sh {setup.data}/word" }
+        tasks.writes = { device = "board", run = "mkdir -p {work}; touch {work}/lost" }
+    """).run(*options)
+    assert outcome.verdicts == {"build": "pass", "reads": "pass", "writes": "error"}, outcome
+    assert outcome.entries["writes"]["reason"].startswith("what it writes to {work} would stay on its device")
+
+
+def test_a_resume_follows_a_devices_declaration(project):
+    suite = """
+        devices.box = { kind = "command", prefix = ["env", "ON=WORD", "N={device.index}"], shell = true, count = 2 }
+        tasks.t = { device = "box", run = "test $ON = box" }
+    """
+    assert project.suite(suite.replace("WORD", "box")).run().only["verdict"] == "pass"
+    project.suite(suite.replace("WORD", "box").replace("count = 2", "count = 3"))
+    assert "resumed with 0 of 1 task" in project.run("--resume").out
+    outcome = project.suite(suite.replace("WORD", "other")).run("--resume")
+    assert outcome.only["verdict"] == "fail"
+    assert "[devices.box] changed" in outcome.out

@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 from support import require, wait_until
 from support.boards import simulators
+from support.runners import use_this_python, verdicts
 
 import covey
 
@@ -342,3 +343,39 @@ def test_a_flaky_task_names_the_service_that_died_in_its_first_attempt(project):
         tasks.t = { run = "test -e once && exit; touch once; kill {s.pid}; exit 1", retries = 1 }
     """)
     assert "(the service s was killed by SIGTERM during the task)" in project.run().only["reason"]
+
+
+@pytest.mark.parametrize(("field", "is_cached"), [("", False), ("cache = true", True), ('cache = "declared"', True)])
+def test_no_pass_outlasts_an_edit_of_its_services_script(project, field, is_cached):
+    project.write("db.sh", "echo good; exec sleep 99")
+    project.suite(f"""
+        services.db = {{ run = ["sh", "db.sh"], ready = '(?P<word>[a-z]+)$' }}
+        [tasks.t]
+        run = ["test", "{{db.word}}", "=", "good"]
+        {field}
+    """)
+    assert project.run("--cache").only["verdict"] == "pass"
+    assert project.run("--cache").only["cached"] == is_cached
+    project.write("db.sh", "echo evil; exec sleep 99")
+    assert project.run("--resume").only["verdict"] == "fail"
+    assert project.run("--cache").only["verdict"] == "fail"
+
+
+def test_tests_that_share_a_process_get_the_values_of_a_restarted_service(project, monkeypatch):
+    use_this_python(monkeypatch)
+    project.write(
+        "test_a.py",
+        "import os, psutil, time\n"
+        "service = psutil.Process(int(os.environ['PID']))\n"
+        "def is_up(): return service.is_running() and service.status() != 'zombie'\n"
+        "def test_1():\n"
+        "    service.kill()\n"
+        "    while is_up(): time.sleep(0.02)\n"
+        "def test_2(): assert is_up()\n"
+        "def test_3(): assert is_up()\n",
+    )
+    outcome = project.suite(r"""
+        services.db = { run = "echo $$; exec sleep 99", ready = '(?P<pid>\d+)$' }
+        tasks.t = { tests.pytest = "test_a.py", env.PID = "{db.pid}" }
+    """).run("-j1")
+    assert verdicts(outcome) == {f"test_a.py::test_{n}": "pass" for n in (1, 2, 3)}

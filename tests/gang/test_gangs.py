@@ -422,3 +422,30 @@ def test_a_sanitizers_report_from_a_stopped_helper_gets_a_note(project):
 def test_an_xfail_that_covers_a_helpers_failure_says_so(project):
     task = project.task(WITH_A_HELPER.format(helper="exit 1") + 'xfail = "known"').only
     assert (task["verdict"], task["notes"]) == ("xfail", ["the xfail covers a helper, rank 0 (srv): exit status 1"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "file", "edited"),
+    [
+        ('run = "echo true"\nexpect = "f{gang.rank}"', "f1", "other"),
+        ('run = "sh"\nstdin = "f{gang.rank}"', "f1", "false"),
+        ('run = ["sh", "f{gang.rank}"]', "f1", "false"),
+        ('run = ["sh", "{gang.role}.sh"]', "member.sh", "false"),
+    ],
+)
+def test_a_resume_follows_the_files_that_members_name_by_rank_or_role(project, fields, file, edited):
+    for name in ("f0", "f1", "member.sh"):
+        project.write(name, "true\n")
+    assert project.task(f"gang.size = 2\n{fields}", "-j2").only["verdict"] == "pass"
+    assert "resumed with 0 of 1 task" in project.run("--resume", "-j2").out
+    project.write(file, edited)
+    assert project.run("--resume", "-j2").only["verdict"] == "fail"
+
+
+def test_a_restarted_rank_stands_for_its_last_start(project):
+    script = "echo start {gang.restart}; [ {gang.rank} = 1 ] || exit 0; [ {gang.restart} = 1 ] || kill -9 $$; exit 1"
+    assert project.task(f'run = "{script}"\ngang = {{ size = 2, recover = "member" }}', "-j2").status == 1
+    assert project.stdout("t", "--rank", "1") == b"start 1\n"
+    assert project.covey("tail", "t", "--rank", "1").out.startswith("start 1\n")
+    assert project.covey("fetch", "1", "fetched").status == 0
+    assert [(project / f"fetched/t/rank-{rank}/stdout").read_text() for rank in (0, 1)] == ["start 0\n", "start 1\n"]

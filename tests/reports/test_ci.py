@@ -289,6 +289,7 @@ def test_a_merge_that_may_lack_tasks_is_red_under_any_gate(project, harm, words)
     assert 'errors="1"' in (project / "r.xml").read_text()
     assert not covey.diff("main.jsonl", "all.jsonl", fail_on="newly-red").ok
     assert not covey.diff("main.jsonl", fail_on="newly-red").ok
+    assert "is incomplete" in project.refusal("run", "--failed")
     assert covey.diff("all.jsonl", "main.jsonl", fail_on=["newly-red", "added-red"]).ok
 
 

@@ -22,6 +22,7 @@ from covey.suite.devices import parse_devices
 from covey.suite.place import Place
 from covey.suite.services import parse_services
 from covey.suite.suite import SUITE_FILE, Suite, document_of, load
+from covey.suite.template import PlaceholderScope
 from covey.worker import host
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ def _interrupt() -> None:
 def service(*, device: Lease | None = None, **fields: Unpack[ServiceFields]) -> Iterator[Mapping[str, str]]:
     """Runs a service, with the fields of a suite's, and yields the named groups of its `ready` once it is."""
     name = f"s{os.urandom(2).hex()}"
-    (parsed,) = parse_services({name: fields}, _ServicePlace(), os.getcwd(), ()).values()
+    (parsed,) = parse_services({name: fields}, _ServicePlace(), os.getcwd(), PlaceholderScope(())).values()
     if (parsed.per_device and not device) or not isinstance(device, Lease | None):
         raise InputError("the service needs a device; pass as device= what covey.lease yields")
     with running_service(parsed, device) as values:

@@ -11,7 +11,7 @@ from covey.api.stored import open_run
 from covey.model.control import FIRST_TAIL_BYTES, ControlRequest, LiveOutput, OutputPosition
 from covey.model.errors import InputError, suggest
 from covey.model.ids import readable_id, turns_meant, with_sorted_axes
-from covey.model.result import Result, record_of, worst_turn
+from covey.model.result import Result, members_by_rank, record_of, worst_turn
 from covey.model.text import escape_surrogates
 from covey.store.run import Run, recorded_verdicts
 from covey.suite import scalars
@@ -106,7 +106,7 @@ class _OutputRelay:
             return
         for number in range(self._attempt or result.attempts, result.attempts + 1):
             own = result.attempt(number)
-            members = {member.rank: member.result for member in own.members()}
+            members = members_by_rank(own)
             if rank and rank not in members:
                 raise InputError(f"{result.id} has no rank {rank}")
             own = members.get(rank, own)

@@ -17,7 +17,7 @@ from covey.files.tracked import GitFiles
 from covey.files.unsent import MissedFiles, UnsentFiles
 from covey.model.attempt import WORKSPACE, FileEntry
 from covey.model.command import late_mark, map_words
-from covey.model.ids import root_id
+from covey.model.ids import root_id, task_name
 from covey.model.task import Task, map_paths
 from covey.model.verdict import Verdict
 from covey.model.worker import Worker
@@ -51,6 +51,8 @@ class FileShipper:
         self, config: ClusterRunConfig, sources: dict[str, bytes], post: Callable[[BackendEvent], None]
     ) -> None:
         self._config = config
+        self._post = post
+        self._warned: set[str] = set()  # the names of tasks and services
         self._sources = sources
         self._checkout = checkout_of(config.root, config.files)
         self._git = None
@@ -78,6 +80,8 @@ class FileShipper:
         else:
             extras = self._unsent.extras_of(task, is_observed=bool(start.observation))
             shipment = self._of_runner(start, extras, worker) if task.runner else self._of_task(task, extras, worker)
+            if not task.runner and (task.services or not start.observation):
+                self._warn_if_unobserved(start, shipment)
             self._of_batch[slot] = shipment
             self._missed_by_batch.pop(slot, None)
             if not (task.test and start.work and not (extras.whole or extras.names)):  # or its listing has left them
@@ -107,6 +111,18 @@ class FileShipper:
                 self._shipped.pop((event.slot, id), None)
         elif isinstance(event, WorkerLost) and event.is_gone:
             self._shipped = {key: found for key, found in self._shipped.items() if found[2] != event.name}
+
+    def _warn_if_unobserved(self, start: StartTask, shipment: Shipment) -> None:
+        """Warns once of a task or a service that declares no files, and could miss one without anybody's seeing it."""
+        task = start.task
+        names = [f"the service {service.name}" for service in task.services if not service.inputs]
+        if not (start.observation or task.inputs or task.command.work or start.is_setup):
+            names.append(task_name(task.id))
+        for name in set(names) - self._warned:
+            self._warned.add(name)
+            if example := self._unsent.example({file.path for file in shipment.files}):
+                cause = f"covey cannot see whether it misses a file that was not sent, such as {example}"
+                self._post(WorkerWarning(f"{name} is not observed, so {cause}; name what it reads in `inputs`"))
 
     def _of_task(self, task: Task, extras: ExtraFiles, worker: Worker, more: Sequence[bytes] = ()) -> Shipment:
         tree = None

@@ -22,7 +22,7 @@ from covey.model.ids import (
     task_id,
     without_repeat,
 )
-from covey.model.result import CaseResult, Result, worst_turn
+from covey.model.result import CaseResult, Result, members_by_rank, origin_of, worst_turn
 from covey.model.text import join_truncated
 from covey.reports.show import show_case, show_task
 from covey.reports.text import Palette, wants_colour
@@ -143,9 +143,11 @@ def _find_child(text: str, runs: Sequence[Run]) -> tuple[Run, Result] | None:
 
 
 def _find_member(result: Result, rank: int) -> Result:
-    members = {member.rank: member.result for member in result.members()}
+    members = members_by_rank(result)
     if rank not in members:
         known = f"its ranks are 0 to {len(members) - 1}" if members else "it is no gang, or did not start"
+        if origin_of(result).request().is_merged:
+            known = "a merged run has only the output of a gang's lead; look in the shard's own store"
         raise InputError(f"{result.id} has no rank {rank}; {known}")
     return members[rank]
 

@@ -233,7 +233,7 @@ class AttemptTracker:
             order.work = recorder.outputs.work.paths(task, self._worker_of(start.slot))
             is_sole_owner = task.command.work.get(WORK) == task.id and not start.members
             order.empties_work = recorder.outputs.work.are_emptied and is_sole_owner
-        if task.command.late:
+        if task.command.late or task.services:
             order.setups = recorder.outputs.work.setups(self._worker_of(start.slot))
         if (task.command.needs or task.command.gathers) and not start.joins_batch:
             order.needed = recorder.outputs.needed_by(task)

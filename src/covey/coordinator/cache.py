@@ -150,6 +150,8 @@ class ResultCache:
             return "its listing has decided it"
         if task.test and task.test.is_stateful:
             return "it shares a fixture or a process's state with other tests"
+        if task.services and not task.is_declared:
+            return "covey cannot see what its services read, and it has not declared that"
         if task.is_observed and (why := self._keys.identity_of(worker).why_unobserved):
             where = f" on {worker.name}" if worker.is_remote else ""
             self._warn(f"covey cannot see what tasks read{where}: {why}. It caches only those that declare it")

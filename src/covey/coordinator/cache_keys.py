@@ -23,7 +23,7 @@ from covey.files.host_parts import (
     named_variables,
     programs_within,
 )
-from covey.files.inputs import Uncacheable, named_files
+from covey.files.inputs import Uncacheable, files_of_services, named_files
 from covey.model.attempt import Attempt, KeyParts
 from covey.model.ids import without_repeat
 from covey.model.reads import Aspect, Read, ReadSet, add_read_set, unpack_read_set
@@ -85,7 +85,7 @@ class CacheKeyBuilder:
     def build(self, task: Task, worker: Worker, is_observed: bool, further: KeyParts) -> CacheKey:
         """Returns a task's key, with `further` parts. Raises Uncacheable and NotProbed."""
         dependencies = None
-        more: list[bytes] = []
+        more = files_of_services(task, self._files.disk) if task.services else []
         if not is_observed:
             dependencies = host_dependencies(task)
             more = named_files(task, self._files.disk)

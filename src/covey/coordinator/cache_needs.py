@@ -51,13 +51,14 @@ class TaskDependencies:
         command = task.command
         if CHECKPOINT in command.late:
             raise Uncacheable("it has a {checkpoint}, through which it may depend on earlier attempts")
-        if command.late:
+        if command.late or task.services:
             for name, files in self._outputs.needed_by(task).items():
                 parts[f"{{needs.{name}}}" if name in command.needs else name] = hashlib.sha256(
                     msgpack.encode(files)
                 ).digest()
             versions = self._outputs.work.setup_versions
-            parts |= {f"[{name}]": versions[name] for name in command.late if name in versions}
+            named = [*command.late, *(name for service in task.services for name in service.command.late)]
+            parts |= {f"[{name}]": versions[name] for name in named if name in versions}
             if "cpus" in command.late and not task.test:
                 parts["{cpus}"] = b"%d" % cpus
             has_lasting_folder = command.work or "shared" in command.late or versions.keys() & set(command.late)

@@ -97,7 +97,7 @@ class FileTracker:
     def _named_lately(self, task: Task) -> list[bytes]:
         """Does what `_named` does with fewer system calls, since the tasks of a matrix repeat the same words."""
         command = task.command
-        if not command.argv or command.cwd != self._root:
+        if not command.argv or command.cwd != self._root or task.services or task.gang:
             return self._named(task)
         if (now := time.monotonic()) > self._absent_until:
             self._absent.clear()

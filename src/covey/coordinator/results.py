@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from covey.coordinator.children import ChildTasks, NeededOutputs
 from covey.coordinator.files import FileTracker
-from covey.coordinator.resume import ResumeState
+from covey.coordinator.resume import ResumeState, device_part
 from covey.coordinator.work import WorkFolders
 from covey.model.attempt import Attempt, Contents, error_attempt, set_cases, unpack_cases
 from covey.model.events import Event, TaskEnded
@@ -122,6 +122,8 @@ class ResultRecorder:
                 is_awaited = self.children.is_awaited(task) or bool(attempt.children)
                 self.tracker.after_attempt(position, task, attempt, is_awaited)
             self.children.add_parents_files(task, attempt)
+        if start.device:
+            attempt.declared = attempt.declared | device_part(self._plan, start.device)
         if self.cache and (task.cache or task.test):  # before it is retried, since a verification may forbid that
             self.cache.on_attempt(start, finished, worker(start.slot))
         if finished.observed and finished.observed.lost_write and self.children.is_plainly_needed(task):

@@ -2,14 +2,15 @@
 
 import itertools
 import os
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from covey.coordinator.revision import after_resume
-from covey.model.attempt import NOT_KEPT
+from covey.model.attempt import NOT_KEPT, KeyParts
 from covey.model.errors import InputError
 from covey.model.failure import SHARED_FAILURE
 from covey.model.ids import root_id, without_repeat
@@ -19,6 +20,7 @@ from covey.model.result import TaskRecord, failure_of, origin_of, record_of, sta
 from covey.model.task import CHECKPOINT, WORK, Task
 from covey.model.text import count, join_truncated, to_bytes
 from covey.model.verdict import Verdict
+from covey.model.worker import SHARED_DISK, place_of_work
 from covey.store.database import WORK_FOLDER
 from covey.store.run import Run, earlier_runs, folder_of, matrix_of, recorded_results, request_of
 from covey.suite.plan import Plan
@@ -87,7 +89,7 @@ def resume_state(run: Run, plan: Plan, changes_since: Callable[[TaskRecord], lis
                 state.again[why] += 1
 
     def has_other_files(record: TaskRecord) -> bool:
-        changed = changes_since(record)
+        changed = _changed_devices(record, plan) or changes_since(record)
         is_observed = record.attempts and record.attempts[0].reads
         if changed:
             state.changed_files.update(() if is_observed else changed)
@@ -102,9 +104,11 @@ def resume_state(run: Run, plan: Plan, changes_since: Callable[[TaskRecord], lis
             for attempt in record.attempts:
                 first = min(first, attempt.started)
                 last = max(last, attempt.started + attempt.seconds)
-        work = record.attempts and record.attempts[-1].late.get(WORK)
-        if work and not work.startswith(in_store):
-            state.work_places[record.id] = record.attempts[-1].worker
+        if record.attempts and record.attempts[-1].late.get(WORK):
+            writers = [each for each in record.attempts[-1].processes() if WORK in each.late]
+            places = [SHARED_DISK if each.late[WORK].startswith(in_store) else each.worker for each in writers]
+            if place := place_of_work(places):
+                state.work_places[record.id] = place
         if record.attempts and record.attempts[-1].children:
             parents.append((record, origin_of(result).read))
         if record.position >= old_extent:
@@ -172,6 +176,21 @@ def resume_state(run: Run, plan: Plan, changes_since: Callable[[TaskRecord], lis
             state.again["its parent runs on other files or needs"] += 1
     state.again = +state.again
     return state
+
+
+def device_part(plan: Plan, name: str) -> KeyParts:
+    """Returns what an attempt records of the suite's declaration of its device; nothing if a host declares it."""
+    parts = {}
+    for device in (each for each in plan.devices if name == each.name or name.startswith(f"{each.name}-")):
+        settings = {key: value for key, value in device.settings.items() if key not in ("count", "boot_timeout")}
+        parts[f"[devices.{device.name}]"] = zlib.crc32(msgpack.encode((device.kind, settings))).to_bytes(4)
+    return parts
+
+
+def _changed_devices(record: TaskRecord, plan: Plan) -> list[str]:
+    last = record.attempts[-1] if record.attempts else None
+    now = device_part(plan, last.device) if last and last.device else {}
+    return [name for name, part in now.items() if last and last.declared.get(name, part) != part]
 
 
 def still_fits(record: TaskRecord, task: Task) -> bool:
@@ -249,6 +268,8 @@ def request_for_failed(run: Run, asked: RunRequest) -> tuple[RunRequest, Iterabl
     retried = set[str]()
     whole = set[str]()  # the tasks whose red children were all tried again, or have gone
     first = before = request_of(run)
+    if before.is_merged and run.stop_reason:
+        raise InputError(f"run {run.number} is incomplete ({run.stop_reason}); run that shard, and merge again")
     for each in itertools.chain([run], earlier_runs(run)):
         if each is not run and each.number != first.failed_in:
             continue

@@ -117,6 +117,7 @@ def finding_of(
             f"No commit is to blame ({confidence})",
             f"It {evidence_at(graph.bad)}, and {evidence_at(0)}, where the search ends.",
         ]
+        lines += [f"There: {reasons[0]}"] if reasons.get(0) else []
         if any(each.passes for each in evidence.values()):
             lines.append("So it is flaky, and was so already; an earlier --good may find since when.")
         elif passed:

@@ -55,7 +55,11 @@ def trials_in(run: Run, id: str, targets: Collection[str], metric: str = "") -> 
             _count(trials, result.verdict, "red children", result.reason)
         else:
             for number, attempt in enumerate(record_of(result).attempts, 1):
-                if attempt.lost or attempt.interference:
+                if (
+                    attempt.lost
+                    or attempt.interference
+                    or (attempt.may_lack_files and attempt.verdict is Verdict.ERROR)
+                ):
                     trials.reason = attempt.interference or attempt.reason
                 elif case is None:
                     _count(trials, attempt.verdict, attempt.failure, attempt.reason)

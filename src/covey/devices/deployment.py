@@ -13,9 +13,9 @@ from covey.devices.shell import SHARED, DeviceShell
 from covey.files.inputs import is_within
 from covey.files.manifest import CannotShip, ManifestBuilder, add_folders, relocation
 from covey.model.attempt import WORKSPACE, FileEntry
-from covey.model.command import Quoting, Script, map_words
+from covey.model.command import Quoting, Script, flat_text, map_words
 from covey.model.errors import RunError
-from covey.model.task import GATHER, NEEDS_PREFIX, Task
+from covey.model.task import GATHER, NEEDS_PREFIX, SETUP, WORK, Task
 from covey.model.text import to_bytes, to_text
 from covey.protocol.device import DeviceLaunch
 from covey.protocol.slot import SlotConfig
@@ -23,6 +23,7 @@ from covey.system import processes
 from covey.system.host import command_argv
 
 _SHELL_SYNTAX = re.compile(rb"[;&|<>()`$*?#\n]|^\s*\w+=")
+_REST_OF_PATH = rb"""[^\s'"`;:|&()<>$*?]*"""
 _SUBSTITUTION = re.compile(r"\x01(\d+)\x01")
 
 
@@ -97,10 +98,16 @@ class DeviceDeployer:
     def _deploy_with_files(
         self, shell: DeviceShell, task: Task, root: bytes, folders: dict[str, bytes]
     ) -> DeviceLaunch:
+        if WORK in task.command.work:
+            raise RunError('what it writes to {work} would stay on its device; use {out}, or where = "host"')
         results = task.judging.results.file if task.judging.results else None
         results = results and os.path.normpath(results)
+        setups = [name for name in task.command.late if name.startswith(f"{SETUP}.")]
         whole = [WORKSPACE, *(f"{GATHER}.{name}" for name in task.command.gathers)]
         inputs = [path for name, path in folders.items() if name in whole or name.startswith(NEEDS_PREFIX)]
+        lasting = [path for name, path in folders.items() if name in task.command.work or name in setups]
+        words = b" ".join([flat_text(task.command), *task.command.env.values()])
+        inputs += [path for folder in lasting for path in re.findall(re.escape(folder) + _REST_OF_PATH, words)]
         empty = [folders[name] for name in ("scratch", "out") if name in folders]
         is_own = results and any((results + b"/").startswith(path + b"/") for path in empty)
         if results and task.judging.results and not is_own and (task.judging.results.glob or os.path.isdir(results)):
@@ -120,6 +127,7 @@ class DeviceDeployer:
         for path in (*written, *([folders["shared"]] if "shared" in folders else [])):
             add_folders(path, files)
             roots.append(path)
+        roots += [folder for folder in lasting if not is_within(folder, roots[0])]
         if "shared" in folders:
             files[folders["shared"]] = FileEntry(folders["shared"], stat.S_IFLNK, link=SHARED)
 

@@ -83,7 +83,7 @@ class RequestHandler:
     def _execute(self, request: p.DaemonRequest, used: list[ServiceProcess]) -> p.DaemonReply:
         if isinstance(request, p.StartService):
             used.append(self.services.start(request))
-            return p.PlaceholderValues(used[-1].values)
+            return p.PlaceholderValues(used[-1].values, pid=used[-1].pid)
         if isinstance(request, p.StopServices):
             self.services.stop([process.service.name for process in used])
             return p.PlaceholderValues()

@@ -32,7 +32,7 @@ from covey.system.fs import make_folder, remove_tree
 from covey.system.host import command_argv
 from covey.system.limits import start_failure_cause, start_thread
 from covey.system.processes import end_marked, new_mark
-from covey.system.sandbox import Sandbox, system_alone
+from covey.system.sandbox import Mount, Sandbox, system_alone
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]|\r+$")
 _MAX_LINE_BYTES = 8192
@@ -268,7 +268,7 @@ class ServiceManager:
             raise RunError(f"it names {{{error.args[0]}}}, which the device does not have") from None
         except OSError as error:
             raise RunError(f"cannot make its folders: {error.strerror}") from None
-        sandbox = _sandbox_with(folders.values(), config) if config.is_confined else None
+        sandbox = _sandbox_with(folders.values(), request.setups, config) if config.is_confined else None
         if self._lifecycle and service.on_device:
             command = self._on_device(service, self._lifecycle, request.root, folders, stack)
             if self._lifecycle.shell or service.bundle:  # the host runs only the driver's own command
@@ -311,10 +311,12 @@ class ServiceManager:
         return Command(command.cwd, launch.argv, env=launch.env)
 
 
-def _sandbox_with(folders: Iterable[bytes], config: SlotConfig) -> Sandbox:
+def _sandbox_with(folders: Iterable[bytes], setups: Iterable[bytes], config: SlotConfig) -> Sandbox:
     sandbox = Sandbox(system_alone(config.hidden_paths()), has_network=True, is_confined=True)
     for folder in folders:
         sandbox.add_writable(folder)
+    for folder in setups:
+        sandbox.add(folder, Mount.READ)
     return sandbox
 
 

@@ -1,17 +1,22 @@
 """Finds the files that a task has declared."""
 
+import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from covey.model.command import Command, fill_late
+from covey.model.gang import GANG_NUMBER_FIELDS, GANG_PREFIX
 from covey.model.task import Task
+from covey.model.text import to_bytes
 from covey.system.walk import (
     NOT_THERE,
     FileSystem,
     VisitedFolder,
     describe_error,
     glob,
+    glob_escape,
     has_wildcard,
     ignore_error,
     walk,
@@ -157,8 +162,44 @@ def checkout_of(root: bytes, files: InputFileSystem) -> bytes:
 
 
 def named_files(task: Task, files: InputFileSystem, within: bytes = b"") -> list[bytes]:
-    """Returns the plain files below a folder that words of its argv name, also as in --option=FILE or FILE::TEST."""
+    """Returns the plain files below a folder that words of its argv name, also as in --option=FILE or FILE::TEST.
+
+    The argv of each of its services counts too, and for a gang that of each member.
+    """
     command = (task.test and task.test.process) or task.command
+    found = _named_by(command, files, within)
+    if task.services:
+        found += files_of_services(task, files, within)
+    if task.gang:
+        words = (word.rpartition(b"=")[2] if word.startswith(b"-") else word for word in command.argv)
+        paths = (path for pattern in member_globs(task, words) for path in files.glob(pattern))
+        found += [path for path in paths if path.startswith(within) and files.is_plain_file(path)]
+    return found
+
+
+def files_of_services(task: Task, files: InputFileSystem, within: bytes = b"") -> list[bytes]:
+    return [path for service in task.services for path in _named_by(service.command, files, within)]
+
+
+def member_globs(task: Task, paths: Iterable[bytes]) -> list[bytes]:
+    """Returns globs for what these paths come to for a gang's members, if they name a rank, a role or the like."""
+    assert task.gang
+    number = [b"[0-9]*"]
+    choices = {GANG_PREFIX + field: number for field in GANG_NUMBER_FIELDS}
+    choices |= {f"{GANG_PREFIX}sizes.{role}": number for role in task.gang.roles}
+    choices[f"{GANG_PREFIX}role"] = [glob_escape(to_bytes(role)) for role in task.gang.roles]
+    globs = []
+    for path in paths:
+        pieces = os.path.join(task.command.cwd, path).split(b"\0")
+        names = sorted({name.decode() for name in pieces[1::2]})
+        if names and choices.keys() >= set(names):
+            pieces[::2] = map(glob_escape, pieces[::2])
+            for values in itertools.product(*(choices[name] for name in names)):
+                globs.append(fill_late(b"\0".join(pieces), dict(zip(names, values, strict=True))))
+    return globs
+
+
+def _named_by(command: Command, files: InputFileSystem, within: bytes) -> list[bytes]:
     if not command.argv or b"\0" in command.cwd:
         return []
     return [path for word in possible_paths(command.argv) if (path := named_file(word, command.cwd, files, within))]

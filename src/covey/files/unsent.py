@@ -4,7 +4,7 @@ import itertools
 import os
 import stat
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -62,6 +62,19 @@ class UnsentFiles:
         whole = own.whole | shared.whole
         names = own.names | shared.names
         return ExtraFiles(whole, names) if is_observed else ExtraFiles(whole | set(filter(self._has_content, names)))
+
+    def example(self, sent: Container[bytes]) -> str:
+        """Names a file in the suite's folder that a task lacks, other than a hidden or ignored one or a suite."""
+        git = self._git
+        if git:
+            paths: Iterable[bytes] = (path for path in git.others if not git.ignored_part(path))
+        else:
+            paths = filter(self._disk.is_plain_file, itertools.islice(self._below(self._root), _MAX_GUESSED))
+        for path in paths:
+            is_hidden = b"/." in path.removeprefix(self._root)
+            if is_within(path, self._root) and not (path in sent or is_hidden or path.endswith(b"/covey.toml")):
+                return self._label(path)
+        return ""
 
     def builds_afresh(self, task: Task) -> bool:
         """Says whether a task is to see no file that git ignores, in the hope that it makes those that it reads."""

@@ -23,6 +23,7 @@ NO_REASON = ("", "not ok", "Failed")
 TIMEOUT = "timeout"
 """The kind of crash of a case that its driver has had to stop."""
 _SEARCHED_AT_EACH_END = 64 << 10
+_SLOTS_PER_NAME = 2
 _CUT = "\n[covey: output cut here]\n"
 
 
@@ -152,8 +153,7 @@ class CaseReport:
 
     def finish(self) -> None:
         """Makes the names distinct: by putting the suite or file before a repeated one, or else by numbering it."""
-        in_order = itertools.pairwise(sorted(case.name for case in self.cases))
-        repeated = {name for name, following in in_order if name == following}
+        repeated = _repeated_names(self.cases)
         if not repeated and not self._renamed:
             return
         names = [case.name for case in self.cases]
@@ -201,6 +201,16 @@ class CaseReport:
 
 def first_line(reason: str) -> str:
     return escape_surrogates(reason.strip().partition("\n")[0][:MAX_REASON_LENGTH])
+
+
+def _repeated_names(cases: list[Case]) -> set[str]:
+    """Returns the names that several cases have. A table of hashes rules most out, so that few are sorted."""
+    uses = bytearray(_SLOTS_PER_NAME * len(cases))
+    for case in cases:
+        slot = hash(case.name) % len(uses)
+        uses[slot] = min(uses[slot] + 1, 2)
+    in_order = sorted(case.name for case in cases if uses[hash(case.name) % len(uses)] > 1)
+    return {name for name, following in itertools.pairwise(in_order) if name == following}
 
 
 def _distinct(names: Iterable[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The record of one attempt of a task. The store keeps these structs as they are encoded here."""
 
+import io
 import os
 import stat
 import time
@@ -231,10 +232,12 @@ def pack_cases(cases: list[Case]) -> bytes:
     if len(cases) <= _CASES_AT_ONCE:
         return zlib.compress(msgpack.encode(cases), 1)
     compressor = zlib.compressobj(1)
-    parts = [compressor.compress(_ARRAY32 + len(cases).to_bytes(4))]
+    packed = io.BytesIO()  # which hands its buffer over without a copy
+    packed.write(compressor.compress(_ARRAY32 + len(cases).to_bytes(4)))
     for first in range(0, len(cases), _CASES_AT_ONCE):
-        parts.append(compressor.compress(b"".join(map(msgpack.encode, cases[first : first + _CASES_AT_ONCE]))))
-    return b"".join([*parts, compressor.flush()])
+        packed.write(compressor.compress(b"".join(map(msgpack.encode, cases[first : first + _CASES_AT_ONCE]))))
+    packed.write(compressor.flush())
+    return packed.getvalue()
 
 
 def set_cases(attempt: Attempt, cases: list[Case], contents: Contents) -> None:

@@ -87,6 +87,14 @@ def fill_late(text: bytes, values: Mapping[str, bytes]) -> bytes:
     return b"".join(pieces)
 
 
+def flat_text(command: Command) -> bytes:
+    """Returns a command's text with its values in place and unquoted. It is for searching, and never for a shell."""
+    if not (script := command.script):
+        return b" ".join(command.argv)
+    values = [b" ".join(hole.words) for hole in script.holes]
+    return b"".join(text + value for text, value in zip(script.texts, [*values, b""], strict=True))
+
+
 def map_words(command: Command, change: Callable[[bytes], bytes]) -> Command:
     """Returns a copy in which `change` is applied to each text that may hold a path or a late mark."""
     script = command.script and Script(

@@ -227,6 +227,12 @@ def record_of(result: Result) -> TaskRecord:
     return result._record
 
 
+def members_by_rank(result: Result) -> dict[int, Result]:
+    """Returns the result of each member of a gang; for a rank that was restarted, that of its last start."""
+    pairs = sorted(zip(result._last.members, result.members(), strict=True), key=lambda pair: pair[0].attempt.started)
+    return {member.rank: member.result for _, member in pairs}
+
+
 def stands_for_children(result: Result) -> bool:
     """Says whether a result only sums up those of a task's children, so that reports need not count it."""
     last = result._last

@@ -20,6 +20,18 @@ SPARE_SLOTS = 256
 """How many slots a worker may have beyond its cores, for gangs that oversubscribe."""
 
 
+SHARED_DISK = ""
+"""In place of a worker's name: any that sees the suite's folder."""
+
+
+def place_of_work(places: Iterable[str]) -> str:
+    """Returns the place of a {work} that was written in these. If they differ, no worker has that place."""
+    distinct = sorted(set(places))
+    if len(distinct) == 1:
+        return distinct[0]
+    return " and on ".join(place or "a worker that sees the suite's folder" for place in distinct)
+
+
 class PrefetchLimits(Struct, frozen=True):
     """The limits on sending a busy slot its next tasks, which saves short tasks a round trip each."""
 

@@ -53,6 +53,7 @@ class StartService(Struct, tag=1, array_like=True):
     root: bytes
     files: list[FileEntry] | None = None  # the suite's files, if they were shipped
     tree: FileEntry | None = None
+    setups: list[bytes] = []  # the folders of those that it names
 
 
 class StopServices(Struct, tag=2, array_like=True):
@@ -86,6 +87,7 @@ class PlaceholderValues(Struct, tag=0, array_like=True):
 
     values: dict[str, bytes] = {}
     env: dict[bytes, bytes] = {}
+    pid: int = 0  # of a service
 
 
 class DeviceLaunch(Struct, tag=1, array_like=True):

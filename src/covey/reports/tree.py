@@ -11,7 +11,7 @@ from covey.files.blobs import open_blob
 from covey.judge.expect import digest_of
 from covey.model.errors import InputError, RunError
 from covey.model.ids import parse_task_id, root_id
-from covey.model.result import Result, origin_of, record_of
+from covey.model.result import Result, members_by_rank, origin_of, record_of
 from covey.model.text import file_name, to_bytes, to_text
 from covey.system.fs import copy_sparsely
 
@@ -29,6 +29,9 @@ def write_result(result: Result, top: bytes) -> bytes:
     for file, data in files.items():
         if data or (file != "diff" and result.attempts):
             _write_file(top, [*folders, file.encode()], io.BytesIO(data), 0o666)
+    for rank, member in members_by_rank(result).items():
+        for file, data in {"stdout": member.stdout, "stderr": member.stderr}.items():
+            _write_file(top, [*folders, b"rank-%d" % rank, file.encode()], io.BytesIO(data), 0o666)
     write_out(result, top, [*folders, b"out"])
     return os.path.join(top, *folders)
 

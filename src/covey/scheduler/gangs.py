@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from covey.model.gang import EVERY_WORKER
 from covey.model.text import count, size
+from covey.model.worker import SHARED_DISK
 from covey.scheduler.resources import Allocation, Requirements, WorkerResources
 
 Workers = list[WorkerResources]
@@ -53,6 +54,10 @@ def why_never(requirements: Requirements, workers: Workers) -> str:
         needs.append(count(demand.gpus, "GPU"))
     room = sum(each.members_at_best(requirements) for each in suitable)
     reason = f"needs room for {shape.size} members with {', '.join(needs)} each, but the run has room for {room}"
+    if requirements.places - {SHARED_DISK}:
+        reason += (
+            f" on {' and '.join(sorted(requirements.places - {SHARED_DISK}))}, which has the {{work}} that it uses"
+        )
     if demand.memory or demand.gpus or shape.oversubscribe:
         return reason
     return f"{reason}; raise -j, or add oversubscribe = true to `gang`"

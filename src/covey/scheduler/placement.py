@@ -12,13 +12,13 @@ from covey.model.events import TasksWaiting
 from covey.model.ids import task_name, without_repeat
 from covey.model.task import ALL_CPUS, ONE_CPU, WORK, Task
 from covey.model.verdict import Verdict
+from covey.model.worker import SHARED_DISK, place_of_work
 from covey.protocol.slot import ReturnPrefetched
 from covey.protocol.worker import AcquireDevice, ReleaseDevice
 from covey.scheduler import gangs, messages as m
 from covey.scheduler.cluster import ClusterResources
 from covey.scheduler.resources import (
     ANYWHERE,
-    SHARED_DISK,
     Allocation,
     DeviceEntry,
     Requirements,
@@ -120,12 +120,13 @@ class TaskPlacer:
         if not table.running:
             self._finalizer.cancel(sorted(table.due_cleanups), table.stop_reason, at_once=True)
 
-    def note_place(self, entry: TaskEntry, resources: WorkerResources) -> None:
+    def note_place(self, entry: TaskEntry, allocations: Sequence[Allocation]) -> None:
         """Notes where a task has left what later ones need."""
-        worker = resources.worker
         if WORK in entry.task.command.work and not entry.task.test:
-            is_own = worker.has_own_work(self._table.config.is_work_shared)
-            self._table.places[entry.task.id] = worker.name if is_own else SHARED_DISK
+            workers = [allocation.resources.worker for allocation in allocations]
+            is_shared = self._table.config.is_work_shared
+            places = [worker.name if worker.has_own_work(is_shared) else SHARED_DISK for worker in workers]
+            self._table.places[entry.task.id] = place_of_work(places)
 
     def queue_ahead(self) -> bool:
         """Queues tasks although nothing is free, to learn what to ask a server for. Says whether there are more."""

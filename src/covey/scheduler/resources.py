@@ -14,7 +14,7 @@ from covey.model.device import DeviceState
 from covey.model.gang import GangShape
 from covey.model.task import ONE_CPU, Labels, Resources
 from covey.model.text import count, duration, join_truncated, size
-from covey.model.worker import CLUSTER_PREFETCH, LOCAL_PREFETCH, Worker
+from covey.model.worker import CLUSTER_PREFETCH, LOCAL_PREFETCH, SHARED_DISK, Worker
 
 
 class Requirements(Struct, frozen=True, cache_hash=True):
@@ -33,8 +33,6 @@ class Requirements(Struct, frozen=True, cache_hash=True):
 
 
 ANYWHERE = Requirements(ONE_CPU)
-SHARED_DISK = ""
-"""In place of a worker's name: any that sees the suite's folder."""
 
 _TIME_MARGIN = 1.25  # which is also how far apart the values of Requirements.seconds are
 _NEW_SHARE = 0.9  # of its time, which a new worker has left

@@ -177,10 +177,10 @@ class Scheduler:
         task = entry.task
         allocation = entry.allocation
         resources = allocation.resources
+        if task.command.work:
+            self.placer.note_place(entry, entry.members or [allocation])
         self.placer.release(entry, allocation)
         entry.attempts.append(attempt)
-        if task.command.work:
-            self.placer.note_place(entry, resources)
         may_keep_slot = True
         if self._fair_share:
             cpu_seconds = START_SECONDS + (0 if attempt.cached else attempt.seconds) * allocation.cpus

@@ -106,6 +106,9 @@ class AttemptRunner:
         """Says whether a process of the attempt lives on for the next."""
         return False
 
+    def end_earlier_process(self) -> None:
+        """Ends the process that an earlier attempt has left for this one."""
+
     def _run_unwrapped(self) -> AttemptFinished:
         record = self.record
         values = self.workspace.values
@@ -343,6 +346,7 @@ class AttemptRunner:
             record.diff = add_content(self.contents, judgement.diff)
         if judgement.cases:
             set_cases(record, judgement.cases, self.contents)
+            judgement.cases.clear()  # or a cycle through their reader would keep them while the result is sent
 
     def _store_children(self, path: bytes) -> None:
         record = self.record

@@ -43,7 +43,12 @@ class DeviceWrapper:
         record = runner.record
         record.device = start.device
         try:
-            runner.workspace.values.update(self._begin())
+            values, service_pids = self._begin()
+            if runner.workspace.service_pids not in ([], service_pids):  # one has died since its batch began
+                runner.end_earlier_process()
+                return TasksReturned(record.slot, [start.task.id])
+            runner.workspace.service_pids = service_pids
+            runner.workspace.values.update(values)
             reply = inner()
             if isinstance(reply, AttemptFinished):
                 record.notes += self._notes
@@ -88,11 +93,13 @@ class DeviceWrapper:
         self._close_keepalive()
         return self._ending_on_device(ending, self._launch) if self._launch else ending
 
-    def _begin(self) -> dict[str, bytes]:
-        """Claims the device and starts the services. Returns the values of {device.FIELD} and {SERVICE.GROUP}."""
+    def _begin(self) -> tuple[dict[str, bytes], list[int]]:
+        """Claims the device and starts the services. Returns the values of their placeholders, and their pids."""
         start = self._runner.start
         addresses = self._addresses
         values = {}
+        pids = []
+        setups = {name: os.path.join(self._runner.config.work, folder) for name, folder in start.setups.items()}
         if addresses.device:
             begun = self._client(addresses.device).request(p.BeginTask(start.task.id), p.PlaceholderValues)
             values = begun.values
@@ -104,9 +111,13 @@ class DeviceWrapper:
                     p.RequestFailed(f"the service {service.name} needs a device, and the task has none")
                 )
             client = self._client(addresses.device if service.per_device else addresses.host)
-            request = p.StartService(service, values, addresses.root, start.files, start.tree)
-            values |= client.request(request, p.PlaceholderValues).values
-        return values
+            named = {name: folder for name, folder in setups.items() if name in service.command.late}
+            values |= named
+            request = p.StartService(service, values, addresses.root, start.files, start.tree, [*named.values()])
+            started = client.request(request, p.PlaceholderValues)
+            values |= started.values
+            pids.append(started.pid)
+        return values, pids
 
     def _deploy(self, command: Command) -> Command:
         """Returns the host's command that runs this one where it belongs."""

@@ -300,6 +300,9 @@ class _AdapterAttempt(AttemptRunner):
     def has_process(self) -> bool:
         return bool(self._slot.host and self._slot.host.observer is self.observer)
 
+    def end_earlier_process(self) -> None:
+        self._slot.close()
+
     def live_outputs(self) -> tuple[OutputCapture, OutputCapture]:
         """A process that runs several tests has no output that is this one's before its end."""
         host = self._slot.host

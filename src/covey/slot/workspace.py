@@ -26,6 +26,7 @@ class Workspace:
         self.values: dict[str, bytes] = {}
         self.folders: dict[bytes, bool] = {}
         """Whether an isolated task may write to each of its folders. A service may set a value, but adds none here."""
+        self.service_pids: list[int] = []
 
     def prepare(self, start: StartTask, config: SlotConfig) -> Task:
         """Makes what the task's late placeholders stand for, and returns the task with them filled in."""

@@ -25,7 +25,8 @@ from covey.model.text import escape_surrogates, to_text
 from covey.suite.axes import Axes
 from covey.suite.fields import DECLARED, AmountTemplate, Fields
 from covey.suite.place import Place
-from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template, glob_escape
+from covey.suite.template import CommandTemplate, Lookup, PlaceholderScope, Template
+from covey.system.walk import glob_escape
 
 _NEEDS_MARK = b"\0" + NEEDS_PREFIX.encode()
 
@@ -73,7 +74,7 @@ def build_task(
         tools = [tool for template in fields.tools for tool in template.words(lookup)[:1]]
         task.tools = [axes.in_root(tool) if b"/" in tool else tool for tool in tools]
     if axes.scope.services:
-        task.services = _services([*(fields.services or ()), *axes.scope.services_in(late)], axes.scope)
+        task.services = services_for([*(fields.services or ()), *axes.scope.services_in(late)], axes.scope)
         task.inputs = [*task.inputs, *(pattern for service in task.services for pattern in service.inputs)]
     if fields.gang:
         fields.gang.add_to(task, lookup)
@@ -183,7 +184,7 @@ def _amount(amount: int | AmountTemplate, lookup: Lookup) -> int:
     return amount if isinstance(amount, int) else amount.fill(lookup)
 
 
-def _services(wanted: list[str], scope: PlaceholderScope) -> list[Service]:
+def services_for(wanted: list[str], scope: PlaceholderScope) -> list[Service]:
     """Returns the wanted services and those whose values they name, in the order in which they start."""
     for name in wanted:
         wanted += [other for other in scope.services_in(scope.services[name].command.late) if other not in wanted]

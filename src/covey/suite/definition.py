@@ -1,11 +1,11 @@
 """One entry under [tasks] or [checks], and how it becomes a task for each combination of values."""
 
-import itertools
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
+from covey.model.command import flat_text
 from covey.model.ids import task_id, unescape, without_repeat
 from covey.model.matrix import Point
 from covey.model.task import CHECKPOINT, NEEDS_PREFIX, SETUP, WORK, CaseRule, Task
@@ -22,16 +22,20 @@ from covey.suite.template import (
     PlaceholderScope,
     axes_in,
     gathers_in,
-    glob_escape,
     late_in,
     needs_in,
     placeholders_in,
 )
+from covey.system.walk import glob_escape
 
 KEYS = (*FIELDS, "over", "rules", "needs")
 DEVICE_MISSING = 'it has no device, and would run on the host; add device = "KEY"'
 _GANG_ONLY_KEYS = {"helpers", "spread", "oversubscribe", "port", "preset", "restarts", "recover"}
 _NOT_FOR_TESTS = ("run", "stdin", "exit", "expect", "results", "metrics", "device", "gang")
+_INSTEAD_WITH_TESTS = {
+    "device": "; give the runner an emulator, such as CMAKE_CROSSCOMPILING_EMULATOR, or `run` the tests on the device",
+    "gang": "; give this task gang = false",
+}
 _INSTALLS_PROJECT = (
     rb"""\binstall\b[^\n;&|]*(?<!-e)(?<!--editable)\s['"]?\./?(?:[\s'"\[;&|]|$)"""  # as in `pip install .`
     rb"|\b(?:setup\.py|make|ninja)\b[^\n;&|]* install\b|\bcmake --install\b|\buv sync\b.* --no-editable"
@@ -88,8 +92,9 @@ class TaskDefinition:
         if self.has_tests:
             for key in _NOT_FOR_TESTS:
                 if vars(own.fields).get(key) or (key in ("device", "gang") and vars(self._fields).get(key)):
-                    raise (own.place / key).error(
-                        f"`{key}` does not go with `tests`, which their runner starts and judges"
+                    advice = _INSTEAD_WITH_TESTS.get(key, "")
+                    raise ((own if key in vars(own.fields) else defaults).place / key).error(
+                        f"`{key}` does not go with `tests`, which their runner starts and judges{advice}"
                     )
                 vars(self._fields).pop(key, None)
         self.is_group = not (self._fields.run or self.has_tests)
@@ -288,12 +293,8 @@ def parse_setup(name: str, given: object, place: Place, axes: Axes, earlier: Col
 def setup_warning(setup: Task) -> str:
     """Returns a warning if a set-up seems to install the project, whose edits it would not follow; else nothing."""
     command = setup.command
-    text = b" ".join(command.argv)
-    if script := command.script:
-        values = [b" ".join(hole.words) for hole in script.holes]
-        text = b"".join(itertools.chain(*itertools.zip_longest(script.texts, values, fillvalue=b"")))
     follows_sources = any(b"*" in each or os.path.isdir(each) for each in setup.inputs)
-    if follows_sources or not re.search(_INSTALLS_PROJECT, text.replace(command.cwd, b".")):
+    if follows_sources or not re.search(_INSTALLS_PROJECT, flat_text(command).replace(command.cwd, b".")):
         return ""
     advice = "name its sources in `inputs`, or install it in a task that the others need"
     return f"[{setup.id}] seems to install the project, and does not run again when that is edited; {advice}"

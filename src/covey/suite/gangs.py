@@ -6,6 +6,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from covey.files.inputs import member_globs
 from covey.model.gang import EVERY_WORKER, GANG_PREFIX, MAX_MEMBERS, SOLE_ROLE, Gang, GangShape
 from covey.model.task import Task
 from covey.model.text import to_bytes, to_text
@@ -94,6 +95,8 @@ class GangTemplate(Struct):
             fallback_env={name: text.join(lookup) for name, text in self.fallback_env.items()},
             shares_gpus=self.shares_gpus,
         )
+        judged = [*task.command.stdin, *(entry.path for entry in task.judging.expect)]
+        task.inputs = [*task.inputs, *member_globs(task, judged)]  # only a member knows which one is its own
 
     def _count(self, template: Template, place: Place, lookup: Lookup) -> int:
         text = to_text(template.join(lookup))

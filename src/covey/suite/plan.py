@@ -16,6 +16,7 @@ from covey.model.task import ChildTask, Task
 from covey.model.text import escape_surrogates, join_truncated, to_text
 from covey.model.verdict import Verdict
 from covey.suite.axes import Axes
+from covey.suite.build import services_for
 from covey.suite.definition import TaskDefinition, TaskSection, parse_check, parse_setup, setup_warning
 from covey.suite.fields import Fields
 from covey.suite.graph import NeedsGraph, in_order_of_needs
@@ -53,14 +54,14 @@ class Plan:
             from covey.suite.devices import parse_devices
 
             self.devices = parse_devices(document["devices"], place / "devices", suite.root)
-        if "services" in document:
-            from covey.suite.services import parse_services
-
-            axes.scope.services = parse_services(document["services"], place / "services", suite.root, axes.sources)
         setups: dict[str, Task] = {}
         for name, given in (place / "setup").table(document.get("setup", {})).items():
             setups[name] = parse_setup(name, given, place / "setup" / name, axes, earlier=setups)
         axes.scope.setups = list(setups)
+        if "services" in document:
+            from covey.suite.services import parse_services
+
+            axes.scope.services = parse_services(document["services"], place / "services", suite.root, axes.scope)
         self._defaults = TaskSection(document.get("defaults", {}), place / "defaults", axes)
         if not tasks:
             raise place.error('the suite has no task; add [tasks.NAME] with run = "..."')
@@ -129,6 +130,9 @@ class Plan:
 
     def _setups_in_use(self, setups: list[Task]) -> list[Task]:
         named = {each.dotted for definition in self._selected for each in definition.placeholders() if each.is_late}
+        wanted = [name for fields in _variants(self._selected) for name in fields.services or ()]
+        for service in services_for([*wanted, *self._axes.scope.services_in(named)], self._axes.scope):
+            named.update(service.command.late)
         for setup in reversed(setups):
             if setup.id in named:
                 named.update(setup.command.late)

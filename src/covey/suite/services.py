@@ -7,20 +7,24 @@ from typing import Any
 
 from covey.model.command import Command
 from covey.model.device import DEVICE_PREFIX, Service
+from covey.model.task import SETUP
 from covey.model.text import to_bytes
 from covey.suite import scalars
 from covey.suite.fields import Fields, parse_fields
 from covey.suite.graph import in_order_of_needs
 from covey.suite.place import Place
-from covey.suite.template import NAME, RESERVED, PlaceholderScope, Template, glob_escape, late_in, root_lookup
+from covey.suite.template import NAME, RESERVED, PlaceholderScope, Template, late_in, root_lookup
 from covey.suite.typed import ServiceFields
+from covey.system.walk import glob_escape
 
 
-def parse_services(table: object, place: Place, root: str, axes: Collection[str]) -> dict[str, Service]:
+def parse_services(table: object, place: Place, root: str, of_suite: PlaceholderScope) -> dict[str, Service]:
     """Returns the services by name, each after those whose values it uses."""
     tables = place.table(table)
-    services = {name: _declare(name, given, place / name, axes) for name, given in tables.items()}
-    scope = PlaceholderScope((), ("root", "scratch", "shared", "device"), services=services)
+    services = {name: _declare(name, given, place / name, of_suite.axes) for name, given in tables.items()}
+    scope = PlaceholderScope(
+        (), ("root", "scratch", "shared", "device", SETUP), services=services, setups=of_suite.setups
+    )
     for name, service in services.items():
         _complete(service, tables[name], place / name, root=root, scope=scope)
     used = {name: scope.services_in(service.command.late) for name, service in services.items()}

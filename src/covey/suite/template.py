@@ -18,6 +18,7 @@ from covey.model.task import CHECKPOINT, GATHER, LATE_NAMES, SETUP, WORK
 from covey.model.text import to_bytes, to_text
 from covey.suite import scalars
 from covey.suite.place import Place
+from covey.system.walk import glob_escape
 
 if TYPE_CHECKING:
     from covey.suite.shell_syntax import AndOrList
@@ -355,7 +356,3 @@ def gathers_in(value: object) -> list[str]:
 def root_lookup(root: str) -> Lookup:
     """Returns a lookup for text outside any task, which fills {root} and leaves all else for later."""
     return lambda placeholder: [to_bytes(root) if placeholder.name == "root" else late_mark(placeholder.dotted)]
-
-
-def glob_escape(word: bytes) -> bytes:
-    return word.replace(b"[", b"[[]").replace(b"*", b"[*]").replace(b"?", b"[?]")

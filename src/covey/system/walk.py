@@ -215,6 +215,10 @@ class GlobMatches(Struct):
     """The folders that `**` did not enter a second time, each with the path by which it did enter."""
 
 
+def glob_escape(word: bytes) -> bytes:
+    return word.replace(b"[", b"[[]").replace(b"*", b"[*]").replace(b"?", b"[?]")
+
+
 def has_wildcard(pattern: bytes) -> bool:
     return bool(_WILDCARD.search(pattern))
 

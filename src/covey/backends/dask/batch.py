@@ -107,7 +107,7 @@ class JobPool:
     async def on_order(self, order: QueueOrder) -> None:
         if order.backlog is not None:
             self._backlog = order.backlog
-        number = order.release.rpartition("/")[2]
+        number = order.release.rpartition("/")[2].partition("#")[0]  # a worker that joins again has a suffix
         if number.isdecimal() and int(number) in self._jobs:
             await self._cancel(int(number))
             self._count_start(f"{order.release} is of no use" if order.has_failed else "")
