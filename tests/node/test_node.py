@@ -290,6 +290,25 @@ def test_no_way_of_ending_loses_a_send_or_its_failure(project, lead, other, verd
     assert project.task(fields, "-j2").only["verdict"] == verdict
 
 
+def test_a_sender_waits_for_a_late_handler_and_reports_one_that_never_comes(gang):
+    receiver, impatient, patient = gang.start_all()
+    patient.send("late", b"word", to=0)
+    closing = gang.threads.submit(patient.close)
+    with pytest.raises(TimeoutError):
+        closing.result(0.3)
+    got = []
+    receiver.on("late", lambda payload, _: got.append(payload))
+    closing.result()
+    assert got == [b"word"]
+
+    impatient._timeout = 2
+    impatient.send("typo", to=0)
+    with pytest.raises(covey.RunError, match="rank 1 has sent 'typo', for which no handler was set on rank 0"):
+        impatient.close()
+    with pytest.raises(covey.RunError, match="rank 1 has sent 'typo'"):
+        receiver.close()
+
+
 def test_a_message_whose_thread_cannot_start_is_refused(monkeypatch):
     def at_the_limit(_thread):
         raise RuntimeError("can't start new thread")

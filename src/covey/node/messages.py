@@ -18,7 +18,11 @@ from covey.model.text import join_truncated
 
 Handler = Callable[[bytes, int], Any]
 RECEIPT = "\0receipt"
-"""The topic of a request that follows a sender's messages. The reply has the first exception that they raised."""
+"""The topic of a request that follows a sender's messages.
+
+The reply has the topic of the first that raised an exception, a NUL, and that exception; or else a topic that still
+has no handler, and no NUL; or else nothing.
+"""
 
 
 class _Control(enum.Enum):
@@ -47,7 +51,8 @@ class MessageHandlers:
         """`reply` takes the sender, its message, the answer, and whether that describes an exception."""
         self._reply = reply
         self._first_errors: dict[int, bytes] = {}  # by sender
-        self._by_topic: dict[str, Handler] = {RECEIPT: lambda _, sender: self._first_errors.pop(sender, b"")}
+        self._by_topic: dict[str, Handler] = {RECEIPT: self._receipt}
+        self._waiting: dict[int, dict[str, list[IncomingMessage]]] = {}  # for a handler, by sender and topic
         self._inboxes: dict[int, tuple[_Inbox, threading.Thread]] = {}
         self.unreported_error: BaseException | None = None
         """The first exception from a message that wanted no reply."""
@@ -85,9 +90,14 @@ class MessageHandlers:
             if thread is not threading.current_thread():
                 thread.join(min(timeout, threading.TIMEOUT_MAX))
 
+    def _receipt(self, _payload: bytes, sender: int) -> bytes:
+        waiting = self._waiting[sender].items()
+        unhandled = (topic for topic, messages in waiting if not all(message.number for message in messages))
+        return self._first_errors.pop(sender, b"") or next(map(str.encode, map(repr, unhandled)), b"")
+
     def _serve(self, sender: int, inbox: _Inbox) -> None:
         """Handles one sender's messages. Those whose topic has no handler wait for one."""
-        waiting: dict[str, list[IncomingMessage]] = {}
+        waiting = self._waiting[sender] = {}
         while (item := inbox.get()) is not _Control.STOP:
             if isinstance(item, IncomingMessage):
                 waiting.setdefault(item.topic, []).append(item)

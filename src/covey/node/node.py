@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from covey.model.errors import InputError, RunError, suggest
+from covey.model.errors import CoveyError, InputError, RunError, suggest
 from covey.node.messages import (
     RECEIPT,
     Handler,
@@ -218,21 +218,31 @@ class Node:
         if error := self._handlers.unreported_error or receivers_error:
             raise error
 
-    def _collect_receipts(self) -> HandlerError | None:
-        """Asks the receivers for the first exception that this member's sends have raised in their handlers.
+    def _collect_receipts(self) -> CoveyError | None:
+        """Asks the receivers whether this member's sends have raised an exception, or have found no handler.
 
         The sender must report it, since a receiver that is a helper never closes, and so never raises.
         """
         # A handler of this member's own message would wait for itself.
         ranks = self._sent_to - {self.rank} if self._handlers.is_thread_of(self.rank) else self._sent_to
+        deadline = time.monotonic() + self._timeout
         receipts = {rank: self._request(RECEIPT, b"", to=rank) for rank in sorted(ranks)}
         for rank, receipt in receipts.items():
-            while not (receipt.done() or self._members.entries[rank].has_left):
-                wait([receipt], timeout=0.01)
-            if receipt.done() and not receipt.exception() and receipt.result()[rank]:
-                topic, _, text = receipt.result()[rank].decode().partition("\0")
-                return HandlerError(topic, rank, text, replies={})
+            while answer := self._answer_to(receipt, rank):
+                topic, has_raised, text = answer.partition("\0")
+                if has_raised:
+                    return HandlerError(topic, rank, text, replies={})
+                if rank == self.rank or time.monotonic() > deadline:
+                    return RunError(f"rank {self.rank} has sent {topic}, for which no handler was set on rank {rank}")
+                time.sleep(_EXPIRY_INTERVAL)  # it may yet set one
+                receipt = self._request(RECEIPT, b"", to=rank)
         return None
+
+    def _answer_to(self, receipt: Future[dict[int, bytes]], rank: int) -> str:
+        """Waits for a receipt. The answer is empty if the rank leaves first, or does not reply in time."""
+        while not (receipt.done() or self._members.entries[rank].has_left):
+            wait([receipt], timeout=0.01)
+        return receipt.result()[rank].decode() if receipt.done() and not receipt.exception() else ""
 
     def _close_at_exit(self) -> None:
         """Closes the node at the program's end, or the interpreter would free a payload that is being sent."""
