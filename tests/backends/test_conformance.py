@@ -484,10 +484,12 @@ def test_each_member_is_judged_by_its_own_expected_file(anywhere):
     anywhere.write("expected/1.out", "bye\n")
     anywhere.write("aide.out", "hi\n")
     anywhere.write("lead.out", "hi\n")
+    for role in ("lead", "aide"):
+        anywhere.write(f"{role}.sh", "#!/bin/sh\necho hi\n", executable=True)
     outcome = anywhere.suite("""
         defaults.run = "echo hi"
         tasks.ranks = { gang.size = 2, expect = ["expected/{gang.rank}.out", "expected/all.out"] }
-        tasks.roles = { gang.roles = { lead = 1, aide = 1 }, expect = "{gang.role}.out" }
+        tasks.roles = { gang.roles = { lead = 1, aide = 1 }, run = ["./{gang.role}.sh"], expect = "{gang.role}.out" }
     """).run()
     assert outcome.verdicts == {"ranks": "fail", "roles": "pass"}
     assert outcome.entries["ranks"]["reason"].startswith("rank 1: output differs")

@@ -114,6 +114,13 @@ def test_a_deleted_file_is_gone_from_beside_a_work_folder_at_once(project):
     assert project.run("--ship").verdicts == {"build": "fail", "test": "blocked"}
 
 
+def test_a_renamed_folder_is_gone_from_beside_a_work_folder(project):
+    project.write("src/package/module.py")
+    assert project.task('inputs = "src"\nrun = "ls src/package >{work}/list"', "--ship").status == 0
+    (project / "src/package").rename(project / "src/renamed")
+    assert project.run("--ship").only["verdict"] == "fail"
+
+
 def test_a_task_that_reads_another_version_at_the_coordinators_path_is_an_error(project):
     add_to_git(project)
     project.suite(f"""

@@ -435,11 +435,15 @@ def test_results_come_back_from_a_glob_or_a_folder(device):
 def test_a_device_gets_what_a_command_names_in_lasting_folders_and_keeps_nothing_there(device, options):
     outcome = device.suite("""
         setup.data.run = "echo word >{setup.data}/word"
-        tasks.build.run = "echo 'test $(cat $1) = word' >{work}/check.sh"
+        tasks.build.run = "cd {work}; echo 'test $(cat $1) = word' >check.sh; mkdir -p 'a b' c; touch 'a b/f' c/g1"
+        tasks.glob = { device = "board", run = "ls {work.build}/c/g? {work.build}/[c]heck.sh" }
+        tasks.space = { device = "board", run = ["cat", "{work.build}/a b/f"] }
+        tasks.within = { device = "board", run = "cat g1", cwd = "{work.build}/c" }
         tasks.reads = { device = "board", run = "sh {work.build}/check.sh {setup.data}/word" }
         tasks.writes = { device = "board", run = "mkdir -p {work}; touch {work}/lost" }
     """).run(*options)
-    assert outcome.verdicts == {"build": "pass", "reads": "pass", "writes": "error"}, outcome
+    passing = dict.fromkeys(["build", "reads", "glob", "space", "within"], "pass")
+    assert outcome.verdicts == {**passing, "writes": "error"}, outcome
     assert outcome.entries["writes"]["reason"].startswith("what it writes to {work} would stay on its device")
 
 

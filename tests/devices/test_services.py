@@ -346,10 +346,11 @@ def test_a_flaky_task_names_the_service_that_died_in_its_first_attempt(project):
 
 
 @pytest.mark.parametrize(("field", "is_cached"), [("", False), ("cache = true", True), ('cache = "declared"', True)])
-def test_no_pass_outlasts_an_edit_of_its_services_script(project, field, is_cached):
+@pytest.mark.parametrize("run", ['["sh", "db.sh"]', '"sh db.sh"'])
+def test_no_pass_outlasts_an_edit_of_its_services_script(project, field, is_cached, run):
     project.write("db.sh", "echo good; exec sleep 99")
     project.suite(f"""
-        services.db = {{ run = ["sh", "db.sh"], ready = '(?P<word>[a-z]+)$' }}
+        services.db = {{ run = {run}, ready = '(?P<word>[a-z]+)$' }}
         [tasks.t]
         run = ["test", "{{db.word}}", "=", "good"]
         {field}
@@ -361,7 +362,8 @@ def test_no_pass_outlasts_an_edit_of_its_services_script(project, field, is_cach
     assert project.run("--cache").only["verdict"] == "fail"
 
 
-def test_tests_that_share_a_process_get_the_values_of_a_restarted_service(project, monkeypatch):
+@pytest.mark.parametrize("options", [[], ["--ship"]])
+def test_tests_that_share_a_process_get_the_values_of_a_restarted_service(project, monkeypatch, options):
     use_this_python(monkeypatch)
     project.write(
         "test_a.py",
@@ -377,5 +379,5 @@ def test_tests_that_share_a_process_get_the_values_of_a_restarted_service(projec
     outcome = project.suite(r"""
         services.db = { run = "echo $$; exec sleep 99", ready = '(?P<pid>\d+)$' }
         tasks.t = { tests.pytest = "test_a.py", env.PID = "{db.pid}" }
-    """).run("-j1")
+    """).run("-j1", *options)
     assert verdicts(outcome) == {f"test_a.py::test_{n}": "pass" for n in (1, 2, 3)}

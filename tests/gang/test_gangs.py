@@ -449,3 +449,10 @@ def test_a_restarted_rank_stands_for_its_last_start(project):
     assert project.covey("tail", "t", "--rank", "1").out.startswith("start 1\n")
     assert project.covey("fetch", "1", "fetched").status == 0
     assert [(project / f"fetched/t/rank-{rank}/stdout").read_text() for rank in (0, 1)] == ["start 0\n", "start 1\n"]
+
+
+def test_one_members_expected_file_is_enough_to_show_that_the_path_is_right(project):
+    fields = 'gang.size = 2\nrun = "true"\nexpect = "{gang.rank}.out"'
+    assert "no task of t has an expected file such as 0.out" in project.task(fields, "-j2").out
+    project.write("1.out")
+    assert "warning" not in project.task(fields, "-j2").out

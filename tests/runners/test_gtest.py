@@ -130,3 +130,13 @@ def test_a_program_that_is_no_googletest_is_an_error(project):
         "error",
         "/bin/true lists no tests; is it a program of GoogleTest 1.8.1 or later?",
     )
+
+
+def test_tests_with_a_service_share_no_process_that_would_run_on_without_it(project, program):
+    project.suite(f"""
+        services.db = {{ run = "echo up; exec sleep 99", ready = "up" }}
+        tasks.t = {{ tests.gtest = "{program}", services = "db" }}
+    """)
+    assert project.run("-j1", "-k", "*Passes/?").status == 0
+    words = project.log()
+    assert words[words.index("0") :] == " start ".join("0123456789").split()

@@ -77,6 +77,16 @@ def test_two_configurations_in_one_tree_do_not_share_a_tests_files(project):
     assert (found["t[word=bad]/demo %3A%3A a.t"], found["t[word=good]/demo %3A%3A a.t"]) == ("fail", "pass")
 
 
+def test_nor_do_two_tasks_of_which_one_names_a_part_of_the_others_tree(project):
+    project.write("t/a.t", "RUN: echo %word >%t\nRUN: sleep 1\nRUN: grep good %t")
+    outcome = project.suite("""
+        tasks.bad.tests = { lit = "./t/a.t", args = ["-Dword=bad"] }
+        tasks.good.tests = { lit = "t/", args = ["-Dword=good"] }
+    """).run("-j4")
+    assert [outcome.verdicts[f"{task}/demo %3A%3A a.t"] for task in ("bad", "good")] == ["fail", "pass"]
+    assert outcome.out.startswith("Run 1: 2 tasks and their tests in 4 slots")
+
+
 def test_turns_follow_each_other_although_each_has_its_own_build(project):
     project.write("t/a.t", f"RUN: mkdir {project / 'lock'}\nRUN: sleep 1\nRUN: rmdir {project / 'lock'}")
     project.suite('tasks.build.run = "cp -r t {work}"\ntasks.t.tests = { lit = "{work.build}/t" }')

@@ -75,7 +75,8 @@ class FileShipper:
         """Returns the order with the task's files, and with its paths moved into the workspace. Raises CannotShip."""
         task = start.task
         start.is_mirrored = bool(self._config.mirrored) and needs_original_paths(task)
-        if start.joins_batch and slot in self._of_batch:  # the slot has them
+        has_files = start.joins_batch and slot in self._of_batch
+        if has_files:
             shipment = self._of_batch[slot]
         else:
             extras = self._unsent.extras_of(task, is_observed=bool(start.observation))
@@ -84,9 +85,10 @@ class FileShipper:
                 self._warn_if_unobserved(start, shipment)
             self._of_batch[slot] = shipment
             self._missed_by_batch.pop(slot, None)
-            if not (task.test and start.work and not (extras.whole or extras.names)):  # or its listing has left them
-                start.files = shipment.files
-                start.tree = shipment.tree.blob if shipment.tree else None
+            has_files = bool(task.test and start.work and not (extras.whole or extras.names))  # from its listing
+        if task.services or not has_files:  # a service may have to start again
+            start.files = shipment.files
+            start.tree = shipment.tree.blob if shipment.tree else None
         self._shipped[slot, task.id] = start, shipment, worker.name
         relocate = relocation(shipment.roots, late_mark(WORKSPACE))
         task = map_paths(task, relocate)

@@ -160,7 +160,8 @@ def execute(plan: Plan, request: RunRequest, database: Database, setup: Coordina
                 coordinator.wait_for_workers(0 if may_take_long else factory.startup_timeout)
             tasks = resume.run.tasks if resume.run else len(plan.matrix.positions())
             slots = factory.slots or publisher.peak_slots
-            publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected, dict(resume.again)))
+            again = dict(resume.again)
+            publisher.begin(RunStarted(number, tasks, slots, resume.counts(), expected, again, plan.has_tests))
             stop_reason = coordinator.run(number, plan, lock.run_folder)
             recorder.close()
             warnings = plan.warnings() + recorder.children.warnings(is_finished=not stop_reason)

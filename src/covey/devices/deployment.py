@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -23,7 +23,7 @@ from covey.system import processes
 from covey.system.host import command_argv
 
 _SHELL_SYNTAX = re.compile(rb"[;&|<>()`$*?#\n]|^\s*\w+=")
-_REST_OF_PATH = rb"""[^\s'"`;:|&()<>$*?]*"""
+_REST_OF_PATH = rb"""([\w./+@-]*)(["']?(?:$|[\s;&|)<>]))?"""  # and the end of its word, if that follows
 _SUBSTITUTION = re.compile(r"\x01(\d+)\x01")
 
 
@@ -106,8 +106,8 @@ class DeviceDeployer:
         whole = [WORKSPACE, *(f"{GATHER}.{name}" for name in task.command.gathers)]
         inputs = [path for name, path in folders.items() if name in whole or name.startswith(NEEDS_PREFIX)]
         lasting = [path for name, path in folders.items() if name in task.command.work or name in setups]
-        words = b" ".join([flat_text(task.command), *task.command.env.values()])
-        inputs += [path for folder in lasting for path in re.findall(re.escape(folder) + _REST_OF_PATH, words)]
+        words = b" ".join([flat_text(task.command), task.command.cwd, *task.command.env.values()])
+        inputs += [path for folder in lasting for path in _named_below(folder, words)]
         empty = [folders[name] for name in ("scratch", "out") if name in folders]
         is_own = results and any((results + b"/").startswith(path + b"/") for path in empty)
         if results and task.judging.results and not is_own and (task.judging.results.glob or os.path.isdir(results)):
@@ -142,6 +142,17 @@ class DeviceDeployer:
             self._results.append(results)
         argv = shell.launch(self._area, list(files.values()), command, task.grace)
         return DeviceLaunch([*map(to_bytes, argv)], done=shell.done, prefix=prefix, files=listed)
+
+
+def _named_below(folder: bytes, text: bytes) -> Iterator[bytes]:
+    """Yields the paths in a folder that a command names. For a glob or the like, it yields a folder that has all."""
+    for match in re.finditer(re.escape(folder) + _REST_OF_PATH, text):
+        path = folder + match[1]
+        if match[2] is None or not os.path.exists(path):
+            path = max(os.path.dirname(path), folder, key=len)
+        while len(path) > len(folder) and not os.path.exists(path):
+            path = os.path.dirname(path)
+        yield path
 
 
 def _plain_words(script: Script, device: str) -> list[bytes]:

@@ -174,8 +174,8 @@ def update_lasting_copy(
 ) -> None:
     """Brings a task's files up to date in a folder that outlasts the run. An unchanged file keeps its time.
 
-    `run` is any text that differs for each run. A file that was shipped there before is removed if no task of this run
-    has it, and either this task had it, or this task `is_owner` of the folder and so comes before all the others.
+    `run` is any text that differs for each run. A file or folder that was shipped there before is removed if no task
+    of this run has it, and either this task had it, or this task `is_owner` of the folder and so comes before the rest.
     """
     os.makedirs(folder, exist_ok=True)
     with open(folder + b".index", "a+b") as index:
@@ -193,16 +193,17 @@ def update_lasting_copy(
                     remove_tree(folder + path)
         for file in files:
             copy = folder + file.path
-            if stat.S_ISDIR(file.mode) and os.path.isdir(copy):
-                continue
             before, stamp, tasks = shipped.get(file.path, (None, (), {}))
             is_same = before and (replace(before, modified_ms=file.modified_ms) if file.digest else before) == file
-            if not (is_same and os.path.lexists(copy) and stamp == _stamp(os.lstat(copy))):
+            if stat.S_ISDIR(file.mode):
+                is_in_place = os.path.isdir(copy)
+            else:
+                is_in_place = bool(is_same) and os.path.lexists(copy) and stamp == _stamp(os.lstat(copy))
+            if not is_in_place:
                 keeps_time = not before or is_same or (not before.digest and before.modified_ms == file.modified_ms)
                 now = time.time_ns() // 1_000_000  # newer than the last build, whatever the coordinator's clock says
                 remove_tree(copy)
                 restore_entry(file if keeps_time else replace(file, modified_ms=now), copy, store)
-            if not stat.S_ISDIR(file.mode):
-                shipped[file.path] = file, _stamp(os.lstat(copy)), tasks | {task_id: run}
+            shipped[file.path] = file, _stamp(os.lstat(copy)), tasks | {task_id: run}
         index.truncate(0)
         index.write(msgpack.encode(shipped))

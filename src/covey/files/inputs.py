@@ -103,9 +103,10 @@ def task_files(task: Task, unmatched: list[bytes], files: InputFileSystem) -> It
 
 def files_in_words(task: Task, files: InputFileSystem) -> list[bytes]:
     """Returns the plain files in its folder that the command of such a task names, other than after a >."""
-    if not task.reads_its_words:
-        return []
-    command = task.command
+    return _in_words(task.command, files) if task.reads_its_words else []
+
+
+def _in_words(command: Command, files: InputFileSystem) -> list[bytes]:
     text = re.sub(rb">\s*\S+", b"", b" ".join(command.script.texts if command.script else command.argv))
     paths = (os.path.join(command.cwd, word.lstrip(b"/")) for word in re.findall(rb"[^\s\0'\"=;|&()<]+", text))
     absolute = re.findall(re.escape(command.cwd) + rb"/[^\s\0'\";|&()]+", text)
@@ -164,7 +165,7 @@ def checkout_of(root: bytes, files: InputFileSystem) -> bytes:
 def named_files(task: Task, files: InputFileSystem, within: bytes = b"") -> list[bytes]:
     """Returns the plain files below a folder that words of its argv name, also as in --option=FILE or FILE::TEST.
 
-    The argv of each of its services counts too, and for a gang that of each member.
+    The commands of its services count too, and for a gang the argv of each member.
     """
     command = (task.test and task.test.process) or task.command
     found = _named_by(command, files, within)
@@ -178,7 +179,11 @@ def named_files(task: Task, files: InputFileSystem, within: bytes = b"") -> list
 
 
 def files_of_services(task: Task, files: InputFileSystem, within: bytes = b"") -> list[bytes]:
-    return [path for service in task.services for path in _named_by(service.command, files, within)]
+    """Returns the plain files below a folder that the commands of a task's services name."""
+    commands = [service.command for service in task.services if b"\0" not in service.command.cwd]
+    in_scripts = (path for command in commands if command.script for path in _in_words(command, files))
+    in_argvs = (path for command in commands for path in _named_by(command, files, within))
+    return [*(path for path in in_scripts if path.startswith(within)), *in_argvs]
 
 
 def member_globs(task: Task, paths: Iterable[bytes]) -> list[bytes]:

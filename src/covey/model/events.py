@@ -20,6 +20,8 @@ class RunStarted(Struct, frozen=True):
     """How long the longer tasks took before, by id."""
     again: Mapping[str, int] = {}
     """In a resumed run, how many results are dropped for each reason, so that their tasks run again."""
+    has_tests: bool = False
+    """Whether some of the tasks will add the tests of another runner, which `tasks` does not count yet."""
 
 
 class TasksAdded(Struct, frozen=True):

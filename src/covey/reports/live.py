@@ -132,6 +132,8 @@ class ProgressDisplay:
         self._total = event.tasks
         self._slots_at_start = event.slots
         tasks = count(event.tasks, "task")
+        if event.has_tests and not ended:
+            tasks += " and its tests" if event.tasks == 1 else " and their tests"
         work = f"resumed with {event.tasks - ended:,} of {tasks} to go," if ended else tasks
         if not self._quiet:
             room = f" in {count(event.slots, 'slot')}" if event.slots else ""

@@ -1,6 +1,7 @@
 """Starts each task once its needs are met and a worker has the resources, and leases the devices that tasks need."""
 
 import heapq
+import posixpath
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -53,7 +54,8 @@ class TaskPlacer:
         self._instructions = instructions
         self._prefetchable: dict[int, Allocation] = {}  # by slot, those whose task others may be queued behind
         self._prefetching: dict[Requirements, dict[int, Allocation]] = {}  # by what the queued tasks require
-        self._turns: dict[str, list[int]] = {}  # the positions of the tasks that take turns, as they came up
+        self._last_turns: dict[str, dict[bytes, int]] = {}  # the latest task that came up, by `_build_tree_of`
+        self._turns_before: dict[int, list[int]] = {}  # by a task's position
         self._listing: TaskEntry | None = None  # a suite's that has just started, and for which preloading pays
         self.feeder: BatchFeeder | None = None
         self._affinity: WorkerAffinity | None = None
@@ -308,6 +310,8 @@ class TaskPlacer:
             is_batched = (
                 test.batch is not None and len(entry.attempts) == entry.losses and task.rerun and not own.exclusive
             )
+            # A process that runs tests ahead of its slot would go on without a service that has died.
+            is_batched &= task.is_resident or not task.services
             setting = task.runner, task.command.cwd, task.command.env, task.services, task.cache, entry.restarts
             batch = (parent.position, repr((test.batch, setting))) if is_batched else None
             own = replace(own, locks=tuple(sorted(test.locks.items())), batch=batch)
@@ -423,11 +427,18 @@ class TaskPlacer:
         return required
 
     def _turn_before(self, entry: TaskEntry) -> list[int]:
-        """Returns the task that this one takes turns with, and waits for. No runner lets a test run beside itself."""
-        turns = self._turns.setdefault(_build_tree_of(entry.task) or without_repeat(entry.task.id), [])
-        if entry.position not in turns:
-            turns.append(entry.position)
-        return turns[: turns.index(entry.position)][-1:]
+        """Returns the tasks that this one takes turns with, and waits for. No runner lets a test run beside itself."""
+        owner, paths = _build_tree_of(entry.task) or (without_repeat(entry.task.id), [b""])
+        if entry.position not in self._turns_before:
+            last_turns = self._last_turns.setdefault(owner, {})
+            earlier = {
+                position
+                for other, position in last_turns.items()
+                if any(path.startswith(other) or other.startswith(path) for path in paths)
+            }
+            self._turns_before[entry.position] = sorted(earlier)
+            last_turns |= dict.fromkeys(paths, entry.position)
+        return self._turns_before[entry.position]
 
     def _on_unschedulable(self, entry: TaskEntry, reason: str) -> None:
         table = self._table
@@ -499,13 +510,13 @@ def _placement(entry: TaskEntry, allocation: Allocation) -> m.MemberPlacement:
     return m.MemberPlacement(allocation.slot, cpus, allocation.gpus)
 
 
-def _build_tree_of(task: Task) -> str:
-    """Returns a key for the build tree in which a suite's tests keep their files, as lit's %t; empty for none."""
+def _build_tree_of(task: Task) -> tuple[str, list[bytes]] | None:
+    """Returns whose build tree a suite's tests keep their files in, as lit's %t, and their folders in that."""
     if not task.runner:
-        return ""
-    folders = b"\n".join([task.command.cwd, *task.runner.paths])
-    builds = [without_repeat(id) for name, id in task.command.work.items() if late_mark(name) in folders]
-    return repr((folders, builds, task.demand.labels)) if task.runner.has_build_tree or builds else ""
+        return None
+    paths = [posixpath.normpath(posixpath.join(task.command.cwd, path)) + b"/" for path in task.runner.paths]
+    builds = [without_repeat(id) for name, id in task.command.work.items() if late_mark(name) in b"".join(paths)]
+    return (repr((builds, task.demand.labels)), paths) if task.runner.has_build_tree or builds else None
 
 
 def _may_be_preloaded(entry: TaskEntry) -> bool:

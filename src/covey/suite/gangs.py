@@ -95,8 +95,9 @@ class GangTemplate(Struct):
             fallback_env={name: text.join(lookup) for name, text in self.fallback_env.items()},
             shares_gpus=self.shares_gpus,
         )
-        judged = [*task.command.stdin, *(entry.path for entry in task.judging.expect)]
-        task.inputs = [*task.inputs, *member_globs(task, judged)]  # only a member knows which one is its own
+        program = [word for word in task.command.argv[:1] if b"/" in word]
+        files = [*program, *task.command.stdin, *(entry.path for entry in task.judging.expect)]
+        task.inputs = [*task.inputs, *member_globs(task, files)]  # only a member knows which one is its own
 
     def _count(self, template: Template, place: Place, lookup: Lookup) -> int:
         text = to_text(template.join(lookup))

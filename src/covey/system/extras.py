@@ -7,6 +7,12 @@ from importlib.util import find_spec
 from covey.model.errors import InputError
 
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+_QUIET_DASK = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+}
+"""Settings that stop Dask from sampling itself a hundred times a second, for a dashboard that covey does not serve."""
 _is_own_process = False
 
 
@@ -31,11 +37,13 @@ def load_dask() -> None:
 
     covey's own processes need none of them. A calling program may, and so may tasks.
     """
-    if not _is_own_process or _BLAS_THREADS in os.environ:
-        import_module("distributed")
-        return
-    os.environ[_BLAS_THREADS] = "1"
+    limits_threads = _is_own_process and _BLAS_THREADS not in os.environ
+    if limits_threads:
+        os.environ[_BLAS_THREADS] = "1"
     try:
         import_module("distributed")
     finally:
-        del os.environ[_BLAS_THREADS]
+        if limits_threads:
+            del os.environ[_BLAS_THREADS]
+    if _is_own_process:
+        import_module("dask.config").set(_QUIET_DASK)

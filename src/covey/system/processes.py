@@ -14,6 +14,8 @@ _KILL_WAIT = 5.0
 _FREEZE_WAIT = 0.1
 _MEMORY_NOISE = 2 << 20
 
+_own_peak = 0
+"""This process's peak memory when it last looked. It only grows, so a small task needs no further look."""
 _unkillable: set[int] = set()
 """Processes that earlier tasks of this slot have left, and that must not be blamed on later ones."""
 _spared: dict[str, dict[int, str]] = {}
@@ -122,9 +124,11 @@ class ProcessTree:
 
     def peak_memory(self) -> int | None:
         """Returns the largest process's peak, if it is clearly above ours, with which a child starts."""
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * native.MAXRSS_UNIT
+        global _own_peak
         largest = self._max_rss * native.MAXRSS_UNIT
-        return largest if largest > own + _MEMORY_NOISE else None
+        if largest > _own_peak + _MEMORY_NOISE:
+            _own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * native.MAXRSS_UNIT
+        return largest if largest > _own_peak + _MEMORY_NOISE else None
 
 
 def send_signal(pids: Collection[int], number: int) -> bool:
