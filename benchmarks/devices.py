@@ -13,7 +13,7 @@ from measure import COVEY, Usage, in_turns, main, measure, print_ratios
 import covey
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from boards import declaration, free_port, sshd
+from support.boards import declaration, free_port, sshd
 
 
 def ssh(folder):

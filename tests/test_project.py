@@ -15,6 +15,15 @@ import covey
 EXAMPLES = REPOSITORY / "examples"
 
 
+@pytest.mark.slow
+def test_every_benchmark_loads():
+    require_modules("distributed", "litestar", "zmq")
+    folder = REPOSITORY / "benchmarks"
+    names = sorted(path.stem for path in folder.glob("*.py"))
+    assert "speed" in names
+    subprocess.run([sys.executable, "-c", f"import {', '.join(names)}"], cwd=folder, check=True)
+
+
 def test_the_shells_example_passes(project):
     assert project.run(EXAMPLES / "shells", "--state", "state").status == 0
 
