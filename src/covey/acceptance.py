@@ -18,7 +18,7 @@ from covey.judge.expect import digest_of, matches
 from covey.judge.verdict import judge_status
 from covey.model.attempt import varying_paths
 from covey.model.errors import RunError
-from covey.model.gang import GANG_PREFIX
+from covey.model.gang import has_gang_placeholder
 from covey.model.ids import root_id
 from covey.model.result import Result, record_of
 from covey.model.task import ExpectedFile, Task
@@ -128,7 +128,7 @@ class ExpectedFileUpdater:
         content = _expected_content(result)
         deciding = candidates[-1].path
         if _is_late(deciding):
-            if GANG_PREFIX.encode() in deciding:
+            if has_gang_placeholder(deciding):
                 raise _Refused(
                     "each member has an expected file of its own; `covey show ID --rank N --stdout` prints it"
                 )

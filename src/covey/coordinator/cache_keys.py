@@ -85,12 +85,14 @@ class CacheKeyBuilder:
     def build(self, task: Task, worker: Worker, is_observed: bool, further: KeyParts) -> CacheKey:
         """Returns a task's key, with `further` parts. Raises Uncacheable and NotProbed."""
         dependencies = None
-        more = files_of_services(task, self._files.disk) if task.services else []
+        more: list[bytes] = []
         if not is_observed:
             dependencies = host_dependencies(task)
             more = named_files(task, self._files.disk)
         elif task.tools and not task.runner:
             dependencies = replace(host_dependencies(task), programs=tuple(task.tools), variables=())
+        if is_observed and task.services:  # which are not observed with it
+            more = files_of_services(task, self._files.disk)
         if dependencies and worker.is_remote:
             more += programs_within(dependencies, self._root).values()
         declared = self._files.declared.of(task, more)

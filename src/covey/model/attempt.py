@@ -58,7 +58,7 @@ class Case(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def failed_subtests(self) -> int:
-        return subtests_in(self.failure) if self.failure else 0
+        return subtests_in(self.failure)
 
     def set_crash(self, crash: str) -> None:
         self.failure = of_case(crash, self.failed_subtests)

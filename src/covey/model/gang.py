@@ -60,5 +60,10 @@ class NetworkInterface(Struct, frozen=True, array_like=True):
     network: str
 
 
+def has_gang_placeholder(path: bytes) -> bool:
+    """Says whether a path still has the mark of a {gang.FIELD}, which each member fills for itself."""
+    return b"\0" + GANG_PREFIX.encode() in path
+
+
 def member_name(rank: int, role: str) -> str:
     return f"rank {rank}" + ("" if role == SOLE_ROLE else f" ({role})")

@@ -26,10 +26,13 @@ SHARED_DISK = ""
 
 def place_of_work(places: Iterable[str]) -> str:
     """Returns the place of a {work} that was written in these. If they differ, no worker has that place."""
-    distinct = sorted(set(places))
-    if len(distinct) == 1:
-        return distinct[0]
-    return " and on ".join(place or "a worker that sees the suite's folder" for place in distinct)
+    distinct = set(places)
+    return distinct.pop() if len(distinct) == 1 else places_in_words(distinct)
+
+
+def places_in_words(places: Iterable[str]) -> str:
+    """Returns the places as they follow the word "on" in a message."""
+    return " and on ".join(sorted(place or "a worker that sees the suite's folder" for place in places))
 
 
 class PrefetchLimits(Struct, frozen=True):

@@ -91,9 +91,13 @@ class MessageHandlers:
                 thread.join(min(timeout, threading.TIMEOUT_MAX))
 
     def _receipt(self, _payload: bytes, sender: int) -> bytes:
+        topic = self._unhandled_topic(sender)
+        return self._first_errors.pop(sender, b"") or (b"" if topic is None else repr(topic).encode())
+
+    def _unhandled_topic(self, sender: int) -> str | None:
+        """Returns the first topic in which a message that wants no reply still waits for a handler."""
         waiting = self._waiting[sender].items()
-        unhandled = (topic for topic, messages in waiting if not all(message.number for message in messages))
-        return self._first_errors.pop(sender, b"") or next(map(str.encode, map(repr, unhandled)), b"")
+        return next((topic for topic, messages in waiting if not all(message.number for message in messages)), None)
 
     def _serve(self, sender: int, inbox: _Inbox) -> None:
         """Handles one sender's messages. Those whose topic has no handler wait for one."""
@@ -104,9 +108,9 @@ class MessageHandlers:
             for topic in [topic for topic in waiting if topic in self._by_topic]:
                 for message in waiting.pop(topic):
                     self._call(sender, message)
-        for topic, messages in waiting.items():
-            if not self.unreported_error and not all(message.number for message in messages):
-                self.unreported_error = RunError(f"rank {sender} has sent {topic!r}, for which no handler was set")
+        unhandled = self._unhandled_topic(sender)
+        if unhandled is not None and not self.unreported_error:
+            self.unreported_error = RunError(f"rank {sender} has sent {unhandled!r}, for which no handler was set")
 
     def _call(self, sender: int, message: IncomingMessage) -> None:
         try:

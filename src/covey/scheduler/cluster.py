@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 from covey.model.task import Labels
 from covey.model.text import count, duration, escape_surrogates, join_truncated, size, to_text
-from covey.model.worker import Worker, labels_text
+from covey.model.worker import Worker, labels_text, places_in_words
 from covey.scheduler import gangs
 from covey.scheduler.messages import DeviceStateChanged
 from covey.scheduler.resources import Allocation, DeviceEntry, Requirements, WorkerResources
@@ -171,10 +171,10 @@ def _unmet_requirement(requirements: Requirements, cluster: list[WorkerResources
     """Names the first of a task's requirements that none of the workers meets."""
     demand = requirements.demand
     if requirements.places:
-        names = sorted(name or "a worker that sees the suite's folder" for name in requirements.places)
         cluster = [each for each in cluster if requirements.places <= each.places]
         if not cluster:
-            return f"needs the files that an earlier task left on {' and on '.join(names)}, and no worker has them"
+            places = places_in_words(requirements.places)
+            return f"needs the files that an earlier task left on {places}, and no worker has them"
     if requirements.seconds > (most := max(each.worker.seconds_left or math.inf for each in cluster)):
         took = f"took {duration(requirements.seconds)} or more before"
         return f"{took}, but a job has only {duration(most)}; raise that, as with --batch-option=--time=HH:MM:SS"

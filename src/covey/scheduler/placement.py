@@ -428,8 +428,8 @@ class TaskPlacer:
 
     def _turn_before(self, entry: TaskEntry) -> list[int]:
         """Returns the tasks that this one takes turns with, and waits for. No runner lets a test run beside itself."""
-        owner, paths = _build_tree_of(entry.task) or (without_repeat(entry.task.id), [b""])
         if entry.position not in self._turns_before:
+            owner, paths = _build_tree_of(entry.task) or (without_repeat(entry.task.id), [b""])
             last_turns = self._last_turns.setdefault(owner, {})
             earlier = {
                 position

@@ -8,7 +8,7 @@ from typing import Any
 
 from covey.model.device import NO_DEVICE, Device
 from covey.model.errors import InputError
-from covey.model.gang import GANG_PREFIX
+from covey.model.gang import has_gang_placeholder
 from covey.model.ids import task_name, without_repeat
 from covey.model.matrix import Point, points
 from covey.model.request import CACHE_BY_DEFAULT, ISOLATE, RunRequest, Selection
@@ -234,8 +234,9 @@ class Plan:
         last = record.attempts[-1]
         if record.task and record.task.judging.expect:
             name = task_name(record.id)
-            has_one_each = any(f"\0{GANG_PREFIX}".encode() in entry.path for entry in record.task.judging.expect)
-            if all(each.missing_expected for each in (last.processes() if has_one_each else [last])):
+            expected = record.task.judging.expect
+            has_one_each = last.members and any(has_gang_placeholder(entry.path) for entry in expected)
+            if all(each.missing_expected for each in last.processes()) if has_one_each else last.missing_expected:
                 self._missing_expected.setdefault(name, last.missing_expected)
             elif record.verdict is not Verdict.SKIP:
                 self._missing_expected[name] = ""
